@@ -1,0 +1,69 @@
+"""How one position's visual code is stored: packed bits, or indices in a narrow integer."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+STORED_TYPES: dict[str, np.dtype[Any]] = {
+    "none": np.dtype("u1"),
+    "bits": np.dtype("u1"),
+    "uint8": np.dtype("u1"),
+    "uint16": np.dtype("<u2"),
+    "uint32": np.dtype("<u4"),
+}
+MAX_CODE_VALUES = 1 << 20
+
+
+@dataclass(frozen=True)
+class CodeSpec:
+    """The type and the unpacked shape of one position's code."""
+
+    type: str
+    shape: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        sizes_fit = len(self.shape) <= 8 and all(
+            type(size) is int and 0 <= size <= MAX_CODE_VALUES for size in self.shape
+        )
+        if (
+            self.type not in STORED_TYPES
+            or not sizes_fit
+            or math.prod(size or 1 for size in self.shape) > MAX_CODE_VALUES
+            or (self.type == "bits" and not self.shape)
+        ):
+            raise ValueError(f"codes of type {self.type!r} and shape {self.shape} cannot be stored")
+
+    @classmethod
+    def for_indices(cls, codebook_size: int, shape: tuple[int, ...] = ()) -> "CodeSpec":
+        return cls(np.min_scalar_type(codebook_size - 1).name, shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return STORED_TYPES[self.type]
+
+    @property
+    def packed_shape(self) -> tuple[int, ...]:
+        if self.type == "bits":
+            return (*self.shape[:-1], -(-self.shape[-1] // 8))
+        return self.shape
+
+    @property
+    def position_bytes(self) -> int:
+        return math.prod(self.packed_shape) * self.dtype.itemsize
+
+    def view(self, data: bytes | bytearray, positions: int) -> NDArray[Any]:
+        """Stored bytes as an array of packed codes, without a copy."""
+        return np.frombuffer(data, self.dtype).reshape(positions, *self.packed_shape)
+
+    def unpack(self, packed: NDArray[Any]) -> NDArray[Any]:
+        """Bits as uint8 zeros and ones (the first bit is a byte's highest), indices as int64."""
+        if self.type == "bits":
+            return np.unpackbits(packed, axis=-1, count=self.shape[-1])
+        return packed.astype(np.int64)
+
+
+# Images that are kept as pixels have positions, and nothing in them.
+NO_CODES = CodeSpec("none", (0,))

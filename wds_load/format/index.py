@@ -1,0 +1,155 @@
+"""Tables with one row a sample: a shard's sidecar, and the two files gathered from all sidecars.
+
+A table is a msgpack map of columns, followed by its own checksum. Each count is stored in the
+narrowest type that holds it and a column of zeros not at all, so nothing is compressed and a file
+can never ask for more memory than a small multiple of its size.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from wds_load.errors import DatasetError
+from wds_load.format import FORMAT_VERSION, check_version
+from wds_load.format.sample import SAMPLE_KINDS, Sample
+
+# What planning and reading need. Offsets follow from sizes, since members are back to back.
+COUNT_COLUMNS = (
+    "size",
+    "checksum",
+    "kind",
+    "tokens",
+    "rejected_tokens",
+    "positions",
+    "images",
+    "text_targets",
+    "visual_targets",
+    "captions",
+    "caption_tokens",
+)
+# What finding a sample needs. `file` is a place in the table's `files`.
+KEY_COLUMNS = ("id", "split_score", "file", "row")
+SIDECAR_COLUMNS = (*COUNT_COLUMNS, *KEY_COLUMNS, "offset", "group", "cap", "cut")
+
+_FIXED_TYPES = {"checksum": "<u8", "split_score": "<f8", "id": "|V12", "group": "|V32"}
+_COUNT_TYPES = ("|u1", "<u2", "<u4", "<u8")
+_TRAILER_BYTES = 8
+
+Rows = slice | NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Table:
+    stored: Mapping[str, NDArray[Any]]
+    files: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(next(iter(self.stored.values())))
+
+    def column(self, name: str, rows: Rows = slice(None)) -> NDArray[Any]:
+        """A column or some rows of it. Counts come as int64, so that sums cannot wrap."""
+        values = self.stored[name][rows]
+        return values if name in _FIXED_TYPES else values.astype(np.int64)
+
+    def sample_ids(self, rows: Rows = slice(None)) -> list[str]:
+        return [value.hex() for value in self.column("id", rows).tolist()]
+
+
+def sidecar_entry(sample: Sample, offset: int, size: int, checksum: int) -> dict[str, Any]:
+    """A sample's row of its sidecar. A pair's counts are those of both its sequences."""
+    record = sample._record
+    sequences = [sample] if sample.rejected is None else [sample, sample.rejected]
+    images = [image for sequence in sequences for image in sequence.images]
+    loss = [span for sequence in sequences for span in sequence.loss_spans]
+    return {
+        "id": bytes.fromhex(sample.sample_id),
+        "offset": offset,
+        "size": size,
+        "checksum": checksum,
+        "kind": SAMPLE_KINDS.index(sample.kind),
+        "tokens": len(sample),
+        "rejected_tokens": sum(map(len, sequences[1:])),
+        "positions": sum(image.grid.positions for image in images),
+        "images": len(images),
+        # Nothing predicts a sequence's first token.
+        "text_targets": sum(span.length - (span.start == 0) for span in loss),
+        "visual_targets": sum(image.grid.positions for image in images if image.generated),
+        "captions": sum(part.kind == "caption" for part in sample.parts),
+        **{
+            name: record[name]
+            for name in ("caption_tokens", "split_score", "file", "row", "group", "cap", "cut")
+        },
+    }
+
+
+def make_sidecar(entries: Sequence[Mapping[str, Any]]) -> Table:
+    columns = {name: [entry[name] for entry in entries] for name in SIDECAR_COLUMNS}
+    files = {name: place for place, name in enumerate(dict.fromkeys(columns["file"]))}
+    columns["file"] = [files[name] for name in columns["file"]]
+    stored = {name: np.array(v, _FIXED_TYPES.get(name, "<u8")) for name, v in columns.items()}
+    return Table(stored, tuple(files))
+
+
+def join_tables(tables: Sequence[Table], names: Sequence[str]) -> Table:
+    """Those columns of several tables, end to end."""
+    files: dict[str, int] = {}
+    stored = {}
+    for name in names:
+        pieces = [table.stored[name] for table in tables]
+        if name == "file":
+            places = [[files.setdefault(f, len(files)) for f in table.files] for table in tables]
+            pieces = [np.array(new, "<u4")[old] for new, old in zip(places, pieces, strict=True)]
+        stored[name] = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    return Table(stored, tuple(files))
+
+
+def encode_table(table: Table) -> bytes:
+    columns = {}
+    for name, values in table.stored.items():
+        if name not in _FIXED_TYPES:
+            highest = int(values.max(initial=0))
+            narrow = np.min_scalar_type(highest).newbyteorder("<")
+            values = values.astype(narrow) if highest else np.empty(0, narrow)
+        columns[name] = {"type": values.dtype.str, "data": values.tobytes()}
+    body: bytes = msgpack.packb(
+        {"version": FORMAT_VERSION, "count": len(table), "files": table.files, "columns": columns}
+    )
+    return body + xxhash.xxh3_64_digest(body)
+
+
+def decode_table(data: bytes, names: Sequence[str], name: str) -> Table:
+    """The table in a file called `name`, which must have the columns `names`."""
+    body = memoryview(data)[:-_TRAILER_BYTES]
+    if xxhash.xxh3_64_digest(body) != data[-_TRAILER_BYTES:]:
+        raise DatasetError(f"{name} is damaged: it does not match its own checksum")
+    try:
+        content = msgpack.unpackb(body, max_map_len=256)
+        check_version(content["version"], name)
+        count, files = content["count"], tuple(content["files"])
+        if not 0 <= count <= len(data) // 8 or not all(isinstance(f, str) for f in files):
+            raise ValueError("its count or its file names are wrong")
+        table = Table({n: _decode_column(n, content["columns"][n], count) for n in names}, files)
+        for column, limit in (("file", len(files)), ("kind", len(SAMPLE_KINDS))):
+            if count and column in names and table.stored[column].max() >= limit:
+                raise ValueError(f"column {column} is out of range")
+    except (ValueError, TypeError, LookupError, msgpack.UnpackException) as error:
+        raise DatasetError(f"{name} is not a sound index: {error!r}") from None
+    return table
+
+
+def _decode_column(name: str, column: Mapping[str, Any], count: int) -> NDArray[Any]:
+    fixed = name in _FIXED_TYPES
+    if column["type"] not in ([_FIXED_TYPES[name]] if fixed else _COUNT_TYPES):
+        raise ValueError(f"column {name} has the wrong type")
+    values = np.frombuffer(column["data"], column["type"])
+    if not fixed and not len(values):
+        return np.broadcast_to(np.uint8(0), count)
+    highest = 1 << 48 if name in ("offset", "row") else 1 << 31
+    if len(values) != count or (not fixed and int(values.max()) >= highest):
+        raise ValueError(f"column {name} has the wrong length or range")
+    return values

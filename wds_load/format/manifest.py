@@ -1,0 +1,147 @@
+"""`dataset.json`: what a dataset is, and every file that belongs to it.
+
+It is written last and is the only file that is ever replaced; every other name holds a hash of
+the content. It has no credentials, no absolute path and no clock time.
+"""
+
+import hashlib
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from wds_load.format import FORMAT_VERSION, check_version
+from wds_load.format.codes import CodeSpec
+from wds_load.format.typed_json import from_json, parse_json
+
+MANIFEST_NAME = "dataset.json"
+TOKENIZER_NAME = "tokenizer.json"
+SPLITS = ("train", "validation", "test")
+# About two million shards.
+MAX_MANIFEST_BYTES = 1 << 30
+
+_SAFE_PATH = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+@dataclass(frozen=True)
+class FileRef:
+    """A file of the dataset, by a path that cannot leave it."""
+
+    path: str
+    size: int
+    sha256: str
+
+    def __post_init__(self) -> None:
+        if len(self.path) > 255 or not _SAFE_PATH.fullmatch(self.path):
+            raise ValueError(f"{self.path[:255]!r} is not a path inside the dataset")
+        if self.size < 0 or not _SHA256.fullmatch(self.sha256):
+            raise ValueError(f"{self.path} has no sound size or checksum")
+
+    @classmethod
+    def of(cls, path: str, data: bytes) -> "FileRef":
+        """`{hash}` in the path stands for the start of the content's hash."""
+        digest = hashlib.sha256(data).hexdigest()
+        return cls(path.format(hash=digest[:20]), len(data), digest)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One split of one task."""
+
+    task: str
+    split: str
+    tar: FileRef
+    index: FileRef
+    samples: int
+    tokens: int
+    positions: int
+
+    def __post_init__(self) -> None:
+        if self.split not in SPLITS or self.samples < 1:
+            raise ValueError(f"{self.tar.path} has an unknown split or no samples")
+
+
+@dataclass(frozen=True)
+class TokenizerInfo:
+    file: FileRef
+    vocab_size: int
+    pad_id: int
+    eos_id: int
+    control_ids: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """What a model asks of its images."""
+
+    patch: int = 16
+    merge: int = 2
+    min_pixels: int = 1024
+    max_pixels: int = 16_777_216
+    temporal_patch: int = 2
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+
+    @property
+    def step(self) -> int:
+        """A position's side, in pixels."""
+        return self.patch * self.merge
+
+
+@dataclass(frozen=True)
+class VisionInfo:
+    """What made the codes. Datasets with equal values can be loaded as one."""
+
+    encoder: str
+    weights: str
+    codes: CodeSpec
+    geometry: Geometry
+    codebook_size: int | None = None
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: str
+    size: int
+    rows: int
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    model: str
+    fingerprint: str
+    tokenizer: TokenizerInfo
+    vision: VisionInfo
+    layout: dict[str, Any]
+    settings: dict[str, Any]
+    shards: tuple[Shard, ...]
+    counts: FileRef
+    keys: FileRef
+    sources: tuple[SourceFile, ...] = ()
+    rejects: FileRef | None = None
+    statistics: dict[str, Any] = field(default_factory=dict)
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def samples(self) -> int:
+        return sum(shard.samples for shard in self.shards)
+
+    @property
+    def files(self) -> tuple[FileRef, ...]:
+        """Every file of the dataset but `dataset.json` itself."""
+        shards = [file for shard in self.shards for file in (shard.tar, shard.index)]
+        rejects = [self.rejects] if self.rejects else []
+        return (*shards, self.counts, self.keys, self.tokenizer.file, *rejects)
+
+
+def decode_manifest(data: bytes, name: str = MANIFEST_NAME) -> Manifest:
+    content = parse_json(data, name)
+    check_version(content.get("format_version") if isinstance(content, dict) else None, name)
+    return from_json(Manifest, content, name)
+
+
+def shard_stem(split: str, task: str, sha256: str) -> str:
+    """A shard's path without its extension. 256 folders a split keep each under the Hub's limit."""
+    slug = "_".join(re.findall(r"[A-Za-z0-9]+", task))[:48] or "task"
+    return f"shards/{split}/{sha256[:2]}/{slug}-{sha256[:20]}"

@@ -1,0 +1,110 @@
+"""Half-open spans, and the flat int32 tables in which a sample stores them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+INT32 = np.dtype("<i4")
+TEXT_TO_VISUAL = "text_to_visual"
+VISUAL_TO_TEXT = "visual_to_text"
+DIRECTIONS = (TEXT_TO_VISUAL, VISUAL_TO_TEXT)
+
+
+@dataclass(frozen=True, order=True)
+class Span:
+    """`[start, end)`."""
+
+    start: int
+    end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
+    def moved(self, by: int) -> "Span":
+        return Span(self.start + by, self.end + by)
+
+
+@dataclass(frozen=True)
+class Transition:
+    """A block of one modality (the source) and the block of the other that follows it."""
+
+    index: int
+    direction: str
+    source_sequence_spans: tuple[Span, ...]
+    target_sequence_spans: tuple[Span, ...]
+    target_visual_spans: tuple[Span, ...]
+    sample_id: str | None = None
+    sample_index: int | None = None
+
+    @property
+    def target_steps(self) -> int:
+        return sum(span.length for span in self.target_visual_spans or self.target_sequence_spans)
+
+    def placed(self, sample_id: str, sample_index: int, tokens: int, codes: int) -> "Transition":
+        """This transition in a batch where its sample starts at those offsets."""
+        return replace(
+            self,
+            sample_id=sample_id,
+            sample_index=sample_index,
+            source_sequence_spans=tuple(s.moved(tokens) for s in self.source_sequence_spans),
+            target_sequence_spans=tuple(s.moved(tokens) for s in self.target_sequence_spans),
+            target_visual_spans=tuple(s.moved(codes) for s in self.target_visual_spans),
+        )
+
+
+def pack_rows(rows: Sequence[Sequence[int]]) -> bytes:
+    return np.array(rows, INT32).tobytes()
+
+
+def unpack_rows(data: bytes, width: int) -> list[list[int]]:
+    rows: list[list[int]] = np.frombuffer(data, INT32).reshape(-1, width).tolist()
+    return rows
+
+
+def span_mask(spans: Iterable[Span], length: int) -> NDArray[np.bool_]:
+    mask = np.zeros(length, np.bool_)
+    for span in spans:
+        mask[span.start : span.end] = True
+    return mask
+
+
+def merge_spans(spans: Iterable[Span]) -> tuple[Span, ...]:
+    """The same positions as the fewest spans, in order."""
+    merged: list[Span] = []
+    for span in sorted(spans):
+        if merged and span.start <= merged[-1].end:
+            merged[-1] = Span(merged[-1].start, max(span.end, merged[-1].end))
+        elif span.length:
+            merged.append(span)
+    return tuple(merged)
+
+
+def pack_transitions(transitions: Iterable[Transition]) -> bytes:
+    """One row a span: index, direction, which of the three lists, start, end."""
+    return pack_rows(
+        [
+            (event.index, DIRECTIONS.index(event.direction), which, span.start, span.end)
+            for event in transitions
+            for which, spans in enumerate(
+                (
+                    event.source_sequence_spans,
+                    event.target_sequence_spans,
+                    event.target_visual_spans,
+                )
+            )
+            for span in spans
+        ]
+    )
+
+
+def unpack_transitions(data: bytes) -> tuple[Transition, ...]:
+    found: dict[tuple[int, int], tuple[list[Span], list[Span], list[Span]]] = {}
+    for index, direction, which, start, end in unpack_rows(data, 5):
+        found.setdefault((index, direction), ([], [], []))[which].append(Span(start, end))
+    return tuple(
+        Transition(index, DIRECTIONS[direction], tuple(source), tuple(target), tuple(visual))
+        for (index, direction), (source, target, visual) in found.items()
+    )

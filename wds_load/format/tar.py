@@ -1,0 +1,32 @@
+"""A shard: a plain ustar archive whose members, `SAMPLE_ID.msg`, lie back to back.
+
+A sample's checksum covers its whole member (header, content and padding), so a reader that
+slices by offset notices damage anywhere in what it read.
+"""
+
+import tarfile
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest as member_checksum
+
+__all__ = ["BLOCK", "END", "EXTENSION", "make_member", "member_bytes", "member_checksum"]
+
+BLOCK = 512
+END = bytes(2 * BLOCK)
+# Neither webdataset nor `datasets` decodes `.msgpack`.
+EXTENSION = "msg"
+
+Size = TypeVar("Size", int, NDArray[np.int64])
+
+
+def member_bytes(size: Size) -> Size:
+    """What a sample of `size` bytes takes in the archive."""
+    return (size + 2 * BLOCK - 1) // BLOCK * BLOCK
+
+
+def make_member(sample_id: str, data: bytes) -> bytes:
+    header = tarfile.TarInfo(f"{sample_id}.{EXTENSION}")
+    header.size = len(data)
+    return b"".join((header.tobuf(tarfile.USTAR_FORMAT), data, bytes(-len(data) % BLOCK)))

@@ -1,0 +1,53 @@
+"""JSON to frozen dataclasses, with every value checked against its annotation."""
+
+import dataclasses
+import functools
+import json
+import types
+from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
+
+from wds_load.errors import DatasetError
+
+T = TypeVar("T")
+
+_hints = functools.cache(get_type_hints)
+
+
+def dump_json(value: Any) -> bytes:
+    """A dataclass as JSON. Equal values give equal bytes."""
+    return json.dumps(dataclasses.asdict(value), indent=1, sort_keys=True).encode() + b"\n"
+
+
+def parse_json(data: bytes, name: str) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise DatasetError(f"{name} is not valid JSON: {error}") from None
+
+
+def from_json(kind: type[T], value: Any, name: str) -> T:
+    """Parsed JSON as a `kind`. Unknown keys are ignored; absent ones take their defaults."""
+    try:
+        return cast(T, _convert(kind, value, "the top level"))
+    except (ValueError, TypeError) as error:
+        raise DatasetError(f"{name} is damaged: {error}") from None
+
+
+def _convert(kind: Any, value: Any, key: str) -> Any:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any:
+        return value
+    if origin is types.UnionType:
+        return None if value is None else _convert(arguments[0], value, key)
+    if origin is tuple and isinstance(value, list):
+        return tuple(_convert(arguments[0], item, key) for item in value)
+    if origin is dict and isinstance(value, dict):
+        return {name: _convert(arguments[1], item, key) for name, item in value.items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        hints = _hints(kind).items()
+        return kind(**{n: _convert(hint, value[n], n) for n, hint in hints if n in value})
+    if kind is int and type(value) is int and abs(value) >= 1 << 63:
+        raise ValueError(f"{key} is out of range")
+    if type(value) is kind or (kind is float and type(value) is int):
+        return value
+    raise TypeError(f"{key} has a value of type {type(value).__name__}")

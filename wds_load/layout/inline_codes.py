@@ -1,0 +1,18 @@
+"""Index codes written into `input_ids`, for models with one vocabulary."""
+
+from dataclasses import replace
+
+from wds_load.format.codes import CodeSpec
+from wds_load.format.record import Laid
+
+
+def inline_codes(laid: Laid, codes: bytes, spec: CodeSpec, offset: int | None) -> Laid:
+    """Replace each placeholder by its code plus `offset`. With no offset, change nothing."""
+    if offset is None or not laid.images:
+        return laid
+    values = spec.unpack(spec.view(codes, laid.images[-1].code_span.end)).ravel() + offset
+    input_ids = laid.input_ids.copy()
+    for image in laid.images:
+        span, rows = image.span, image.code_span
+        input_ids[span.start : span.end] = values[rows.start : rows.end]
+    return replace(laid, input_ids=input_ids)

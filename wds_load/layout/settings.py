@@ -1,0 +1,45 @@
+"""The choices that no published trainer fixes. A dataset records the ones it was built with."""
+
+from dataclasses import dataclass
+
+# Raise this when the same turns and settings would give other ids or spans.
+LAYOUT_VERSION = 1
+TEMPLATES = ("chatml", "raw")
+
+IM_START, IM_END = "<|im_start|>", "<|im_end|>"
+VISION_START, VISION_END, IMAGE_PAD = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"
+THINK_START, THINK_END = "<think>", "</think>"
+IMAGE_TOKENS = (VISION_START, VISION_END, IMAGE_PAD)
+CONTROL_TOKENS = (IM_START, IM_END, *IMAGE_TOKENS, THINK_START, THINK_END)
+
+
+@dataclass(frozen=True)
+class LayoutSettings:
+    template: str = "chatml"
+    system_prompt: str = ""
+    scaffold: str = "<image_gen> generate image {rows} {cols}"
+    separator: str = ""
+    answer_wrapper: str = "{answer}"
+    allow_tokens: tuple[str, ...] = ()
+    code_offset: int | None = None
+    version: int = LAYOUT_VERSION
+
+    def __post_init__(self) -> None:
+        if self.template not in TEMPLATES:
+            raise ValueError(f"template is {self.template!r}: choose from {', '.join(TEMPLATES)}")
+        if self.answer_wrapper.count("{answer}") != 1:
+            raise ValueError(f"the answer wrapper {self.answer_wrapper!r} needs {{answer}} once")
+        if self.code_offset is not None and self.code_offset < 0:
+            raise ValueError(f"the code offset is {self.code_offset}: it cannot be negative")
+        free_text = (self.scaffold, self.separator, self.answer_wrapper, *self.allow_tokens)
+        for token in IMAGE_TOKENS:
+            if any(token in text for text in free_text):
+                raise ValueError(f"{token} can come only from an image: take it out of the flags")
+
+    @property
+    def required_tokens(self) -> tuple[str, ...]:
+        """A base model's tokenizer need not know ChatML; a thought's tags are checked on use."""
+        return CONTROL_TOKENS if self.template == "chatml" else IMAGE_TOKENS
+
+    def scaffold_for(self, rows: int, cols: int) -> str:
+        return self.scaffold.replace("{rows}", str(rows)).replace("{cols}", str(cols))

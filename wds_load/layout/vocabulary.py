@@ -1,0 +1,133 @@
+"""A tokenizer in which text stays text.
+
+`split_special_tokens` is not enough: Qwen's `<think>` is an added token that is not special. So
+text goes through a copy of the tokenizer with no added tokens, and control ids go in by number.
+"""
+
+import json
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tokenizers import AddedToken, Tokenizer, decoders, models
+
+from wds_load.errors import DatasetError
+from wds_load.format.spans import Span
+from wds_load.layout.settings import CONTROL_TOKENS
+
+BUILTIN_PAD = "<|endoftext|>"
+# Stands before a run that is not the first, so that it is tokenised as it would be after a control
+# token: SentencePiece tokenizers put a space before the start of a string.
+_BREAK = "\ufdd0break\ufdd1"
+
+
+@dataclass(frozen=True)
+class Run:
+    """Text tokenised as one piece, with the characters that each token covers."""
+
+    ids: list[int]
+    offsets: list[tuple[int, int]]
+
+    def span(self, start: int, end: int) -> Span:
+        """The tokens that hold any of the characters `[start, end)`."""
+        first = bisect_right(self.offsets, start, key=lambda offset: offset[1])
+        return Span(first, max(first, bisect_left(self.offsets, end, key=lambda o: o[0])))
+
+
+class Vocabulary:
+    """Made from a `tokenizer.json`. Safe to share between threads."""
+
+    def __init__(self, definition: str, *, pad_id: int, eos_id: int) -> None:
+        self.definition, self.pad_id, self.eos_id = definition, pad_id, eos_id
+        try:
+            self._whole = Tokenizer.from_str(definition)
+        except Exception as error:  # `tokenizers` raises nothing narrower
+            raise DatasetError(f"the tokenizer cannot be read: {error}") from None
+        self.size: int = max(self._whole.get_vocab().values(), default=-1) + 1
+        added = self._whole.get_added_tokens_decoder()
+        # Some vocabularies add runs of white space, which are ordinary text.
+        self.added: dict[str, int] = {t.content: i for i, t in added.items() if t.content.strip()}
+        spaces = {t.content: i for i, t in added.items() if t.content.isspace()}
+
+        plain = json.loads(definition)
+        plain.update(added_tokens=[], post_processor=None, truncation=None, padding=None)
+        self._plain = Tokenizer.from_str(json.dumps(plain))
+        self._plain.add_tokens([t for t in added.values() if t.content in spaces])
+        self._plain.add_tokens([AddedToken(_BREAK, normalized=False)])
+        self._renumbered = {self._plain.token_to_id(text): i for text, i in spaces.items()}
+        unknown = plain["model"].get("unk_token")
+        self._reserved = {self._plain.token_to_id(t) for t in (*self.added, _BREAK) if t != unknown}
+        self._reserved.discard(plain["model"].get("unk_id"))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _restore, (self.definition, self.pad_id, self.eos_id)
+
+    @property
+    def control_ids(self) -> dict[str, int]:
+        return {token: self.added[token] for token in CONTROL_TOKENS if token in self.added}
+
+    def require(self, tokens: Iterable[str]) -> None:
+        if missing := [token for token in tokens if token not in self.added]:
+            raise DatasetError(
+                f"the tokenizer lacks the control tokens {' '.join(missing)}: choose another "
+                "model, or build with --add-control-tokens and resize the model's embeddings"
+            )
+
+    def split(self, text: str, tokens: Iterable[str]) -> list[str | int]:
+        """The text, with each of those added tokens that it spells replaced by its id."""
+        present = sorted((token for token in tokens if token in text), key=len, reverse=True)
+        if not present:
+            return [text] if text else []
+        pieces = re.split(f"({'|'.join(map(re.escape, present))})", text)
+        return [self.added[p] if i % 2 else p for i, p in enumerate(pieces) if p]
+
+    def encode(self, text: str) -> list[int]:
+        """The bare ids of a text alone, with no control token among them."""
+        return self.encode_runs([text], at_start=True)[0].ids
+
+    def encode_runs(self, texts: Sequence[str], *, at_start: bool) -> list[Run]:
+        """Tokenise each text alone. `at_start` says that the first one opens its sequence."""
+        leads = ["" if at_start and not place else _BREAK for place in range(len(texts))]
+        # Unlike `encode`, this releases the GIL.
+        encodings = self._plain.encode_batch([a + b for a, b in zip(leads, texts, strict=True)])
+        runs = []
+        for text, lead, encoding in zip(texts, leads, encodings, strict=True):
+            skip, shift = bool(lead), len(lead)
+            offsets = [(start - shift, end - shift) for start, end in encoding.offsets[skip:]]
+            run = Run(encoding.ids[skip:], offsets)
+            if not self._reserved.isdisjoint(run.ids):
+                run = self._spell_out(text, run)
+            if self._renumbered:
+                run = Run([self._renumbered.get(i, i) for i in run.ids], run.offsets)
+            runs.append(run)
+        return runs
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._whole.decode(ids, skip_special_tokens=False))
+
+    def _spell_out(self, text: str, run: Run) -> Run:
+        """A Unigram model finds its control tokens by itself; take those a character at a time."""
+        ids, offsets = [], []
+        for token, (start, end) in zip(run.ids, run.offsets, strict=True):
+            spelt = [token]
+            if token in self._reserved:
+                letters = self._plain.encode_batch([_BREAK + c for c in text[start:end]])
+                spelt = [i for letter in letters for i in letter.ids[1:]]
+            ids += spelt
+            offsets += [(start, end)] * len(spelt)
+        return Run(ids, offsets)
+
+
+def builtin_vocabulary() -> Vocabulary:
+    """One id per UTF-8 byte, then padding and the control tokens."""
+    alphabet = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(alphabet, [], byte_fallback=True))
+    tokenizer.decoder = decoders.ByteFallback()
+    tokenizer.add_special_tokens([BUILTIN_PAD, *CONTROL_TOKENS])
+    pad_id = len(alphabet)
+    return Vocabulary(tokenizer.to_str(), pad_id=pad_id, eos_id=pad_id)
+
+
+def _restore(definition: str, pad_id: int, eos_id: int) -> Vocabulary:
+    return Vocabulary(definition, pad_id=pad_id, eos_id=eos_id)

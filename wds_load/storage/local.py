@@ -1,0 +1,122 @@
+"""A folder on a local or shared file system, read with plain reads and written atomically."""
+
+import fcntl
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from wds_load.errors import MissingFileError, StoreError
+from wds_load.storage.store import FileInfo, Store
+
+# A killed writer leaves a file with this ending, which no reader ever names.
+PARTIAL_SUFFIX = ".partial"
+
+
+class LocalStore(Store):
+    concurrency = 4
+
+    def __init__(self, root: str) -> None:
+        self.url = root
+        self.root = Path(root).expanduser().absolute()
+
+    def size(self, path: str) -> int:
+        with self._errors(path):
+            return (self.root / path).stat().st_size
+
+    def read(self, path: str, limit: int | None = None) -> bytes:
+        with self._errors(path), open(self.root / path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if limit is not None and size > limit:
+                raise self._too_large(path, size, limit)
+            return file.read(size)
+
+    def read_into(self, path: str, start: int, buffer: memoryview) -> int:
+        with self._errors(path), open(self.root / path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            file.seek(start)
+            if file.readinto(buffer) < len(buffer):
+                raise self._cut(path, size, start + len(buffer))
+            return size
+
+    def list(self, folder: str = "") -> list[FileInfo]:
+        return sorted(self._walk(self.root / folder, ()), key=lambda file: file.path)
+
+    def write(self, path: str, data: bytes | IO[bytes]) -> None:
+        with self._errors(path), self._staged(path, data) as staged:
+            staged.replace(self.root / path)
+
+    def swap(self, path: str, data: bytes, expected: bytes | None) -> bool:
+        target = self.root / path
+        with self._errors(path), self._staged(path, data) as staged:
+            if expected is None:
+                try:
+                    # Unlike a rename, a link fails if its name is taken, on NFS too.
+                    os.link(staged, target)
+                except FileExistsError:
+                    return False
+                return True
+            with open(target, "r+b") as held:
+                fcntl.flock(held, fcntl.LOCK_EX)
+                # By name again: a rival that held the lock first has replaced the file.
+                if target.read_bytes() != expected:
+                    return False
+                staged.replace(target)
+                return True
+
+    def delete(self, path: str) -> None:
+        with self._errors(path):
+            (self.root / path).unlink(missing_ok=True)
+
+    def _walk(self, folder: Path, above: tuple[Path, ...]) -> Iterator[FileInfo]:
+        """Follows links, as the Hub's cache needs, but not round in a circle."""
+        real = folder.resolve()
+        if real in above or not folder.is_dir():
+            return
+        with self._errors(folder.relative_to(self.root).as_posix()):
+            try:
+                entries = [*folder.iterdir()]
+            except FileNotFoundError:
+                return
+            for entry in entries:
+                if entry.is_dir():
+                    yield from self._walk(entry, (*above, real))
+                    continue
+                try:
+                    size = entry.stat().st_size
+                except FileNotFoundError:
+                    # A broken link must fail when it is read, not vanish from a source.
+                    if not entry.is_symlink():
+                        continue
+                    size = 0
+                yield FileInfo(entry.relative_to(self.root).as_posix(), size)
+
+    @contextmanager
+    def _staged(self, path: str, data: bytes | IO[bytes]) -> Iterator[Path]:
+        target = self.root / path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        staged = target.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+        try:
+            with open(staged, "xb") as file:
+                if isinstance(data, bytes):
+                    file.write(data)
+                else:
+                    data.seek(0)
+                    shutil.copyfileobj(data, file, 1 << 20)
+                file.flush()
+                os.fsync(file.fileno())
+            yield staged
+        finally:
+            staged.unlink(missing_ok=True)
+
+    @contextmanager
+    def _errors(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError):
+            raise MissingFileError(f"{self.describe(path)} does not exist") from None
+        except OSError as error:
+            raise StoreError(f"{self.describe(path)}: {error.strerror}") from error

@@ -1,0 +1,98 @@
+"""How commands speak: users' text made harmless, one-line errors, sizes and progress."""
+
+import argparse
+import os
+import re
+import sys
+import time
+import unicodedata
+from collections.abc import Callable
+
+from wds_load.errors import DatasetError
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
+_BIDI_CONTROLS = frozenset(map(chr, (*range(0x202A, 0x202F), *range(0x2066, 0x206A))))
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Escape what a terminal would obey, but for the characters in `keep`."""
+    if text.isprintable():
+        return text
+    return "".join(
+        char.encode("unicode_escape").decode()
+        if char not in keep
+        and (unicodedata.category(char) in ("Cc", "Cs") or char in _BIDI_CONTROLS)
+        else char
+        for char in text
+    )
+
+
+def run_command(name: str, command: Callable[[], int | None]) -> int:
+    """A command's exit status. A user's error is one message, with no traceback."""
+    try:
+        return command() or 0
+    except BrokenPipeError:
+        # The reader has gone, as after `| head`. Python flushes once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (DatasetError, ValueError, OSError) as error:
+        print(f"{name}: {printable(str(error), keep=chr(10))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(f"{name}: interrupted", file=sys.stderr)
+        return 130
+
+
+def parse_size(text: str) -> int:
+    """An argparse type: `256MB`, `40KB`, `1GiB` or a plain number of bytes."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]i?)?b?", text.strip().lower())
+    size = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
+    if size < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 256MB or 40KB")
+    return size
+
+
+def positive(text: str) -> int:
+    """An argparse type."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def format_size(size: float) -> str:
+    for unit in "TGMK":
+        if size >= _UNITS[unit.lower()]:
+            return f"{size / _UNITS[unit.lower()]:.1f} {unit}B"
+    return f"{size:.0f} B"
+
+
+class Progress:
+    """A line on standard error: redrawn on a terminal, and written every 30 s in a log."""
+
+    def __init__(self, total: int, unit: str, done: int = 0) -> None:
+        self._total, self._unit, self._before = total, unit, done
+        self._live = sys.stderr.isatty()
+        self._started = self._shown = time.monotonic()
+        self._drawn = False
+
+    def update(self, done: int) -> None:
+        now = time.monotonic()
+        if now - self._shown < (0.2 if self._live else 30):
+            return
+        self._shown, self._drawn = now, True
+        rate = (done - self._before) / (now - self._started)
+        amount = format_size if self._unit == "bytes" else lambda n: f"{n:,.0f} {self._unit}"
+        line = f"{amount(done)} of {amount(self._total)}, {amount(rate)}/s"
+        if rate > 0:
+            minutes, seconds = divmod(round(max(0, self._total - done) / rate), 60)
+            line += f", {minutes // 60}:{minutes % 60:02}:{seconds:02} left"
+        sys.stderr.write(f"\r{line}\x1b[K" if self._live else f"{line}\n")
+        sys.stderr.flush()
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._live and self._drawn:
+            sys.stderr.write("\r\x1b[K")
