@@ -1,0 +1,42 @@
+"""Stream interleaved text and images from WebDataset shards.
+
+Names are imported when they are first used, so that `Dataset` and `wds-inspect` need no torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from wds_load.batch.batch import Batch
+    from wds_load.batch.collation import collate
+    from wds_load.dataset import Dataset
+    from wds_load.errors import DatasetError
+    from wds_load.format.sample import Sample
+    from wds_load.format.spans import Span, Transition
+    from wds_load.loader import Loader
+    from wds_load.webdataset_stage import decode
+
+__all__ = ["Batch", "Dataset", "DatasetError", "Loader", "Sample", "Span", "Transition"]
+__all__ += ["collate", "decode"]
+
+_MODULES = {
+    "Batch": "batch.batch",
+    "Dataset": "dataset",
+    "DatasetError": "errors",
+    "Loader": "loader",
+    "Sample": "format.sample",
+    "Span": "format.spans",
+    "Transition": "format.spans",
+    "collate": "batch.collation",
+    "decode": "webdataset_stage",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,217 @@
+"""`Batch`: samples placed in a grid of tokens.
+
+Each sample has a row and a first column. Padding on the right or the left, filler rows and packing
+are all just placements, so every field is computed in one way. What most steps need is made at
+once; the rest is made when it is first read, on the batch's device.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from wds_load.batch.events import select_events
+from wds_load.batch.positions import three_axis_positions
+from wds_load.format.codes import CodeSpec
+from wds_load.format.manifest import Geometry
+from wds_load.format.sample import IGNORE_INDEX, Sample
+from wds_load.format.spans import INT32, TEXT_TO_VISUAL, VISUAL_TO_TEXT, Span, Transition
+
+# A copy to a GPU from memory that is not pinned waits for the GPU, so `to` makes these first.
+_MOVED_TOGETHER = ("generated_sequence_mask", "generated_flat_mask", "image_grid_thw")
+
+
+class Batch:
+    """`input_ids`, `labels` and `attention_mask` are int64 `[rows, length]`."""
+
+    #: For preference pairs, the rejected sequences: row for row, and of the same shape.
+    rejected: "Batch | None" = None
+    #: True for a batch that only keeps this rank in step. Give it weight 0.
+    repeated: bool = False
+    #: Targets in this batch's whole update, over all ranks. Set by a loader.
+    update_text_targets: int | None = None
+    update_visual_targets: int | None = None
+    #: Where a loader was: the epoch, this rank's step in it, and the step within its update.
+    epoch: int | None = None
+    step: int | None = None
+    micro_step: int | None = None
+    #: The key of a mixture that this batch is of.
+    key: str | None = None
+    #: What the dataset's model asks of its images. Set by a loader.
+    geometry: Geometry | None = None
+
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        places: Sequence[tuple[int, int]],
+        shape: tuple[int, int],
+        packed: bool = False,
+    ) -> None:
+        self.samples, self.places, self.packed = samples, places, packed
+        records = [sample._record for sample in samples]
+        grids = np.empty((3, shape[0] * shape[1]), np.int64)
+        ids, labels, mask = grids
+        ids.fill(records[0]["pad_id"])
+        labels.fill(IGNORE_INDEX)
+        mask.fill(0)
+        for record, (row, column) in zip(records, places, strict=True):
+            start = row * shape[1] + column
+            tokens = np.frombuffer(record["input_ids"], INT32)
+            end = start + len(tokens)
+            ids[start:end] = tokens
+            mask[start:end] = 1
+            edges = iter(np.frombuffer(record["loss_spans"], INT32).tolist())
+            for first, last in zip(edges, edges, strict=True):
+                # The token before a packed sample's first belongs to another.
+                first = start + (first or packed)
+                labels[first : start + last] = ids[first : start + last]
+        self.input_ids, self.labels, self.attention_mask = (
+            torch.from_numpy(grid.reshape(shape)) for grid in (ids, labels, mask)
+        )
+        self._spec = spec = samples[0]._code_spec
+        codes = bytearray().join([record["codes"] for record in records])
+        positions = len(codes) // spec.position_bytes if codes else self.visual_code_spans[-1].end
+        self.visual_codes_packed = torch.from_numpy(spec.view(codes, positions))
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __repr__(self) -> str:
+        return f"Batch({len(self)} samples, shape={list(self.input_ids.shape)})"
+
+    @property
+    def device(self) -> torch.device:
+        return self.input_ids.device
+
+    @property
+    def sample_ids(self) -> list[str]:
+        return [sample._record["id"] for sample in self.samples]
+
+    @property
+    def tasks(self) -> list[str]:
+        return [sample.task for sample in self.samples]
+
+    @cached_property
+    def visual_code_spans(self) -> list[Span]:
+        """Each sample's rows of `visual_codes`."""
+        edges = accumulate((sample.positions for sample in self.samples), initial=0)
+        return [Span(start, end) for start, end in pairwise(edges)]
+
+    @property
+    def visual_codes(self) -> Tensor:
+        """Unpacked on the batch's device: bits as uint8 zeros and ones, indices as int64."""
+        return _unpack(self.visual_codes_packed, self._spec)
+
+    @cached_property
+    def image_grid_thw(self) -> Tensor:
+        return self._tensor(np.concatenate([sample.image_grid_thw for sample in self.samples]))
+
+    @cached_property
+    def generated_flat_mask(self) -> Tensor:
+        return self._tensor(np.concatenate([s.generated_flat_mask for s in self.samples]))
+
+    @cached_property
+    def generated_sequence_mask(self) -> Tensor:
+        grid = np.zeros(self.input_ids.shape, np.bool_)
+        return self._placed(grid, lambda sample: sample.generated_sequence_mask)
+
+    @cached_property
+    def position_ids(self) -> Tensor:
+        """Qwen3-VL's three axes, `[3, rows, length]`. They restart with every sample."""
+        return self._placed(np.tile(self._padding_positions(), (3, 1, 1)), three_axis_positions)
+
+    @cached_property
+    def text_position_ids(self) -> Tensor:
+        """Plain positions, `[rows, length]`. They restart with every sample."""
+        return self._placed(self._padding_positions(), lambda sample: np.arange(len(sample)))
+
+    @cached_property
+    def cu_seqlens(self) -> Tensor | None:
+        """For a packed row, int32 edges of its samples. Any padding is one more sequence."""
+        if not self.packed:
+            return None
+        edges = [0, *accumulate(map(len, self.samples)), self.input_ids.shape[1]]
+        return self._tensor(np.unique(np.array(edges, np.int32)))
+
+    @cached_property
+    def transitions(self) -> list[list[Transition]]:
+        """Each sample's events, with spans that index its row and `visual_codes`."""
+        placed = zip(self.samples, self.places, self.visual_code_spans, strict=True)
+        return [
+            [event.placed(sample.sample_id, i, column, codes.start) for event in sample.transitions]
+            for i, (sample, (_, column), codes) in enumerate(placed)
+        ]
+
+    def selected_events(
+        self,
+        *,
+        seed: int,
+        update: int,
+        max_text_to_visual: int | None = None,
+        max_visual_to_text: int | None = None,
+    ) -> list[list[Transition]]:
+        """For each sample, a subset of its events that rotates with `update`."""
+        limits = {TEXT_TO_VISUAL: max_text_to_visual, VISUAL_TO_TEXT: max_visual_to_text}
+        return [select_events(events, seed, update, limits) for events in self.transitions]
+
+    def prompts(self) -> "Batch":
+        """The prefixes with their images, padded on the left, for generation."""
+        prompts = [sample.prompt() for sample in self.samples]
+        width = max(map(len, prompts))
+        places = [(row, width - len(prompt)) for row, prompt in enumerate(prompts)]
+        batch = Batch(prompts, places, (len(prompts), width))
+        batch.repeated, batch.geometry = self.repeated, self.geometry
+        return batch.to(self.device)
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
+        """A batch whose tensors are on that device. This one stays where it is."""
+        target = torch.device(device)
+        if target.type != "cpu":
+            for name in _MOVED_TOGETHER:
+                getattr(self, name)
+        moved = self._mapped(lambda tensor: tensor.to(target, non_blocking=non_blocking))
+        moved.rejected = self.rejected and self.rejected.to(target, non_blocking)
+        return moved
+
+    def pin_memory(self) -> "Batch":
+        for name in _MOVED_TOGETHER:
+            getattr(self, name)
+        pinned = self._mapped(Tensor.pin_memory)
+        pinned.rejected = self.rejected and self.rejected.pin_memory()
+        return pinned
+
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        other = copy.copy(self)
+        vars(other).update({k: change(v) for k, v in vars(self).items() if isinstance(v, Tensor)})
+        return other
+
+    def _tensor(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    def _placed(self, grid: NDArray[Any], values: Callable[[Sample], NDArray[Any]]) -> Tensor:
+        for sample, (row, column) in zip(self.samples, self.places, strict=True):
+            grid[..., row, column : column + len(sample)] = values(sample)
+        return self._tensor(grid)
+
+    def _padding_positions(self) -> NDArray[np.int64]:
+        """A packed row's padding counts up, so that it is one sequence and not many."""
+        grid = np.zeros(self.input_ids.shape, np.int64)
+        if self.packed:
+            used = sum(map(len, self.samples))
+            grid[0, used:] = np.arange(grid.shape[1] - used)
+        return grid
+
+
+def _unpack(packed: Tensor, spec: CodeSpec) -> Tensor:
+    if spec.type != "bits":
+        return packed.to(torch.int64)
+    if packed.device.type == "cpu":
+        return torch.from_numpy(spec.unpack(packed.numpy()))
+    shifts = torch.arange(7, -1, -1, dtype=torch.uint8, device=packed.device)
+    return ((packed[..., None] >> shifts) & 1).flatten(-2)[..., : spec.shape[-1]]

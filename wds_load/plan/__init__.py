@@ -1,0 +1,7 @@
+"""The order of an epoch, as pure functions from lengths to sample numbers. No I/O and no torch.
+
+pools     shuffle shards into lanes, and take a slice of every lane at a time
+batching  cut each pool into batches, or pack it into rows
+epoch     the list of batches, which does not depend on the world size
+ranks     give each rank an equal stretch of that list, and divide what is left after a resize
+"""

@@ -1,0 +1,62 @@
+"""Which samples are in memory together.
+
+Each task's shards are shuffled into a ring, and the rings are cut into lanes. A pool is the next
+slice of every lane, so it has the tasks' proportions and is read in a few forward runs.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from wds_load.plan.limits import Ints
+
+
+@dataclass(frozen=True)
+class Items:
+    """What is planned, in stored order. Run `r`, `[runs[r], runs[r + 1])`, lies in one shard."""
+
+    lengths: Ints
+    sizes: Ints
+    runs: Ints
+    run_tasks: Ints
+    sides: int = 1
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+
+def concatenated_ranges(starts: Ints, ends: Ints) -> Ints:
+    counts = ends - starts
+    places = np.repeat(starts - (np.cumsum(counts) - counts), counts)
+    places += np.arange(len(places))
+    return places
+
+
+def interleave_lanes(items: Items, lanes: int, rng: np.random.Generator) -> Ints:
+    """All items, so that any stretch holds a like share of every lane."""
+    order, progress = np.empty(len(items), np.int64), np.empty(len(items))
+    by_task = np.argsort(items.run_tasks, kind="stable")
+    filled = 0
+    for runs in np.split(by_task, np.flatnonzero(np.diff(items.run_tasks[by_task])) + 1):
+        runs = runs[shuffled(len(runs), rng)]
+        ring = concatenated_ranges(items.runs[runs], items.runs[runs + 1])
+        ring = np.roll(ring, int(rng.random() * len(ring)))
+        for lane in np.array_split(ring, max(1, round(lanes * len(ring) / len(items)))):
+            stretch = slice(filled, filled + len(lane))
+            order[stretch] = lane
+            progress[stretch] = (np.arange(len(lane)) + rng.random()) / max(1, len(lane))
+            filled = stretch.stop
+    return order[np.argsort(progress, kind="stable")]
+
+
+def pool_bounds(sizes: Ints, pool_bytes: int, multiple: int) -> Ints:
+    """Edges of pools of about equal bytes. With each a `multiple` long, none ends a batch early."""
+    held = np.cumsum(sizes)
+    count = min(len(sizes), max(1, -(-int(held[-1]) // pool_bytes)))
+    edges = np.searchsorted(held, np.arange(1, count) * (held[-1] / count), "right")
+    return np.unique(np.concatenate(([0], edges // multiple * multiple, [len(sizes)])))
+
+
+def shuffled(count: int, rng: np.random.Generator) -> Ints:
+    """From uniform doubles alone, which numpy keeps the same across versions."""
+    return np.argsort(rng.random(count), kind="stable")
