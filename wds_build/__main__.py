@@ -1,0 +1,3 @@
+from wds_build.cli import main
+
+raise SystemExit(main())

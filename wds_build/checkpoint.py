@@ -1,0 +1,70 @@
+"""A model's files, in a folder or on the Hub. Only those that are asked for are downloaded."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from wds_load.errors import DatasetError
+from wds_load.format.typed_json import parse_json
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    location: str
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.location).is_dir()
+
+    @property
+    def name(self) -> str:
+        """What a dataset may record: never a path of this machine."""
+        return Path(self.location).resolve().name if self.is_local else self.location
+
+    def find(self, name: str) -> Path | None:
+        if self.is_local:
+            path = Path(self.location, name)
+            return path if path.is_file() else None
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.location, name))
+        except Exception as error:  # its HTTP library, and so its errors, differ by version
+            offline = isinstance(error, errors.LocalEntryNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and not offline:
+                return None
+            raise DatasetError(
+                f"{self.location} is not a folder, and the Hub did not give its {name} "
+                f"({type(error).__name__}): check the name, the network and `hf auth login`"
+            ) from None
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        path = self.find(name)
+        content = path and parse_json(path.read_bytes(), f"{self.location}/{name}")
+        if content is None or isinstance(content, dict):
+            return content
+        raise DatasetError(f"{self.location}/{name} is not a JSON object")
+
+    def weight_files(self, folder: str = "", prefixes: tuple[str, ...] = ("",)) -> list[Path]:
+        """The safetensors files that hold the weights whose names start with those prefixes."""
+        index = self.json(f"{folder}model.safetensors.index.json")
+        names = ["model.safetensors"]
+        if index:
+            names = sorted(
+                {f for key, f in index["weight_map"].items() if key.startswith(prefixes)}
+            )
+        paths = {name: self.find(folder + name) for name in names}
+        if missing := [name for name, path in paths.items() if path is None]:
+            raise DatasetError(f"{self.location} has no {folder}{missing[0]}")
+        return [path for path in paths.values() if path]
+
+
+def hash_files(paths: Iterable[Path], start: bytes = b"") -> str:
+    digest = hashlib.sha256(start)
+    for path in paths:
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,112 @@
+"""Image files as users have them, to upright 8-bit RGB."""
+
+import io
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
+
+from wds_build.trajectory import BadRow
+
+MAX_PIXELS = 250_000_000
+# Not every format that Pillow knows: EPS, for one, runs Ghostscript.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+
+# Pillow warns above this and refuses above twice this; `decode_image` refuses in between.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# Editors and generators store whole workflows in a PNG's text.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
+Image.init()
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """`plain` says that any PNG or JPEG reader gets this picture from the file as it is."""
+
+    picture: Image.Image
+    plain: bool
+
+
+def decode_image(data: bytes, name: str = "an image") -> Decoded:
+    """The first frame, upright, with transparency on white and 16-bit samples scaled down."""
+    too_large = BadRow(f"{name} has more than {MAX_PIXELS:,} pixels", "image too large")
+    try:
+        image = Image.open(io.BytesIO(data), formats=[f for f in FORMATS if f in Image.OPEN])
+        if image.width * image.height > MAX_PIXELS:
+            raise too_large
+        # Loading forgets how deep a PNG's samples were, which its transparent colour needs.
+        raw_mode = image.tile[0][3] if image.format == "PNG" and image.tile else None
+        image.load()
+        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        picture = _flatten(image, raw_mode)
+    except (BadRow, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except UnidentifiedImageError:
+        raise BadRow(f"{name} is not one of {', '.join(FORMATS)}", "damaged image") from None
+    except Exception as error:  # Pillow's decoders raise a dozen types for a damaged file
+        if "out of memory" in str(error):
+            raise MemoryError(str(error)) from None
+        raise BadRow(f"{name} is cut or damaged: {error}", "damaged image") from None
+    plain = (
+        image.format in ("JPEG", "PNG")
+        and image.mode in ("RGB", "L", "P", "1")
+        and not (turn is not None or image.has_transparency_data)
+        and not getattr(image, "is_animated", False)
+    )
+    return Decoded(picture if turn is None else picture.transpose(turn), plain)
+
+
+def resize(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
+    return picture if picture.size == size else picture.resize(size, Image.Resampling.BICUBIC)
+
+
+def on_canvas(picture: Image.Image, side: int, background: tuple[int, int, int]) -> Image.Image:
+    width, height = (max(1, round(edge * side / max(picture.size))) for edge in picture.size)
+    canvas = Image.new("RGB", (side, side), background)
+    canvas.paste(resize(picture, (width, height)), ((side - width) // 2, (side - height) // 2))
+    return canvas
+
+
+def png_bytes(picture: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    # The source's profile and transparent colour describe pixels that are no longer there.
+    picture.info = {}
+    picture.save(buffer, "PNG", compress_level=3)
+    return buffer.getvalue()
+
+
+def _flatten(image: Image.Image, raw_mode: object) -> Image.Image:
+    key = image.info.get("transparency")
+    if image.mode.startswith("I") or image.mode == "F":
+        samples = np.asarray(image)
+        top = 65535 if image.mode != "F" else 1 if samples.max() <= 1 else 255
+        grey = (np.clip(samples, 0, top) * np.float32(255 / top) + 0.5).astype(np.uint8)
+        if key is not None:
+            grey[samples == key] = 255
+        return Image.fromarray(grey).convert("RGB")
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    # Pillow rescales a PNG's samples to 8 bits, and leaves its transparent colour as it was.
+    if raw_mode == "RGB;16B" and isinstance(key, tuple):
+        image.info["transparency"] = tuple(value >> 8 for value in key)
+    elif raw_mode in ("L;2", "L;4") and isinstance(key, int):
+        highest = 3 if raw_mode == "L;2" else 15
+        image.info["transparency"] = key * 255 // highest if key <= highest else key
+    layered = image.convert("RGBA")
+    white = Image.new("RGB", image.size, "white")
+    white.paste(layered, mask=layered)
+    return white

@@ -1,0 +1,119 @@
+"""The settings that decide a sample's bytes, and their flags. A dataset records all of them."""
+
+import argparse
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from PIL import ImageColor
+
+from wds_load.layout.settings import TEMPLATES, LayoutSettings
+from wds_load.terminal import positive
+
+DEFAULT_CAP = 960
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class SampleSettings:
+    layout: LayoutSettings = field(default_factory=LayoutSettings)
+    vision: str = "codes"
+    keep_images: bool = False
+    add_control_tokens: bool = False
+    max_long_edge: int | None = None
+    max_sequence_length: int = 32768
+    overflow: str = "shrink"
+    canvas: int | None = None
+    canvas_background: tuple[int, int, int] = (128, 128, 128)
+
+    @property
+    def cap(self) -> int | None:
+        """A vision tower of the model's own sees images at full size unless told otherwise."""
+        return self.max_long_edge or (DEFAULT_CAP if self.vision == "codes" else None)
+
+    @property
+    def stores_pixels(self) -> bool:
+        return self.keep_images or self.vision == "pixels"
+
+
+def from_flags(kind: type[T], flags: argparse.Namespace, **given: Any) -> T:
+    """A settings dataclass from the flags named as its fields. One not passed keeps its default."""
+    names = [entry.name for entry in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    found = {name: getattr(flags, name, None) for name in names}
+    passed = {k: tuple(v) if isinstance(v, list) else v for k, v in found.items() if v is not None}
+    return kind(**passed | given)
+
+
+def sample_settings(flags: argparse.Namespace) -> SampleSettings:
+    return from_flags(SampleSettings, flags, layout=from_flags(LayoutSettings, flags))
+
+
+def add_sample_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("images and length").add_argument
+    add(
+        "--vision",
+        choices=("codes", "pixels"),
+        help="store codes (default), or PNG and JPEG bytes for a model with its own vision tower",
+    )
+    add("--keep-images", action="store_true", help="store the images beside their codes")
+    add(
+        "--max-long-edge",
+        type=positive,
+        metavar="PIXELS",
+        help=f"shrink larger images (default {DEFAULT_CAP}; no cap with --vision pixels)",
+    )
+    add("--max-sequence-length", type=positive, metavar="TOKENS", help="default 32768")
+    add(
+        "--overflow",
+        choices=("shrink", "truncate"),
+        help="for a longer sample: try smaller images (default), or cut the completion's end",
+    )
+    add("--canvas", type=positive, metavar="PIXELS", help="fit generated images on this square")
+    add(
+        "--canvas-background",
+        type=_colour,
+        metavar="COLOUR",
+        help="a grey level, R,G,B, #rrggbb or a name (default 128)",
+    )
+
+    add = parser.add_argument_group("token layout").add_argument
+    add("--template", choices=TEMPLATES, help="chatml (default), or raw for base models")
+    add("--system-prompt", metavar="TEXT", help="for rows with none of their own (default: none)")
+    add(
+        "--scaffold",
+        metavar="TEXT",
+        help=f"what announces a generated image (default {LayoutSettings.scaffold!r})",
+    )
+    add("--separator", metavar="TEXT", help="between the pieces of a response (default: nothing)")
+    add("--answer-wrapper", metavar="TEXT", help="such as '<answer>{answer}</answer>'")
+    add(
+        "--allow-token",
+        dest="allow_tokens",
+        action="append",
+        metavar="TOKEN",
+        help="where a row spells this added token, it means the token; may be repeated",
+    )
+    add(
+        "--add-control-tokens",
+        action="store_true",
+        help="append the control tokens that the tokenizer lacks",
+    )
+    add(
+        "--code-offset",
+        type=int,
+        metavar="ID",
+        help="write index codes into input_ids and labels, starting at this id",
+    )
+
+
+def _colour(text: str) -> tuple[int, ...]:
+    levels = [level.strip() for level in text.split(",")]
+    try:
+        if not all(level.isdecimal() for level in levels):
+            return ImageColor.getrgb(text)[:3]
+        if len(levels) in (1, 3) and max(map(int, levels)) <= 255:
+            return tuple(map(int, levels * (3 // len(levels))))
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a grey level, R,G,B, #rrggbb or a name")

@@ -1,0 +1,49 @@
+"""What every row format makes of a row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from wds_load.errors import DatasetError
+from wds_load.layout.turns import Turn
+
+
+class BadRow(DatasetError):
+    """This row cannot become a sample. `kind` is a few fixed words by which reports count it."""
+
+    def __init__(self, cause: str, kind: str = "malformed row") -> None:
+        super().__init__(cause)
+        self.kind = kind
+
+
+@dataclass(frozen=True)
+class Image:
+    """The bytes of an image file. `name` is for messages."""
+
+    data: bytes = field(repr=False)
+    name: str = "an image"
+
+
+@dataclass(frozen=True)
+class Video:
+    frames: Sequence[Image]
+
+
+MediaTurn = Turn[Image | Video]
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """Turns of strings, thoughts and media. An image in an assistant's turn is a generated one.
+
+    In a preference pair, `rejected` stands in for `turns` from the first turn with loss on.
+    The other kinds keep `captions` for views: `caption` and `video` (the media in a user's turn),
+    `edit` (source, then target) and `text` (one turn that holds the document).
+    """
+
+    turns: Sequence[MediaTurn]
+    rejected: Sequence[MediaTurn] = ()
+    task: str | None = None
+    pid: str = ""
+    id: str = ""
+    kind: str = "trajectory"
+    captions: Sequence[str] = ()

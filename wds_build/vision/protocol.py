@@ -1,0 +1,43 @@
+"""What the builder asks of an image encoder."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wds_load.format.codes import CodeSpec
+from wds_load.format.manifest import Geometry, VisionInfo
+
+Pixels = NDArray[np.uint8]
+
+
+class Encoder(Protocol):
+    def __call__(self, images: Sequence[Pixels], /) -> Any:
+        """One pass over `[height, width, 3]` images whose sides are whole positions.
+
+        Returns every position's stored code, in order, as an array or a tensor. A tensor may
+        still be in the making on its device: another thread waits for it.
+        """
+
+
+@dataclass(frozen=True)
+class Vision:
+    """An encoder that is described but not loaded, so that a dry run touches no weights.
+
+    `load` takes a device and a dtype, and is `None` where no codes are made. `uses_torch` is
+    false where neither of those two matters.
+    """
+
+    name: str
+    codes: CodeSpec
+    geometry: Geometry
+    hash_weights: Callable[[], str]
+    load: Callable[[str, str], Encoder] | None
+    codebook_size: int | None = None
+    uses_torch: bool = True
+
+    def info(self) -> VisionInfo:
+        weights = self.hash_weights()
+        return VisionInfo(self.name, weights, self.codes, self.geometry, self.codebook_size)
