@@ -1,0 +1,101 @@
+"""Large datasets in little time: samples of random content, and shards listed many times."""
+
+import dataclasses
+
+import numpy as np
+
+from wds_build.shard_writer import ShardWriter
+from wds_load.dataset_files import read_manifest, read_sidecar
+from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, encode_table, join_tables
+from wds_load.format.manifest import FileRef, Manifest, TokenizerInfo
+from wds_load.format.record import Laid, Origin, make_sample
+from wds_load.format.sample import Grid, Part, PlacedImage
+from wds_load.format.spans import Span
+from wds_load.format.typed_json import dump_json
+from wds_load.layout.builtin_code import BUILTIN
+from wds_load.layout.settings import LayoutSettings
+from wds_load.layout.transitions import Piece, find_transitions
+from wds_load.layout.vocabulary import builtin_vocabulary
+from wds_load.plan.pools import Items
+from wds_load.storage import open_store
+
+# Rows and the range of tokens of four tasks, shaped like ThinkMorph's.
+THINKMORPH_TASKS = ((6000, 700, 1900), (6000, 900, 2400), (6000, 400, 900), (7000, 1000, 2200))
+
+
+def random_sample(number, rng, text_tokens, positions=(), task="default", vocabulary=256):
+    """Text, then images of those many positions with the last one generated, then as much text."""
+    length = text_tokens + sum(positions)
+    ids = rng.integers(0, vocabulary, length, np.int32)
+    images, start, first = [], text_tokens // 2, 0
+    for place, count in enumerate(positions, 1):
+        whole = Span(0, count)
+        generated = place == len(positions)
+        images.append(
+            PlacedImage(Grid(1, count), whole.moved(start), whole.moved(first), generated)
+        )
+        start, first = start + count, first + count
+    question, answer = Span(0, text_tokens // 2), Span(start, length)
+    parts = (
+        Part(0, "user", "text", question),
+        *(Part(i.generated, ("user", "assistant")[i.generated], "image", i.span) for i in images),
+        Part(1, "assistant", "answer", answer),
+    )
+    pieces = [*(Piece(i.span, i.span, i.code_span) for i in images[-1:]), Piece(answer, answer)]
+    prefix = images[-1].span.start if images else start
+    laid = Laid(ids, prefix, (answer,), tuple(images), parts, find_transitions([pieces]))
+    origin = Origin(f"{number:024x}", task, file="random.parquet", row=number)
+    return make_sample(
+        origin, laid, pad_id=256, code_spec=BUILTIN.codes, codes=rng.bytes(128 * first)
+    )
+
+
+def write_dataset(out, samples, shard_size=1 << 20):
+    """A finished dataset of those samples, with the built-in tokenizer and code."""
+    store, words = open_store(out), builtin_vocabulary()
+    writer = ShardWriter(store, shard_size)
+    for sample in samples:
+        writer.add(sample)
+    shards = tuple(sorted(writer.finish(), key=lambda shard: (shard.task, shard.split)))
+    file = FileRef.of("tokenizer.json", words.definition.encode())
+    store.write(file.path, words.definition.encode())
+    tokenizer = TokenizerInfo(file, words.size, words.pad_id, words.eos_id, words.control_ids)
+    layout = dataclasses.asdict(LayoutSettings())
+    gathered = _gather(store, [read_sidecar(store, shard) for shard in shards])
+    manifest = Manifest("builtin", "random", tokenizer, BUILTIN, layout, {}, shards, **gathered)
+    store.write("dataset.json", dump_json(manifest))
+    return out
+
+
+def repeat_shards(dataset, times):
+    """List every shard of a dataset `times` times, in place. Ids then repeat, and reads work."""
+    store = open_store(dataset)
+    manifest = read_manifest(store)
+    sidecars = [table for s in manifest.shards for table in [read_sidecar(store, s)] * times]
+    shards = tuple(shard for shard in manifest.shards for _ in range(times))
+    repeated = dataclasses.replace(manifest, shards=shards, **_gather(store, sidecars))
+    store.write("dataset.json", dump_json(repeated))
+    return dataset
+
+
+def thinkmorph_items(seed=0, shard_bytes=256 << 20):
+    """An index of 25,000 samples for the planner alone, at 128 bytes of codes a position."""
+    rng = np.random.default_rng(seed)
+    by_task = [rng.integers(low, high + 1, rows) for rows, low, high in THINKMORPH_TASKS]
+    lengths = np.concatenate(by_task)
+    sizes = lengths * 4 + (lengths - 250) * 128 + 2500
+    runs, run_tasks, first = [], [], 0
+    for task, rows in enumerate(map(len, by_task)):
+        shards = np.cumsum(sizes[first : first + rows]) // shard_bytes
+        starts = first + np.flatnonzero(np.diff(shards, prepend=-1))
+        runs, run_tasks, first = [*runs, *starts], run_tasks + [task] * len(starts), first + rows
+    return Items(lengths, sizes, np.array([*runs, first]), np.array(run_tasks))
+
+
+def _gather(store, sidecars):
+    files = {}
+    for name, columns in (("counts", COUNT_COLUMNS), ("keys", KEY_COLUMNS)):
+        data = encode_table(join_tables(sidecars, columns))
+        files[name] = FileRef.of(f"index/{name}-{{hash}}.table", data)
+        store.write(files[name].path, data)
+    return files
