@@ -15,6 +15,9 @@ from wds_load.format.typed_json import from_json, parse_json
 
 MANIFEST_NAME = "dataset.json"
 TOKENIZER_NAME = "tokenizer.json"
+# For people. No manifest names these two, and an append replaces them.
+REJECTS_NAME = "rejects.jsonl"
+TIMINGS_NAME = "timings.json"
 SPLITS = ("train", "validation", "test")
 # About two million shards.
 MAX_MANIFEST_BYTES = 1 << 30
@@ -101,10 +104,13 @@ class VisionInfo:
 
 @dataclass(frozen=True)
 class SourceFile:
+    """`fingerprint` is known before the file is read; `content` is a hash of the rows built."""
+
     path: str
     size: int
     rows: int
     fingerprint: str
+    content: str = ""
 
 
 @dataclass(frozen=True)
