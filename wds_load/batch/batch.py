@@ -5,7 +5,6 @@ are all just placements, so every field is computed in one way. What most steps 
 once; the rest is made when it is first read, on the batch's device.
 """
 
-import copy
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -16,22 +15,37 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from wds_load.batch.codes import unpack_codes
 from wds_load.batch.events import select_events
 from wds_load.batch.positions import three_axis_positions
-from wds_load.format.codes import CodeSpec
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import IGNORE_INDEX, Sample
-from wds_load.format.spans import INT32, TEXT_TO_VISUAL, VISUAL_TO_TEXT, Span, Transition
+from wds_load.format.spans import INT32, TEXT_TO_VISUAL, VISUAL_TO_TEXT, Span, Transition, span_mask
 
 # A copy to a GPU from memory that is not pinned waits for the GPU, so `to` makes these first.
 _MOVED_TOGETHER = ("generated_sequence_mask", "generated_flat_mask", "image_grid_thw")
+# What a loader says of a batch, which is as true of its rejected side and of its prompts.
+_MARKS = (
+    "repeated",
+    "update_text_targets",
+    "update_visual_targets",
+    "epoch",
+    "step",
+    "micro_step",
+    "key",
+    "geometry",
+)
 
 
 class Batch:
-    """`input_ids`, `labels` and `attention_mask` are int64 `[rows, length]`."""
+    """`input_ids`, `labels` and `attention_mask` are int64 `[rows, length]`.
 
-    #: For preference pairs, the rejected sequences: row for row, and of the same shape.
-    rejected: "Batch | None" = None
+    `samples[i]` starts at `places[i]`, a row and a column.
+    """
+
+    _rejected: "Batch | None" = None
+    #: True for the result of `prompts()`.
+    for_generation: bool = False
     #: True for a batch that only keeps this rank in step. Give it weight 0.
     repeated: bool = False
     #: Targets in this batch's whole update, over all ranks. Set by a loader.
@@ -76,7 +90,10 @@ class Batch:
         )
         self._spec = spec = samples[0]._code_spec
         codes = bytearray().join([record["codes"] for record in records])
-        positions = len(codes) // spec.position_bytes if codes else self.visual_code_spans[-1].end
+        if codes:
+            positions = len(codes) // spec.position_bytes
+        else:
+            positions = sum([sample.positions for sample in samples if sample._record["images"]])
         self.visual_codes_packed = torch.from_numpy(spec.view(codes, positions))
 
     def __len__(self) -> int:
@@ -84,6 +101,30 @@ class Batch:
 
     def __repr__(self) -> str:
         return f"Batch({len(self)} samples, shape={list(self.input_ids.shape)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tensors travel as arrays: torch cannot unpickle uint16 or uint32, and between processes
+        it would open a shared file for each."""
+        arrays = {
+            name: value.numpy()
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor) and value.is_cpu and not value.is_floating_point()
+        }
+        return vars(self) | arrays | {"_arrays": [*arrays]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fields = vars(self)
+        fields.update(state)
+        fields.update({name: torch.from_numpy(state[name]) for name in fields.pop("_arrays")})
+
+    @property
+    def rejected(self) -> "Batch | None":
+        """For preference pairs, the rejected sequences: sample for sample, in the same shape."""
+        return None if self._rejected is None else self._marked(self._rejected)
+
+    @rejected.setter
+    def rejected(self, batch: "Batch | None") -> None:
+        self._rejected = batch
 
     @property
     def device(self) -> torch.device:
@@ -106,7 +147,7 @@ class Batch:
     @property
     def visual_codes(self) -> Tensor:
         """Unpacked on the batch's device: bits as uint8 zeros and ones, indices as int64."""
-        return _unpack(self.visual_codes_packed, self._spec)
+        return unpack_codes(self.visual_codes_packed, self._spec)
 
     @cached_property
     def image_grid_thw(self) -> Tensor:
@@ -120,6 +161,12 @@ class Batch:
     def generated_sequence_mask(self) -> Tensor:
         grid = np.zeros(self.input_ids.shape, np.bool_)
         return self._placed(grid, lambda sample: sample.generated_sequence_mask)
+
+    @cached_property
+    def image_sequence_mask(self) -> Tensor:
+        """The positions of all images, given and generated, in the order of `visual_codes`."""
+        grid = np.zeros(self.input_ids.shape, np.bool_)
+        return self._placed(grid, lambda s: span_mask((i.span for i in s.images), len(s)))
 
     @cached_property
     def position_ids(self) -> Tensor:
@@ -163,32 +210,34 @@ class Batch:
     def prompts(self) -> "Batch":
         """The prefixes with their images, padded on the left, for generation."""
         prompts = [sample.prompt() for sample in self.samples]
+        if empty := [prompt.sample_id for prompt in prompts if not len(prompt)]:
+            raise ValueError(f"sample {empty[0]} has no prompt: its loss starts at its first token")
         width = max(map(len, prompts))
         places = [(row, width - len(prompt)) for row, prompt in enumerate(prompts)]
-        batch = Batch(prompts, places, (len(prompts), width))
-        batch.repeated, batch.geometry = self.repeated, self.geometry
+        batch = self._marked(Batch(prompts, places, (len(prompts), width)))
+        batch.for_generation = True
         return batch.to(self.device)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
         """A batch whose tensors are on that device. This one stays where it is."""
         target = torch.device(device)
-        if target.type != "cpu":
-            for name in _MOVED_TOGETHER:
-                getattr(self, name)
-        moved = self._mapped(lambda tensor: tensor.to(target, non_blocking=non_blocking))
-        moved.rejected = self.rejected and self.rejected.to(target, non_blocking)
-        return moved
+        return self._mapped(lambda t: t.to(target, non_blocking=non_blocking), target.type != "cpu")
 
     def pin_memory(self) -> "Batch":
-        for name in _MOVED_TOGETHER:
-            getattr(self, name)
-        pinned = self._mapped(Tensor.pin_memory)
-        pinned.rejected = self.rejected and self.rejected.pin_memory()
-        return pinned
+        return self._mapped(Tensor.pin_memory, True)
 
-    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        other = copy.copy(self)
-        vars(other).update({k: change(v) for k, v in vars(self).items() if isinstance(v, Tensor)})
+    def _mapped(self, change: Callable[[Tensor], Tensor], leaving: bool) -> "Batch":
+        for name in _MOVED_TOGETHER if leaving else ():
+            getattr(self, name)
+        other = object.__new__(type(self))
+        for name, value in vars(self).items():
+            vars(other)[name] = change(value) if isinstance(value, Tensor) else value
+        if self._rejected is not None:
+            other._rejected = self._rejected._mapped(change, leaving)
+        return other
+
+    def _marked(self, other: "Batch") -> "Batch":
+        vars(other).update({name: getattr(self, name) for name in _MARKS})
         return other
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
@@ -206,12 +255,3 @@ class Batch:
             used = sum(map(len, self.samples))
             grid[0, used:] = np.arange(grid.shape[1] - used)
         return grid
-
-
-def _unpack(packed: Tensor, spec: CodeSpec) -> Tensor:
-    if spec.type != "bits":
-        return packed.to(torch.int64)
-    if packed.device.type == "cpu":
-        return torch.from_numpy(spec.unpack(packed.numpy()))
-    shifts = torch.arange(7, -1, -1, dtype=torch.uint8, device=packed.device)
-    return ((packed[..., None] >> shifts) & 1).flatten(-2)[..., : spec.shape[-1]]

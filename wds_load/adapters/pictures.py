@@ -1,0 +1,58 @@
+"""A sample's stored images, for trainers that take pixels."""
+
+import io
+from collections.abc import Iterable
+
+from PIL import Image, JpegImagePlugin, PngImagePlugin
+
+from wds_load.errors import DatasetError
+from wds_load.format.manifest import Geometry
+from wds_load.format.sample import Grid, Sample
+
+# What the published Qwen3-VL checkpoints ask, for samples that come without their dataset.
+_QWEN3_VL = Geometry(min_pixels=65536)
+
+# A PNG is stored as it came, with whatever workflow an editor left in its text.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+
+
+def stored_images(sample: Sample, otherwise: str = "") -> list[tuple[bytes, Grid]]:
+    """Each image's file and grid. `otherwise` adds the caller's own remedy to the message."""
+    if len(sample.image_bytes) < len(sample.images):
+        raise DatasetError(
+            f"sample {sample.sample_id} has codes and no pixels: build the dataset with "
+            f"--vision pixels, or with --keep-images to have both{otherwise}"
+        )
+    return [
+        (data, image.grid) for data, image in zip(sample.image_bytes, sample.images, strict=True)
+    ]
+
+
+def geometry_for(samples: Iterable[Sample], known: Geometry | None) -> Geometry:
+    """A loader's geometry or, if it fits the samples, Qwen3-VL's."""
+    if known is not None:
+        return known
+    sizes = {(image.grid.patch, image.grid.merge) for sample in samples for image in sample.images}
+    if sizes - {(_QWEN3_VL.patch, _QWEN3_VL.merge)}:
+        raise DatasetError(
+            "these images were not sized for Qwen3-VL, and only their dataset knows their model's "
+            "settings: take the batch from a Loader or a Mixture"
+        )
+    return _QWEN3_VL
+
+
+def open_picture(data: bytes) -> Image.Image:
+    """Reads the header alone. `Image.open` would refuse large images that the build accepts."""
+    png = data.startswith(b"\x89PNG")
+    try:
+        reader = PngImagePlugin.PngImageFile if png else JpegImagePlugin.JpegImageFile
+        return reader(io.BytesIO(data))
+    except (OSError, SyntaxError, ValueError) as error:
+        raise DatasetError(f"a stored image is not a sound PNG or JPEG: {error}") from None
+
+
+def decode_picture(data: bytes, size: tuple[int, int] | None = None) -> Image.Image:
+    """RGB, at its stored size or resampled to `size`."""
+    picture = open_picture(data).convert("RGB")
+    picture.info = {}
+    return picture.resize(size, Image.Resampling.BICUBIC) if size else picture

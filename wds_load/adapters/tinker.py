@@ -1,0 +1,110 @@
+"""Samples as the `Datum`s of Tinker's supervised and preference training."""
+
+import io
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from wds_load.adapters.pictures import decode_picture, geometry_for, open_picture, stored_images
+from wds_load.batch.batch import Batch
+from wds_load.dataset import Dataset, Source
+from wds_load.errors import DatasetError
+from wds_load.format.manifest import Geometry
+from wds_load.format.sample import IGNORE_INDEX, Grid, Sample
+from wds_load.layout.geometry import fit_grid
+
+if TYPE_CHECKING:
+    from tinker.types import Datum, ImageChunk, ModelInputChunk
+
+# Qwen's image processor refuses anything thinner.
+_MAX_ASPECT = 200
+
+
+@dataclass(frozen=True)
+class TinkerTotals:
+    """Of one epoch. `tokens` is the length of all inputs, and `image_tokens` a part of that."""
+
+    datums: int
+    tokens: int
+    image_tokens: int
+    weighted_tokens: int
+
+
+def tinker_datum(sample: Sample) -> "Datum":
+    """One sequence. A pair's other one is `tinker_datum(sample.rejected)`."""
+    return _datum(sample, geometry_for([sample], None), 1.0)
+
+
+def tinker_datums(batch: Batch) -> "list[Datum]":
+    """One a sample or, for pairs, chosen and rejected by turns. A repeated batch has weight 0."""
+    sequences = [s for sample in batch.samples for s in (sample, sample.rejected) if s is not None]
+    geometry = geometry_for(sequences, batch.geometry)
+    return [_datum(sequence, geometry, float(not batch.repeated)) for sequence in sequences]
+
+
+def tinker_totals(dataset: Source) -> TinkerTotals:
+    """From the index alone, so no shard is read."""
+    dataset = Dataset(dataset)
+    tokens, rejected, positions, targets = (
+        dataset._catalog.counts.column(name, dataset._rows)
+        for name in ("tokens", "rejected_tokens", "positions", "text_targets")
+    )
+    datums = len(dataset) + int(np.count_nonzero(rejected))
+    length = int(tokens.sum() + rejected.sum()) - datums
+    return TinkerTotals(datums, length, int(positions.sum()), int(targets.sum()))
+
+
+def _datum(sample: Sample, geometry: Geometry, weight: float) -> "Datum":
+    from tinker import types
+
+    ids, trained = sample.input_ids.tolist(), (weight * (sample.labels != IGNORE_INDEX)).tolist()
+    chunks: list[ModelInputChunk] = []
+    targets: list[int] = []
+    weights: list[float] = []
+    start = 0
+    for image, (data, grid) in zip(sample.images, stored_images(sample), strict=True):
+        text, chunk = slice(start, image.span.start), _image_chunk(sample, data, grid, geometry)
+        chunks += [types.EncodedTextChunk(tokens=ids[text]), chunk]
+        targets += ids[text] + [0] * chunk.length
+        weights += trained[text] + [0.0] * chunk.length
+        start = image.span.end
+    # An image is never last: `<|vision_end|>` follows it.
+    if ids[start:-1]:
+        chunks.append(types.EncodedTextChunk(tokens=ids[start:-1]))
+    targets, weights = (targets + ids[start:])[1:], (weights + trained[start:])[1:]
+    return types.Datum(
+        model_input=types.ModelInput(chunks=chunks),
+        loss_fn_inputs={
+            "target_tokens": types.TensorData(data=targets, dtype="int64", shape=[len(targets)]),
+            "weights": types.TensorData(data=weights, dtype="float32", shape=[len(weights)]),
+        },
+    )
+
+
+def _image_chunk(sample: Sample, data: bytes, grid: Grid, geometry: Geometry) -> "ImageChunk":
+    """The service sizes an image from its bytes, so the count is the one that it will find.
+
+    The stored file goes as it is, unless only a resampled one would come out at `grid`. Neither
+    does where a cap held the image under the model's minimum, and it then counts more tokens.
+    """
+    from tinker import types
+
+    def found_for(size: tuple[int, int]) -> Grid | None:
+        return fit_grid(*size, None, geometry) if max(size) <= _MAX_ASPECT * min(size) else None
+
+    picture = open_picture(data)
+    found, png = found_for(picture.size), picture.format == "PNG"
+    if found != grid and (found is None or found_for(grid.size) == grid):
+        buffer = io.BytesIO()
+        decode_picture(data, grid.size).save(buffer, "PNG", compress_level=3)
+        data, found, png = buffer.getvalue(), found_for(grid.size), True
+    if found is None:
+        raise DatasetError(
+            f"sample {sample.sample_id} has an image of {picture.width}x{picture.height} pixels, "
+            f"thinner than the {_MAX_ASPECT} to 1 that the model takes: build with --max-long-edge "
+            f"{_MAX_ASPECT * geometry.step} or less"
+        )
+    return types.ImageChunk(
+        data=data, format="png" if png else "jpeg", expected_tokens=found.positions
+    )
