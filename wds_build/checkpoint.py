@@ -27,6 +27,8 @@ class Checkpoint:
         if self.is_local:
             path = Path(self.location, name)
             return path if path.is_file() else None
+        if self.location.startswith(("/", ".", "~")) or self.location.count("/") > 1:
+            raise DatasetError(f"the model {self.location} is not a folder, nor a name on the Hub")
         from huggingface_hub import errors, hf_hub_download
 
         try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from wds_build.images import decode_image, on_canvas, png_bytes, resize
+from wds_build.images import centre_square, decode_image, on_canvas, png_bytes, resize
 from wds_build.model import Model
 from wds_build.settings import SampleSettings
 from wds_build.tidy import images_of
@@ -107,9 +107,9 @@ class Drafter:
         return make_pair(*samples) if len(samples) == 2 else samples[0]
 
     def _grid(self, size: tuple[int, int], generated: bool, cap: int | None) -> Grid:
-        geometry, canvas = self.model.vision.geometry, self.settings.canvas
-        if generated and canvas:
-            side = canvas // geometry.step
+        geometry, settings = self.model.vision.geometry, self.settings
+        if square := (generated and settings.canvas) or settings.crop:
+            side = square // geometry.step
             return Grid(side, side, geometry.merge, geometry.patch)
         return fit_grid(*size, cap, geometry)
 
@@ -119,19 +119,19 @@ class Drafter:
         for image, generated in images:
             decoded = decode_image(image.data, image.name)
             picture = sized = decoded.picture
-            shrunk = cap is not None and max(picture.size) > cap
+            resized = cap is not None and max(picture.size) > cap
             if generated and settings.canvas:
-                sized, shrunk = (
-                    on_canvas(picture, settings.canvas, settings.canvas_background),
-                    True,
-                )
-            elif encoded or shrunk:
+                sized = on_canvas(picture, settings.canvas, settings.canvas_background)
+                resized = True
+            elif settings.crop:
+                sized, resized = centre_square(picture, settings.crop), True
+            elif encoded or resized:
                 sized = resize(picture, self._grid(picture.size, generated, cap).size)
             stored = None
             # An image within the cap is stored at its own size, so that it is resampled once.
             if settings.stores_pixels:
-                unchanged = decoded.plain and not shrunk
-                stored = image.data if unchanged else png_bytes(sized if shrunk else picture)
+                unchanged = decoded.plain and not resized
+                stored = image.data if unchanged else png_bytes(sized if resized else picture)
             pixels = np.asarray(sized) if encoded else None
             pictures.append(Picture(picture.size, generated, pixels, stored))
         return pictures

@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from wds_build.trajectory import BadRow
 
@@ -79,6 +79,10 @@ def on_canvas(picture: Image.Image, side: int, background: tuple[int, int, int])
     canvas = Image.new("RGB", (side, side), background)
     canvas.paste(resize(picture, (width, height)), ((side - width) // 2, (side - height) // 2))
     return canvas
+
+
+def centre_square(picture: Image.Image, side: int) -> Image.Image:
+    return ImageOps.fit(picture, (side, side), Image.Resampling.BICUBIC)
 
 
 def png_bytes(picture: Image.Image) -> bytes:

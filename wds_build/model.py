@@ -28,17 +28,26 @@ class Model:
 
 def open_model(model: str, settings: SampleSettings, encoder: str | None = None) -> Model:
     checkpoint = None if model == "builtin" else Checkpoint(model)
-    vision = choose_vision(checkpoint, encoder, settings)
+    vision = choose_vision(model, encoder, settings)
     vocabulary = _vocabulary(checkpoint, settings) if checkpoint else builtin_vocabulary()
     vocabulary.require(settings.layout.required_tokens)
     for token in settings.layout.allow_tokens:
         if token not in vocabulary.added:
             raise DatasetError(f"--allow-token {token}: the tokenizer has no such added token")
+    codes = settings.layout.code_offset
+    if codes is not None:
+        taken = range(codes, codes + (vision.codebook_size or 0))
+        if clash := [t for t, i in vocabulary.control_ids.items() if i in taken]:
+            raise DatasetError(
+                f"--code-offset {codes} puts a code on the id of {clash[0]}: the first id after "
+                f"the vocabulary is {vocabulary.size}"
+            )
     step = vision.geometry.step
-    if (settings.canvas or step) % step or (settings.cap or step) < step:
+    squares = (settings.canvas or step, settings.crop or step)
+    if any(side % step for side in squares) or (settings.cap or step) < step:
         raise DatasetError(
-            f"a position of this model is {step} pixels: --canvas must be a multiple of that, "
-            "and --max-long-edge at least that"
+            f"a position of this model is {step} pixels: --canvas and --crop must be multiples "
+            "of that, and --max-long-edge at least that"
         )
     return Model(checkpoint.name if checkpoint else model, vocabulary, vision)
 

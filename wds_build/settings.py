@@ -24,6 +24,7 @@ class SampleSettings:
     max_long_edge: int | None = None
     max_sequence_length: int = 32768
     overflow: str = "shrink"
+    crop: int | None = None
     canvas: int | None = None
     canvas_background: tuple[int, int, int] = (128, 128, 128)
 
@@ -68,6 +69,12 @@ def add_sample_flags(parser: argparse.ArgumentParser) -> None:
         "--overflow",
         choices=("shrink", "truncate"),
         help="for a longer sample: try smaller images (default), or cut the completion's end",
+    )
+    add(
+        "--crop",
+        type=positive,
+        metavar="PIXELS",
+        help="fill this square with the centre of every image, as Chameleon (512) expects",
     )
     add("--canvas", type=positive, metavar="PIXELS", help="fit generated images on this square")
     add(

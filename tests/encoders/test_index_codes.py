@@ -1,0 +1,153 @@
+import io
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from transformers import (
+    ChameleonConfig,
+    ChameleonForConditionalGeneration,
+    ChameleonImageProcessorPil,
+)
+
+from tests.making import build, cell, picture, run_build, thinkmorph_row, write_parquet
+from wds_load import Dataset, Loader
+
+GIVEN, GENERATED = picture(96, 48, seed=1), picture(64, 80, seed=2)
+
+
+@pytest.fixture
+def source(tmp_path):
+    row = thinkmorph_row(0, problem_image_0=cell(GIVEN), reasoning_image_0=cell(GENERATED))
+    return write_parquet(tmp_path / "rows.parquet", [row, row])
+
+
+@pytest.fixture(scope="module")
+def chameleon(tmp_path_factory):
+    torch.manual_seed(0)
+    quantiser = {"base_channels": 32, "embed_dim": 8, "latent_channels": 8, "num_embeddings": 300}
+    config = ChameleonConfig(
+        vocab_size=32,
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        vq_config=quantiser | {"num_res_blocks": 1},
+        vocabulary_map={"<image>": 3},
+    )
+    model = ChameleonForConditionalGeneration(config).eval()
+    for weight in model.model.vqmodel.parameters():
+        if weight.dim() > 1:
+            torch.nn.init.normal_(weight, std=weight[0].numel() ** -0.5)
+    folder = tmp_path_factory.mktemp("chameleon")
+    model.save_pretrained(folder, max_shard_size="1MB")
+    return folder, model.model.vqmodel
+
+
+def its_own_codes(quantiser, data):
+    processor = ChameleonImageProcessorPil(do_resize=False, do_center_crop=False)
+    pixels = processor(Image.open(io.BytesIO(data)), return_tensors="pt").pixel_values
+    with torch.no_grad():
+        return quantiser.encode(pixels).image_tokens.tolist()
+
+
+def test_codes_equal_chameleons_own(chameleon, source, tmp_path):
+    folder, quantiser = chameleon
+    out = build(source, tmp_path / "out", "--encoder", folder, "--dtype", "float32")
+    expected = its_own_codes(quantiser, GIVEN) + its_own_codes(quantiser, GENERATED)
+    assert len(set(expected)) > 10
+    for sample in Dataset(out):
+        assert sample.visual_codes.tolist() == expected
+        assert sample.visual_codes_packed.dtype == np.uint16
+        assert sample.image_grid_thw.tolist() == [[1, 3, 6], [1, 5, 4]]
+    (batch,) = Loader(out)
+    assert batch.visual_codes.tolist() == expected * 2
+
+
+def test_crop_gives_every_image_one_square(chameleon, source, tmp_path):
+    flags = "--encoder", chameleon[0], "--crop", 48, "--keep-images"
+    sample = next(iter(Dataset(build(source, tmp_path / "out", *flags))))
+    assert sample.image_grid_thw.tolist() == [[1, 3, 3]] * 2
+    kept, whole = (np.asarray(Image.open(io.BytesIO(d))) for d in (sample.image_bytes[0], GIVEN))
+    assert (kept == whole[:, 24:72]).all()
+
+
+def reds(size=256, shape=(), scale=1):
+    """Each position's code is the red of its first pixel."""
+
+    def encode(images):
+        red = [image[::16, ::16, 0].astype(np.int64) * scale for image in images]
+        return [np.unpackbits(r.astype(np.uint8)[..., None], -1) for r in red] if shape else red
+
+    facts = {"position_pixels": 16, "codebook_size": size, "code_shape": shape, "version": "1"}
+    return SimpleNamespace(**facts, load=lambda device, dtype: encode)
+
+
+def wide_reds():
+    return reds(size=70_000, scale=270)
+
+
+def red_bits():
+    return reds(size=2, shape=(8,))
+
+
+def too_few_reds():
+    return reds(size=16)
+
+
+def misshapen_reds():
+    return reds(shape=(3,))
+
+
+def expected_reds():
+    pictures = [np.asarray(Image.open(io.BytesIO(data))) for data in (GIVEN, GENERATED)]
+    return np.concatenate([p[::16, ::16, 0].ravel() for p in pictures]).astype(np.int64)
+
+
+@pytest.mark.parametrize(
+    ("factory", "dtype", "scale"), [("reds", np.uint8, 1), ("wide_reds", np.uint32, 270)]
+)
+def test_own_indices_take_the_narrowest_type(source, tmp_path, factory, dtype, scale):
+    out = build(source, tmp_path / "out", "--encoder", f"{__name__}:{factory}")
+    sample = next(iter(Dataset(out)))
+    assert sample.visual_codes_packed.dtype == dtype
+    assert sample.visual_codes.tolist() == (expected_reds() * scale).tolist()
+
+
+def test_own_bits_are_packed(source, tmp_path):
+    out = build(source, tmp_path / "out", "--encoder", f"{__name__}:red_bits")
+    sample = next(iter(Dataset(out)))
+    assert sample.visual_codes.shape == (38, 8)
+    assert sample.visual_codes_packed.ravel().tolist() == expected_reds().tolist()
+
+
+def test_an_offset_writes_codes_into_ids_and_generated_ones_into_labels(source, tmp_path):
+    flags = "--encoder", f"{__name__}:reds"
+    plain = next(iter(Dataset(build(source, tmp_path / "plain", *flags))))
+    inline = next(iter(Dataset(build(source, tmp_path / "inline", *flags, "--code-offset", 1000))))
+    ids, labels = plain.input_ids, plain.labels
+    ids[ids == 261] = expected_reds() + 1000
+    labels[plain.generated_sequence_mask] = expected_reds()[18:] + 1000
+    assert inline.input_ids.tolist() == ids.tolist()
+    assert inline.labels.tolist() == labels.tolist()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--encoder", f"{__name__}:too_few_reds"], "outside its codebook of 16"),
+        (["--encoder", f"{__name__}:misshapen_reds"], "not [3, 6, 3]"),
+        (["--encoder", f"{__name__}:absent"], "cannot be imported"),
+        (["--encoder", f"{__name__}:expected_reds"], "has no position_pixels"),
+        (["--encoder", f"{__name__}:reds", "--code-offset", 200], "the id of <|im_start|>"),
+        (["--code-offset", 1000], "one index a position"),
+    ],
+)
+def test_a_wrong_encoder_stops_the_build_and_is_no_bad_row(
+    source, tmp_path, capsys, flags, message
+):
+    assert run_build(source, tmp_path / "out", "--on-error", "skip", *flags) == 1
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out" / "dataset.json").exists()

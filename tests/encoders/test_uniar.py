@@ -1,0 +1,121 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from tests.encoders.reference import ReferenceEncoder, save_checkpoint
+from tests.making import build, cell, run_build, thinkmorph_row, write_parquet
+from wds_build.checkpoint import Checkpoint
+from wds_build.vision.uniar import uniar_vision
+from wds_load import Dataset, DatasetError
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+# Every size differs from the tiny checkpoint's, and 20 bits do not fill their bytes.
+OTHER_SIZES = {
+    "depth": 3,
+    "hidden_size": 72,
+    "intermediate_size": 40,
+    "num_heads": 3,
+    "patch_size": 8,
+    "spatial_merge_size": 3,
+    "temporal_patch_size": 3,
+    "num_position_embeddings": 49,
+    "deepstack_visual_indexes": [1],
+    "bsq_dim": 20,
+    "bsq_hidden_dim": 24,
+}
+
+
+@pytest.fixture(scope="module")
+def cases(shared):
+    """Each picture's file, its pixels, and the packed codes that UniAR's own code gave."""
+    expected = np.load(shared / "uniar-tiny" / "expected_codes.npz")
+    files = {name: shared / "uniar-tiny" / "images" / f"{name}.png" for name in expected}
+    assert len(files) == 5
+    return [(f, np.asarray(Image.open(f).convert("RGB")), expected[n]) for n, f in files.items()]
+
+
+def agreement(codes, expected):
+    assert codes.shape == expected.shape
+    return (np.unpackbits(codes) == np.unpackbits(expected)).mean()
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "least"),
+    [
+        ("cpu", "float32", 0.999),
+        ("cpu", "bfloat16", 0.99),
+        pytest.param("cuda", "float32", 0.999, marks=needs_cuda),
+        pytest.param("cuda", "bfloat16", 0.99, marks=needs_cuda),
+    ],
+)
+def test_bits_equal_uniars_alone_and_batched(checkpoint, cases, device, dtype, least):
+    encode = uniar_vision(Checkpoint(str(checkpoint))).load(device, dtype)
+    # Twice in a row, so that images of one size share an attention call too.
+    doubled = [case for case in cases for _ in range(2)]
+    together = encode([pixels for _, pixels, _ in doubled]).cpu().numpy()
+    for _, pixels, expected in doubled:
+        assert agreement(encode([pixels]).cpu().numpy(), expected) >= least
+        assert agreement(together[: len(expected)], expected) >= least
+        together = together[len(expected) :]
+    assert not len(together)
+
+
+@pytest.mark.parametrize("budget", [1, 300, 100_000])
+def test_a_build_stores_each_images_own_bits(checkpoint, cases, tmp_path, budget):
+    pairs = list(zip(cases, cases[1:] + cases[:1], strict=True))
+    rows = [
+        thinkmorph_row(
+            0, problem_image_0=cell(a[0].read_bytes()), reasoning_image_0=cell(b[0].read_bytes())
+        )
+        for a, b in pairs
+    ]
+    source = write_parquet(tmp_path / "rows.parquet", rows)
+    flags = "--patch-budget", budget, "--dtype", "float32"
+    dataset = Dataset(build(source, tmp_path / "out", *flags, model=checkpoint))
+    assert len(dataset) == 5
+    for sample in dataset:
+        (_, _, given), (_, _, generated) = pairs[sample.source["row"]]
+        assert agreement(sample.visual_codes_packed[: len(given)], given) >= 0.999
+        assert agreement(sample.visual_codes_packed[len(given) :], generated) >= 0.999
+
+
+def test_a_sharded_checkpoint_of_other_sizes_equals_transformers_blocks(tmp_path):
+    reference = ReferenceEncoder(OTHER_SIZES)
+    save_checkpoint(reference, tmp_path, mean=[0.4, 0.5, 0.6], std=[0.2, 0.3, 0.4])
+    whole = tmp_path / "bsq_encoder" / "model.safetensors"
+    weights = load_file(whole)
+    places = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(weights)}
+    for part in set(places.values()):
+        save_file({k: v for k, v in weights.items() if places[k] == part}, whole.with_name(part))
+    whole.with_suffix(".safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    whole.unlink()
+
+    vision = uniar_vision(Checkpoint(str(tmp_path)))
+    rng = np.random.default_rng(0)
+    images = [rng.integers(0, 256, (24 * r, 24 * c, 3), np.uint8) for r, c in ((2, 5), (4, 3))]
+    bits = vision.codes.unpack(vision.load("cpu", "float32")(images).numpy())
+    expected = torch.cat([reference(i, [0.4, 0.5, 0.6], [0.2, 0.3, 0.4]) for i in images]).numpy()
+    assert bits.shape == expected.shape == (22, 2, 9, 20)
+    assert 0.3 < expected.mean() < 0.7
+    assert (bits == expected).mean() >= 0.999
+
+
+def test_a_missing_weight_is_named(tmp_path):
+    save_checkpoint(ReferenceEncoder(OTHER_SIZES), tmp_path)
+    path = tmp_path / "bsq_encoder" / "model.safetensors"
+    save_file({k: v for k, v in load_file(path).items() if k != "blocks.2.norm1.bias"}, path)
+    with pytest.raises(DatasetError, match=r"blocks\.2\.norm1\.bias"):
+        uniar_vision(Checkpoint(str(tmp_path))).load("cpu", "float32")
+
+
+def test_a_model_with_no_encoder_is_refused_with_the_remedy(tmp_path, capsys):
+    source = write_parquet(tmp_path / "rows.parquet", [thinkmorph_row(0)])
+    (tmp_path / "model").mkdir()
+    assert run_build(source, tmp_path / "out", model=tmp_path / "model") == 1
+    assert "--vision pixels" in capsys.readouterr().err
+    assert run_build(source, tmp_path / "out", model=tmp_path / "absent") == 1
+    assert "not a folder" in capsys.readouterr().err

@@ -1,0 +1,22 @@
+"""Users' own functions, named on the command line as `package.module:function`."""
+
+import os
+import pkgutil
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from wds_load.errors import DatasetError
+
+
+def load_function(name: str, flag: str) -> Callable[..., Any]:
+    # A console script, unlike `python -m`, does not look in the working folder.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        function: Callable[..., Any] = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
+        raise DatasetError(f"{flag} {name} cannot be imported: {error}") from None
+    if not callable(function):
+        raise DatasetError(f"{flag} {name} is not a function")
+    return function
