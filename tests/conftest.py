@@ -1,9 +1,12 @@
 import os
+import uuid
 from pathlib import Path
 
 import pytest
 
 from tests.making import build
+from tests.servers import s3 as s3_servers
+from tests.servers.faulty_http import FaultyHttp
 
 # No test may reach beyond this machine by default.
 os.environ.update(
@@ -38,3 +41,27 @@ def photo_dataset(shared, checkpoint, tmp_path_factory):
     out = tmp_path_factory.mktemp("photos") / "dataset"
     source = shared / "data" / "thinkmorph-like"
     return build(source, out, "--max-long-edge", 320, "--shard-size", "150KB", model=checkpoint)
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    """One server for all tests, with a bucket named `bucket`."""
+    with s3_servers.s3_server() as server:
+        server.create_bucket("bucket")
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """An empty `s3://bucket/PREFIX`, which this process and its children can reach."""
+    for name in s3_servers.FOREIGN_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://bucket/{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def faulty_http():
+    with FaultyHttp() as server:
+        yield server

@@ -1,23 +1,79 @@
 """The only code that opens a URL."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
+from urllib.parse import unquote
 
+from wds_load.storage.drivers import DriverStore
+from wds_load.storage.hub import HubStore
 from wds_load.storage.local import LocalStore
+from wds_load.storage.s3 import S3Store
 from wds_load.storage.store import FileInfo, Store
+from wds_load.storage.threads import Transfers
+from wds_load.storage.urls import redact, scheme_of
+from wds_load.storage.web import WebStore
 
-__all__ = ["FileInfo", "Location", "Store", "open_parent", "open_store"]
+__all__ = [
+    "FileInfo",
+    "Location",
+    "Store",
+    "Transfers",
+    "open_parent",
+    "open_store",
+    "redact",
+    "scheme_of",
+]
 
 Location = str | os.PathLike[str]
 
+# Any other scheme is left to fsspec.
+_STORES: dict[str, Callable[[str, Mapping[str, Any]], Store]] = {
+    "": lambda path, _: LocalStore(path),
+    "file": lambda url, _: LocalStore(unquote(re.sub(r"(?i)^file://(localhost(?=/))?", "", url))),
+    "s3": S3Store,
+    "s3a": S3Store,
+    "http": WebStore,
+    "https": WebStore,
+    "hf": HubStore,
+}
 
-def open_store(location: Location, options: Mapping[str, Any] | None = None) -> Store:
-    """The store rooted at a folder or URL. No request is made yet."""
-    return LocalStore(os.fspath(location))
+
+def open_store(location: Location | Store, options: Mapping[str, Any] | None = None) -> Store:
+    """The store rooted at a folder or URL. No request is made yet.
+
+    `options` are that store's, or are given by scheme: `{"s3": {...}, "hf": {...}}`.
+    """
+    if isinstance(location, Store):
+        return location
+    url, options = os.fspath(location), options or {}
+    scheme = scheme_of(url)
+    if isinstance(location, os.PathLike) and re.match(r"(s3|hf|https?):/", url):
+        raise ValueError("a Path drops one slash of a URL's two: pass the URL as a string")
+    if scheme not in _STORES:
+        return DriverStore(url, _options_for(scheme, options) if "::" not in url else options)
+    return _STORES[scheme](url, _options_for(scheme, options))
 
 
 def open_parent(location: Location, options: Mapping[str, Any] | None = None) -> tuple[Store, str]:
     """The store that holds one file, and the file's name in it."""
-    folder, name = os.path.split(os.fspath(location))
-    return open_store(folder or ".", options), name
+    url = os.fspath(location)
+    scheme = scheme_of(url)
+    if not scheme:
+        folder, name = os.path.split(url)
+        return open_store(folder or ".", options), name
+    address, mark, query = url.partition("?")
+    start, _, path = address.partition("://")
+    folder, slash, name = path.rpartition("/")
+    if not slash and scheme in _STORES and scheme != "file":
+        raise ValueError(f"{redact(url)} names no file")
+    name = unquote(name) if scheme in ("file", "http", "https") else name
+    return open_store(f"{start}://{folder or slash}{mark}{query}", options), name
+
+
+def _options_for(scheme: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not any(name in options for name in (*_STORES, scheme)):
+        return options
+    twin = {"http": "https", "https": "http", "s3a": "s3"}.get(scheme, scheme)
+    return dict(options.get(scheme, options.get(twin, {})))

@@ -42,6 +42,11 @@ class LocalStore(Store):
                 raise self._cut(path, size, start + len(buffer))
             return size
 
+    def stamp(self, path: str) -> str:
+        with self._errors(path):
+            status = (self.root / path).stat()
+        return f"{status.st_mtime_ns}-{status.st_ctime_ns}"
+
     def list(self, folder: str = "") -> list[FileInfo]:
         return sorted(self._walk(self.root / folder, ()), key=lambda file: file.path)
 
@@ -59,6 +64,8 @@ class LocalStore(Store):
                 except FileExistsError:
                     return False
                 return True
+            if not target.exists():
+                return False
             with open(target, "r+b") as held:
                 fcntl.flock(held, fcntl.LOCK_EX)
                 # By name again: a rival that held the lock first has replaced the file.

@@ -50,6 +50,10 @@ class Store(ABC):
             return False
         return True
 
+    def stamp(self, path: str) -> str:
+        """A cheap mark that changes whenever the file is written. Empty if there is none."""
+        return ""
+
     def list(self, folder: str = "") -> list[FileInfo]:
         """Every file under `folder`, at any depth, sorted by path. An absent folder is empty."""
         raise StoreError(f"{self.url} cannot be listed")

@@ -1,0 +1,290 @@
+"""One HTTP request on a kept connection, with its body read straight into the caller's memory.
+
+This is `http.client` with a pool. urllib3 and the clients above it copy every body, spend far more
+Python on a request while the trainer waits for the GIL, and log URLs with their signatures.
+"""
+
+import base64
+import functools
+import http.client
+import os
+import socket
+import ssl
+import struct
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+from wds_load.storage.retry import Transient, timeout_seconds
+from wds_load.storage.threads import PerProcess, interruptible
+
+REDIRECTS = (301, 302, 303, 307, 308)
+_MAX_IDLE = 64
+_URL_SAFE = "%/:?=&@+,;$!*'()~[]"
+
+
+class Refused(Exception):
+    """A failure that trying again cannot cure. Its text is shown, so it holds no URL."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a file is. The headers are credentials, and go to this URL's origin only."""
+
+    url: str = field(repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    def moved(self, location: str) -> "Target":
+        try:
+            url = urljoin(self.url, location)
+            old, new = _origin(urlsplit(self.url)), _origin(urlsplit(url))
+        except ValueError:
+            raise Refused("the server redirects to something that is not an HTTP URL") from None
+        upgrade = (old, new) == (("http", old[1], 80), ("https", old[1], 443))
+        return Target(url, self.headers if old == new or upgrade else {})
+
+
+@dataclass(frozen=True)
+class Network:
+    """How to reach servers. What is not given comes from the usual variables."""
+
+    #: False, or the path of a CA bundle.
+    verify: bool | str = True
+    proxies: tuple[tuple[str, str], ...] = ()
+    client_cert: tuple[str, ...] = ()
+
+
+class Reply:
+    def __init__(self, response: http.client.HTTPResponse, kept: socket.socket | None) -> None:
+        self.status = response.status
+        self.headers = {name.lower(): value for name, value in response.getheaders()}
+        self.length = response.length
+        #: How many bytes of the body have been read, also after a failure.
+        self.received = 0
+        self._response, self._socket = response, kept
+
+    def read(self, limit: int) -> bytes:
+        """The next bytes, and none at the end."""
+        data = self._response.read1(limit)
+        self.received += len(data)
+        if not data and self.length is not None and self.received < self.length:
+            raise Transient("the body was cut short")
+        return data
+
+    def start(self, limit: int = 16 << 10) -> bytes:
+        """The start of a body that is a message."""
+        data = self._response.read(limit)
+        self.received += len(data)
+        return data
+
+    def fill(self, buffer: memoryview) -> None:
+        """Read until `buffer` is full or the body ends. This ends the reading of a kept socket."""
+        if self._socket is None or self.length != self.received + len(buffer) or not len(buffer):
+            done = 0
+            while done < len(buffer) and (data := self.read(min(len(buffer) - done, 1 << 20))):
+                buffer[done : done + len(data)] = data
+                done += len(data)
+            return
+        # What came with the headers is in the response's own buffer.
+        done = self._response.readinto(buffer[: len(self._response.peek())])
+        try:
+            if isinstance(self._socket, ssl.SSLSocket):
+                read, size = self._socket.read, len(buffer)
+                while done < size and (count := read(size - done, buffer[done:])):  # type: ignore[arg-type]
+                    done += count  # type: ignore[operator]
+            else:
+                # In blocking mode one call takes the whole body, and so the GIL is needed once.
+                self._socket.settimeout(None)
+                while done < len(buffer) and (
+                    count := self._socket.recv_into(buffer[done:], 0, socket.MSG_WAITALL)
+                ):
+                    done += count
+        finally:
+            self.received += done
+        if done < len(buffer):
+            raise Transient("the body was cut short")
+
+    @property
+    def finished(self) -> bool:
+        return self.received == self.length or self._response.isclosed()
+
+
+@dataclass
+class _Route:
+    """The way to one origin, and its idle connections."""
+
+    origin: tuple[str, str, int]
+    proxy: SplitResult | None
+    tls: ssl.SSLContext | None
+    idle: deque[http.client.HTTPConnection] = field(default_factory=deque)
+
+    def connect(self, timeout: float) -> http.client.HTTPConnection:
+        _, host, port = _origin(self.proxy) if self.proxy else self.origin
+        if self.tls is None:
+            connection = http.client.HTTPConnection(host, port, timeout)
+        else:
+            connection = http.client.HTTPSConnection(host, port, timeout=timeout, context=self.tls)
+            if self.proxy:
+                connection.set_tunnel(*self.origin[1:], basic_auth(self.proxy, "Proxy-"))
+        try:
+            connection.connect()
+        except BaseException:
+            connection.close()
+            raise
+        if self.tls is None:
+            # The time-out for `Reply.fill`, which reads in blocking mode.
+            interval = struct.pack("ll", int(timeout), int(timeout % 1 * 1e6))
+            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
+        return connection
+
+    def __del__(self) -> None:
+        for connection in self.idle:
+            connection.close()
+
+
+class Connections:
+    """A store's connections. Threads may share it, and a new process starts with none."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._routes: PerProcess[dict[tuple[str, str, int], _Route]] = PerProcess(dict)
+        self._answered = False
+
+    @contextmanager
+    def request(
+        self, method: str, target: Target, headers: Mapping[str, str] | None = None
+    ) -> Iterator[Reply]:
+        """A failure, here or while the body is read, is raised as `Transient` or `Refused`."""
+        try:
+            with self._exchange(method, target, headers or {}) as reply:
+                self._answered = True
+                yield reply
+            return
+        except ssl.SSLCertVerificationError as error:
+            failure: Exception = Refused(
+                f"the server's certificate is not trusted ({error.verify_message}): "
+                "name its CA bundle in SSL_CERT_FILE, or for S3 in AWS_CA_BUNDLE"
+            )
+        except (TimeoutError, BlockingIOError):
+            failure = Transient("timed out")
+        except OSError as error:
+            absent = isinstance(error, ConnectionRefusedError | socket.gaierror | ssl.SSLError)
+            absent = absent or str(error).startswith("Tunnel connection failed")
+            failure = Transient(error.strerror or str(error), 0, absent and not self._answered)
+        except http.client.HTTPException as error:
+            failure = Transient(f"the answer was broken ({type(error).__name__})")
+        raise failure from None
+
+    @contextmanager
+    def _exchange(self, method: str, target: Target, extra: Mapping[str, str]) -> Iterator[Reply]:
+        url = urlsplit(target.url)
+        route, timeout = self._route(url), timeout_seconds()
+        path = quote(f"{url.path or '/'}{'?' if url.query else ''}{url.query}", _URL_SAFE)
+        headers = {"User-Agent": "wds-interleaved", **target.headers, **extra}
+        if route.proxy and route.tls is None:
+            path = f"http://{url.netloc.rpartition('@')[2]}{path}"
+            headers |= basic_auth(route.proxy, "Proxy-")
+        while True:
+            try:
+                connection, reused = route.idle.pop(), True
+            except IndexError:
+                connection, reused = route.connect(timeout), False
+            with ExitStack() as closing:
+                closing.callback(connection.close)
+                with interruptible(connection.sock):
+                    try:
+                        connection.sock.settimeout(timeout)
+                        _send(connection, method, path, headers)
+                        response = connection.getresponse()
+                    except (ConnectionError, ssl.SSLError):
+                        # Servers close idle connections. That is no fault, and needs no wait.
+                        if reused:
+                            continue
+                        raise
+                    except TimeoutError:
+                        # What has silenced one, such as a NAT that forgets, has silenced them all.
+                        self._routes.get().pop(route.origin, None)
+                        raise
+                    with response:
+                        reply = Reply(response, connection.sock)
+                        yield reply
+                        keep = reply.finished and connection.sock is not None
+                if keep and len(route.idle) < _MAX_IDLE:
+                    closing.pop_all()
+                    route.idle.append(connection)
+                return
+
+    def _route(self, url: SplitResult) -> _Route:
+        routes, origin = self._routes.get(), _origin(url)
+        if route := routes.get(origin):
+            return route
+        scheme, host, port = origin
+        network, proxy = self._network, None
+        address = dict(network.proxies).get(scheme)
+        if not address and not proxy_bypass(f"{host}:{port}"):
+            address = getproxies().get(scheme)
+        if address:
+            try:
+                proxy = urlsplit(address if "://" in address else f"http://{address}")
+                usable = _origin(proxy)[0] == "http"
+            except ValueError:
+                usable = False
+            if not usable:
+                raise Refused(f"the proxy for {scheme} must have the form http://HOST:PORT")
+        tls = None
+        if scheme == "https":
+            names = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
+            bundle = next(filter(None, map(os.environ.get, names)), True)
+            tls = _tls(bundle if network.verify is True else network.verify, network.client_cert)
+        return routes.setdefault(origin, _Route(origin, proxy, tls))
+
+
+def basic_auth(url: SplitResult, prefix: str = "") -> dict[str, str]:
+    """The header for a URL's `user:password`, if it has one."""
+    if url.username is None:
+        return {}
+    pair = unquote(f"{url.username}:{url.password or ''}").encode()
+    return {f"{prefix}Authorization": f"Basic {base64.b64encode(pair).decode()}"}
+
+
+def _send(to: http.client.HTTPConnection, method: str, path: str, headers: dict[str, str]) -> None:
+    try:
+        return to.request(method, path, headers=headers)
+    except ValueError:
+        # Its text quotes the header.
+        pass
+    raise Refused("a token, key or header holds a line break or a character that HTTP cannot carry")
+
+
+def _origin(url: SplitResult) -> tuple[str, str, int]:
+    if url.scheme not in ("http", "https") or not url.hostname:
+        raise ValueError("not an HTTP URL")
+    return url.scheme, url.hostname, url.port or (443 if url.scheme == "https" else 80)
+
+
+@functools.cache
+def _tls(verify: bool | str, client_cert: tuple[str, ...]) -> ssl.SSLContext:
+    try:
+        if isinstance(verify, str):
+            folder = os.path.isdir(verify)
+            context = ssl.create_default_context(
+                cafile=None if folder else verify, capath=verify if folder else None
+            )
+        else:
+            context = ssl.create_default_context()
+        if verify is True:
+            # A slim container has no system bundle.
+            import certifi
+
+            context.load_verify_locations(certifi.where())
+        if verify is False:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        if client_cert:
+            context.load_cert_chain(*client_cert)
+    except OSError as error:
+        files = ", ".join(name for name in (verify, *client_cert) if isinstance(name, str))
+        raise Refused(f"the certificates in {files} cannot be read: {error.strerror}") from None
+    return context

@@ -1,0 +1,265 @@
+"""`s3://`: botocore finds the endpoint and the credentials, and signs. Reads then go by the lean
+HTTP path, with one signature serving a file's ranges for a minute.
+"""
+
+import io
+import re
+import threading
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import IO, Any, TypeVar
+
+from wds_load.errors import DatasetError, MissingFileError, StoreError
+from wds_load.storage.connections import Connections, Reply, Target
+from wds_load.storage.ranged import RangedStore
+from wds_load.storage.retry import TRANSIENT_STATUSES, Transient, asked_wait
+from wds_load.storage.s3_client import S3Client, S3Options
+from wds_load.storage.store import FileInfo
+from wds_load.storage.threads import PerProcess
+from wds_load.storage.urls import redact
+
+T = TypeVar("T")
+
+PART_BYTES = 16 << 20
+_MAX_PARTS = 10_000
+# S3 accepts a signature for 15 minutes, and botocore renews credentials 10 before they expire.
+_SIGNATURE_SECONDS = 60
+_MAX_SIGNATURES = 4096
+_TRANSIENT_CODES = (
+    "RequestTimeout",
+    "SlowDown",
+    "InternalError",
+    "ConditionalRequestConflict",
+    "OperationAborted",
+    "IncompleteBody",
+)
+
+
+class _Unmet(StoreError):
+    """The condition of a write does not hold."""
+
+
+class _Session:
+    """What one process holds for one store."""
+
+    def __init__(self, options: S3Options) -> None:
+        self.client = S3Client(options)
+        self.connections = Connections(self.client.network)
+        self.signed: dict[str, tuple[float, Target]] = {}
+        self.lock = threading.Lock()
+
+
+class S3Store(RangedStore):
+    _credentials_hint = (
+        "Check the credentials and the endpoint: AWS_ACCESS_KEY_ID, AWS_PROFILE, AWS_ENDPOINT_URL "
+        "or storage_options. Without the right to list, a missing file gives this too."
+    )
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._bucket, _, prefix = url.partition("://")[2].partition("/")
+        if "?" in prefix or not re.fullmatch(r"[\w.-]+", self._bucket):
+            raise ValueError(
+                f"{redact(url)} must have the form s3://BUCKET/PREFIX. "
+                "Credentials and the endpoint go in AWS's variables or in storage_options."
+            )
+        self.url = url
+        self._prefix = f"{prefix.rstrip('/')}/".lstrip("/")
+        self._session = PerProcess(partial(_Session, S3Options.parse(url, options)))
+        self._answered = self._has_credentials = False
+
+    @property
+    def _connections(self) -> Connections:  # type: ignore[override]
+        return self._session.get().connections
+
+    def list(self, folder: str = "") -> list[FileInfo]:
+        prefix = self._prefix + f"{folder.rstrip('/')}/".lstrip("/")
+        files = []
+        more: dict[str, str] = {}
+        while True:
+            page = self._call(folder, "list_objects_v2", Prefix=prefix, **more)
+            for entry in page.get("Contents", ()):
+                # Consoles make an empty object to stand for a folder.
+                if not entry["Key"].endswith("/"):
+                    files.append(FileInfo(entry["Key"][len(self._prefix) :], entry["Size"]))
+            if not page.get("IsTruncated"):
+                return sorted(files, key=lambda file: file.path)
+            more = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def write(self, path: str, data: bytes | IO[bytes]) -> None:
+        file = io.BytesIO(data) if isinstance(data, bytes) else data
+        size = file.seek(0, io.SEEK_END)
+        file.seek(0)
+        if size <= PART_BYTES:
+            self._call(path, "put_object", Key=self._prefix + path, Body=file.read())
+        else:
+            self._write_parts(path, file, max(PART_BYTES, -(-size // _MAX_PARTS)))
+
+    def swap(self, path: str, data: bytes, expected: bytes | None) -> bool:
+        condition = {"IfNoneMatch": "*"}
+        if expected is not None:
+            held, etag = self._read_tagged(path)
+            if held != expected:
+                return False
+            condition = {"IfMatch": etag}
+        mark = uuid.uuid4().hex
+        put = {"Key": self._prefix + path, "Body": data, "Metadata": {"write": mark}, **condition}
+        tries = 0
+
+        def attempt() -> None:
+            nonlocal tries
+            tries += 1
+            self._once(path, "put_object", **put)
+
+        try:
+            self._retrying(path, attempt)
+        except (_Unmet, MissingFileError):
+            # A try whose answer was lost may be the very write that the next one ran into.
+            return tries > 1 and self._bears(path, mark)
+        return True
+
+    def delete(self, path: str) -> None:
+        with suppress(MissingFileError):
+            self._call(path, "delete_object", Key=self._prefix + path)
+
+    def _write_parts(self, path: str, file: IO[bytes], part_bytes: int) -> None:
+        mark, upload = uuid.uuid4().hex, {"Key": self._prefix + path}
+        started = self._call(path, "create_multipart_upload", Metadata={"write": mark}, **upload)
+        upload["UploadId"] = started["UploadId"]
+        try:
+            parts = []
+            for number, body in enumerate(iter(lambda: file.read(part_bytes), b""), 1):
+                sent = self._call(path, "upload_part", PartNumber=number, Body=body, **upload)
+                parts.append({"PartNumber": number, "ETag": sent["ETag"]})
+            try:
+                self._call(
+                    path, "complete_multipart_upload", MultipartUpload={"Parts": parts}, **upload
+                )
+            except StoreError:
+                # An upload that was completed, with the answer lost, is unknown to the next try.
+                if not self._bears(path, mark):
+                    raise
+        except BaseException:
+            # Parts that are left are billed, and no listing shows them.
+            with suppress(DatasetError, Transient):
+                self._once(path, "abort_multipart_upload", **upload)
+            raise
+
+    def _read_tagged(self, path: str) -> tuple[bytes | None, str]:
+        def take(reply: Reply) -> tuple[bytes, str]:
+            return b"".join(iter(lambda: reply.read(1 << 20), b"")), reply.headers.get("etag", "")
+
+        try:
+            return self._retrying(path, lambda: self._get(path, "", take))
+        except MissingFileError:
+            return None, ""
+
+    def _bears(self, path: str, mark: str) -> bool:
+        try:
+            metadata = self._call(path, "head_object", Key=self._prefix + path)["Metadata"]
+        except MissingFileError:
+            return False
+        return mark in metadata.values()
+
+    def _locate(self, path: str) -> Target:
+        def sign() -> Target:
+            session, now = self._session.get(), time.monotonic()
+            when, target = session.signed.get(path, (0, None))
+            if target is None or now - when > _SIGNATURE_SECONDS:
+                if len(session.signed) >= _MAX_SIGNATURES:
+                    session.signed.clear()
+                target = session.client.sign_get(self._bucket, self._prefix + path)
+                session.signed[path] = now, target
+            return target
+
+        target = self._translated(path, sign)
+        self._has_credentials = True
+        return target
+
+    def _relocate(self, path: str, target: Target, reply: Reply, body: bytes) -> bool:
+        session = self._session.get()
+        region = reply.headers.get("x-amz-bucket-region") or _element(body, "Region")
+        signature = target.headers.get("Authorization", "")
+        misplaced = reply.status in (301, 307, 400) and f"/{region}/" not in signature
+        if misplaced and re.fullmatch(r"[\w-]+", region):
+            with session.lock:
+                if region != session.client.region:
+                    self._translated(path, lambda: session.client.move_to(region))
+            session.signed.clear()
+            return True
+        if _element(body, "Code") in ("ExpiredToken", "RequestTimeTooSkewed"):
+            # The process was suspended, or the credentials were renewed early.
+            return session.signed.pop(path, None) is not None
+        return False
+
+    def _refusal(self, path: str, reply: Reply, body: bytes) -> Exception:
+        return self._error(path, reply.status, _element(body, "Code"), reply.headers)
+
+    def _error(self, path: str, status: int, code: str, headers: Mapping[str, str]) -> Exception:
+        name, answer = self.describe(path), f"HTTP {status} {code}".removesuffix(f" {status}")
+        if status in TRANSIENT_STATUSES or code in _TRANSIENT_CODES:
+            return Transient(answer.strip(), asked_wait(headers))
+        if code == "NoSuchBucket":
+            return StoreError(f"{name}: there is no such bucket. Check its name and the endpoint.")
+        if status == 404 and code != "NoSuchUpload":
+            return MissingFileError(f"{name} does not exist")
+        if status == 412:
+            return _Unmet(f"{name} was changed by another writer")
+        if status in (401, 403) or "Token" in code:
+            return StoreError(f"{name}: access is refused ({answer}). {self._credentials_hint}")
+        return StoreError(f"{name}: the server answers {answer}")
+
+    def _call(self, path: str, operation: str, **arguments: Any) -> Any:
+        return self._retrying(path, lambda: self._once(path, operation, **arguments))
+
+    def _once(self, path: str, operation: str, **arguments: Any) -> Any:
+        arguments["Bucket"] = self._bucket
+        result = self._translated(
+            path, lambda: self._session.get().client.call(operation, **arguments)
+        )
+        self._answered = True
+        return result
+
+    def _translated(self, path: str, action: Callable[[], T]) -> T:
+        """botocore's errors as ours, unchained: theirs quote the endpoint and the proxy."""
+        from botocore import exceptions, parsers
+
+        name = self.describe(path)
+        try:
+            return action()
+        except exceptions.ClientError as error:
+            meta: Any = error.response.get("ResponseMetadata", {})
+            status, code = (
+                meta.get("HTTPStatusCode", 0),
+                error.response.get("Error", {}).get("Code"),
+            )
+            failure = self._error(path, status, code or "", meta.get("HTTPHeaders", {}))
+        except exceptions.NoCredentialsError:
+            failure = StoreError(
+                f"{name}: no AWS credentials were found. Set AWS_ACCESS_KEY_ID and "
+                'AWS_SECRET_ACCESS_KEY or AWS_PROFILE; a public bucket needs {"anon": True} '
+                "in storage_options."
+            )
+        except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+            kind = type(error).__name__
+            absent = kind in ("EndpointConnectionError", "ProxyConnectionError", "SSLError")
+            failure = Transient(f"the connection failed ({kind})", 0, absent and not self._answered)
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                failure = StoreError(f"{name}: the certificate is not trusted: set AWS_CA_BUNDLE")
+            elif "Invalid header value" in str(error):
+                failure = StoreError(f"{name}: a key or token holds a line break")
+        except (parsers.ResponseParserError, exceptions.IncompleteReadError):
+            failure = Transient("the answer was broken")
+        except exceptions.CredentialRetrievalError as error:
+            failure = Transient(str(error), 0, not (self._answered or self._has_credentials))
+        except (exceptions.BotoCoreError, ValueError) as error:
+            text = re.sub(r"\w+://\S+", lambda url: redact(url[0]), str(error))
+            failure = StoreError(f"{name}: {text}")
+        raise failure
+
+
+def _element(body: bytes, name: str) -> str:
+    match = re.search(rf"<{name}>([\w.-]{{1,80}})</{name}>".encode(), body)
+    return match[1].decode() if match else ""

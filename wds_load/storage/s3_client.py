@@ -1,0 +1,139 @@
+"""A botocore client from the usual variables and files, and options as boto3 or s3fs spell them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from wds_load.storage.connections import Network, Target
+from wds_load.storage.retry import timeout_seconds
+from wds_load.storage.threads import PerProcess
+from wds_load.storage.urls import check_options
+
+_SPELLINGS = {
+    "key": "aws_access_key_id",
+    "username": "aws_access_key_id",
+    "secret": "aws_secret_access_key",
+    "password": "aws_secret_access_key",
+    "token": "aws_session_token",
+    "profile_name": "profile",
+    "region": "region_name",
+}
+_CLIENT = (
+    "endpoint_url",
+    "region_name",
+    "aws_access_key_id",
+    "aws_secret_access_key",
+    "aws_session_token",
+    "use_ssl",
+    "verify",
+)
+_OWN = ("anon", "profile", "requester_pays", "config", "config_kwargs", "s3_additional_kwargs")
+# These tune s3fs's caches, of which there are none here.
+_IGNORED = (
+    "default_block_size",
+    "default_cache_type",
+    "default_fill_cache",
+    "max_concurrency",
+    "skip_instance_cache",
+    "use_listings_cache",
+)
+
+
+@dataclass(frozen=True)
+class S3Options:
+    given: dict[str, Any] = field(repr=False)
+
+    @classmethod
+    def parse(cls, url: str, options: Mapping[str, Any]) -> "S3Options":
+        flat = {**(options.get("client_kwargs") or {}), **options}
+        flat = {name: value for name, value in flat.items() if name not in _IGNORED}
+        check_options(url, flat, (*_CLIENT, *_OWN, "client_kwargs", *_SPELLINGS))
+        return cls({_SPELLINGS.get(k, k): value for k, value in flat.items() if value is not None})
+
+
+class _Signed(Exception):
+    """Carries a signed request out of botocore, just before it would be sent."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+
+def _make_loader() -> Any:
+    from botocore.loaders import create_loader
+
+    return create_loader(os.environ.get("AWS_DATA_PATH"))
+
+
+# Parsing the service's description takes most of the time that a client takes to make.
+_loader = PerProcess(_make_loader)
+
+
+class S3Client:
+    def __init__(self, options: S3Options) -> None:
+        from botocore.session import Session
+
+        self._given = options.given
+        self._session = Session(profile=self._given.get("profile"))
+        self._session.register_component("data_loader", _loader.get())
+        self._extra = dict(self._given.get("s3_additional_kwargs") or {})
+        if self._given.get("requester_pays"):
+            self._extra["RequestPayer"] = "requester"
+        self.move_to(self._given.get("region_name"))
+
+    def move_to(self, region: str | None) -> None:
+        from botocore import UNSIGNED
+        from botocore.config import Config
+
+        settings = {
+            "connect_timeout": timeout_seconds(),
+            "read_timeout": timeout_seconds(),
+            "max_pool_connections": 64,
+            # Many other makers' stores refuse trailing checksums. The signature covers the body.
+            "request_checksum_calculation": "when_required",
+            "response_checksum_validation": "when_required",
+            **({"signature_version": UNSIGNED} if self._given.get("anon") else {}),
+            **self._given.get("config_kwargs", {}),
+        }
+        config = Config(**settings).merge(self._given.get("config", Config()))
+        # The store retries, since it must know when a conditional write is sent twice.
+        config = config.merge(Config(retries={"total_max_attempts": 1, "mode": "standard"}))
+        arguments = {name: self._given[name] for name in _CLIENT if name in self._given}
+        arguments["region_name"] = region
+        client: Any = self._session.create_client("s3", config=config, **arguments)
+        client.meta.events.register_first("before-send.s3.GetObject", _hand_over)
+        self._client = client
+
+    @property
+    def region(self) -> str:
+        return str(self._client.meta.region_name)
+
+    @property
+    def network(self) -> Network:
+        config = self._client.meta.config
+        verify = self._given.get("verify", self._session.get_config_variable("ca_bundle") or True)
+        cert = config.client_cert or ()
+        return Network(
+            verify if isinstance(verify, bool) else os.fspath(verify),
+            tuple((config.proxies or {}).items()),
+            (cert,) if isinstance(cert, str) else tuple(cert),
+        )
+
+    def call(self, operation: str, **arguments: Any) -> Any:
+        meta = self._client.meta
+        model = meta.service_model.operation_model(meta.method_to_api_mapping[operation])
+        extra = {k: value for k, value in self._extra.items() if k in model.input_shape.members}
+        return getattr(self._client, operation)(**extra | arguments)
+
+    def sign_get(self, bucket: str, key: str) -> Target:
+        """A request for a whole object. `Range` need not be signed, so it serves for any part."""
+        try:
+            self.call("get_object", Bucket=bucket, Key=key)
+        except _Signed as signed:
+            return signed.target
+        raise AssertionError("botocore sent a request that it should have handed over")
+
+
+def _hand_over(request: Any, **_: Any) -> None:
+    headers = {k: v.decode() if isinstance(v, bytes) else v for k, v in request.headers.items()}
+    raise _Signed(Target(request.url, headers))

@@ -1,0 +1,31 @@
+"""Telling a URL from a path, and showing one without its secrets."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+_SCHEME = re.compile(r"((?:[a-z][\w+.-]+::)*[a-z][\w+.-]+)://", re.ASCII | re.IGNORECASE)
+# A colon that starts no port starts a password, which people paste with its `/` or `?` unescaped.
+_USER = re.compile(r"(?<=://)(?:[^/@:\[]*:(?!\d+(?:[/?#]|$))[^@]*@)?(?:[^/?#]*@)?")
+
+
+def scheme_of(location: str) -> str:
+    """In lower case, and empty for a path."""
+    match = _SCHEME.match(location)
+    return match[1].lower() if match else ""
+
+
+def redact(location: str) -> str:
+    """Without user, password, query and fragment. A path stays as it is."""
+    if not scheme_of(location):
+        return location
+    return re.split(r"[?#]", _USER.sub("", location))[0]
+
+
+def check_options(url: str, options: Mapping[str, Any], known: Collection[str]) -> None:
+    """A misspelt endpoint would send requests, and perhaps credentials, to the wrong host."""
+    if unknown := sorted(set(options) - set(known)):
+        raise ValueError(
+            f"{url} takes no storage option {', '.join(unknown)}; it takes {', '.join(known)}. "
+            'For stores of several kinds, give options by scheme: {"s3": {...}, "hf": {...}}'
+        )
