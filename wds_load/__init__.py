@@ -14,16 +14,18 @@ if TYPE_CHECKING:
     from wds_load.format.sample import Sample
     from wds_load.format.spans import Span, Transition
     from wds_load.loader import Loader
+    from wds_load.mixture import Mixture
     from wds_load.webdataset_stage import decode
 
-__all__ = ["Batch", "Dataset", "DatasetError", "Loader", "Sample", "Span", "Transition"]
-__all__ += ["collate", "decode"]
+__all__ = ["Batch", "Dataset", "DatasetError", "Loader", "Mixture", "Sample", "Span"]
+__all__ += ["Transition", "collate", "decode"]
 
 _MODULES = {
     "Batch": "batch.batch",
     "Dataset": "dataset",
     "DatasetError": "errors",
     "Loader": "loader",
+    "Mixture": "mixture",
     "Sample": "format.sample",
     "Span": "format.spans",
     "Transition": "format.spans",

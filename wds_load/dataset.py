@@ -12,6 +12,7 @@ from wds_load.selection import Names, select_rows, validation_rows
 from wds_load.storage import Location
 from wds_load.stream import read_samples
 from wds_load.subset import Subset
+from wds_load.views import available_views
 
 
 class UnknownSampleError(DatasetError, KeyError):
@@ -69,6 +70,10 @@ class Dataset:
     @property
     def sample_ids(self) -> list[str]:
         return self._catalog.keys.sample_ids(self._rows)
+
+    def available_views(self) -> list[str]:
+        """The views that a `Mixture` can make of at least one of these samples."""
+        return available_views(self._catalog, self._rows)
 
     def validation_ids(
         self, count: int, *, splits: Names = "validation", subset: Subset | None = None

@@ -1,0 +1,177 @@
+"""Views of images, edits and videos. Each puts a record's first images in the user's turn.
+
+Images keep their stored order, so a record's codes and pixels pass through untouched.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from wds_load.catalog import Ints
+from wds_load.format.index import Table
+from wds_load.format.record import Laid, make_sample, origin_of
+from wds_load.format.sample import Grid, Sample
+from wds_load.layout.inline_codes import inline_codes
+from wds_load.layout.sequence import lay_out
+from wds_load.layout.settings import LayoutSettings
+from wds_load.layout.turns import Markup, SizedTurn, Slot, Turn
+from wds_load.views.lengths import SLACK, Piecewise, further_digits
+from wds_load.views.view import Context, Draw, Examples, Mask, choose, of_kind
+from wds_load.views.wordings import CAPTION
+
+
+@dataclass(frozen=True)
+class Form:
+    """`given` says how many of n images the user gives; `caption` is whose turn has the caption."""
+
+    name: str
+    kind: str
+    given: Callable[[Any], Any]
+    caption: str | None
+    fewest_images: int = 1
+
+    @property
+    def generates(self) -> bool:
+        return self.caption != "assistant"
+
+    @property
+    def uniar(self) -> bool:
+        """UniAR's own prompt is the text, any source image, and the marker of the one target."""
+        return self.generates and self.kind != "video"
+
+    def fits(self, images: Any, captions: Any) -> Any:
+        """For one record of its kind, or for columns of them."""
+        one_target = images - self.given(images) == 1 if self.uniar else True
+        return (images >= self.fewest_images) & one_target & (self.generates | (captions > 0))
+
+    def turns(
+        self, grids: Sequence[Grid], words: Sequence[str], caption: str, layout: LayoutSettings
+    ) -> list[SizedTurn]:
+        slots = [Slot(grid, self.kind == "video", scaffold=not self.uniar) for grid in grids]
+        given, made = slots[: self.given(len(slots))], slots[self.given(len(slots)) :]
+        prompt: list[str | Slot | Markup] = [*given, *filter(None, words)]
+        if self.uniar:
+            marker = Markup(layout.scaffold_for(grids[-1].rows, grids[-1].cols))
+            prompt = [*filter(None, words), *given, marker]
+        return [Turn("user", prompt), Turn("assistant", made if self.generates else [caption])]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _form_named, (self.name,)
+
+
+FORMS = (
+    Form("t2i", "caption", lambda n: 0, "user"),
+    Form("i2t", "caption", lambda n: n, "assistant"),
+    Form("i2i", "edit", lambda n: n - 1, "user", 2),
+    Form("t2v", "video", lambda n: 0, "user"),
+    Form("v2t", "video", lambda n: n, "assistant"),
+    Form("vcont", "video", lambda n: n // 2, None, 2),
+    Form("i2v", "video", lambda n: 1, "user", 2),
+)
+
+
+@dataclass(frozen=True)
+class Media:
+    """One example a record, in one of those forms that fit it."""
+
+    forms: tuple[Form, ...]
+    worded: bool = False
+
+    def serves(self, counts: Table, rows: Ints) -> Mask:
+        return np.asarray(np.any([_served(form, counts, rows) for form in self.forms], axis=0))
+
+    def examples(self, context: Context, rows: Ints) -> Examples:
+        lengths = np.zeros(len(rows), np.int64)
+        for form in self.forms:
+            if (served := _served(form, context.catalog.counts, rows)).any():
+                bounds = self._bounds(context, form, rows[served])
+                lengths[served] = np.maximum(lengths[served], bounds)
+        return Examples(rows, lengths, partial(self._make, context, lengths))
+
+    def _wordings(self, context: Context, form: Form) -> Sequence[str]:
+        plain = CAPTION if form.caption == "user" else ""
+        return context.settings.wordings[form.name] if self.worded else [plain]
+
+    def _bounds(self, context: Context, form: Form, rows: Ints) -> Ints:
+        layout, vocabulary = context.catalog.layout, Piecewise(context.vocabulary)
+        images, positions, caption_tokens = (
+            context.catalog.counts.column(name, rows)
+            for name in ("images", "positions", "caption_tokens")
+        )
+        digits = vocabulary.digit_tokens()
+        side = max(range(1, 10), key=digits.__getitem__)
+        caption = "a" if form.caption else ""
+
+        def template(count: int, wording: str) -> int:
+            """All the tokens but the payloads and the caption."""
+            turns = form.turns(
+                [Grid(side, side)] * count, _words(wording, caption), caption, layout
+            )
+            length = len(lay_out(turns, vocabulary, layout).input_ids)
+            return length - count * side * side - len(vocabulary.encode(caption))
+
+        # Every two further images add the same, also where they are shared between the turns.
+        fewest, wordings = form.fewest_images, self._wordings(context, form)
+        longest = max(wordings, key=partial(template, fewest))
+        first = np.array([template(fewest + more, longest) for more in range(3)])
+        twos, odd = np.divmod(images - fewest, 2)
+        bounds = first[odd] + twos * (first[2] - first[0]) + positions + SLACK
+        uses = max(layout.scaffold.count(number) for number in ("{rows}", "{cols}"))
+        bounds += (images - form.given(images)) * further_digits(positions) * uses * max(digits)
+        return np.asarray(bounds + caption_tokens if form.caption else bounds)
+
+    def _make(
+        self, context: Context, bounds: Ints, record: Sample, number: int, draw: Draw
+    ) -> Sample:
+        captions = [part.text for part in record.parts if part.kind == "caption"]
+        grids, layout = [image.grid for image in record.images], context.catalog.layout
+        forms = [
+            f for f in self.forms if f.kind == record.kind and f.fits(len(grids), len(captions))
+        ]
+        # All ranks generate, or all describe, so that they use the same heads.
+        form = choose(
+            [f for f in forms if f.generates == (draw.direction < 0.5)] or forms, draw.form
+        )
+        caption = choose(captions, draw.caption) if captions and form.caption else ""
+        wording = choose(self._wordings(context, form), draw.wording)
+        dropped = record.split == "train" and draw.dropout < context.settings.caption_dropout
+        # The wording goes with the caption: guidance compares with a prompt that has no text.
+        unconditional = form.caption == "user" and (dropped or not caption)
+        words = [] if unconditional else _words(wording, caption)
+
+        turns = form.turns(grids, ["".join(words)], caption, layout)
+        laid = lay_out(turns, context.vocabulary, layout)
+        if len(laid.input_ids) > bounds[number]:
+            turns = form.turns(grids, words, caption, layout)
+            laid = lay_out(turns, Piecewise(context.vocabulary), layout)
+        return _with_images_of(record, laid, layout)
+
+
+def _served(form: Form, counts: Table, rows: Ints) -> Mask:
+    fits = form.fits(counts.column("images", rows), counts.column("captions", rows))
+    return np.asarray(of_kind(counts, rows, form.kind) & fits)
+
+
+def _words(wording: str, caption: str) -> list[str]:
+    before, hole, after = wording.partition(CAPTION)
+    return [before, caption if hole else "", after]
+
+
+def _with_images_of(record: Sample, laid: Laid, layout: LayoutSettings) -> Sample:
+    codes, spec = record._record["codes"], record._code_spec
+    return make_sample(
+        origin_of(record),
+        inline_codes(laid, codes, spec, layout.code_offset),
+        pad_id=record._record["pad_id"],
+        code_spec=spec,
+        codes=codes,
+        pixels=record.image_bytes,
+        cap=record.long_edge_cap,
+    )
+
+
+def _form_named(name: str) -> Form:
+    return next(form for form in FORMS if form.name == name)

@@ -1,0 +1,84 @@
+"""What a view is: lengths from the index for the plan, and later each example from its record."""
+
+import hashlib
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wds_load.catalog import Catalog, Ints
+from wds_load.format.index import Table
+from wds_load.format.sample import SAMPLE_KINDS, Sample
+from wds_load.layout.vocabulary import Vocabulary
+
+T = TypeVar("T")
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class ViewSettings:
+    window: int
+    caption_dropout: float
+    wordings: Mapping[str, Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Context:
+    """A dataset and how to view it. Datasets with one tokenizer share the copy in `speaker`."""
+
+    catalog: Catalog
+    speaker: Catalog
+    settings: ViewSettings
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.speaker.vocabulary
+
+
+@dataclass(frozen=True)
+class Draw:
+    """An example's luck, as numbers uniform in [0, 1). `direction` is that of its micro-step."""
+
+    caption: float
+    dropout: float
+    wording: float
+    form: float
+    direction: float
+
+
+def uniforms(*key: object) -> list[float]:
+    """Four numbers that depend on the key alone."""
+    digest = hashlib.blake2b(repr(key).encode(), digest_size=16).digest()
+    return [number / (1 << 32) for number in struct.unpack("<4I", digest)]
+
+
+def choose(options: Sequence[T], uniform: float) -> T:
+    return options[int(uniform * len(options))]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Example `i` is `make(the record at rows[i], i, a draw)`, and never over `lengths[i]`.
+
+    Rows do not fall, and a record that gives several examples is listed once for each. Without
+    `lengths`, the stored ones hold.
+    """
+
+    rows: Ints
+    lengths: Ints | None
+    make: Callable[[Sample, int, Draw], Sample]
+
+
+class View(Protocol):
+    def serves(self, counts: Table, rows: Ints) -> Mask:
+        """Which of those rows give an example."""
+
+    def examples(self, context: Context, rows: Ints) -> Examples:
+        """Of rows that it serves. The result can be pickled."""
+
+
+def of_kind(counts: Table, rows: Ints, *kinds: str) -> Mask:
+    return np.array([kind in kinds for kind in SAMPLE_KINDS])[counts.column("kind", rows)]
