@@ -1,0 +1,8 @@
+"""`wds-inspect`: one file a subcommand, listed in `cli.py`. Nothing here imports torch.
+
+target      what a location is: a dataset, an unfinished build or a lone tar
+members     walking a tar that may be damaged
+invariants  what must hold in every sample
+segments    a sample's ids as stretches of decoded text
+pictures    a sample's images, as stored or decoded from built-in codes
+"""

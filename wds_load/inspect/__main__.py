@@ -1,0 +1,3 @@
+from wds_load.inspect.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,130 @@
+"""What must hold in every sample, beyond the structure and ranges that `decode_sample` checks."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from wds_load.errors import DatasetError
+from wds_load.format.manifest import SPLITS, Manifest
+from wds_load.format.sample import Sample
+from wds_load.format.spans import TEXT_TO_VISUAL, span_mask
+from wds_load.layout.settings import IMAGE_PAD, VISION_END, VISION_START
+
+IMAGE_SIGNATURES = {"png": b"\x89PNG\r\n\x1a\n", "jpg": b"\xff\xd8\xff"}
+
+
+def check_identity(sample: Sample, name: str) -> Sample:
+    """Refuse a sample whose id could not name a file, or whose values no sidecar can hold."""
+    record = sample._record
+    holds = {
+        "id": re.fullmatch(r"[0-9a-f]{24}", sample.sample_id),
+        "split": sample.split in SPLITS,
+        "group": len(record["group"]) == 32,
+        "split_score": 0 <= record["split_score"] < 1,
+        "row": record["row"] < 1 << 48,
+        **{key: record[key] < 1 << 31 for key in ("cap", "cut", "caption_tokens")},
+    }
+    for key, sound in holds.items():
+        if not sound:
+            raise DatasetError(f"{name} is damaged: its {key} is not one that a build writes")
+    return sample
+
+
+def broken_invariants(sample: Sample, manifest: Manifest | None) -> Iterator[str]:
+    """With no manifest, what depends on the tokenizer or the codebook goes unchecked."""
+    if (sample.kind == "pair") != (sample.rejected is not None):
+        yield f"it is of kind {sample.kind}, which does not agree with its rejected sequence"
+    if manifest:
+        if sample._record["pad_id"] != manifest.tokenizer.pad_id:
+            yield "its padding id is not the dataset's"
+        if sample._code_spec != manifest.vision.codes:
+            yield "its codes are not of the dataset's type and shape"
+            return
+    for lead, sequence in (("", sample), ("in the rejected sequence, ", sample.rejected)):
+        if sequence is not None:
+            for check in (_placeholders, _loss, _images, _transitions):
+                yield from (lead + problem for problem in check(sequence, manifest))
+
+
+def _placeholders(sample: Sample, manifest: Manifest | None) -> Iterator[str]:
+    ids = sample.input_ids
+    payload = span_mask((image.span for image in sample.images), len(ids))
+    held, offset = ids[payload], _inline_offset(sample, manifest)
+    control = manifest.tokenizer.control_ids if manifest else {}
+    if offset is not None and len(held):
+        if not np.array_equal(held - offset, sample.visual_codes.ravel()):
+            yield "the ids in its images' places are not its codes plus the code offset"
+    elif len(held) and (held != control.get(IMAGE_PAD, held[0])).any():
+        yield "its images' positions do not all hold the placeholder"
+    if manifest is None:
+        return
+    if stray := int((ids[~payload] == control.get(IMAGE_PAD, -1)).sum()):
+        yield f"it has placeholders outside its images, {stray} more than its positions"
+    if (highest := int(ids[~payload].max(initial=0))) >= manifest.tokenizer.vocab_size:
+        yield f"it has the id {highest}, and the vocabulary only {manifest.tokenizer.vocab_size}"
+    # One more id, so that the place before the first and the one after the last hold no marker.
+    edged = np.append(ids, -1)
+    markers = control.get(VISION_START), control.get(VISION_END)
+    if any((edged[i.span.start - 1], edged[i.span.end]) != markers for i in sample.images):
+        yield f"an image does not lie between {VISION_START} and {VISION_END}"
+
+
+def _inline_offset(sample: Sample, manifest: Manifest | None) -> int | None:
+    """What was added to codes that are written into the ids. A lone sample shows it by itself."""
+    if manifest:
+        offset = manifest.layout.get("code_offset")
+        return offset if type(offset) is int and 0 <= offset < 1 << 31 else None
+    if not sample.images or not sample._code_spec.type.startswith("uint"):
+        return None
+    ids, codes = sample.input_ids, sample.visual_codes.ravel()
+    held = ids[span_mask((image.span for image in sample.images), len(ids))]
+    return int(held[0] - codes[0]) if len(codes) == len(held) and np.ptp(held) else None
+
+
+def _loss(sample: Sample, manifest: Manifest | None) -> Iterator[str]:
+    loss = span_mask(sample.loss_spans, len(sample))
+    generated = sample.generated_sequence_mask
+    taught = loss | generated
+    uncaptioned = sample.kind in ("caption", "video") and not any(
+        part.kind == "caption" for part in sample.parts
+    )
+    # Nothing predicts a sequence's first token.
+    if not taught[1:].any() and not uncaptioned:
+        yield "it has no loss"
+    if taught[: sample.prefix_length].any():
+        yield "it has loss within its prefix"
+    given = span_mask((image.span for image in sample.images if not image.generated), len(sample))
+    if (loss & given).any():
+        yield "it has loss on a given image"
+    if manifest and (loss[generated] != (_inline_offset(sample, manifest) is not None)).any():
+        yield "the text loss on its generated images does not agree with the dataset's code offset"
+
+
+def _images(sample: Sample, manifest: Manifest | None) -> Iterator[str]:
+    parts = [part.span for part in sample.parts if part.kind in ("image", "frame")]
+    if parts != [image.span for image in sample.images]:
+        yield "its parts and its images disagree on where the images are"
+    if not all(data.startswith(tuple(IMAGE_SIGNATURES.values())) for data in sample.image_bytes):
+        yield "a stored image is neither PNG nor JPEG"
+    if sample.images and sample._code_spec.type == "none" and not sample.image_bytes:
+        yield "its images have neither codes nor pixels"
+    size = manifest.vision.codebook_size if manifest else None
+    if size is not None and sample._code_spec.type.startswith("uint"):
+        highest = int(sample.visual_codes_packed.max(initial=0))
+        if highest >= size:
+            yield f"it has the code {highest}, and the codebook only {size}"
+
+
+def _transitions(sample: Sample, manifest: Manifest | None) -> Iterator[str]:
+    drawn = {image.code_span for image in sample.images if image.generated}
+    for number, event in enumerate(sample.transitions):
+        if not (
+            event.index == number
+            and event.source_sequence_spans
+            and event.target_sequence_spans
+            and bool(event.target_visual_spans) == (event.direction == TEXT_TO_VISUAL)
+            and drawn.issuperset(event.target_visual_spans)
+        ):
+            yield f"its transition {number} lacks a source or a target, or aims at the wrong codes"
+            return

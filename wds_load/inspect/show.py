@@ -1,0 +1,207 @@
+"""What exactly will the model see? One sample, decoded from its ids.
+
+Each line has the place of its stretch's first token, then `loss`, `codes` (a generated image) or
+`-` (no loss). After | comes decoded text, with ↵ for a newline; after # an image or bare ids; and
+after " text that spells a control token without being one.
+"""
+
+import argparse
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+
+from wds_load.catalog import Ints
+from wds_load.errors import DatasetError
+from wds_load.format.sample import Sample
+from wds_load.format.spans import Span
+from wds_load.inspect.fields import identity_fields, sequence_fields
+from wds_load.inspect.output import Answer, counted
+from wds_load.inspect.segments import Segment, segments_of, within
+from wds_load.inspect.target import Target, add_selection_flags, open_target
+from wds_load.layout.vocabulary import Vocabulary
+from wds_load.terminal import printable
+
+EXAMPLES = (
+    "show cot 5d41402abc4b2a76b9719d91",
+    "show cot --file train-00000.parquet --row 17",
+    "show cot --split validation --position 3 --json",
+)
+
+_STYLES = {"loss": "32", "codes": "35", "-": "2", "title": "1"}
+# A transition's spans may each cover the whole sample, so their text is bounded by its length.
+_TEXT_PER_TOKEN = 4
+
+# A line's style, and its text before escaping.
+Line = tuple[str, str]
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("sample_id", nargs="?", metavar="SAMPLE_ID", help="default: the first sample")
+    add("--row", type=int, metavar="N", help="the sample made from this source row, from 0")
+    add("--file", help="only samples from this source file: its path, or the end of its path")
+    add(
+        "--position",
+        type=int,
+        metavar="N",
+        help="the sample at this place among those chosen, from 0; -1 is the last",
+    )
+    add("--color", choices=("auto", "always", "never"), default="auto", help="default: auto")
+    add_selection_flags(parser)
+
+
+def run(flags: argparse.Namespace) -> None:
+    target = open_target(flags.dataset)
+    (sample,) = target.samples(_find(target, flags))
+    vocabulary = target.vocabulary
+    if flags.json:
+        rejected = None if sample.rejected is None else _fields(sample.rejected, vocabulary)
+        answer = identity_fields(sample) | _fields(sample, vocabulary)
+        print(json.dumps(answer | {"decoded": vocabulary is not None, "rejected": rejected}))
+        return
+    automatic = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    coloured = flags.color == "always" or (flags.color == "auto" and automatic)
+    for style, text in _lines(sample, vocabulary):
+        safe = printable(text)
+        print(f"\x1b[{_STYLES[style]}m{safe}\x1b[0m" if coloured and style else safe)
+
+
+def _find(target: Target, flags: argparse.Namespace) -> Ints:
+    catalog, rows = target.catalog, target.select(flags)
+    asked = []
+    if flags.sample_id is not None:
+        asked.append(f"with the id {flags.sample_id!r}")
+        found, matches = catalog.find([flags.sample_id])
+        rows = rows[np.isin(rows, found[matches > 0])]
+    if flags.file is not None:
+        asked.append(f"from the file {flags.file!r}")
+        files = list(enumerate(catalog.keys.files))
+        named = [i for i, file in files if file == flags.file]
+        named = named or [i for i, file in files if file.endswith(f"/{flags.file}")]
+        rows = rows[np.isin(catalog.keys.column("file", rows), named)]
+    if flags.row is not None:
+        asked.append(f"from row {flags.row}")
+        rows = rows[catalog.keys.column("row", rows) == flags.row]
+    if not len(rows):
+        hint = "; to choose by number, use --position" if (flags.sample_id or "").isdigit() else ""
+        raise DatasetError(f"{target.url} has no sample {' '.join(asked)}{hint}")
+    if flags.row is not None and flags.position is None and len(rows) > 1:
+        places = np.unique(catalog.keys.column("file", rows))[:5].tolist()
+        names = ", ".join(repr(catalog.keys.files[place]) for place in places)
+        raise DatasetError(
+            f"{len(rows)} samples are from row {flags.row} of a file, such as {names}: "
+            "choose one with --file, --task or --position"
+        )
+    position = flags.position or 0
+    if not -len(rows) <= position < len(rows):
+        raise DatasetError(f"--position is {position}: choose from 0 to {len(rows) - 1}")
+    return rows[[position]]
+
+
+def _fields(sample: Sample, vocabulary: Vocabulary | None) -> Answer:
+    fields, segments = sequence_fields(sample), list(segments_of(sample, vocabulary))
+    for event, texts in zip(fields["transitions"], _texts(sample, segments), strict=True):
+        event["source_text"], event["target_text"] = texts
+    return fields | {"segments": [dataclasses.asdict(segment) for segment in segments]}
+
+
+def _texts(sample: Sample, segments: Sequence[Segment]) -> Iterator[tuple[list[str], list[str]]]:
+    """For each transition, the text of each of its source spans and of each of its targets."""
+    left = _TEXT_PER_TOKEN * len(sample)
+
+    def text(span: Span) -> str:
+        nonlocal left
+        if (left := left - span.length) < 0:
+            raise DatasetError(f"sample {sample.sample_id} is damaged: its transitions overlap")
+        pieces = (segments[place] for place in within(segments, span))
+        return "".join(_note(sample, s) if s.kind in ("image", "ids") else s.text for s in pieces)
+
+    for event in sample.transitions:
+        yield [*map(text, event.source_sequence_spans)], [*map(text, event.target_sequence_spans)]
+
+
+def _note(sample: Sample, segment: Segment) -> str:
+    if segment.image is None:
+        return f"[ids {segment.text}]"
+    image = sample.images[segment.image]
+    width, height = image.grid.size
+    return (
+        f"[{'generated' if image.generated else 'given'} image {segment.image}: "
+        f"{width}x{height}, {counted(image.grid.positions, 'position')}]"
+    )
+
+
+def _lines(sample: Sample, vocabulary: Vocabulary | None) -> Iterator[Line]:
+    yield "title", f"sample {sample.sample_id}"
+    yield "", f"task {sample.task}, split {sample.split}, kind {sample.kind}"
+    yield "", ", ".join(f"{name} {value}" for name, value in sample.source.items())
+    if vocabulary is None:
+        yield "", "with no tokenizer: the text is the source row's, and the rest is shown as ids"
+    sides = {"": sample} if sample.rejected is None else {"chosen: ": sample}
+    sides |= {} if sample.rejected is None else {"rejected: ": sample.rejected}
+    for name, side in sides.items():
+        yield "", ""
+        yield "title", name + _totals(side)
+        segments = list(segments_of(side, vocabulary))
+        yield from _token_lines(side, segments, vocabulary)
+        yield from _transition_lines(side, segments)
+    if captions := [part.text for part in sample.parts if part.kind == "caption"]:
+        yield from (("", ""), ("title", counted(len(captions), "caption")))
+        for number, caption in enumerate(captions):
+            yield from _wrapped("", f"{number:>6}", "|", caption)
+
+
+def _totals(sample: Sample) -> str:
+    text = sum(span.length for span in sample.loss_spans)
+    drawn = sum(image.grid.positions for image in sample.images if image.generated)
+    cut = f"; {sample.truncated_tokens:,} more were cut off" if sample.truncated_tokens else ""
+    return (
+        f"{counted(len(sample), 'token')}: {sample.prefix_length:,} of prefix, "
+        f"{text:,} with text loss, {drawn:,} of generated images{cut}"
+    )
+
+
+def _token_lines(
+    sample: Sample, segments: Sequence[Segment], vocabulary: Vocabulary | None
+) -> Iterator[Line]:
+    tokens = list(vocabulary.added) if vocabulary else []
+
+    def look(segment: Segment) -> tuple[str, str, int]:
+        """The mark, the rule after it, and a number that keeps a note on its own line."""
+        drawn = segment.image is not None and sample.images[segment.image].generated
+        mark = "loss" if segment.loss else "codes" if drawn else "-"
+        if segment.kind in ("image", "ids"):
+            return mark, "#", segment.start
+        spelt = segment.kind == "text" and any(token in segment.text for token in tokens)
+        return mark, '"' if spelt else "|", 0
+
+    rules = set()
+    for (mark, rule, _), alike in groupby(segments, look):
+        run = list(alike)
+        text = _note(sample, run[0]) if rule == "#" else "".join(s.text for s in run)
+        yield from _wrapped(mark, f"{run[0].start:>6} {mark:<5}", rule, text, f"{'':6} {mark:<5}")
+        rules.add(rule)
+    if '"' in rules:
+        yield "", 'A line marked " is ordinary text, though it spells a control token.'
+
+
+def _transition_lines(sample: Sample, segments: Sequence[Segment]) -> Iterator[Line]:
+    for event, texts in zip(sample.transitions, _texts(sample, segments), strict=True):
+        steps = counted(event.target_steps, "target step")
+        yield from (("", ""), ("title", f"transition {event.index}: {event.direction}, {steps}"))
+        ends = (event.source_sequence_spans, event.target_sequence_spans)
+        for name, spans, own in zip(("source", "target"), ends, texts, strict=True):
+            for span, text in zip(spans, own, strict=True):
+                yield from _wrapped("", f"  {name} {f'[{span.start}, {span.end})':<14}", "|", text)
+
+
+def _wrapped(style: str, first: str, rule: str, text: str, later: str = "") -> Iterator[Line]:
+    """Every line of a text gets the margin, so that no text can pass for a line of ours."""
+    lines = text.replace("\n", "↵\n").removesuffix("\n").split("\n")
+    for number, line in enumerate(lines):
+        yield style, f"{later.ljust(len(first)) if number else first} {rule} {line}"

@@ -1,0 +1,53 @@
+"""Write a subset file: the N lowest split scores of each task.
+
+The choice is the same on every run, and a larger N keeps all that a smaller one chose.
+"""
+
+import argparse
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+
+from wds_load.format.typed_json import dump_json
+from wds_load.inspect.output import Answer, counted, emit, table
+from wds_load.inspect.target import add_selection_flags, open_target
+from wds_load.storage import open_parent
+from wds_load.subset import IdSubset
+from wds_load.terminal import positive
+
+EXAMPLES = (
+    "subset cot --per-task 500 -o small.json",
+    "subset cot --per-task 20 --split validation > probe.json",
+)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--per-task", "-n", type=positive, required=True, metavar="N", help="or all it has")
+    add("--output", "-o", metavar="FILE", help="a path or URL (default: standard output)")
+    add_selection_flags(parser, "train")
+
+
+def run(flags: argparse.Namespace) -> None:
+    target = open_target(flags.dataset)
+    catalog, rows = target.catalog, target.select(flags, "train")
+    keys, tasks = catalog.keys, catalog.shard_tasks[catalog.shard_of(rows)]
+    ids, scores = keys.column("id", rows).view("S12"), keys.column("split_score", rows)
+    order = np.lexsort((ids, scores, tasks))
+    ranks = np.arange(len(order)) - np.searchsorted(tasks[order], tasks[order])
+    kept = order[ranks < flags.per_task]
+    data = dump_json(IdSubset(tuple(keys.sample_ids(rows[kept]))))
+    if flags.output is None:
+        sys.stdout.write(data.decode())
+        return
+    store, name = open_parent(flags.output)
+    store.write(name, data)
+    counts = np.bincount(tasks[kept]).tolist()
+    by_task = {catalog.tasks[task]: count for task, count in enumerate(counts) if count}
+    emit(flags, {"file": store.describe(name), "samples": len(kept), "tasks": by_task}, _lines)
+
+
+def _lines(answer: Answer) -> Iterator[str]:
+    yield f"wrote {answer['file']}: {counted(answer['samples'], 'sample')}"
+    yield from table(((f"  {task}", f"{count:,}") for task, count in answer["tasks"].items()), 1)

@@ -1,0 +1,186 @@
+"""What is this? Counts, lengths, loss, settings and rejects.
+
+It reads the indexes and no shard.
+"""
+
+import argparse
+import dataclasses
+import json
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from wds_load.catalog import Catalog, Ints
+from wds_load.format.manifest import SPLITS
+from wds_load.format.sample import SAMPLE_KINDS
+from wds_load.inspect.output import Answer, counted, emit, table
+from wds_load.inspect.target import Target, add_selection_flags, open_target
+from wds_load.terminal import format_size
+
+EXAMPLES = ("summary s3://bucket/cot", "summary cot --split validation --json")
+
+_TOTALS = ("tokens", "text_targets", "visual_targets", "images", "positions", "bytes")
+_PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+_BAR = 40
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_selection_flags(parser)
+
+
+def run(flags: argparse.Namespace) -> None:
+    target = open_target(flags.dataset)
+    empty = target.manifest and not target.manifest.shards
+    emit(flags, describe(target) if empty else summarise(target, target.select(flags)), _lines)
+
+
+def describe(target: Target) -> Answer:
+    """What is known before any sample is."""
+    manifest, units = target.manifest, target.units
+    rejects = manifest.statistics.get("rejects") if manifest else None
+    rejects = rejects if isinstance(rejects, dict) else {}
+    return {
+        "url": target.url,
+        "state": target.state,
+        "units": units and {"done": units[0], "total": units[1]},
+        "model": manifest and manifest.model,
+        "vocab_size": manifest and manifest.tokenizer.vocab_size,
+        "vision": manifest and dataclasses.asdict(manifest.vision),
+        "layout": manifest.layout if manifest else {},
+        "settings": manifest.settings if manifest else {},
+        "rejects": {cause: count for cause, count in rejects.items() if type(count) is int},
+        "samples": 0,
+    }
+
+
+def summarise(target: Target, rows: Ints, bins: int = 12) -> Answer:
+    catalog, counts = target.catalog, target.catalog.counts
+    groups = _groups(catalog, rows)
+    totals = {name: sum(g[name] for g in groups) for name in ("samples", "shards", *_TOTALS)}
+    lengths = np.maximum(counts.column("tokens", rows), counts.column("rejected_tokens", rows))
+    kinds = np.bincount(counts.column("kind", rows)).tolist()
+    return describe(target) | {
+        **totals,
+        **_shares(totals),
+        "kinds": {SAMPLE_KINDS[kind]: count for kind, count in enumerate(kinds) if count},
+        "splits": _samples_by(groups, "split"),
+        "tasks": _samples_by(groups, "task"),
+        "groups": groups,
+        "lengths": _distribution(lengths, bins),
+        "image_positions": _distribution(counts.column("positions", rows), bins),
+    }
+
+
+def _groups(catalog: Catalog, rows: Ints) -> list[Answer]:
+    """One entry for each split of each task."""
+    edges = np.searchsorted(rows, catalog.shard_starts)
+    filled = np.flatnonzero(np.diff(edges))
+
+    def by_shard(column: str) -> Ints:
+        return np.asarray(np.add.reduceat(catalog.counts.column(column, rows), edges[filled]))
+
+    sums = {name: by_shard("size" if name == "bytes" else name) for name in _TOTALS}
+    sums["tokens"] += by_shard("rejected_tokens")
+    sums |= {"samples": np.diff(edges)[filled], "shards": np.ones_like(filled)}
+    places: dict[tuple[str, int], list[int]] = {}
+    for place, number in enumerate(filled.tolist()):
+        shard = catalog.shards[number]
+        places.setdefault((shard.task, SPLITS.index(shard.split)), []).append(place)
+    groups = []
+    for (task, split), own in sorted(places.items()):
+        totals = {name: int(values[own].sum()) for name, values in sums.items()}
+        groups.append({"task": task, "split": SPLITS[split], **totals, **_shares(totals)})
+    return groups
+
+
+def _shares(totals: dict[str, int]) -> dict[str, float]:
+    tokens = max(1, totals["tokens"])
+    return {
+        "text_loss_share": totals["text_targets"] / tokens,
+        "visual_loss_share": totals["visual_targets"] / tokens,
+    }
+
+
+def _samples_by(groups: list[Answer], key: str) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for group in groups:
+        found[group[key]] = found.get(group[key], 0) + group["samples"]
+    return found
+
+
+def _distribution(values: Ints, bins: int) -> Answer:
+    """Percentiles, and about that many bins of a round width. The last takes in far outliers."""
+    marks = np.percentile(values, list(_PERCENTILES.values()), method="inverted_cdf")
+    found: Answer = dict(zip(_PERCENTILES, map(int, marks), strict=True))
+    top = min(found["max"], 2 * found["p99"])
+    least = max(1, (top - found["min"] + 1) / bins)
+    power = 10 ** math.floor(math.log10(least))
+    width = next(step * power for step in (1, 2, 5, 10) if step * power >= least)
+    first = found["min"] // width
+    counts = np.bincount(np.minimum(values, top) // width - first).tolist()
+    histogram = [
+        {"start": bin * width, "end": (bin + 1) * width, "samples": count}
+        for bin, count in enumerate(counts, first)
+    ]
+    histogram[-1]["end"] = max(histogram[-1]["end"], found["max"] + 1)
+    return found | {"mean": float(values.mean()), "histogram": histogram}
+
+
+def _lines(answer: Answer) -> Iterator[str]:
+    state = {"finished": "a dataset", "tar": "one shard", "unfinished": "an UNFINISHED build"}
+    units = answer["units"]
+    progress = f", {units['done']:,} of {counted(units['total'], 'unit')} done" if units else ""
+    yield f"{answer['url']}: {state[answer['state']]}{progress}"
+    if answer["samples"]:
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in answer["kinds"].items())
+        shards = counted(answer["shards"], "shard")
+        yield f"{counted(answer['samples'], 'sample')} in {shards}: {kinds}"
+    if vision := answer["vision"]:
+        codes = vision["codes"]
+        stored = "" if codes["type"] == "none" else f", {codes['type']} {list(codes['shape'])}"
+        yield (
+            f"model {answer['model']}, {answer['vocab_size']:,} token ids; "
+            f"images: {vision['encoder']}{stored}"
+        )
+    if answer["samples"]:
+        yield ""
+        yield from _group_lines(answer)
+        yield from _histogram_lines("tokens a sample", answer["lengths"])
+        if answer["positions"]:
+            yield from _histogram_lines("image positions a sample", answer["image_positions"])
+    for title in ("layout", "settings"):
+        if answer[title]:
+            yield from ("", title)
+            items = answer[title].items()
+            yield from table(((f"  {k}", json.dumps(v, ensure_ascii=False)) for k, v in items), 2)
+    if answer["rejects"]:
+        yield from ("", f"{counted(sum(answer['rejects'].values()), 'row')} rejected")
+        causes = sorted(answer["rejects"].items(), key=lambda item: -item[1])
+        yield from table(((f"  {cause}", f"{count:,}") for cause, count in causes), 1)
+
+
+def _group_lines(answer: Answer) -> Iterator[str]:
+    head = ("task", "split", "samples", "tokens", "text loss", "image loss", "images", "size")
+    total = [answer | {"task": "total", "split": ""}] if len(answer["groups"]) > 1 else []
+    rows = [
+        (
+            *(group[name] for name in ("task", "split")),
+            *(f"{group[name]:,}" for name in ("samples", "tokens")),
+            *(f"{group[name]:.1%}" for name in ("text_loss_share", "visual_loss_share")),
+            f"{group['images']:,}",
+            format_size(group["bytes"]),
+        )
+        for group in (*answer["groups"], *total)
+    ]
+    return table([head, *rows], 2)
+
+
+def _histogram_lines(title: str, spread: Answer) -> Iterator[str]:
+    yield ""
+    yield f"{title}: " + ", ".join(f"{name} {spread[name]:,}" for name in _PERCENTILES)
+    bins = spread["histogram"]
+    most = max(entry["samples"] for entry in bins)
+    rows = [(f"  {b['start']:,} to {b['end'] - 1:,}", f"{b['samples']:,}") for b in bins]
+    for line, entry in zip(table(rows, 0), bins, strict=True):
+        yield f"{line}  {'█' * math.ceil(_BAR * entry['samples'] / most)}".rstrip()
