@@ -1,71 +1,182 @@
-"""`wds-build`."""
+"""`wds-build`: its flags, and which of a build, a dry run and a verification they ask for."""
 
 import argparse
-import dataclasses
-import os
+import re
+import sys
 from collections.abc import Sequence
 
-from wds_build.draft import Draft, Drafter
-from wds_build.finalize import finalize
-from wds_build.identity import identify
+from wds_build.draft import Drafter
+from wds_build.identity import SplitSettings
 from wds_build.model import open_model
-from wds_build.pipeline import make_samples
-from wds_build.settings import add_sample_flags, sample_settings
-from wds_build.shard_writer import ShardWriter
-from wds_build.sources.rows import Row
+from wds_build.settings import add_sample_flags, from_flags, sample_settings
 from wds_build.sources.settings import add_source_flags, source_settings
 from wds_build.sources.source import Source
-from wds_build.trajectory import BadRow
+from wds_build.work.build import build, serve
+from wds_build.work.children import become_child
+from wds_build.work.devices import CPU_PATCH_BUDGET, GPU_PATCH_BUDGET
+from wds_build.work.dry_run import dry_run
+from wds_build.work.job import Job
+from wds_build.work.launch import find_part, parse_part
+from wds_build.work.verify import verify
 from wds_load.errors import DatasetError
-from wds_load.storage import FileInfo, open_store
+from wds_load.storage import open_store
 from wds_load.terminal import parse_size, positive, run_command
+
+_DESCRIPTION = """\
+Build WebDataset shards from rows of text and images, on every visible GPU.
+It may be killed at any time: the same command resumes, on any number of workers."""
+
+_EXAMPLES = """\
+examples:
+  wds-build ThinkMorph/ cot/ --model ShareLab-SII/UniAR-SFT --validation-fraction 0.01
+  wds-build ThinkMorph/ trial/ --model builtin --limit 100
+  wds-build Zebra-CoT/ zebra/ --model ShareLab-SII/UniAR-SFT --dry-run
+  wds-build Zebra-CoT/ s3://bucket/zebra --model ShareLab-SII/UniAR-SFT --on-error skip
+  wds-build chat.jsonl chat/ --model Qwen/Qwen3-VL-8B-Instruct --vision pixels
+  torchrun --nnodes 4 --nproc-per-node 8 ... -m wds_build SOURCE OUT --model MODEL
+  wds-build ThinkMorph/ cot/ --verify"""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="wds-build")
-    parser.add_argument("source")
-    parser.add_argument("out")
-    parser.add_argument("--model", required=True)
-    parser.add_argument("--encoder")
-    parser.add_argument("--shard-size", type=parse_size, default="256MB")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
-    parser.add_argument("--patch-budget", type=positive, default=4096)
-    parser.add_argument("--workers", type=positive, default=os.cpu_count())
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = _parser()
+    flags = parser.parse_args(arguments)
+    if not flags.model and not flags.verify:
+        parser.error("--model is required: a Hub name, a checkpoint's folder, or builtin")
+    if flags.subset and not flags.verify:
+        parser.error("--subset goes with --verify; to load a subset, pass subset= to the loader")
+    if flags.append and flags.limit:
+        parser.error("--append cannot add to a trial that --limit has cut short")
+    return run_command(parser.prog, lambda: _run(flags, arguments))
+
+
+def _run(flags: argparse.Namespace, arguments: Sequence[str]) -> None:
+    child = become_child()
+    splits, settings = from_flags(SplitSettings, flags), sample_settings(flags)
+    source = Source(flags.source, source_settings(flags))
+    try:
+        if flags.verify:
+            verify(source, flags.out, flags.subset)
+            return
+        job = from_flags(
+            Job,
+            flags,
+            source=source,
+            out=open_store(flags.out),
+            drafter=Drafter(open_model(flags.model, settings, flags.encoder), settings),
+            splits=splits,
+            skip_bad_rows=flags.on_error == "skip",
+            expect=dict(flags.expect or ()),
+        )
+        if flags.dry_run:
+            dry_run(job)
+        elif child:
+            serve(job, child)
+        else:
+            build(job, find_part(flags.part), arguments)
+    except MemoryError:
+        raise DatasetError(
+            "the machine ran out of memory: run the command again with fewer --workers, a lower "
+            "--patch-budget, or more memory"
+        ) from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="wds-build",
+        usage="%(prog)s SOURCE OUT --model MODEL [options]\n       %(prog)s SOURCE OUT --verify",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        # A short form that works today would stop working when a flag is added.
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a folder, file, glob or URL of parquet, JSON or JSONL")
+    add("out", metavar="OUT", help="a new folder or s3:// URL, or one that holds this build")
+    add("--model", help="a Hub name or a folder; or builtin, which needs no download")
+    add(
+        "--encoder",
+        help="if not the model's own: builtin, a checkpoint or package.module:factory",
+    )
+    add("--shard-size", type=parse_size, default="256MB", metavar="BYTES", help="default 256MB")
+    add("--append", action="store_true", help="add SOURCE's new files to a finished dataset")
+    _add_check_flags(parser)
+    _add_split_flags(parser)
     add_source_flags(parser)
     add_sample_flags(parser)
-    flags = parser.parse_args(arguments)
-    return run_command(parser.prog, lambda: _build(flags))
+    _add_hardware_flags(parser)
+    return parser
 
 
-def _build(flags: argparse.Namespace) -> None:
-    settings, store = sample_settings(flags), open_store(flags.out)
-    if store.list():
-        raise DatasetError(f"{store.url} is not empty")
-    source = Source(flags.source, source_settings(flags))
-    model = open_model(flags.model, settings, flags.encoder)
-    encoder = model.vision.load(flags.device, flags.dtype) if model.vision.load else None
-    drafter, writer = Drafter(model, settings), ShardWriter(store, flags.shard_size)
-
-    def prepare(item: tuple[FileInfo, int, Row | BadRow]) -> Draft:
-        file, number, row = item
-        try:
-            if isinstance(row, BadRow):
-                raise row
-            trajectory = source.trajectory(file, row)
-            return drafter.draft(trajectory, identify(file.path, number, row, trajectory))
-        except BadRow as error:
-            raise DatasetError(f"{file.path}, row {number}: {error}") from None
-
-    rows = (
-        (file, number, row)
-        for file in source.files
-        for number, row in enumerate(source.rows(file, source.survey(file).blocks))
+def _add_check_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("bad rows, trials and checks")
+    add, add_mode = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    add(
+        "--on-error",
+        choices=("stop", "skip"),
+        help="at a bad row: stop (default), or list it in OUT/rejects.jsonl and go on",
     )
-    for sample in make_samples(
-        rows, prepare, drafter, encoder, workers=flags.workers, patch_budget=flags.patch_budget
-    ):
-        writer.add(sample)
-    recorded = dataclasses.asdict(settings) | source.settings.recorded()
-    del recorded["layout"]
-    finalize(store, writer.finish(), model, settings.layout, recorded)
+    add(
+        "--expect",
+        type=_counts,
+        action="extend",
+        metavar="TASK=N,...",
+        help="fail unless these tasks have exactly that many samples",
+    )
+    add("--limit", type=positive, metavar="N", help="build only the first N rows of each task")
+    add_mode(
+        "--dry-run",
+        action="store_true",
+        help="report bad rows, lengths and the size to expect; load no weights, write nothing",
+    )
+    add_mode("--verify", action="store_true", help="prove that OUT came from SOURCE's rows")
+    add("--subset", metavar="FILE", help="with --verify: check this subset's copied rows too")
+
+
+def _add_split_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("splits").add_argument
+    add("--validation-fraction", type=float, metavar="F", help="of the groups (default 0)")
+    add("--test-fraction", type=float, metavar="F", help="of the groups (default 0)")
+    add("--split-seed", type=int, metavar="N", help="default 0")
+    add(
+        "--group-by",
+        metavar="COLUMN",
+        help="rows equal in this share a split (default: the first given image, or the prompt)",
+    )
+
+
+def _add_hardware_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("hardware").add_argument
+    add("--device", help="cpu, cuda, cuda:N or a list, a process for each (default: every GPU)")
+    add(
+        "--dtype",
+        choices=("float32", "bfloat16"),
+        help="the encoder's (default: bfloat16 on CUDA, else float32; on resuming, as before)",
+    )
+    add(
+        "--patch-budget",
+        type=positive,
+        metavar="N",
+        help=f"patches in a pass (default {GPU_PATCH_BUDGET} on a GPU, else {CPU_PATCH_BUDGET})",
+    )
+    add(
+        "--workers",
+        type=positive,
+        metavar="N",
+        help="threads that prepare images, in each process (default: its share of the cores)",
+    )
+    add(
+        "--part",
+        type=parse_part,
+        metavar="I/N",
+        help="do only part I (from 0) of N (default: as a Slurm job array says, or all)",
+    )
+
+
+def _counts(text: str) -> list[tuple[str, int]]:
+    """A task's name may hold commas and spaces, so only a count ends an entry."""
+    entries = [*re.finditer(r"\s*(.+?)\s*=\s*(\d+)\s*(?:,|$)", text)]
+    if not entries or "".join(entry[0] for entry in entries) != text:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list such as Mazes=6000,Charts=300")
+    return [(entry[1], int(entry[2])) for entry in entries]

@@ -1,15 +1,18 @@
 """Rows to samples, in order, with every stage overlapping the others.
 
-    reader thread -> image workers -> encoder thread -> the caller, who writes
+    reader thread -> image workers -> encoder thread -> the caller, who packs
 
-Which images share a pass depends on the rows and the budget alone, never on timing, so the same
-input gives the same bytes on the same hardware.
+Which images share a pass depends on the rows, the boundaries and the budget alone, never on
+timing, so the same input gives the same bytes on the same hardware.
 """
 
+import sys
+import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
@@ -19,75 +22,143 @@ import numpy as np
 from wds_build.ahead import ahead
 from wds_build.draft import Draft, Drafter
 from wds_build.vision import Encoder, Pixels
+from wds_load.errors import DatasetError
 from wds_load.format.sample import Sample
 
+
+class Boundary:
+    """No pass reaches across one, so what follows gives the same bytes whatever came before."""
+
+
 T = TypeVar("T")
+B = TypeVar("B", bound=Boundary)
 
 # Rows with no image must not pile up behind a pass that is slow to fill.
-_MAX_WAITING_DRAFTS = 256
+_MAX_WAITING = 256
+
+
+class StageClock:
+    """Seconds for which each stage kept the next one waiting."""
+
+    def __init__(self) -> None:
+        self._spent: dict[str, float] = {}
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        with self._lock:
+            self._spent[stage] = self._spent.get(stage, 0.0) + time.monotonic() - started
+
+    def lap(self) -> dict[str, float]:
+        with self._lock:
+            spent, self._spent = self._spent, {}
+        return spent
 
 
 @dataclass(frozen=True)
 class _Pass:
-    """The codes of some images, and the drafts that are complete once those are in."""
+    """The codes of some images, in one array or more, and what is complete once those are in."""
 
-    codes: Any
+    codes: list[Any]
     positions: list[int]
-    drafts: list[Draft]
+    complete: list[Any]
 
 
-def make_samples(
-    rows: Iterable[T],
-    prepare: Callable[[T], Draft],
-    drafter: Drafter,
-    encoder: Encoder | None,
-    *,
-    workers: int,
-    patch_budget: int,
-) -> Iterator[Sample]:
-    with (
-        ThreadPoolExecutor(workers, "wds-images") as pool,
-        closing(ahead((pool.submit(prepare, row) for row in rows), 4 * workers)) as futures,
-    ):
-        drafts = (future.result() for future in futures)
-        with closing(ahead(_passes(drafts, drafter, encoder, patch_budget), 2)) as passes:
-            codes: deque[bytes] = deque()
-            for done in passes:
-                codes.extend(_split(done))
-                for draft in done.drafts:
-                    yield drafter.finish(draft, [codes.popleft() for _ in draft.to_encode])
+class Pipeline:
+    def __init__(
+        self, drafter: Drafter, encoder: Encoder | None, workers: int, patch_budget: int
+    ) -> None:
+        self._drafter, self._encoder = drafter, encoder
+        self._workers, self._budget = workers, patch_budget
+        self._geometry = drafter.model.vision.geometry
+        self.clock = StageClock()
 
+    def run(
+        self, steps: Iterable[Callable[[], Draft | T] | B]
+    ) -> Generator[Sample | T | B, None, None]:
+        """Calls each step on an image worker. Drafts become samples; all else keeps its place."""
+        with ThreadPoolExecutor(self._workers, "wds-images") as pool:
+            futures = (s if isinstance(s, Boundary) else pool.submit(s) for s in steps)
+            with (
+                closing(ahead(futures, 4 * self._workers)) as submitted,
+                closing(ahead(self._passes(self._results(submitted)), 2)) as passes,
+            ):
+                codes: deque[bytes] = deque()
+                for done in passes:
+                    codes.extend(self._split(done))
+                    for item in done.complete:
+                        if isinstance(item, Draft):
+                            item = self._drafter.finish(
+                                item, [codes.popleft() for _ in item.to_encode]
+                            )
+                        yield item
 
-def _passes(
-    drafts: Iterable[Draft], drafter: Drafter, encoder: Encoder | None, patch_budget: int
-) -> Iterator[_Pass]:
-    geometry = drafter.model.vision.geometry
-    images: list[Pixels] = []
-    complete: list[Draft] = []
+    def _results(self, submitted: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            with self.clock.timing("reading"):
+                item = next(submitted, None)
+            if item is None:
+                return
+            if isinstance(item, Future):
+                with self.clock.timing("images"):
+                    item = item.result()
+            yield item
 
-    def patches(image: Pixels) -> int:
-        return image.size // (3 * geometry.patch**2)
+    def _passes(self, items: Iterable[Any]) -> Iterator[_Pass]:
+        images: list[Pixels] = []
+        complete: list[Any] = []
+        patches = 0
 
-    def flush() -> _Pass:
-        codes = encoder(images) if encoder and images else None
-        done = _Pass(codes, [patches(image) // geometry.merge**2 for image in images], [*complete])
-        images.clear()
-        complete.clear()
-        return done
+        def flush() -> _Pass:
+            nonlocal images, complete, patches
+            positions = [self._patches(image) // self._geometry.merge**2 for image in images]
+            done = _Pass(self._encode(images) if images else [], positions, complete)
+            images, complete, patches = [], [], 0
+            return done
 
-    for draft in drafts:
-        for image in draft.to_encode:
-            if images and sum(map(patches, images)) + patches(image) > patch_budget:
+        for item in items:
+            for image in item.to_encode if isinstance(item, Draft) else ():
+                if images and patches + self._patches(image) > self._budget:
+                    yield flush()
+                images.append(image)
+                patches += self._patches(image)
+            complete.append(item)
+            if not images or isinstance(item, Boundary) or len(complete) >= _MAX_WAITING:
                 yield flush()
-            images.append(image)
-        complete.append(draft)
-        if not images or len(complete) >= _MAX_WAITING_DRAFTS:
-            yield flush()
-    yield flush()
+        yield flush()
 
+    def _patches(self, image: Pixels) -> int:
+        return image.size // (3 * self._geometry.patch**2)
 
-def _split(done: _Pass) -> list[bytes]:
-    if done.codes is None:
-        return []
-    codes = done.codes if isinstance(done.codes, np.ndarray) else done.codes.cpu().numpy()
-    return [codes[a:b].tobytes() for a, b in pairwise(accumulate(done.positions, initial=0))]
+    def _encode(self, images: list[Pixels]) -> list[Any]:
+        assert self._encoder is not None
+        try:
+            with self.clock.timing("encoder"):
+                return [self._encoder(images)]
+        except RuntimeError as error:
+            # An encoder that has not imported torch cannot have raised torch's error.
+            torch = sys.modules.get("torch")
+            if torch is None or not isinstance(error, torch.OutOfMemoryError):
+                raise
+        # Only here has the error let go of the failed pass's tensors.
+        if len(images) == 1:
+            height, width = images[0].shape[:2]
+            raise DatasetError(
+                f"the GPU ran out of memory on one image of {width}x{height}: free some of its "
+                "memory and run the command again, or build with a lower --max-long-edge"
+            )
+        if (half := sum(map(self._patches, images)) // 2) < self._budget:
+            self._budget = half
+            print(f"out of GPU memory: going on with --patch-budget {half}", file=sys.stderr)
+        middle = len(images) // 2
+        return self._encode(images[:middle]) + self._encode(images[middle:])
+
+    def _split(self, done: _Pass) -> list[bytes]:
+        if not done.codes:
+            return []
+        with self.clock.timing("encoder"):
+            arrays = [c if isinstance(c, np.ndarray) else c.cpu().numpy() for c in done.codes]
+        codes = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+        return [codes[a:b].tobytes() for a, b in pairwise(accumulate(done.positions, initial=0))]

@@ -2,65 +2,117 @@
 
 import hashlib
 import tempfile
-from typing import Any
+from dataclasses import dataclass
+from typing import IO, Any
 
+from wds_load.errors import StoreError
 from wds_load.format import tar
-from wds_load.format.index import encode_table, make_sidecar, sidecar_entry
+from wds_load.format.index import Table, encode_table, make_sidecar, sidecar_entry
 from wds_load.format.manifest import FileRef, Shard, shard_stem
 from wds_load.format.record import encode_sample
 from wds_load.format.sample import Sample
 from wds_load.storage import Store
 
+# A source of a thousand small tasks must not need a thousand open files.
+_HELD_BYTES = 1 << 20
 
-class _OpenShard:
-    """Held in a nameless temporary file, since its name will be a hash of its content."""
+
+class Archive:
+    """A shard's bytes, kept in a nameless temporary file: its name will be a hash of them."""
 
     def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._held = bytearray()
+        self._file: IO[bytes] | None = None
         self.digest = hashlib.sha256()
-        self.entries: list[dict[str, Any]] = []
         self.size = 0
 
-    def write(self, data: bytes) -> None:
-        self.file.write(data)
+    def write(self, data: bytes | memoryview) -> None:
+        self._held += data
         self.digest.update(data)
         self.size += len(data)
+        if len(self._held) > _HELD_BYTES:
+            self._spill()
+
+    def store(self, store: Store, path: str) -> None:
+        if self._file is None:
+            store.write(path, bytes(self._held))
+            return
+        with self._file:
+            self._spill()
+            store.write(path, self._file)
+
+    def _spill(self) -> None:
+        try:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            self._file.write(self._held)
+            self._file.flush()
+        except OSError as error:
+            raise StoreError(
+                f"a shard could not be kept in {tempfile.gettempdir()}: {error.strerror}. "
+                "Free some space there, or set TMPDIR"
+            ) from None
+        self._held = bytearray()
+
+
+@dataclass(frozen=True)
+class PackedShard:
+    """Whole, but for the archive's ending, and not yet stored."""
+
+    task: str
+    split: str
+    archive: Archive
+    table: Table
+
+    def store(self, store: Store) -> Shard:
+        archive, table = self.archive, self.table
+        archive.write(tar.END)
+        digest, sidecar = archive.digest.hexdigest(), encode_table(table)
+        stem = shard_stem(self.split, self.task, digest)
+        archive.store(store, f"{stem}.tar")
+        store.write(f"{stem}.index", sidecar)
+        files = FileRef(f"{stem}.tar", archive.size, digest), FileRef.of(f"{stem}.index", sidecar)
+        tokens, positions = (int(table.column(name).sum()) for name in ("tokens", "positions"))
+        return Shard(self.task, self.split, *files, len(table), tokens, positions)
+
+
+class ShardPacker:
+    """Keeps one shard open for each split of each task. Only a lone sample exceeds the size."""
+
+    def __init__(self, shard_size: int) -> None:
+        self._room = shard_size - len(tar.END)
+        self._open: dict[tuple[str, str], tuple[Archive, list[dict[str, Any]]]] = {}
+
+    def add(self, sample: Sample) -> list[PackedShard]:
+        """Returns the shard that had no room for this sample, if there is one."""
+        key, data = (sample.task, sample.split), encode_sample(sample)
+        member = tar.make_member(sample.sample_id, data)
+        is_full = key in self._open and self._open[key][0].size + len(member) > self._room
+        closed = [self._close(key)] if is_full else []
+        archive, entries = self._open.get(key) or self._open.setdefault(key, (Archive(), []))
+        checksum = tar.member_checksum(member)
+        entries.append(sidecar_entry(sample, archive.size + tar.BLOCK, len(data), checksum))
+        archive.write(member)
+        return closed
+
+    def finish(self) -> list[PackedShard]:
+        return [self._close(key) for key in sorted(self._open)]
+
+    def _close(self, key: tuple[str, str]) -> PackedShard:
+        archive, entries = self._open.pop(key)
+        return PackedShard(*key, archive, make_sidecar(entries))
 
 
 class ShardWriter:
-    """Keeps one shard open for each split of each task. Only a lone sample exceeds the size."""
+    """A packer that stores each shard as it closes."""
 
     def __init__(self, store: Store, shard_size: int) -> None:
-        self._store, self._shard_size = store, shard_size
-        self._open: dict[tuple[str, str], _OpenShard] = {}
+        self._store, self._packer = store, ShardPacker(shard_size)
         self._written: list[Shard] = []
 
     def add(self, sample: Sample) -> None:
-        key, data = (sample.task, sample.split), encode_sample(sample)
-        member = tar.make_member(sample.sample_id, data)
-        if key in self._open and self._open[key].size + len(member + tar.END) > self._shard_size:
-            self._close(key)
-        shard = self._open.get(key) or self._open.setdefault(key, _OpenShard())
-        checksum = tar.member_checksum(member)
-        shard.entries.append(sidecar_entry(sample, shard.size + tar.BLOCK, len(data), checksum))
-        shard.write(member)
+        self._written += [shard.store(self._store) for shard in self._packer.add(sample)]
 
     def finish(self) -> list[Shard]:
         """Store what is still open. Returns every shard written, in the order they were closed."""
-        for key in sorted(self._open):
-            self._close(key)
+        self._written += [shard.store(self._store) for shard in self._packer.finish()]
         return self._written
-
-    def _close(self, key: tuple[str, str]) -> None:
-        shard, (task, split) = self._open.pop(key), key
-        with shard.file:
-            shard.write(tar.END)
-            digest = shard.digest.hexdigest()
-            stem = shard_stem(split, task, digest)
-            self._store.write(f"{stem}.tar", shard.file)
-        table = make_sidecar(shard.entries)
-        sidecar = encode_table(table)
-        self._store.write(f"{stem}.index", sidecar)
-        files = FileRef(f"{stem}.tar", shard.size, digest), FileRef.of(f"{stem}.index", sidecar)
-        tokens, positions = (int(table.column(name).sum()) for name in ("tokens", "positions"))
-        self._written.append(Shard(task, split, *files, len(table), tokens, positions))

@@ -1,0 +1,54 @@
+"""`--dry-run`: the whole build, with zeros for codes and nothing stored."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+
+from wds_build.pipeline import Pipeline
+from wds_build.shard_writer import PackedShard
+from wds_build.vision import Pixels
+from wds_build.work.devices import CPU_PATCH_BUDGET, choose_workers
+from wds_build.work.job import Job
+from wds_build.work.plan import plan_units, survey_sources
+from wds_build.work.report import describe
+from wds_build.work.tally import Tally
+from wds_build.work.worker import build_units
+from wds_load.terminal import Progress, format_size, printable
+
+
+def dry_run(job: Job) -> None:
+    vision = job.drafter.model.vision
+
+    def zeros(images: Sequence[Pixels]) -> Pixels:
+        positions = sum(image.size for image in images) // (3 * vision.geometry.step**2)
+        return np.zeros((positions, vision.codes.position_bytes), np.uint8)
+
+    units = plan_units(job, survey_sources(job.source))
+    rows, seen, tally = sum(unit.rows for unit in units), count(1), Tally()
+    kinds: Counter[str] = Counter()
+    pipeline = Pipeline(job.drafter, zeros, choose_workers(job, 1), CPU_PATCH_BUDGET)
+    # Only the sidecars are wanted, and shards this small never reach a temporary file.
+    trial = replace(job, skip_bad_rows=True, shard_size=min(job.shard_size, 1 << 20))
+    with (
+        Progress(rows, "rows") as progress,
+        closing(
+            build_units(trial, pipeline, enumerate(units), lambda: progress.update(next(seen)))
+        ) as made,
+    ):
+        for item in made:
+            if isinstance(item, PackedShard):
+                tally.add(item.task, item.split, item.table)
+                continue
+            for reject in item.rejects:
+                kinds[reject.kind] += 1
+                print(printable(f"{reject.file}, row {reject.row}: {reject.cause}"))
+    statistics = tally.statistics(rows, kinds)
+    print(describe(statistics))
+    print(f"\ndry run: nothing was written. Expect {format_size(statistics['bytes'])} of shards.")
+    if kinds and not job.skip_bad_rows:
+        print("Without --on-error skip, a build would stop at the first bad row.")
+    tally.check(statistics, job.expect)

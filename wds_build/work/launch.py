@@ -1,0 +1,89 @@
+"""Which part of a build is this process's, as torchrun, Slurm or `--part` tells it."""
+
+import argparse
+import heapq
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from wds_load.errors import DatasetError
+from wds_load.format.progress import Unit
+
+
+@dataclass(frozen=True)
+class Part:
+    """With `gaps`, some parts may have no process, so each goes on to whatever is left."""
+
+    index: int = 0
+    count: int = 1
+    gaps: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.index}/{self.count}"
+
+    def units(self, units: Sequence[Unit]) -> list[int]:
+        """Each unit goes to the least loaded part.
+
+        Dealt in order, every part has some of every file, so errors in the costs cancel out, and
+        what a killed build leaves divides evenly among any other number of parts.
+        """
+        loads = [(0, index) for index in range(min(self.count, len(units)))]
+        own: list[int] = []
+        others: list[int] = []
+        for number, unit in enumerate(units):
+            load, index = loads[0]
+            heapq.heapreplace(loads, (load + unit.cost, index))
+            (own if index == self.index else others).append(number)
+        turn = len(others) * self.index // self.count
+        return own + others[turn:] + others[:turn] if self.gaps else own
+
+
+def parse_part(text: str) -> Part:
+    """An argparse type."""
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a part such as 0/4 to 3/4")
+    return Part(int(index), int(count))
+
+
+def find_part(given: Part | None) -> Part:
+    """A job array, or `given`, divides the build; the ranks of a launcher divide each part."""
+    outer = given or _array_task()
+    if "WORLD_SIZE" in os.environ:
+        rank, world = _number("RANK", 0), _number("WORLD_SIZE", 1)
+    else:
+        # A batch script has SLURM_NTASKS too, though it runs once. Only srun makes a step.
+        world = _number("SLURM_STEP_NUM_TASKS", 1)
+        rank = _number("SLURM_PROCID", 0) if world > 1 else 0
+    if rank >= world:
+        raise DatasetError(f"the environment gives this process rank {rank} of only {world}")
+    return Part(outer.index * world + rank, outer.count * world, outer.gaps)
+
+
+def local_rank() -> int | None:
+    """This process's place on its machine, if a launcher has started one for each device."""
+    if "LOCAL_RANK" in os.environ:
+        return _number("LOCAL_RANK", 0)
+    several = _number("SLURM_STEP_NUM_TASKS", 1) > _number("SLURM_STEP_NUM_NODES", 1)
+    return _number("SLURM_LOCALID", 0) if several else None
+
+
+def _array_task() -> Part:
+    count = _number("SLURM_ARRAY_TASK_COUNT", 1)
+    if count < 2:
+        return Part()
+    first, step = _number("SLURM_ARRAY_TASK_MIN", 0), _number("SLURM_ARRAY_TASK_STEP", 1) or 1
+    last = _number("SLURM_ARRAY_TASK_MAX", first + step * (count - 1))
+    task = _number("SLURM_ARRAY_TASK_ID", first)
+    if not first <= task <= last:
+        raise DatasetError(f"SLURM_ARRAY_TASK_ID is {task}, outside {first} to {last}: use --part")
+    if last - first == step * (count - 1):
+        return Part((task - first) // step, count)
+    return Part(task - first, last - first + 1, gaps=True)
+
+
+def _number(name: str, default: int) -> int:
+    text = os.environ.get(name) or str(default)
+    if not text.isdecimal():
+        raise DatasetError(f"the environment's {name} is {text!r}, not a whole number")
+    return int(text)
