@@ -29,7 +29,9 @@ def items_of(catalog: Catalog, rows: Ints, lengths: Ints | None = None) -> Items
     edges = np.searchsorted(rows, catalog.shard_starts)
     filled = np.diff(edges) > 0
     runs = np.append(edges[:-1][filled], len(rows))
-    sizes = tar.member_bytes(catalog.counts.column("size", rows))
+    # The index holds both below 2**31; the narrower types save a third of a large plan's memory.
+    lengths = lengths.astype(np.int32)
+    sizes = tar.member_bytes(catalog.counts.column("size", rows)).astype(np.uint32)
     return Items(lengths, sizes, runs, catalog.shard_tasks[filled], 2 if pairs else 1)
 
 

@@ -7,7 +7,7 @@ which needs no GIL; checking and decoding are the consumer's, a batch at a time.
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -16,8 +16,9 @@ import numpy as np
 from wds_load.catalog import Catalog, Ints
 from wds_load.errors import DatasetError
 from wds_load.format import tar
-from wds_load.format.record import decode_trusted
+from wds_load.format.record import decode_lazily
 from wds_load.format.sample import Sample
+from wds_load.storage import Transfers
 
 # Short enough that a store does not close an idle connection under a slow consumer.
 RANGE_BYTES = 4 << 20
@@ -38,7 +39,7 @@ def read_batches(
 ) -> Generator[list[Sample], None, None]:
     """Each batch's samples, in order. Closing the generator stops the threads."""
     threads = max((store.concurrency for store, _ in catalog.datasets), default=1)
-    executor = ThreadPoolExecutor(threads, "wds-load")
+    executor = Transfers(threads)
     try:
         fetching: deque[_Fetch] = deque()
         for window in windows:
@@ -62,7 +63,7 @@ def read_samples(catalog: Catalog, rows: Ints, window_bytes: int = 32 << 20) -> 
 class _Fetch:
     """One window's ranges, requested in the order in which its batches need them."""
 
-    def __init__(self, catalog: Catalog, window: Window, executor: ThreadPoolExecutor) -> None:
+    def __init__(self, catalog: Catalog, window: Window, executor: Transfers) -> None:
         self._catalog, self._window = catalog, window
         rows, first_use, self._places = np.unique(window.rows, True, True)
         self._shards, starts, ends = catalog.members(rows)
@@ -109,9 +110,9 @@ class _Fetch:
                 if tar.member_checksum(member) != checksums[i]:
                     raise self._damaged(i, "does not match its checksum")
                 try:
-                    batch.append(decode_trusted(member[tar.BLOCK : tar.BLOCK + sizes[i]]))
-                except ValueError:
-                    raise self._damaged(i, "is not msgpack") from None
+                    batch.append(decode_lazily(member[tar.BLOCK : tar.BLOCK + sizes[i]], "it"))
+                except DatasetError as error:
+                    raise self._damaged(i, f"cannot be read ({error})") from None
             yield batch
 
     def _damaged(self, i: int, fault: str) -> DatasetError:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import msgpack
+
 from wds_load.errors import DatasetError
 from wds_load.format.record import decode_sample
 from wds_load.format.sample import Sample
@@ -17,8 +19,8 @@ def decode(item: Mapping[str, Any] | bytes) -> Sample:
     if not isinstance(item, Mapping):
         return decode_sample(item)
     name = f"sample {item.get('__key__')}"
-    if not isinstance(item.get(EXTENSION), bytes):
-        raise DatasetError(
-            f"{name} has no undecoded .{EXTENSION} member: is this one of our shards?"
-        )
-    return decode_sample(item[EXTENSION], name)
+    if EXTENSION not in item:
+        raise DatasetError(f"{name} has no .{EXTENSION} member: is this a wds-build shard?")
+    member = item[EXTENSION]
+    # webdataset's own `.decode()` stage has unpacked it already.
+    return decode_sample(member if isinstance(member, bytes) else msgpack.packb(member), name)

@@ -12,18 +12,13 @@ from wds_load.errors import DatasetError
 from wds_load.format import FORMAT_VERSION, check_version
 from wds_load.format.codes import CodeSpec
 from wds_load.format.sample import (
-    IMAGE_COLUMNS,
-    PART_COLUMNS,
     PART_KINDS,
     ROLES,
-    SAMPLE_KINDS,
     Part,
     PlacedImage,
-    Record,
     Sample,
 )
 from wds_load.format.spans import (
-    DIRECTIONS,
     INT32,
     Span,
     Transition,
@@ -32,6 +27,8 @@ from wds_load.format.spans import (
 )
 
 MAX_SAMPLE_BYTES = (1 << 31) - 1
+# Above the parts that a row may have. A list is allocated before its items are read.
+MAX_LIST_ITEMS = 1 << 17
 
 # A list gives the type of its items. A pair's `rejected` holds one more map of these fields,
 # with only what follows the prefix.
@@ -68,6 +65,8 @@ FIELDS: dict[str, Any] = {
     **SEQUENCE_FIELDS,
     "rejected": [SEQUENCE_FIELDS],
 }
+_KEYS = list(FIELDS)
+_TYPES = [list if isinstance(kind, list) else kind for kind in FIELDS.values()]
 
 
 @dataclass(frozen=True)
@@ -171,28 +170,39 @@ def encode_sample(sample: Sample) -> bytes:
     return data
 
 
-def decode_trusted(data: bytes | memoryview) -> Sample:
-    """Decode bytes whose checksum has matched, with none of `decode_sample`'s checks."""
-    return Sample(msgpack.unpackb(data))
+def decode_lazily(data: bytes | memoryview, name: str = "a sample") -> Sample:
+    """Check the map's keys and types. Its tables are checked when they are read."""
+    try:
+        record = msgpack.unpackb(data, max_array_len=min(len(data), MAX_LIST_ITEMS))
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise DatasetError(f"{name} is not a msgpack map: {error!r}") from None
+    usual = (
+        type(record) is dict
+        and list(record) == _KEYS
+        and list(map(type, record.values())) == _TYPES
+        and record["version"] == FORMAT_VERSION
+        and not record["rejected"]
+    )
+    if not usual:
+        _check_record(record, name)
+    return Sample(record)
 
 
 def decode_sample(data: bytes | memoryview, name: str = "a sample") -> Sample:
-    """Decode bytes of any origin. Every attribute of the result can then be read safely."""
-    try:
-        # No list of a real sample comes near this, and an empty map costs 60 times its one byte.
-        record = msgpack.unpackb(data, max_array_len=1 << 20, max_map_len=64)
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise DatasetError(f"{name} is not a msgpack map: {error!r}") from None
+    """Decode bytes of any origin, and check all of them now."""
+    sample = decode_lazily(data, name)
+    _check_record(sample._record, name)
+    for sequence in [sample] if sample.rejected is None else [sample, sample.rejected]:
+        sequence.check()
+    return sample
+
+
+def _check_record(record: object, name: str) -> None:
     check_version(record.get("version") if isinstance(record, dict) else None, name)
-    sample = Sample(record)
     try:
         _check_types(record, FIELDS, "the map")
-        _check_ranges(record)
-        if sample.rejected is not None:
-            _check_ranges(sample.rejected._record)
     except ValueError as error:
         raise DatasetError(f"{name} is damaged: {error}") from None
-    return sample
 
 
 def _check_types(value: object, expected: Any, name: str) -> None:
@@ -208,43 +218,3 @@ def _check_types(value: object, expected: Any, name: str) -> None:
         raise ValueError(f"{name} has a value of type {type(value).__name__}")
     elif isinstance(value, int) and not 0 <= value < 1 << 63:
         raise ValueError(f"{name} is out of range")
-
-
-def _check_ranges(record: Record) -> None:
-    def table(key: str, width: int) -> NDArray[np.int64]:
-        if len(record[key]) % (width * INT32.itemsize):
-            raise ValueError(f"{key} is not whole rows of {width} integers")
-        rows = np.frombuffer(record[key], INT32).reshape(-1, width).astype(np.int64)
-        if (rows < 0).any():
-            raise ValueError(f"{key} holds a negative number")
-        return rows
-
-    def inside(starts: NDArray[np.int64], ends: NDArray[np.int64], limit: Any) -> bool:
-        return bool(((starts <= ends) & (ends <= limit)).all())
-
-    length = len(table("input_ids", 1))
-    loss, events = table("loss_spans", 2), table("transitions", 5)
-    images, parts = table("images", IMAGE_COLUMNS), table("parts", PART_COLUMNS)
-    sizes = images[:, 2] * images[:, 3]
-    ends, positions = images[:, 0] + sizes, int(sizes.sum())
-    spec = CodeSpec(record["code_type"], tuple(record["code_shape"]))
-    holds = {
-        "kind": record["kind"] in SAMPLE_KINDS and len(record["rejected"]) <= 1,
-        "prefix_length": record["prefix_length"] <= length,
-        "loss_spans": inside(loss[:, 0], loss[:, 1], np.append(loss[1:, 0], length)),
-        "images": inside(images[:, 0], ends, np.append(images[1:, 0], length))
-        and (images[:, 2:] > 0).all()
-        and (images[:, 4:] <= 1024).all(),
-        "codes": len(record["codes"]) == positions * spec.position_bytes,
-        "pixels": len(record["pixels"]) in (0, len(images)),
-        "parts": inside(parts[:, 3], parts[:, 4], length)
-        and (parts[:, 1:3] < (len(ROLES), len(PART_KINDS))).all()
-        and np.isin(parts[:, 2], [PART_KINDS.index(k) for k in ("image", "frame")]).sum()
-        == len(images),
-        "texts": len(record["texts"]) == len(parts),
-        "transitions": (events[:, 1:3] < (len(DIRECTIONS), 3)).all()
-        and inside(events[:, 3], events[:, 4], np.where(events[:, 2] == 2, positions, length)),
-    }
-    for key, sound in holds.items():
-        if not sound:
-            raise ValueError(f"{key} does not agree with its {length} tokens and its images")

@@ -1,19 +1,21 @@
 """A sample: a read-only view of one stored record.
 
 The record is the msgpack map itself. Arrays and spans stay bytes until they are asked for, so a
-training step pays only for the fields that it reads.
+training step pays only for the fields that it reads. Each is checked as it is read.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from wds_load.errors import DatasetError
 from wds_load.format.codes import CodeSpec
 from wds_load.format.spans import (
+    DIRECTIONS,
     INT32,
     Span,
     Transition,
@@ -31,6 +33,11 @@ IMAGE_COLUMNS = 6
 PART_COLUMNS = 5
 
 Record = dict[str, Any]
+
+
+@lru_cache(maxsize=64, typed=True)
+def _shared_spec(kind: str, *shape: int) -> CodeSpec:
+    return CodeSpec(kind, shape)
 
 
 @dataclass(frozen=True)
@@ -120,6 +127,7 @@ class Sample:
 
     @property
     def prefix_length(self) -> int:
+        self._require(0 <= self._record["prefix_length"] <= len(self), "prefix_length")
         return int(self._record["prefix_length"])
 
     @property
@@ -133,11 +141,15 @@ class Sample:
 
     @property
     def input_ids(self) -> NDArray[np.int64]:
+        self._require(len(self._record["input_ids"]) % INT32.itemsize == 0, "input_ids")
         return np.frombuffer(self._record["input_ids"], INT32).astype(np.int64)
 
     @property
     def loss_spans(self) -> tuple[Span, ...]:
-        return tuple(Span(*row) for row in unpack_rows(self._record["loss_spans"], 2))
+        rows = self._rows("loss_spans", 2)
+        edges = [edge for row in rows for edge in row] + [len(self)]
+        self._require(edges == sorted(edges), "loss_spans")
+        return tuple(Span(*row) for row in rows)
 
     @property
     def labels(self) -> NDArray[np.int64]:
@@ -146,12 +158,15 @@ class Sample:
 
     @cached_property
     def images(self) -> tuple[PlacedImage, ...]:
-        images, first = [], 0
-        for start, generated, *sizes in unpack_rows(self._record["images"], IMAGE_COLUMNS):
-            grid = Grid(*sizes)
-            whole = Span(0, grid.positions)
-            images.append(PlacedImage(grid, whole.moved(start), whole.moved(first), generated > 0))
-            first += grid.positions
+        images, first, end = [], 0, 0
+        for start, generated, rows, cols, merge, patch in self._rows("images", IMAGE_COLUMNS):
+            count = rows * cols
+            self._require(start >= end and count > 0 and 0 < merge * patch <= 1024, "images")
+            spans = Span(start, start + count), Span(first, first + count)
+            images.append(PlacedImage(Grid(rows, cols, merge, patch), *spans, generated > 0))
+            first, end = first + count, start + count
+        self._require(end <= len(self), "images")
+        self._require(len(self._record["codes"]) == first * self._code_spec.position_bytes, "codes")
         return tuple(images)
 
     @property
@@ -161,7 +176,10 @@ class Sample:
     @property
     def image_bytes(self) -> tuple[bytes, ...]:
         """Each image as PNG or JPEG, if the build kept pixels; else empty."""
-        return tuple(self._record["pixels"])
+        stored = tuple(self._record["pixels"])
+        whole = len(stored) in (0, len(self.images))
+        self._require(whole and all(type(data) is bytes for data in stored), "pixels")
+        return stored
 
     @property
     def image_grid_thw(self) -> NDArray[np.int64]:
@@ -178,7 +196,10 @@ class Sample:
 
     @property
     def _code_spec(self) -> CodeSpec:
-        return CodeSpec(self._record["code_type"], tuple(self._record["code_shape"]))
+        try:
+            return _shared_spec(self._record["code_type"], *self._record["code_shape"])
+        except (ValueError, TypeError):
+            raise self._damaged("code_shape") from None
 
     @property
     def visual_codes_packed(self) -> NDArray[Any]:
@@ -190,18 +211,23 @@ class Sample:
 
     @property
     def transitions(self) -> tuple[Transition, ...]:
-        return unpack_transitions(self._record["transitions"])
+        rows, limits = self._rows("transitions", 5), (len(self), len(self), self.positions)
+        for _, direction, which, start, end in rows:
+            known = direction < len(DIRECTIONS) and which < len(limits)
+            self._require(known and start <= end <= limits[which], "transitions")
+        return unpack_transitions(rows)
 
     @property
     def parts(self) -> tuple[Part, ...]:
         """The row's texts and images in order; the n-th image or frame is `images[n]`."""
-        rows = unpack_rows(self._record["parts"], PART_COLUMNS)
-        return tuple(
-            Part(turn, ROLES[role], PART_KINDS[kind], Span(start, end), text)
-            for (turn, role, kind, start, end), text in zip(
-                rows, self._record["texts"], strict=True
-            )
-        )
+        rows, texts, parts = self._rows("parts", PART_COLUMNS), self._record["texts"], []
+        self._require(len(rows) == len(texts) and all(type(t) is str for t in texts), "texts")
+        for (turn, role, kind, start, end), text in zip(rows, texts, strict=True):
+            known = role < len(ROLES) and kind < len(PART_KINDS)
+            self._require(known and start <= end <= len(self), "parts")
+            parts.append(Part(turn, ROLES[role], PART_KINDS[kind], Span(start, end), text))
+        self._require(sum(p.kind in ("image", "frame") for p in parts) == len(self.images), "parts")
+        return tuple(parts)
 
     @property
     def answer(self) -> str:
@@ -235,3 +261,25 @@ class Sample:
             "rejected": 0,
         }
         return Sample(record | {key: record[key][:size] for key, size in kept.items()})
+
+    def check(self) -> None:
+        """Read every table now, and raise `DatasetError` if one contradicts the others."""
+        self._require(self.kind in SAMPLE_KINDS and len(self._record["rejected"]) <= 1, "kind")
+        self._require(bool((self.input_ids >= 0).all()), "input_ids")
+        for name in ("prefix_length", "loss_spans", "image_bytes", "transitions", "parts"):
+            getattr(self, name)
+
+    def _rows(self, key: str, width: int) -> list[list[int]]:
+        data = self._record[key]
+        self._require(len(data) % (width * INT32.itemsize) == 0, key)
+        return unpack_rows(data, width)
+
+    def _require(self, sound: bool, key: str) -> None:
+        if not sound:
+            raise self._damaged(key)
+
+    def _damaged(self, key: str) -> DatasetError:
+        return DatasetError(
+            f"sample {self.sample_id[:64]} is damaged: its {key} is out of range, or does not "
+            "agree with its tokens and images"
+        )

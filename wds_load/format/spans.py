@@ -60,7 +60,8 @@ def pack_rows(rows: Sequence[Sequence[int]]) -> bytes:
 
 
 def unpack_rows(data: bytes, width: int) -> list[list[int]]:
-    rows: list[list[int]] = np.frombuffer(data, INT32).reshape(-1, width).tolist()
+    """Unsigned, so that a damaged number is too large and never an index from the end."""
+    rows: list[list[int]] = np.frombuffer(data, "<u4").reshape(-1, width).tolist()
     return rows
 
 
@@ -100,9 +101,9 @@ def pack_transitions(transitions: Iterable[Transition]) -> bytes:
     )
 
 
-def unpack_transitions(data: bytes) -> tuple[Transition, ...]:
+def unpack_transitions(rows: Iterable[Sequence[int]]) -> tuple[Transition, ...]:
     found: dict[tuple[int, int], tuple[list[Span], list[Span], list[Span]]] = {}
-    for index, direction, which, start, end in unpack_rows(data, 5):
+    for index, direction, which, start, end in rows:
         found.setdefault((index, direction), ([], [], []))[which].append(Span(start, end))
     return tuple(
         Transition(index, DIRECTIONS[direction], tuple(source), tuple(target), tuple(visual))

@@ -23,7 +23,7 @@ Size = TypeVar("Size", int, NDArray[np.int64])
 
 def member_bytes(size: Size) -> Size:
     """What a sample of `size` bytes takes in the archive."""
-    return (size + 2 * BLOCK - 1) // BLOCK * BLOCK
+    return (size + (2 * BLOCK - 1)) & -BLOCK
 
 
 def make_member(sample_id: str, data: bytes) -> bytes:

@@ -43,7 +43,7 @@ def sorted_batches(
     jitter = rng.random(len(lengths))
     # Within a bucket all lengths cost the same, so its samples mix freely.
     keys = lengths + jitter if limits.buckets else lengths * (1 + JITTER * (2 * jitter - 1))
-    order = np.argsort(keys)
+    order = np.argsort(keys)  # no two are equal, so any sort gives the same order
     sizes = cut(lengths[order], limits, sides)
     stride = (rng.random() + np.arange(len(sizes)) * _GOLDEN) % 1
     turn = np.argsort(np.argsort(stride))
@@ -54,42 +54,31 @@ def sorted_batches(
 def packed_rows(
     lengths: Ints, carried: int, limits: Limits, sides: int, rng: np.random.Generator
 ) -> tuple[Ints, Ints]:
-    """Rows of samples in random order, each topped up with the longest samples that still fit.
+    """Rows of samples in random order, each topped up with the longest spares that still fit.
 
     The first `carried` lengths, which the pool before left over, go first.
     """
     budget, rows = (limits.token_budget or 0) // sides, limits.batch_size or len(lengths)
-    by_length = np.lexsort((rng.random(len(lengths)), lengths))
-    # Ranks count from 1. `free[r]` leads to the highest untaken rank at or below r, or to 0.
-    ranked, free = [0, *lengths[by_length].tolist()], list(range(len(lengths) + 1))
-    ranks = np.argsort(by_length) + 1
-    queue = [
-        *ranks[:carried].tolist(),
-        *ranks[carried:][shuffled(len(ranks) - carried, rng)].tolist(),
-    ]
+    queue = np.append(np.arange(carried), carried + shuffled(len(lengths) - carried, rng))
     order: list[int] = []
-    sizes, held, room = [], 0, budget
-
-    def take(rank: int) -> None:
-        nonlocal held, room
-        order.append(rank)
-        free[rank] = rank - 1
-        held, room = held + 1, room - ranked[rank]
-
-    def longest_within(space: int) -> int:
-        rank = max(0, bisect_right(ranked, space) - 1)
-        while free[rank] != rank:
-            free[rank] = free[free[rank]]
-            rank = free[rank]
-        return rank
-
-    for rank in queue:
-        if free[rank] != rank:
-            continue
-        if held and (held == rows or ranked[rank] > room):
-            while held < rows and (filler := longest_within(room)):
-                take(filler)
-            sizes.append(held)
-            held, room = 0, budget
-        take(rank)
-    return by_length[np.array(order) - 1], np.array([*sizes, held], np.int64)
+    sizes = []
+    while len(queue):
+        # About two spares a row are held back. Those that are not used are the next round's queue.
+        main = len(queue) - min(
+            len(queue) // 2, 2 * int(lengths[queue].sum()) // max(1, budget) + 8
+        )
+        by_length = main + np.argsort(lengths[queue[main:]], kind="stable")
+        spares, spare_lengths = by_length.tolist(), lengths[queue[by_length]].tolist()
+        edges, places, start = [0, *np.cumsum(lengths[queue[:main]]).tolist()], queue.tolist(), 0
+        while start < main:
+            fitting = bisect_right(edges, edges[start] + budget, start) - 1
+            end = min(max(fitting, start + 1), start + rows)
+            row, room = places[start:end], budget - edges[end] + edges[start]
+            while len(row) < rows and (within := bisect_right(spare_lengths, room)):
+                room -= spare_lengths.pop(within - 1)
+                row.append(places[spares.pop(within - 1)])
+            order += row
+            sizes.append(len(row))
+            start = end
+        queue = queue[sorted(spares)]
+    return np.array(order), np.array(sizes)

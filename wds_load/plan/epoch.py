@@ -16,7 +16,7 @@ import numpy as np
 
 from wds_load.plan.batching import cut, packed_rows, sorted_batches
 from wds_load.plan.limits import Ints, Limits
-from wds_load.plan.pools import Items, interleave_lanes, pool_bounds
+from wds_load.plan.pools import Items, interleave_lanes, place_type, pool_bounds
 
 # Raise this when the same arguments would give another order: saved states record it.
 PLAN_VERSION = 1
@@ -80,36 +80,39 @@ def generator(*key: object) -> np.random.Generator:
 class Planner:
     def __init__(self, items: Items, settings: OrderSettings) -> None:
         self.items, self.settings = items, settings
+        # Counting draws the first epoch, which is kept until an epoch is asked for.
+        self._first: Batches | None = None
 
     @cached_property
     def count(self) -> int:
         """The number of batches in every epoch."""
-        limits, natural = self.settings.limits, len(self._first)
-        longest = int(limits.padded(self.items.lengths.max(keepdims=True), self.items.sides)[0])
-        widest = (limits.batch_size or len(self.items)) * longest * self.items.sides
-        if not self.settings.shuffle or not limits.token_budget or widest <= limits.token_budget:
-            return natural
+        limits, items = self.settings.limits, self.items
+        longest = int(limits.padded(items.lengths.max(keepdims=True), items.sides)[0])
+        widest = (limits.batch_size or len(items)) * longest * items.sides
+        if limits.batch_size and widest <= (limits.token_budget or widest):
+            return -(-len(items) // limits.batch_size)
+        self._first = self._draw(0, 0)
+        if not self.settings.shuffle:
+            return len(self._first)
         # More draws where they are cheap: a small dataset's number varies the most.
-        draws = range(1, min(4, 200_000 // len(self.items)))
-        most = max([natural, *(len(self._draw(0, attempt)) for attempt in draws)])
-        return min(len(self.items), most + math.isqrt(most) // 8)
+        draws = range(1, min(4, 200_000 // len(items)))
+        most = max([len(self._first), *(len(self._draw(0, attempt)) for attempt in draws)])
+        return min(len(items), most + math.isqrt(most) // 8)
 
     def epoch(self, epoch: int) -> Batches:
-        count = self.count
+        count, first, self._first = self.count, self._first, None
         if epoch and self.settings.shuffle:
+            first = None
             for attempt in range(_REDRAWS):
                 if len(batches := self._draw(epoch, attempt)) <= count:
                     return batches.split_to(count)
-        return self._first.split_to(count)
-
-    @cached_property
-    def _first(self) -> Batches:
-        return self._draw(0, 0)
+        # The first epoch's batches always fit, so they also serve one that is this unlucky.
+        return (first or self._draw(0, 0)).split_to(count)
 
     def _draw(self, epoch: int, attempt: int) -> Batches:
         items, settings, limits = self.items, self.settings, self.settings.limits
         if not settings.shuffle:
-            order = np.arange(len(items))
+            order = np.arange(len(items), dtype=place_type(len(items)))
             sizes = cut(limits.padded(items.lengths, items.sides), limits, items.sides)
             edges = pool_bounds(items.sizes, settings.pool_bytes, 1)
             return Batches(order, np.cumsum(sizes) - sizes, np.cumsum(sizes), edges[1:])
@@ -120,12 +123,13 @@ class Planner:
         found, start = [], 0
         for number in range(1, len(edges)):
             pool = order[start : edges[number]]
-            lengths = limits.padded(items.lengths[pool], items.sides)
+            lengths = limits.padded(items.lengths[pool].astype(np.int64), items.sides)
             if limits.pack:
                 carried = int(edges[number - 1]) - start
                 inner, sizes = packed_rows(lengths, carried, limits, items.sides, rng)
                 # The last row is seldom full, so its samples join the next pool.
-                sizes = sizes if number + 1 == len(edges) else sizes[:-1]
+                if number + 1 < len(edges) and sizes[-1] != limits.batch_size:
+                    sizes = sizes[:-1]
             else:
                 inner, sizes = sorted_batches(lengths, limits, items.sides, rng)
             pool[:] = pool[inner]

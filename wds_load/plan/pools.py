@@ -5,6 +5,7 @@ slice of every lane, so it has the tasks' proportions and is read in a few forwa
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,11 @@ class Items:
         return len(self.lengths)
 
 
+def place_type(count: int) -> type[Any]:
+    """Half the memory of a plan goes on arrays of places, so they are int32 where that will do."""
+    return np.int32 if count < 1 << 31 else np.int64
+
+
 def concatenated_ranges(starts: Ints, ends: Ints) -> Ints:
     counts = ends - starts
     places = np.repeat(starts - (np.cumsum(counts) - counts), counts)
@@ -34,7 +40,7 @@ def concatenated_ranges(starts: Ints, ends: Ints) -> Ints:
 
 def interleave_lanes(items: Items, lanes: int, rng: np.random.Generator) -> Ints:
     """All items, so that any stretch holds a like share of every lane."""
-    order, progress = np.empty(len(items), np.int64), np.empty(len(items))
+    order, progress = np.empty(len(items), place_type(len(items))), np.empty(len(items))
     by_task = np.argsort(items.run_tasks, kind="stable")
     filled = 0
     for runs in np.split(by_task, np.flatnonzero(np.diff(items.run_tasks[by_task])) + 1):
@@ -46,17 +52,19 @@ def interleave_lanes(items: Items, lanes: int, rng: np.random.Generator) -> Ints
             order[stretch] = lane
             progress[stretch] = (np.arange(len(lane)) + rng.random()) / max(1, len(lane))
             filled = stretch.stop
-    return order[np.argsort(progress, kind="stable")]
+    turns = np.argsort(progress, kind="stable")
+    del progress
+    return order[turns]
 
 
 def pool_bounds(sizes: Ints, pool_bytes: int, multiple: int) -> Ints:
     """Edges of pools of about equal bytes. With each a `multiple` long, none ends a batch early."""
-    held = np.cumsum(sizes)
+    held = np.cumsum(sizes, dtype=np.int64)
     count = min(len(sizes), max(1, -(-int(held[-1]) // pool_bytes)))
-    edges = np.searchsorted(held, np.arange(1, count) * (held[-1] / count), "right")
+    edges = np.searchsorted(held, np.arange(1, count) * (held[-1] // count), "right")
     return np.unique(np.concatenate(([0], edges // multiple * multiple, [len(sizes)])))
 
 
 def shuffled(count: int, rng: np.random.Generator) -> Ints:
     """From uniform doubles alone, which numpy keeps the same across versions."""
-    return np.argsort(rng.random(count), kind="stable")
+    return np.argsort(rng.random(count))

@@ -44,9 +44,11 @@ class Division:
     def update_totals(self, values: Ints, accumulate: int) -> Ints:
         """For each update, the sum of its items' values over all ranks, repeats left out."""
         batches = self.batches
-        running = np.zeros(len(batches.order) + 1, np.int64)
-        np.cumsum(values[batches.order], out=running[1:])
-        cells = (running[batches.ends] - running[batches.starts])[self.grid] * ~self.repeated
+        # Every other stretch between these edges is a batch, and the rest were taken earlier.
+        edges = np.stack((batches.starts, batches.ends), 1).ravel()
+        edges = edges[edges < len(batches.order)]
+        sums = np.add.reduceat(values[batches.order], edges, dtype=np.int64)[::2]
+        cells = sums[self.grid] * ~self.repeated
         return np.asarray(cells.sum(0).reshape(-1, accumulate).sum(1))
 
 

@@ -1,0 +1,74 @@
+"""Every command and snippet of the manual runs, and every link leads somewhere.
+
+A page's `sh` and `python` blocks run in order in a scratch folder. Python in a `<!-- setup -->`
+comment runs too, and a block after `<!-- not run: REASON -->` does not.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from scripts.draw_mazes import draw_source
+from tests.making import build
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODELS = ("ShareLab-SII/UniAR-SFT", "Qwen/Qwen3-VL-8B-Instruct")
+BLOCK = re.compile(
+    r"^(?P<skip><!-- not run: [^\n]+ -->\n+)?```(?P<kind>\w*)\n(?P<code>.*?)^```"
+    r"|^<!-- setup\n(?P<setup>.*?)^-->",
+    re.MULTILINE | re.DOTALL,
+)
+
+
+@pytest.fixture(scope="module")
+def given(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    draw_source(folder / "ThinkMorph", 24)
+    build(folder / "ThinkMorph", folder / "cot", "--validation-fraction", 0.2)
+    return folder
+
+
+def script_of(page, replacements):
+    """One Python program, in which each shell block is a call."""
+    lines = ["import subprocess as _subprocess"]
+    for block in BLOCK.finditer(page.read_text()):
+        code = block["setup"] or block["code"]
+        for old, new in replacements.items():
+            code = code.replace(old, new)
+        if block["setup"] or (block["kind"] == "python" and not block["skip"]):
+            lines.append(code)
+        elif block["kind"] == "sh" and not block["skip"]:
+            lines.append(f"_subprocess.run(['bash', '-euc', {code!r}], check=True)")
+    return "\n".join(lines) if len(lines) > 1 else None
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if script_of(p, {})], ids=lambda page: page.stem)
+def test_snippets_run(page, given, checkpoint, s3, s3_server, tmp_path):
+    shutil.copytree(given, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "scripts").symlink_to(ROOT / "scripts")
+    s3_server.put_folder(given / "cot", f"{s3}/cot")
+    replacements = {"s3://bucket": s3} | dict.fromkeys(MODELS, str(checkpoint))
+    (tmp_path / "page.py").write_text(script_of(page, replacements))
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(
+        [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    text = BLOCK.sub("", page.read_text())
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]*))?\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]

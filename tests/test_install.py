@@ -1,0 +1,58 @@
+"""Installed outside the checkout, from a wheel and from a git URL."""
+
+import shutil
+import site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.making import thinkmorph_source
+
+ROOT = Path(__file__).parent.parent
+LOAD = """
+import sys, wds_build, wds_load
+assert all(module.__file__.startswith(sys.prefix) for module in (wds_build, wds_load))
+print(sum(len(batch) for batch in wds_load.Loader("copy")))
+"""
+
+
+def run(*words, cwd):
+    done = subprocess.run([str(word) for word in words], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy_builds_and_loads(tmp_path, origin):
+    project = tmp_path / "project"
+    for name in ("wds_load", "wds_build"):
+        shutil.copytree(ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, project)
+    if origin == "wheel":
+        run(sys.executable, "-m", "build", "--no-isolation", cwd=project)
+        (target,) = project.glob("dist/*.whl")
+    else:
+        run("git", "init", cwd=project)
+        run("git", "add", ".", cwd=project)
+        author = "-c", "user.name=test", "-c", "user.email=test@example.com"
+        run("git", *author, "commit", "--no-gpg-sign", "-m", "all", cwd=project)
+        target = f"git+{project.as_uri()}"
+
+    # It borrows this environment's dependencies, but not its link to the checkout.
+    venv.create(tmp_path / "env")
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    programs = tmp_path / "env" / "bin"
+    offline = "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"
+    run(programs / "python", "-m", "pip", "install", *offline, target, cwd=tmp_path)
+    shutil.rmtree(project)
+
+    thinkmorph_source(tmp_path / "rows", Mazes=5)
+    run(programs / "wds-build", "rows", "out", "--model", "builtin", cwd=tmp_path)
+    run(programs / "wds-upload", "out", "copy", cwd=tmp_path)
+    run(programs / "wds-inspect", "report", "copy", "-o", "page.html", cwd=tmp_path)
+    assert run(programs / "python", "-c", LOAD, cwd=tmp_path) == "5\n"
