@@ -15,12 +15,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from wds_load.batch.codes import unpack_codes
+from wds_load.batch.codes import joined_codes, unpack_codes
 from wds_load.batch.events import select_events
+from wds_load.batch.grids import token_grids
 from wds_load.batch.positions import three_axis_positions
+from wds_load.errors import DatasetError
 from wds_load.format.manifest import Geometry
-from wds_load.format.sample import IGNORE_INDEX, Sample
-from wds_load.format.spans import INT32, TEXT_TO_VISUAL, VISUAL_TO_TEXT, Span, Transition, span_mask
+from wds_load.format.sample import Sample
+from wds_load.format.spans import TEXT_TO_VISUAL, VISUAL_TO_TEXT, Span, Transition, span_mask
 
 # A copy to a GPU from memory that is not pinned waits for the GPU, so `to` makes these first.
 _MOVED_TOGETHER = ("generated_sequence_mask", "generated_flat_mask", "image_grid_thw")
@@ -68,33 +70,19 @@ class Batch:
         packed: bool = False,
     ) -> None:
         self.samples, self.places, self.packed = samples, places, packed
-        records = [sample._record for sample in samples]
-        grids = np.empty((3, shape[0] * shape[1]), np.int64)
-        ids, labels, mask = grids
-        ids.fill(records[0]["pad_id"])
-        labels.fill(IGNORE_INDEX)
-        mask.fill(0)
-        for record, (row, column) in zip(records, places, strict=True):
-            start = row * shape[1] + column
-            tokens = np.frombuffer(record["input_ids"], INT32)
-            end = start + len(tokens)
-            ids[start:end] = tokens
-            mask[start:end] = 1
-            edges = iter(np.frombuffer(record["loss_spans"], INT32).tolist())
-            for first, last in zip(edges, edges, strict=True):
-                # The token before a packed sample's first belongs to another.
-                first = start + (first or packed)
-                labels[first : start + last] = ids[first : start + last]
-        self.input_ids, self.labels, self.attention_mask = (
-            torch.from_numpy(grid.reshape(shape)) for grid in (ids, labels, mask)
-        )
-        self._spec = spec = samples[0]._code_spec
-        codes = bytearray().join([record["codes"] for record in records])
-        if codes:
-            positions = len(codes) // spec.position_bytes
-        else:
-            positions = sum([sample.positions for sample in samples if sample._record["images"]])
-        self.visual_codes_packed = torch.from_numpy(spec.view(codes, positions))
+        self._spec = samples[0]._code_spec
+        try:
+            grids, codes = (
+                token_grids(samples, places, shape, packed),
+                joined_codes(samples, self._spec),
+            )
+        except (ValueError, OverflowError) as error:
+            # Records are read raw here, for speed. Their own checks name the one at fault.
+            for sample in samples:
+                sample.check()
+            raise DatasetError(f"{self.sample_ids[:8]} do not make a batch: {error}") from None
+        self.input_ids, self.labels, self.attention_mask = map(torch.from_numpy, grids)
+        self.visual_codes_packed = torch.from_numpy(codes)
 
     def __len__(self) -> int:
         return len(self.samples)

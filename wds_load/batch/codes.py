@@ -1,9 +1,21 @@
-"""Unpacking visual codes on the device that holds them."""
+"""A batch's visual codes: joined as they are stored, and unpacked on the device that holds them."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from wds_load.format.codes import CodeSpec
+from wds_load.format.sample import Sample
+
+
+def joined_codes(samples: Sequence[Sample], spec: CodeSpec) -> NDArray[Any]:
+    codes = bytearray().join([sample._record["codes"] for sample in samples])
+    if size := spec.position_bytes:
+        return spec.view(codes, len(codes) // size)
+    return spec.view(codes, sum([s.positions for s in samples if s._record["images"]]))
 
 
 def unpack_codes(packed: Tensor, spec: CodeSpec) -> Tensor:

@@ -1,0 +1,170 @@
+"""Datums of the real `tinker` package. Qwen's image processor stands for the service's count."""
+
+import io
+
+import pytest
+from PIL import Image
+
+from tests.batch.drafting import IM_END, IM_START, VISION_END, VISION_START, drafted, talk, varied
+from tests.batch.test_pairs import ROWS
+from tests.making import build, cell, picture, thinkmorph_row, thinkmorph_source, write_parquet
+from tests.synthetic import write_dataset
+from wds_build import trajectory
+from wds_load import Dataset, DatasetError, Loader, collate
+from wds_load.adapters import tinker_datum, tinker_datums, tinker_totals
+
+types = pytest.importorskip("tinker.types")
+
+
+def given(width, height, form="PNG"):
+    return trajectory.Image(picture(width, height, form=form))
+
+
+def arrays(datum):
+    targets, weights = (datum.loss_fn_inputs[name] for name in ("target_tokens", "weights"))
+    assert (targets.dtype, weights.dtype) == ("int64", "float32")
+    assert targets.shape == weights.shape == [datum.model_input.length]
+    return targets.data, weights.data
+
+
+def images(datum):
+    return [chunk for chunk in datum.model_input.chunks if isinstance(chunk, types.ImageChunk)]
+
+
+def counted(chunk, min_pixels):
+    """What Qwen3-VL's processor makes of the chunk's bytes."""
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+    sent = Image.open(io.BytesIO(chunk.data))
+    assert sent.format.lower() == chunk.format
+    height, width = smart_resize(sent.height, sent.width, 32, min_pixels, 16_777_216)
+    return height * width // 1024
+
+
+@pytest.mark.parametrize(
+    ("settings", "completion"),
+    [
+        ({}, [*b"a cat", IM_END]),
+        ({"overflow": "truncate", "max_sequence_length": 1049}, [*b"a c"]),
+    ],
+    ids=["whole", "truncated"],
+)
+def test_a_datum_written_out(settings, completion):
+    photo = given(1024, 1024, "JPEG")
+    (sample,) = drafted(talk([photo, "?"], ["a cat"]), vision="pixels", **settings)
+    before = [IM_START, *b"user\n", VISION_START]
+    after = [VISION_END, *b"?", IM_END, *b"\n", IM_START, *b"assistant\n"]
+    datum = tinker_datum(sample)
+    assert isinstance(datum, types.Datum)
+    assert datum.model_input.chunks == [
+        types.EncodedTextChunk(tokens=before),
+        types.ImageChunk(data=photo.data, format="jpeg", expected_tokens=1024),
+        types.EncodedTextChunk(tokens=after + completion[:-1]),
+    ]
+    targets, weights = arrays(datum)
+    assert targets == before[1:] + [0] * 1024 + after + completion
+    assert weights == [0] * (6 + 1024 + len(after)) + [1] * len(completion)
+
+
+def test_a_datum_goes_into_the_sdks_request():
+    from tinker.proto.request_conv import forward_backward_request_to_proto
+
+    data = tinker_datums(collate(varied(vision="pixels")))
+    given_data = types.ForwardBackwardInput(data=data, loss_fn="cross_entropy")
+    request = types.ForwardBackwardRequest(
+        forward_backward_input=given_data, model_id="m", seq_id=1
+    )
+    assert len(forward_backward_request_to_proto(request).data) == 4
+
+
+def test_every_weighted_target_is_the_next_token_and_no_image_is_one(tmp_path):
+    (batch,) = Loader(write_dataset(tmp_path, varied(keep_images=True)))
+    for sample, datum in zip(batch.samples, tinker_datums(batch), strict=True):
+        targets, weights = arrays(datum)
+        chunks = datum.model_input.chunks
+        flat = [token for c in chunks for token in getattr(c, "tokens", [0] * c.length)]
+        assert flat[1:] == targets[:-1] and len(flat) == len(sample) - 1
+        taught = [
+            target if weight else -100 for target, weight in zip(targets, weights, strict=True)
+        ]
+        assert taught == sample.labels[1:].tolist()
+
+
+def test_pairs_give_chosen_and_rejected_by_turns_and_a_repeat_has_no_weight():
+    batch = collate(drafted(*(talk(*row) for row in ROWS), vision="pixels"))
+    alone = drafted(*(talk(row[0], side) for row in ROWS for side in row[1:]), vision="pixels")
+    for datum, expected in zip(tinker_datums(batch), map(tinker_datum, alone), strict=True):
+        assert datum.model_input == expected.model_input and arrays(datum) == arrays(expected)
+        assert any(arrays(datum)[1])
+    batch.repeated = True
+    assert [any(arrays(datum)[1]) for datum in tinker_datums(batch)] == [False] * 8
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--vision", "pixels"],
+        ["--vision", "pixels", "--max-long-edge", 128],
+        ["--vision", "pixels", "--max-long-edge", 960, "--canvas", 320],
+    ],
+    ids=["no cap", "a cap under the minimum", "cap and canvas"],
+)
+def test_the_service_would_count_the_expected_tokens(checkpoint, tmp_path, flags):
+    model = tmp_path / "model"
+    model.mkdir()
+    for name in ("merges.txt", "vocab.json", "tokenizer_config.json"):
+        (model / name).write_bytes((checkpoint / name).read_bytes())
+    (model / "preprocessor_config.json").write_text('{"size": {"shortest_edge": 65536}}')
+    sizes = [(200, 150), (31, 639), (5000, 9), (1, 1), (336, 368), (1650, 700), (15, 2000)]
+    rows = [
+        thinkmorph_row(number, problem_image_0=cell(picture(*size, form="JPEG")))
+        for number, size in enumerate(sizes)
+    ]
+    source = write_parquet(tmp_path / "rows.parquet", rows)
+    (batch,) = Loader(build(source, tmp_path / "out", *flags, model=model))
+    for sample, datum in zip(batch.samples, tinker_datums(batch), strict=True):
+        targets, weights = arrays(datum)
+        taught = [target for target, weight in zip(targets, weights, strict=True) if weight]
+        assert taught == sample.labels[sample.labels != -100].tolist()
+        assert datum.model_input == tinker_datum(sample).model_input
+        for chunk, placed in zip(images(datum), sample.images, strict=True):
+            assert chunk.expected_tokens == counted(chunk, 65536)
+            assert chunk.expected_tokens == placed.grid.positions or placed.grid.positions < 64
+
+
+def test_an_image_is_resampled_only_where_its_file_would_count_otherwise():
+    # Within a cap, a side of 10 pixels is one position; the processor would round it to none.
+    plain, thin = given(500, 300, "JPEG"), given(10, 2560, "JPEG")
+    (sample,) = drafted(talk([plain, thin], ["a"]), vision="pixels", max_long_edge=4096)
+    first, second = images(tinker_datum(sample))
+    assert first.data == plain.data
+    assert Image.open(io.BytesIO(second.data)).size == (32, 2560)
+    assert second.expected_tokens == counted(second, 65536) == 80
+
+
+def test_what_the_service_cannot_take_gets_a_remedy():
+    with pytest.raises(DatasetError, match="--vision pixels"):
+        tinker_datum(varied()[0])
+    (strip,) = drafted(talk([given(8000, 30)], ["a"]), vision="pixels")
+    with pytest.raises(DatasetError, match=r"8000x30.*--max-long-edge 6400"):
+        tinker_datum(strip)
+
+
+@pytest.mark.parametrize("kind", ["trajectories", "pairs"])
+def test_totals_are_those_of_the_datums_and_need_no_shard(tmp_path, kind):
+    out = tmp_path / "out"
+    if kind == "pairs":
+        write_dataset(out, drafted(*(talk(*row) for row in ROWS), keep_images=True))
+        dataset = Dataset(out)
+    else:
+        build(thinkmorph_source(tmp_path / "rows", Mazes=5, Charts=3), out, "--vision", "pixels")
+        dataset = Dataset(out, tasks="Mazes")
+    data = [datum for batch in Loader(dataset) for datum in tinker_datums(batch)]
+    for shard in out.rglob("*.tar"):
+        shard.unlink()
+    assert vars(tinker_totals(dataset)) == {
+        "datums": 8 if kind == "pairs" else 5,
+        "tokens": sum(datum.model_input.length for datum in data),
+        "image_tokens": sum(chunk.length for datum in data for chunk in images(datum)),
+        "weighted_tokens": sum(sum(arrays(datum)[1]) for datum in data),
+    }
