@@ -2,12 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from wds_build.trajectory import BadRow, Image, MediaTurn, Trajectory, Video
 from wds_load.format.sample import SAMPLE_KINDS
-from wds_load.layout.turns import Thought
+from wds_load.layout.turns import Thought, Turn
 
 MAX_PARTS = 100_000
+
+_RECORD_MEDIA: dict[str, list[type]] = {
+    "text": [],
+    "caption": [Image],
+    "edit": [Image, Image],
+    "video": [Video],
+}
 
 AnyPart = str | Thought | Image | Video
 
@@ -17,18 +25,29 @@ def tidy(trajectory: Trajectory) -> Trajectory:
     if trajectory.kind not in SAMPLE_KINDS:
         raise BadRow(f"the kind {trajectory.kind!r} is not one of {', '.join(SAMPLE_KINDS)}")
     turns, rejected = _tidy_turns(trajectory.turns), _tidy_turns(trajectory.rejected)
-    captions = tuple(filter(None, (_checked(caption).strip() for caption in trajectory.captions)))
+    written = (_checked(caption).strip() for caption in _listed(trajectory.captions))
+    captions = tuple(filter(None, written))
     if not turns:
         raise BadRow("the row is empty", "empty text")
-    if trajectory.kind in ("trajectory", "pair") and not any(turn.trained for turn in turns):
+    if (rejected or trajectory.kind in ("trajectory", "pair")) and not any(
+        t.trained for t in turns
+    ):
         raise BadRow("the row has no assistant's turn to learn from", "no response")
-    if trajectory.rejected and not (rejected and rejected[0].trained):
+    if (trajectory.rejected or trajectory.kind == "pair") and not (
+        rejected and rejected[0].trained
+    ):
         raise BadRow("the rejected continuation does not start with an assistant's turn")
     if sum(len(turn.parts) for turn in (*turns, *rejected)) + len(captions) > MAX_PARTS:
         raise BadRow(f"the row has more than {MAX_PARTS:,} parts", "too long")
-    pid, row_id = _checked(str(trajectory.pid)), _checked(str(trajectory.id))
+    _check_record(trajectory.kind, turns, rejected)
     return replace(
-        trajectory, turns=turns, rejected=rejected, captions=captions, pid=pid, id=row_id
+        trajectory,
+        turns=turns,
+        rejected=rejected,
+        captions=captions,
+        task=trajectory.task and _checked(str(trajectory.task)),
+        pid=_checked(str(trajectory.pid)),
+        id=_checked(str(trajectory.id)),
     )
 
 
@@ -41,9 +60,27 @@ def images_of(turns: Sequence[MediaTurn]) -> Iterator[tuple[Image, bool]]:
                     yield image, turn.trained
 
 
+def _check_record(kind: str, turns: Sequence[MediaTurn], rejected: Sequence[MediaTurn]) -> None:
+    """Views find a record's media by its kind."""
+    if kind not in _RECORD_MEDIA:
+        return
+    media = [type(p) for turn in turns for p in turn.parts if isinstance(p, Image | Video)]
+    wanted = _RECORD_MEDIA[kind]
+    if media != wanted or rejected or (kind == "text" and [len(t.parts) for t in turns] != [1]):
+        holds = " and ".join(f"one {each.__name__}" for each in wanted) or "one text alone"
+        raise BadRow(f"a record of the kind {kind} must hold {holds}, and nothing rejected")
+
+
+def _listed(items: Any) -> Sequence[Any]:
+    """A user's format may give one item where a list is meant."""
+    return items if isinstance(items, list | tuple) else [items]
+
+
 def _tidy_turns(turns: Sequence[MediaTurn]) -> tuple[MediaTurn, ...]:
     kept = []
-    for turn in turns:
+    for turn in _listed(turns):
+        if not isinstance(turn, Turn):
+            raise BadRow(f"a Turn was expected, not {type(turn).__name__}")
         if turn.role not in ("system", "user", "assistant"):
             raise BadRow(f"the role {turn.role!r} is not system, user or assistant")
         parts = _tidy_parts(turn)
@@ -57,7 +94,7 @@ def _tidy_turns(turns: Sequence[MediaTurn]) -> tuple[MediaTurn, ...]:
 def _tidy_parts(turn: MediaTurn) -> tuple[AnyPart, ...]:
     responding = turn.role == "assistant"
     parts: list[AnyPart] = []
-    for part in [turn.parts] if isinstance(turn.parts, str) else turn.parts:
+    for part in _listed(turn.parts):
         if isinstance(part, str):
             before = parts.pop() if parts and isinstance(parts[-1], str) else ""
             parts.append(f"{before}{_checked(part)}")

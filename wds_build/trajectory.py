@@ -8,16 +8,20 @@ from wds_load.layout.turns import Turn
 
 
 class BadRow(DatasetError):
-    """This row cannot become a sample. `kind` is a few fixed words by which reports count it."""
+    """This row cannot become a sample. `kind` is a few fixed words by which reports count it.
 
-    def __init__(self, cause: str, kind: str = "malformed row") -> None:
+    A dataset stores the cause, so what is true of this machine alone goes in `detail`, which is
+    only printed.
+    """
+
+    def __init__(self, cause: str, kind: str = "malformed row", detail: str = "") -> None:
         super().__init__(cause)
-        self.kind = kind
+        self.kind, self.detail = kind, detail
 
 
 @dataclass(frozen=True)
 class Image:
-    """The bytes of an image file. `name` is for messages."""
+    """The bytes of an image file; from a user's format, any image cell. `name` is for messages."""
 
     data: bytes = field(repr=False)
     name: str = "an image"

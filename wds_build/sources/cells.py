@@ -1,25 +1,57 @@
 """Single values of a row."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
-from wds_build.sources.rows import Row
-from wds_build.trajectory import BadRow, Image
+from wds_build.trajectory import BadRow
+
+Row = Mapping[str, Any]
+
+
+def is_empty(cell: Any) -> bool:
+    """Arrow pads with nulls and pandas with NaN, so a cell that is there may say nothing."""
+    if isinstance(cell, dict):
+        return all(map(is_empty, cell.values()))
+    if isinstance(cell, str | bytes | list):
+        return not cell
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+def as_text(cell: Any, name: str) -> str:
+    """Numbers count as text, and so do the bytes that some writers store for it."""
+    if is_empty(cell):
+        return ""
+    if isinstance(cell, dict | list):
+        raise BadRow(f"{name} holds a {type(cell).__name__}, not text")
+    try:
+        return cell.decode() if isinstance(cell, bytes) else str(cell)
+    except UnicodeDecodeError:
+        raise BadRow(f"{name} is not UTF-8 text", "damaged text") from None
 
 
 def text_cell(row: Row, column: str) -> str:
-    """A text that must be there, without its outer white space. Numbers count as text."""
-    value = row.get(column)
-    if not isinstance(value, str | int | float | None):
-        raise BadRow(f"{column} holds {type(value).__name__}, not text")
-    text = "" if value is None else str(value).strip()
+    """A text that must be there, without its outer white space."""
+    text = as_text(row.get(column), column).strip()
     if not text:
         raise BadRow(f"{column} is empty", "empty text")
     return text
 
 
-def image_cell(cell: Any, name: str) -> Image:
-    """From `struct<bytes, path>` or raw bytes."""
-    data = cell.get("bytes") if isinstance(cell, dict) else cell
-    if not isinstance(data, bytes) or not data:
-        raise BadRow(f"the image {name} is missing", "missing image")
-    return Image(data, name)
+def as_list(cell: Any) -> list[Any]:
+    """From a list, a single value, or a struct of lists, as `datasets` writes a list of structs."""
+    if is_empty(cell):
+        return []
+    if isinstance(cell, dict) and all(isinstance(each, list | None) for each in cell.values()):
+        filled = {key: each for key, each in cell.items() if each is not None}
+        if len({len(each) for each in filled.values()}) > 1:
+            raise BadRow(f"the lists {', '.join(filled)} differ in length")
+        rows = zip(*filled.values(), strict=True)
+        return [dict(zip(filled, values, strict=True)) for values in rows]
+    return cell if isinstance(cell, list) else [cell]
+
+
+def excerpt(value: Any) -> str:
+    """A row's value as a message may quote it."""
+    text = repr(value[:200] if isinstance(value, str | bytes) else value)
+    return text if len(text) <= 200 else f"{text[:200]}..."

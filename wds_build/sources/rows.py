@@ -2,21 +2,27 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from wds_build.trajectory import Image, Trajectory
+from wds_build.sources.cells import Row
+from wds_build.sources.media import Media
+from wds_build.trajectory import Trajectory
 
-Row = Mapping[str, Any]
+__all__ = ["Block", "Context", "Row", "RowFormat", "Survey"]
 
 
 @dataclass(frozen=True)
 class Block:
-    """Rows that can be read without reading those before: a row group, or a run of lines."""
+    """Rows that can be read without reading those before: a row group, or a run of lines.
+
+    In JSON, `start` and `line` are the byte and the line at which the first row begins.
+    """
 
     number: int
     first_row: int
     rows: int
     size: int
+    start: int = 0
+    line: int = 1
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class Survey:
     columns: tuple[str, ...]
     blocks: tuple[Block, ...]
     fingerprint: str
+    container: str = "parquet"
 
     @property
     def rows(self) -> int:
@@ -34,13 +41,21 @@ class Survey:
 
 @dataclass(frozen=True)
 class Context:
-    """What a format may need beside the row: its file's task, and images by cell and name."""
+    """What a format may need beside the row: the task that its folder claims, and its media."""
 
     folder_task: str | None
-    image: Callable[[Any, str], Image]
+    media: Media
 
 
 @dataclass(frozen=True)
 class RowFormat:
-    columns: tuple[str, ...]
+    """A file is in this format if it has all the columns of any one entry of `needs`.
+
+    `aliases` has the columns that may be absent or go by other names; `convert` sees them under
+    the key. A format is not guessed for a file with a column that `telltale` says it would lose.
+    """
+
+    needs: tuple[tuple[str, ...], ...]
     convert: Callable[[Row, Context], Trajectory]
+    aliases: Mapping[str, tuple[str, ...]]
+    telltale: Callable[[str], object] = lambda column: False

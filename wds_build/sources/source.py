@@ -1,62 +1,163 @@
 """SOURCE, opened: its files, their rows, and each row as a trajectory."""
 
+import os
+import posixpath
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from wds_build.identity import folder_task
-from wds_build.sources import parquet
-from wds_build.sources.cells import image_cell
+from wds_build.sources import json_file, parquet
+from wds_build.sources.cells import as_text, is_empty
+from wds_build.sources.columns import cell_at, renamed, spellings, top_column
+from wds_build.sources.files import PARQUET_ENDINGS, Options, find_files, is_url
+from wds_build.sources.formats import FORMATS, choose_format, format_name, unread_columns
+from wds_build.sources.media import Media
+from wds_build.sources.metadata import without_metadata
+from wds_build.sources.plugin import plugin_format
 from wds_build.sources.rows import Block, Context, Row, RowFormat, Survey
 from wds_build.sources.settings import SourceSettings
-from wds_build.sources.thinkmorph import THINKMORPH
-from wds_build.sources.zebra import ZEBRA_COT
+from wds_build.sources.video import FrameChoice
 from wds_build.tidy import tidy
 from wds_build.trajectory import BadRow, Trajectory
 from wds_load.errors import DatasetError
 from wds_load.storage import FileInfo, open_store
 
-FORMATS = {"thinkmorph": THINKMORPH, "zebra-cot": ZEBRA_COT}
+DEFAULT_TASK = "default"
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """How one file's rows are read."""
+
+    format: RowFormat
+    names: dict[str, tuple[str, ...]]
+    columns: frozenset[str]
+    context: Context
 
 
 class Source:
     """Safe to use from many threads. Paths are relative to the source root."""
 
-    def __init__(self, location: str, settings: SourceSettings) -> None:
+    def __init__(self, location: str, settings: SourceSettings, options: Options = None) -> None:
         self.settings = settings
-        path = Path(location)
-        self.store = open_store(path if path.is_dir() else path.parent)
-        listed = self.store.list() if path.is_dir() else [FileInfo(path.name, path.stat().st_size)]
-        self.files = [file for file in listed if file.path.endswith(".parquet")]
+        self._asked = settings.format and format_name(settings.format)
+        own = self._asked and self._asked not in FORMATS
+        self._plugin = plugin_format(self._asked) if self._asked and own else None
         self._surveys: dict[FileInfo, Survey] = {}
+        self._readings: dict[FileInfo, _Reading] = {}
+        self.store, self.files, named = find_files(
+            os.fspath(location), settings.source_root, options
+        )
+        if not named:
+            self.files = without_metadata(self.store, self.files, self._survey, self._fits)
+        root = settings.media_root
+        if root and not is_url(root) and not os.path.isdir(os.path.expanduser(root)):
+            raise DatasetError(f"--media-root {root} is not a folder")
+        self._media_store = open_store(root, options) if root else None
 
     def survey(self, file: FileInfo) -> Survey:
         """Raises `DatasetError` for a file that is unreadable or in no known format."""
-        if file not in self._surveys:
-            self._surveys[file] = parquet.survey(self.store, file)
-            self._format(file)
-        return self._surveys[file]
+        survey = self._survey(file)
+        if survey.rows and survey.columns:
+            self._reading(file)
+        return survey
 
     def rows(self, file: FileInfo, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
         """One item for each row of those neighbouring blocks: the row, or why it is unreadable."""
-        return parquet.read_rows(self.store, file, blocks)
+        if _is_parquet(file):
+            return parquet.read_rows(self.store, file, blocks)
+        return json_file.read_rows(self.store, file, self._survey(file).container, blocks)
 
     def task(self, file: FileInfo, row: Row | None = None) -> str | None:
         """A row's task, even a bad row's. With no row: that of all the file's rows, if known."""
-        known = self.settings.task or folder_task(file.path)
+        known = self._file_task(file)
         if known or row is None:
             return known
-        own = row.get("task") if self._format(file) is THINKMORPH else None
-        return str(own or "").strip() or "default"
+        with suppress(BadRow):
+            if self._plugin and not self.settings.task_column:
+                return self.trajectory(file, row).task
+            return self._task_cell(file, row) or DEFAULT_TASK
+        return DEFAULT_TASK
 
     def trajectory(self, file: FileInfo, row: Row) -> Trajectory:
         """Tidy, and with its task set. Raises `BadRow`."""
-        context = Context(folder_task(file.path), image_cell)
-        return replace(tidy(self._format(file).convert(row, context)), task=self.task(file, row))
+        reading, column = self._reading(file), self.settings.task_column
+        # Columns are told from a JSON file's first rows, and a later one may have more.
+        late = [name for name in row if name not in reading.columns and not is_empty(row[name])]
+        if late and not self._asked:
+            for name in filter(reading.format.telltale, unread_columns(reading.format, late)):
+                raise BadRow(
+                    f"it has {name}, which the file's first rows and their format have not"
+                )
+        cells = renamed(row, reading.names, self.settings.columns)
+        made = reading.format.convert(cells, reading.context)
+        task = self._task_cell(file, row) if column else self._file_task(file) or made.task
+        if column and not task:
+            raise BadRow(f"{column}, which names the task, is empty", "wrong task")
+        pid, row_id = (_label(cells, name) for name in ("pid", "id"))
+        return tidy(
+            replace(made, task=task or DEFAULT_TASK, pid=made.pid or pid, id=made.id or row_id)
+        )
 
-    def _format(self, file: FileInfo) -> RowFormat:
-        columns = set(self.survey(file).columns)
-        for row_format in FORMATS.values():
-            if columns.issuperset(row_format.columns):
-                return row_format
-        raise DatasetError(f"{file.path} is in no known row format")
+    def _survey(self, file: FileInfo) -> Survey:
+        if file not in self._surveys:
+            if not file.size:
+                self.store.size(file.path)  # a broken link is listed as an empty file
+            self._surveys[file] = (parquet if _is_parquet(file) else json_file).survey(
+                self.store, file
+            )
+        return self._surveys[file]
+
+    def _reading(self, file: FileInfo) -> _Reading:
+        if file not in self._readings:
+            settings, name = self.settings, self.store.describe(file.path)
+            columns = self._survey(file).columns
+            wanted = [(f"--column {new}={path}", path) for new, path in settings.columns]
+            wanted += [(f"--task-column {path}", path) for path in [settings.task_column] if path]
+            for flag, path in wanted:
+                if (top := top_column(path, columns)) not in columns:
+                    found = ", ".join(columns[:60])
+                    raise DatasetError(f"{flag}: {name} has no column {top}, only {found}")
+            row_format = self._plugin or choose_format(name, columns, settings.columns, self._asked)
+            folder = "" if self._media_store else posixpath.dirname(file.path)
+            choice = FrameChoice(settings.frames, settings.fps)
+            media = Media(self._media_store or self.store, folder, settings.allow_urls, choice)
+            claimed = None if settings.task or settings.task_column else folder_task(file.path)
+            self._readings[file] = _Reading(
+                row_format, spellings(row_format), frozenset(columns), Context(claimed, media)
+            )
+        return self._readings[file]
+
+    def _fits(self, file: FileInfo) -> bool:
+        try:
+            self._reading(file)
+        except DatasetError:
+            return False
+        return True
+
+    def _file_task(self, file: FileInfo) -> str | None:
+        if self.settings.task_column:
+            return None
+        if known := self.settings.task or folder_task(file.path):
+            return known
+        survey = self._survey(file)
+        if self._plugin or (survey.rows and survey.columns and "task" in self._reading(file).names):
+            return None
+        return DEFAULT_TASK
+
+    def _task_cell(self, file: FileInfo, row: Row) -> str:
+        column = self.settings.task_column or dict(self.settings.columns).get("task", "task")
+        return as_text(cell_at(row, column), column).strip().encode(errors="replace").decode()
+
+
+def _is_parquet(file: FileInfo) -> bool:
+    return file.path.lower().endswith(PARQUET_ENDINGS)
+
+
+def _label(row: Row, column: str) -> str:
+    """A row's own id is only a note on its sample, so an odd one does not make the row bad."""
+    cell = row.get(column)
+    if isinstance(cell, bytes):
+        return cell.hex()
+    return "" if is_empty(cell) else str(cell)
