@@ -7,6 +7,7 @@ import pytest
 from tests.making import build
 from tests.servers import s3 as s3_servers
 from tests.servers.faulty_http import FaultyHttp
+from tests.servers.hub import Hub
 
 # No test may reach beyond this machine by default.
 os.environ.update(
@@ -64,4 +65,20 @@ def s3(s3_server, monkeypatch):
 @pytest.fixture
 def faulty_http():
     with FaultyHttp() as server:
+        yield server
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A stand-in for the Hub, to which this process and its children are pointed."""
+    from huggingface_hub import constants
+
+    with Hub() as server:
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        # The client has read its variables already.
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         yield server

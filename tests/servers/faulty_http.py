@@ -29,7 +29,7 @@ class FaultyHttp(Loopback):
         self.ignore_range = False
         self.chunked = False
         self.keep_alive = True
-        #: Given a request, this may return `(status, headers)` to answer with, such as a redirect.
+        #: Given a request, this may return a fault, or a redirect as `(status, headers)`.
         self.gate = lambda request: None
         self.bytes_sent = 0
         self.injected = []
@@ -53,9 +53,9 @@ class FaultyHttp(Loopback):
     def answer(self, request, handler):
         with self._lock:
             fault = next(self._faults, None) if self._match in request.path else None
-            self.injected += [fault] if fault else []
         self.closing.wait(self.latency)
-        fault = fault or self.gate(request)
+        if fault := fault or self.gate(request):
+            self.injected.append(fault)
         if isinstance(fault, int | tuple):
             status, headers = fault if isinstance(fault, tuple) else (fault, {})
             return handler.send(status, f"no: {handler.path}".encode(), headers)

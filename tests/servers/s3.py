@@ -28,6 +28,7 @@ KEY, SECRET, REGION = "test-key", "test-secret-1234", "us-east-1"
 # What would send a client elsewhere, or sign as somebody else.
 FOREIGN_VARIABLES = (
     "AWS_PROFILE",
+    "AWS_NO_SIGN_REQUEST",
     "AWS_DEFAULT_PROFILE",
     "AWS_SESSION_TOKEN",
     "AWS_ENDPOINT_URL_S3",

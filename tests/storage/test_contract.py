@@ -19,7 +19,7 @@ ODD = "a b/ü+%41&=#[x].bin"
 FILES = {"big.bin": DATA, "empty": b"", ODD: b"odd", "deep/er/file": b"1", "deeper": b"22"}
 
 
-@pytest.fixture(params=["folder", "file", "s3", "memory", "http"])
+@pytest.fixture(params=["folder", "file", "s3", "memory", "http", "hub"])
 def url(request, tmp_path):
     """Of a store that holds FILES, put there by other code than ours."""
     folder = tmp_path / "my files"
@@ -41,7 +41,7 @@ def url(request, tmp_path):
     return folder.as_uri() if request.param == "file" else str(folder)
 
 
-listable = pytest.mark.parametrize("url", ["folder", "s3", "memory"], indirect=True)
+listable = pytest.mark.parametrize("url", ["folder", "s3", "memory", "hub"], indirect=True)
 writable = pytest.mark.parametrize("url", ["folder", "s3", "memory"], indirect=True)
 
 

@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -92,9 +93,11 @@ class Reply:
         done = self._response.readinto(buffer[: len(self._response.peek())])
         try:
             if isinstance(self._socket, ssl.SSLSocket):
-                read, size = self._socket.read, len(buffer)
-                while done < size and (count := read(size - done, buffer[done:])):  # type: ignore[arg-type]
-                    done += count  # type: ignore[operator]
+                # This runs once for each TLS record of 16 KB, and `recv_into` only wraps `read`.
+                read: Any = self._socket.read
+                size = len(buffer)
+                while done < size and (count := read(size - done, buffer[done:])):
+                    done += count
             else:
                 # In blocking mode one call takes the whole body, and so the GIL is needed once.
                 self._socket.settimeout(None)

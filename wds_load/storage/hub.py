@@ -69,7 +69,8 @@ class HubStore(RangedStore):
         if not re.match(r"https?://[^/]", self.endpoint):
             raise ValueError("the Hub's endpoint (HF_ENDPOINT) must start with https:// or http://")
         self._token = options.get("token")
-        self._commit: str | None = None
+        #: Known from the first answer on.
+        self.commit: str | None = None
         self._connections = Connections(Network())
         self._pinning = PerProcess(_lock)
         self._resolved: PerProcess[dict[str, _Resolved]] = PerProcess(dict)
@@ -77,12 +78,12 @@ class HubStore(RangedStore):
     def list(self, folder: str = "") -> list[FileInfo]:
         api, prefix = f"/api/datasets/{self.place.repo}", self.place.prefix
         with self._pinning.get():
-            if self._commit is None:
+            if self.commit is None:
                 revision = self._at(f"{api}/revision/{quote(self.place.revision, '')}?expand=sha")
-                self._commit = self._json(folder, revision)[0]["sha"]
+                self.commit = self._json(folder, revision)[0]["sha"]
         inside = quote(f"{prefix}{folder}".strip("/"), "")
         page: Target | None = self._at(
-            f"{api}/tree/{self._commit}/{inside}".rstrip("/") + "?recursive=true"
+            f"{api}/tree/{self.commit}/{inside}".rstrip("/") + "?recursive=true"
         )
         files = []
         while page is not None:
@@ -103,7 +104,7 @@ class HubStore(RangedStore):
             known.clear()
         resolved = known.setdefault(path, _Resolved())
         with resolved.lock:
-            if resolved.target is None and self._commit is None:
+            if resolved.target is None and self.commit is None:
                 with self._pinning.get():
                     resolved.target = self._resolve(path)
             resolved.target = resolved.target or self._resolve(path)
@@ -111,16 +112,16 @@ class HubStore(RangedStore):
 
     def _resolve(self, path: str) -> Target:
         """By HEAD and with no range, as the Hub's own client does: the address must fit any."""
-        revision = self._commit or quote(self.place.revision, "")
+        revision = self.commit or quote(self.place.revision, "")
         file = quote(self.place.prefix + path)
         target = self._at(f"/datasets/{self.place.repo}/resolve/{revision}/{file}")
         for _ in range(MAX_REDIRECTS):
             with self._connections.request("HEAD", target) as reply:
                 commit = reply.headers.get("x-repo-commit")
-            self._commit = self._commit or commit
+            self.commit = self.commit or commit
             if reply.status == 200:
                 # Asked for by branch, it could be another commit's file a moment later.
-                pinned = f"/resolve/{self._commit or revision}/"
+                pinned = f"/resolve/{self.commit or revision}/"
                 return Target(
                     target.url.replace(f"/resolve/{revision}/", pinned, 1), target.headers
                 )
@@ -144,7 +145,7 @@ class HubStore(RangedStore):
     def _refusal(self, path: str, reply: Reply, body: bytes) -> Exception:
         code = reply.headers.get("x-error-code")
         if code == "RevisionNotFound":
-            revision = self._commit or self.place.revision
+            revision = self.commit or self.place.revision
             return StoreError(f"{self.describe(path)}: the repository has no revision {revision}")
         if code == "RepoNotFound":
             return StoreError(

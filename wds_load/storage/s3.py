@@ -19,7 +19,7 @@ from wds_load.storage.retry import TRANSIENT_STATUSES, Transient, asked_wait
 from wds_load.storage.s3_client import S3Client, S3Options
 from wds_load.storage.store import FileInfo
 from wds_load.storage.threads import PerProcess
-from wds_load.storage.urls import redact
+from wds_load.storage.urls import redact, redact_within
 
 T = TypeVar("T")
 
@@ -239,8 +239,8 @@ class S3Store(RangedStore):
         except exceptions.NoCredentialsError:
             failure = StoreError(
                 f"{name}: no AWS credentials were found. Set AWS_ACCESS_KEY_ID and "
-                'AWS_SECRET_ACCESS_KEY or AWS_PROFILE; a public bucket needs {"anon": True} '
-                "in storage_options."
+                "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, "
+                "or for a public bucket AWS_NO_SIGN_REQUEST=1."
             )
         except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
             kind = type(error).__name__
@@ -255,8 +255,7 @@ class S3Store(RangedStore):
         except exceptions.CredentialRetrievalError as error:
             failure = Transient(str(error), 0, not (self._answered or self._has_credentials))
         except (exceptions.BotoCoreError, ValueError) as error:
-            text = re.sub(r"\w+://\S+", lambda url: redact(url[0]), str(error))
-            failure = StoreError(f"{name}: {text}")
+            failure = StoreError(f"{name}: {redact_within(str(error))}")
         raise failure
 
 

@@ -76,6 +76,10 @@ class S3Client:
         self._given = options.given
         self._session = Session(profile=self._given.get("profile"))
         self._session.register_component("data_loader", _loader.get())
+        # GDAL's variable, for commands, which take no options.
+        unsigned = os.environ.get("AWS_NO_SIGN_REQUEST", "").lower() in ("1", "yes", "true")
+        named = "aws_access_key_id" in self._given or "profile" in self._given
+        self._anonymous = self._given.get("anon", unsigned and not named)
         self._extra = dict(self._given.get("s3_additional_kwargs") or {})
         if self._given.get("requester_pays"):
             self._extra["RequestPayer"] = "requester"
@@ -92,7 +96,7 @@ class S3Client:
             # Many other makers' stores refuse trailing checksums. The signature covers the body.
             "request_checksum_calculation": "when_required",
             "response_checksum_validation": "when_required",
-            **({"signature_version": UNSIGNED} if self._given.get("anon") else {}),
+            **({"signature_version": UNSIGNED} if self._anonymous else {}),
             **self._given.get("config_kwargs", {}),
         }
         config = Config(**settings).merge(self._given.get("config", Config()))

@@ -22,6 +22,11 @@ def redact(location: str) -> str:
     return re.split(r"[?#]", _USER.sub("", location))[0]
 
 
+def redact_within(text: str) -> str:
+    """Another library's message, with each URL in it redacted."""
+    return re.sub(r"[a-z]\w+://\S+", lambda url: redact(url[0]), text)
+
+
 def check_options(url: str, options: Mapping[str, Any], known: Collection[str]) -> None:
     """A misspelt endpoint would send requests, and perhaps credentials, to the wrong host."""
     if unknown := sorted(set(options) - set(known)):

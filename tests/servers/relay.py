@@ -1,0 +1,53 @@
+"""Stands in front of one loopback server, as its address or as a proxy, and can lose answers."""
+
+import http.client
+import select
+import socket
+from urllib.parse import urlsplit
+
+from tests.servers.loopback import Loopback
+
+
+class Relay(Loopback):
+    def __init__(self, upstream):
+        super().__init__()
+        self._upstream = urlsplit(upstream).hostname, urlsplit(upstream).port
+        #: Given a request: None, a status to refuse it with, "lose" or "short" for its answer, or
+        #: "hang" to hold it until the relay closes.
+        self.fault = lambda request: None
+
+    def answer(self, request, handler):
+        if request.method == "CONNECT":
+            return self._tunnel(handler)
+        fault = self.fault(request)
+        if isinstance(fault, int):
+            return handler.send(fault)
+        handler.close_connection = bool(fault)
+        if fault == "hang":
+            return self.closing.wait()
+        url = urlsplit(handler.path)
+        # Host stays as it is, since the signature covers it.
+        headers = {k: v for k, v in request.headers.items() if k.lower() != "expect"}
+        connection = http.client.HTTPConnection(*self._upstream)
+        try:
+            path = f"{url.path}?{url.query}".rstrip("?")
+            connection.request(request.method, path, request.body or None, headers)
+            response = connection.getresponse()
+            body = response.read()
+        finally:
+            connection.close()
+        if fault != "lose":
+            own = ("Server", "Date", "Transfer-Encoding", "Connection")
+            headers = {k: v for k, v in response.getheaders() if k not in own}
+            handler.send(response.status, body, headers, len(body) // 2 if fault else None)
+
+    def _tunnel(self, handler):
+        handler.send(200, headers={"Content-Length": None})
+        handler.close_connection = True
+        with socket.create_connection(self._upstream) as far:
+            other = {far: handler.connection, handler.connection: far}
+            while not self.closing.is_set():
+                for ready in select.select(list(other), [], [], 0.1)[0]:
+                    if not (data := ready.recv(1 << 16)):
+                        return
+                    other[ready].sendall(data)

@@ -1,0 +1,77 @@
+import pickle
+
+import pytest
+
+from tests.servers.hub import TOKEN
+from tests.storage.conftest import DATA
+from wds_load.errors import StoreError
+from wds_load.storage import Transfers, open_parent, open_store
+
+
+def resolves(hub):
+    return sum("/resolve/" in request.path for request in hub.requests)
+
+
+def test_a_file_is_resolved_once_until_its_address_expires(hub):
+    store = open_store(hub.put("me/data", {"a.tar": DATA}))
+    starts = range(0, len(DATA), 10_000)
+    for expected in (1, 2):
+        with Transfers(8) as threads:
+            pieces = threads.map(lambda at: store.read_range("a.tar", at, at + 10_000), starts)
+            assert b"".join(pieces) == DATA
+        assert resolves(hub) == expected
+        hub.cdn.signature = "second"
+
+
+def test_the_token_goes_to_the_hub_alone(hub):
+    store = open_store(hub.put("me/data", {"a.tar": DATA, "a.json": b"{}"}))
+    assert (store.read("a.tar"), store.read("a.json")) == (DATA, b"{}")
+    assert {request.headers["Authorization"] for request in hub.requests} == {f"Bearer {TOKEN}"}
+    assert [request.headers["Authorization"] for request in hub.cdn.requests] == [None]
+
+
+@pytest.mark.parametrize("first", [lambda s: s.read("a.json"), lambda s: s.list()])
+def test_a_store_keeps_to_one_revision(hub, first):
+    url = hub.put("me/data", {"a.json": b"old", "b.tar": b"old"})
+    store = open_store(url)
+    first(store)
+    hub.put("me/data", {"a.json": b"new", "b.tar": b"new", "c.tar": b"new"})
+    for same in (store, pickle.loads(pickle.dumps(store))):
+        assert [same.read(file.path) for file in same.list()] == [b"old", b"old"]
+    assert open_store(url).read("b.tar") == b"new"
+
+
+@pytest.mark.parametrize(
+    ("branch", "spelt"), [("v1", "v1"), ("refs/pr/3", "refs/pr/3"), ("a/b", "a%2Fb")]
+)
+def test_revisions(hub, branch, spelt):
+    url = hub.put("me/data", {"in/a.tar": b"main"})
+    hub.put("me/data", {"in/a.tar": b"other"}, branch)
+    store, name = open_parent(f"{url}@{spelt}/in/a.tar")
+    assert store.read(name) == b"other"
+    assert open_store(f"{url}@{spelt}").list()[0].size == 5
+
+
+def test_a_renamed_repository_and_rate_limits(hub, waits):
+    hub.put("me/new", {"a.tar": DATA})
+    hub.renamed["me/old"] = "me/new"
+    hub.limit("/resolve/", "/revision/", "/tree/")
+    assert open_store("hf://datasets/me/old").read_range("a.tar", 3, 9) == DATA[3:9]
+    assert len(open_store("hf://datasets/me/old").list()) == 1
+    assert len(hub.limited) == len(waits) == 3
+
+
+def test_refusals_say_what_to_do(hub, waits):
+    url = hub.put("me/data", {"a.tar": DATA})
+    for location, options, message in [
+        (url, {"token": "hf_wrong"}, "no such repository.*HF_TOKEN"),
+        (url, {"token": False}, "no such repository.*HF_TOKEN"),
+        ("hf://datasets/me/absent", {}, "no such repository"),
+        (f"{url}@v9", {}, "has no revision v9"),
+    ]:
+        for call in ("read", "list"):
+            with pytest.raises(StoreError, match=message):
+                getattr(open_store(location, options), call)("a.tar")
+    with pytest.raises(StoreError, match="wds-upload"):
+        open_store(url).write("b", b"")
+    assert not waits

@@ -1,0 +1,177 @@
+import json
+import random
+import time
+
+import pytest
+
+from tests.servers import s3 as servers
+from tests.servers.relay import Relay
+from tests.storage.conftest import DATA
+from wds_load.errors import DatasetError, StoreError
+from wds_load.storage import open_store
+from wds_load.storage import s3 as s3_module
+
+KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+
+
+@pytest.fixture
+def minio(s3_server):
+    if not s3_server.is_minio:
+        pytest.skip("moto checks no credentials")
+    return s3_server
+
+
+@pytest.fixture
+def relay(s3, s3_server, monkeypatch):
+    with Relay(s3_server.endpoint) as relay:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", relay.url)
+        yield relay
+
+
+@pytest.fixture
+def keyless(s3, monkeypatch):
+    """A store's URL, with a file in it and no keys in the environment."""
+    open_store(s3).write("file", DATA)
+    for name in KEY_VARIABLES:
+        monkeypatch.delenv(name)
+    return s3
+
+
+def once_each(**faults):
+    """For a relay: the faults for each method's requests, in turn."""
+    queues = {method: iter(queue) for method, queue in faults.items()}
+    return lambda request: next(queues.get(request.method, iter(())), None)
+
+
+def get(server, url, path):
+    key = f"{url.removeprefix('s3://bucket/')}/{path}"
+    return server.client.get_object(Bucket="bucket", Key=key)
+
+
+def test_options_in_both_spellings(keyless, s3_server, monkeypatch, tmp_path, faulty_http):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", faulty_http.url)
+    keys = {"aws_access_key_id": servers.KEY, "aws_secret_access_key": servers.SECRET}
+    endpoint = {"endpoint_url": s3_server.endpoint}
+    profile = "".join(f"{name} = {value}\n" for name, value in (keys | endpoint).items())
+    (tmp_path / "config").write_text(f"[profile mine]\n{profile}")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    for options in (
+        keys | endpoint,
+        {"key": servers.KEY, "secret": servers.SECRET, "token": None, "client_kwargs": endpoint},
+        {"client_kwargs": keys, "config_kwargs": {"s3": {"addressing_style": "path"}}} | endpoint,
+        {"s3": {"profile": "mine", "default_block_size": 5} | endpoint, "hf": {"token": "t"}},
+    ):
+        assert open_store(keyless, options).read_range("file", 3, 9) == DATA[3:9]
+    assert not faulty_http.requests
+
+
+def test_wrong_credentials_fail_at_once(keyless, minio, waits):
+    for options, message in [
+        ({"key": servers.KEY, "secret": "not-the-secret"}, "refused .*SignatureDoesNotMatch"),
+        ({"key": "nobody", "secret": "not-the-secret"}, "refused .*InvalidAccessKeyId"),
+        ({"anon": True}, "refused .*AccessDenied"),
+        ({}, "no AWS credentials"),
+        ({"profile": "absent"}, r"profile \(absent\) could not be found"),
+    ]:
+        store = open_store(keyless, options)
+        for call in (store.read, store.size, store.list, lambda path: store.write(path, b"x")):  # noqa: B023
+            with pytest.raises(StoreError, match=f"{keyless}/file: .*{message}") as caught:
+                call("file")
+            assert "not-the-secret" not in str(caught.value)
+    assert not waits
+
+
+def test_a_public_bucket(keyless, s3_server, monkeypatch):
+    url = s3_server.create_bucket("public")
+    s3_server.client.put_object(Bucket="public", Key="file", Body=b"open")
+    allow = {"Effect": "Allow", "Principal": "*", "Action": "s3:GetObject"}
+    policy = {"Version": "2012-10-17", "Statement": [allow | {"Resource": "arn:aws:s3:::public/*"}]}
+    s3_server.client.put_bucket_policy(Bucket="public", Policy=json.dumps(policy))
+    assert open_store(url, {"anon": True}).read("file") == b"open"
+    monkeypatch.setenv("AWS_NO_SIGN_REQUEST", "YES")
+    assert open_store(url).read("file") == b"open"
+
+
+def test_a_missing_bucket_is_not_a_missing_file(s3):
+    store = open_store("s3://no-such-bucket/x")
+    for call in (store.read, store.list):
+        with pytest.raises(StoreError, match="no such bucket"):
+            call("file")
+
+
+def test_credentials_are_renewed(keyless, minio, tmp_path, monkeypatch):
+    def issue(secret):
+        # So near its end that botocore asks again whenever it signs.
+        end = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + 300))
+        keys = {"AccessKeyId": servers.KEY, "SecretAccessKey": secret}
+        (tmp_path / "keys").write_text(json.dumps({"Version": 1, "Expiration": end} | keys))
+
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = cat {tmp_path}/keys\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    issue(servers.SECRET)
+    store = open_store(keyless)
+    assert store.read("file") == DATA
+    issue("the-next-secret")
+    assert store.read("file") == DATA
+    monkeypatch.setattr(s3_module, "_SIGNATURE_SECONDS", 0)
+    with pytest.raises(StoreError, match="SignatureDoesNotMatch"):
+        store.read("file")
+
+
+def test_over_tls_and_in_another_region(s3, minio, monkeypatch):
+    with servers.s3_server(tls=True, region="eu-west-3") as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
+        with pytest.raises(StoreError, match="certificate is not trusted"):
+            open_store(s3).read("file")
+        with pytest.raises(StoreError, match="certificate is not trusted"):
+            open_store(s3).list()
+        monkeypatch.setenv("AWS_CA_BUNDLE", server.ca_bundle)
+        server.create_bucket("bucket")
+        open_store(s3).write("file", DATA)
+        assert open_store(s3).read_range("file", 5, 399_000) == DATA[5:399_000]
+        assert len(open_store(s3).list()) == 1
+
+
+def test_faults_are_retried(s3, relay, waits):
+    store = open_store(s3)
+    relay.fault = once_each(PUT=[503, "lose"], GET=["short", 500, "lose", None, "short", 503])
+    store.write("file", DATA)
+    assert store.read_range("file", 1, 300_001) == DATA[1:300_001]
+    assert [file.size for file in store.list()] == [len(DATA)]
+    assert relay.requests[-4].headers["Range"] == "bytes=150001-300000"
+
+
+def test_listing_goes_through_all_pages(s3, relay, s3_server):
+    store = open_store(s3, {"s3_additional_kwargs": {"MaxKeys": 2}})
+    for name in "abcde":
+        store.write(name, b"")
+    s3_server.client.put_object(Bucket="bucket", Key=f"{s3.removeprefix('s3://bucket/')}/folder/")
+    assert [file.path for file in store.list()] == list("abcde")
+    assert sum(request.method == "GET" for request in relay.requests) >= 3
+
+
+def test_a_swap_whose_answer_was_lost(s3, relay, waits):
+    store = open_store(s3)
+    for data, expected in ((b"first", None), (b"second", b"first")):
+        relay.fault = once_each(PUT=["lose"])
+        assert store.swap("claim", data, expected)
+        assert store.read("claim") == data
+    # Equal bytes do not make a rival's write ours.
+    relay.fault = once_each(PUT=[503])
+    assert not store.swap("claim", b"second", None)
+
+
+def test_a_large_file_goes_in_parts_and_leaves_none_behind(s3, s3_server, relay, waits):
+    data, store = random.Random(0).randbytes(s3_module.PART_BYTES + 100), open_store(s3)
+    relay.fault = once_each(PUT=[None, 503], POST=[None, "lose"])
+    store.write("large", data)
+    stored = get(s3_server, s3, "large")
+    assert stored["Body"].read() == data and stored["ETag"].endswith('-2"')
+
+    relay.fault = once_each(PUT=[None, 403])
+    with pytest.raises(DatasetError, match="refused"):
+        store.write("other", data)
+    assert relay.requests[-1].method == "DELETE"
+    key = f"{s3.removeprefix('s3://bucket/')}/other"
+    assert not s3_server.client.list_multipart_uploads(Bucket="bucket", Prefix=key).get("Uploads")
+    assert not store.exists("other")

@@ -1,0 +1,1 @@
+"""`wds-upload`: copying a finished dataset between folders, S3 and the Hub."""
