@@ -1,18 +1,22 @@
 """`Loader`: one rank's batches, an epoch at a time."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from wds_load.batch.batch import Batch
 from wds_load.batch.collation import shape_batch
+from wds_load.cursor import Cursor, Run, Timetable
 from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError
+from wds_load.format.sample import Sample
+from wds_load.frameworks.wrappers import refuse_wrappers
 from wds_load.plan.epoch import (
     DEFAULT_LANES,
     DEFAULT_POOL_BYTES,
@@ -21,20 +25,16 @@ from wds_load.plan.epoch import (
     Planner,
 )
 from wds_load.plan.limits import Limits, whole_number
-from wds_load.plan.ranks import TAILS, Division, Stint, divide_after
-from wds_load.position import Position, load_position, save_position
+from wds_load.plan.ranks import TAILS, Division
+from wds_load.position import Position, StateError, epoch_number, load_position, save_position
 from wds_load.schedule import items_of, windows_of
 from wds_load.selection import Names
 from wds_load.stream import read_batches
 from wds_load.subset import Subset
-from wds_load.world import find_rank
+from wds_load.world import check_rank, find_rank
 
-
-@dataclass(frozen=True)
-class _Planned:
-    epoch: int
-    past: tuple[Stint, ...]
-    division: Division
+# Streams whose threads stayed behind in a fork. Closing one could wait on a lock for ever.
+_ORPHANS: list[object] = []
 
 
 class Loader(IterableDataset[Batch]):
@@ -70,6 +70,7 @@ class Loader(IterableDataset[Batch]):
         if tail not in TAILS:
             raise ValueError(f"tail is {tail!r}: choose from {', '.join(TAILS)}")
         self.rank, self.world_size = find_rank(rank, world_size)
+        self._asked = rank, world_size
         self.accumulate, self._tail = whole_number("accumulate", accumulate), tail
         settings = OrderSettings(
             Limits.of(batch_size, token_budget, pack, buckets),
@@ -90,88 +91,145 @@ class Loader(IterableDataset[Batch]):
         self._planner = Planner(items_of(self._catalog, self._rows), settings)
         if max_sequence_tokens is not None:
             self._refuse_longer(whole_number("max_sequence_tokens", max_sequence_tokens))
+        if tail == "drop" and self._planner.count < self.world_size * self.accumulate:
+            raise DatasetError(
+                f'tail="drop" would drop every batch: an epoch has {self._planner.count}, and one '
+                f"update takes {self.world_size * self.accumulate} (world_size={self.world_size}, "
+                f'accumulate={self.accumulate}). Use tail="even", or smaller batches.'
+            )
         self._identity = self._describe()
-        self._planned: _Planned | None = None
-        self._position = Position()
-        # Whether the next iteration starts at `_position`, and whether it may move on from there.
-        self._pending, self._pinned = True, False
+        self._stamp = f"{self.world_size}x{self.accumulate} {self._identity}"
+        self._timetable = Timetable(self._planner, self.world_size, self.accumulate, tail)
+        self._cursor = Cursor(self._timetable)
 
     def __len__(self) -> int:
         """The steps of a whole epoch on any rank, counting those taken before a resume."""
-        start = self._position
-        if self._remaining(start) == 0 and start.past and not self._pinned:
-            start = Position(start.epoch + 1)
-        return start.steps_before + self._division(start).steps
+        current = self._cursor.current
+        return current.steps_before + self._timetable.steps(current)
 
     @property
     def epoch(self) -> int:
         """The epoch that is under way or, after its last batch, the next."""
-        return self._position.epoch + (not self._pinned and self._finished(self._position))
+        return self._cursor.current.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next iteration's epoch. A place in it that was just restored is kept."""
-        epoch = whole_number("epoch", epoch, 0)
-        if not self._pending or epoch != self._position.epoch:
-            self._position = Position(epoch)
-        self._pending = self._pinned = True
+        refuse_wrappers(self)
+        self._cursor.choose(epoch_number("epoch", epoch))
 
-    def state_dict(self) -> dict[str, Any]:
-        """Plain JSON, the same on every rank. It counts the batches that were handed out."""
-        return save_position(self._position, self.world_size, self.accumulate, self._identity)
+    def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
+        """Plain JSON, the same on every rank. It counts the batches that were handed out.
+
+        Where something reads ahead of the training loop, pass the last batch trained on.
+        """
+        position = self._cursor.position if after is None else self._position_after(after)
+        state = save_position(position, self.world_size, self.accumulate, self._identity)
+        if after is None and self._cursor.of_worker:
+            state["worker"] = self._describe_worker()
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on with the next batch, on this or any other world size and accumulation."""
         position = load_position(state, self.world_size, self.accumulate, self._identity)
-        if self._remaining(position) < 0:
-            raise DatasetError("the saved state is damaged: it counts more steps than an epoch has")
-        self._position, self._pending, self._pinned = position, True, False
+        worker = state.get("worker")
+        if worker not in (None, self._describe_worker()):
+            raise StateError(
+                f"the saved state is of {worker}, and this is {self._describe_worker()}: to change "
+                "any of these, save loader.state_dict(after=batch) and not the DataLoader's state"
+            )
+        try:
+            # A worker's next step may lie past the end.
+            damaged = position.steps > self._timetable.division(position).steps and not worker
+        except ValueError:
+            damaged = True
+        if damaged:
+            raise StateError("the saved state is damaged: it counts more steps than an epoch has")
+        self._cursor.restore(position, of_worker=bool(worker))
 
     def __iter__(self) -> Iterator[Batch]:
-        start = self._position
-        if not self._pending or (not self._pinned and self._finished(start)):
-            start = Position(start.epoch + 1)
-        self._position, self._pending, self._pinned = start, False, False
-        for batch in self._batches(start):
-            self._position = replace(self._position, steps=self._position.steps + 1)
-            yield batch
+        refuse_wrappers(self)
+        worker = get_worker_info()
+        if worker is None:
+            return self._whole()
+        # At once, because StatefulDataLoader saves a worker's state before its first batch.
+        return self._share(self._cursor.begin_share(worker.id, worker.num_workers), worker.id)
 
-    def _batches(self, start: Position) -> Iterator[Batch]:
-        catalog, division = self._catalog, self._division(start)
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group to check against.
+        if get_spawning_popen():
+            check_rank((self.rank, self.world_size), *self._asked)
+        return vars(self)
+
+    def _whole(self) -> Iterator[Batch]:
+        """Nothing happens before the first step: frameworks make iterators just to try them."""
+        check_rank((self.rank, self.world_size), *self._asked)
+        run = self._cursor.begin()
+        try:
+            yield from self._batches(run)
+        except Exception:
+            self._cursor.retry(run)
+            raise
+
+    def _share(self, run: Run, worker: int) -> Iterator[Batch]:
+        check_rank((self.rank, self.world_size), *self._asked)
+        if run.refusal:
+            raise ValueError(run.refusal)
+        if worker == 0:
+            self._cursor.report(run)
+        try:
+            yield from self._batches(run)
+            self._cursor.report(run, finished=True)
+        finally:
+            self._cursor.leave(run)
+
+    def _batches(self, run: Run) -> Iterator[Batch]:
+        catalog, accumulate, limits = self._catalog, self.accumulate, self._planner.settings.limits
+        division = self._timetable.division(run.start)
         text, visual = (
-            division.update_totals(
-                catalog.counts.column(name, self._rows), self.accumulate
-            ).tolist()
+            division.update_totals(catalog.counts.column(name, self._rows), accumulate).tolist()
             for name in ("text_targets", "visual_targets")
         )
-        repeated = division.repeated[self.rank].tolist()
-        mine = division.batches.take(division.grid[self.rank, start.steps :])
-        with closing(read_batches(catalog, windows_of(mine, self._rows))) as stream:
-            for step, samples in enumerate(stream, start.steps):
-                batch = shape_batch(samples, self._planner.settings.limits)
-                update, batch.micro_step = divmod(step, self.accumulate)
-                batch.epoch, batch.step = start.epoch, start.steps_before + step
-                batch.update_text_targets, batch.update_visual_targets = (
-                    text[update],
-                    visual[update],
-                )
-                batch.repeated, batch.geometry = repeated[step], catalog.manifest.vision.geometry
+        repeated, before = division.repeated[self.rank].tolist(), run.start.steps_before
+        constant = {
+            "epoch": run.start.epoch,
+            "geometry": catalog.manifest.vision.geometry,
+            "_origin": (self._stamp, run.start.past),
+        }
+        stream, process = self._stream(division, run), os.getpid()
+        try:
+            for step in range(run.step, division.steps, run.stride):
+                if process != os.getpid():
+                    _ORPHANS.append(stream)
+                    stream, process = self._stream(division, run), os.getpid()
+                batch = shape_batch(next(stream), limits)
+                vars(batch).update(constant)
+                update, batch.micro_step = divmod(step, accumulate)
+                batch.step, batch.repeated = before + step, repeated[step]
+                batch.update_text_targets = text[update]
+                batch.update_visual_targets = visual[update]
+                run.step = step + run.stride
                 yield batch
+        finally:
+            if process == os.getpid():
+                stream.close()
+            else:
+                _ORPHANS.append(stream)
 
-    def _division(self, position: Position) -> Division:
-        epoch, past, planned = position.epoch, position.past, self._planned
-        if planned is None or (planned.epoch, planned.past) != (epoch, past):
-            batches, key = self._planner.epoch(epoch), (self._planner.settings.seed, epoch)
-            division = divide_after(
-                batches, past, self.world_size, self.accumulate, self._tail, key
-            )
-            planned = self._planned = _Planned(epoch, past, division)
-        return planned.division
+    def _stream(self, division: Division, run: Run) -> Generator[list[Sample], None, None]:
+        mine = division.batches.take(division.grid[self.rank, run.step :: run.stride])
+        return read_batches(self._catalog, windows_of(mine, self._rows))
 
-    def _remaining(self, position: Position) -> int:
-        return self._division(position).steps - position.steps
+    def _position_after(self, batch: Batch) -> Position:
+        stamp, past = getattr(batch, "_origin", (None, ()))
+        if stamp != self._stamp or batch.epoch is None or batch.step is None:
+            raise ValueError(f"after is {batch!r}, which did not come from this loader")
+        start = Position(batch.epoch, past)
+        return replace(start, steps=batch.step + 1 - start.steps_before)
 
-    def _finished(self, position: Position) -> bool:
-        return bool(position.steps or position.past) and self._remaining(position) == 0
+    def _describe_worker(self) -> str:
+        worker = get_worker_info()
+        process = f"worker {worker.id} of {worker.num_workers}" if worker else "the main process"
+        return f"{process} with world_size={self.world_size} and accumulate={self.accumulate}"
 
     def _refuse_longer(self, limit: int) -> None:
         lengths = self._planner.items.lengths
@@ -186,8 +244,15 @@ class Loader(IterableDataset[Batch]):
     def _describe(self) -> dict[str, Any]:
         """All that decides the order. Another value for any of these makes a state meaningless."""
         settings, limits = self._planner.settings, self._planner.settings.limits
+        filled = np.diff(np.searchsorted(self._rows, self._catalog.shard_starts))
+        shards = [self._catalog.shards[number] for number in np.flatnonzero(filled)]
         return {
             "dataset": self._catalog.fingerprint,
+            # These two only make a refusal readable, so they may be cut: `samples` decides.
+            "split": ", ".join(sorted({shard.split for shard in shards}))[:40],
+            "tasks": ", ".join(sorted({shard.task for shard in shards}))
+            .encode()[:80]
+            .decode(errors="ignore"),
             "samples": f"{len(self._rows)}:{hashlib.sha256(self._rows.data).hexdigest()[:12]}",
             "plan": PLAN_VERSION,
             "batch_size": limits.batch_size,

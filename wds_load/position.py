@@ -11,6 +11,9 @@ from wds_load.plan.limits import whole_number
 from wds_load.plan.ranks import Stint
 
 _STINT = re.compile(r"([1-9]\d{0,6})(?:x([1-9]\d{0,6}))?:(\d{1,12})")
+# A division has a cell for every batch of an update, so a damaged state could exhaust memory.
+_LARGEST_UPDATE = 1 << 24
+_LAST_EPOCH = 1 << 62
 
 
 class StateError(DatasetError, ValueError):
@@ -28,6 +31,12 @@ class Position:
     @property
     def steps_before(self) -> int:
         return sum(stint.steps for stint in self.past)
+
+
+def epoch_number(name: str, value: object) -> int:
+    if (epoch := whole_number(name, value, 0)) > _LAST_EPOCH:
+        raise ValueError(f"{name} is {epoch}: it must be at most {_LAST_EPOCH}")
+    return epoch
 
 
 def save_position(
@@ -73,9 +82,11 @@ def load_position(
         [_STINT.fullmatch(word) for word in taken.split()] if isinstance(taken, str) else [None]
     )
     stints = [Stint(int(m[1]), int(m[2] or 1), int(m[3])) for m in matches if m]
-    if len(stints) < len(matches):
+    if len(stints) < len(matches) or any(
+        s.world_size * s.accumulate > _LARGEST_UPDATE for s in stints
+    ):
         raise StateError(f"the saved state is damaged: taken is {taken!r}")
-    epoch = whole_number("the saved epoch", state.get("epoch"), 0)
+    epoch = epoch_number("the saved epoch", state.get("epoch"))
     if stints and (stints[-1].world_size, stints[-1].accumulate) == (world_size, accumulate):
         return Position(epoch, tuple(stints[:-1]), stints[-1].steps)
     return Position(epoch, tuple(stints))

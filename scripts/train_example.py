@@ -1,0 +1,243 @@
+#!/usr/bin/env python3
+"""Train a toy model with a text loss and a bit loss. The loop is the part to copy.
+
+Running the same command again resumes from OUT, on any number of ranks. A first SIGINT or SIGTERM
+saves after the current update and exits; a second exits at once.
+"""
+
+import argparse
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+
+import wds_load
+from wds_load import Batch, Loader
+from wds_load.terminal import positive, run_command
+
+EXAMPLES = """examples:
+  python scripts/train_example.py cot --out run
+  torchrun --nproc-per-node 2 scripts/train_example.py s3://bucket/cot --out run --accumulate 4
+  python scripts/train_example.py --source cot=cot --source photos=photos --out run \\
+      --weight cot=2 --weight photos/t2i=1 --token-budget 4096 --steps 1000
+"""
+
+
+class Toy(nn.Module):
+    """Predicts the next token, or the next position's bits, from the current one alone.
+
+    To stay small on any dataset it folds ids into 4,096, and sees a position's first 256 bits.
+    """
+
+    TOKENS, BITS, WIDTH = 4096, 256, 32
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(self.TOKENS, self.WIDTH)
+        self.codes = nn.Linear(self.BITS, self.WIDTH)
+        self.body = nn.Sequential(nn.Linear(self.WIDTH, self.WIDTH), nn.GELU())
+        self.text_head = nn.Linear(self.WIDTH, self.TOKENS)
+        self.bit_head = nn.Linear(self.WIDTH, self.BITS)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Both losses, summed over their targets. Every weight takes part, as DDP requires."""
+        generated, bits = batch.generated_sequence_mask, self.generated_bits(batch)
+        inputs = self.tokens(batch.input_ids % self.TOKENS)
+        hidden = self.body(inputs.index_put((generated,), self.codes(bits)))[:, :-1]
+        labels = batch.labels[:, 1:]
+        targets = labels != -100
+        text = functional.cross_entropy(
+            self.text_head(hidden[targets]), labels[targets] % self.TOKENS, reduction="sum"
+        )
+        visual = functional.binary_cross_entropy_with_logits(
+            self.bit_head(hidden[generated[:, 1:]]), bits, reduction="sum"
+        )
+        return torch.stack([text, visual / self.BITS])
+
+    def generated_bits(self, batch: Batch) -> Tensor:
+        codes = batch.visual_codes[batch.generated_flat_mask][..., None]
+        if codes.dtype == torch.int64:
+            codes = codes >> torch.arange(32, device=codes.device) & 1
+        bits = codes.flatten(1).float()
+        return functional.pad(bits, (0, self.BITS - bits.shape[1]))
+
+
+@contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """Signals are counted on a thread: the main one may be stuck in a collective call."""
+    requested, (reader, writer) = threading.Event(), os.pipe()
+    numbers = signal.SIGINT, signal.SIGTERM
+
+    def watch() -> None:
+        with open(reader, "rb", buffering=0) as signals:
+            while received := signals.read(1):
+                if received[0] in numbers and requested.is_set():
+                    os._exit(128 + received[0])
+                if received[0] in numbers:
+                    requested.set()
+                    os.write(2, b"stopping after this update; signal again to stop at once\n")
+
+    with ExitStack() as undo:
+        undo.callback(os.close, writer)
+        os.set_blocking(writer, False)
+        undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
+        for number in numbers:
+            undo.callback(signal.signal, number, signal.signal(number, lambda *_: None))
+        threading.Thread(target=watch, daemon=True).start()
+        yield requested
+
+
+@contextmanager
+def joined_ranks() -> Iterator[torch.device]:
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    if "RANK" in os.environ:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    yield device
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def open_loader(args: argparse.Namespace) -> Any:
+    names = "token_budget", "pack", "buckets", "seed", "accumulate"
+    settings = {name: getattr(args, name) for name in names}
+    if args.url:
+        return Loader(args.url, batch_size=args.batch_size, **settings)
+    weights = {key: float(weight) for key, weight in args.weight}
+    return wds_load.Mixture(dict(args.source), weights, **settings)
+
+
+def batches(loader: Any, epochs: int | None) -> Iterator[Batch]:
+    """A loader's epochs one after another. A mixture never ends."""
+    while epochs is None or loader.epoch < epochs:
+        yield from loader
+
+
+def train(args: argparse.Namespace, device: torch.device, stop: threading.Event) -> None:
+    loader = open_loader(args)
+    torch.manual_seed(args.seed)
+    toy = Toy().to(device)
+    optimizer = torch.optim.AdamW(toy.parameters(), args.lr)
+    parts = {"model": toy, "optimizer": optimizer, "loader": loader}
+    checkpoint, update = args.out / "checkpoint.pt", 0
+    args.out.mkdir(parents=True, exist_ok=True)
+    if checkpoint.exists():
+        saved = torch.load(checkpoint, "cpu")
+        for name, part in parts.items():
+            part.load_state_dict(saved[name])
+        update = saved["update"]
+    if args.steps and update >= args.steps:
+        return
+    model = DistributedDataParallel(toy) if dist.is_initialized() else toy
+
+    def save() -> None:
+        if loader.rank == 0:
+            state = {name: part.state_dict() for name, part in parts.items()}
+            torch.save(state | {"update": update}, partial := checkpoint.with_suffix(".partial"))
+            partial.replace(checkpoint)
+            print(f"saved update {update} in {checkpoint}", flush=True)
+
+    losses = torch.zeros(2, device=device)
+    for batch in batches(loader, args.epochs):
+        batch, last = batch.to(device), batch.micro_step == args.accumulate - 1
+        targets = torch.tensor([batch.update_text_targets, batch.update_visual_targets])
+        with nullcontext() if last or model is toy else model.no_sync():
+            shares = model(batch) / targets.clamp(min=1).to(device) * (not batch.repeated)
+            # DDP averages over ranks, where shares should add up.
+            (shares.sum() * loader.world_size).backward()
+        losses += shares.detach()
+        if args.log_samples and not batch.repeated:
+            record = {"epoch": batch.epoch, "step": batch.step, "sample_ids": batch.sample_ids}
+            append(args.out / f"samples-{loader.rank}.jsonl", record)
+        if not last:
+            continue
+        optimizer.step()
+        optimizer.zero_grad()
+        update += 1
+
+        # A signal may reach one rank only, or each in another update, so they decide together.
+        shared = torch.cat([losses, losses.new_tensor([stop.is_set()])])
+        if dist.is_initialized():
+            dist.all_reduce(shared)
+        *totals, stopping = shared.tolist()
+        losses.zero_()
+        if loader.rank == 0:
+            text, bit = (loss if n else None for loss, n in zip(totals, targets, strict=True))
+            record = {"update": update, "text_loss": text, "bit_loss": bit}
+            print(append(args.out / "log.jsonl", record), flush=True)
+        if stopping or update == args.steps:
+            break
+        if update % args.save_every == 0:
+            save()
+    save()
+
+
+def append(path: Path, record: dict[str, Any]) -> str:
+    with path.open("a") as file:
+        print(line := json.dumps(record), file=file)
+    return line
+
+
+def assignment(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not name or not value:
+        raise argparse.ArgumentTypeError("it must have the form NAME=VALUE")
+    return name, value
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=EXAMPLES, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add, pairs = parser.add_argument, {"type": assignment, "action": "append", "default": []}
+    add("url", nargs="?", metavar="URL", help="a dataset: a folder or a URL")
+    add("--source", **pairs, metavar="NAME=URL", help="a mixture's dataset, in place of URL")
+    add("--weight", **pairs, metavar="KEY=W", help="a source's or SOURCE/VIEW's share of batches")
+    add("--out", type=Path, required=True, help="a folder that all ranks can read")
+    add("--epochs", type=positive, help="stop after this many (default 1, without --steps)")
+    add("--steps", type=positive, help="stop after this many updates")
+    add("--batch-size", type=positive, help="rows in a batch, at most")
+    add("--token-budget", type=positive, help="tokens in a batch, at most")
+    add("--pack", action="store_true", help="pack samples into one row")
+    add("--buckets", action="store_true", help="pad to a few shapes")
+    add("--accumulate", type=positive, default=1, help="batches a rank in one update")
+    add("--lr", type=float, default=0.01, help="the learning rate (default 0.01)")
+    add("--seed", type=int, default=0)
+    add("--save-every", type=positive, default=100, help="updates between checkpoints")
+    add("--log-samples", action="store_true", help="list what each rank trains on, in OUT")
+    args = parser.parse_args(argv)
+    if bool(args.url) == bool(args.source) or bool(args.source) != bool(args.weight):
+        parser.error("give either URL, or --source with --weight")
+    if args.source and (not (args.steps and args.token_budget) or args.epochs or args.batch_size):
+        parser.error("a mixture takes --steps and --token-budget, not --epochs or --batch-size")
+    if any(len(dict(given)) < len(given) for given in (args.source, args.weight)):
+        parser.error("a name is given twice to --source or to --weight")
+    args.epochs = args.epochs or (None if args.steps else 1)
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse(argv)
+
+    def command() -> None:
+        with stop_requests() as stop, joined_ranks() as device:
+            train(args, device, stop)
+
+    return run_command("train_example", command)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,35 @@
+"""What tests want to know of batches."""
+
+import json
+
+from wds_load import Loader
+
+
+def ranks(source, world_size, state=None, **settings):
+    """Every rank's loader, each restored from `state` by way of JSON."""
+    loaders = [Loader(source, rank=r, world_size=world_size, **settings) for r in range(world_size)]
+    for loader in loaders if state else []:
+        loader.load_state_dict(json.loads(json.dumps(state)))
+    return loaders
+
+
+def seen(*runs):
+    """The sorted ids of all that is trained on."""
+    return sorted(i for run in runs for b in run if not b.repeated for i in b.sample_ids)
+
+
+def summary(batches):
+    """Everything by which two runs could differ."""
+    return [
+        (
+            (b.epoch, b.step, b.micro_step, b.repeated, b.sample_ids),
+            (b.update_text_targets, b.update_visual_targets),
+            hash((b.input_ids.shape, *b.input_ids.flatten().tolist())),
+        )
+        for b in batches
+    ]
+
+
+def targets(batch):
+    """Text and visual targets, counted from the tensors as a loss would."""
+    return int((batch.labels[:, 1:] != -100).sum()), int(batch.generated_sequence_mask.sum())

@@ -1,0 +1,185 @@
+import copy
+import traceback
+from contextlib import contextmanager
+from itertools import islice
+
+import pytest
+from torch.utils.data import DataLoader, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from tests.loader.looking import ranks, seen, summary
+from wds_load import DatasetError, Loader
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")
+SETTINGS = {"batch_size": 4, "limit": {"Mazes": 36, "Charts": 16}, "rank": 1, "world_size": 3}
+
+
+def workers(count=2, persistent=False, start="fork"):
+    if not count:
+        return {"batch_size": None}
+    options = {"persistent_workers": persistent, "multiprocessing_context": start}
+    return {"batch_size": None, "num_workers": count, **options}
+
+
+@contextmanager
+def refused(kind, message):
+    """Workers that are left to the garbage collector take five seconds each to stop."""
+    with pytest.raises(kind, match=message) as caught:
+        yield
+    traceback.clear_frames(caught.tb)
+
+
+@pytest.fixture(scope="module")
+def epochs(cot):
+    """Five steps each, which neither two nor three workers divide."""
+    loader = Loader(cot, **SETTINGS)
+    assert len(loader) == 5
+    return [summary(loader) for _ in range(8)]
+
+
+@pytest.mark.parametrize("count", [0, 1, 3, 7])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_keep_the_order_and_follow_the_epochs(cot, epochs, count, persistent):
+    loader = Loader(cot, **SETTINGS)
+    batches = DataLoader(loader, **workers(count, persistent))
+    assert len(batches) == len(epochs[0])
+    assert [summary(batches), summary(batches), loader.epoch] == [*epochs[:2], 2]
+    assert summary(islice(batches, 1)) == epochs[2][:1]
+    assert summary(batches) == epochs[3]
+    for epoch in (6, 6, 0):
+        loader.set_epoch(epoch)
+        assert summary(batches) == epochs[epoch]
+    assert [summary(batches), summary(loader), summary(batches)] == epochs[1:4]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_spawned_workers_resume_and_advance(cot, epochs, persistent):
+    loader, stopped = Loader(cot, **SETTINGS), Loader(cot, **SETTINGS)
+    next(iter(stopped))
+    loader.load_state_dict(stopped.state_dict())
+    batches = DataLoader(loader, **workers(2, persistent, "spawn"))
+    assert [summary(batches), summary(batches)] == [epochs[0][1:], epochs[1]]
+    if persistent:
+        loader.set_epoch(5)
+        assert summary(batches) == epochs[5]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_with_workers_the_state_is_that_after_a_batch(cot, train_ids, persistent):
+    state, runs = None, []
+    for world_size, count, steps in ((2, 2, 3), (3, 3, 1), (2, 1, None)):
+        for loader in ranks(cot, world_size, state, batch_size=4):
+            runs.append(list(islice(DataLoader(loader, **workers(count, persistent)), steps)))
+            with pytest.raises(DatasetError, match=r"state_dict\(after=batch\)"):
+                loader.state_dict()
+        state = loader.state_dict(after=runs[-1][-1].to("cpu"))
+    assert seen(*runs) == train_ids
+
+
+def test_a_state_cannot_reach_persistent_workers_that_have_started(cot, epochs):
+    loader = Loader(cot, **SETTINGS)
+    batches = DataLoader(loader, **workers(2, persistent=True))
+    loader.load_state_dict(loader.state_dict(after=list(batches)[1]))
+    for _ in range(2):
+        with refused(ValueError, "make a new DataLoader"):
+            list(batches)
+    assert summary(DataLoader(loader, **workers(2, persistent=True))) == epochs[0][2:]
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_dataloaders_own_batch_size_is_refused(cot, kind, count):
+    with refused(ValueError, "batch_size=None"):
+        list(kind(Loader(cot), num_workers=count, collate_fn=list))
+
+
+class Wrapped(IterableDataset):
+    """A user's own stage around a loader, which starts it only at the first step."""
+
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        yield from self.loader
+
+    def state_dict(self):
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state):
+        self.loader.load_state_dict(state)
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, Wrapped], ids=["bare", "wrapped"])
+@pytest.mark.parametrize(("count", "persistent"), [(0, False), (2, False), (2, True)])
+def test_stateful_dataloader_resumes_anywhere(cot, epochs, count, persistent, wrap):
+    def fresh():
+        return StatefulDataLoader(wrap(Loader(cot, **SETTINGS)), **workers(count, persistent))
+
+    batches, taken = fresh(), 0
+    states = [(0, copy.deepcopy(batches.state_dict()))]
+    for _ in range(2):
+        for _ in batches:
+            taken += 1
+            states.append((taken, copy.deepcopy(batches.state_dict())))
+        states.append((taken, copy.deepcopy(batches.state_dict())))
+    whole = [batch for epoch in epochs[:3] for batch in epoch]
+    for taken, state in states:
+        resumed, rest = fresh(), []
+        resumed.load_state_dict(state)
+        while len(rest) < len(whole) - taken:
+            rest += summary(resumed)
+        assert rest == whole[taken:]
+
+
+@pytest.mark.parametrize(("count", "persistent"), [(0, False), (2, False), (2, True)])
+@pytest.mark.parametrize("steps", [2, 5, None], ids=["inside", "last batch", "after the loop"])
+def test_stateful_dataloader_in_a_loop_that_sets_epochs(cot, epochs, count, persistent, steps):
+    stopped = StatefulDataLoader(Loader(cot, **SETTINGS), **workers(count, persistent))
+    run = summary(islice(stopped, steps))
+    loader = Loader(cot, **SETTINGS)
+    resumed = StatefulDataLoader(loader, **workers(count, persistent))
+    resumed.load_state_dict(stopped.state_dict())
+    for epoch in range(0 if steps else 1, 3):
+        loader.set_epoch(epoch)
+        run += summary(resumed)
+    assert run == epochs[0] + epochs[1] + epochs[2]
+
+
+def test_restored_workers_do_not_swallow_a_chosen_epoch(cot):
+    stopped = StatefulDataLoader(Loader(cot, **SETTINGS), **workers())
+    list(islice(stopped, 5))
+    loader = Loader(cot, **SETTINGS)
+    resumed = StatefulDataLoader(loader, **workers())
+    resumed.load_state_dict(stopped.state_dict())
+    loader.set_epoch(1)
+    with refused(ValueError, "still in epoch 0"):
+        list(resumed)
+
+
+def test_stateful_dataloader_resizes_only_without_workers(cot, train_ids):
+    def stint(world_size, count, state, steps):
+        runs = []
+        for loader in ranks(cot, world_size, batch_size=4):
+            batches = StatefulDataLoader(loader, **workers(count))
+            batches.load_state_dict(state)
+            runs.append(list(islice(batches, steps)))
+        return runs, batches.state_dict()
+
+    before, state = stint(2, 0, {}, 3)
+    assert seen(*before, *stint(3, 0, state, None)[0]) == train_ids
+    with refused(DatasetError, r"world_size=2.*world_size=3"):
+        stint(3, 2, stint(2, 2, {}, 3)[1], None)
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, Wrapped], ids=["bare", "wrapped"])
+@pytest.mark.parametrize("chosen", [None, 5])
+def test_a_state_taken_before_a_persistent_worker_has_begun_anew(cot, epochs, wrap, chosen):
+    loader = Loader(cot, **SETTINGS)
+    stopped = StatefulDataLoader(wrap(loader), **workers(persistent=True))
+    next(iter(stopped))
+    if chosen:
+        loader.set_epoch(chosen)
+    first = next(iter(stopped))
+    resumed = StatefulDataLoader(wrap(Loader(cot, **SETTINGS)), **workers(persistent=True))
+    resumed.load_state_dict(stopped.state_dict())
+    assert summary([first, *resumed]) == epochs[chosen or 1]

@@ -1,0 +1,177 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from tests.loader import recipes
+from tests.loader.launching import run
+from tests.loader.looking import ranks, targets
+from tests.loader.recipes import EPOCHS, RECIPES, SETTINGS, STOPS, VALIDATION, Watched
+from wds_load import Dataset, DatasetError, Loader, collate
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+
+
+def mean_loss(toy, samples):
+    """The loss by its definition: one batch, and targets counted from its labels."""
+    batch = collate(samples)
+    return (toy(batch) / torch.tensor(targets(batch))).sum()
+
+
+def reference(source, world_size):
+    """One process that trains on each whole update at once: the model, and each update's ids."""
+    toy, loaders, updates = Watched(), ranks(source, world_size, **SETTINGS), []
+    optimizer = torch.optim.SGD(toy.parameters(), recipes.RATE)
+    for epoch in range(EPOCHS):
+        runs = [list(loader) for loader in loaders]
+        assert any(batch.repeated for run in runs for batch in run)
+        for step in range(0, len(runs[0]), 2):
+            batches = [b for run in runs for b in run[step : step + 2] if not b.repeated]
+            samples = [sample for batch in batches for sample in batch.samples]
+            mean_loss(toy, samples).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            updates.append([(epoch, sample.sample_id) for sample in samples])
+    return toy, updates
+
+
+def joined(updates):
+    return sorted(pair for update in updates for pair in update)
+
+
+@pytest.fixture(scope="module")
+def folder(cot, tmp_path_factory):
+    """Every recipe on two processes, unbroken and then resumed from each of `STOPS`."""
+    folder = tmp_path_factory.mktemp("recipes")
+    run("-m", "tests.loader.recipes", cot, folder, ranks=2)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def results(folder):
+    return [torch.load(folder / f"rank-{rank}") for rank in range(2)]
+
+
+@pytest.fixture(scope="module")
+def on_two(cot):
+    return reference(cot, 2)
+
+
+@pytest.fixture(scope="module")
+def on_one(cot):
+    return reference(cot, 1)
+
+
+@pytest.mark.parametrize("stop", [0, *STOPS])
+@pytest.mark.parametrize("name", RECIPES)
+def test_two_ranks_train_as_one_process_would(results, on_two, name, stop):
+    toy, updates = on_two
+    assert joined(result[name, stop][1] for result in results) == joined(updates[stop:])
+    for result in results:
+        torch.testing.assert_close(result[name, stop][0], toy.state_dict(), rtol=0, atol=1e-5)
+
+
+def test_trainer_evaluates_exactly_at_each_epochs_end(cot, results, on_two):
+    assert any(batch.repeated for loader in ranks(cot, 2, **VALIDATION) for batch in loader)
+    held_out = Dataset(cot, split="validation", limit=VALIDATION["limit"])
+    expected = mean_loss(on_two[0], held_out).item()
+    for stop in (0, 1, 5):
+        *log, final = results[0]["trainer", stop][2]
+        assert [(e["step"], e["epoch"]) for e in log if "eval_loss" in e] == [
+            (3, 1),
+            (6, 2),
+            (9, 3),
+        ]
+        assert final["eval_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("stop", STOPS)
+def test_trainer_resumes_on_another_world_size(cot, folder, on_two, tmp_path, stop):
+    checkpoint = folder / "trainer" / "0" / f"checkpoint-{stop}"
+    with pytest.raises(DatasetError, match="set max_steps"):
+        recipes.with_trainer(cot, tmp_path, checkpoint)
+    toy = recipes.with_trainer(cot, tmp_path, checkpoint, max_steps=18, save_strategy="no")
+    trained = [pair for pair in toy.trained if pair[0] < EPOCHS]
+    assert sorted(trained) == joined(on_two[1][stop:])
+
+
+def test_trainer_refuses_what_would_go_wrong(cot, folder, tmp_path):
+    with pytest.raises(ValueError, match="accumulate=3"):
+        recipes.with_trainer(cot, tmp_path, gradient_accumulation_steps=3)
+    foreign = shutil.copytree(folder / "trainer" / "0" / "checkpoint-1", tmp_path / "foreign")
+    state = json.loads((foreign / "trainer_state.json").read_text())
+    del state["stateful_callbacks"]["wds_load"]
+    (foreign / "trainer_state.json").write_text(json.dumps(state))
+    with pytest.raises(DatasetError, match="no loader's state"):
+        recipes.with_trainer(cot, tmp_path, foreign)
+    stock = transformers.Trainer(
+        Watched(), recipes.training_arguments(tmp_path), train_dataset=Loader(cot)
+    )
+    with pytest.raises(ValueError, match=r"wds_load\.frameworks\.trainer"):
+        stock.train()
+
+
+def test_trainer_may_rebuild_its_callbacks(cot, on_one, tmp_path):
+    recipes.with_trainer(cot, tmp_path, max_steps=2)
+    toy = recipes.with_trainer(
+        cot,
+        tmp_path,
+        tmp_path / "checkpoint-2",
+        restore_callback_states_from_checkpoint=True,
+        save_strategy="no",
+    )
+    assert sorted(toy.trained) == joined(on_one[1][2:])
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_epochs": -1, "max_steps": 15}], ids=str)
+@pytest.mark.parametrize("validate", [False, True])
+def test_lightning_resumes_from_every_kind_of_checkpoint(cot, on_one, tmp_path, validate, limit):
+    toy, updates = on_one
+    recipes.with_lightning(cot, tmp_path, validate=validate, **limit)
+    names = ["checkpoint-4", "checkpoint-5", "epoch-5", "checkpoint-6", "checkpoint-10", "epoch-10"]
+    for name in names + ["validated-5"] * validate:
+        resumed = recipes.with_lightning(
+            cot,
+            tmp_path / name,
+            tmp_path / name,
+            validate=validate,
+            callbacks=[],
+            enable_checkpointing=False,
+            **limit,
+        )
+        assert sorted(resumed.trained) == joined(updates[int(name.split("-")[1]) :]), name
+        torch.testing.assert_close(resumed.state_dict(), toy.state_dict(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_epochs": -1, "max_steps": 15}], ids=str)
+def test_lightning_goes_on_after_max_steps_stopped_it_inside_an_epoch(cot, on_one, tmp_path, limit):
+    module, trainer = recipes.Module(), recipes.lightning_trainer(tmp_path, max_steps=2)
+    trainer.fit(module, recipes.DataModule(lambda: Loader(cot, **SETTINGS)))
+    trainer.save_checkpoint(tmp_path / "stopped.ckpt")
+    trained = recipes.with_lightning(cot, tmp_path / "on", tmp_path / "stopped", **limit).trained
+    assert len(trained) > len(joined(on_one[1][2:5]))
+    assert trained == [pair for update in on_one[1][2:] for pair in update][: len(trained)]
+
+
+@pytest.mark.parametrize(
+    "name", ["checkpoint-1", "checkpoint-3", "epoch-3", "validated-3", "checkpoint-5"]
+)
+def test_lightning_resumes_on_another_world_size(cot, folder, on_two, tmp_path, name):
+    toy = recipes.with_lightning(cot, tmp_path, folder / "lightning" / "0" / name)
+    assert sorted(toy.trained) == joined(on_two[1][int(name.split("-")[1]) :])
+
+
+def test_lightning_refuses_updates_that_are_not_the_loaders(cot, folder, tmp_path):
+    with pytest.raises(ValueError, match="accumulate_grad_batches is 3"):
+        recipes.with_lightning(cot, tmp_path, accumulate_grad_batches=3)
+    with pytest.raises(DatasetError, match="wrongly weighted"):
+        recipes.with_lightning(
+            cot,
+            tmp_path,
+            folder / "lightning" / "0" / "checkpoint-1",
+            make=lambda: Loader(cot, **SETTINGS | {"accumulate": 3}),
+            accumulate_grad_batches=3,
+        )

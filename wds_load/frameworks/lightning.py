@@ -1,0 +1,94 @@
+"""Lightning's data module for loaders.
+
+Given a bare loader, Lightning restores its state only from a checkpoint taken inside an epoch;
+from one at an epoch's end it would start again with the first epoch's order. A data module's state
+is always restored, and its loaders are made after the process group.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import lightning
+
+from wds_load.batch.batch import Batch
+from wds_load.loader import Loader
+from wds_load.position import StateError
+
+
+class DataModule(lightning.LightningDataModule):
+    """`train()` makes a `Loader` or a `Mixture`, and `validation()` a `Loader`."""
+
+    def __init__(
+        self, train: Callable[[], Any], validation: Callable[[], Loader] | None = None
+    ) -> None:
+        super().__init__()
+        self._make_train, self._make_validation = train, validation
+        self._loader: Any = None
+        self._saved: dict[str, Any] | None = None
+        self._last: Batch | None = None
+
+    def train_dataloader(self) -> Any:
+        trainer: Any = self.trainer
+        if self._loader is None:
+            self._loader = self._make_train()
+        loader, steps = self._loader, trainer.accumulate_grad_batches
+        if trainer.lightning_module.automatic_optimization and loader.accumulate != steps:
+            raise ValueError(
+                f"accumulate_grad_batches is {steps}, and the loader's accumulate "
+                f"{loader.accumulate}: its totals of targets would be wrong"
+            )
+        if self._saved is not None:
+            loader.load_state_dict(self._saved)
+            self._saved = None
+        if isinstance(loader, Loader) and len(loader) != loader._timetable.epoch_steps:
+            # This epoch began on another world size. Lightning would cut later ones to its length.
+            trainer.reload_dataloaders_every_n_epochs = 1
+        return _Training(loader)
+
+    def val_dataloader(self) -> Any:
+        return self._make_validation() if self._make_validation else []
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        trainer: Any = self.trainer
+        if trainer.training:
+            self._check(batch, trainer.fit_loop.batch_idx + 1)
+            self._last = batch
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._saved is not None or self._loader is None:
+            return self._saved or {}
+        # Lightning reads a batch ahead of a mixture, which has no length.
+        return dict(self._loader.state_dict(after=self._last))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._saved, self._last = state_dict or None, None
+
+    def _check(self, batch: Batch, index: int) -> None:
+        """Lightning ends updates and epochs by its own count of batches."""
+        cut_short = isinstance(self._loader, Loader) and index > (batch.step or 0)
+        if cut_short or index % self._loader.accumulate != batch.micro_step:
+            raise StateError(
+                f"Lightning is at batch {index} and the loader at step {batch.step} (step "
+                f"{batch.micro_step} of an update), so batches would be lost or wrongly weighted: "
+                "resume on the saved world size and accumulation, or from an epoch's end"
+            )
+
+
+class _Training:
+    """Stateful in name, so that Lightning does not warn. The data module keeps the state."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Any:
+        return iter(self._loader)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass

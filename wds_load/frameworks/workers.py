@@ -1,0 +1,97 @@
+"""What a loader and its copies in `DataLoader` workers tell each other.
+
+Workers get a copy of the loader and give nothing back, so the original would never learn that an
+epoch had been used; and persistent ones never get another copy, so they would miss `set_epoch`.
+A few integers in unnamed shared memory carry both: *orders* go down, and *reports* come up.
+
+A worker never reads a live report, which a quicker sibling may have written for the same epoch.
+It sees the one that stood when it was forked or pickled.
+"""
+
+import os
+from collections.abc import Sequence
+from multiprocessing import RawArray
+from multiprocessing.context import get_spawning_popen
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+from torch.utils.data import get_worker_info
+
+#: The order for a place inside an epoch, which does not fit in an integer.
+INSIDE_AN_EPOCH = -1
+_ORDERS, _ORDERED_EPOCH, _ANSWERS, _REPORTED_EPOCH, _FINISHED = range(5)
+
+
+class Report(NamedTuple):
+    epoch: int
+    finished: bool
+
+
+class Noticeboard:
+    def __init__(self) -> None:
+        self._cells: Any = None
+        self._seen: list[int] = [0, 0, -1, 0, 0]
+        self._owner = 0
+        self._look()
+        _BOARDS.add(self)
+
+    def order(self, epoch: int) -> None:
+        """Tell persistent workers their next epoch. Earlier reports are void from now on."""
+        if get_worker_info() is None:
+            self._look()
+            self._cells[_ORDERED_EPOCH] = epoch
+            self._cells[_ORDERS] += 1
+
+    def new_order(self) -> int | None:
+        """In a worker: the epoch ordered since it last asked."""
+        if self._cells[_ORDERS] == self._seen[_ORDERS]:
+            return None
+        self._seen[_ORDERS] = self._cells[_ORDERS]
+        return int(self._cells[_ORDERED_EPOCH])
+
+    def report(self, epoch: int, finished: bool) -> None:
+        """In a worker: say which epoch it has taken."""
+        self._cells[_REPORTED_EPOCH], self._cells[_FINISHED] = epoch, finished
+        self._cells[_ANSWERS] = self._seen[_ORDERS]
+
+    def last_report(self) -> Report | None:
+        """What workers have done since the last order. A worker is told only once."""
+        self._look()
+        report = _standing(self._seen)
+        self._seen[_ANSWERS] = -1
+        return report
+
+    def _look(self) -> None:
+        if get_worker_info() is not None:
+            return
+        if self._owner != os.getpid():
+            # A copy that is not a worker goes its own way.
+            self._cells, self._owner = RawArray("q", self._seen), os.getpid()
+        self._seen = list(self._cells)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._look()
+        cells = self._cells if get_spawning_popen() else None
+        return {"_cells": cells, "_seen": self._seen, "_owner": 0}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._cells is None:
+            self._cells, self._owner = RawArray("q", self._seen), os.getpid()
+        _BOARDS.add(self)
+
+
+def _standing(cells: Sequence[int]) -> Report | None:
+    if cells[_ANSWERS] != cells[_ORDERS]:
+        return None
+    return Report(cells[_REPORTED_EPOCH], bool(cells[_FINISHED]))
+
+
+def _look_at_all() -> None:
+    for board in list(_BOARDS):
+        board._look()
+
+
+_BOARDS: "WeakSet[Noticeboard]" = WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_look_at_all)

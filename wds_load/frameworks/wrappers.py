@@ -1,0 +1,28 @@
+"""Refusing the wrappers that would lose batches or regroup them without a word.
+
+A dataset is never told what wraps it, so the only evidence is who is calling.
+"""
+
+import sys
+from traceback import walk_stack
+
+
+def refuse_wrappers(loader: object) -> None:
+    """Call this from `__iter__` and from `set_epoch`, which alone runs outside the workers."""
+    name = type(loader).__name__
+    for frame, _ in walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__")
+        if module == "accelerate.data_loader":
+            raise ValueError(
+                f"Accelerate has prepared a DataLoader around this {name}, which already splits "
+                "by rank: it would split again and read ahead of the saved state. Leave it out of "
+                "accelerator.prepare; with transformers, use wds_load.frameworks.trainer.Trainer."
+            )
+        if module == "torch.utils.data._utils.fetch":
+            fetcher = frame.f_locals.get("self")
+            if getattr(fetcher, "dataset", None) is loader and getattr(
+                fetcher, "auto_collation", False
+            ):
+                raise ValueError(
+                    f"a {name} yields whole batches: give its DataLoader batch_size=None"
+                )
