@@ -2,11 +2,11 @@
 
 import hashlib
 import json
+import os
 import warnings
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -17,19 +17,20 @@ from wds_load.batch.collation import shape_batch
 from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError
 from wds_load.format.sample import Sample
+from wds_load.frameworks.wrappers import refuse_wrappers
 from wds_load.plan.epoch import DEFAULT_LANES, DEFAULT_POOL_BYTES, PLAN_VERSION, OrderSettings
 from wds_load.plan.limits import Limits, whole_number
-from wds_load.plan.mixture import Schedule, Turns, share_out
+from wds_load.plan.mixture import Schedule, share_out
 from wds_load.plan.ranks import Stint, divide
 from wds_load.position import Position, load_position, save_position
 from wds_load.selection import Names
 from wds_load.views.feed import Feed, items_for
 from wds_load.views.keys import Opened, find_keys, shares_of
 from wds_load.views.view import ViewSettings
-from wds_load.views.wordings import check_wordings
-from wds_load.world import find_rank
+from wds_load.world import check_rank, find_rank
 
-DEFAULT_WINDOW = 2048
+# Streams whose threads stayed behind in a fork. Closing one could wait on a lock for ever.
+_ORPHANS: list[object] = []
 
 
 class Mixture(IterableDataset[Batch]):
@@ -63,10 +64,13 @@ class Mixture(IterableDataset[Batch]):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.rank, self.world_size = find_rank(rank, world_size)
+        self._asked = rank, world_size
         self.accumulate = whole_number("accumulate", accumulate)
         self._position = Position(steps=whole_number("start_step", start_step, 0) * self.accumulate)
         self._limits = Limits.of(batch_size, token_budget, pack, buckets)
-        self._viewing = _view_settings(window, caption_dropout, wordings, self._limits)
+        self._viewing = ViewSettings.of(
+            window, caption_dropout, wordings, self._limits.token_budget
+        )
         order = OrderSettings(
             self._limits,
             whole_number("seed", seed, -(1 << 63)),
@@ -83,26 +87,27 @@ class Mixture(IterableDataset[Batch]):
         self._schedule = Schedule(self._shares, order.seed)
         self._feeds = self._feed(split, self._viewing, order, share_pool=True)
         self._identity = self._describe(order)
+        self._stamp = f"{self.world_size}x{self.accumulate} {self._identity}"
         self._warn_of_long_examples()
 
     def __iter__(self) -> Generator[Batch, None, None]:
+        refuse_wrappers(self)
         if get_worker_info() is not None:
             raise ValueError(
                 "a Mixture cannot run in a DataLoader's workers, which would each repeat its "
                 "batches. It reads ahead on threads: iterate it directly, or pass num_workers=0"
             )
-        while True:
-            # A loaded state or another iterator may move the position under this one.
-            position = self._position
-            with closing(self._batches(position)) as batches:
-                while self._position is position:
-                    batch = next(batches)
-                    position = self._position = replace(position, steps=position.steps + 1)
-                    yield batch
+        return self._follow()
 
-    def state_dict(self) -> dict[str, Any]:
-        """Plain JSON, the same on every rank. It counts the batches that were handed out."""
-        return save_position(self._position, self.world_size, self.accumulate, self._identity)
+    def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
+        """Plain JSON, the same on every rank. It counts the batches that were handed out.
+
+        Where something reads ahead of the training loop, pass the last batch trained on.
+        """
+        stamp, position = getattr(after, "_origin", (None, self._position))
+        if after is not None and stamp != self._stamp:
+            raise ValueError(f"after is {after!r}, which did not come from this mixture")
+        return save_position(position, self.world_size, self.accumulate, self._identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on with the next batch, on this or any other world size and accumulation."""
@@ -154,14 +159,27 @@ class Mixture(IterableDataset[Batch]):
             )
         return "\n".join(lines)
 
+    def _follow(self) -> Generator[Batch, None, None]:
+        """Enters anew when a loaded state or another iterator moves the position, or on a fork."""
+        check_rank((self.rank, self.world_size), *self._asked)
+        while True:
+            position, process = self._position, os.getpid()
+            batches = self._batches(position)
+            try:
+                while self._position is position and process == os.getpid():
+                    batch = next(batches)
+                    position = self._position = replace(position, steps=position.steps + 1)
+                    vars(batch)["_origin"] = self._stamp, position
+                    yield batch
+            finally:
+                if process == os.getpid():
+                    batches.close()
+                else:
+                    _ORPHANS.append(batches)
+
     def _batches(self, start: Position) -> Generator[Batch, None, None]:
-        taken: dict[str, list[Turns]] = {key: [] for key in self._feeds}
-        micro_steps = 0
-        for stint in (*start.past, Stint(self.world_size, self.accumulate, start.steps)):
-            before, after = (self._schedule.turns(micro_steps + n) for n in (0, stint.steps))
-            for key, history in taken.items():
-                history.append(Turns(stint.world_size, after[key] - before[key]))
-            micro_steps += stint.steps
+        stints = (*start.past, Stint(self.world_size, self.accumulate, start.steps))
+        taken, micro_steps = self._schedule.history(stints), start.steps_before + start.steps
         # An update that a change of world size cut short keeps its number.
         updates = sum(-(-stint.steps // stint.accumulate) for stint in start.past)
         done = updates * self.accumulate + start.steps
@@ -234,19 +252,3 @@ class Mixture(IterableDataset[Batch]):
             "caption_dropout": viewing.caption_dropout,
             "wordings": digest(json.dumps(viewing.wordings).encode()),
         }
-
-
-def _view_settings(
-    window: int | None,
-    caption_dropout: float,
-    wordings: Mapping[str, Sequence[str]] | None,
-    limits: Limits,
-) -> ViewSettings:
-    if not isinstance(caption_dropout, Real) or not 0 <= caption_dropout <= 1:
-        raise ValueError(f"caption_dropout is {caption_dropout!r}: it must be from 0 to 1")
-    budget = limits.token_budget
-    if window is None:
-        window = max(2, min(DEFAULT_WINDOW, budget or DEFAULT_WINDOW))
-    elif whole_number("window", window, 2) > (budget or window):
-        raise ValueError(f"window={window} is over token_budget={budget}")
-    return ViewSettings(int(window), float(caption_dropout), check_wordings(wordings))

@@ -7,13 +7,27 @@ Both are closed forms, so any step is found without passing through the ones bef
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import accumulate
 
 import numpy as np
 
 from wds_load.plan.epoch import generator
 from wds_load.plan.limits import Ints
+from wds_load.plan.ranks import Stint
 
 _ONE = 1 << 64
+
+
+@dataclass(frozen=True)
+class Turns:
+    """Some turns of one key, in each of which `world_size` batches were taken."""
+
+    world_size: int
+    count: int
+
+    @property
+    def batches(self) -> int:
+        return self.world_size * self.count
 
 
 @dataclass(frozen=True)
@@ -68,17 +82,15 @@ class Schedule:
                 turns[node] = count
         return turns
 
-
-@dataclass(frozen=True)
-class Turns:
-    """Some turns of one key, in each of which `world_size` batches were taken."""
-
-    world_size: int
-    count: int
-
-    @property
-    def batches(self) -> int:
-        return self.world_size * self.count
+    def history(self, stints: Sequence[Stint]) -> dict[str, list[Turns]]:
+        """Each key's turns in each of those stints."""
+        edges = [self.turns(n) for n in accumulate((stint.steps for stint in stints), initial=0)]
+        return {
+            key: [
+                Turns(s.world_size, edges[i + 1][key] - edges[i][key]) for i, s in enumerate(stints)
+            ]
+            for key in edges[0]
+        }
 
 
 def stretches(count: int, taken: Sequence[Turns], rank: int) -> Iterator[tuple[int, Ints]]:

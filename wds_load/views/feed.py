@@ -24,7 +24,10 @@ _PROBES = 128
 def items_for(catalog: Catalog, examples: Examples) -> Items:
     """A record's bytes are shared between its examples."""
     items = items_of(catalog, examples.rows, examples.lengths)
-    return replace(items, sizes=-(-items.sizes // _siblings(examples.rows)))
+    siblings = _siblings(examples.rows)
+    return replace(
+        items, sizes=((items.sizes + siblings - 1) // siblings).astype(items.sizes.dtype)
+    )
 
 
 @dataclass(frozen=True)

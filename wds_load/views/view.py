@@ -4,6 +4,7 @@ import hashlib
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -13,6 +14,10 @@ from wds_load.catalog import Catalog, Ints
 from wds_load.format.index import Table
 from wds_load.format.sample import SAMPLE_KINDS, Sample
 from wds_load.layout.vocabulary import Vocabulary
+from wds_load.plan.limits import whole_number
+from wds_load.views.wordings import check_wordings
+
+DEFAULT_WINDOW = 2048
 
 T = TypeVar("T")
 Mask = NDArray[np.bool_]
@@ -23,6 +28,23 @@ class ViewSettings:
     window: int
     caption_dropout: float
     wordings: Mapping[str, Sequence[str]]
+
+    @classmethod
+    def of(
+        cls,
+        window: int | None,
+        caption_dropout: float,
+        wordings: Mapping[str, Sequence[str]] | None,
+        budget: int | None,
+    ) -> "ViewSettings":
+        """From a user's arguments."""
+        if not isinstance(caption_dropout, Real) or not 0 <= float(caption_dropout) <= 1:
+            raise ValueError(f"caption_dropout is {caption_dropout!r}: it must be from 0 to 1")
+        if window is None:
+            window = max(2, min(DEFAULT_WINDOW, budget or DEFAULT_WINDOW))
+        elif whole_number("window", window, 2) > (budget or window):
+            raise ValueError(f"window={window} is over token_budget={budget}")
+        return cls(int(window), float(caption_dropout), check_wordings(wordings))
 
 
 @dataclass(frozen=True)

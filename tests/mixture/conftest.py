@@ -1,0 +1,50 @@
+import pytest
+
+from tests.making import build, thinkmorph_row, thinkmorph_source, write_parquet
+from tests.mixture.records import build_rows
+
+
+def photo(number):
+    size = (32 * (1 + number % 3), 32 * (1 + number % 2), number % 7)
+    captions = [f"photo {number}" + " of cats" * (number % 5), f"picture {number}"]
+    return {"image": size, "caption": captions}
+
+
+def document(number):
+    return {"text": " ".join(f"d{number}w{word}" for word in range(3 + number * 7 % 90))}
+
+
+def clip(number):
+    frames = [(64, 32, number + frame) for frame in range(2 + number % 3)]
+    return {"video": frames, "caption": f"clip {number}"}
+
+
+def edit(number):
+    return {"source": (32, 32, number), "instruction": f"edit {number}", "target": (64, 32, number)}
+
+
+@pytest.fixture(scope="session")
+def sources(tmp_path_factory):
+    """Built-in datasets of every kind, in several shards. `two` has no held-out split."""
+    folder = tmp_path_factory.mktemp("mixture")
+    kinds = {
+        "photos": (photo, 200),
+        "docs": (document, 40),
+        "clips": (clip, 12),
+        "edits": (edit, 12),
+    }
+    built = {
+        name: build_rows(
+            folder / name,
+            [row(number) for number in range(count)],
+            *("--shard-size", "40KB"),
+            validation=[row(count + number) for number in range(count // 4)],
+        )
+        for name, (row, count) in kinds.items()
+    }
+    mazes = thinkmorph_source(folder / "mazes", Mazes=20, Charts=10)
+    held_out = [thinkmorph_row(number) for number in range(20, 26)]
+    write_parquet(mazes / "Mazes/data/validation-00000.parquet", held_out)
+    built["cot"] = build(mazes, folder / "cot")
+    built["two"] = build_rows(folder / "two", [photo(1000), photo(1001)])
+    return built
