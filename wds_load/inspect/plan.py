@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from wds_load.catalog import Catalog, Ints
+from wds_load.errors import DatasetError
 from wds_load.inspect.output import Answer, counted, emit, table
 from wds_load.inspect.target import add_selection_flags, open_target
 from wds_load.plan.epoch import DEFAULT_LANES, DEFAULT_POOL_BYTES, OrderSettings, Planner
@@ -87,6 +88,11 @@ def _forecast(
     items, limits = items_of(catalog, rows), settings.limits
     epoch = Planner(items, settings).epoch(0)
     division = divide(epoch, flags.world_size, flags.accumulate, flags.tail, (settings.seed, 0))
+    if not division.steps:
+        raise DatasetError(
+            f"--tail drop would drop all {len(epoch)} batches, since one update takes "
+            f"{flags.world_size * flags.accumulate}: use --tail even, or smaller batches"
+        )
     batches, grid, repeated = division.batches, division.grid, division.repeated
     sizes = batches.ends - batches.starts
     members = batches.order[concatenated_ranges(batches.starts, batches.ends)]
@@ -114,14 +120,14 @@ def _forecast(
         "updates": division.steps // flags.accumulate,
         "tokens": int(tokens.sum()),
         "padded_tokens": int(slots.sum()),
-        "padding_share": 1 - int(tokens.sum()) / int(slots.sum()) if slots.sum() else 0.0,
+        "padding_share": 1 - int(tokens.sum()) / max(1, int(slots.sum())),
         "text_targets": int(by_batch(column("text_targets"))[grid][~repeated].sum()),
         "visual_targets": int(by_batch(column("visual_targets"))[grid][~repeated].sum()),
         "repeated_batches": int(repeated.sum()),
         "repeated_samples": int(samples[repeated].sum()),
         "dropped_samples": len(rows) - int(samples[~repeated].sum()),
         "samples_over_budget": int((items.lengths > budget).sum()),
-        "largest_batch_tokens": int(slots.max(initial=0)),
+        "largest_batch_tokens": int(slots.max()),
         "shapes": len(np.unique(shapes[np.unique(used)], axis=0)),
         "bytes_per_rank": (by_batch(items.sizes)[grid] * fetched).sum(1).tolist(),
     }
@@ -133,7 +139,7 @@ def _lines(answer: Answer) -> Iterator[str]:
     fed = answer["samples"] - answer["dropped_samples"] + answer["repeated_samples"]
     rows = [
         ("steps", f"{answer['steps']:,} a rank, in {counted(answer['updates'], 'update')}"),
-        ("samples", f"{answer['samples']:,}, {fed / max(1, batches):,.1f} a batch on average"),
+        ("samples", f"{answer['samples']:,}, {fed / batches:,.1f} a batch on average"),
         ("tokens", f"{answer['tokens']:,}"),
         ("targets", f"{answer['text_targets']:,} text, {answer['visual_targets']:,} visual"),
         ("padding", f"{answer['padding_share']:.1%} of {answer['padded_tokens']:,} places"),

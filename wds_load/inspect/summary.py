@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from wds_load.catalog import Catalog, Ints
+from wds_load.format import tar
 from wds_load.format.manifest import SPLITS
 from wds_load.format.sample import SAMPLE_KINDS
 from wds_load.inspect.output import Answer, counted, emit, table
@@ -78,7 +79,9 @@ def _groups(catalog: Catalog, rows: Ints) -> list[Answer]:
     filled = np.flatnonzero(np.diff(edges))
 
     def by_shard(column: str) -> Ints:
-        return np.asarray(np.add.reduceat(catalog.counts.column(column, rows), edges[filled]))
+        values = catalog.counts.column(column, rows)
+        values = tar.member_bytes(values) if column == "size" else values
+        return np.asarray(np.add.reduceat(values, edges[filled]))
 
     sums = {name: by_shard("size" if name == "bytes" else name) for name in _TOTALS}
     sums["tokens"] += by_shard("rejected_tokens")

@@ -115,17 +115,28 @@ function drawPicture(segment) {
     picture.src = `data:image/webp;base64,${segment.picture}`;
     picture.alt = `a ${what} image${segment.from_codes ? ", decoded from its codes" : ""}`;
   }
-  const caption = make("figcaption", "", `${what} ${width}×${height}`);
+  const caption = make("figcaption", "", `${what}\n${width}×${height}\n${whole(segment.span[1] - segment.span[0])} positions`);
   return make("figure", lossClass(segment), picture, caption);
+}
+
+// An image gets a line of its own, with the markers on either side of it.
+function inLines(segments, pieces) {
+  const isImage = (place) => segments[place]?.kind === "image";
+  return pieces.flatMap((piece, place) => {
+    const opens = isImage(place + 1) && segments[place].kind === "control";
+    const follows = isImage(place - 2) && segments[place - 1].kind === "control";
+    const atStart = place === 0 || segments[place - 1].text?.endsWith("\n");
+    const breaks = (opens && !atStart) || (follows && segments[place].text !== "<|im_end|>");
+    return breaks ? [make("br"), piece] : [piece];
+  });
 }
 
 function drawSequence(sequence, heading) {
   const about = (s) => `tokens [${s.span.join(", ")}): ${s.loss ? "text loss" : s.generated ? "image loss" : "no loss"}`;
-  const pieces = sequence.segments.map((s) =>
-    titled(s.kind === "image" ? drawPicture(s) : make("span", `${s.kind} ${lossClass(s)}`, s.text), about(s)),
-  );
+  const text = (s) => make("span", `${s.kind} ${lossClass(s)}`, s.text.replaceAll("\n", "↵\n"));
+  const pieces = sequence.segments.map((s) => titled(s.kind === "image" ? drawPicture(s) : text(s), about(s)));
   const strip = bar(sequence.segments.map((s) => [lossClass(s), s.span[1] - s.span[0], about(s)]));
-  const element = make("div", "sequence", strip, make("div", "tokens", ...pieces));
+  const element = make("div", "sequence", strip, make("div", "tokens", ...inLines(sequence.segments, pieces)));
   if (heading) element.prepend(make("h3", "", `${heading}, ${whole(sequence.tokens)} tokens`));
   if (sequence.not_shown) {
     element.append(make("p", "more", `… and ${whole(sequence.not_shown)} more tokens: wds-inspect show has them all.`));

@@ -1,0 +1,37 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.inspector.datasets import manifest_of, save
+from wds_load import Dataset, DatasetError
+
+
+@pytest.mark.parametrize("store", ["bits", "inline"])
+def test_damage_gives_dataset_errors_quickly_and_in_bounded_memory(kinds, store):
+    command = [sys.executable, "-m", "tests.inspector.fuzzing", kinds[store], "15", store]
+    root = Path(__file__).parents[2]
+    found = json.loads(subprocess.run(command, cwd=root, stdout=subprocess.PIPE, check=True).stdout)
+    assert found["escapes"] == []
+    assert found["slowest"] < 10 and found["grown_megabytes"] < 300
+    for kind in ("sample", "manifest", "gathered"):
+        assert all(found["refused"][f"{kind} {by}"] for by in ("Dataset", "Loader", "verify"))
+    assert found["refused"]["sidecar verify"] and found["refused"]["sidecar lone show"]
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["../outside", "a/../../outside", "{root}/outside", "..\\outside", "file://{root}/outside", ""],
+)
+@pytest.mark.parametrize("which", ["tar", "index", "counts", "keys", "file"])
+def test_a_manifest_cannot_name_a_path_outside_its_dataset(inspect, copy, which, path):
+    manifest = manifest_of(copy)
+    file = (manifest | manifest["shards"][0] | manifest["tokenizer"])[which]
+    (copy / file["path"]).rename(copy.parent / "outside")
+    file["path"] = path.format(root=copy.parent)
+    save(copy, manifest)
+    with pytest.raises(DatasetError, match="not a path inside"):
+        Dataset(copy)
+    assert "not a path inside" in inspect.error("verify", copy, "--repair-index")

@@ -1,0 +1,79 @@
+import msgpack
+import pytest
+
+from tests.inspector.datasets import all_records
+from wds_load import Loader
+
+CASES = [
+    {},
+    {"world_size": 4, "batch_size": 4, "accumulate": 2},
+    {"world_size": 3, "token_budget": 900, "seed": 5, "pool_bytes": 50_000, "lanes": 2},
+    {"world_size": 4, "token_budget": 900, "batch_size": 3, "tail": "drop"},
+    {"world_size": 5, "batch_size": 4, "tail": "repeat"},
+    {"world_size": 50, "batch_size": 2},
+    {"world_size": 2, "token_budget": 1000, "pack": True, "accumulate": 3},
+    {"world_size": 2, "token_budget": 1024, "buckets": True},
+    {"world_size": 2, "token_budget": 1024, "buckets": [200, 300], "shuffle": False},
+    {"world_size": 2, "token_budget": 200},
+    {"world_size": 2, "batch_size": 2, "split": "validation"},
+]
+
+
+def flags_of(options):
+    for name, value in options.items():
+        flag = "--" + name.replace("_", "-").replace("tasks", "task")
+        if isinstance(value, bool):
+            yield flag if value else f"--no-{name}"
+        else:
+            yield from (flag, ",".join(map(str, value)) if isinstance(value, list) else value)
+
+
+def measure(dataset, options):
+    """What the loaders of all ranks really hand out."""
+    options = {"world_size": 1} | options
+    ranks = [list(Loader(dataset, rank=r, **options)) for r in range(options["world_size"])]
+    batches = [batch for rank in ranks for batch in rank]
+    sides = [side for batch in batches for side in (batch, batch.rejected) if side is not None]
+    sizes = {r["id"]: 512 + -(-len(msgpack.packb(r)) // 512) * 512 for r in all_records(dataset)}
+    (steps,) = set(map(len, ranks))
+    return sum(len(batch) for batch in batches if not batch.repeated), {
+        "steps": steps,
+        "tokens": sum(int(side.attention_mask.sum()) for side in sides),
+        "padded_tokens": sum(side.input_ids.numel() for side in sides),
+        "text_targets": sum(int((s.labels[:, 1:] != -100).sum()) for s in sides if not s.repeated),
+        "repeated_batches": sum(batch.repeated for batch in batches),
+        "repeated_samples": sum(len(batch) for batch in batches if batch.repeated),
+        "shapes": len({batch.input_ids.shape for batch in batches}),
+        "bytes_per_rank": [
+            sum(sizes[i] for i in {i for batch in rank for i in batch.sample_ids}) for rank in ranks
+        ],
+    }
+
+
+def compare(inspect, dataset, options):
+    answer = inspect.json("plan", dataset, *flags_of(options))
+    seen, figures = measure(dataset, options)
+    assert {name: answer[name] for name in figures} == figures
+    assert answer["samples"] - answer["dropped_samples"] == seen
+    assert f" {answer['steps']} a rank" in inspect("plan", dataset, *flags_of(options))
+
+
+@pytest.mark.parametrize("options", CASES, ids=str)
+def test_the_plan_is_what_the_loader_does(inspect, cot, options):
+    compare(inspect, cot, options)
+
+
+@pytest.mark.parametrize("shape", [{}, {"pack": True}, {"buckets": True}], ids=str)
+def test_pairs(inspect, kinds, shape):
+    compare(inspect, kinds["bits"], {"tasks": "pair", "token_budget": 400, "world_size": 2} | shape)
+
+
+def test_cost(inspect, cot):
+    answer = inspect.json("plan", cot, "--price-per-million", "2.5")
+    assert answer["cost"] == pytest.approx(answer["tokens"] / 400_000)
+    assert inspect.json("plan", cot)["cost"] is None
+
+
+def test_arguments_that_the_loader_would_refuse(inspect, cot):
+    assert "token_budget" in inspect.error("plan", cot, "--pack")
+    assert "drop all" in inspect.error("plan", cot, "--world-size", 50, "--tail", "drop")
