@@ -1,8 +1,9 @@
 """The rules that hold for a trajectory of any row format, users' own included."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import groupby
+from typing import Any, TypeVar
 
 from wds_build.trajectory import BadRow, Image, MediaTurn, Trajectory, Video
 from wds_load.format.sample import SAMPLE_KINDS
@@ -17,6 +18,7 @@ _RECORD_MEDIA: dict[str, list[type]] = {
     "video": [Video],
 }
 
+T = TypeVar("T")
 AnyPart = str | Thought | Image | Video
 
 
@@ -60,6 +62,14 @@ def images_of(turns: Sequence[MediaTurn]) -> Iterator[tuple[Image, bool]]:
                     yield image, turn.trained
 
 
+def joined_texts(parts: Iterable[T]) -> list[T]:
+    """With each run of strings made one."""
+    joined: list[Any] = []
+    for are_texts, run in groupby(parts, lambda part: isinstance(part, str)):
+        joined += ["".join(map(str, run))] if are_texts else run
+    return joined
+
+
 def _check_record(kind: str, turns: Sequence[MediaTurn], rejected: Sequence[MediaTurn]) -> None:
     """Views find a record's media by its kind."""
     if kind not in _RECORD_MEDIA:
@@ -96,8 +106,7 @@ def _tidy_parts(turn: MediaTurn) -> tuple[AnyPart, ...]:
     parts: list[AnyPart] = []
     for part in _listed(turn.parts):
         if isinstance(part, str):
-            before = parts.pop() if parts and isinstance(parts[-1], str) else ""
-            parts.append(f"{before}{_checked(part)}")
+            parts.append(_checked(part))
         elif isinstance(part, Thought) and responding:
             if text := _checked(part.text).strip():
                 parts.append(Thought(text))
@@ -105,6 +114,7 @@ def _tidy_parts(turn: MediaTurn) -> tuple[AnyPart, ...]:
             parts.append(part)
         else:
             raise BadRow(f"a turn of the {turn.role} cannot hold this {type(part).__name__}")
+    parts = joined_texts(parts)
     for place, part in enumerate(parts):
         # A prompt keeps the white space beside its images; a response's pieces are each trimmed.
         if isinstance(part, str):

@@ -30,7 +30,7 @@ def convert(row: Row, context: Context) -> Trajectory:
         raise unsupported_audio()
     if _listed(row, "tools"):
         raise unsupported_tools()
-    if row.get("kto_tag") is False or row.get("label") is False:
+    if row.get("kto_tag") is False:
         raise BadRow("the response is labelled undesirable, and would be trained on", "no response")
     rejected: list[Message] = []
     if is_empty(row.get("chosen")) and is_empty(row.get("rejected")):
@@ -64,10 +64,13 @@ def _prompt(row: Row) -> list[Message]:
         return read_messages(row["messages"], "messages")
     if not is_empty(row.get("texts")):
         return _exchanges(row["texts"], "texts")
-    asked = read_messages(row.get("question"), "question", "user")
-    if not asked and not is_empty(row.get("instruction")):
-        lines = (as_text(row.get(name), name).strip() for name in ("instruction", "input"))
-        asked = [Turn("user", ["\n".join(lines)])]
+    question = row.get("instruction" if is_empty(row.get("question")) else "question")
+    if isinstance(question := spells_messages(question), str):
+        # Alpaca's `input` follows the instruction, unless a prompt was already made of both.
+        more = as_text(row.get("input"), "input").strip()
+        made = more in question and not is_empty(row.get("question"))
+        question = question if made or not more else f"{question.rstrip()}\n{more}"
+    asked = read_messages(question, "question", "user")
     return _exchanges(row.get("history"), "history") + asked
 
 
@@ -92,8 +95,10 @@ def _pair(row: Row) -> tuple[list[Message], list[Message], list[Message]]:
     """The prompt, and the two continuations, each of which starts with an assistant's turn."""
     prompt = _prompt(row)
     chosen, rejected = (read_messages(row.get(n), n, "assistant") for n in ("chosen", "rejected"))
-    if not chosen and prompt and prompt[-1].role == "assistant":
-        prompt, chosen = prompt[:-1], prompt[-1:]
+    if rejected and not chosen and prompt and prompt[-1].role == "assistant":
+        # ms-swift's form: the messages are the chosen side.
+        fork = -1 if rejected[0].role == "assistant" else 0
+        prompt, chosen = prompt[:fork], prompt[fork:]
     if not chosen or not rejected:
         raise BadRow(f"{'rejected' if chosen else 'chosen'} is empty", "empty text")
     texts = [spells_messages(row.get(name)) for name in ("chosen", "rejected")]
@@ -168,6 +173,7 @@ CHAT = RowFormat(
         "input": ("context",),
         "history": (),
         "tools": ("functions",),
+        "kto_tag": ("label",),
     },
-    names_media,
+    lambda column: names_media(column) or column.lower() in ("choices", "options"),
 )

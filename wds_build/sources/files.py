@@ -78,7 +78,7 @@ def _split(location: str, options: Options) -> tuple[str, list[str]]:
         if _WILDCARD.search(part):
             folder = "/".join(parts[: place + 1])
             if is_url(folder):
-                literal = "*" not in part and bool(open_store(folder, options).list())
+                literal = not {*"*?"} & {*part} and bool(open_store(folder, options).list())
             else:
                 literal = os.path.isdir(folder)
             if not literal:

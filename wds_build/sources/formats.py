@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from wds_build.sources.chat import CHAT
-from wds_build.sources.columns import spellings
+from wds_build.sources.columns import spellings, top_column
 from wds_build.sources.records import CAPTION, EDIT, TEXT, VIDEO
 from wds_build.sources.rows import RowFormat
 from wds_build.sources.thinkmorph import THINKMORPH, THINKMORPH_TEXT
@@ -54,7 +54,7 @@ def choose_format(
     notes = []
     for name in candidates:
         row_format = FORMATS[name]
-        if not has_columns(row_format, names):
+        if not _has_columns(row_format, names):
             continue
         unread = unread_columns(row_format, names)
         if unknown := [column for column in unread if column in mapped and not _open_ended(name)]:
@@ -79,7 +79,17 @@ def choose_format(
     )
 
 
-def has_columns(row_format: RowFormat, names: Collection[str]) -> bool:
+def guess_note(row_format: RowFormat, columns: Sequence[str], used: Collection[str]) -> str:
+    """What to tell the user of a guess that leaves columns unread, or nothing."""
+    taken = {top_column(path, columns) for path in used}
+    unread = [name for name in unread_columns(row_format, columns) if name not in taken]
+    if not unread or row_format in (THINKMORPH, ZEBRA_COT):
+        return ""
+    name = next(name for name, each in FORMATS.items() if each is row_format)
+    return f"reading rows as {name}, without the columns {_listed(unread)}"
+
+
+def _has_columns(row_format: RowFormat, names: Collection[str]) -> bool:
     present = _present(row_format, names)
     return any(present.issuperset(needed) for needed in row_format.needs)
 

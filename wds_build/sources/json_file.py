@@ -26,7 +26,7 @@ from wds_load.storage.reader import StoreFile
 MAX_ROW_BYTES = 256 << 20
 NOT_AN_OBJECT = "not a JSON object"
 
-_PIECE = 1 << 20
+_HEAD = _PIECE = 1 << 20
 _BLOCK_ROWS, _BLOCK_BYTES = 256, 16 << 20
 # A block of gzip is reached by unpacking all that is before it.
 _MAX_GZIP_BLOCKS = 32
@@ -45,7 +45,7 @@ class _Text:
 
 
 def survey(store: Store, file: FileInfo) -> Survey:
-    """Reads the whole file once. Its columns are those of its first rows."""
+    """Reads the whole file once. Its columns are those of its first rows, and of each block's."""
     name, digest = store.describe(file.path), xxhash.xxh3_128()
     columns: dict[str, None] = {}
     blocks: list[Block] = []
@@ -55,7 +55,8 @@ def survey(store: Store, file: FileInfo) -> Survey:
         opening = None
         for text in _texts(stream, container, start, line, name):
             digest.update(b"%d\n%s" % (text.end - text.start, text.data or b""))
-            if parsed < _ROWS_FOR_COLUMNS and not isinstance(row := _row(text), BadRow):
+            sampled = parsed < _ROWS_FOR_COLUMNS or not opening
+            if sampled and not isinstance(row := _row(text), BadRow):
                 columns |= dict.fromkeys(row)
                 parsed += 1
             opening, rows = opening or text, rows + 1
@@ -95,7 +96,7 @@ def _opened(store: Store, file: FileInfo) -> Iterator[Any]:
 
 def _recognise(stream: Any, name: str) -> tuple[str, int, int]:
     """How the rows are set apart, and the byte and line from which to look for them."""
-    head = stream.read(_PIECE)
+    head = stream.read(_HEAD)
     if b"\0" in head[:4]:
         raise DatasetError(f"{name} is not UTF-8 text: if it is UTF-16, save it again as UTF-8")
     body = head.removeprefix(codecs.BOM_UTF8).lstrip(_BLANK)

@@ -51,7 +51,8 @@ class _Supply:
             return self.take(place if part.index is None else part.index)
         # Some rows name a file in the message and list it, or hold its bytes, in the column too.
         listed = None if place is None else self.cells[place]
-        if part.cell in (listed, isinstance(listed, dict) and listed.get("path")) and self.spare:
+        path = listed.get("path") if isinstance(listed, dict) else None
+        if part.cell in (listed, path) and self.spare > 0:
             self.spare -= 1
             return self.take(place)
         return self._load(part.cell, f"a message's {self.kind}")

@@ -20,7 +20,6 @@ from wds_load.storage.local import LocalStore
 
 MAX_FILE_BYTES = 2 << 30
 
-_URL = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 # Not all that a store can open: other schemes reach the local disk.
 _FETCHED = ("http", "https", "s3", "hf")
 # A data URL, or how PNG, JPEG, GIF and WebP begin in base64.
@@ -82,10 +81,9 @@ class Media:
         """The store, the path in it, and the name for messages, which tells nothing of the root."""
         if len(named) > _MAX_PATH or _NEVER_IN_A_PATH.search(named):
             raise BadRow(f"{excerpt(named)} is not a path to any {noun}", f"missing {noun}")
-        url = _URL.match(named)
-        if url and url[1].lower() == "file":
-            named = unquote(named[url.end() :]).replace("\0", "%00")
-        elif url:
+        if scheme_of(named) == "file":
+            named = unquote(named.partition("://")[2]).replace("\0", "%00")
+        elif scheme_of(named):
             return self._remote(named)
         named = named.replace("\\", "/")
         if isinstance(self.store, LocalStore):

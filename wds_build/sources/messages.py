@@ -5,6 +5,7 @@ from typing import Any
 
 from wds_build.sources.cells import as_list, as_text, excerpt, is_empty
 from wds_build.sources.json_text import embedded
+from wds_build.tidy import joined_texts
 from wds_build.trajectory import BadRow
 from wds_load.layout.turns import Thought, Turn
 
@@ -68,14 +69,10 @@ def structured(cell: Any, column: str) -> Any:
 
 
 def read_parts(content: Any, column: str) -> list[str | Thought | Placeholder]:
-    parts: list[str | Thought | Placeholder] = []
-    for item in as_list(content):
-        part = _typed_part(item, column) if isinstance(item, dict) else as_text(item, column)
-        if isinstance(part, str) and parts and isinstance(parts[-1], str):
-            parts[-1] += part
-        else:
-            parts.append(part)
-    return parts
+    return joined_texts(
+        _typed_part(item, column) if isinstance(item, dict) else as_text(item, column)
+        for item in as_list(content)
+    )
 
 
 def _message(item: Any, column: str) -> Message:

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import os
+import re
 import traceback
 from dataclasses import replace
 from pathlib import Path
@@ -23,18 +24,19 @@ def plugin_format(name: str) -> RowFormat:
         try:
             trajectory = function(row)
         except FileNotFoundError as error:
-            raise BadRow(
-                f"{name} found no file", "missing file", f"Tried {error.filename}."
-            ) from None
+            cause = f"{name} found no file {os.path.basename(str(error.filename))}"
+            raise BadRow(cause, "missing file", f"Tried {error.filename}.") from None
         except (DatasetError, MemoryError):
             raise
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             where = f"{os.path.basename(frame.filename)}, line {frame.lineno}"
-            cause = f"{name} raised {type(error).__name__}: {error} ({where})"
+            # An object's address differs from run to run, and the dataset stores the cause.
+            said = re.sub(r" at 0x[0-9a-f]+", "", str(error))[:500]
+            cause = f"{name} raised {type(error).__name__}: {said} ({where})"
             # Pillow's complaints about a picture are OSErrors too, of no system call.
-            by_pillow = isinstance(error, OSError) and Path(frame.filename).parent.name == "PIL"
-            if isinstance(error, OSError | ImportError) and not (by_pillow and not error.errno):
+            by_pillow = "PIL" in Path(frame.filename).parts and not getattr(error, "errno", None)
+            if isinstance(error, OSError | ImportError) and not by_pillow:
                 raise DatasetError(cause) from error
             raise BadRow(cause, "error in the format function") from None
         if not isinstance(trajectory, Trajectory):

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,7 +12,13 @@ from wds_build.sources import json_file, parquet
 from wds_build.sources.cells import as_text, is_empty
 from wds_build.sources.columns import cell_at, renamed, spellings, top_column
 from wds_build.sources.files import PARQUET_ENDINGS, Options, find_files, is_url
-from wds_build.sources.formats import FORMATS, choose_format, format_name, unread_columns
+from wds_build.sources.formats import (
+    FORMATS,
+    choose_format,
+    format_name,
+    guess_note,
+    unread_columns,
+)
 from wds_build.sources.media import Media
 from wds_build.sources.metadata import without_metadata
 from wds_build.sources.plugin import plugin_format
@@ -22,6 +29,7 @@ from wds_build.tidy import tidy
 from wds_build.trajectory import BadRow, Trajectory
 from wds_load.errors import DatasetError
 from wds_load.storage import FileInfo, open_store
+from wds_load.terminal import printable
 
 DEFAULT_TASK = "default"
 
@@ -46,15 +54,15 @@ class Source:
         self._plugin = plugin_format(self._asked) if self._asked and own else None
         self._surveys: dict[FileInfo, Survey] = {}
         self._readings: dict[FileInfo, _Reading] = {}
-        self.store, self.files, named = find_files(
-            os.fspath(location), settings.source_root, options
-        )
-        if not named:
-            self.files = without_metadata(self.store, self.files, self._survey, self._fits)
+        self._noted: set[str] = set()
         root = settings.media_root
         if root and not is_url(root) and not os.path.isdir(os.path.expanduser(root)):
             raise DatasetError(f"--media-root {root} is not a folder")
         self._media_store = open_store(root, options) if root else None
+        self.store, files, named = find_files(os.fspath(location), settings.source_root, options)
+        self.files = (
+            files if named else without_metadata(self.store, files, self._survey, self._fits)
+        )
 
     def survey(self, file: FileInfo) -> Survey:
         """Raises `DatasetError` for a file that is unreadable or in no known format."""
@@ -83,7 +91,7 @@ class Source:
     def trajectory(self, file: FileInfo, row: Row) -> Trajectory:
         """Tidy, and with its task set. Raises `BadRow`."""
         reading, column = self._reading(file), self.settings.task_column
-        # Columns are told from a JSON file's first rows, and a later one may have more.
+        # Columns are told from some of a JSON file's rows, and another may have more.
         late = [name for name in row if name not in reading.columns and not is_empty(row[name])]
         if late and not self._asked:
             for name in filter(reading.format.telltale, unread_columns(reading.format, late)):
@@ -120,6 +128,8 @@ class Source:
                     found = ", ".join(columns[:60])
                     raise DatasetError(f"{flag}: {name} has no column {top}, only {found}")
             row_format = self._plugin or choose_format(name, columns, settings.columns, self._asked)
+            if not self._asked:
+                self._note(guess_note(row_format, columns, [path for _, path in wanted]))
             folder = "" if self._media_store else posixpath.dirname(file.path)
             choice = FrameChoice(settings.frames, settings.fps)
             media = Media(self._media_store or self.store, folder, settings.allow_urls, choice)
@@ -128,6 +138,11 @@ class Source:
                 row_format, spellings(row_format), frozenset(columns), Context(claimed, media)
             )
         return self._readings[file]
+
+    def _note(self, note: str) -> None:
+        if note and note not in self._noted:
+            self._noted.add(note)
+            print(printable(note), file=sys.stderr)
 
     def _fits(self, file: FileInfo) -> bool:
         try:

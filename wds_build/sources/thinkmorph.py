@@ -2,7 +2,7 @@
 
 from wds_build.sources.cells import Row, as_text, text_cell
 from wds_build.sources.rows import Context, RowFormat
-from wds_build.trajectory import BadRow, Trajectory
+from wds_build.trajectory import BadRow, MediaTurn, Trajectory
 from wds_load.layout.turns import Thought, Turn
 
 _COMMON = ("pid", "question", "answer", "problem_image_0")
@@ -16,7 +16,7 @@ def interleaved(row: Row, context: Context) -> Trajectory:
     )
     # The misspelling is the dataset's.
     before, after = (Thought(text_cell(row, f"resoning_thought_{n}")) for n in (0, 1))
-    turns = (
+    turns: tuple[MediaTurn, ...] = (
         Turn("user", (text_cell(row, "question") + "\n", problem)),
         Turn("assistant", (before, reasoning, after, text_cell(row, "answer"))),
     )

@@ -23,6 +23,8 @@ MAX_VIDEO_PIXELS = 1_000_000_000
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng"
 # In these, every packet is one frame with its time, and seeking is exact.
 _INDEXED = ("mov", "matroska")
+_MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+_MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"moof", b"free", b"skip", b"wide", b"uuid", b"sidx")
 _TURN = PIL.Image.Transpose
 # By the signs of the four entries of a display matrix that turn and mirror.
 _UPRIGHT = {
@@ -68,6 +70,8 @@ def video_of_file(data: bytes, name: str, choice: FrameChoice) -> Video:
             f"{name} is a video file, and decoding it needs PyAV: "
             "pip install 'wds-interleaved[video]'"
         ) from None
+    if _declared_size(data) > len(data):
+        raise _damaged(name, "it is shorter than its header says")
     try:
         with _open(data, name) as container:
             stream = container.streams.video[0]
@@ -108,6 +112,26 @@ def _damaged(name: str, why: object) -> BadRow:
     return BadRow(f"{name} is cut, damaged or not a video: {why}", "damaged video")
 
 
+def _declared_size(data: bytes) -> int:
+    """FFmpeg takes a cut file for a shorter video. 0 where a file does not say, as a stream's."""
+    if data.startswith(b"RIFF"):
+        return 0 if data[4:8] == b"\xff" * 4 else int.from_bytes(data[4:8], "little")
+    if data.startswith(_MATROSKA) and (start := data.find(_SEGMENT, 0, 256) + 4) > 3:
+        # The leading zeros of the size give its length, and all ones mean unknown.
+        length = min(8, 9 - int.from_bytes(data[start : start + 1], "big").bit_length())
+        unknown = (1 << 7 * length) - 1
+        size = int.from_bytes(data[start : start + length], "big") & unknown
+        return 0 if size == unknown else start + length + size
+    end = 0
+    while data[end + 4 : end + 8] in _MP4_BOXES:
+        size = int.from_bytes(data[end : end + 4], "big")
+        size = int.from_bytes(data[end + 8 : end + 16], "big") if size == 1 else size
+        if size < 8:
+            break
+        end += size
+    return end
+
+
 def _open(data: bytes, name: str) -> Any:
     import av
 
@@ -123,12 +147,11 @@ def _open(data: bytes, name: str) -> Any:
 
 def _index(container: Any, stream: Any, name: str) -> tuple[list[int], list[int]]:
     """The times of the frames shown, and of the key frames, with nothing decoded."""
-    shown, keys, packets = set(), set(), 0
+    shown, keys = set(), set()
     for packet in container.demux(stream):
         if packet.is_corrupt:
             raise _damaged(name, "a frame is incomplete")
         if packet.size and packet.pts is not None:
-            packets += 1
             if not packet.is_discard:
                 shown.add(packet.pts)
             if packet.is_keyframe:

@@ -1,0 +1,70 @@
+"""Sources read as the builder reads them, and trajectories in a form that a test can spell."""
+
+import argparse
+import json
+from pathlib import Path
+
+from tests.making import picture
+from wds_build import BadRow, Image, Thought, Video
+from wds_build.sources.settings import add_source_flags, source_settings
+from wds_build.sources.source import Source
+
+A, B, C = (picture(32, 32, seed) for seed in range(3))
+
+
+def open_source(location, *flags):
+    parser = argparse.ArgumentParser()
+    add_source_flags(parser)
+    return Source(str(location), source_settings(parser.parse_args([*map(str, flags)])))
+
+
+def read(location, *flags):
+    """Each row's trajectory or `BadRow`, with every block read on its own."""
+    source, results = open_source(location, *flags), []
+    for file in source.files:
+        for block in source.survey(file).blocks:
+            for row in source.rows(file, [block]):
+                try:
+                    results.append(row if isinstance(row, BadRow) else source.trajectory(file, row))
+                except BadRow as error:
+                    results.append(error)
+    return results
+
+
+def write_jsonl(path, rows):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return Path(path)
+
+
+def read_one(folder, row, *flags):
+    """One JSONL row, beside a.png, b.png and c.png."""
+    for name, data in zip("abc", (A, B, C), strict=True):
+        (folder / f"{name}.png").write_bytes(data)
+    (result,) = read(write_jsonl(folder / "rows.jsonl", [row]), *flags)
+    return result
+
+
+def spelt(turns):
+    """`(role, *parts)` for each turn, with an image as its bytes. `context` is without loss."""
+
+    def part(each):
+        if isinstance(each, Video):
+            return [frame.data for frame in each.frames]
+        assert isinstance(each, str | Thought | Image)
+        return each.data if isinstance(each, Image) else each
+
+    return [
+        ("context" if t.role == "assistant" and not t.loss else t.role, *map(part, t.parts))
+        for t in turns
+    ]
+
+
+def assert_bad(result, kind, words=""):
+    assert isinstance(result, BadRow), result
+    assert (result.kind, words in str(result)) == (kind, True), str(result)
+
+
+def said(*contents):
+    """Messages that alternate from the user on."""
+    return [{"role": ("user", "assistant")[n % 2], "content": c} for n, c in enumerate(contents)]

@@ -1,0 +1,61 @@
+"""Whatever a row holds, it is a trajectory or a bad row: never a crash."""
+
+import random
+
+import pytest
+
+from tests.sources.reading import A, read, said, write_jsonl
+from wds_build import BadRow, Trajectory
+from wds_build.sources.columns import spellings
+from wds_build.sources.formats import FORMATS
+
+KEYS = [
+    "role",
+    "from",
+    "content",
+    "value",
+    "type",
+    "text",
+    "image",
+    "video",
+    "user",
+    "assistant",
+    "bytes",
+    "path",
+    "index",
+    "loss",
+]
+LEAVES = [
+    *(None, True, 0, 1, -1, 2.5, float("nan"), "", " ", "a.png", "<image>", "<think>x</think>y"),
+    *("user", "assistant", "system", "text", "image", "video", "[]", "[{}]", "{", "\ud800", "a b"),
+    *("data:;base64,x", "file://%ff%00", said("Q"), said("Q", "A"), said("Q", "A")[1:]),
+]
+
+
+def odd(rng, depth=3):
+    shape = rng.randrange(4) if depth else 0
+    if shape < 2:
+        return rng.choice(LEAVES)
+    items = [odd(rng, depth - 1) for _ in range(rng.randrange(4))]
+    return items if shape == 2 else {rng.choice(KEYS): item for item in items}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_odd_rows(tmp_path, name):
+    rng, row_format = random.Random(0), FORMATS[name]
+    rows = [
+        {
+            column: odd(rng)
+            for column in (
+                *rng.choice(row_format.needs),
+                *rng.choices([*spellings(row_format), "id"], k=2),
+            )
+        }
+        for _ in range(6000 if name == "chat" else 500)
+    ]
+    (tmp_path / "a.png").write_bytes(A)
+    results = read(write_jsonl(tmp_path / "x.jsonl", rows), "--format", name)
+    assert len(results) == len(rows)
+    for result in results:
+        assert isinstance(result, Trajectory) or str(result).encode()
+    assert any(isinstance(result, BadRow) for result in results)
