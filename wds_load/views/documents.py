@@ -41,7 +41,7 @@ class ChatText:
     """Chats with no image as they are, and documents as a text that the assistant continues."""
 
     def serves(self, counts: Table, rows: Ints) -> Mask:
-        chats = of_kind(counts, rows, "trajectory") & (counts.column("images", rows) == 0)
+        chats: Mask = of_kind(counts, rows, "trajectory") & (counts.column("images", rows) == 0)
         return chats | (of_kind(counts, rows, "text") & (counts.column("tokens", rows) > 2))
 
     def examples(self, context: Context, rows: Ints) -> Examples:

@@ -18,7 +18,7 @@ from wds_load.stream import Window, read_batches, read_samples
 from wds_load.views.view import Draw, Examples, Mask, uniforms
 
 # How many examples are made to learn how far the bounds are above the true lengths.
-_PROBES = 128
+_PROBES = 64
 
 
 def items_for(catalog: Catalog, examples: Examples) -> Items:

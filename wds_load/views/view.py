@@ -103,4 +103,5 @@ class View(Protocol):
 
 
 def of_kind(counts: Table, rows: Ints, *kinds: str) -> Mask:
-    return np.array([kind in kinds for kind in SAMPLE_KINDS])[counts.column("kind", rows)]
+    wanted: Mask = np.array([kind in kinds for kind in SAMPLE_KINDS])
+    return wanted[counts.column("kind", rows)]
