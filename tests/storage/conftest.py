@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from wds_load.storage import retry
+from wds_load.storage import retry, threads
 
 DATA = random.Random(1).randbytes(400_000)
 
@@ -22,10 +22,15 @@ def waits(monkeypatch):
         def monotonic(self):
             return sum(self)
 
+        def pause(self, seconds):
+            threads.pause(0)
+            if seconds:
+                self.append(seconds)
+
         def time(self):
             return 2_000_000_000
 
     clock = Clock()
     monkeypatch.setattr(retry, "time", clock)
-    monkeypatch.setattr(retry, "pause", lambda seconds: seconds and clock.append(seconds))
+    monkeypatch.setattr(retry, "pause", clock.pause)
     return clock

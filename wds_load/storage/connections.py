@@ -241,7 +241,8 @@ class Connections:
         if scheme == "https":
             names = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
             bundle = next(filter(None, map(os.environ.get, names)), True)
-            tls = _tls(bundle if network.verify is True else network.verify, network.client_cert)
+            verify = bundle if network.verify is True else network.verify
+            tls = _tls(verify, network.client_cert, os.getpid())
         return routes.setdefault(origin, _Route(origin, proxy, tls))
 
 
@@ -269,7 +270,8 @@ def _origin(url: SplitResult) -> tuple[str, str, int]:
 
 
 @functools.cache
-def _tls(verify: bool | str, client_cert: tuple[str, ...]) -> ssl.SSLContext:
+def _tls(verify: bool | str, client_cert: tuple[str, ...], pid: int) -> ssl.SSLContext:
+    """Loading a bundle is slow. A child needs its own: a fork may copy a context while locked."""
     try:
         if isinstance(verify, str):
             folder = os.path.isdir(verify)

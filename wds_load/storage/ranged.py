@@ -25,12 +25,15 @@ class _Reading:
     """How far one read has come, over all its tries."""
 
     done: int = 0
-    version: tuple[int | None, str] | None = None
+    size: int | None = None
+    etag: str = ""
 
     def is_of(self, size: int | None, reply: Reply) -> bool:
         """Whether the bytes so far are of the file that is now served. If not, start over."""
-        before, self.version = self.version, (size, reply.headers.get("etag", ""))
-        if self.done and before != self.version:
+        etag = reply.headers.get("etag", "")
+        same = etag == self.etag and (size == self.size or None in (size, self.size))
+        self.size, self.etag = size, etag
+        if self.done and not same:
             self.done = 0
             return False
         return True

@@ -6,7 +6,7 @@ from typing import Any
 
 _SCHEME = re.compile(r"((?:[a-z][\w+.-]+::)*[a-z][\w+.-]+)://", re.ASCII | re.IGNORECASE)
 # A colon that starts no port starts a password, which people paste with its `/` or `?` unescaped.
-_USER = re.compile(r"(?<=://)(?:[^/@:\[]*:(?!\d+(?:[/?#]|$))[^@]*@)?(?:[^/?#]*@)?")
+_USER = re.compile(r"(?<=://)(?:[^/@:\[]*:(?!\d+(?:[/?#]|$)|:\w+://)[^@]*@)?(?:[^/?#]*@)?")
 
 
 def scheme_of(location: str) -> str:
