@@ -230,13 +230,13 @@ def test_a_key_with_nothing_held_out_is_named(mix):
         mix({"two/t2i": 1}).fixed_batches(1)
 
 
-@pytest.mark.parametrize("key", ["photos/t2v", "photos/tti", "photo/t2i", "photos", "cot/t2i", 3])
+@pytest.mark.parametrize("key", ["photos/t2v", "photos/tti", "photo/t2i", "photos/", "cot/t2i", 3])
 def test_a_key_that_cannot_be_served_is_refused_with_those_that_can(sources, key):
     two = {name: sources[name] for name in ("cot", "photos")}
     with pytest.raises(DatasetError, match="cannot be served") as refusal:
         Mixture(two, {"cot": 1, key: 1})
     assert repr(key) in str(refusal.value)
-    assert str(refusal.value).endswith("These can: cot, photos/chat_mm, photos/i2t, photos/t2i")
+    assert str(refusal.value).endswith("can: cot, photos, photos/chat_mm, photos/i2t, photos/t2i")
 
 
 def test_a_source_may_be_part_of_a_dataset_and_have_a_slash_in_its_name(sources):

@@ -13,7 +13,7 @@ from tests.mixture.records import (
     take,
     written,
 )
-from wds_load import Dataset, Mixture
+from wds_load import Dataset, DatasetError, Mixture
 
 WIDE, TALL = (96, 64), (32, 64)
 ROWS = {
@@ -150,6 +150,10 @@ def test_an_image_with_no_caption_is_generated_and_not_described(tmp_path):
     assert texts(alone, "t2i") == texts(alone, "chat_mm", 9) == {f"{USER}{MARKER}{DRAWN}"}
     mixed = build_rows(tmp_path / "mixed", [bare, ROWS["photos"]])
     assert texts(mixed, "i2t", 6) == {CHATML["photos/i2t"]}
+    stored = take(Mixture({"p": mixed}, {"p": 1}), 3)
+    assert {written(s) for batch in stored for s in batch.samples} == {CHATML["photos/i2t"]}
+    with pytest.raises(DatasetError, match="These can: p/chat_mm, p/t2i"):
+        Mixture({"p": alone}, {"p": 1})
 
 
 def test_a_video_of_one_frame_has_nothing_to_continue(tmp_path):

@@ -1,14 +1,17 @@
-"""A source's samples as they are. Records of media teach nothing until a view lays them out."""
+"""A source's samples as they are. Media with no caption teach nothing so, and are left out."""
+
+import numpy as np
 
 from wds_load.catalog import Ints
 from wds_load.format.index import Table
 from wds_load.format.sample import Sample
-from wds_load.views.view import Context, Draw, Examples, Mask, of_kind
+from wds_load.views.view import Context, Draw, Examples, Mask
 
 
 class Stored:
     def serves(self, counts: Table, rows: Ints) -> Mask:
-        return of_kind(counts, rows, "trajectory", "pair", "text")
+        targets = counts.column("text_targets", rows) + counts.column("visual_targets", rows)
+        return np.asarray(targets > 0)
 
     def examples(self, context: Context, rows: Ints) -> Examples:
         return Examples(rows, None, _unchanged)

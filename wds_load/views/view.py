@@ -103,5 +103,5 @@ class View(Protocol):
 
 
 def of_kind(counts: Table, rows: Ints, *kinds: str) -> Mask:
-    wanted: Mask = np.array([kind in kinds for kind in SAMPLE_KINDS])
-    return wanted[counts.column("kind", rows)]
+    wanted = np.array([kind in kinds for kind in SAMPLE_KINDS])
+    return np.asarray(wanted[counts.column("kind", rows)])
