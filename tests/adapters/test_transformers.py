@@ -5,6 +5,7 @@ import io
 import json
 import subprocess
 import sys
+from itertools import islice
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from tests.batch.drafting import PAD, drafted, image, talk, varied
 from tests.batch.test_pairs import ROWS
 from tests.making import build, cell, picture, write_parquet
 from wds_build import trajectory
-from wds_load import Dataset, DatasetError, Loader, collate
+from wds_load import Dataset, DatasetError, Loader, Mixture, collate
 from wds_load.adapters import transformers_inputs
 from wds_load.batch.collation import shape_batch
 from wds_load.format.codes import CodeSpec
@@ -80,9 +81,13 @@ def conversations(checkpoint, tmp_path_factory):
 
 
 def processed(checkpoint, images):
-    # Without torchvision, transformers 4.57 has only the first of these, and 5 only the second.
-    name = "Qwen2VLImageProcessor" + ("" if transformers.__version__ < "5" else "Pil")
-    processor = getattr(transformers, name).from_pretrained(checkpoint)
+    if transformers.__version__ >= "5":
+        processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(checkpoint)
+    else:
+        # The one that needs no torchvision forgets a checkpoint's `size` there.
+        settings = json.loads((checkpoint / "preprocessor_config.json").read_text())
+        least = settings.get("min_pixels", settings["size"]["shortest_edge"])
+        processor = transformers.Qwen2VLImageProcessor.from_pretrained(checkpoint, min_pixels=least)
     return processor(images=[Image.open(io.BytesIO(data)) for data in images], return_tensors="pt")
 
 
@@ -241,6 +246,31 @@ def test_a_repeated_batch_teaches_nothing_and_still_reaches_the_parameters(case)
     assert not any(parameter.grad.any() for parameter in reached)
     assert loss == 0 or (transformers.__version__ < "5" and case != "llama" and loss.isnan())
     assert (batch.labels != -100).any()
+
+
+def test_a_mixtures_views_keep_their_pixels(tmp_path):
+    rows = [{"image": cell(picture(64, 32 * n, n)), "caption": f"blur {n}"} for n in (1, 2, 3)]
+    source = write_parquet(tmp_path / "rows.parquet", rows)
+    photos = build(source, tmp_path / "out", "--vision", "pixels")
+    weights = {"photos/i2t": 1, "photos/t2i": 1}
+    model, keys = qwen3_vl(), set()
+    for batch in islice(Mixture({"photos": photos}, weights, token_budget=256, pack=True), 4):
+        assert model(**transformers_inputs(batch)).loss.isfinite()
+        keys.add(batch.key)
+    assert keys == set(weights)
+
+
+def test_real_preference_rows_reach_a_text_model_packed(shared, tmp_path):
+    rows = shared / "data" / "chat" / "llamafactory" / "data" / "v1_dpo_demo.jsonl"
+    flags = ["--max-sequence-length", 1500, "--overflow", "truncate", "--on-error", "skip"]
+    dataset = build(rows, tmp_path / "out", *flags)
+    model, batch = llama(), next(iter(Loader(dataset, token_budget=8192, pack=True)))
+    assert len(batch) > 1
+    for side in (batch, batch.rejected):
+        logits = model(**transformers_inputs(side)).logits[0]
+        sample, (_, column) = side.samples[-1], side.places[-1]
+        expected = model(**alone(model, sample)).logits[0]
+        torch.testing.assert_close(logits[column:][: len(sample)], expected, atol=2e-4, rtol=0)
 
 
 def test_codes_without_pixels_name_the_flags():
