@@ -6,6 +6,8 @@ import numpy as np
 
 from wds_load.catalog import Catalog, Ints
 from wds_load.errors import DatasetError
+from wds_load.format.manifest import SPLITS
+from wds_load.plan.limits import whole_number
 from wds_load.subset import Subset, subset_rows
 
 Names = str | Iterable[str] | None
@@ -31,15 +33,16 @@ def select_rows(
         listed = subset_rows(catalog, subset)
         rows = listed if rows is None else listed[np.isin(listed, rows)]
     chosen = np.flatnonzero(mask) if rows is None else rows[mask[rows]]
-    if limit:
-        chosen = _limited(catalog, chosen, limit, in_source_order=subset is None)
+    if limit is not None:
+        # A set's order differs between processes, so ranks would keep different samples.
+        unordered = subset is None or isinstance(subset, set | frozenset)
+        chosen = _limited(catalog, np.sort(chosen) if unordered else chosen, limit, unordered)
     return chosen if rows is None else np.sort(chosen)
 
 
 def validation_rows(catalog: Catalog, rows: Ints, count: int) -> Ints:
     """The lowest split score of each task, in the tasks' name order, then the rest by score."""
-    if count < 0:
-        raise ValueError(f"count is {count}: it cannot be negative")
+    count = whole_number("count", count, 0)
     ids = catalog.keys.column("id", rows).view("S12")
     by_score = rows[np.lexsort((ids, catalog.keys.column("split_score", rows)))]
     _, firsts = np.unique(catalog.shard_tasks[catalog.shard_of(by_score)], return_index=True)
@@ -48,19 +51,22 @@ def validation_rows(catalog: Catalog, rows: Ints, count: int) -> Ints:
 
 def _known(catalog: Catalog, kind: str, names: Iterable[str]) -> set[str]:
     present, wanted = {getattr(shard, kind) for shard in catalog.shards}, set(names)
-    if unknown := sorted(wanted - present):
+    # Of several real splits, some may be empty.
+    allowed = set(SPLITS) if kind == "split" and wanted & present else present
+    if unknown := sorted(wanted - allowed):
         raise DatasetError(f"the dataset has no {kind} {unknown[0]!r}: it has {sorted(present)}")
     return wanted
 
 
 def _limited(catalog: Catalog, rows: Ints, limit: Mapping[str, int], in_source_order: bool) -> Ints:
     """Each named task's first rows: as a subset lists them, or else by source file and row."""
+    if not isinstance(limit, Mapping):
+        raise ValueError(f"limit is {limit!r}: give one for each task, as {{'Mazes': 100}}")
     _known(catalog, "task", limit)
     tasks = catalog.shard_tasks[catalog.shard_of(rows)]
     dropped = np.zeros(len(rows), np.bool_)
     for task, count in limit.items():
-        if count < 0:
-            raise ValueError(f"the limit of {task!r} is {count}: it cannot be negative")
+        count = whole_number(f"the limit of {task!r}", count, 0)
         places = np.flatnonzero(tasks == catalog.tasks.index(task))
         if in_source_order:
             keys = catalog.keys

@@ -32,6 +32,8 @@ from wds_load.terminal import format_size, printable
 def build(job: Job, part: Part, arguments: Sequence[str]) -> None:
     """`arguments` are the command's own, for the processes that it may start."""
     out, check = job.out, ContentCheck(job.source)
+    if job.device:
+        choose_devices(job)  # to refuse a wrong one before anything is written
     # Reading rows again can take minutes, so one part does it, and then whoever finishes.
     base, plan = agree_on_plan(job, check if part.index == 0 else None)
     if plan is None:

@@ -1,0 +1,225 @@
+"""Many workers on one build: launchers, a process a device, and copies started by mistake."""
+
+import json
+import os
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+
+from tests.builder import encoders
+from tests.builder.running import (
+    FLAGS,
+    command,
+    contents,
+    manifest,
+    records,
+    start,
+    succeed,
+    wait_until,
+)
+from tests.making import build, run_build, thinkmorph_row, write_parquet
+from wds_build.work.launch import Part, find_part
+from wds_load import Dataset
+from wds_load.dataset_files import read_manifest
+from wds_load.format.progress import Unit, read_progress
+from wds_load.storage import open_store
+from wds_load.storage.local import LocalStore
+
+FAKE = (*FLAGS, "--encoder", encoders.NAME)
+
+
+def test_two_torchrun_agents_as_two_nodes(source, unbroken, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    launcher += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
+    arguments = command(source, tmp_path, *FLAGS)
+    succeed(*(start([*launcher, f"--node-rank={node}", *arguments]) for node in range(2)))
+    assert contents(tmp_path) == unbroken
+    workers = json.loads((tmp_path / "timings.json").read_text())["workers"]
+    assert [worker["worker"] for worker in workers] == ["0 on cpu", "1 on cpu"]
+    assert sorted(worker["rows"] for worker in workers) == [56, 64]
+
+
+def test_a_slurm_array_whose_tasks_run_one_after_another(
+    source, unbroken, tmp_path, monkeypatch, capsys
+):
+    for name, value in {"COUNT": 3, "MIN": 1, "MAX": 5, "STEP": 2}.items():
+        monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", str(value))
+    for done, task in enumerate((5, 1, 3), 1):
+        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(task))
+        build(source, tmp_path, *FLAGS)
+        if done < 3:
+            assert read_progress(open_store(tmp_path)).rows_done == 40 * done
+            assert "left to the others" in capsys.readouterr().out
+    assert contents(tmp_path) == unbroken
+
+
+@pytest.mark.parametrize(
+    ("environment", "part"),
+    [
+        ("", Part(0, 1)),
+        ("RANK=5 WORLD_SIZE=8", Part(5, 8)),
+        ("SLURM_NTASKS=4 SLURM_PROCID=0", Part(0, 1)),
+        ("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3", Part(3, 4)),
+        ("SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1 RANK=9 WORLD_SIZE=16", Part(9, 16)),
+        ("@ID=2 @COUNT=4", Part(2, 4)),
+        ("@ID=7 @COUNT=1 @MIN=7 @MAX=7", Part(0, 1)),
+        ("@ID=2 @COUNT=2 @MIN=1 @MAX=2 RANK=1 WORLD_SIZE=4", Part(5, 8)),
+        ("@ID=5 @COUNT=3 @MIN=1 @MAX=7 @STEP=1", Part(4, 7, gaps=True)),
+    ],
+)
+def test_the_part_that_a_launcher_means(environment, part, monkeypatch):
+    for entry in environment.replace("@", "SLURM_ARRAY_TASK_").split():
+        monkeypatch.setenv(*entry.split("="))
+    assert find_part(None) == part
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 64, 500])
+def test_parts_hold_every_unit_once_and_are_level(count):
+    units = [Unit("a", 0, 1, 10 + number * 37 % 90) for number in range(200)]
+    parts = [Part(index, count).units(units) for index in range(count)]
+    assert sorted(number for part in parts for number in part) == [*range(200)]
+    loads = [sum(units[number].cost for number in part) for part in parts]
+    assert max(loads) - min(loads) <= 99
+    assert sorted(Part(count - 1, count, gaps=True).units(units)) == [*range(200)]
+
+
+def test_one_command_runs_a_process_for_each_device(source, unbroken, tmp_path):
+    assert contents(build(source, tmp_path, *FLAGS, "--device", "cpu,cpu,cpu")) == unbroken
+
+
+def test_every_visible_gpu_is_used_and_a_launcher_s_rank_takes_one(source, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
+    calls = []
+    monkeypatch.setattr("wds_build.work.build.run_children", lambda *a: calls.append(a[2]))
+    monkeypatch.setattr("wds_build.work.build.work", lambda *a, **k: calls.append(k["device"]))
+    build(source, tmp_path, *FAKE)
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    build(source, tmp_path, *FAKE)
+    assert calls == [["cuda:0", "cuda:1", "cuda:2"], "cuda:2"]
+    assert read_progress(open_store(tmp_path)).plan.settings["dtype"] == "bfloat16"
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc"), reason="needs /proc")
+@pytest.mark.parametrize("victim", ["parent", "child"])
+def test_no_child_outlives_the_command(victim, source, tmp_path):
+    pids = tmp_path / "pids"
+    pids.mkdir()
+    arguments = command(source, tmp_path / "out", *FAKE, "--device", "cpu,cpu")
+    parent = start(arguments, FAKE_PIDS=pids, FAKE_SECONDS=600)
+    wait_until(lambda: len(os.listdir(pids)) == 2)
+    children = [int(name) for name in os.listdir(pids)]
+    assert all(map(is_running, children))
+    os.kill(parent.pid if victim == "parent" else children[0], signal.SIGKILL)
+    wait_until(lambda: not any(map(is_running, children)))
+    output = parent.communicate()[0]
+    if victim == "child":
+        assert parent.returncode == 1 and "was killed by signal 9" in output
+
+
+def test_a_child_s_bad_row_fails_the_command(source, tmp_path, capfd):
+    assert run_build(source, tmp_path, "--device", "cpu,cpu") == 1
+    assert "a.parquet, row 13: answer is empty" in capfd.readouterr().err
+    assert not (tmp_path / "dataset.json").exists()
+
+
+def assert_sound(source, out):
+    named = {file.path for file in read_manifest(open_store(out)).files}
+    assert set(contents(out)) == named | {"dataset.json", "rejects.jsonl"}
+    ids = [sample.sample_id for sample in Dataset(out)]
+    assert len(set(ids)) == len(ids) == len(records(out)) == 117
+    assert run_build(source, out, "--verify") == 0
+
+
+def test_two_copies_whose_bits_differ(source, tmp_path):
+    arguments = command(source, tmp_path, *FAKE, "--device", "cpu", "--dtype", "float32")
+    succeed(*(start(arguments, FAKE_NOISE=noise, FAKE_SECONDS=0.05) for noise in (0, 1000)))
+    assert_sound(source, tmp_path)
+
+
+def run_with_rival(monkeypatch, step, run, rival):
+    """Run a rival from start to end before that step in the store. Returns the count of steps."""
+    steps, in_rival = [], []
+
+    def interrupted(function):
+        def call(store, *arguments, **options):
+            if not in_rival and store.root.name == "out":
+                steps.append(function)
+                if len(steps) == step:
+                    in_rival.append(True)
+                    rival()
+            return function(store, *arguments, **options)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("write", "swap", "delete", "list", "read"):
+            patch.setattr(LocalStore, name, interrupted(getattr(LocalStore, name)))
+        patch.setattr(os, "fsync", lambda file: None)
+        run()
+    return len(steps)
+
+
+@pytest.mark.parametrize("rival_appends", [False, True])
+def test_a_copy_that_is_overtaken_at_any_step(rival_appends, tmp_path, monkeypatch):
+    """The rival has other bits, and finishes and sweeps; then it may also begin an append."""
+    source, more = tmp_path / "source", tmp_path / "more"
+    write_parquet(source / "Mazes/a.parquet", [thinkmorph_row(n) for n in range(6)], 2)
+    write_parquet(more / "Mazes/b.parquet", [thinkmorph_row(n) for n in range(6, 10)], 2)
+    flags = ("--encoder", encoders.NAME)
+
+    def attempt(step):
+        out = tmp_path / str(step) / "out"
+
+        def rival():
+            with monkeypatch.context() as patch:
+                patch.setenv("FAKE_NOISE", "1000")
+                build(source, out, *flags)
+                if rival_appends:
+                    build(more, out, *flags, "--append", "--part", "0/2")
+
+        steps = run_with_rival(monkeypatch, step, lambda: build(source, out, *flags), rival)
+        if rival_appends:
+            build(more, out, *flags, "--append")
+        rows = sorted((sample.source["file"], sample.source["row"]) for sample in Dataset(out))
+        assert len(set(rows)) == len(rows) == len(records(out)) == 6 + 4 * rival_appends, step
+        assert not (out / "build").exists(), step
+        return steps
+
+    steps = attempt(0)
+    assert steps > 30
+    for step in range(1, steps + 1):
+        attempt(step)
+
+
+def test_a_worker_that_starts_after_the_end_writes_nothing(source, tmp_path, monkeypatch, capsys):
+    build(source, tmp_path, *FLAGS)
+    for name in ("write", "swap", "delete"):
+        monkeypatch.setattr(LocalStore, name, None)
+    for part in ("0/1", "3/4"):
+        build(source, tmp_path, *FLAGS, "--part", part)
+        assert "is already finished: 117 samples" in capsys.readouterr().out
+
+
+def test_a_source_and_an_out_on_s3(source, unbroken, s3, s3_server):
+    s3_server.put_folder(source, f"{s3}/source")
+    for part in ("1/2", "0/2"):
+        build(f"{s3}/source", f"{s3}/out", *FLAGS, "--part", part)
+    assert contents(f"{s3}/out") == unbroken
+    assert run_build(f"{s3}/source", f"{s3}/out", "--verify") == 0
+
+
+def test_the_manifest_has_no_path_of_this_machine(source, tmp_path):
+    text = json.dumps(manifest(build(source, tmp_path, *FLAGS)))
+    assert source.name not in text.replace('"sources"', "") and str(tmp_path.parent) not in text
