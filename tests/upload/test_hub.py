@@ -57,6 +57,8 @@ def test_an_edited_card_is_kept(hub, dataset, capsys):
     assert upload(dataset, URL) == 0
     told = capsys.readouterr().err
     assert repo.files["README.md"] == edited and "is kept" in told and "configs" not in told
+    assert upload(URL, dataset.parent / "download") == 0
+    assert (dataset.parent / "download/README.md").read_bytes() == edited
 
     assert upload(small_dataset(dataset.parent / "other", seed=1), URL, "--replace") == 0
     assert repo.files["README.md"] == edited and "`configs` do not name" in capsys.readouterr().err

@@ -12,6 +12,7 @@ from wds_load.format.manifest import MANIFEST_NAME, FileRef, Manifest, decode_ma
 from wds_load.format.progress import BUILD_FOLDER
 from wds_load.storage import Store
 
+_MAX_CARD_BYTES = 64 << 20
 _HASHED_NAME = re.compile(r"[0-9a-f]{20}")
 _BUILD_PLAN = re.compile(rf"{BUILD_FOLDER}/\d+/plan\.json")
 
@@ -75,17 +76,30 @@ def plan_upload(source: Store, there: Store | None, url: str, replace: bool) -> 
     strays = [p for p in sizes if p.startswith("shards/") and p.endswith(".tar") and p not in ours]
     if strays:
         notes.append(f"{len(strays)} shards there are not of this dataset; they are left alone")
-    card, old_card = write_card(manifest, url, by_pattern=not strays).encode(), held(CARD_NAME)
+    fresh, old_card = write_card(manifest, url, by_pattern=not strays).encode(), held(CARD_NAME)
     if old_card is not None and not is_untouched(old_card):
+        card = old_card
         notes.append(f"{CARD_NAME} there has been edited, and is kept")
-        if not lists_same_files(old_card, card):
-            notes[-1] += (
-                ", but its `configs` do not name these shards, which `datasets` needs. "
-                "Move it away and upload again to get a new card."
-            )
-    elif old_card != card:
+    else:
+        card = _edited_card(source) or fresh
+    if card != fresh and not lists_same_files(card, fresh):
+        notes.append(
+            f"the edited {CARD_NAME}'s `configs` do not name these shards, which `datasets` needs. "
+            "Move it away and upload again to get a new card."
+        )
+    if card != old_card:
         last[CARD_NAME] = card
     return UploadPlan(manifest, content, before, tuple(files), last, tuple(notes))
+
+
+def _edited_card(source: Store) -> bytes | None:
+    """It may hold a licence, which should travel with the data."""
+    try:
+        card = source.read(CARD_NAME, _MAX_CARD_BYTES)
+    except DatasetError:
+        # Where listing is forbidden, a server answers for an absent file as for a private one.
+        return None
+    return None if is_untouched(card) else card
 
 
 def _obstacle(new: Manifest, before: bytes) -> str | None:

@@ -15,8 +15,9 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from wds_load.errors import MissingFileError, StoreError
-from wds_load.storage.connections import REDIRECTS, Connections, Network, Refused, Reply, Target
+from wds_load.storage.connections import REDIRECTS, Connections, Network, Refused, Target
 from wds_load.storage.ranged import MAX_REDIRECTS, RangedStore
+from wds_load.storage.reply import Reply
 from wds_load.storage.store import FileInfo
 from wds_load.storage.threads import PerProcess
 from wds_load.storage.urls import check_options, redact

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from wds_load.errors import DatasetError, MissingFileError, StoreError
-from wds_load.storage.connections import REDIRECTS, Connections, Refused, Reply, Target
+from wds_load.storage.connections import REDIRECTS, Connections, Refused, Target
+from wds_load.storage.reply import Reply
 from wds_load.storage.retry import TRANSIENT_STATUSES, Transient, asked_wait, retrying
 from wds_load.storage.store import Store
 

@@ -13,8 +13,9 @@ from functools import partial
 from typing import IO, Any, TypeVar
 
 from wds_load.errors import DatasetError, MissingFileError, StoreError
-from wds_load.storage.connections import Connections, Reply, Target
+from wds_load.storage.connections import Connections, Target
 from wds_load.storage.ranged import RangedStore
+from wds_load.storage.reply import Reply
 from wds_load.storage.retry import TRANSIENT_STATUSES, Transient, asked_wait
 from wds_load.storage.s3_client import S3Client, S3Options
 from wds_load.storage.store import FileInfo

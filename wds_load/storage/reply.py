@@ -1,0 +1,65 @@
+"""An HTTP answer, whose body is read straight into the caller's memory."""
+
+import http.client
+import socket
+import ssl
+from typing import Any
+
+from wds_load.storage.retry import Transient
+
+
+class Reply:
+    def __init__(self, response: http.client.HTTPResponse, kept: socket.socket | None) -> None:
+        self.status = response.status
+        self.headers = {name.lower(): value for name, value in response.getheaders()}
+        self.length = response.length
+        #: How many bytes of the body have been read, also after a failure.
+        self.received = 0
+        self._response, self._socket = response, kept
+
+    def read(self, limit: int) -> bytes:
+        """The next bytes, and none at the end."""
+        data = self._response.read1(limit)
+        self.received += len(data)
+        if not data and self.length is not None and self.received < self.length:
+            raise Transient("the body was cut short")
+        return data
+
+    def start(self, limit: int = 16 << 10) -> bytes:
+        """The start of a body that is a message."""
+        data = self._response.read(limit)
+        self.received += len(data)
+        return data
+
+    def fill(self, buffer: memoryview) -> None:
+        """Read until `buffer` is full or the body ends. This ends the reading of a kept socket."""
+        if self._socket is None or self.length != self.received + len(buffer) or not len(buffer):
+            done = 0
+            while done < len(buffer) and (data := self.read(min(len(buffer) - done, 1 << 20))):
+                buffer[done : done + len(data)] = data
+                done += len(data)
+            return
+        # What came with the headers is in the response's own buffer.
+        done = self._response.readinto(buffer[: len(self._response.peek())])
+        try:
+            if isinstance(self._socket, ssl.SSLSocket):
+                # This runs once for each TLS record of 16 KB, and `recv_into` only wraps `read`.
+                read: Any = self._socket.read
+                size = len(buffer)
+                while done < size and (count := read(size - done, buffer[done:])):
+                    done += count
+            else:
+                # In blocking mode one call takes the whole body, and so the GIL is needed once.
+                self._socket.settimeout(None)
+                while done < len(buffer) and (
+                    count := self._socket.recv_into(buffer[done:], 0, socket.MSG_WAITALL)
+                ):
+                    done += count
+        finally:
+            self.received += done
+        if done < len(buffer):
+            raise Transient("the body was cut short")
+
+    @property
+    def finished(self) -> bool:
+        return self.received == self.length or self._response.isclosed()
