@@ -22,8 +22,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
-import wds_load
-from wds_load import Batch, Loader
+from wds_load import Batch, Loader, Mixture
+from wds_load.frameworks.totals import with_totals
 from wds_load.terminal import positive, run_command
 
 EXAMPLES = """examples:
@@ -112,18 +112,18 @@ def joined_ranks() -> Iterator[torch.device]:
 
 
 def open_loader(args: argparse.Namespace) -> Any:
-    names = "token_budget", "pack", "buckets", "seed", "accumulate"
+    names = "batch_size", "token_budget", "pack", "buckets", "seed", "accumulate"
     settings = {name: getattr(args, name) for name in names}
     if args.url:
-        return Loader(args.url, batch_size=args.batch_size, **settings)
+        return Loader(args.url, **settings)
     weights = {key: float(weight) for key, weight in args.weight}
-    return wds_load.Mixture(dict(args.source), weights, **settings)
+    return Mixture(dict(args.source), weights, **settings)
 
 
-def batches(loader: Any, epochs: int | None) -> Iterator[Batch]:
+def batches(loader: Any, epochs: int | None, device: torch.device) -> Iterator[Batch]:
     """A loader's epochs one after another. A mixture never ends."""
     while epochs is None or loader.epoch < epochs:
-        yield from loader
+        yield from with_totals(loader, device)
 
 
 def train(args: argparse.Namespace, device: torch.device, stop: threading.Event) -> None:
@@ -151,7 +151,7 @@ def train(args: argparse.Namespace, device: torch.device, stop: threading.Event)
             print(f"saved update {update} in {checkpoint}", flush=True)
 
     losses = torch.zeros(2, device=device)
-    for batch in batches(loader, args.epochs):
+    for batch in batches(loader, args.epochs, device):
         batch, last = batch.to(device), batch.micro_step == args.accumulate - 1
         targets = torch.tensor([batch.update_text_targets, batch.update_visual_targets])
         with nullcontext() if last or model is toy else model.no_sync():
@@ -221,8 +221,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if bool(args.url) == bool(args.source) or bool(args.source) != bool(args.weight):
         parser.error("give either URL, or --source with --weight")
-    if args.source and (not (args.steps and args.token_budget) or args.epochs or args.batch_size):
-        parser.error("a mixture takes --steps and --token-budget, not --epochs or --batch-size")
+    if args.source and (args.epochs or not args.steps):
+        parser.error("a mixture has no epochs: give --steps")
     if any(len(dict(given)) < len(given) for given in (args.source, args.weight)):
         parser.error("a name is given twice to --source or to --weight")
     args.epochs = args.epochs or (None if args.steps else 1)

@@ -103,6 +103,9 @@ class Cursor:
         else:
             self._move(position, pinned=chosen == position.epoch)
             self.of_worker = of_worker
+            # Workers restored to an epoch's end are replaced at once, perhaps before they begin.
+            if of_worker:
+                self._report_if_last()
 
     def begin(self) -> Run:
         start = self._upcoming()
@@ -126,9 +129,7 @@ class Cursor:
             first = start.steps + worker
         self._run = Run(start, first, workers)
         self._pending, self._pinned, self.of_worker = False, False, True
-        # The last worker is made last, so its report reaches no sibling.
-        if worker == workers - 1:
-            self.report(self._run)
+        self._report_if_last()
         return self._run
 
     def report(self, run: Run, finished: bool = False) -> None:
@@ -143,6 +144,12 @@ class Cursor:
         """After a failure, iterating again goes on with the batch that failed."""
         if run is self._run:
             self._pending = True
+
+    def _report_if_last(self) -> None:
+        """The last worker is made last, so no sibling is born after its report."""
+        worker = get_worker_info()
+        if worker is not None and worker.id == worker.num_workers - 1:
+            self.report(self._run)
 
     def _upcoming(self) -> Position:
         self._catch_up()

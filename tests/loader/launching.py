@@ -37,5 +37,5 @@ def started(*words, ranks=None):
 def run(*words, ranks=None):
     with started(*words, ranks=ranks) as process:
         output, _ = process.communicate(timeout=600)
-    assert process.returncode == 0, output
+    assert process.returncode == 0, output[-6000:]
     return output

@@ -5,6 +5,7 @@ Each trains `Toy` with plain SGD, saves a checkpoint after every update, and can
 
 import sys
 from contextlib import nullcontext
+from itertools import product
 from pathlib import Path
 
 import lightning
@@ -19,7 +20,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from scripts.train_example import Toy
-from wds_load import Loader
+from wds_load import Loader, Mixture
 from wds_load.frameworks.lightning import DataModule
 from wds_load.frameworks.trainer import Trainer
 
@@ -156,12 +157,16 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), RATE)
 
 
+class AfterValidation(ModelCheckpoint):
+    """Lightning allows only one callback of a class for the same interval."""
+
+
 def lightning_trainer(out, **changes):
     every = {"save_top_k": -1, "auto_insert_metric_name": False}
     checkpoints = [
         ModelCheckpoint(out, "checkpoint-{step}", every_n_train_steps=1, **every),
         ModelCheckpoint(out, "epoch-{step}", save_on_train_epoch_end=True, **every),
-        ModelCheckpoint(out, "validated-{step}", save_on_train_epoch_end=False, **every),
+        AfterValidation(out, "validated-{step}", save_on_train_epoch_end=False, **every),
     ]
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     ranks = {"devices": dist.get_world_size(), "strategy": "ddp"} if dist.is_initialized() else {}
@@ -201,8 +206,30 @@ def refuse_prepared_dataloaders(source):
                 list(accelerator.prepare(batches))
 
 
+def mixture(source, **place):
+    return Mixture(
+        {"a": source, "b": source}, {"a": 2, "b": 1}, batch_size=3, accumulate=2, **place
+    )
+
+
+def train_on_mixtures(source, folder):
+    """Four updates, unbroken and resumed after two."""
+    limits = {"trainer": {"eval_strategy": "no"}, "lightning": {"max_epochs": -1}}
+    for name, stop in product(limits, (0, 2)):
+        out = folder / f"{name}-mixture"
+        resume = out / "0" / f"checkpoint-{stop}" if stop else None
+        toy = RECIPES[name](
+            source, out / str(stop), resume, lambda: mixture(source), max_steps=4, **limits[name]
+        )
+        dist.barrier()
+        yield (out.name, stop), toy.state_dict()
+
+
 def main(source, folder):
+    early = Loader(source)
     dist.init_process_group("gloo")
+    # torchrun's variables had told it the same as the process group now does.
+    assert (len(list(early)), early.world_size) == (len(early), 2)
     results = {}
     for name, recipe in RECIPES.items():
         for stop in (0, *STOPS):
@@ -211,6 +238,7 @@ def main(source, folder):
             toy = recipe(source, out, folder / name / "0" / f"checkpoint-{stop}" if stop else None)
             results[name, stop] = toy.state_dict(), toy.trained, getattr(toy, "log", None)
             dist.barrier()
+    results.update(train_on_mixtures(source, folder))
     refuse_prepared_dataloaders(source)
     torch.save(results, folder / f"rank-{dist.get_rank()}")
     dist.barrier()

@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import product
 
 import pytest
 import torch
@@ -72,6 +73,18 @@ def test_two_ranks_train_as_one_process_would(results, on_two, name, stop):
     assert joined(result[name, stop][1] for result in results) == joined(updates[stop:])
     for result in results:
         torch.testing.assert_close(result[name, stop][0], toy.state_dict(), rtol=0, atol=1e-5)
+
+
+def test_mixtures_train_as_one_process_would(cot, results):
+    toy = Watched()
+    optimizer = torch.optim.SGD(toy.parameters(), recipes.RATE)
+    streams = [iter(recipes.mixture(cot, rank=rank, world_size=2)) for rank in range(2)]
+    for _ in range(4):
+        mean_loss(toy, [s for stream in streams * 2 for s in next(stream).samples]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    for key in product(("trainer-mixture", "lightning-mixture"), (0, 2)):
+        torch.testing.assert_close(results[0][key], toy.state_dict(), rtol=0, atol=1e-5)
 
 
 def test_trainer_evaluates_exactly_at_each_epochs_end(cot, results, on_two):

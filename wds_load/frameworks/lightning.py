@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 import lightning
+import torch
 
 from wds_load.batch.batch import Batch
+from wds_load.frameworks.totals import with_totals
 from wds_load.loader import Loader
 from wds_load.position import StateError
 
@@ -24,7 +26,8 @@ class DataModule(lightning.LightningDataModule):
         super().__init__()
         self._make_train, self._make_validation = train, validation
         self._loader: Any = None
-        self._saved: dict[str, Any] | None = None
+        # The state that holds until a batch has been trained on.
+        self._saved: dict[str, Any] = {}
         self._last: Batch | None = None
 
     def train_dataloader(self) -> Any:
@@ -37,13 +40,15 @@ class DataModule(lightning.LightningDataModule):
                 f"accumulate_grad_batches is {steps}, and the loader's accumulate "
                 f"{loader.accumulate}: its totals of targets would be wrong"
             )
-        if self._saved is not None:
+        if self._last is None and self._saved:
             loader.load_state_dict(self._saved)
-            self._saved = None
-        if isinstance(loader, Loader) and len(loader) != loader._timetable.epoch_steps:
-            # This epoch began on another world size. Lightning would cut later ones to its length.
-            trainer.reload_dataloaders_every_n_epochs = 1
-        return _Training(loader)
+            if isinstance(loader, Loader):
+                _follow_resize(trainer, loader)
+        elif self._last is None:
+            self._saved = loader.state_dict()
+        elif not isinstance(loader, Loader):
+            loader.load_state_dict(self.state_dict())
+        return _Training(loader, trainer.strategy.root_device)
 
     def val_dataloader(self) -> Any:
         return self._make_validation() if self._make_validation else []
@@ -56,13 +61,13 @@ class DataModule(lightning.LightningDataModule):
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        if self._saved is not None or self._loader is None:
-            return self._saved or {}
+        if self._last is None:
+            return self._saved
         # Lightning reads a batch ahead of a mixture, which has no length.
         return dict(self._loader.state_dict(after=self._last))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._saved, self._last = state_dict or None, None
+        self._saved, self._last = state_dict, None
 
     def _check(self, batch: Batch, index: int) -> None:
         """Lightning ends updates and epochs by its own count of batches."""
@@ -75,17 +80,27 @@ class DataModule(lightning.LightningDataModule):
             )
 
 
+def _follow_resize(trainer: Any, loader: Loader) -> None:
+    """Lightning takes every epoch to be as long as the first that it sees."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    if progress.is_last_batch:
+        # It knows that a saved epoch was over only if its count has reached today's length.
+        progress.current.increment_by(len(loader) - progress.current.ready)
+    if len(loader) != loader._timetable.epoch_steps:
+        trainer.reload_dataloaders_every_n_epochs = 1
+
+
 class _Training:
     """Stateful in name, so that Lightning does not warn. The data module keeps the state."""
 
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
+    def __init__(self, loader: Any, device: torch.device) -> None:
+        self._loader, self._device = loader, device
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Any:
-        return iter(self._loader)
+        return with_totals(self._loader, self._device)
 
     def state_dict(self) -> dict[str, Any]:
         return {}

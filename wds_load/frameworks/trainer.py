@@ -4,7 +4,7 @@ The stock one would split the batches again, replay an epoch to resume, and aver
 batches of unequal sizes.
 """
 
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor
 
 from wds_load.batch.batch import Batch
+from wds_load.frameworks.totals import with_totals
 from wds_load.loader import Loader
 from wds_load.position import StateError
 
@@ -58,6 +59,7 @@ class Trainer(transformers.Trainer):
         return _Evaluation(loader, self.args.device)
 
     def num_examples(self, dataloader: Any) -> int:
+        """For its logs, which would multiply the steps by a batch size that is not used."""
         return len(dataloader.loader._rows)
 
     def compute_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Tensor:
@@ -93,7 +95,7 @@ class _Training:
         return self.loader._timetable.epoch_steps
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        if not isinstance(self.loader, Sized):
+        if not isinstance(self.loader, Loader):
             return self._stream
         taken = self._trainer.state.global_step * self._trainer.args.gradient_accumulation_steps
         return islice(self._stream, len(self) - taken % len(self))
@@ -101,7 +103,7 @@ class _Training:
 
 def _endless(loader: Any, device: torch.device) -> Iterator[dict[str, Any]]:
     while True:
-        for batch in loader:
+        for batch in with_totals(loader, device):
             yield _inputs(batch, device, loader.world_size * loader.accumulate)
 
 

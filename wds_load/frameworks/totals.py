@@ -1,0 +1,45 @@
+"""An update's targets for a `Mixture`, whose drawn captions are not in any index."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from wds_load.batch.batch import Batch
+from wds_load.format.sample import IGNORE_INDEX
+
+
+def with_totals(loader: Any, device: torch.device | str = "cpu") -> Iterator[Batch]:
+    """Its batches, each with `update_text_targets` and `update_visual_targets`.
+
+    A `Loader`'s pass straight through. A mixture's are fetched an update at a time and summed in
+    one collective call on `device`, so its own `state_dict()` is right only between updates.
+    """
+    update: list[Batch] = []
+    for batch in loader:
+        if batch.update_text_targets is not None:
+            yield batch
+            continue
+        update.append(batch)
+        if batch.micro_step == loader.accumulate - 1:
+            totals = _sum_over_ranks(update, loader.world_size, device)
+            for counted in update:
+                counted.update_text_targets, counted.update_visual_targets = totals
+                yield counted
+            update = []
+
+
+def _sum_over_ranks(update: list[Batch], world_size: int, device: torch.device | str) -> list[int]:
+    totals = [
+        sum(int((batch.labels[:, 1:] != IGNORE_INDEX).sum()) for batch in update),
+        sum(int(batch.generated_flat_mask.sum()) for batch in update),
+    ]
+    if world_size == 1:
+        return totals
+    if not dist.is_initialized():
+        raise ValueError(f"counting targets on {world_size} ranks needs a process group")
+    shared = torch.tensor(totals, device=device)
+    dist.all_reduce(shared)
+    # Under tensor parallelism several processes hold each batch.
+    return [total * world_size // dist.get_world_size() for total in shared.tolist()]
