@@ -66,7 +66,8 @@ def joined_texts(parts: Iterable[T]) -> list[T]:
     """With each run of strings made one."""
     joined: list[Any] = []
     for are_texts, run in groupby(parts, lambda part: isinstance(part, str)):
-        joined += ["".join(map(str, run))] if are_texts else run
+        items: list[Any] = [*run]
+        joined += ["".join(items)] if are_texts else items
     return joined
 
 

@@ -184,7 +184,7 @@ def test_system_prompts_and_single_questions(tmp_path, row):
 def test_a_turn_of_weight_zero_has_no_loss(tmp_path):
     messages = said("Q", "A", "R", "B")
     messages[1] |= {"loss_weight": 0.0}
-    messages[3] |= {"loss_weight": 1.0, "reasoning_content": "T"}
+    messages[3] |= {"loss_weight": "1.0", "reasoning_content": "T"}
     assert spelt(read_one(tmp_path, {"messages": messages}).turns) == [
         ("user", "Q"),
         ("context", "A"),

@@ -9,6 +9,7 @@ from tests.sources.reading import (
     open_source,
     read,
     read_one,
+    said,
     spelt,
     write_jsonl,
 )
@@ -201,6 +202,21 @@ def test_a_mapped_column_decides_the_format(tmp_path):
     ].parts == ("B",)
     swapped = read_one(tmp_path, row, "--column", "question=answer", "--column", "answer=question")
     assert spelt(swapped.turns) == [("user", A, "A"), ("assistant", "Q")]
+
+
+@pytest.mark.parametrize(
+    ("row", "names"),
+    [
+        ({"messages": said("x", "y"), "q": "Q", "a": "A"}, ["question=q", "answer=a"]),
+        ({"messages": said("Q", "y"), "a": "A"}, ["answer=a"]),
+        ({"prompt": "Q", "chosen": "A", "rejected": "y"}, ["answer=chosen"]),
+        ({"prompt": "x", "question": "Q", "answer": "A"}, ["question=question"]),
+    ],
+)
+def test_a_mapped_column_beats_those_that_are_read_by_default(tmp_path, row, names):
+    made = read_one(tmp_path, row | {"id": 12.0}, *(f"--column={name}" for name in names))
+    assert spelt(made.turns + made.rejected) == [("user", "Q"), ("assistant", "A")]
+    assert made.id == "12"
 
 
 def test_a_mistyped_mapping_is_refused(tmp_path):

@@ -11,11 +11,13 @@ Row = Mapping[str, Any]
 
 def is_empty(cell: Any) -> bool:
     """Arrow pads with nulls and pandas with NaN, so a cell that is there may say nothing."""
+    if cell is None:
+        return True
+    if isinstance(cell, (str, bytes, list)):
+        return not cell
     if isinstance(cell, dict):
         return all(map(is_empty, cell.values()))
-    if isinstance(cell, str | bytes | list):
-        return not cell
-    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+    return isinstance(cell, float) and math.isnan(cell)
 
 
 def as_text(cell: Any, name: str) -> str:

@@ -22,10 +22,19 @@ from wds_build.sources.rows import Context, RowFormat
 from wds_build.trajectory import BadRow, Trajectory
 from wds_load.layout.turns import Turn
 
+# A column given by `--column` is read even beside those that would otherwise come first.
+_OUTRANKS = {
+    "question": ("messages", "texts"),
+    "instruction": ("messages", "texts", "question"),
+    "texts": ("messages",),
+    "answer": ("chosen", "rejected"),
+}
 _TRANSCRIPT = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
 def convert(row: Row, context: Context) -> Trajectory:
+    outranked = {name for given in context.mapped for name in _OUTRANKS.get(given, ())}
+    row = {**row, **dict.fromkeys(outranked - context.mapped)}
     if _listed(row, "audios"):
         raise unsupported_audio()
     if _listed(row, "tools"):
@@ -34,7 +43,7 @@ def convert(row: Row, context: Context) -> Trajectory:
         raise BadRow("the response is labelled undesirable, and would be trained on", "no response")
     rejected: list[Message] = []
     if is_empty(row.get("chosen")) and is_empty(row.get("rejected")):
-        messages = _with_system(row, _conversation(row))
+        messages = _with_system(row, _conversation(row, "answer" in context.mapped))
     else:
         prompt, chosen, rejected = _pair(row)
         prompt = [replace(message, loss=False) for message in _with_system(row, prompt)]
@@ -45,12 +54,14 @@ def convert(row: Row, context: Context) -> Trajectory:
     return Trajectory(turns[: len(messages)], turns[len(messages) :])
 
 
-def _conversation(row: Row) -> list[Message]:
-    """Beside messages that end in a response, a prompt or an answer column only repeats them."""
+def _conversation(row: Row, new_answer: bool) -> list[Message]:
+    """Beside messages that end in a response, an answer column repeats it, unless it is mapped."""
     messages = _prompt(row)
     whole = not is_empty(row.get("messages")) or not is_empty(row.get("texts"))
     if whole and messages and messages[-1].role == "assistant":
-        return messages
+        if not new_answer:
+            return messages
+        messages, whole = messages[:-1], False
     answer = read_messages(row.get("answer"), "answer", "assistant")
     if not whole and not answer:
         raise BadRow("the answer is empty", "empty text")

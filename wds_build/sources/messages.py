@@ -18,6 +18,7 @@ _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text")
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 _WEIGHT_KEYS = ("loss_weight", "weight", "loss", "train")
+_HAS_LOSS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 _OWN_FORMAT = "write them into the text, or give --format package.module:function"
 
 
@@ -93,9 +94,10 @@ def _message(item: Any, column: str) -> Message:
     if _ROLES[name] != "assistant":
         return Turn(_ROLES[name], parts)
     weight = _first(item, _WEIGHT_KEYS)
-    if weight not in (None, 0, 1):
+    loss = weight is None or _HAS_LOSS.get(str(weight).strip().lower())
+    if loss is None:
         raise BadRow(f"a turn has the loss weight {excerpt(weight)}: only 0 and 1 can be stored")
-    return Turn("assistant", parts, weight != 0)
+    return Turn("assistant", parts, loss)
 
 
 def _typed_part(part: dict[str, Any], column: str) -> str | Thought | Placeholder:
@@ -119,4 +121,7 @@ def _typed_part(part: dict[str, Any], column: str) -> str | Thought | Placeholde
 
 
 def _first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((record[key] for key in keys if not is_empty(record.get(key))), None)
+    for key in keys:
+        if key in record and not is_empty(record[key]):
+            return record[key]
+    return None

@@ -41,10 +41,11 @@ class Survey:
 
 @dataclass(frozen=True)
 class Context:
-    """What a format may need beside the row: the task that its folder claims, and its media."""
+    """What a format may need beside the row. `mapped` has its columns that `--column` gives."""
 
     folder_task: str | None
     media: Media
+    mapped: frozenset[str]
 
 
 @dataclass(frozen=True)

@@ -134,8 +134,10 @@ class Source:
             choice = FrameChoice(settings.frames, settings.fps)
             media = Media(self._media_store or self.store, folder, settings.allow_urls, choice)
             claimed = None if settings.task or settings.task_column else folder_task(file.path)
+            names, given = spellings(row_format), dict(settings.columns)
+            mapped = frozenset(name for name, spelt in names.items() if given.keys() & spelt)
             self._readings[file] = _Reading(
-                row_format, spellings(row_format), frozenset(columns), Context(claimed, media)
+                row_format, names, frozenset(columns), Context(claimed, media, mapped)
             )
         return self._readings[file]
 
@@ -175,4 +177,6 @@ def _label(row: Row, column: str) -> str:
     cell = row.get(column)
     if isinstance(cell, bytes):
         return cell.hex()
+    # pandas makes floats of a column of integers that has a gap.
+    cell = int(cell) if isinstance(cell, float) and cell.is_integer() else cell
     return "" if is_empty(cell) else str(cell)

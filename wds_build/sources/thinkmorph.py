@@ -28,7 +28,7 @@ def text_only(row: Row, context: Context) -> Trajectory:
     task = _task(row, context)
     problem = context.media.image(row.get("problem_image_0"), "problem_image_0")
     thought = Thought(text_cell(row, "full_text_only_thought"))
-    turns = (
+    turns: tuple[MediaTurn, ...] = (
         Turn("user", (problem, text_cell(row, "question"))),
         Turn("assistant", (thought, text_cell(row, "answer"))),
     )
