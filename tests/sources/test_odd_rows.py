@@ -4,10 +4,12 @@ import random
 
 import pytest
 
+from tests.making import build
 from tests.sources.reading import A, read, said, write_jsonl
 from wds_build import BadRow, Trajectory
 from wds_build.sources.columns import spellings
 from wds_build.sources.formats import FORMATS
+from wds_load import Dataset
 
 KEYS = [
     "role",
@@ -59,3 +61,15 @@ def test_odd_rows(tmp_path, name):
     for result in results:
         assert isinstance(result, Trajectory) or str(result).encode()
     assert any(isinstance(result, BadRow) for result in results)
+
+
+def test_a_build_accounts_for_every_odd_row(tmp_path):
+    rng = random.Random(1)
+    columns = ("question", "answer", "image", "id", "\ud800")
+    rows = [{column: odd(rng, 1) for column in columns} | {"n": 1 << 70} for _ in range(500)]
+    source = write_jsonl(tmp_path / "x.jsonl", rows)
+    source.write_bytes(b'{"question": "\\ud800\xff\n{"question": \\ud800\n' + source.read_bytes())
+    (tmp_path / "a.png").write_bytes(A)
+    out = build(source, tmp_path / "out", "--on-error", "skip")
+    rejects = (out / "rejects.jsonl").read_bytes().splitlines()
+    assert 0 < len(Dataset(out)) == 502 - len(rejects)

@@ -80,6 +80,15 @@ def test_faults_that_are_not_the_rows_stop_the_build(tmp_path, define, body, err
         read_one(tmp_path, {"a": 1}, *FLAGS)
 
 
+def test_it_cannot_change_the_row(tmp_path, define):
+    define("return Trajectory([Turn('assistant', row['says'].pop())])")
+    row = {"says": ["A"]}
+    read_one(tmp_path, row, *FLAGS)
+    source = open_source("rows.jsonl", *FLAGS)
+    assert spelt(source.trajectory(*source.files, row).turns) == [("assistant", "A")]
+    assert row == {"says": ["A"]}
+
+
 def test_its_code_is_recorded(tmp_path, define):
     (tmp_path / "x.jsonl").write_text("{}")
     recorded = []

@@ -1,5 +1,6 @@
 """`--format package.module:function`: a user's own function from a row to a `Trajectory`."""
 
+import copy
 import hashlib
 import inspect
 import os
@@ -22,7 +23,8 @@ def plugin_format(name: str) -> RowFormat:
 
     def convert(row: Row, context: Context) -> Trajectory:
         try:
-            trajectory = function(row)
+            # The row is hashed afterwards, so the function may change only a copy.
+            trajectory = function(copy.deepcopy(row))
         except FileNotFoundError as error:
             cause = f"{name} found no file {os.path.basename(str(error.filename))}"
             raise BadRow(cause, "missing file", f"Tried {error.filename}.") from None
