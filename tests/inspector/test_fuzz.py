@@ -7,6 +7,7 @@ import pytest
 
 from tests.inspector.datasets import manifest_of, save
 from wds_load import Dataset, DatasetError
+from wds_load.inspect.cli import main
 
 
 @pytest.mark.parametrize("store", ["bits", "inline"])
@@ -35,3 +36,12 @@ def test_a_manifest_cannot_name_a_path_outside_its_dataset(inspect, copy, which,
     with pytest.raises(DatasetError, match="not a path inside"):
         Dataset(copy)
     assert "not a path inside" in inspect.error("verify", copy, "--repair-index")
+
+
+def test_deep_nesting_in_a_manifest_overflows_no_stack(copy, capsys):
+    manifest = manifest_of(copy)
+    manifest["settings"]["deep"] = json.loads("[" * 600 + "]" * 600)
+    save(copy, manifest)
+    for location in (copy, copy / manifest["shards"][0]["tar"]["path"]):
+        status = main(["summary", str(location)])
+        assert status == 0 or "dataset.json" in capsys.readouterr().err

@@ -212,7 +212,9 @@ def _lone_catalog(target: Target) -> Catalog:
 
 def _gather(manifest: Manifest, sidecars: Sequence[Table]) -> dict[str, bytes]:
     counts, keys = (encode_table(join_tables(sidecars, c)) for c in (COUNT_COLUMNS, KEY_COLUMNS))
-    whole = replace(manifest, counts=FileRef.of("counts", counts), keys=FileRef.of("keys", keys))
+    # The catalog is asked only for samples and the tokenizer.
+    bare = replace(manifest, layout={}, settings={}, statistics={}, sources=())
+    whole = replace(bare, counts=FileRef.of("counts", counts), keys=FileRef.of("keys", keys))
     return {"counts": counts, "keys": keys, MANIFEST_NAME: dump_json(whole)}
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wds_load.dataset_files import read_sidecar, read_table, read_vocabulary
 from wds_load.errors import DatasetError, MissingFileError, StoreError
@@ -236,7 +237,7 @@ def _check_digest(store: Store, file: FileRef) -> None:
         raise DatasetError("it does not match its SHA-256")
 
 
-def _duplicates(shards: Sequence[tuple[str, np.typing.NDArray[np.void]]]) -> Iterator[Fault]:
+def _duplicates(shards: Sequence[tuple[str, NDArray[np.void]]]) -> Iterator[Fault]:
     if not shards:
         return
     ids = np.concatenate([own for _, own in shards])

@@ -49,6 +49,7 @@ def page_content(target: Target, rows: Ints, count: int) -> Answer:
         **{key: summary[key] for key in (*_FIGURES, "text_loss_share", "visual_loss_share")},
         "about": {key: _name(value) for key, value in about.items()},
         "decoded": target.manifest is not None,
+        "inline_codes": summary["layout"].get("code_offset") is not None,
         "tasks": _tasks(summary),
         "settings": [
             (_name(key), _name(json.dumps(value, ensure_ascii=False)))

@@ -71,10 +71,12 @@ function drawTasks() {
     const samples = bar(SPLITS.map((s) => [s, task[s], `${s}: ${whole(task[s])} samples`]));
     samples.style.width = `max(3px, ${(100 * task.samples) / most}%)`;
     const share = (name, classes, tokens) => [classes, tokens, `${name}: ${percent(tokens / task.tokens)}`];
+    // Codes that are written into the ids are text targets too, and must not be drawn twice.
+    const text = task.text_targets - (data.inline_codes ? task.visual_targets : 0);
     const tokens = bar([
-      share("text loss", "loss", task.text_targets),
+      share("text loss", "loss", text),
       share("generated images", "drawn", task.visual_targets),
-      share("no loss", "none", task.tokens - task.text_targets - task.visual_targets),
+      share("no loss", "none", task.tokens - text - task.visual_targets),
     ]);
     const name = titled(make("span", "name", task.name), task.name);
     byId("tasks").append(name, samples, make("span", "number", whole(task.samples)), tokens);
@@ -126,8 +128,8 @@ function inLines(segments, pieces) {
     const opens = isImage(place + 1) && segments[place].kind === "control";
     const follows = isImage(place - 2) && segments[place - 1].kind === "control";
     const atStart = place === 0 || segments[place - 1].text?.endsWith("\n");
-    const breaks = (opens && !atStart) || (follows && segments[place].text !== "<|im_end|>");
-    return breaks ? [make("br"), piece] : [piece];
+    const endsLine = /^(\n|<\|im_end\|>$)/.test(segments[place].text);
+    return [make((opens && !atStart) || (follows && !endsLine) ? "br" : "wbr"), piece];
   });
 }
 
