@@ -13,8 +13,8 @@ from typing import Any
 
 from wds_load.errors import DatasetError
 from wds_load.format import tar
+from wds_load.format.encoding import MAX_SAMPLE_BYTES, decode_sample
 from wds_load.format.index import sidecar_entry
-from wds_load.format.record import MAX_SAMPLE_BYTES, decode_sample
 from wds_load.format.sample import Sample
 from wds_load.inspect.invariants import check_identity
 from wds_load.storage import Store

@@ -165,7 +165,8 @@ def _lines(answer: Answer) -> Iterator[str]:
 
 def _group_lines(answer: Answer) -> Iterator[str]:
     head = ("task", "split", "samples", "tokens", "text loss", "image loss", "images", "size")
-    total = [answer | {"task": "total", "split": ""}] if len(answer["groups"]) > 1 else []
+    groups: list[Answer] = answer["groups"]
+    total: list[Answer] = [answer | {"task": "total", "split": ""}] if len(groups) > 1 else []
     rows = [
         (
             *(group[name] for name in ("task", "split")),
@@ -174,7 +175,7 @@ def _group_lines(answer: Answer) -> Iterator[str]:
             f"{group['images']:,}",
             format_size(group["bytes"]),
         )
-        for group in (*answer["groups"], *total)
+        for group in groups + total
     ]
     return table([head, *rows], 2)
 

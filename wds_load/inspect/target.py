@@ -12,12 +12,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from wds_load.catalog import Catalog, Ints
 from wds_load.dataset_files import read_manifest, read_sidecar
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.format import tar
 from wds_load.format.codes import NO_CODES
+from wds_load.format.encoding import decode_sample, encode_sample
 from wds_load.format.index import (
     COUNT_COLUMNS,
     KEY_COLUMNS,
@@ -38,7 +40,6 @@ from wds_load.format.manifest import (
     VisionInfo,
 )
 from wds_load.format.progress import read_progress
-from wds_load.format.record import decode_sample, encode_sample
 from wds_load.format.sample import Sample
 from wds_load.format.typed_json import dump_json
 from wds_load.inspect.invariants import check_identity
@@ -74,7 +75,7 @@ class Target:
         if self.manifest is None:
             return _lone_catalog(self)
         if self.state == "finished":
-            return Catalog([self.store])
+            return _catalog(self.store, {})
         if not self.manifest.shards:
             raise DatasetError(f"the build in {self.url} has not yet finished any sample")
         with Transfers(self.store.concurrency) as executor:
@@ -219,7 +220,9 @@ def _gather(manifest: Manifest, sidecars: Sequence[Table]) -> dict[str, bytes]:
 
 
 def _catalog(store: Store, files: Mapping[str, bytes], lone_tar: str = "") -> Catalog:
-    return Catalog([_Overlay(store, files, {_TAR_ALIAS: lone_tar} if lone_tar else {})])
+    # A catalog passes its locations to `open_store`, which takes a store as it is.
+    stores: list[Any] = [_Overlay(store, files, {_TAR_ALIAS: lone_tar} if lone_tar else {})]
+    return Catalog(stores)
 
 
 class _Overlay(Store):
