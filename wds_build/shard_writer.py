@@ -7,9 +7,9 @@ from typing import IO, Any
 
 from wds_load.errors import StoreError
 from wds_load.format import tar
+from wds_load.format.encoding import encode_sample
 from wds_load.format.index import Table, encode_table, make_sidecar, sidecar_entry
 from wds_load.format.manifest import FileRef, Shard, shard_stem
-from wds_load.format.record import encode_sample
 from wds_load.format.sample import Sample
 from wds_load.storage import Store
 

@@ -1,22 +1,23 @@
 """From planned rows to checked samples: large forward ranges, fetched ahead on threads.
 
 A *window* is a run of batches whose samples lie close together, about a pool of them. While one
-window is consumed the next is fetched, so at most two are in memory. The threads only move bytes,
-which needs no GIL; checking and decoding are the consumer's, a batch at a time.
+window is consumed the next is fetched, into two buffers that take turns. The threads only move
+bytes, which needs no GIL. The consumer checks each sample and copies it out, a batch at a time, so
+a sample that is kept holds on to nothing else.
 """
 
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 
 import numpy as np
 
 from wds_load.catalog import Catalog, Ints
 from wds_load.errors import DatasetError
 from wds_load.format import tar
-from wds_load.format.record import decode_lazily
+from wds_load.format.encoding import decode_lazily
 from wds_load.format.sample import Sample
 from wds_load.storage import Transfers
 
@@ -42,10 +43,12 @@ def read_batches(
     executor = Transfers(threads)
     try:
         fetching: deque[_Fetch] = deque()
+        spare = memoryview(b"")
         for window in windows:
-            fetching.append(_Fetch(catalog, window, executor))
+            fetching.append(_Fetch(catalog, window, executor, spare))
             if len(fetching) == 2:
-                yield from fetching.popleft().batches()
+                yield from fetching[0].batches()
+                spare = fetching.popleft().buffer
         while fetching:
             yield from fetching.popleft().batches()
     finally:
@@ -63,75 +66,98 @@ def read_samples(catalog: Catalog, rows: Ints, window_bytes: int = 32 << 20) -> 
 class _Fetch:
     """One window's ranges, requested in the order in which its batches need them."""
 
-    def __init__(self, catalog: Catalog, window: Window, executor: Transfers) -> None:
+    def __init__(
+        self, catalog: Catalog, window: Window, executor: Transfers, spare: memoryview
+    ) -> None:
         self._catalog, self._window = catalog, window
-        rows, first_use, self._places = np.unique(window.rows, True, True)
-        self._shards, starts, ends = catalog.members(rows)
-        self._starts = starts
-        apart = (np.diff(self._shards) != 0) | (starts[1:] - ends[:-1] > GAP_BYTES)
-        runs = np.concatenate(([0], np.cumsum(apart)))
-        within_run = starts - starts[np.searchsorted(runs, runs)]
-        opens = np.concatenate(([True], apart | (np.diff(within_run // RANGE_BYTES) != 0)))
-        firsts = np.flatnonzero(opens)
+        rows, self._places = np.unique(window.rows, return_inverse=True)
+        shards, starts, ends = catalog.members(rows)
+        firsts = _range_openers(shards, starts, ends)
         lasts = np.append(firsts[1:], len(rows))
-        self._ranges = np.cumsum(opens) - 1
+        self._ranges = np.repeat(np.arange(len(firsts)), lasts - firsts)
 
-        # Where a range is mostly gaps, only its members are kept, back to back.
+        # A range is read in place. Of one with many gaps, only the members are kept.
         self._lengths = ends - starts
-        before = np.cumsum(self._lengths) - self._lengths
-        spans = ends[lasts - 1] - starts[firsts]
-        sparse = np.add.reduceat(self._lengths, firsts) < 0.9 * spans
-        opener = firsts[self._ranges]
-        self._offsets = np.where(
-            sparse[self._ranges], before - before[opener], starts - starts[opener]
-        )
+        sparse = np.add.reduceat(self._lengths, firsts) < 0.9 * (ends[lasts - 1] - starts[firsts])
+        strides = np.where(sparse[self._ranges], self._lengths, np.diff(starts, append=0))
+        strides[lasts - 1] = self._lengths[lasts - 1]
+        self._edges = np.append(0, np.cumsum(strides))
+        needed = int(self._edges[-1])
+        # Pools differ a little. Memory that is never written costs nothing.
+        self.buffer = spare if len(spare) >= needed else np.empty(needed * 9 // 8, np.uint8).data
 
-        self._futures: dict[int, Future[memoryview]] = {}
-        for number in np.argsort(np.minimum.reduceat(first_use, firsts)).tolist():
-            inside = slice(firsts[number], lasts[number])
-            shard = int(self._shards[inside.start])
-            self._futures[number] = executor.submit(
-                _read_range, catalog, shard, starts[inside], ends[inside], sparse[number]
+        first_uses = np.full(len(firsts), len(window.rows))
+        np.minimum.at(first_uses, self._ranges[self._places], np.arange(len(window.rows)))
+        self._pending: dict[int, Future[None]] = {}
+        for number in np.argsort(first_uses).tolist():
+            first, last = firsts[number], lasts[number]
+            into = self.buffer[self._edges[first] : self._edges[last]]
+            self._pending[number] = executor.submit(
+                _read_range, catalog, int(shards[first]), starts[first:last], ends[first:last], into
             )
 
     def batches(self) -> Iterator[list[Sample]]:
-        counts, rows, places = self._catalog.counts, self._window.rows, self._places
-        columns = (self._ranges[places], self._offsets[places], self._lengths[places])
-        ranges, offsets, lengths = (column.tolist() for column in columns)
-        sizes, checksums = (counts.column(name, rows).tolist() for name in ("size", "checksum"))
-        ready: dict[int, memoryview] = {}
-        for first, last in pairwise(self._window.bounds.tolist()):
-            batch = []
-            for i in range(first, last):
-                data = ready.get(ranges[i])
-                if data is None:
-                    data = ready[ranges[i]] = self._futures[ranges[i]].result()
-                member = data[offsets[i] : offsets[i] + lengths[i]]
-                if tar.member_checksum(member) != checksums[i]:
-                    raise self._damaged(i, "does not match its checksum")
+        catalog, rows, places = self._catalog, self._window.rows, self._places
+        starts, bounds = self._edges[places], self._window.bounds
+        content_ends = starts + tar.BLOCK + catalog.counts.column("size", rows)
+        checksums = catalog.counts.column("checksum", rows)
+        columns = (
+            self._ranges[places],
+            starts,
+            starts + self._lengths[places],
+            content_ends,
+            checksums,
+        )
+        entries = _entries(columns)
+        pad_id, spec = catalog.manifest.tokenizer.pad_id, catalog.manifest.vision.codes
+        buffer, pending, checksum = self.buffer, self._pending, tar.member_checksum
+        for first, last in pairwise(bounds.tolist()):
+            batch: list[Sample] = []
+            for number, start, end, content_end, expected in islice(entries, last - first):
+                if number in pending:
+                    pending.pop(number).result()
+                if checksum(buffer[start:end]) != expected:
+                    raise self._damaged(first + len(batch), "does not match its checksum")
+                data = buffer[start + tar.BLOCK : content_end].tobytes()
                 try:
-                    batch.append(decode_lazily(member[tar.BLOCK : tar.BLOCK + sizes[i]], "it"))
+                    batch.append(decode_lazily(data, pad_id, spec, "it"))
                 except DatasetError as error:
-                    raise self._damaged(i, f"cannot be read ({error})") from None
+                    raise self._damaged(first + len(batch), f"cannot be read ({error})") from None
             yield batch
 
-    def _damaged(self, i: int, fault: str) -> DatasetError:
-        place = self._places[i]
+    def _damaged(self, place: int, fault: str) -> DatasetError:
+        (shard,), (start,), _ = self._catalog.members(self._window.rows[place : place + 1])
         return DatasetError(
-            f"{self._catalog.describe(self._shards[place])} is altered or replaced: the sample at "
-            f"byte {self._starts[place]} {fault}. `wds-inspect verify` lists all the damage."
+            f"{self._catalog.describe(shard)} is altered or replaced: the sample at byte {start} "
+            f"{fault}. `wds-inspect verify` lists all the damage."
         )
 
 
-def _read_range(catalog: Catalog, shard: int, starts: Ints, ends: Ints, sparse: bool) -> memoryview:
-    file, start = catalog.shards[shard].tar, int(starts[0])
-    data = np.empty(ends[-1] - start, np.uint8).data
-    size = catalog.shard_stores[shard].read_into(file.path, start, data)
+def _entries(columns: Sequence[Ints]) -> Iterator[tuple[int, ...]]:
+    """Rows of Python integers, made a stretch at a time so that no step pays for a whole pool."""
+    stretches = (slice(at, at + 2048) for at in range(0, len(columns[0]), 2048))
+    return chain.from_iterable(
+        zip(*(column[stretch].tolist() for column in columns), strict=True) for stretch in stretches
+    )
+
+
+def _range_openers(shards: Ints, starts: Ints, ends: Ints) -> Ints:
+    """The members, of some in stored order, with which a new request begins."""
+    apart = np.append(True, (np.diff(shards) != 0) | (starts[1:] - ends[:-1] > GAP_BYTES))
+    within_run = starts - starts[np.flatnonzero(apart)][np.cumsum(apart) - 1]
+    return np.flatnonzero(apart | (np.diff(within_run // RANGE_BYTES, prepend=0) != 0))
+
+
+def _read_range(catalog: Catalog, shard: int, starts: Ints, ends: Ints, into: memoryview) -> None:
+    """If `into` is shorter than the range, it takes the members back to back."""
+    file, first = catalog.shards[shard].tar, int(starts[0])
+    span = int(ends[-1]) - first
+    data = into if len(into) == span else np.empty(span, np.uint8).data
+    size = catalog.shard_stores[shard].read_into(file.path, first, data)
     if size != file.size:
         raise DatasetError(
             f"{catalog.describe(shard)} is cut or replaced: it has {size} bytes, not {file.size}"
         )
-    if sparse:
-        spans = zip((starts - start).tolist(), (ends - start).tolist(), strict=True)
-        return memoryview(b"".join([data[a:b] for a, b in spans]))
-    return data
+    if data is not into:
+        spans = zip((starts - first).tolist(), (ends - first).tolist(), strict=True)
+        into[:] = b"".join([data[start:end] for start, end in spans])

@@ -12,7 +12,8 @@ from wds_build.settings import SampleSettings
 from wds_build.tidy import tidy
 from wds_build.trajectory import Image, Trajectory
 from wds_load.format.codes import CodeSpec
-from wds_load.format.record import Origin, decode_sample, encode_sample
+from wds_load.format.encoding import decode_sample, encode_sample
+from wds_load.format.record import Origin
 from wds_load.layout.turns import Thought, Turn
 
 PAD, IM_START, IM_END, VISION_START, VISION_END, IMAGE_PAD = range(256, 262)

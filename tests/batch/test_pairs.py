@@ -9,7 +9,7 @@ from tests.batch.test_shapes import every_shape
 from tests.synthetic import write_dataset
 from wds_load import Loader, collate
 from wds_load.batch.collation import shape_batch
-from wds_load.format.record import encode_sample
+from wds_load.format.encoding import encode_sample
 from wds_load.layout.turns import Thought
 
 ROWS = [

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from wds_load import collate
+from wds_load.format.encoding import decode_sample, encode_sample
 from wds_load.format.manifest import Geometry
-from wds_load.format.record import Origin, decode_sample, encode_sample, make_sample
+from wds_load.format.record import Origin, make_sample
 from wds_load.layout.builtin_code import BUILTIN
 from wds_load.layout.geometry import fit_grid, smaller_caps
 from wds_load.layout.sequence import lay_out

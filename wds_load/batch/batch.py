@@ -81,7 +81,9 @@ class Batch:
             for sample in samples:
                 sample.check()
             raise DatasetError(f"{self.sample_ids[:8]} do not make a batch: {error}") from None
-        self.input_ids, self.labels, self.attention_mask = map(torch.from_numpy, grids)
+        self.input_ids = torch.from_numpy(grids[0])
+        self.labels = torch.from_numpy(grids[1])
+        self.attention_mask = torch.from_numpy(grids[2])
         self.visual_codes_packed = torch.from_numpy(codes)
 
     def __len__(self) -> int:
@@ -120,7 +122,7 @@ class Batch:
 
     @property
     def sample_ids(self) -> list[str]:
-        return [sample._record["id"] for sample in self.samples]
+        return [sample._id for sample in self.samples]
 
     @property
     def tasks(self) -> list[str]:

@@ -12,7 +12,7 @@ from wds_load.format.sample import Sample
 
 
 def joined_codes(samples: Sequence[Sample], spec: CodeSpec) -> NDArray[Any]:
-    codes = bytearray().join([sample._record["codes"] for sample in samples])
+    codes = bytearray().join([sample._codes for sample in samples])
     if size := spec.position_bytes:
         return spec.view(codes, len(codes) // size)
     return spec.view(codes, sum([s.positions for s in samples if s._record["images"]]))

@@ -1,5 +1,6 @@
 """The tokens, labels and mask of a batch. This runs at every step, so it reads records raw."""
 
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,9 @@ from numpy.typing import NDArray
 
 from wds_load.format.sample import IGNORE_INDEX, Sample
 from wds_load.format.spans import INT32
+
+_SPAN = struct.Struct("<II")
+_ONE = (1).to_bytes(4, "little")
 
 
 def token_grids(
@@ -16,21 +20,24 @@ def token_grids(
     packed: bool,
 ) -> NDArray[np.int64]:
     """`[3, rows, length]`. A record that contradicts itself gives a `ValueError`."""
-    grids = np.empty((3, shape[0] * shape[1]), np.int64)
-    ids, labels, mask = grids[0], grids[1], grids[2]
-    ids.fill(samples[0]._record["pad_id"])
-    labels.fill(IGNORE_INDEX)
-    mask.fill(0)
+    # Slices of bytes cost a tenth of numpy's, so all three are filled as int32 and widened once.
+    grids = np.empty((3, *shape), INT32)
+    grids[0], grids[1], grids[2] = samples[0]._pad_id, IGNORE_INDEX, 0
+    cells, ones = grids.data.cast("B"), memoryview(_ONE * shape[1])
+    width, plane = 4 * shape[1], 4 * shape[0] * shape[1]
     for sample, (row, column) in zip(samples, places, strict=True):
-        tokens = np.frombuffer(sample._record["input_ids"], INT32)
-        start, length = row * shape[1] + column, len(tokens)
-        ids[start : start + length] = tokens
-        mask[start : start + length] = 1
-        edges = iter(np.frombuffer(sample._record["loss_spans"], INT32).tolist())
-        for first, last in zip(edges, edges, strict=True):
-            if not 0 <= first <= last <= length:
+        tokens, start = sample._tokens, row * width + 4 * column
+        size = len(tokens)
+        if size % 4 or len(sample._loss) % 8:
+            raise ValueError("an array is not whole integers")
+        cells[start : start + size] = tokens
+        start += plane
+        for first, last in _SPAN.iter_unpack(sample._loss):
+            if not first <= last <= size // 4:
                 raise ValueError("a loss span leaves its sample")
             # The token before a packed sample's first belongs to another.
-            first = start + (first or packed)
-            labels[first : start + last] = ids[first : start + last]
-    return grids.reshape(3, *shape)
+            first = 4 * (first or (packed and last > 0))
+            cells[start + first : start + 4 * last] = tokens[first : 4 * last]
+        start += plane
+        cells[start : start + size] = ones[:size]
+    return grids.astype(np.int64)

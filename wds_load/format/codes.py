@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -44,13 +45,13 @@ class CodeSpec:
     def dtype(self) -> np.dtype[Any]:
         return STORED_TYPES[self.type]
 
-    @property
+    @cached_property
     def packed_shape(self) -> tuple[int, ...]:
         if self.type == "bits":
             return (*self.shape[:-1], -(-self.shape[-1] // 8))
         return self.shape
 
-    @property
+    @cached_property
     def position_bytes(self) -> int:
         return math.prod(self.packed_shape) * self.dtype.itemsize
 

@@ -1,15 +1,13 @@
-"""A sample to bytes and back: one msgpack map with the same keys and types in every sample."""
+"""The fields of a stored sample, and making one from a laid-out sequence."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_load.errors import DatasetError
-from wds_load.format import FORMAT_VERSION, check_version
+from wds_load.format import FORMAT_VERSION
 from wds_load.format.codes import CodeSpec
 from wds_load.format.sample import (
     PART_KINDS,
@@ -25,10 +23,6 @@ from wds_load.format.spans import (
     pack_rows,
     pack_transitions,
 )
-
-MAX_SAMPLE_BYTES = (1 << 31) - 1
-# Above the parts that a row may have. A list is allocated before its items are read.
-MAX_LIST_ITEMS = 1 << 17
 
 # A list gives the type of its items. A pair's `rejected` holds one more map of these fields,
 # with only what follows the prefix.
@@ -65,8 +59,6 @@ FIELDS: dict[str, Any] = {
     **SEQUENCE_FIELDS,
     "rejected": [SEQUENCE_FIELDS],
 }
-_KEYS = list(FIELDS)
-_TYPES = [list if isinstance(kind, list) else kind for kind in FIELDS.values()]
 
 
 @dataclass(frozen=True)
@@ -163,58 +155,3 @@ def origin_of(sample: Sample) -> Origin:
     record = sample._record
     names = [name for name in Origin.__dataclass_fields__ if name != "sample_id"]
     return Origin(record["id"], **{name: record[name] for name in names})
-
-
-def encode_sample(sample: Sample) -> bytes:
-    data: bytes = msgpack.packb(sample._record)
-    return data
-
-
-def decode_lazily(data: bytes | memoryview, name: str = "a sample") -> Sample:
-    """Check the map's keys and types. Its tables are checked when they are read."""
-    try:
-        record = msgpack.unpackb(data, max_array_len=min(len(data), MAX_LIST_ITEMS))
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise DatasetError(f"{name} is not a msgpack map: {error!r}") from None
-    usual = (
-        type(record) is dict
-        and list(record) == _KEYS
-        and list(map(type, record.values())) == _TYPES
-        and record["version"] == FORMAT_VERSION
-        and not record["rejected"]
-    )
-    if not usual:
-        _check_record(record, name)
-    return Sample(record)
-
-
-def decode_sample(data: bytes | memoryview, name: str = "a sample") -> Sample:
-    """Decode bytes of any origin, and check all of them now."""
-    sample = decode_lazily(data, name)
-    _check_record(sample._record, name)
-    for sequence in [sample] if sample.rejected is None else [sample, sample.rejected]:
-        sequence.check()
-    return sample
-
-
-def _check_record(record: object, name: str) -> None:
-    check_version(record.get("version") if isinstance(record, dict) else None, name)
-    try:
-        _check_types(record, FIELDS, "the map")
-    except ValueError as error:
-        raise DatasetError(f"{name} is damaged: {error}") from None
-
-
-def _check_types(value: object, expected: Any, name: str) -> None:
-    if isinstance(expected, Mapping):
-        if not isinstance(value, dict) or value.keys() != expected.keys():
-            raise ValueError(f"{name} does not have the keys of a sample")
-        for key, inner in expected.items():
-            _check_types(value[key], inner, key)
-    elif isinstance(expected, list) and isinstance(value, list):
-        for item in value:
-            _check_types(item, expected[0], name)
-    elif type(value) is not expected:
-        raise ValueError(f"{name} has a value of type {type(value).__name__}")
-    elif isinstance(value, int) and not 0 <= value < 1 << 63:
-        raise ValueError(f"{name} is out of range")

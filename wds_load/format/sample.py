@@ -35,7 +35,7 @@ PART_COLUMNS = 5
 Record = dict[str, Any]
 
 
-@lru_cache(maxsize=64, typed=True)
+@lru_cache(maxsize=64)
 def _shared_spec(kind: str, *shape: int) -> CodeSpec:
     return CodeSpec(kind, shape)
 
@@ -89,9 +89,19 @@ class Sample:
 
     def __init__(self, record: Record) -> None:
         self._record = record
+        # All that making a batch needs, which a `StoredSample` finds without decoding its record.
+        self._id: str = record["id"]
+        self._tokens: bytes | memoryview = record["input_ids"]
+        self._loss: bytes | memoryview = record["loss_spans"]
+        self._codes: bytes | memoryview = record["codes"]
+        self._paired = bool(record["rejected"])
+        self._pad_id: int = record["pad_id"]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Sample, (self._record,)
 
     def __len__(self) -> int:
-        return len(self._record["input_ids"]) // INT32.itemsize
+        return len(self._tokens) // INT32.itemsize
 
     def __repr__(self) -> str:
         return f"Sample({self.sample_id!r}, task={self.task!r}, tokens={len(self)})"
@@ -104,7 +114,7 @@ class Sample:
 
     @property
     def sample_id(self) -> str:
-        return str(self._record["id"])
+        return self._id
 
     @property
     def task(self) -> str:
@@ -177,8 +187,7 @@ class Sample:
     def image_bytes(self) -> tuple[bytes, ...]:
         """Each image as PNG or JPEG, if the build kept pixels; else empty."""
         stored = tuple(self._record["pixels"])
-        whole = len(stored) in (0, len(self.images))
-        self._require(whole and all(type(data) is bytes for data in stored), "pixels")
+        self._require(len(stored) in (0, len(self.images)), "pixels")
         return stored
 
     @property
@@ -194,11 +203,11 @@ class Sample:
         spans = (image.code_span for image in self.images if image.generated)
         return span_mask(spans, self.positions)
 
-    @property
+    @cached_property
     def _code_spec(self) -> CodeSpec:
         try:
             return _shared_spec(self._record["code_type"], *self._record["code_shape"])
-        except (ValueError, TypeError):
+        except ValueError:
             raise self._damaged("code_shape") from None
 
     @property
@@ -221,7 +230,7 @@ class Sample:
     def parts(self) -> tuple[Part, ...]:
         """The row's texts and images in order; the n-th image or frame is `images[n]`."""
         rows, texts, parts = self._rows("parts", PART_COLUMNS), self._record["texts"], []
-        self._require(len(rows) == len(texts) and all(type(t) is str for t in texts), "texts")
+        self._require(len(rows) == len(texts), "texts")
         for (turn, role, kind, start, end), text in zip(rows, texts, strict=True):
             known = role < len(ROLES) and kind < len(PART_KINDS)
             self._require(known and start <= end <= len(self), "parts")
@@ -238,7 +247,7 @@ class Sample:
     @cached_property
     def rejected(self) -> "Sample | None":
         """For a preference pair, the same prompt with the rejected continuation."""
-        if not self._record["rejected"]:
+        if not self._paired:
             return None
         record, tail = self.prompt()._record, self._record["rejected"][0]
         return Sample(record | {k: v if k == "cut" else record[k] + v for k, v in tail.items()})

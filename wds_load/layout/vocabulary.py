@@ -89,8 +89,10 @@ class Vocabulary:
     def encode_runs(self, texts: Sequence[str], *, at_start: bool) -> list[Run]:
         """Tokenise each text alone. `at_start` says that the first one opens its sequence."""
         leads = ["" if at_start and not place else _BREAK for place in range(len(texts))]
-        # Unlike `encode`, this releases the GIL.
-        encodings = self._plain.encode_batch([a + b for a, b in zip(leads, texts, strict=True)])
+        led = [lead + text for lead, text in zip(leads, texts, strict=True)]
+        # `encode_batch` releases the GIL, but wakes a thread pool that short texts do not repay.
+        short = sum(map(len, led)) < 2000
+        encodings = map(self._plain.encode, led) if short else self._plain.encode_batch(led)
         runs = []
         for text, lead, encoding in zip(texts, leads, encodings, strict=True):
             skip, shift = bool(lead), len(lead)
