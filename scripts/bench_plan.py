@@ -1,17 +1,19 @@
 """The planner: the quality of its order, and its cost at ten million samples on 1,024 ranks.
 
-python -m scripts.bench_plan
+python scripts/bench_plan.py
 """
 
 import argparse
-import multiprocessing
-import resource
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from scripts.bench.measure import alone, peak_mib
 from tests.plan.figures import figures
 from tests.synthetic import random_sample, repeat_shards, thinkmorph_items, write_dataset
 from wds_load.plan.epoch import OrderSettings, Planner
@@ -47,27 +49,12 @@ def make_dataset(folder: Path, samples: int) -> None:
 def first_batch(folder: Path, name: str, epoch: int) -> None:
     from wds_load import Loader
 
-    def peak() -> float:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-
-    before, started = peak(), time.perf_counter()
+    before, started = peak_mib(), time.perf_counter()
     loader = Loader(folder, rank=512, world_size=1024, **LIMITS[name])
     loader.set_epoch(epoch)
-    steps, planned = len(loader), time.perf_counter()
     next(iter(loader))
-    print(
-        f"  {name}, epoch {epoch}: {steps} steps planned in {planned - started:.1f} s, first batch "
-        f"at {time.perf_counter() - started:.1f} s, {peak() - before:.0f} MiB above the imports"
-    )
-
-
-def alone(function, *arguments) -> None:
-    """In a new process, whose peak memory is its own."""
-    process = multiprocessing.get_context("spawn").Process(target=function, args=arguments)
-    process.start()
-    process.join()
-    if process.exitcode:
-        raise SystemExit(process.exitcode)
+    seconds, held = time.perf_counter() - started, peak_mib() - before
+    print(f"  {name}, epoch {epoch}: first batch at {seconds:.1f} s, {held:.0f} MiB above imports")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""The parts of the benchmarks: measuring, the peers, and a slow link."""
