@@ -20,8 +20,9 @@ FAKE = ("--encoder", encoders.NAME, "--device", "cpu")
 
 
 def write_rows(path, answer="answer 1 m"):
-    """Uncompressed, and with an answer that is neither the least nor the greatest."""
+    """Too large to be hashed whole at the start, and with an answer that no statistic shows."""
     rows = [thinkmorph_row(n) for n in range(12)]
+    rows[11]["full_text_only_thought"] = "x" * 5_000_000
     rows[1]["answer"] = answer
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=4, compression="none")
@@ -98,7 +99,8 @@ def test_an_edit_that_keeps_the_size_the_footer_and_the_date_is_refused(refusal,
     os.utime(path, ns=(dated.st_atime_ns, dated.st_mtime_ns))
     footer = 8 + int.from_bytes(before[-8:-4], "little")
     assert before != after and len(before) == len(after) and before[-footer:] == after[-footer:]
-    assert "Mazes/a.parquet has changed" in refusal()
+    message = refusal()
+    assert "checking the rows built so far" in message and "Mazes/a.parquet has changed" in message
 
 
 def test_whoever_finishes_notices_an_edit_too(tmp_path, capsys):
@@ -107,6 +109,20 @@ def test_whoever_finishes_notices_an_edit_too(tmp_path, capsys):
     write_rows(path, "answer 1 n")
     assert run_build(tmp_path / "source", tmp_path / "out", "--part", "1/2") == 1
     assert "Mazes/a.parquet has changed" in capsys.readouterr().err
+
+
+def test_a_file_that_grows_during_the_build_fails_it(tmp_path, monkeypatch, capsys):
+    path, rows = tmp_path / "a.jsonl", Source.rows
+    path.write_text('{"text": "one"}\n')
+
+    def then_grow(*given):
+        read = [*rows(*given)]
+        path.write_text('{"text": "one"}\n{"text": "two"}\n')
+        return read
+
+    monkeypatch.setattr(Source, "rows", then_grow)
+    assert run_build(path, tmp_path / "out") == 1
+    assert "a.jsonl has changed" in capsys.readouterr().err
 
 
 def test_a_source_that_has_only_moved_is_the_same(source, unbroken, tmp_path):

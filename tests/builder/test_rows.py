@@ -57,6 +57,16 @@ def test_a_bad_row_stops_the_build_and_the_policy_may_then_change(
     assert "resuming: 1 of 15" in capsys.readouterr().err
 
 
+def test_the_path_tried_is_printed_and_never_stored(tmp_path, capsys):
+    rows = [thinkmorph_row(0), thinkmorph_row(1, problem_image_0={"path": "gone.png"})]
+    source, out = write_parquet(tmp_path / "rows/a.parquet", rows), tmp_path / "out"
+    for flags in ((), ("--dry-run",)):
+        run_build(source, out, *flags)
+        assert str(tmp_path / "rows/gone.png") in "".join(capsys.readouterr())
+    (reject,) = rejects(build(source, out, "--on-error", "skip"))
+    assert "gone.png" in reject["cause"] and str(tmp_path) not in reject["cause"]
+
+
 def test_a_build_that_keeps_nothing_fails(faulty, tmp_path, capsys):
     out = tmp_path / "out"
     assert run_build(faulty, out, "--max-sequence-length", 5, "--on-error", "skip") == 1
@@ -101,9 +111,11 @@ def test_rows_that_a_marker_has_lost_fail_the_build(source, tmp_path, capsys):
 
 
 def test_expect(source, unbroken, tmp_path, capsys):
-    assert run_build(source, tmp_path, *FLAGS, "--expect", "Charts=23,Mazes=96,A, b=1") == 1
-    error = capsys.readouterr().err
-    assert "Mazes has 94 samples, not 96" in error and "A, b has 0" in error
+    assert run_build(source, tmp_path, *FLAGS, "--expect", "Mazes=97,A, b=1") == 1
+    assert "Mazes has 96 rows, not 97; A, b has 0 rows" in capsys.readouterr().err
+    assert not contents(tmp_path)
+    assert run_build(source, tmp_path, *FLAGS, "--expect", "Charts=23,Mazes=96") == 1
+    assert "met: Mazes has 94 samples, not 96" in capsys.readouterr().err
     assert not (tmp_path / "dataset.json").exists()
     assert contents(build(source, tmp_path, *FLAGS, "--expect", "Charts=23, Mazes=94")) == unbroken
     assert run_build(source, tmp_path, *FLAGS, "--expect", "Charts=24") == 1

@@ -47,7 +47,8 @@ def write_chats(path, count, **columns):
 
 def test_one_percent_of_25_000_rows_is_one_shard_a_task(tmp_path):
     for task in "ABCD":
-        write_chats(tmp_path / "source" / task / "train.jsonl", 6250)
+        rows = [{"text": f"{task} {n}"} for n in range(6250)]
+        write_parquet(tmp_path / "source" / task / "train.parquet", rows, row_group_size=100)
     flags = ("--validation-fraction", 0.01, "--shard-size", "1MB", "--workers", 1)
     shards = manifest(build(tmp_path / "source", tmp_path / "out", *flags))["shards"]
     held = [shard for shard in shards if shard["split"] == "validation"]

@@ -104,6 +104,22 @@ def test_every_visible_gpu_is_used_and_a_launcher_s_rank_takes_one(source, tmp_p
     assert read_progress(open_store(tmp_path)).plan.settings["dtype"] == "bfloat16"
 
 
+def test_a_long_build_with_no_network_takes_several_processes(source, tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr("wds_build.work.devices._cores", lambda: 12)
+    monkeypatch.setattr("wds_build.work.devices.MANY_ROWS", 100)
+    monkeypatch.setattr("wds_build.work.build.run_children", lambda *a: calls.append((a[2], a[5])))
+    build(source, tmp_path, *FLAGS)
+    assert calls == [(["cpu"] * 3, 4)]
+
+
+def test_a_source_on_the_hub(source, unbroken, hub, tmp_path):
+    url = hub.put_folder("owner/rows", source)
+    for part in ("1/2", "0/2", "0/1"):
+        build(url, tmp_path / "out", *FLAGS, "--part", part)
+    assert contents(tmp_path / "out") == unbroken
+
+
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"

@@ -87,7 +87,7 @@ def _do_part(
     units = [unit for unit in part.units(plan.units) if unit not in skipped]
     if not units:
         return
-    devices = choose_devices(job)[: len(units)]
+    devices = choose_devices(job, sum(plan.units[unit].rows for unit in units))[: len(units)]
     name, workers = str(part.index), choose_workers(job, len(devices))
     meter = Meter(job.out, plan, done)
     with nullcontext() if local_rank() else meter.showing():

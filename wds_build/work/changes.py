@@ -11,6 +11,7 @@ from wds_build.work.units import UnitReader
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Manifest, SourceFile
 from wds_load.format.progress import BuildPlan, Marker, Unit
+from wds_load.storage import Transfers
 from wds_load.terminal import printable
 
 _SPELLINGS = {"version": "the layout's version", "allow_tokens": "--allow-token"}
@@ -79,6 +80,15 @@ class ContentCheck:
             else:
                 changed[unit.file] = None
         return [_changed(path) for path in changed]
+
+    def of_sizes(self, files: Sequence[SourceFile]) -> list[str]:
+        """A file that has grown during the build has rows that are in no unit."""
+        store = self._source.store
+        with Transfers(store.concurrency) as pool:
+            sizes = pool.map(store.size, [file.path for file in files])
+            return [
+                _changed(f.path) for f, size in zip(files, sizes, strict=True) if f.size != size
+            ]
 
     def of_files(
         self, files: Iterable[SourceFile], units: Sequence[Unit], stamps: Mapping[str, str]

@@ -16,16 +16,20 @@ GPU_PATCH_BUDGET = 32768
 CPU_PATCH_BUDGET = 4096
 # Beyond this, threads mostly wait for the interpreter.
 MAX_IMAGE_WORKERS = 16
+# With no network to run the interpreter is the limit, so a long build takes several processes.
+MANY_ROWS = 50_000
+CORES_A_PROCESS = 4
 
 
-def choose_devices(job: Job) -> list[str]:
-    """A device for each process that this command should run."""
+def choose_devices(job: Job, rows: int = 0) -> list[str]:
+    """A device for each process that this command should run, to build that many rows."""
     names = [name.strip() for name in (job.device or "auto").split(",")]
     for name in names:
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
             raise DatasetError(f"--device {name}: choose cpu, cuda, cuda:N, mps or a list of those")
     if not job.drafter.model.vision.uses_torch:
-        devices = ["cpu"] * len(names)
+        free = rows >= MANY_ROWS and not (job.device or job.workers)
+        devices = ["cpu"] * max(len(names), _cores() // CORES_A_PROCESS if free else 0)
     else:
         devices = [device for name in names for device in _expand(name)]
     local = local_rank()
@@ -47,9 +51,8 @@ def choose_patch_budget(job: Job, device: str) -> int:
 
 def choose_workers(job: Job, processes: int) -> int:
     """Image workers for one of this many processes that share the cores."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     sharing = max(processes, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    return job.workers or max(1, min(MAX_IMAGE_WORKERS, cores // sharing))
+    return job.workers or max(1, min(MAX_IMAGE_WORKERS, _cores() // sharing))
 
 
 def load_encoder(job: Job, device: str, dtype: str | None) -> Encoder | None:
@@ -78,6 +81,10 @@ def peak_gpu_bytes(device: str) -> int:
     import torch
 
     return torch.cuda.max_memory_allocated(device)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _expand(name: str) -> list[str]:

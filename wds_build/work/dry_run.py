@@ -33,19 +33,21 @@ def dry_run(job: Job) -> None:
     pipeline = Pipeline(job.drafter, zeros, choose_workers(job, 1), CPU_PATCH_BUDGET)
     # Only the sidecars are wanted, and shards this small never reach a temporary file.
     trial = replace(job, skip_bad_rows=True, shard_size=min(job.shard_size, 1 << 20))
+
+    def on_row(fault: str) -> None:
+        progress.update(next(seen))
+        if fault:
+            print(printable(fault))
+
     with (
         Progress(rows, "rows") as progress,
-        closing(
-            build_units(trial, pipeline, enumerate(units), lambda: progress.update(next(seen)))
-        ) as made,
+        closing(build_units(trial, pipeline, enumerate(units), on_row)) as made,
     ):
         for item in made:
             if isinstance(item, PackedShard):
                 tally.add(item.task, item.split, item.table)
-                continue
-            for reject in item.rejects:
-                kinds[reject.kind] += 1
-                print(printable(f"{reject.file}, row {reject.row}: {reject.cause}"))
+            else:
+                kinds.update(reject.kind for reject in item.rejects)
     statistics = tally.statistics(rows, kinds)
     print(describe(statistics))
     print(f"\ndry run: nothing was written. Expect {format_size(statistics['bytes'])} of shards.")

@@ -44,7 +44,7 @@ def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
     if base.is_replaced(out):
         return
     _check_pieces(out, done, listed)
-    changes = check.of_units(plan, done.markers, strict=False)
+    changes = check.of_sizes(plan.sources) or check.of_units(plan, done.markers, strict=False)
     refuse(changes, unfinished(out), start_again(out, plan))
 
     rejects = _write_rejects(out, old, done)

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -175,7 +176,23 @@ def _with_units(job: Job, plan: BuildPlan, base: Manifest | None) -> BuildPlan:
         _warn_of_twins(base.sources, plan.sources)
     described = dump_json(replace(plan, model="")) + (base.fingerprint if base else "").encode()
     fingerprint = hashlib.sha256(described).hexdigest()
-    return replace(plan, units=plan_units(job, plan.sources), fingerprint=fingerprint)
+    plan = replace(plan, units=plan_units(job, plan.sources), fingerprint=fingerprint)
+    _check_enough_rows(job, plan, base)
+    return plan
+
+
+def _check_enough_rows(job: Job, plan: BuildPlan, base: Manifest | None) -> None:
+    """A file that is missing from the source should not take a whole build to notice."""
+    tasks = {file.path: job.source.task(file) for file in job.source.files if job.expect}
+    rows: Counter[str | None] = Counter()
+    for shard in base.shards if base else ():
+        rows[shard.task] += shard.samples
+    for unit in plan.units:
+        rows[tasks.get(unit.file)] += unit.rows
+    short = [f"{t} has {rows[t]} rows, not {n}" for t, n in job.expect.items() if rows[t] < n]
+    if short and None not in rows:
+        names = ", ".join(sorted(map(str, rows)))
+        raise DatasetError(f"--expect is not met: {'; '.join(short)} (the tasks are {names})")
 
 
 def _warn_of_twins(old: Sequence[SourceFile], new: Sequence[SourceFile]) -> None:

@@ -67,7 +67,10 @@ class Tally:
             )
         if not samples:
             causes = ", ".join(f"{kind}: {n:,}" for kind, n in statistics["rejects"].items())
-            raise DatasetError(f"no row became a sample, so there is no dataset ({causes})")
+            raise DatasetError(
+                f"no row became a sample, so there is no dataset ({causes}): "
+                "--dry-run prints each row's cause"
+            )
         ids = np.concatenate(self._ids)
         self._ids = [ids]
         ids.sort()

@@ -30,6 +30,7 @@ from wds_load.storage import FileInfo
 class _Refused:
     reject: Reject
     row_hash: bytes
+    message: str
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def work(
     pipeline = Pipeline(job.drafter, encoder, workers, choose_patch_budget(job, device))
     shards: list[Shard] = []
     started = time.monotonic()
-    with closing(build_units(job, pipeline, still_to_do(), meter.on_row)) as made:
+    with closing(build_units(job, pipeline, still_to_do(), lambda _: meter.on_row())) as made:
         for item in made:
             if isinstance(item, PackedShard):
                 shards.append(item.store(job.out))
@@ -79,11 +80,12 @@ def work(
 
 
 def build_units(
-    job: Job, pipeline: Pipeline, units: Iterable[tuple[int, Unit]], on_row: Callable[[], None]
+    job: Job, pipeline: Pipeline, units: Iterable[tuple[int, Unit]], on_row: Callable[[str], None]
 ) -> Generator[PackedShard | Marker, None, None]:
     """Each unit's shards, then a marker that lacks them. Nothing is stored here.
 
-    The next unit's rows are on their way while the caller stores this one's shards.
+    The next unit's rows are on their way while the caller stores this one's shards. `on_row` is
+    called on another thread, with what is wrong with the row if anything is.
     """
     leaving = threading.Event()
 
@@ -109,11 +111,11 @@ def build_units(
                 elif isinstance(result, _Refused):
                     rejects.append(result.reject)
                     content.add(result.reject.row, result.row_hash)
-                    on_row()
+                    on_row(result.message)
                 else:
                     made += packer.add(result)
                     content.add(result._record["row"], result._record["row_hash"])
-                    on_row()
+                    on_row("")
                 if made:
                     with pipeline.clock.timing("writing"):
                         yield from made
@@ -136,10 +138,12 @@ def _prepare(job: Job, file: FileInfo, number: int, row: Row | BadRow) -> Draft 
             trajectory, identify(file.path, number, row, trajectory, job.splits)
         )
     except BadRow as error:
+        message = ". ".join(filter(None, (f"{file.path}, row {number}: {error}", error.detail)))
         if job.skip_bad_rows:
-            return _Refused(Reject(file.path, number, str(error), error.kind), row_hash(row))
+            reject = Reject(file.path, number, str(error), error.kind)
+            return _Refused(reject, row_hash(row), message)
         raise DatasetError(
-            f"{file.path}, row {number}: {error}\n"
+            f"{message}\n"
             "To list bad rows and go on, add --on-error skip. To see them all first, --dry-run."
         ) from None
     except MemoryError:
