@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wds_load.plan.limits import Ints
 
@@ -16,8 +17,8 @@ from wds_load.plan.limits import Ints
 class Items:
     """What is planned, in stored order. Run `r`, `[runs[r], runs[r + 1])`, lies in one shard."""
 
-    lengths: Ints
-    sizes: Ints
+    lengths: NDArray[Any]
+    sizes: NDArray[Any]
     runs: Ints
     run_tasks: Ints
     sides: int = 1

@@ -1,0 +1,68 @@
+"""What is read, and what is held, on the way from shards to batches."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from tests.synthetic import random_sample, repeat_shards, write_dataset
+from wds_load import Dataset, Loader, stream
+from wds_load.storage.local import LocalStore
+
+POOL = 1 << 20
+
+
+def samples(count):
+    rng = np.random.default_rng(0)
+    sizes = rng.integers(1, 200, (count, 2)).tolist()
+    return [random_sample(n, rng, 10 + a, [b], f"task{n % 3}") for n, (a, b) in enumerate(sizes)]
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    made = samples(1500)
+    return write_dataset(tmp_path_factory.mktemp("stream"), made), made
+
+
+@pytest.mark.parametrize("share", [1, 0.93, 0.5, 0.02])
+def test_any_share_of_the_samples_comes_back_as_written(stored, monkeypatch, share):
+    """Dense ranges are read in place and sparse ones compacted, into buffers that are reused."""
+    monkeypatch.setattr(stream, "RANGE_BYTES", 100_000)
+    folder, made = stored
+    rng = np.random.default_rng(1)
+    wanted = {sample.sample_id: sample for sample in made if rng.random() < share}
+    batches = list(Loader(folder, subset=list(wanted), pool_bytes=POOL // 4, lanes=3))
+    assert {s.sample_id: s for batch in batches for s in batch.samples} == wanted
+    assert {s.sample_id: s for s in Dataset(folder, subset=list(wanted))} == wanted
+
+
+def test_a_rank_reads_little_more_than_its_share(stored, monkeypatch):
+    sizes, read_into = [], LocalStore.read_into
+
+    def counting(self, path, start, buffer):
+        sizes.append(len(buffer))
+        return read_into(self, path, start, buffer)
+
+    monkeypatch.setattr(LocalStore, "read_into", counting)
+    total = sum(file.stat().st_size for file in stored[0].rglob("*.tar"))
+    assert total > 20 * POOL
+    for rank in range(4):
+        sizes.clear()
+        list(Loader(stored[0], pool_bytes=POOL, rank=rank, world_size=4))
+        assert total / 5 < sum(sizes) < 1.05 * total / 4 + 2 * POOL
+
+
+def test_memory_is_flat_over_an_epoch_ten_times_as_long(tmp_path):
+    def peak(times):
+        folder = repeat_shards(write_dataset(tmp_path / str(times), samples(1000)), times)
+        loader = Loader(folder, pool_bytes=4 * POOL)
+        tracemalloc.start()
+        try:
+            assert sum(len(batch) for batch in loader) == 1000 * times
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    short, long = peak(1), peak(10)
+    assert 4 * POOL < short < 12 * POOL
+    assert long < 1.25 * short
