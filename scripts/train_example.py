@@ -141,7 +141,7 @@ def train(args: argparse.Namespace, device: torch.device, stop: threading.Event)
         update = saved["update"]
     if args.steps and update >= args.steps:
         return
-    model = DistributedDataParallel(toy) if dist.is_initialized() else toy
+    model: Any = DistributedDataParallel(toy) if dist.is_initialized() else toy
 
     def save() -> None:
         if loader.rank == 0:
@@ -202,7 +202,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, epilog=EXAMPLES, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    add, pairs = parser.add_argument, {"type": assignment, "action": "append", "default": []}
+    add = parser.add_argument
+    pairs: dict[str, Any] = {"type": assignment, "action": "append", "default": []}
     add("url", nargs="?", metavar="URL", help="a dataset: a folder or a URL")
     add("--source", **pairs, metavar="NAME=URL", help="a mixture's dataset, in place of URL")
     add("--weight", **pairs, metavar="KEY=W", help="a source's or SOURCE/VIEW's share of batches")

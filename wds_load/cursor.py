@@ -13,7 +13,7 @@ from torch.utils.data import get_worker_info
 from wds_load.frameworks.workers import INSIDE_AN_EPOCH, Noticeboard, Report
 from wds_load.plan.epoch import Planner
 from wds_load.plan.ranks import Division, Stint, divide_after
-from wds_load.position import Position, StateError
+from wds_load.position import Position, StateError, epoch_number
 
 _TOO_LATE = "a state was loaded after the persistent workers had started: make a new DataLoader"
 
@@ -90,6 +90,12 @@ class Cursor:
         self._catch_up()
         kept = self._pending and epoch == self._run.start.epoch
         self._move(self.position if kept else Position(epoch), pinned=True)
+
+    def suggest(self, epoch: int) -> None:
+        """Choose an epoch unless the loader has moved or been restored, and so knows better."""
+        self._catch_up()
+        if self._pending and self.position == Position():
+            self.choose(epoch_number("epoch", epoch))
 
     def restore(self, position: Position, of_worker: bool) -> None:
         self._catch_up()

@@ -5,6 +5,7 @@ import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from multiprocessing.context import get_spawning_popen
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from wds_load.cursor import Cursor, Run, Timetable
 from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError
 from wds_load.format.sample import Sample
-from wds_load.frameworks.wrappers import refuse_wrappers
+from wds_load.frameworks.wrappers import refuse_resize_by_lightning, refuse_wrappers
 from wds_load.plan.epoch import (
     DEFAULT_LANES,
     DEFAULT_POOL_BYTES,
@@ -112,6 +113,11 @@ class Loader(IterableDataset[Batch]):
         """The epoch that is under way or, after its last batch, the next."""
         return self._cursor.current.epoch
 
+    @property
+    def batch_sampler(self) -> SimpleNamespace:
+        """For Lightning, which restores no state at an epoch's end and tells only a sampler."""
+        return SimpleNamespace(sampler=SimpleNamespace(set_epoch=self._cursor.suggest))
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the next iteration's epoch. A place in it that was just restored is kept."""
         refuse_wrappers(self)
@@ -144,6 +150,8 @@ class Loader(IterableDataset[Batch]):
             damaged = True
         if damaged:
             raise StateError("the saved state is damaged: it counts more steps than an epoch has")
+        if position.past:
+            refuse_resize_by_lightning()
         self._cursor.restore(position, of_worker=bool(worker))
 
     def __iter__(self) -> Iterator[Batch]:

@@ -183,3 +183,11 @@ def test_a_state_taken_before_a_persistent_worker_has_begun_anew(cot, epochs, wr
     resumed = StatefulDataLoader(wrap(Loader(cot, **SETTINGS)), **workers(persistent=True))
     resumed.load_state_dict(stopped.state_dict())
     assert summary([first, *resumed]) == epochs[chosen or 1]
+
+
+def test_loaders_made_inside_workers_share_the_steps(cot, epochs):
+    class Making(IterableDataset):
+        def __iter__(self):
+            return iter(Loader(cot, **SETTINGS))
+
+    assert summary(DataLoader(Making(), **workers())) == epochs[0]

@@ -188,3 +188,18 @@ def test_lightning_refuses_updates_that_are_not_the_loaders(cot, folder, tmp_pat
             make=lambda: Loader(cot, **SETTINGS | {"accumulate": 3}),
             accumulate_grad_batches=3,
         )
+
+
+def test_lightning_resumes_a_bare_loader_on_the_same_world_size(cot, on_one, tmp_path):
+    def fit(name=None, **place):
+        module, resume = recipes.Module(), name and tmp_path / f"{name}.ckpt"
+        saving = {"callbacks": [], "enable_checkpointing": False} if name else {}
+        loaders = Loader(cot, **SETTINGS, **place), Loader(cot, **VALIDATION)
+        recipes.lightning_trainer(tmp_path, **saving).fit(module, *loaders, ckpt_path=resume)
+        return sorted(module.toy.trained)
+
+    assert fit() == joined(on_one[1])
+    for name in ("checkpoint-4", "checkpoint-5", "epoch-5", "validated-5", "checkpoint-7"):
+        assert fit(name) == joined(on_one[1][int(name.split("-")[1]) :]), name
+    with pytest.raises(ValueError, match="DataModule"):
+        fit("checkpoint-4", rank=0, world_size=2)

@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import signal
 import time
 
@@ -40,12 +39,11 @@ def test_ranks_train_from_s3_stop_and_resume(cot, train_ids, s3, tmp_path):
         read_until(process, '"update": 2,')
         process.send_signal(signal.SIGTERM)
         output, _ = process.communicate(timeout=120)
-    stop = int(re.search(r"saved update (\d+)", output.rpartition("stopping after")[2])[1])
-    assert (
-        stop == torch.load(broken / "checkpoint.pt")["update"] == len(lines(broken / "log.jsonl"))
-    )
+    stop = torch.load(broken / "checkpoint.pt")["update"]
+    assert output.count("stopping after this update") == 2
+    assert stop == len(lines(broken / "log.jsonl"))
 
-    # Two more updates on two ranks, at least, so as to stand inside an epoch.
+    # Into the following epoch, wherever the signal landed.
     per_epoch = -(-len(train_ids) // 4)
     steps = (stop // per_epoch + 1) * per_epoch + 3
     run(*flags, broken, "--steps", steps, ranks=2)

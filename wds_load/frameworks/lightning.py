@@ -1,8 +1,8 @@
 """Lightning's data module for loaders.
 
-Given a bare loader, Lightning restores its state only from a checkpoint taken inside an epoch;
-from one at an epoch's end it would start again with the first epoch's order. A data module's state
-is always restored, and its loaders are made after the process group.
+Lightning restores a bare loader's state only from a checkpoint taken inside an epoch, and only
+after it has asked for the length. A data module's state is always restored, and before that; and
+its loaders are made after the process group.
 """
 
 from collections.abc import Callable

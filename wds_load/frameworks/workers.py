@@ -29,10 +29,8 @@ class Report(NamedTuple):
 
 class Noticeboard:
     def __init__(self) -> None:
-        self._cells: Any = None
-        self._seen: list[int] = [0, 0, -1, 0, 0]
-        self._owner = 0
-        self._look()
+        self._seen = [0, 0, -1, 0, 0]
+        self._detach()
         _BOARDS.add(self)
 
     def order(self, epoch: int) -> None:
@@ -65,9 +63,13 @@ class Noticeboard:
         if get_worker_info() is not None:
             return
         if self._owner != os.getpid():
-            # A copy that is not a worker goes its own way.
-            self._cells, self._owner = RawArray("q", self._seen), os.getpid()
+            self._detach()
         self._seen = list(self._cells)
+
+    def _detach(self) -> None:
+        """Any copy but a worker's goes its own way."""
+        self._cells: Any = RawArray("q", self._seen)
+        self._owner = os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
         self._look()
@@ -77,7 +79,7 @@ class Noticeboard:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if self._cells is None:
-            self._cells, self._owner = RawArray("q", self._seen), os.getpid()
+            self._detach()
         _BOARDS.add(self)
 
 

@@ -26,3 +26,13 @@ def refuse_wrappers(loader: object) -> None:
                 raise ValueError(
                     f"a {name} yields whole batches: give its DataLoader batch_size=None"
                 )
+
+
+def refuse_resize_by_lightning() -> None:
+    """Call this on restoring a state of another world size or accumulation."""
+    for frame, _ in walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").endswith(".utilities.combined_loader"):
+            raise ValueError(
+                "the world size or the accumulation has changed, and Lightning would cut epochs "
+                "to the wrong length: use wds_load.frameworks.lightning.DataModule"
+            )
