@@ -82,6 +82,16 @@ def records_of(path):
         return [msgpack.unpackb(archive.extractfile(member).read()) for member in archive]
 
 
+def packed(record):
+    """As a build writes it, with wide lengths on three arrays: loaders then take a shortcut."""
+    pieces = [msgpack.Packer().pack_map_header(len(record))]
+    for key, value in record.items():
+        wide = key in ("input_ids", "loss_spans", "codes") and isinstance(value, bytes)
+        data = b"\xc6" + len(value).to_bytes(4, "big") + value if wide else msgpack.packb(value)
+        pieces += (msgpack.packb(key), data)
+    return b"".join(pieces)
+
+
 def all_records(dataset):
     return [
         r for s in manifest_of(dataset)["shards"] for r in records_of(dataset / s["tar"]["path"])
@@ -123,7 +133,7 @@ def replace_sample(dataset, change, shard=0):
     entry = manifest["shards"][shard]
     records = records_of(dataset / entry["tar"]["path"])
     ids = [record["id"] for record in records]
-    contents = [change(records[0]), *map(msgpack.packb, records[1:])]
+    contents = [change(records[0]), *map(packed, records[1:])]
     members = list(map(make_member, ids, contents))
     put(dataset, entry["tar"], b"".join(members) + END)
     columns = {

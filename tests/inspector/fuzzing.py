@@ -94,15 +94,15 @@ def mutate(tree, rng):
 
 
 def damage_sample(dataset, rng):
-    said = []
+    said, pack = [], datasets.packed if rng.random() < 0.8 else msgpack.packb
 
     def change(record):
         if rng.random() < 0.2:
-            data = scrambled(msgpack.packb(record), rng)
+            data = scrambled(pack(record), rng)
             said.append(f"{len(data)} bytes {data[:12]!r}")
             return data
         said.append(mutate(record, rng))
-        return msgpack.packb(record)
+        return pack(record)
 
     shard = rng.randrange(len(datasets.manifest_of(dataset)["shards"]))
     datasets.replace_sample(dataset, change, shard)

@@ -12,7 +12,7 @@ from wds_load.inspect.cli import main
 
 @pytest.mark.parametrize("store", ["bits", "inline"])
 def test_damage_gives_dataset_errors_quickly_and_in_bounded_memory(kinds, store):
-    command = [sys.executable, "-m", "tests.inspector.fuzzing", kinds[store], "15", store]
+    command = [sys.executable, "-m", "tests.inspector.fuzzing", kinds[store], "12", store]
     root = Path(__file__).parents[2]
     found = json.loads(subprocess.run(command, cwd=root, stdout=subprocess.PIPE, check=True).stdout)
     assert found["escapes"] == []

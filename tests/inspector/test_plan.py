@@ -1,7 +1,6 @@
-import msgpack
 import pytest
 
-from tests.inspector.datasets import all_records
+from tests.inspector.datasets import all_records, packed
 from wds_load import Loader
 
 CASES = [
@@ -34,7 +33,7 @@ def measure(dataset, options):
     ranks = [list(Loader(dataset, rank=r, **options)) for r in range(options["world_size"])]
     batches = [batch for rank in ranks for batch in rank]
     sides = [side for batch in batches for side in (batch, batch.rejected) if side is not None]
-    sizes = {r["id"]: 512 + -(-len(msgpack.packb(r)) // 512) * 512 for r in all_records(dataset)}
+    sizes = {r["id"]: 512 + -(-len(packed(r)) // 512) * 512 for r in all_records(dataset)}
     (steps,) = set(map(len, ranks))
     return sum(len(batch) for batch in batches if not batch.repeated), {
         "steps": steps,

@@ -2,12 +2,18 @@ import hashlib
 import re
 import shutil
 
-import msgpack
 import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tests.inspector.datasets import all_records, build_rows, drawing, manifest_of, replace_sample
+from tests.inspector.datasets import (
+    all_records,
+    build_rows,
+    drawing,
+    manifest_of,
+    packed,
+    replace_sample,
+)
 from wds_load import Dataset
 from wds_load.format.record import Origin, make_sample
 from wds_load.inspect.segments import segments_of
@@ -94,7 +100,7 @@ def test_the_ids_are_shown_and_not_the_rows_text(inspect, copy):
     def change(record):
         ids = np.frombuffer(record["input_ids"], "<i4").copy()
         ids[1:5] = *b"usr", 9999
-        return msgpack.packb(record | {"input_ids": ids.tobytes()})
+        return packed(record | {"input_ids": ids.tobytes()})
 
     replace_sample(copy, change)
     assert "| <|im_start|>usr\n     4 -     # [ids 9999]\n" in inspect("show", copy)

@@ -1,6 +1,5 @@
 import shutil
 
-import msgpack
 import numpy as np
 import pytest
 
@@ -9,6 +8,7 @@ from tests.inspector.datasets import (
     drawing,
     edit_table,
     manifest_of,
+    packed,
     records_of,
     replace_sample,
     save,
@@ -61,7 +61,7 @@ def tiny(tmp_path):
 def test_a_flipped_bit_in_any_byte_of_a_tar_is_found_and_its_sample_named(inspect, tiny):
     dataset, path, _ = tiny
     data, records = (dataset / path).read_bytes(), records_of(dataset / path)
-    owners = [r["id"] for r in records for _ in range(member_bytes(len(msgpack.packb(r))))]
+    owners = [r["id"] for r in records for _ in range(member_bytes(len(packed(r))))]
     # Every byte of the first member; then a stride through the second and the end blocks.
     first = owners.count(owners[0])
     for place in (*range(first), *range(first, len(data), 13), len(data) - 1):
@@ -108,7 +108,7 @@ def test_a_damaged_header_does_not_end_the_walk(inspect, cot, tmp_path):
 def test_a_cut_tar(inspect, copy, kept):
     path = manifest_of(copy)["shards"][0]["tar"]["path"]
     data, records = (copy / path).read_bytes(), records_of(copy / path)
-    ends = np.cumsum([member_bytes(len(msgpack.packb(record))) for record in records])
+    ends = np.cumsum([member_bytes(len(packed(record))) for record in records])
     (copy / path).write_bytes(data[:kept])
     found = faults(inspect, copy)
     assert named(found, "file") == {path} and "cut" in found[0]["problem"]
@@ -215,14 +215,15 @@ def whole_loss(record):
 def test_each_invariant(inspect, kinds, tmp_path, store, task, change, problem):
     dataset = shutil.copytree(kinds[store], tmp_path / "copy")
     shard = [shard["task"] for shard in manifest_of(dataset)["shards"]].index(task)
-    sample_id = replace_sample(dataset, lambda r: msgpack.packb(r | change(r)), shard)
+    sample_id = replace_sample(dataset, lambda r: packed(r | change(r)), shard)
     found = faults(inspect, dataset)
     assert named(found, "sample_id") == {sample_id}
     assert any(problem in fault["problem"] for fault in found), found
 
 
-def test_forging_with_no_change_is_sound(inspect, copy):
-    replace_sample(copy, msgpack.packb, 1)
+def test_forging_with_no_change_is_sound(inspect, cot, copy):
+    replace_sample(copy, packed, 1)
+    assert manifest_of(copy)["shards"][1]["tar"] == manifest_of(cot)["shards"][1]["tar"]
     assert inspect.json("verify", copy)["ok"]
 
 

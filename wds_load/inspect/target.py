@@ -19,7 +19,6 @@ from wds_load.dataset_files import read_manifest, read_sidecar
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.format import tar
 from wds_load.format.codes import NO_CODES
-from wds_load.format.encoding import decode_sample, encode_sample
 from wds_load.format.index import (
     COUNT_COLUMNS,
     KEY_COLUMNS,
@@ -101,7 +100,9 @@ class Target:
             shards, starts, read_samples(self.catalog, rows), strict=True
         ):
             name = f"the sample at byte {start} of {self.catalog.describe(shard)}"
-            yield check_identity(decode_sample(encode_sample(sample), name), name)
+            for sequence in [sample] if sample.rejected is None else [sample, sample.rejected]:
+                sequence.check()
+            yield check_identity(sample, name)
 
 
 def add_selection_flags(parser: argparse.ArgumentParser, usual_split: str = "all") -> None:
