@@ -10,6 +10,8 @@ from wds_load.errors import DatasetError
 
 T = TypeVar("T")
 
+MAX_DEPTH = 32
+
 _hints = functools.cache(get_type_hints)
 
 
@@ -36,6 +38,7 @@ def from_json(kind: type[T], value: Any, name: str) -> T:
 def _convert(kind: Any, value: Any, key: str) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
     if kind is Any:
+        _check_depth(value, key)
         return value
     if origin is types.UnionType:
         return None if value is None else _convert(arguments[0], value, key)
@@ -51,3 +54,15 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
     if type(value) is kind or (kind is float and type(value) is int):
         return value
     raise TypeError(f"{key} has a value of type {type(value).__name__}")
+
+
+def _check_depth(value: Any, key: str) -> None:
+    """What parses may still be too deep to compare or to write again."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        nested = [
+            v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list)
+        ]
+        level = [item for items in nested for item in items]
+    if level:
+        raise ValueError(f"{key} is nested more than {MAX_DEPTH} deep")

@@ -42,7 +42,9 @@ class Vocabulary:
         self.definition, self.pad_id, self.eos_id = definition, pad_id, eos_id
         try:
             self._whole = Tokenizer.from_str(definition)
-        except Exception as error:  # `tokenizers` raises nothing narrower
+        except (KeyboardInterrupt, MemoryError):
+            raise
+        except BaseException as error:  # a plain `Exception`, or a panic that is not even that
             raise DatasetError(f"the tokenizer cannot be read: {error}") from None
         self.size: int = max(self._whole.get_vocab().values(), default=-1) + 1
         added = self._whole.get_added_tokens_decoder()
