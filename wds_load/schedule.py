@@ -29,9 +29,10 @@ def items_of(catalog: Catalog, rows: Ints, lengths: Ints | None = None) -> Items
     edges = np.searchsorted(rows, catalog.shard_starts)
     filled = np.diff(edges) > 0
     runs = np.append(edges[:-1][filled], len(rows))
-    # The index holds both below 2**31; the narrower types save a third of a large plan's memory.
+    # The narrower type saves a tenth of a large plan's memory. Sizes only balance the pools.
     lengths = lengths.astype(np.int32)
-    sizes = tar.member_bytes(catalog.counts.column("size", rows)).astype(np.uint32)
+    sizes = tar.member_bytes(catalog.counts.column("size", rows))
+    sizes = sizes.clip(None, (1 << 31) - 1, sizes).astype(np.int32)
     return Items(lengths, sizes, runs, catalog.shard_tasks[filled], 2 if pairs else 1)
 
 

@@ -165,3 +165,12 @@ def test_missing_control_tokens_are_refused_by_name_or_added(tmp_path, capsys):
     out = build(source, tmp_path / "out", *flags, "--add-control-tokens", model=tmp_path)
     assert "the vocabulary size is now 9" in capsys.readouterr().err
     assert next(iter(Dataset(out))).input_ids[[0, -1]].tolist() == [2, 3]
+
+
+def test_added_runs_of_white_space_keep_their_ids():
+    tokenizer = Tokenizer(models.BPE({"a": 0, " ": 1}, []))
+    tokenizer.add_special_tokens(["<think>"])
+    tokenizer.add_tokens(["   "])
+    words = Vocabulary(tokenizer.to_str(), pad_id=2, eos_id=2)
+    assert words.encode("a   a a") == tokenizer.encode("a   a a").ids == [0, 3, 0, 1, 0]
+    assert words.size == 4

@@ -7,8 +7,10 @@ text goes through a copy of the tokenizer with no added tokens, and control ids 
 import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 from tokenizers import AddedToken, Tokenizer, decoders, models
 
@@ -40,30 +42,35 @@ class Vocabulary:
 
     def __init__(self, definition: str, *, pad_id: int, eos_id: int) -> None:
         self.definition, self.pad_id, self.eos_id = definition, pad_id, eos_id
-        try:
-            self._whole = Tokenizer.from_str(definition)
-        except (KeyboardInterrupt, MemoryError):
-            raise
-        except BaseException as error:  # a plain `Exception`, or a panic that is not even that
-            raise DatasetError(f"the tokenizer cannot be read: {error}") from None
-        self.size: int = max(self._whole.get_vocab().values(), default=-1) + 1
-        added = self._whole.get_added_tokens_decoder()
-        # Some vocabularies add runs of white space, which are ordinary text.
-        self.added: dict[str, int] = {t.content: i for i, t in added.items() if t.content.strip()}
-        spaces = {t.content: i for i, t in added.items() if t.content.isspace()}
-
-        plain = json.loads(definition)
-        plain.update(added_tokens=[], post_processor=None, truncation=None, padding=None)
-        self._plain = Tokenizer.from_str(json.dumps(plain))
-        self._plain.add_tokens([t for t in added.values() if t.content in spaces])
+        with _reading():
+            plain = json.loads(definition)
+            added, words = plain["added_tokens"], plain["model"]["vocab"]
+            highest = max(words.values(), default=-1) if isinstance(words, dict) else len(words) - 1
+            self.size: int = max([highest, *(token["id"] for token in added)]) + 1
+            # Some vocabularies add runs of white space, which are ordinary text.
+            self.added: dict[str, int] = {
+                t["content"]: t["id"] for t in added if t["content"].strip()
+            }
+            blank = [token for token in added if token["content"].isspace()]
+            plain.update(added_tokens=[], post_processor=None, truncation=None, padding=None)
+            self._plain = Tokenizer.from_str(json.dumps(plain))
+            self._plain.add_tokens(
+                [AddedToken(t["content"], normalized=t["normalized"]) for t in blank]
+            )
         self._plain.add_tokens([AddedToken(_BREAK, normalized=False)])
-        self._renumbered = {self._plain.token_to_id(text): i for text, i in spaces.items()}
+        self._renumbered = {self._plain.token_to_id(t["content"]): t["id"] for t in blank}
         unknown = plain["model"].get("unk_token")
         self._reserved = {self._plain.token_to_id(t) for t in (*self.added, _BREAK) if t != unknown}
         self._reserved.discard(plain["model"].get("unk_id"))
 
     def __reduce__(self) -> tuple[object, ...]:
         return _restore, (self.definition, self.pad_id, self.eos_id)
+
+    @cached_property
+    def _whole(self) -> Tokenizer:
+        """Only decoding needs it, and a large vocabulary takes most of a second to load."""
+        with _reading():
+            return Tokenizer.from_str(self.definition)
 
     @property
     def control_ids(self) -> dict[str, int]:
@@ -131,6 +138,16 @@ def builtin_vocabulary() -> Vocabulary:
     tokenizer.add_special_tokens([BUILTIN_PAD, *CONTROL_TOKENS])
     pad_id = len(alphabet)
     return Vocabulary(tokenizer.to_str(), pad_id=pad_id, eos_id=pad_id)
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, MemoryError):
+        raise
+    except BaseException as error:  # `tokenizers` raises a plain `Exception`, or panics
+        raise DatasetError(f"the tokenizer cannot be read: {error!r}") from None
 
 
 def _restore(definition: str, pad_id: int, eos_id: int) -> Vocabulary:
