@@ -1,5 +1,8 @@
 """What is read, and what is held, on the way from shards to batches."""
 
+import multiprocessing
+import os
+import threading
 import tracemalloc
 
 import numpy as np
@@ -66,3 +69,26 @@ def test_memory_is_flat_over_an_epoch_ten_times_as_long(tmp_path):
     short, long = peak(1), peak(10)
     assert 4 * POOL < short < 12 * POOL
     assert long < 1.25 * short
+
+
+def test_an_iterator_goes_on_in_a_forked_child(stored, monkeypatch):
+    parent, forked, read_into = os.getpid(), threading.Event(), LocalStore.read_into
+
+    def stalling(self, path, start, buffer):
+        if os.getpid() == parent and start:
+            forked.wait()
+        return read_into(self, path, start, buffer)
+
+    def finish():
+        assert sorted([first, *rest], key=lambda sample: sample.sample_id) == stored[1]
+
+    monkeypatch.setattr(stream, "RANGE_BYTES", 100_000)
+    monkeypatch.setattr(LocalStore, "read_into", stalling)
+    rest = iter(Dataset(stored[0]))
+    first = next(rest)
+    child = multiprocessing.get_context("fork").Process(target=finish, daemon=True)
+    child.start()
+    forked.set()
+    finish()
+    child.join(60)
+    assert child.exitcode == 0

@@ -1,8 +1,8 @@
 """`Loader`: one rank's batches, an epoch at a time."""
 
 import hashlib
-import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from multiprocessing.context import get_spawning_popen
 from types import SimpleNamespace
@@ -16,26 +16,28 @@ from wds_load.batch.collation import shape_batch
 from wds_load.cursor import Cursor, Run, Timetable
 from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError
-from wds_load.format.sample import Sample
 from wds_load.frameworks.wrappers import refuse_resize_by_lightning, refuse_wrappers
 from wds_load.plan.epoch import (
     DEFAULT_LANES,
     DEFAULT_POOL_BYTES,
-    PLAN_VERSION,
     OrderSettings,
     Planner,
 )
 from wds_load.plan.limits import Limits, whole_number
-from wds_load.plan.ranks import TAILS, Division
-from wds_load.position import Position, StateError, epoch_number, load_position, save_position
+from wds_load.plan.ranks import TAILS
+from wds_load.position import (
+    Position,
+    StateError,
+    epoch_number,
+    load_position,
+    order_identity,
+    save_position,
+)
 from wds_load.schedule import items_of, windows_of
 from wds_load.selection import Names
 from wds_load.stream import read_batches
 from wds_load.subset import Subset
 from wds_load.world import check_rank, find_rank
-
-# Streams whose threads stayed behind in a fork. Closing one could wait on a lock for ever.
-_ORPHANS: list[object] = []
 
 
 class Loader(IterableDataset[Batch]):
@@ -203,13 +205,11 @@ class Loader(IterableDataset[Batch]):
             "geometry": catalog.manifest.vision.geometry,
             "_origin": (self._stamp, run.start.past),
         }
-        stream, process = self._stream(division, run), os.getpid()
-        try:
-            for step in range(run.step, division.steps, run.stride):
-                if process != os.getpid():
-                    _ORPHANS.append(stream)
-                    stream, process = self._stream(division, run), os.getpid()
-                batch = shape_batch(next(stream), limits)
+        steps = range(run.step, division.steps, run.stride)
+        mine = division.batches.take(division.grid[self.rank, run.step :: run.stride])
+        with closing(read_batches(catalog, windows_of(mine, self._rows))) as stream:
+            for step, samples in zip(steps, stream, strict=True):
+                batch = shape_batch(samples, limits)
                 vars(batch).update(constant)
                 update, batch.micro_step = divmod(step, accumulate)
                 batch.step, batch.repeated = before + step, repeated[step]
@@ -217,15 +217,6 @@ class Loader(IterableDataset[Batch]):
                 batch.update_visual_targets = visual[update]
                 run.step = step + run.stride
                 yield batch
-        finally:
-            if process == os.getpid():
-                stream.close()
-            else:
-                _ORPHANS.append(stream)
-
-    def _stream(self, division: Division, run: Run) -> Generator[list[Sample], None, None]:
-        mine = division.batches.take(division.grid[self.rank, run.step :: run.stride])
-        return read_batches(self._catalog, windows_of(mine, self._rows))
 
     def _position_after(self, batch: Batch) -> Position:
         stamp, past = getattr(batch, "_origin", (None, ()))
@@ -251,25 +242,15 @@ class Loader(IterableDataset[Batch]):
 
     def _describe(self) -> dict[str, Any]:
         """All that decides the order. Another value for any of these makes a state meaningless."""
-        settings, limits = self._planner.settings, self._planner.settings.limits
         filled = np.diff(np.searchsorted(self._rows, self._catalog.shard_starts))
         shards = [self._catalog.shards[number] for number in np.flatnonzero(filled)]
+        tasks = ", ".join(sorted({shard.task for shard in shards}))
         return {
             "dataset": self._catalog.fingerprint,
-            # These two only make a refusal readable, so they may be cut: `samples` decides.
-            "split": ", ".join(sorted({shard.split for shard in shards}))[:40],
-            "tasks": ", ".join(sorted({shard.task for shard in shards}))
-            .encode()[:80]
-            .decode(errors="ignore"),
+            # These two only make a refusal readable, so one may be cut: `samples` decides.
+            "split": ", ".join(sorted({shard.split for shard in shards})),
+            "tasks": tasks.encode()[:80].decode(errors="ignore"),
             "samples": f"{len(self._rows)}:{hashlib.sha256(self._rows.data).hexdigest()[:12]}",
-            "plan": PLAN_VERSION,
-            "batch_size": limits.batch_size,
-            "token_budget": limits.token_budget,
-            "pack": limits.pack,
-            "buckets": limits.buckets if isinstance(limits.buckets, bool) else [*limits.buckets],
-            "seed": settings.seed,
-            "shuffle": settings.shuffle,
+            **order_identity(self._planner.settings),
             "tail": self._tail,
-            "lanes": settings.lanes,
-            "pool_bytes": settings.pool_bytes,
         }

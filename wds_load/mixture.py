@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import warnings
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -18,19 +17,16 @@ from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError
 from wds_load.format.sample import Sample
 from wds_load.frameworks.wrappers import refuse_wrappers
-from wds_load.plan.epoch import DEFAULT_LANES, DEFAULT_POOL_BYTES, PLAN_VERSION, OrderSettings
+from wds_load.plan.epoch import DEFAULT_LANES, DEFAULT_POOL_BYTES, OrderSettings
 from wds_load.plan.limits import Limits, whole_number
 from wds_load.plan.mixture import Schedule, share_out
 from wds_load.plan.ranks import Stint, divide
-from wds_load.position import Position, load_position, save_position
+from wds_load.position import Position, load_position, order_identity, save_position
 from wds_load.selection import Names
 from wds_load.views.feed import Feed, items_for
 from wds_load.views.keys import Opened, find_keys, shares_of
 from wds_load.views.view import ViewSettings
 from wds_load.world import check_rank, find_rank
-
-# Streams whose threads stayed behind in a fork. Closing one could wait on a lock for ever.
-_ORPHANS: list[object] = []
 
 
 class Mixture(IterableDataset[Batch]):
@@ -160,22 +156,16 @@ class Mixture(IterableDataset[Batch]):
         return "\n".join(lines)
 
     def _follow(self) -> Generator[Batch, None, None]:
-        """Enters anew when a loaded state or another iterator moves the position, or on a fork."""
+        """Enters anew when a loaded state or another iterator moves the position."""
         check_rank((self.rank, self.world_size), *self._asked)
         while True:
-            position, process = self._position, os.getpid()
-            batches = self._batches(position)
-            try:
-                while self._position is position and process == os.getpid():
+            position = self._position
+            with closing(self._batches(position)) as batches:
+                while self._position is position:
                     batch = next(batches)
                     position = self._position = replace(position, steps=position.steps + 1)
                     vars(batch)["_origin"] = self._stamp, position
                     yield batch
-            finally:
-                if process == os.getpid():
-                    batches.close()
-                else:
-                    _ORPHANS.append(batches)
 
     def _batches(self, start: Position) -> Generator[Batch, None, None]:
         stints = (*start.past, Stint(self.world_size, self.accumulate, start.steps))
@@ -233,21 +223,14 @@ class Mixture(IterableDataset[Batch]):
         def digest(data: bytes | memoryview) -> str:
             return hashlib.sha256(data).hexdigest()[:12]
 
-        limits, viewing = self._limits, self._viewing
+        viewing = self._viewing
         return {
             "weights": self._shares.copy(),
             "datasets": {
                 key: f"{feed.catalog.fingerprint}:{digest(feed.examples.rows.data)}"
                 for key, feed in self._feeds.items()
             },
-            "plan": PLAN_VERSION,
-            "batch_size": limits.batch_size,
-            "token_budget": limits.token_budget,
-            "pack": limits.pack,
-            "buckets": limits.buckets if isinstance(limits.buckets, bool) else [*limits.buckets],
-            "seed": order.seed,
-            "lanes": order.lanes,
-            "pool_bytes": order.pool_bytes,
+            **order_identity(order),
             "window": viewing.window,
             "caption_dropout": viewing.caption_dropout,
             "wordings": digest(json.dumps(viewing.wordings).encode()),

@@ -7,6 +7,7 @@ from typing import Any
 
 from wds_load.errors import DatasetError
 from wds_load.format import FORMAT_VERSION, check_version
+from wds_load.plan.epoch import PLAN_VERSION, OrderSettings
 from wds_load.plan.limits import whole_number
 from wds_load.plan.ranks import Stint
 
@@ -37,6 +38,22 @@ def epoch_number(name: str, value: object) -> int:
     if (epoch := whole_number(name, value, 0)) > _LAST_EPOCH:
         raise ValueError(f"{name} is {epoch}: it must be at most {_LAST_EPOCH}")
     return epoch
+
+
+def order_identity(settings: OrderSettings) -> dict[str, Any]:
+    """The part of a state that names the planner's version and settings."""
+    limits = settings.limits
+    return {
+        "plan": PLAN_VERSION,
+        "batch_size": limits.batch_size,
+        "token_budget": limits.token_budget,
+        "pack": limits.pack,
+        "buckets": limits.buckets if isinstance(limits.buckets, bool) else [*limits.buckets],
+        "seed": settings.seed,
+        "shuffle": settings.shuffle,
+        "lanes": settings.lanes,
+        "pool_bytes": settings.pool_bytes,
+    }
 
 
 def save_position(

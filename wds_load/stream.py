@@ -7,9 +7,10 @@ a sample that is kept holds on to nothing else.
 """
 
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice, pairwise
 
 import numpy as np
@@ -19,7 +20,7 @@ from wds_load.errors import DatasetError
 from wds_load.format import tar
 from wds_load.format.encoding import decode_lazily
 from wds_load.format.sample import Sample
-from wds_load.storage import Transfers
+from wds_load.storage.threads import PerProcess, Transfers
 
 # Short enough that a store does not close an idle connection under a slow consumer.
 RANGE_BYTES = 4 << 20
@@ -38,9 +39,9 @@ class Window:
 def read_batches(
     catalog: Catalog, windows: Iterable[Window]
 ) -> Generator[list[Sample], None, None]:
-    """Each batch's samples, in order. Closing the generator stops the threads."""
+    """Each batch's samples, in order. It goes on after a fork. Closing it stops the threads."""
     threads = max((store.concurrency for store, _ in catalog.datasets), default=1)
-    executor = Transfers(threads)
+    executor = PerProcess(partial(Transfers, threads))
     try:
         fetching: deque[_Fetch] = deque()
         spare = memoryview(b"")
@@ -52,7 +53,7 @@ def read_batches(
         while fetching:
             yield from fetching.popleft().batches()
     finally:
-        executor.shutdown(wait=False, cancel_futures=True)
+        executor.get().shutdown(wait=False, cancel_futures=True)
 
 
 def read_samples(catalog: Catalog, rows: Ints, window_bytes: int = 32 << 20) -> Iterator[Sample]:
@@ -67,7 +68,7 @@ class _Fetch:
     """One window's ranges, requested in the order in which its batches need them."""
 
     def __init__(
-        self, catalog: Catalog, window: Window, executor: Transfers, spare: memoryview
+        self, catalog: Catalog, window: Window, executor: PerProcess[Transfers], spare: memoryview
     ) -> None:
         self._catalog, self._window = catalog, window
         rows, self._places = np.unique(window.rows, return_inverse=True)
@@ -88,13 +89,16 @@ class _Fetch:
 
         first_uses = np.full(len(firsts), len(window.rows))
         np.minimum.at(first_uses, self._ranges[self._places], np.arange(len(window.rows)))
-        self._pending: dict[int, Future[None]] = {}
+        self._unread: dict[int, Callable[[], None]] = {}
         for number in np.argsort(first_uses).tolist():
             first, last = firsts[number], lasts[number]
             into = self.buffer[self._edges[first] : self._edges[last]]
-            self._pending[number] = executor.submit(
+            self._unread[number] = partial(
                 _read_range, catalog, int(shards[first]), starts[first:last], ends[first:last], into
             )
+        # A forked child has none of its parent's threads, so it asks again for what is unread.
+        self._requests = PerProcess(partial(_submit, executor, self._unread))
+        self._requests.get()
 
     def batches(self) -> Iterator[list[Sample]]:
         catalog, rows, places = self._catalog, self._window.rows, self._places
@@ -110,12 +114,13 @@ class _Fetch:
         )
         entries = _entries(columns)
         pad_id, spec = catalog.manifest.tokenizer.pad_id, catalog.manifest.vision.codes
-        buffer, pending, checksum = self.buffer, self._pending, tar.member_checksum
+        buffer, unread, checksum = self.buffer, self._unread, tar.member_checksum
         for first, last in pairwise(bounds.tolist()):
             batch: list[Sample] = []
             for number, start, end, content_end, expected in islice(entries, last - first):
-                if number in pending:
-                    pending.pop(number).result()
+                if number in unread:
+                    self._requests.get()[number].result()
+                    del unread[number]
                 if checksum(buffer[start:end]) != expected:
                     raise self._damaged(first + len(batch), "does not match its checksum")
                 data = buffer[start + tar.BLOCK : content_end].tobytes()
@@ -131,6 +136,12 @@ class _Fetch:
             f"{self._catalog.describe(shard)} is altered or replaced: the sample at byte {start} "
             f"{fault}. `wds-inspect verify` lists all the damage."
         )
+
+
+def _submit(
+    executor: PerProcess[Transfers], reads: dict[int, Callable[[], None]]
+) -> dict[int, Future[None]]:
+    return {number: executor.get().submit(read) for number, read in reads.items()}
 
 
 def _entries(columns: Sequence[Ints]) -> Iterator[tuple[int, ...]]:
