@@ -32,6 +32,9 @@ def fresh(function, *arguments, **environment):
 
 def _with(environment, function, arguments):
     os.environ.update(environment)
+    # Until it has freed one large block, as any trainer has, glibc maps and unmaps every batch.
+    # That costs some loaders more than all their own work.
+    bytes(30 << 20)
     return function(*arguments)
 
 

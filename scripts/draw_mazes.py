@@ -71,7 +71,7 @@ def maze(rng: random.Random) -> dict[str, object]:
     return {
         "question": "How many moves lead from the green cell to the red one?",
         "problem_image_0": problem,
-        "resoning_thought_0": f"The maze is {width} cells by {height}. I will draw the way through.",
+        "resoning_thought_0": f"The maze is {width} cells by {height}. I will draw the way.",
         "reasoning_image_0": png(picture),
         "resoning_thought_1": f"The blue line goes {route}.",
         "full_text_only_thought": f"From the green cell the way goes {route}.",

@@ -35,6 +35,7 @@ class Catalog:
         locations = [source] if isinstance(source, str | os.PathLike) else list(source)
         if not locations:
             raise ValueError("the list of datasets is empty")
+        self.options = options
         stores = [open_store(location, options) for location in locations]
         self.datasets = [(store, read_manifest(store)) for store in stores]
         for other in self.datasets[1:]:

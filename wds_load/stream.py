@@ -6,6 +6,7 @@ bytes, which needs no GIL. The consumer checks each sample and copies it out, a 
 a sample that is kept holds on to nothing else.
 """
 
+import io
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -85,7 +86,7 @@ class _Fetch:
         self._edges = np.append(0, np.cumsum(strides))
         needed = int(self._edges[-1])
         # Pools differ a little. Memory that is never written costs nothing.
-        self.buffer = spare if len(spare) >= needed else np.empty(needed * 9 // 8, np.uint8).data
+        self.buffer = spare if len(spare) >= needed else _untouched(needed * 9 // 8)
 
         first_uses = np.full(len(firsts), len(window.rows))
         np.minimum.at(first_uses, self._ranges[self._places], np.arange(len(window.rows)))
@@ -138,6 +139,15 @@ class _Fetch:
         )
 
 
+def _untouched(size: int) -> memoryview:
+    """Memory that the reading threads are the first to write to.
+
+    A `bytearray` is zeroed here, under the GIL. numpy asks for huge pages, whose first use can take
+    three times as long in a virtual machine.
+    """
+    return io.BytesIO(bytes(size)).getbuffer()
+
+
 def _submit(
     executor: PerProcess[Transfers], reads: dict[int, Callable[[], None]]
 ) -> dict[int, Future[None]]:
@@ -163,7 +173,7 @@ def _read_range(catalog: Catalog, shard: int, starts: Ints, ends: Ints, into: me
     """If `into` is shorter than the range, it takes the members back to back."""
     file, first = catalog.shards[shard].tar, int(starts[0])
     span = int(ends[-1]) - first
-    data = into if len(into) == span else np.empty(span, np.uint8).data
+    data = into if len(into) == span else _untouched(span)
     size = catalog.shard_stores[shard].read_into(file.path, first, data)
     if size != file.size:
         raise DatasetError(

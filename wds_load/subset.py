@@ -2,8 +2,9 @@
 
 import os
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -48,8 +49,10 @@ class RowSubset:
     source_root: str | None = None
 
 
-def read_subset(location: Location) -> IdSubset | RowSubset:
-    store, path = open_parent(location)
+def read_subset(
+    location: Location, options: Mapping[str, Any] | None = None
+) -> IdSubset | RowSubset:
+    store, path = open_parent(location, options)
     name = store.describe(path)
     content = parse_json(store.read(path, MAX_SUBSET_BYTES), name)
     if isinstance(content, list):
@@ -64,8 +67,10 @@ def read_subset(location: Location) -> IdSubset | RowSubset:
 
 def subset_rows(catalog: Catalog, subset: Subset) -> Ints:
     """The rows in the subset's own order. One that is absent or listed twice is an error."""
-    is_file = isinstance(subset, str | os.PathLike)
-    listed = read_subset(subset) if is_file else IdSubset(tuple(subset))  # type: ignore[arg-type]
+    if isinstance(subset, str | os.PathLike):
+        listed = read_subset(subset, catalog.options)
+    else:
+        listed = IdSubset(tuple(subset))
     if isinstance(listed, IdSubset):
         names = [f"sample {sample_id}" for sample_id in listed.sample_ids]
         rows, matches = catalog.find(listed.sample_ids)

@@ -11,6 +11,7 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 
 import boto3
@@ -80,11 +81,12 @@ def write_all(folder, make, count):
     return count, tokens, targets, sum(len(row["codes"]) for row in rows)
 
 
+_FIELDS = itemgetter("number", "input_ids", "loss_start", "codes")
 _ARRAYS = ("input_ids", "codes")
 
 
 def collate(rows):
-    rows = [row.values() for row in rows] if isinstance(rows[0], dict) else rows
+    rows = [*map(_FIELDS, rows)] if isinstance(rows[0], dict) else rows
     numbers, tokens, loss_starts, codes = zip(*rows, strict=True)
     ids = np.zeros((len(rows), max(map(len, tokens)) // 4), np.int64)
     labels, mask = np.full_like(ids, -100), np.zeros_like(ids)
@@ -97,7 +99,8 @@ def collate(rows):
 
 
 def in_batches(rows):
-    rows = iter(rows)
+    # litdata's iterator starts again whenever `iter` is called on it, as `islice` does.
+    rows = (row for row in rows)
     while batch := list(islice(rows, BATCH)):
         yield collate(batch)
 

@@ -17,7 +17,7 @@ import pytest
 from tests.builder.running import FLAGS, ROOT, command, contents, start, succeed, wait_until
 from tests.making import build, run_build, thinkmorph_row, write_parquet
 from wds_load import Dataset
-from wds_load.format.progress import read_progress
+from wds_load.build_files import read_progress
 from wds_load.storage import open_store
 from wds_load.storage.local import LocalStore
 

@@ -12,7 +12,7 @@ from tests.making import build, run_build, thinkmorph_row, write_parquet
 from wds_build.draft import Drafter
 from wds_build.sources.source import Source
 from wds_build.work import join
-from wds_load.format.progress import read_progress
+from wds_load.build_files import read_progress
 from wds_load.storage import open_store
 from wds_load.storage.local import LocalStore
 

@@ -22,8 +22,9 @@ from tests.builder.running import (
 from tests.making import build, run_build, thinkmorph_row, write_parquet
 from wds_build.work.launch import Part, find_part
 from wds_load import Dataset
+from wds_load.build_files import read_progress
 from wds_load.dataset_files import read_manifest
-from wds_load.format.progress import Unit, read_progress
+from wds_load.format.progress import Unit
 from wds_load.storage import open_store
 from wds_load.storage.local import LocalStore
 

@@ -1,4 +1,4 @@
-"""A user's own encoder: `--encoder package.module:factory`. `docs/extending.md` has the contract."""
+"""A user's own encoder: `--encoder package.module:factory`. See `docs/extending.md`."""
 
 from wds_build.plugins import load_function
 from wds_build.vision.indices import stored_codes

@@ -17,15 +17,10 @@ from wds_build.work.sweep import sweep
 from wds_build.work.tally import check_expected
 from wds_build.work.timings import read_timings
 from wds_build.work.worker import work
+from wds_load.build_files import done_units, read_markers, read_plan
 from wds_load.errors import DatasetError, StoreError
 from wds_load.format.manifest import REJECTS_NAME
-from wds_load.format.progress import (
-    BuildPlan,
-    done_units,
-    generation_after,
-    read_markers,
-    read_plan,
-)
+from wds_load.format.progress import BuildPlan, generation_after
 from wds_load.terminal import format_size, printable
 
 

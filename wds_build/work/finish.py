@@ -18,6 +18,7 @@ from wds_build.work.join import join_pieces
 from wds_build.work.plan import Base, start_again, unfinished
 from wds_build.work.tally import Tally
 from wds_build.work.timings import Timings, by_worker, read_timings
+from wds_load.build_files import read_markers
 from wds_load.dataset_files import read_file, read_sidecar
 from wds_load.errors import DatasetError
 from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, encode_table, join_tables
@@ -30,7 +31,7 @@ from wds_load.format.manifest import (
     Shard,
     SourceFile,
 )
-from wds_load.format.progress import BuildPlan, BuildProgress, read_markers
+from wds_load.format.progress import BuildPlan, BuildProgress
 from wds_load.format.typed_json import dump_json
 from wds_load.storage import Store, Transfers
 

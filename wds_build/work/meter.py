@@ -5,8 +5,9 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
+from wds_load.build_files import done_units
 from wds_load.errors import DatasetError
-from wds_load.format.progress import BuildPlan, done_units
+from wds_load.format.progress import BuildPlan
 from wds_load.storage import Store
 from wds_load.terminal import Progress
 

@@ -15,6 +15,7 @@ from wds_build.work.job import Job
 from wds_build.work.sweep import is_work_file
 from wds_build.work.timings import read_timings
 from wds_build.work.units import make_units
+from wds_load.build_files import read_plan
 from wds_load.errors import DatasetError, MissingFileError
 from wds_load.format.manifest import (
     MANIFEST_NAME,
@@ -23,14 +24,7 @@ from wds_load.format.manifest import (
     SourceFile,
     decode_manifest,
 )
-from wds_load.format.progress import (
-    BUILD_FOLDER,
-    BuildPlan,
-    Unit,
-    generation_after,
-    plan_path,
-    read_plan,
-)
+from wds_load.format.progress import BUILD_FOLDER, BuildPlan, Unit, generation_after, plan_path
 from wds_load.format.typed_json import dump_json
 from wds_load.storage import Store, Transfers
 from wds_load.terminal import printable

@@ -8,27 +8,17 @@ Plans and markers are created only if absent and never changed; a marker is writ
 shards that it names. All of `build/G` is removed once `dataset.json` stands.
 """
 
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
-from wds_load.errors import DatasetError, MissingFileError
-from wds_load.format import FORMAT_VERSION, check_version
+from wds_load.format import FORMAT_VERSION
 from wds_load.format.manifest import (
-    MAX_MANIFEST_BYTES,
     Manifest,
     Shard,
     SourceFile,
     TokenizerInfo,
     VisionInfo,
 )
-from wds_load.format.typed_json import from_json, parse_json
-
-if TYPE_CHECKING:
-    from wds_load.storage import Store
-
-T = TypeVar("T")
 
 BUILD_FOLDER = "build"
 
@@ -135,42 +125,3 @@ def generation_after(base: Manifest | None) -> int:
 
 def plan_path(generation: int) -> str:
     return f"{BUILD_FOLDER}/{generation}/plan.json"
-
-
-def read_progress(store: "Store", base: Manifest | None = None) -> BuildProgress | None:
-    """The first build under way in a store, or with `base` an append to it; `None` if none is."""
-    plan = read_plan(store, generation_after(base))
-    if plan is None:
-        return None
-    return BuildProgress(plan, read_markers(store, plan, done_units(store, plan)))
-
-
-def read_plan(store: "Store", generation: int) -> BuildPlan | None:
-    try:
-        return _read(BuildPlan, store, plan_path(generation))
-    except MissingFileError:
-        return None
-
-
-def done_units(store: "Store", plan: BuildPlan) -> list[int]:
-    listed = {file.path for file in store.list(f"{BUILD_FOLDER}/{plan.generation}/units")}
-    return [unit for unit in range(len(plan.units)) if plan.marker_path(unit) in listed]
-
-
-def read_markers(store: "Store", plan: BuildPlan, units: Iterable[int]) -> tuple[Marker, ...]:
-    def read(unit: int) -> Marker:
-        path = plan.marker_path(unit)
-        marker = _read(Marker, store, path)
-        if (marker.unit, marker.fingerprint) != (unit, plan.fingerprint):
-            raise DatasetError(f"{store.describe(path)} is another build's: delete it")
-        return marker
-
-    with ThreadPoolExecutor(store.concurrency) as pool:
-        return tuple(pool.map(read, units))
-
-
-def _read(kind: type[T], store: "Store", path: str) -> T:
-    name = store.describe(path)
-    content = parse_json(store.read(path, MAX_MANIFEST_BYTES), name)
-    check_version(content.get("format_version") if isinstance(content, dict) else None, name)
-    return from_json(kind, content, name)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from wds_load.build_files import read_progress
 from wds_load.catalog import Catalog, Ints
 from wds_load.dataset_files import read_manifest, read_sidecar
 from wds_load.errors import DatasetError, MissingFileError, StoreError
@@ -38,7 +39,6 @@ from wds_load.format.manifest import (
     TokenizerInfo,
     VisionInfo,
 )
-from wds_load.format.progress import read_progress
 from wds_load.format.sample import Sample
 from wds_load.format.typed_json import dump_json
 from wds_load.inspect.invariants import check_identity

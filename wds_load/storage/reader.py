@@ -28,3 +28,9 @@ class StoreFile(io.RawIOBase):
             self._store.read_into(self._path, self._position, view)
         self._position += len(view)
         return len(view)
+
+    def read_buffer(self, size: int) -> bytearray:
+        """What pyarrow calls if it is there. `read` would copy each page once more."""
+        data = bytearray(max(0, min(size, self._size - self._position)))
+        self.readinto(data)
+        return data
