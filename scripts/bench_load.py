@@ -79,9 +79,8 @@ def compare(title, root, totals, names, rounds, relay):
         )
     if peers := [rates[name] for name in ("webdataset", "litdata") if name in rates]:
         better = [max(found) for found in zip(*peers, strict=True)]
-        print(
-            "against the better of webdataset and litdata:", spread(ratios(rates["ours"], better))
-        )
+        for name in (name for name in rates if name.startswith("ours")):
+            print(f"{name}, against the better peer:", spread(ratios(rates[name], better)))
 
 
 def latency(root, totals, rounds, relay):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.synthetic import random_sample, repeat_shards, write_dataset
-from wds_load import Dataset, Loader, stream
+from wds_load import Dataset, DatasetError, Loader, stream
 from wds_load.storage.local import LocalStore
 
 POOL = 1 << 20
@@ -92,3 +92,32 @@ def test_an_iterator_goes_on_in_a_forked_child(stored, monkeypatch):
     finish()
     child.join(60)
     assert child.exitcode == 0
+
+
+@pytest.fixture
+def large(tmp_path):
+    rng = np.random.default_rng(0)
+    made = [random_sample(number, rng, 20, [600]) for number in range(40)]
+    (shard,) = write_dataset(tmp_path, made, 64 << 20).rglob("*.tar")
+    if LocalStore(str(shard.parent)).resident(shard.name, 0, 1) is None:
+        pytest.skip("this file system cannot say what it has cached")
+    return tmp_path, shard, made
+
+
+def test_large_samples_come_from_the_page_cache_only_while_they_are_there(large, monkeypatch):
+    (folder, shard, made), fetched, read_into = large, [], LocalStore.read_into
+    monkeypatch.setattr(LocalStore, "read_into", lambda *a: fetched.append(1) or read_into(*a))
+    assert list(Dataset(folder)) == made and not fetched
+    with shard.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    assert list(Dataset(folder)) == made and fetched
+
+
+@pytest.mark.parametrize("damage", ["flip", "cut"])
+def test_damage_to_a_cached_shard_is_found(large, damage):
+    folder, shard, _ = large
+    data = bytearray(shard.read_bytes())
+    data[1_000_000] ^= damage == "flip"
+    shard.write_bytes(data[:-512] if damage == "cut" else data)
+    with pytest.raises(DatasetError, match=shard.name):
+        list(Loader(folder))

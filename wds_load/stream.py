@@ -3,10 +3,13 @@
 A *window* is a run of batches whose samples lie close together, about a pool of them. While one
 window is consumed the next is fetched, into two buffers that take turns. The threads only move
 bytes, which needs no GIL. The consumer checks each sample and copies it out, a batch at a time, so
-a sample that is kept holds on to nothing else.
+a sample that is kept holds on to nothing else. A range of a local file that the system has cached
+is not fetched: its samples are copied straight from the cache, and its part of the buffer is never
+touched.
 """
 
 import io
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -17,16 +20,25 @@ from itertools import chain, islice, pairwise
 import numpy as np
 
 from wds_load.catalog import Catalog, Ints
-from wds_load.errors import DatasetError
+from wds_load.errors import DatasetError, StoreError
 from wds_load.format import tar
 from wds_load.format.encoding import decode_lazily
 from wds_load.format.sample import Sample
+from wds_load.storage.store import Resident
 from wds_load.storage.threads import PerProcess, Transfers
 
 # Short enough that a store does not close an idle connection under a slow consumer.
 RANGE_BYTES = 4 << 20
 # Reading through a smaller gap costs less than another request.
 GAP_BYTES = 256 << 10
+# A cached range is fetched all the same if it is short, since each keeps its file open, or if its
+# samples are, since each would cost a system call.
+RESIDENT_RANGE_BYTES = 2 << 20
+RESIDENT_SAMPLE_BYTES = 32 << 10
+# Enough to hide a store's latency. More only queue for the GIL, which TLS takes for every record.
+MAX_THREADS = 8
+
+_Read = Callable[[], Resident | None]
 
 
 @dataclass(frozen=True)
@@ -41,7 +53,7 @@ def read_batches(
     catalog: Catalog, windows: Iterable[Window]
 ) -> Generator[list[Sample], None, None]:
     """Each batch's samples, in order. It goes on after a fork. Closing it stops the threads."""
-    threads = max((store.concurrency for store, _ in catalog.datasets), default=1)
+    threads = min(MAX_THREADS, max(store.concurrency for store, _ in catalog.datasets))
     executor = PerProcess(partial(Transfers, threads))
     try:
         fetching: deque[_Fetch] = deque()
@@ -74,6 +86,7 @@ class _Fetch:
         self._catalog, self._window = catalog, window
         rows, self._places = np.unique(window.rows, return_inverse=True)
         shards, starts, ends = catalog.members(rows)
+        self._starts = starts
         firsts = _range_openers(shards, starts, ends)
         lasts = np.append(firsts[1:], len(rows))
         self._ranges = np.repeat(np.arange(len(firsts)), lasts - firsts)
@@ -90,7 +103,7 @@ class _Fetch:
 
         first_uses = np.full(len(firsts), len(window.rows))
         np.minimum.at(first_uses, self._ranges[self._places], np.arange(len(window.rows)))
-        self._unread: dict[int, Callable[[], None]] = {}
+        self._unread: dict[int, _Read] = {}
         for number in np.argsort(first_uses).tolist():
             first, last = firsts[number], lasts[number]
             into = self.buffer[self._edges[first] : self._edges[last]]
@@ -103,39 +116,46 @@ class _Fetch:
 
     def batches(self) -> Iterator[list[Sample]]:
         catalog, rows, places = self._catalog, self._window.rows, self._places
-        starts, bounds = self._edges[places], self._window.bounds
-        content_ends = starts + tar.BLOCK + catalog.counts.column("size", rows)
-        checksums = catalog.counts.column("checksum", rows)
-        columns = (
-            self._ranges[places],
-            starts,
-            starts + self._lengths[places],
-            content_ends,
-            checksums,
+        starts, lengths = self._edges[places], self._lengths[places]
+        sizes, checksums = (catalog.counts.column(name, rows) for name in ("size", "checksum"))
+        entries = _entries(
+            [self._ranges[places], starts, starts + lengths, sizes + tar.BLOCK, checksums]
         )
-        entries = _entries(columns)
         pad_id, spec = catalog.manifest.tokenizer.pad_id, catalog.manifest.vision.codes
-        buffer, unread, checksum = self.buffer, self._unread, tar.member_checksum
-        for first, last in pairwise(bounds.tolist()):
+        buffer, checksum, header = self.buffer, tar.member_checksum, tar.BLOCK
+        fetched: set[int] = set()
+        for first, last in pairwise(self._window.bounds.tolist()):
             batch: list[Sample] = []
-            for number, start, end, content_end, expected in islice(entries, last - first):
-                if number in unread:
-                    self._requests.get()[number].result()
-                    del unread[number]
-                if checksum(buffer[start:end]) != expected:
-                    raise self._damaged(first + len(batch), "does not match its checksum")
-                data = buffer[start + tar.BLOCK : content_end].tobytes()
-                try:
-                    batch.append(decode_lazily(data, pad_id, spec, "it"))
-                except DatasetError as error:
-                    raise self._damaged(first + len(batch), f"cannot be read ({error})") from None
+            try:
+                for number, start, end, content_end, expected in islice(entries, last - first):
+                    if number in fetched or not (file := self._wait_for(number, fetched)):
+                        member = buffer[start:end].tobytes()
+                    else:
+                        offset = int(self._starts[places[first + len(batch)]])
+                        member = os.pread(file.descriptor, end - start, offset)
+                    if checksum(member) != expected:
+                        raise ValueError("it does not match its checksum")
+                    batch.append(decode_lazily(member, header, content_end, pad_id, spec))
+            except (ValueError, OSError) as error:
+                raise self._failure(first + len(batch), error) from None
             yield batch
 
-    def _damaged(self, place: int, fault: str) -> DatasetError:
+    def _wait_for(self, number: int, fetched: set[int]) -> Resident | None:
+        """The open file of a cached range. One that is in the buffer is added to `fetched`."""
+        file = self._requests.get()[number].result()
+        if file is None:
+            fetched.add(number)
+            del self._unread[number]
+        return file
+
+    def _failure(self, place: int, error: Exception) -> DatasetError:
         (shard,), (start,), _ = self._catalog.members(self._window.rows[place : place + 1])
+        name = self._catalog.describe(shard)
+        if isinstance(error, OSError):
+            return StoreError(f"{name}: {error.strerror}")
         return DatasetError(
-            f"{self._catalog.describe(shard)} is altered or replaced: the sample at byte {start} "
-            f"{fault}. `wds-inspect verify` lists all the damage."
+            f"{name} is altered or replaced: of the sample at byte {start}, {error}. "
+            "`wds-inspect verify` lists all the damage."
         )
 
 
@@ -149,8 +169,8 @@ def _untouched(size: int) -> memoryview:
 
 
 def _submit(
-    executor: PerProcess[Transfers], reads: dict[int, Callable[[], None]]
-) -> dict[int, Future[None]]:
+    executor: PerProcess[Transfers], reads: dict[int, _Read]
+) -> dict[int, Future[Resident | None]]:
     return {number: executor.get().submit(read) for number, read in reads.items()}
 
 
@@ -169,12 +189,18 @@ def _range_openers(shards: Ints, starts: Ints, ends: Ints) -> Ints:
     return np.flatnonzero(apart | (np.diff(within_run // RANGE_BYTES, prepend=0) != 0))
 
 
-def _read_range(catalog: Catalog, shard: int, starts: Ints, ends: Ints, into: memoryview) -> None:
+def _read_range(
+    catalog: Catalog, shard: int, starts: Ints, ends: Ints, into: memoryview
+) -> Resident | None:
     """If `into` is shorter than the range, it takes the members back to back."""
-    file, first = catalog.shards[shard].tar, int(starts[0])
-    span = int(ends[-1]) - first
+    store, file = catalog.shard_stores[shard], catalog.shards[shard].tar
+    first, span = int(starts[0]), int(ends[-1] - starts[0])
+    large = span >= max(RESIDENT_RANGE_BYTES, RESIDENT_SAMPLE_BYTES * len(starts))
+    resident = store.resident(file.path, first, first + span) if large else None
+    if resident and resident.size == file.size:
+        return resident
     data = into if len(into) == span else _untouched(span)
-    size = catalog.shard_stores[shard].read_into(file.path, first, data)
+    size = store.read_into(file.path, first, data)
     if size != file.size:
         raise DatasetError(
             f"{catalog.describe(shard)} is cut or replaced: it has {size} bytes, not {file.size}"
@@ -182,3 +208,4 @@ def _read_range(catalog: Catalog, shard: int, starts: Ints, ends: Ints, into: me
     if data is not into:
         spans = zip((starts - first).tolist(), (ends - first).tolist(), strict=True)
         into[:] = b"".join([data[start:end] for start, end in spans])
+    return None

@@ -105,8 +105,8 @@ def in_batches(rows):
         yield collate(batch)
 
 
-def ours(url):
-    for batch in Loader(url, batch_size=BATCH):
+def ours(url, **settings):
+    for batch in Loader(url, batch_size=BATCH, **settings):
         tensors = batch.input_ids, batch.labels, batch.attention_mask, batch.visual_codes_packed
         yield batch.sample_ids, *tensors
 
@@ -139,7 +139,7 @@ def _through_workers(dataset, workers):
 
 def stock_litdata(url, form, decode, workers=0, ahead=8):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        where = {"cache_dir": cache, "max_cache_size": "10GB"} if "://" in url else {}
+        where = {"cache_dir": cache, "max_cache_size": "25GB"} if "://" in url else {}
         dataset = StreamingDataset(
             f"{url}-{form}", shuffle=True, max_pre_download=ahead, batch_decode=decode, **where
         )
@@ -183,6 +183,8 @@ _LITDATA = [
 # Each loader's function, the folder that it reads, and its settings to try on disk and on S3.
 LOADERS = {
     "ours": (ours, "ours", [{}], [{}]),
+    # About as much shuffling as the peers do, in place of the default 256 MiB.
+    "ours, small pool": (ours, "ours", *[[{"pool_bytes": 32 << 20}]] * 2),
     "webdataset": (
         stock_webdataset,
         "webdataset",

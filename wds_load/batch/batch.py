@@ -5,6 +5,7 @@ are all just placements, so every field is computed in one way. What most steps 
 once; the rest is made when it is first read, on the batch's device.
 """
 
+import struct
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -76,7 +77,7 @@ class Batch:
                 token_grids(samples, places, shape, packed),
                 joined_codes(samples, self._spec),
             )
-        except (ValueError, OverflowError) as error:
+        except (ValueError, OverflowError, struct.error) as error:
             # Records are read raw here, for speed. Their own checks name the one at fault.
             for sample in samples:
                 sample.check()

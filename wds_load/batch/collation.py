@@ -22,21 +22,28 @@ def collate(samples: Iterable[Sample]) -> Batch:
     return shape_batch(samples, _NO_LIMITS)
 
 
-def shape_batch(samples: Sequence[Sample], limits: Limits, length: int = 0) -> Batch:
-    """A batch in the shape that `limits` ask for, at least `length` long before that."""
-    pairs = sum([sample._paired for sample in samples])
-    if 0 < pairs < len(samples):
+def shape_batch(samples: Sequence[Sample], limits: Limits) -> Batch:
+    """A batch in the shape that `limits` ask for."""
+    paired = [sample for sample in samples if sample._paired]
+    if 0 < len(paired) < len(samples):
         raise DatasetError("preference pairs and other samples cannot share a batch")
-    sides = [samples, [s.rejected for s in samples if s.rejected]] if pairs else [samples]
+    rejected = [sample.rejected for sample in paired if sample.rejected]
+    sides = 2 if paired else 1
     if limits.pack:
-        starts = [list(accumulate(map(len, side), initial=0)) for side in sides]
-        shape = limits.shape(1, max(length, *(edges.pop() for edges in starts)), len(sides))
-        places = [[(0, start) for start in edges] for edges in starts]
+        shape = limits.shape(1, max(sum(map(len, side)) for side in (samples, rejected)), sides)
     else:
-        longest = max([len(sample._tokens) for side in sides for sample in side]) // INT32.itemsize
-        shape = limits.shape(len(samples), max(length, longest), len(sides))
-        places = [[(row, 0) for row in range(len(samples))]] * len(sides)
-    batch = Batch(samples, places[0], shape, limits.pack)
-    if pairs:
-        batch.rejected = Batch(sides[1], places[1], shape, limits.pack)
+        longest = max([len(sample._tokens) for sample in (*samples, *rejected)])
+        shape = limits.shape(len(samples), longest // INT32.itemsize, sides)
+    places = _end_to_end if limits.pack else _own_rows
+    batch = Batch(samples, places(samples), shape, limits.pack)
+    if paired:
+        batch.rejected = Batch(rejected, places(rejected), shape, limits.pack)
     return batch
+
+
+def _end_to_end(samples: Sequence[Sample]) -> list[tuple[int, int]]:
+    return [(0, start) for start in accumulate(map(len, samples[:-1]), initial=0)]
+
+
+def _own_rows(samples: Sequence[Sample]) -> list[tuple[int, int]]:
+    return [(row, 0) for row in range(len(samples))]

@@ -10,7 +10,7 @@ from wds_load.format.sample import IGNORE_INDEX, Sample
 from wds_load.format.spans import INT32
 
 _SPAN = struct.Struct("<II")
-_ONE = (1).to_bytes(4, "little")
+_ONE, _IGNORE = (value.to_bytes(4, "little", signed=True) for value in (1, IGNORE_INDEX))
 
 
 def token_grids(
@@ -19,25 +19,26 @@ def token_grids(
     shape: tuple[int, int],
     packed: bool,
 ) -> NDArray[np.int64]:
-    """`[3, rows, length]`. A record that contradicts itself gives a `ValueError`."""
+    """`[3, rows, length]`. A damaged record gives a `ValueError` or a `struct.error`."""
     # Slices of bytes cost a tenth of numpy's, so all three are filled as int32 and widened once.
-    grids = np.empty((3, *shape), INT32)
-    grids[0], grids[1], grids[2] = samples[0]._pad_id, IGNORE_INDEX, 0
-    cells, ones = grids.data.cast("B"), memoryview(_ONE * shape[1])
-    width, plane = 4 * shape[1], 4 * shape[0] * shape[1]
+    count, width = shape[0] * shape[1], 4 * shape[1]
+    plane, ones = 4 * count, memoryview(_ONE * shape[1])
+    pad = samples[0]._pad_id.to_bytes(4, "little", signed=True)
+    cells = memoryview(bytearray().join((pad * count, _IGNORE * count, bytes(plane))))
+    ids, labels, mask = cells[:plane], cells[plane : 2 * plane], cells[2 * plane :]
     for sample, (row, column) in zip(samples, places, strict=True):
         tokens, start = sample._tokens, row * width + 4 * column
         size = len(tokens)
-        if size % 4 or len(sample._loss) % 8:
-            raise ValueError("an array is not whole integers")
-        cells[start : start + size] = tokens
-        start += plane
+        if size & 3:
+            raise ValueError("the tokens are not whole integers")
+        own = slice(start, start + size)
+        ids[own], mask[own] = tokens, ones[:size]
         for first, last in _SPAN.iter_unpack(sample._loss):
-            if not first <= last <= size // 4:
+            first, last = 4 * first, 4 * last
+            if not first <= last <= size:
                 raise ValueError("a loss span leaves its sample")
             # The token before a packed sample's first belongs to another.
-            first = 4 * (first or (packed and last > 0))
-            cells[start + first : start + 4 * last] = tokens[first : 4 * last]
-        start += plane
-        cells[start : start + size] = ones[:size]
-    return grids.astype(np.int64)
+            if packed and last and not first:
+                first = 4
+            labels[start + first : start + last] = tokens[first:last]
+    return np.ndarray((3, *shape), INT32, cells).astype(np.int64)

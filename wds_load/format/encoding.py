@@ -33,6 +33,8 @@ _OPENING_OF_ID = _OPENING + msgpack.packb("0" * 24)[:1]
 _NO_PAIR = msgpack.packb("rejected") + msgpack.packb([])
 _HEAD = struct.Struct(f">{len(_OPENING_OF_ID)}s24s{len(_TOKENS)}sI")
 _LOSS_HEAD, _CODES_HEAD = (struct.Struct(f">{len(lead)}sI") for lead in (_LOSS, _CODES))
+_HEAD_BYTES, _LOSS_HEAD_BYTES, _CODES_HEAD_BYTES = _HEAD.size, _LOSS_HEAD.size, _CODES_HEAD.size
+_EXPECTED = (_OPENING_OF_ID, *_LEADS)
 
 
 def encode_sample(sample: Sample) -> bytes:
@@ -52,45 +54,49 @@ def decode_sample(data: bytes | memoryview, name: str = "a sample") -> Sample:
     return sample
 
 
-class StoredSample(Sample):
+class _StoredSample(Sample):
     """A sample whose map is decoded when something outside the first arrays is asked for."""
 
-    def __init__(self, data: bytes, pad_id: int, code_spec: CodeSpec) -> None:
-        """Raises `ValueError` or `struct.error` if the bytes are not laid out as ours are."""
-        opening, name, tokens_lead, size = _HEAD.unpack_from(data)
-        view, end = memoryview(data), _HEAD.size + size
-        self._tokens = view[_HEAD.size : end]
-        loss_lead, size = _LOSS_HEAD.unpack_from(data, end)
-        start = end + _LOSS_HEAD.size
-        self._loss = view[start : start + size]
-        start += size
-        codes_lead, size = _CODES_HEAD.unpack_from(data, start)
-        start += _CODES_HEAD.size
-        self._codes = view[start : start + size]
-        if (opening, tokens_lead, loss_lead, codes_lead) != _EXPECTED or start + size > len(data):
-            raise ValueError("the sample's first keys are not the usual ones")
-        self._data, self._id, self._paired = data, name.decode(), False
-        self._pad_id, self._code_spec = pad_id, code_spec
+    _paired = False
+    _stored: tuple[bytes, int, int]
 
     def __reduce__(self) -> tuple[object, ...]:
-        return StoredSample, (self._data, self._pad_id, self._code_spec)
+        return decode_lazily, (*self._stored, self._pad_id, self._code_spec)
 
     @cached_property
     def _record(self) -> Record:  # type: ignore[override]
-        return _decode_record(self._data, f"sample {self._id}")
+        data, start, end = self._stored
+        return _decode_record(memoryview(data)[start:end], f"sample {self._id}")
 
 
-_EXPECTED = (_OPENING_OF_ID, *_LEADS)
+def decode_lazily(data: bytes, start: int, end: int, pad_id: int, code_spec: CodeSpec) -> Sample:
+    """The sample in `data[start:end]`, of a dataset with that pad id and those codes.
 
-
-def decode_lazily(data: bytes, pad_id: int, code_spec: CodeSpec, name: str = "a sample") -> Sample:
-    """A sample of a dataset with that pad id and those codes. Fields are checked when read."""
-    if data.endswith(_NO_PAIR):
+    Fields are checked when they are read. Bytes that are no sample at all give a `ValueError`.
+    """
+    view = memoryview(data)
+    try:
+        opening, name, tokens_lead, size = _HEAD.unpack_from(data, start)
+        tokens_end = start + _HEAD_BYTES + size
+        loss_lead, loss_size = _LOSS_HEAD.unpack_from(data, tokens_end)
+        loss_end = tokens_end + _LOSS_HEAD_BYTES + loss_size
+        codes_lead, codes_size = _CODES_HEAD.unpack_from(data, loss_end)
+        codes_start = loss_end + _CODES_HEAD_BYTES
+        usual = (opening, tokens_lead, loss_lead, codes_lead) == _EXPECTED
+    except struct.error:
+        usual = False
+    if not (usual and data.endswith(_NO_PAIR, codes_start + codes_size, end)):
         try:
-            return StoredSample(data, pad_id, code_spec)
-        except (ValueError, struct.error):
-            pass
-    return Sample(_decode_record(data, name))
+            return Sample(_decode_record(view[start:end], "it"))
+        except DatasetError as error:
+            raise ValueError(error) from None
+    sample = _StoredSample.__new__(_StoredSample)
+    sample._stored, sample._id = (data, start, end), name.decode()
+    sample._tokens = view[tokens_end - size : tokens_end]
+    sample._loss = data[loss_end - loss_size : loss_end]
+    sample._codes = view[codes_start : codes_start + codes_size]
+    sample._pad_id, sample._code_spec = pad_id, code_spec
+    return sample
 
 
 def _decode_record(data: bytes | memoryview, name: str) -> Record:

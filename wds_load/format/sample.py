@@ -89,7 +89,7 @@ class Sample:
 
     def __init__(self, record: Record) -> None:
         self._record = record
-        # All that making a batch needs, which a `StoredSample` finds without decoding its record.
+        # All that making a batch needs, which `decode_lazily` finds without decoding its record.
         self._id: str = record["id"]
         self._tokens: bytes | memoryview = record["input_ids"]
         self._loss: bytes | memoryview = record["loss_spans"]

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.random import PCG64, Generator
 
 from wds_load.plan.batching import cut, packed_rows, sorted_batches
 from wds_load.plan.limits import Ints, Limits
@@ -71,10 +72,10 @@ class Batches:
         return Batches(self.order, starts, ends, self.pool_ends)
 
 
-def generator(*key: object) -> np.random.Generator:
+def generator(*key: object) -> Generator:
     """A stream of its own for each key: neighbouring seeds and epochs share nothing."""
     digest = hashlib.sha256(repr(key).encode()).digest()
-    return np.random.Generator(np.random.PCG64(int.from_bytes(digest, "big")))
+    return Generator(PCG64(int.from_bytes(digest, "big")))
 
 
 class Planner:

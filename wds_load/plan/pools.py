@@ -63,7 +63,7 @@ def pool_bounds(sizes: Ints, pool_bytes: int, multiple: int) -> Ints:
     held = np.cumsum(sizes, dtype=np.int64)
     count = min(len(sizes), max(1, -(-int(held[-1]) // pool_bytes)))
     edges = np.searchsorted(held, np.arange(1, count) * (held[-1] // count), "right")
-    return np.unique(np.concatenate(([0], edges // multiple * multiple, [len(sizes)])))
+    return np.array(sorted({0, *(edges // multiple * multiple).tolist(), len(sizes)}))
 
 
 def shuffled(count: int, rng: np.random.Generator) -> Ints:

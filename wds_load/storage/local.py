@@ -5,15 +5,16 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from wds_load.errors import MissingFileError, StoreError
-from wds_load.storage.store import FileInfo, Store
+from wds_load.storage.store import FileInfo, Resident, Store
 
 # A killed writer leaves a file with this ending, which no reader ever names.
 PARTIAL_SUFFIX = ".partial"
+_PROBE_BYTES = 1 << 20
 
 
 class LocalStore(Store):
@@ -46,6 +47,16 @@ class LocalStore(Store):
         with self._errors(path):
             status = (self.root / path).stat()
         return f"{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+    def resident(self, path: str, start: int, end: int) -> Resident | None:
+        # A read that may not wait fails if its page is not cached, or its file system cannot tell.
+        if hasattr(os, "RWF_NOWAIT"):
+            with suppress(OSError):
+                file, probe = Resident(os.open(self.root / path, os.O_RDONLY)), [bytearray(1)]
+                places = (end - 1, *range(start, end, _PROBE_BYTES))
+                if all(os.preadv(file.descriptor, probe, at, os.RWF_NOWAIT) for at in places):
+                    return file
+        return None
 
     def list(self, folder: str = "") -> list[FileInfo]:
         return sorted(self._walk(self.root / folder, ()), key=lambda file: file.path)

@@ -5,6 +5,8 @@ be retried. It raises `MissingFileError` for an absent file, `StoreError` when t
 or access fails, and plain `DatasetError` for a file that is shorter than a range.
 """
 
+import os
+import weakref
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import IO
@@ -16,6 +18,14 @@ from wds_load.errors import DatasetError, MissingFileError, StoreError
 class FileInfo:
     path: str
     size: int
+
+
+class Resident:
+    """An open file of which some range is in the page cache. It is closed when it is dropped."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor, self.size = descriptor, os.fstat(descriptor).st_size
+        weakref.finalize(self, os.close, descriptor)
 
 
 class Store(ABC):
@@ -37,6 +47,10 @@ class Store(ABC):
     @abstractmethod
     def read_into(self, path: str, start: int, buffer: memoryview) -> int:
         """Fill `buffer` from byte `start` on, in one request. Returns the whole file's size."""
+
+    def resident(self, path: str, start: int, end: int) -> Resident | None:
+        """The file, if the system already holds that range in memory: a copy would gain nothing."""
+        return None
 
     def read_range(self, path: str, start: int, end: int) -> bytearray:
         data = bytearray(end - start)
