@@ -31,6 +31,7 @@ from scripts.bench.row_by_row import build_row_by_row, sized
 from tests.encoders.reference import ReferenceEncoder, save_checkpoint
 from tests.making import build, cell, thinkmorph_row, write_parquet
 from wds_build.checkpoint import Checkpoint
+from wds_build.vision.protocol import finished
 from wds_build.vision.uniar import UniARConfig, uniar_vision
 from wds_load import Dataset
 from wds_load.layout.vocabulary import builtin_vocabulary
@@ -111,13 +112,13 @@ def encoder_alone(config, checkpoint, images, device, dtype):
     vision, gpu = uniar_vision(Checkpoint(str(checkpoint))), device.startswith("cuda")
     encode, group = vision.load(device, dtype), 14 if gpu else 1
     passes = [images[first : first + group] for first in range(0, len(images), group)]
-    seconds = seconds_each(lambda: [encode(some) for some in passes], device, 10 if gpu else 1)
+    seconds = seconds_each(
+        lambda: [*map(finished, [*map(encode, passes)])], device, 10 if gpu else 1
+    )
     side = 8192 if gpu else 2048
     matrix = torch.randn(side, side, device=device, dtype=getattr(torch, dtype))
     product = 2 * side**3 / seconds_each(lambda: matrix @ matrix, device, 20)
-    bits = [
-        np.unpackbits(e(passes[0]).cpu().numpy()) for e in (encode, vision.load(device, "float32"))
-    ]
+    bits = [np.unpackbits(finished(e(passes[0]))) for e in (encode, vision.load(device, "float32"))]
     return (
         len(images) / 2 / seconds,
         flops(config, images) / seconds / product,
@@ -129,7 +130,7 @@ def main():
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("photos", type=Path)
-    parser.add_argument("--rows", type=int, default=2800 if gpu else 70)
+    parser.add_argument("--rows", type=int, default=2800 if gpu else 140)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--encoder", choices=("small", "full"), default="full" if gpu else "small")
     flags = parser.parse_args()

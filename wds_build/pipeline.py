@@ -21,7 +21,7 @@ import numpy as np
 
 from wds_build.ahead import ahead
 from wds_build.draft import Draft, Drafter
-from wds_build.vision import Encoder, Pixels
+from wds_build.vision.protocol import Encoder, Pixels, finished
 from wds_load.errors import DatasetError
 from wds_load.format.sample import Sample
 
@@ -159,6 +159,6 @@ class Pipeline:
         if not done.codes:
             return []
         with self.clock.timing("encoder"):
-            arrays = [c if isinstance(c, np.ndarray) else c.cpu().numpy() for c in done.codes]
+            arrays = [finished(codes) for codes in done.codes]
         codes = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
         return [codes[a:b].tobytes() for a, b in pairwise(accumulate(done.positions, initial=0))]

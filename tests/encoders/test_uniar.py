@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from tests.encoders.reference import ReferenceEncoder, save_checkpoint
 from tests.making import build, cell, run_build, thinkmorph_row, write_parquet
 from wds_build.checkpoint import Checkpoint
+from wds_build.vision.protocol import finished
 from wds_build.vision.uniar import uniar_vision
 from wds_load import Dataset, DatasetError
 
@@ -56,9 +57,9 @@ def test_bits_equal_uniars_alone_and_batched(checkpoint, cases, device, dtype, l
     encode = uniar_vision(Checkpoint(str(checkpoint))).load(device, dtype)
     # Twice in a row, so that images of one size share an attention call too.
     doubled = [case for case in cases for _ in range(2)]
-    together = encode([pixels for _, pixels, _ in doubled]).cpu().numpy()
+    together = finished(encode([pixels for _, pixels, _ in doubled]))
     for _, pixels, expected in doubled:
-        assert agreement(encode([pixels]).cpu().numpy(), expected) >= least
+        assert agreement(finished(encode([pixels])), expected) >= least
         assert agreement(together[: len(expected)], expected) >= least
         together = together[len(expected) :]
     assert not len(together)
@@ -97,7 +98,7 @@ def test_a_sharded_checkpoint_of_other_sizes_equals_transformers_blocks(tmp_path
     vision = uniar_vision(Checkpoint(str(tmp_path)))
     rng = np.random.default_rng(0)
     images = [rng.integers(0, 256, (24 * r, 24 * c, 3), np.uint8) for r, c in ((2, 5), (4, 3))]
-    bits = vision.codes.unpack(vision.load("cpu", "float32")(images).numpy())
+    bits = vision.codes.unpack(finished(vision.load("cpu", "float32")(images)))
     expected = torch.cat([reference(i, [0.4, 0.5, 0.6], [0.2, 0.3, 0.4]) for i in images]).numpy()
     assert bits.shape == expected.shape == (22, 2, 9, 20)
     assert 0.3 < expected.mean() < 0.7

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_build.vision.protocol import Pixels
+from wds_build.vision.protocol import Pixels, finished
 from wds_load.errors import DatasetError
 from wds_load.format.codes import CodeSpec
 
@@ -19,7 +19,7 @@ def stored_codes(
         raise DatasetError(f"the encoder gave {len(results)} results for {len(images)} images")
     checked = []
     for image, result in zip(images, results, strict=True):
-        codes = np.asarray(result.cpu() if hasattr(result, "cpu") else result)
+        codes = finished(result)
         rows, cols = image.shape[0] // step, image.shape[1] // step
         if codes.shape not in ((rows, cols, *spec.shape), (rows * cols, *spec.shape)):
             raise DatasetError(

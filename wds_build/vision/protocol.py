@@ -1,6 +1,7 @@
 """What the builder asks of an image encoder."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,8 +18,8 @@ class Encoder(Protocol):
     def __call__(self, images: Sequence[Pixels], /) -> Any:
         """One pass over `[height, width, 3]` images whose sides are whole positions.
 
-        Returns every position's stored code, in order, as an array or a tensor. A tensor may
-        still be in the making on its device: another thread waits for it.
+        Returns every position's stored code, in order, as an array, a tensor or a future of one.
+        It may still be in the making: another thread waits for it.
         """
 
 
@@ -41,3 +42,9 @@ class Vision:
     def info(self) -> VisionInfo:
         weights = self.hash_weights()
         return VisionInfo(self.name, weights, self.codes, self.geometry, self.codebook_size)
+
+
+def finished(codes: Any) -> NDArray[Any]:
+    """What an encoder returned, as an array, once it is made."""
+    codes = codes.result() if isinstance(codes, Future) else codes
+    return np.asarray(codes.cpu() if hasattr(codes, "cpu") else codes)

@@ -156,7 +156,9 @@ class UniARNetwork:
         # Neighbours of one size share a call. With no mask, every call is a fused kernel.
         for length, same in groupby(lengths):
             end = start + length * len(list(same))
-            query, key, value = mixed[start:end].unflatten(0, (-1, length)).permute(2, 0, 3, 1, 4)
+            by_head = mixed[start:end].unflatten(0, (-1, length)).permute(2, 0, 3, 1, 4)
+            # The CPU kernel gains more from contiguous heads than the copy costs.
+            query, key, value = by_head.contiguous() if x.is_cpu else by_head
             heads = functional.scaled_dot_product_attention(query, key, value)
             attended.append(heads.transpose(1, 2).reshape(end - start, -1))
             start = end
