@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.synthetic import random_sample, repeat_shards, write_dataset
-from wds_load import Dataset, DatasetError, Loader, stream
+from wds_load import Dataset, DatasetError, Loader, fetch, stream
 from wds_load.storage.local import LocalStore
 
 POOL = 1 << 20
@@ -30,7 +30,7 @@ def stored(tmp_path_factory):
 @pytest.mark.parametrize("share", [1, 0.93, 0.5, 0.02])
 def test_any_share_of_the_samples_comes_back_as_written(stored, monkeypatch, share):
     """Dense ranges are read in place and sparse ones compacted, into buffers that are reused."""
-    monkeypatch.setattr(stream, "RANGE_BYTES", 100_000)
+    monkeypatch.setattr(fetch, "RANGE_BYTES", 100_000)
     folder, made = stored
     rng = np.random.default_rng(1)
     wanted = {sample.sample_id: sample for sample in made if rng.random() < share}
@@ -82,7 +82,7 @@ def test_an_iterator_goes_on_in_a_forked_child(stored, monkeypatch):
     def finish():
         assert sorted([first, *rest], key=lambda sample: sample.sample_id) == stored[1]
 
-    monkeypatch.setattr(stream, "RANGE_BYTES", 100_000)
+    monkeypatch.setattr(fetch, "RANGE_BYTES", 100_000)
     monkeypatch.setattr(LocalStore, "read_into", stalling)
     rest = iter(Dataset(stored[0]))
     first = next(rest)
@@ -121,3 +121,30 @@ def test_damage_to_a_cached_shard_is_found(large, damage):
     shard.write_bytes(data[:-512] if damage == "cut" else data)
     with pytest.raises(DatasetError, match=shard.name):
         list(Loader(folder))
+
+
+def test_large_batches_are_made_ahead_in_order_and_through_a_fork(large):
+    folder, _, made = large
+    batches = iter(Loader(folder, shuffle=False))
+    first = next(batches)
+    assert first.visual_codes_packed.numel() > stream.LARGE_BATCH_BYTES
+
+    def finish():
+        codes = [batch.visual_codes_packed.numpy() for batch in (first, *batches)]
+        assert (
+            np.concatenate(codes) == np.concatenate([s.visual_codes_packed for s in made])
+        ).all()
+
+    child = multiprocessing.get_context("fork").Process(target=finish, daemon=True)
+    child.start()
+    finish()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_many_cached_shards_do_not_use_up_the_open_files(large):
+    rng = np.random.default_rng(0)
+    made = [random_sample(number, rng, 20, [300]) for number in range(300)]
+    folder, before = write_dataset(large[0] / "many", made, 1), len(os.listdir("/proc/self/fd"))
+    held = [len(os.listdir("/proc/self/fd")) - before for _ in Loader(folder)]
+    assert 0 < max(held) < 150

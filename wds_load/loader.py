@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from multiprocessing.context import get_spawning_popen
 from types import SimpleNamespace
 from typing import Any
@@ -207,9 +208,9 @@ class Loader(IterableDataset[Batch]):
         }
         steps = range(run.step, division.steps, run.stride)
         mine = division.batches.take(division.grid[self.rank, run.step :: run.stride])
-        with closing(read_batches(catalog, windows_of(mine, self._rows))) as stream:
-            for step, samples in zip(steps, stream, strict=True):
-                batch = shape_batch(samples, limits)
+        windows, shaped = windows_of(mine, self._rows), partial(shape_batch, limits=limits)
+        with closing(read_batches(catalog, windows, shaped)) as stream:
+            for step, batch in zip(steps, stream, strict=True):
                 vars(batch).update(constant)
                 update, batch.micro_step = divmod(step, accumulate)
                 batch.step, batch.repeated = before + step, repeated[step]

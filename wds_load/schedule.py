@@ -6,10 +6,10 @@ import numpy as np
 
 from wds_load.catalog import Catalog, Ints
 from wds_load.errors import DatasetError
+from wds_load.fetch import Window
 from wds_load.format import tar
 from wds_load.plan.epoch import Batches
 from wds_load.plan.pools import Items, concatenated_ranges
-from wds_load.stream import Window
 
 
 def items_of(catalog: Catalog, rows: Ints, lengths: Ints | None = None) -> Items:

@@ -67,8 +67,7 @@ def video_of_file(data: bytes, name: str, choice: FrameChoice) -> Video:
         import av
     except ImportError:
         raise DatasetError(
-            f"{name} is a video file, and decoding it needs PyAV: "
-            "pip install 'wds-interleaved[video]'"
+            f"{name} is a video file, and decoding it needs PyAV: pip install av"
         ) from None
     if _declared_size(data) > len(data):
         raise _damaged(name, "it is shorter than its header says")

@@ -14,12 +14,13 @@ from torch.utils.data import IterableDataset, get_worker_info
 from wds_load.adapters.pictures import decode_picture, stored_images
 from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError
+from wds_load.fetch import Window
 from wds_load.format.sample import IGNORE_INDEX, Part, Sample
 from wds_load.plan.epoch import PLAN_VERSION, OrderSettings, Planner
 from wds_load.plan.limits import Limits
 from wds_load.schedule import items_of, windows_of
 from wds_load.selection import Names
-from wds_load.stream import Window, read_batches
+from wds_load.stream import read_batches
 from wds_load.world import find_rank
 
 # Every worker of every rank holds two pools.
@@ -94,7 +95,8 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
                 "false in the dataset's config"
             )
         start = place[0] + 1
-        with closing(read_batches(self._catalog, self._windows(share, shares, start))) as stream:
+        windows = self._windows(share, shares, start)
+        with closing(read_batches(self._catalog, windows, list)) as stream:
             for number, (sample,) in enumerate(stream, start):
                 indexes = {
                     "data_indexes": [number, order],

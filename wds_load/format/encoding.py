@@ -7,7 +7,6 @@ them out. To any other reader it is an ordinary map.
 
 import struct
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 import msgpack
@@ -15,6 +14,7 @@ import msgpack
 from wds_load.errors import DatasetError
 from wds_load.format import FORMAT_VERSION, check_version
 from wds_load.format.codes import CodeSpec
+from wds_load.format.lazy import cached_property
 from wds_load.format.record import FIELDS
 from wds_load.format.sample import Record, Sample
 

@@ -6,7 +6,7 @@ training step pays only for the fields that it reads. Each is checked as it is r
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from wds_load.errors import DatasetError
 from wds_load.format.codes import CodeSpec
+from wds_load.format.lazy import cached_property
 from wds_load.format.spans import (
     DIRECTIONS,
     INT32,

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
+from weakref import WeakValueDictionary
 
 from wds_load.errors import MissingFileError, StoreError
 from wds_load.storage.store import FileInfo, Resident, Store
@@ -15,6 +16,10 @@ from wds_load.storage.store import FileInfo, Resident, Store
 # A killed writer leaves a file with this ending, which no reader ever names.
 PARTIAL_SUFFIX = ".partial"
 _PROBE_BYTES = 1 << 20
+# Far below the usual limit of 1,024, which a trainer also needs.
+_MAX_OPEN_FILES = 128
+
+_open_files: WeakValueDictionary[tuple[int, int, int], Resident] = WeakValueDictionary()
 
 
 class LocalStore(Store):
@@ -50,9 +55,12 @@ class LocalStore(Store):
 
     def resident(self, path: str, start: int, end: int) -> Resident | None:
         # A read that may not wait fails if its page is not cached, or its file system cannot tell.
-        if hasattr(os, "RWF_NOWAIT"):
+        if hasattr(os, "RWF_NOWAIT") and len(_open_files) < _MAX_OPEN_FILES:
             with suppress(OSError):
-                file, probe = Resident(os.open(self.root / path, os.O_RDONLY)), [bytearray(1)]
+                status, probe = (self.root / path).stat(), [bytearray(1)]
+                key = status.st_dev, status.st_ino, status.st_size
+                file = _open_files.get(key) or Resident(os.open(self.root / path, os.O_RDONLY))
+                _open_files[key] = file
                 places = (end - 1, *range(start, end, _PROBE_BYTES))
                 if all(os.preadv(file.descriptor, probe, at, os.RWF_NOWAIT) for at in places):
                     return file

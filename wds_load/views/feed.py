@@ -9,12 +9,13 @@ from itertools import chain, pairwise
 import numpy as np
 
 from wds_load.catalog import Catalog, Ints
+from wds_load.fetch import Window
 from wds_load.format.sample import Sample
 from wds_load.plan.epoch import Batches, OrderSettings, Planner
 from wds_load.plan.mixture import Turns, stretches
 from wds_load.plan.pools import Items
 from wds_load.schedule import items_of, windows_of
-from wds_load.stream import Window, read_batches, read_samples
+from wds_load.stream import read_batches, read_samples
 from wds_load.views.view import Draw, Examples, Mask, uniforms
 
 # How many examples are made to learn how far the bounds are above the true lengths.
@@ -72,7 +73,7 @@ class Feed:
                 yield Window(rows[numbers.rows[fresh]], np.searchsorted(fresh, numbers.bounds))
 
         held: dict[int, Sample] = {}
-        with closing(read_batches(self.catalog, windows())) as reader:
+        with closing(read_batches(self.catalog, windows(), list)) as reader:
             for opening in reader:
                 pool, read = requested.popleft(), chain([opening], reader)
                 held = {row: held[row] for row in pool.kept}
