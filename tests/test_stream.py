@@ -123,7 +123,8 @@ def test_damage_to_a_cached_shard_is_found(large, damage):
         list(Loader(folder))
 
 
-def test_large_batches_are_made_ahead_in_order_and_through_a_fork(large):
+def test_large_batches_are_made_ahead_in_order_and_through_a_fork(large, monkeypatch):
+    monkeypatch.setattr(stream, "SLOW_STEP_SECONDS", -1)
     folder, _, made = large
     batches = iter(Loader(folder, shuffle=False))
     first = next(batches)

@@ -2,16 +2,16 @@
 
 A *window* is a run of batches whose samples lie close together, about a pool of them. While one
 window is consumed the next is fetched, into two buffers that take turns. Threads do the work that
-is mostly moving bytes, which needs no GIL: fetching, and making large batches. A small batch is
-made by the consumer, in less time than handing it between threads would take.
+is mostly moving bytes, which needs no GIL: fetching, and making large batches while the consumer
+is busy with a step. Otherwise the consumer makes them, which is faster than a hand-over.
 """
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -26,7 +26,8 @@ T = TypeVar("T")
 # Enough to hide a store's latency. More only queue for the GIL, which TLS takes for every record.
 MAX_THREADS = 8
 LARGE_BATCH_BYTES = 512 << 10
-_BATCHES_AHEAD = 3
+SLOW_STEP_SECONDS = 0.005
+_BATCHES_AHEAD = 2
 
 
 def read_batches(
@@ -61,20 +62,24 @@ def read_samples(catalog: Catalog, rows: Ints, window_bytes: int = 32 << 20) -> 
 def _batches(
     fetch: Fetch, make: Callable[[list[Sample]], T], maker: PerProcess[Transfers]
 ) -> Iterator[T]:
-    bounds = fetch.window.bounds.tolist()
-    if fetch.mean_batch_bytes < LARGE_BATCH_BYTES:
-        for first, last in pairwise(bounds):
-            yield make(fetch.take(first, last))
-        return
+    bounds, large = fetch.window.bounds.tolist(), fetch.mean_batch_bytes >= LARGE_BATCH_BYTES
 
     def made(number: int) -> T:
         return make(fetch.take(bounds[number], bounds[number + 1]))
 
-    ahead: deque[Future[T]] = deque()
-    count, process = len(bounds) - 1, os.getpid()
+    count = len(bounds) - 1
+    if not large:
+        yield from map(made, range(count))
+        return
+    ahead: dict[int, Future[T]] = {}
+    process, away = os.getpid(), 0.0
     for number in range(count):
         if process != os.getpid():
-            ahead, process = deque(), os.getpid()
-        for later in range(number + len(ahead), min(count, number + _BATCHES_AHEAD)):
-            ahead.append(maker.get().submit(made, later))
-        yield ahead.popleft().result()
+            ahead, process = {}, os.getpid()
+        batch = ahead.pop(number).result() if number in ahead else made(number)
+        if away > SLOW_STEP_SECONDS:
+            for later in range(number + 1 + len(ahead), min(count, number + 1 + _BATCHES_AHEAD)):
+                ahead[later] = maker.get().submit(made, later)
+        left = time.monotonic()
+        yield batch
+        away = time.monotonic() - left
