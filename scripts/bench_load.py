@@ -134,9 +134,11 @@ def python_slowdown(url):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1, help="of the numbers of samples")
     parser.add_argument("--loaders", nargs="+", default=list(LOADERS), choices=list(LOADERS))
+    parser.add_argument("--workloads", nargs="+", default=[*WORKLOADS], choices=[*WORKLOADS])
+    parser.add_argument("--no-disk", action="store_true", help="measure from S3 only")
     parser.add_argument("--no-training", action="store_true", help="skip the slow training loops")
     flags = parser.parse_args()
     rounds, names = flags.rounds, dict.fromkeys(["ours", *flags.loaders])
@@ -145,7 +147,8 @@ def main():
         # obstore, under litdata, finds its certificates by the second name.
         os.environ.update(server.environment, SSL_CERT_FILE=server.ca_bundle)
         bucket, relay = server.create_bucket(), Relay(int(server.endpoint.rsplit(":")[-1]))
-        for workload, (make, count) in WORKLOADS.items():
+        for workload in flags.workloads:
+            make, count = WORKLOADS[workload]
             folder, root = Path(scratch, workload), f"{bucket}/{workload}"
             totals = fresh(write_all, folder, make, int(count * flags.scale))
             for own in sorted(folder.iterdir()):
@@ -154,7 +157,8 @@ def main():
                 if own.name != "torch.load":
                     server.put_folder(own, f"{root}/{own.name}")
             os.sync()
-            compare(f"{workload}, disk", str(folder), totals, names, rounds, relay)
+            if not flags.no_disk:
+                compare(f"{workload}, disk", str(folder), totals, names, rounds, relay)
             compare(f"{workload}, S3", root, totals, names, rounds, relay)
             print("with 50 ms a request, against none:", latency(root, totals, rounds, relay))
             url = f"{root}/ours"

@@ -178,7 +178,6 @@ def raw_read(url, threads):
 _LITDATA = [
     {"form": "dict", "decode": "all"},
     *({"form": "tuple", "decode": decode} for decode in (0, "auto", "all")),
-    {"form": "tuple", "decode": 0, "workers": 2},
 ]
 # Each loader's function, the folder that it reads, and its settings to try on disk and on S3.
 LOADERS = {
@@ -194,7 +193,8 @@ LOADERS = {
     "litdata": (
         stock_litdata,
         "litdata",
-        _LITDATA,
+        [*_LITDATA, {"form": "tuple", "decode": 0, "workers": 2}],
+        # With workers, its light epoch from S3 never ends.
         [*_LITDATA, {"form": "tuple", "decode": 0, "ahead": 2}],
     ),
     "torch.load": (torch_cache, "torch.load", [{}], []),
