@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 from pathlib import Path
 
@@ -18,6 +19,8 @@ os.environ.update(
     # Tests start many small processes, whose thread pools would only fight.
     OMP_NUM_THREADS="1",
 )
+# A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

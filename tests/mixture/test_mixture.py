@@ -326,14 +326,14 @@ def test_leaving_the_loop_ends_the_threads(mix):
 def test_keys_share_one_pool_of_memory(sources, monkeypatch):
     largest, read = {}, feed.read_batches
 
-    def watched(catalog, windows):
+    def watched(catalog, windows, make):
         def sizes():
             for window in windows:
                 size = catalog.counts.column("size", window.rows).sum()
                 largest[id(windows)] = max(size, largest.get(id(windows), 0))
                 yield window
 
-        return read(catalog, sizes())
+        return read(catalog, sizes(), make)
 
     monkeypatch.setattr(feed, "read_batches", watched)
     weights = {f"photos/{view}": 1 for view in ("t2i", "i2t", "chat_mm")}

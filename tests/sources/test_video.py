@@ -140,5 +140,5 @@ def test_without_pyav_only_files_fail_and_not_as_bad_rows(tmp_path, monkeypatch)
     name = write_video(tmp_path / "v.mp4", 2)
     monkeypatch.setitem(sys.modules, "av", None)
     assert not isinstance(read_one(tmp_path, {"frames": ["a.png", "b.png"]}), BadRow)
-    with pytest.raises(DatasetError, match=r"wds-interleaved\[video\]"):
+    with pytest.raises(DatasetError, match="pip install av"):
         read_one(tmp_path, {"video": name})

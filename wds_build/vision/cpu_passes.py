@@ -5,7 +5,6 @@ taken one's core. Separate passes never wait for each other.
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import torch
 
@@ -20,4 +19,4 @@ def side_by_side(encoder: Encoder) -> Encoder:
     cores = torch.get_num_threads()
     passes = min(cores, MAX_PASSES)
     pool = ThreadPoolExecutor(passes, "wds-encoder", torch.set_num_threads, (cores // passes,))
-    return partial(pool.submit, encoder)
+    return lambda images: pool.submit(encoder, images)
