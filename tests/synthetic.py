@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from wds_build.shard_writer import ShardWriter
+from wds_build.shard_writer import ShardPacker
 from wds_load.dataset_files import read_manifest, read_sidecar
 from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, encode_table, join_tables
 from wds_load.format.manifest import FileRef, Manifest, TokenizerInfo
@@ -53,10 +53,10 @@ def random_sample(number, rng, text_tokens, positions=(), task="default", vocabu
 def write_dataset(out, samples, shard_size=1 << 20):
     """A finished dataset of those samples, with the built-in tokenizer and code."""
     store, words = open_store(out), builtin_vocabulary()
-    writer = ShardWriter(store, shard_size)
-    for sample in samples:
-        writer.add(sample)
-    shards = tuple(sorted(writer.finish(), key=lambda shard: (shard.task, shard.split)))
+    packer = ShardPacker(shard_size)
+    written = [shard.store(store) for sample in samples for shard in packer.add(sample)]
+    written += [shard.store(store) for shard in packer.finish()]
+    shards = tuple(sorted(written, key=lambda shard: (shard.task, shard.split)))
     file = FileRef.of("tokenizer.json", words.definition.encode())
     store.write(file.path, words.definition.encode())
     tokenizer = TokenizerInfo(file, words.size, words.pad_id, words.eos_id, words.control_ids)

@@ -100,19 +100,3 @@ class ShardPacker:
     def _close(self, key: tuple[str, str]) -> PackedShard:
         archive, entries = self._open.pop(key)
         return PackedShard(*key, archive, make_sidecar(entries))
-
-
-class ShardWriter:
-    """A packer that stores each shard as it closes."""
-
-    def __init__(self, store: Store, shard_size: int) -> None:
-        self._store, self._packer = store, ShardPacker(shard_size)
-        self._written: list[Shard] = []
-
-    def add(self, sample: Sample) -> None:
-        self._written += [shard.store(self._store) for shard in self._packer.add(sample)]
-
-    def finish(self) -> list[Shard]:
-        """Store what is still open. Returns every shard written, in the order they were closed."""
-        self._written += [shard.store(self._store) for shard in self._packer.finish()]
-        return self._written
