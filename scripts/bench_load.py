@@ -7,6 +7,7 @@ Every epoch runs in a new process and is timed from making the loader to its las
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import statistics
@@ -35,6 +36,8 @@ def _with(environment, function, arguments):
     # Until it has freed one large block, as any trainer has, glibc maps and unmaps every batch.
     # That costs some loaders more than all their own work.
     bytes(30 << 20)
+    # Or the full collection that the imports have made due, 0.2 s, falls on whoever trips it.
+    gc.collect()
     return function(*arguments)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.synthetic import random_sample, repeat_shards, write_dataset
-from wds_load import Dataset, DatasetError, Loader, fetch, stream
+from wds_load import Dataset, DatasetError, Loader, ranges, stream
 from wds_load.storage.local import LocalStore
 
 POOL = 1 << 20
@@ -30,7 +30,7 @@ def stored(tmp_path_factory):
 @pytest.mark.parametrize("share", [1, 0.93, 0.5, 0.02])
 def test_any_share_of_the_samples_comes_back_as_written(stored, monkeypatch, share):
     """Dense ranges are read in place and sparse ones compacted, into buffers that are reused."""
-    monkeypatch.setattr(fetch, "RANGE_BYTES", 100_000)
+    monkeypatch.setattr(ranges, "RANGE_BYTES", 100_000)
     folder, made = stored
     rng = np.random.default_rng(1)
     wanted = {sample.sample_id: sample for sample in made if rng.random() < share}
@@ -82,7 +82,7 @@ def test_an_iterator_goes_on_in_a_forked_child(stored, monkeypatch):
     def finish():
         assert sorted([first, *rest], key=lambda sample: sample.sample_id) == stored[1]
 
-    monkeypatch.setattr(fetch, "RANGE_BYTES", 100_000)
+    monkeypatch.setattr(ranges, "RANGE_BYTES", 100_000)
     monkeypatch.setattr(LocalStore, "read_into", stalling)
     rest = iter(Dataset(stored[0]))
     first = next(rest)

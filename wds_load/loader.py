@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from multiprocessing.context import get_spawning_popen
 from types import SimpleNamespace
 from typing import Any
@@ -13,10 +12,11 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from wds_load.batch.batch import Batch
-from wds_load.batch.collation import shape_batch
+from wds_load.batch.collation import shape_batch, shape_bundle
 from wds_load.cursor import Cursor, Run, Timetable
 from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError
+from wds_load.fetch import Fetch
 from wds_load.frameworks.wrappers import refuse_resize_by_lightning, refuse_wrappers
 from wds_load.plan.epoch import (
     DEFAULT_LANES,
@@ -194,7 +194,7 @@ class Loader(IterableDataset[Batch]):
             self._cursor.leave(run)
 
     def _batches(self, run: Run) -> Iterator[Batch]:
-        catalog, accumulate, limits = self._catalog, self.accumulate, self._planner.settings.limits
+        catalog, accumulate = self._catalog, self.accumulate
         division = self._timetable.division(run.start)
         text, visual = (
             division.update_totals(catalog.counts.column(name, self._rows), accumulate).tolist()
@@ -208,8 +208,7 @@ class Loader(IterableDataset[Batch]):
         }
         steps = range(run.step, division.steps, run.stride)
         mine = division.batches.take(division.grid[self.rank, run.step :: run.stride])
-        windows, shaped = windows_of(mine, self._rows), partial(shape_batch, limits=limits)
-        with closing(read_batches(catalog, windows, shaped)) as stream:
+        with closing(read_batches(catalog, windows_of(mine, self._rows), self._make)) as stream:
             for step, batch in zip(steps, stream, strict=True):
                 vars(batch).update(constant)
                 update, batch.micro_step = divmod(step, accumulate)
@@ -218,6 +217,12 @@ class Loader(IterableDataset[Batch]):
                 batch.update_visual_targets = visual[update]
                 run.step = step + run.stride
                 yield batch
+
+    def _make(self, fetch: Fetch, number: int) -> Batch:
+        limits = self._planner.settings.limits
+        if self._planner.items.sides == 1 and (bundle := fetch.bundle(number)):
+            return shape_bundle(bundle, limits)
+        return shape_batch(fetch.samples(number), limits)
 
     def _position_after(self, batch: Batch) -> Position:
         stamp, past = getattr(batch, "_origin", (None, ()))

@@ -7,6 +7,7 @@ is busy with a step. Otherwise the consumer makes them, which is faster than a h
 """
 
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -19,23 +20,26 @@ import numpy as np
 from wds_load.catalog import Catalog, Ints
 from wds_load.fetch import Fetch, Window
 from wds_load.format.sample import Sample
+from wds_load.ranges import Readers
 from wds_load.storage.threads import PerProcess, Transfers
 
 T = TypeVar("T")
 
-# Enough to hide a store's latency. More only queue for the GIL, which TLS takes for every record.
-MAX_THREADS = 8
 LARGE_BATCH_BYTES = 512 << 10
 SLOW_STEP_SECONDS = 0.005
-_BATCHES_AHEAD = 2
+_BATCHES_AHEAD = 5
 
 
 def read_batches(
-    catalog: Catalog, windows: Iterable[Window], make: Callable[[list[Sample]], T]
+    catalog: Catalog, windows: Iterable[Window], make: Callable[[Fetch, int], T]
 ) -> Generator[T, None, None]:
-    """`make` of each batch's samples, in order. It survives a fork; closing it ends the threads."""
-    threads = min(MAX_THREADS, max(store.concurrency for store, _ in catalog.datasets))
-    readers, maker = (PerProcess(partial(Transfers, count)) for count in (threads, 1))
+    """`make(fetch, number)` for each batch of each window, such as `Fetch.samples`.
+
+    The generator survives a fork, and closing it ends the threads.
+    """
+    readers, maker = Readers(catalog), PerProcess(partial(Transfers, 1))
+    # A generator that lives until Python ends is closed when modules are already empty.
+    ending = sys.is_finalizing
     try:
         fetching: deque[Fetch] = deque()
         spare = memoryview(b"")
@@ -43,12 +47,13 @@ def read_batches(
             fetching.append(Fetch(catalog, window, readers, spare))
             if len(fetching) == 2:
                 yield from _batches(fetching[0], make, maker)
-                spare = fetching.popleft().buffer
+                spare = fetching.popleft().ranges.buffer
         while fetching:
             yield from _batches(fetching.popleft(), make, maker)
     finally:
-        for executor in (maker, readers):
-            executor.get().shutdown(wait=False, cancel_futures=True)
+        if not ending():
+            maker.get().shutdown(wait=False, cancel_futures=True)
+            readers.stop()
 
 
 def read_samples(catalog: Catalog, rows: Ints, window_bytes: int = 32 << 20) -> Iterator[Sample]:
@@ -56,19 +61,14 @@ def read_samples(catalog: Catalog, rows: Ints, window_bytes: int = 32 << 20) -> 
     held = np.cumsum(catalog.counts.column("size", rows)) // window_bytes
     runs = np.split(rows, np.flatnonzero(np.diff(held)) + 1) if len(rows) else []
     windows = (Window(run, np.arange(len(run) + 1)) for run in runs)
-    return read_batches(catalog, windows, lambda samples: samples[0])
+    return read_batches(catalog, windows, lambda fetch, number: fetch.samples(number)[0])
 
 
 def _batches(
-    fetch: Fetch, make: Callable[[list[Sample]], T], maker: PerProcess[Transfers]
+    fetch: Fetch, make: Callable[[Fetch, int], T], maker: PerProcess[Transfers]
 ) -> Iterator[T]:
-    bounds, large = fetch.window.bounds.tolist(), fetch.mean_batch_bytes >= LARGE_BATCH_BYTES
-
-    def made(number: int) -> T:
-        return make(fetch.take(bounds[number], bounds[number + 1]))
-
-    count = len(bounds) - 1
-    if not large:
+    count, made = len(fetch), partial(make, fetch)
+    if fetch.mean_batch_bytes < LARGE_BATCH_BYTES:
         yield from map(made, range(count))
         return
     ahead: dict[int, Future[T]] = {}
@@ -77,7 +77,8 @@ def _batches(
         if process != os.getpid():
             ahead, process = {}, os.getpid()
         batch = ahead.pop(number).result() if number in ahead else made(number)
-        if away > SLOW_STEP_SECONDS:
+        # Several at a time, since waking the thread is most of what a step then waits for.
+        if away > SLOW_STEP_SECONDS and len(ahead) < 2:
             for later in range(number + 1 + len(ahead), min(count, number + 1 + _BATCHES_AHEAD)):
                 ahead[later] = maker.get().submit(made, later)
         left = time.monotonic()

@@ -10,6 +10,7 @@ import random
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from itertools import islice
 from operator import itemgetter
 from pathlib import Path
@@ -66,11 +67,11 @@ def write_all(folder, make, count):
     # litdata stores a dict and a tuple in different ways, and either may be the faster.
     for form in ("dict", "tuple"):
         (folder / f"litdata-{form}").mkdir()
-        cache = Cache(str(folder / f"litdata-{form}"), chunk_bytes=PEER_SHARD_BYTES)
+        chunks = Cache(str(folder / f"litdata-{form}"), chunk_bytes=PEER_SHARD_BYTES)
         for row in rows:
-            cache[row["number"]] = row if form == "dict" else tuple(row.values())
-        cache.done()
-        cache.merge()
+            chunks[row["number"]] = row if form == "dict" else tuple(row.values())
+        chunks.done()
+        chunks.merge()
     for first in range(0, count, CACHE_ROWS):
         shard = [
             row | {k: torch.frombuffer(bytearray(row[k]), dtype=torch.uint8) for k in _ARRAYS}
@@ -111,9 +112,14 @@ def ours(url, **settings):
         yield batch.sample_ids, *tensors
 
 
+@cache
+def _s3_client(process):
+    return boto3.client("s3")
+
+
 def _open_s3(url, *_, **__):
     bucket, _, key = url.removeprefix("s3://").partition("/")
-    body = boto3.client("s3").get_object(Bucket=bucket, Key=key)["Body"]
+    body = _s3_client(os.getpid()).get_object(Bucket=bucket, Key=key)["Body"]
     return io.BufferedReader(body._raw_stream, 1 << 20)
 
 
@@ -121,7 +127,7 @@ def stock_webdataset(url, workers=0, curl=False):
     shards = [f"{url}/{file.path}" for file in open_store(url).list()]
     webdataset.gopen_schemes["s3"] = _open_s3
     if curl:
-        sign = boto3.client("s3").generate_presigned_url
+        sign = _s3_client(os.getpid()).generate_presigned_url
         names = [dict(zip(("Bucket", "Key"), s[5:].split("/", 1), strict=True)) for s in shards]
         authority = os.environ["AWS_CA_BUNDLE"]
         shards = [f"pipe:curl -sf --cacert {authority} '{sign('get_object', n)}'" for n in names]
@@ -138,8 +144,8 @@ def _through_workers(dataset, workers):
 
 
 def stock_litdata(url, form, decode, workers=0, ahead=8):
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        where = {"cache_dir": cache, "max_cache_size": "25GB"} if "://" in url else {}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        where = {"cache_dir": folder, "max_cache_size": "25GB"} if "://" in url else {}
         dataset = StreamingDataset(
             f"{url}-{form}", shuffle=True, max_pre_download=ahead, batch_decode=decode, **where
         )

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from wds_load.adapters.pictures import decode_picture, stored_images
 from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError
-from wds_load.fetch import Window
+from wds_load.fetch import Fetch, Window
 from wds_load.format.sample import IGNORE_INDEX, Part, Sample
 from wds_load.plan.epoch import PLAN_VERSION, OrderSettings, Planner
 from wds_load.plan.limits import Limits
@@ -96,7 +96,7 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
             )
         start = place[0] + 1
         windows = self._windows(share, shares, start)
-        with closing(read_batches(self._catalog, windows, list)) as stream:
+        with closing(read_batches(self._catalog, windows, Fetch.samples)) as stream:
             for number, (sample,) in enumerate(stream, start):
                 indexes = {
                     "data_indexes": [number, order],

@@ -16,11 +16,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from wds_load.batch.codes import joined_codes, unpack_codes
+from wds_load.batch.codes import unpack_codes
 from wds_load.batch.events import select_events
 from wds_load.batch.grids import token_grids
 from wds_load.batch.positions import three_axis_positions
 from wds_load.errors import DatasetError
+from wds_load.format.bundle import Bundle, bundle_samples
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import Sample
 from wds_load.format.spans import TEXT_TO_VISUAL, VISUAL_TO_TEXT, Span, Transition, span_mask
@@ -65,30 +66,27 @@ class Batch:
 
     def __init__(
         self,
-        samples: Sequence[Sample],
+        bundle: Bundle,
         places: Sequence[tuple[int, int]],
         shape: tuple[int, int],
         packed: bool = False,
     ) -> None:
-        self.samples, self.places, self.packed = samples, places, packed
-        self._spec = samples[0]._code_spec
+        self.sample_ids, self.places, self.packed = bundle.ids, places, packed
+        self._samples, self._spec = bundle.samples, bundle.code_spec
         try:
-            grids, codes = (
-                token_grids(samples, places, shape, packed),
-                joined_codes(samples, self._spec),
-            )
+            grids = token_grids(bundle, places, shape, packed)
         except (ValueError, OverflowError, struct.error) as error:
             # Records are read raw here, for speed. Their own checks name the one at fault.
-            for sample in samples:
+            for sample in self.samples:
                 sample.check()
             raise DatasetError(f"{self.sample_ids[:8]} do not make a batch: {error}") from None
         self.input_ids = torch.from_numpy(grids[0])
         self.labels = torch.from_numpy(grids[1])
         self.attention_mask = torch.from_numpy(grids[2])
-        self.visual_codes_packed = torch.from_numpy(codes)
+        self.visual_codes_packed = torch.from_numpy(bundle.codes)
 
     def __len__(self) -> int:
-        return len(self.samples)
+        return len(self.places)
 
     def __repr__(self) -> str:
         return f"Batch({len(self)} samples, shape={list(self.input_ids.shape)})"
@@ -121,9 +119,9 @@ class Batch:
     def device(self) -> torch.device:
         return self.input_ids.device
 
-    @property
-    def sample_ids(self) -> list[str]:
-        return [sample._id for sample in self.samples]
+    @cached_property
+    def samples(self) -> list[Sample]:
+        return self._samples()
 
     @property
     def tasks(self) -> list[str]:
@@ -205,7 +203,7 @@ class Batch:
             raise ValueError(f"sample {empty[0]} has no prompt: its loss starts at its first token")
         width = max(map(len, prompts))
         places = [(row, width - len(prompt)) for row, prompt in enumerate(prompts)]
-        batch = self._marked(Batch(prompts, places, (len(prompts), width)))
+        batch = self._marked(Batch(bundle_samples(prompts), places, (len(prompts), width)))
         batch.for_generation = True
         return batch.to(self.device)
 

@@ -1,10 +1,12 @@
 """Choosing where in a batch each sample goes."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import accumulate
 
 from wds_load.batch.batch import Batch
 from wds_load.errors import DatasetError
+from wds_load.format.bundle import Bundle, bundle_samples
 from wds_load.format.sample import Sample
 from wds_load.format.spans import INT32
 from wds_load.plan.limits import Limits
@@ -17,33 +19,42 @@ def collate(samples: Iterable[Sample]) -> Batch:
     samples = list(samples)
     if not samples:
         raise ValueError("a batch needs at least one sample")
-    if len({(s._code_spec, s._pad_id) for s in samples}) > 1:
+    if len({(s._code_spec, s._record["pad_id"]) for s in samples}) > 1:
         raise DatasetError("samples with different tokenizers or codes cannot share a batch")
     return shape_batch(samples, _NO_LIMITS)
 
 
 def shape_batch(samples: Sequence[Sample], limits: Limits) -> Batch:
     """A batch in the shape that `limits` ask for."""
-    paired = [sample for sample in samples if sample._paired]
-    if 0 < len(paired) < len(samples):
+    rejected = [sample.rejected for sample in samples if sample.rejected is not None]
+    if not rejected:
+        return shape_bundle(bundle_samples(samples), limits)
+    if len(rejected) < len(samples):
         raise DatasetError("preference pairs and other samples cannot share a batch")
-    rejected = [sample.rejected for sample in paired if sample.rejected]
-    sides = 2 if paired else 1
-    if limits.pack:
-        shape = limits.shape(1, max(sum(map(len, side)) for side in (samples, rejected)), sides)
-    else:
-        longest = max([len(sample._tokens) for sample in (*samples, *rejected)])
-        shape = limits.shape(len(samples), longest // INT32.itemsize, sides)
-    places = _end_to_end if limits.pack else _own_rows
-    batch = Batch(samples, places(samples), shape, limits.pack)
-    if paired:
-        batch.rejected = Batch(rejected, places(rejected), shape, limits.pack)
+    sides = bundle_samples(samples), bundle_samples(rejected)
+    shape = limits.shape(len(samples), max(_width(side, limits) for side in sides), 2)
+    batch, batch.rejected = (Batch(s, _places(s, limits), shape, limits.pack) for s in sides)
     return batch
 
 
-def _end_to_end(samples: Sequence[Sample]) -> list[tuple[int, int]]:
-    return [(0, start) for start in accumulate(map(len, samples[:-1]), initial=0)]
+def shape_bundle(bundle: Bundle, limits: Limits) -> Batch:
+    """The same, for samples that are not pairs."""
+    shape = limits.shape(len(bundle.ids), _width(bundle, limits))
+    return Batch(bundle, _places(bundle, limits), shape, limits.pack)
 
 
-def _own_rows(samples: Sequence[Sample]) -> list[tuple[int, int]]:
-    return [(row, 0) for row in range(len(samples))]
+def _width(bundle: Bundle, limits: Limits) -> int:
+    sizes = map(len, bundle.tokens)
+    return (sum(sizes) if limits.pack else max(sizes)) // INT32.itemsize
+
+
+def _places(bundle: Bundle, limits: Limits) -> Sequence[tuple[int, int]]:
+    if not limits.pack:
+        return _own_rows(len(bundle.ids))
+    starts = accumulate(map(len, bundle.tokens[:-1]), initial=0)
+    return [(0, start // INT32.itemsize) for start in starts]
+
+
+@lru_cache(maxsize=256)
+def _own_rows(count: int) -> Sequence[tuple[int, int]]:
+    return tuple((row, 0) for row in range(count))

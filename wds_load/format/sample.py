@@ -90,19 +90,13 @@ class Sample:
 
     def __init__(self, record: Record) -> None:
         self._record = record
-        # All that making a batch needs, which `decode_lazily` finds without decoding its record.
-        self._id: str = record["id"]
-        self._tokens: bytes | memoryview = record["input_ids"]
-        self._loss: bytes | memoryview = record["loss_spans"]
-        self._codes: bytes | memoryview = record["codes"]
-        self._paired = bool(record["rejected"])
-        self._pad_id: int = record["pad_id"]
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Sample, (self._record,)
+        # In a loader's batch the codes are a view.
+        return Sample, (self._record | {"codes": bytes(self._record["codes"])},)
 
     def __len__(self) -> int:
-        return len(self._tokens) // INT32.itemsize
+        return len(self._record["input_ids"]) // INT32.itemsize
 
     def __repr__(self) -> str:
         return f"Sample({self.sample_id!r}, task={self.task!r}, tokens={len(self)})"
@@ -115,7 +109,7 @@ class Sample:
 
     @property
     def sample_id(self) -> str:
-        return self._id
+        return str(self._record["id"])
 
     @property
     def task(self) -> str:
@@ -248,7 +242,7 @@ class Sample:
     @cached_property
     def rejected(self) -> "Sample | None":
         """For a preference pair, the same prompt with the rejected continuation."""
-        if not self._paired:
+        if not self._record["rejected"]:
             return None
         record, tail = self.prompt()._record, self._record["rejected"][0]
         return Sample(record | {k: v if k == "cut" else record[k] + v for k, v in tail.items()})

@@ -5,13 +5,12 @@ slices by offset notices damage anywhere in what it read.
 """
 
 import tarfile
+from collections.abc import Iterable
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest as member_checksum
-
-__all__ = ["BLOCK", "END", "EXTENSION", "make_member", "member_bytes", "member_checksum"]
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 BLOCK = 512
 END = bytes(2 * BLOCK)
@@ -19,6 +18,16 @@ END = bytes(2 * BLOCK)
 EXTENSION = "msg"
 
 Size = TypeVar("Size", int, NDArray[np.int64])
+
+member_checksum = xxh3_64_intdigest
+
+
+def pieces_checksum(pieces: Iterable[bytearray | memoryview]) -> int:
+    """`member_checksum` of a member that is not in one piece."""
+    state = xxh3_64()
+    for piece in pieces:
+        state.update(piece)
+    return state.intdigest()
 
 
 def member_bytes(size: Size) -> Size:

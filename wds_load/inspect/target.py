@@ -96,12 +96,10 @@ class Target:
     def samples(self, rows: Ints) -> Iterator[Sample]:
         """With every check of their structure, which a loader leaves to the checksums."""
         shards, starts, _ = self.catalog.members(rows)
-        for shard, start, stored in zip(
+        for shard, start, sample in zip(
             shards, starts, read_samples(self.catalog, rows), strict=True
         ):
             name = f"the sample at byte {start} of {self.catalog.describe(shard)}"
-            # A loader's sample takes its code shape from the manifest, and a lone tar has none.
-            sample = Sample(stored._record)
             for sequence in [sample] if sample.rejected is None else [sample, sample.rejected]:
                 sequence.check()
             yield check_identity(sample, name)

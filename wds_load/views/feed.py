@@ -9,7 +9,7 @@ from itertools import chain, pairwise
 import numpy as np
 
 from wds_load.catalog import Catalog, Ints
-from wds_load.fetch import Window
+from wds_load.fetch import Fetch, Window
 from wds_load.format.sample import Sample
 from wds_load.plan.epoch import Batches, OrderSettings, Planner
 from wds_load.plan.mixture import Turns, stretches
@@ -73,7 +73,7 @@ class Feed:
                 yield Window(rows[numbers.rows[fresh]], np.searchsorted(fresh, numbers.bounds))
 
         held: dict[int, Sample] = {}
-        with closing(read_batches(self.catalog, windows(), list)) as reader:
+        with closing(read_batches(self.catalog, windows(), Fetch.samples)) as reader:
             for opening in reader:
                 pool, read = requested.popleft(), chain([opening], reader)
                 held = {row: held[row] for row in pool.kept}

@@ -1,0 +1,152 @@
+"""Members of shards, read into one buffer in large forward ranges, on threads.
+
+A range of a local file that the system has cached is not read: its members can be copied straight
+from the cache, and its part of the buffer is never touched.
+"""
+
+import ctypes
+import io
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+
+import numpy as np
+
+from wds_load.catalog import Catalog, Ints
+from wds_load.errors import DatasetError
+from wds_load.storage.store import Resident
+from wds_load.storage.threads import PerProcess, Transfers
+
+# A lane's slice of a default pool. Each request costs the store and its client about a MiB's time.
+RANGE_BYTES = 16 << 20
+# Reading through a smaller gap costs less than another request.
+GAP_BYTES = 256 << 10
+# Smaller samples are fetched even if they are cached, since each would cost a system call.
+RESIDENT_SAMPLE_BYTES = 32 << 10
+# A short range is mostly latency, which threads hide. Long ones are mostly TLS, which takes the GIL
+# for every record, so more threads would only queue for it.
+LONG_RANGE_BYTES = 2 << 20
+SHORT_RANGE_THREADS, LONG_RANGE_THREADS = 8, 4
+
+_LIBC = ctypes.CDLL(None)
+_MADV_POPULATE_WRITE = 23
+
+_Read = Callable[[], Resident | None]
+
+
+class Readers:
+    """The threads of one stream. They start on first use, and again after a fork."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        most = max(store.concurrency for store, _ in catalog.datasets)
+        self._pools = [
+            PerProcess(partial(Transfers, min(most, threads)))
+            for threads in (SHORT_RANGE_THREADS, LONG_RANGE_THREADS)
+        ]
+
+    def submit(self, reads: dict[int, tuple[int, _Read]]) -> dict[int, Future[Resident | None]]:
+        return {
+            number: self._pools[span >= LONG_RANGE_BYTES].get().submit(read)
+            for number, (span, read) in reads.items()
+        }
+
+    def stop(self) -> None:
+        for pool in self._pools:
+            pool.get().shutdown(wait=False, cancel_futures=True)
+
+
+class Ranges:
+    """The ranges that hold `rows`, requested in the order in which those are needed.
+
+    Row `i` is in range `numbers[i]`, at `in_file[i]` of its shard and `in_buffer[i]` of `buffer`.
+    `spare` is used as the buffer if it is large enough.
+    """
+
+    def __init__(self, catalog: Catalog, rows: Ints, readers: Readers, spare: memoryview) -> None:
+        stored, places = np.unique(rows, return_inverse=True)
+        shards, starts, ends = catalog.members(stored)
+        firsts = _range_openers(shards, starts, ends)
+        lasts = np.append(firsts[1:], len(stored))
+        numbers = np.repeat(np.arange(len(firsts)), lasts - firsts)
+
+        # A range is read in place. Of one with many gaps, only the members are kept.
+        lengths, spans = ends - starts, ends[lasts - 1] - starts[firsts]
+        sparse = np.add.reduceat(lengths, firsts) < 0.9 * spans
+        strides = np.where(sparse[numbers], lengths, np.diff(starts, append=0))
+        strides[lasts - 1] = lengths[lasts - 1]
+        edges = np.append(0, np.cumsum(strides))
+        needed = int(edges[-1])
+        # Pools differ a little. Memory that is never written costs nothing.
+        self.buffer = spare if len(spare) >= needed else _untouched(needed * 9 // 8)
+        self.numbers, self.in_file, self.in_buffer = numbers[places], starts[places], edges[places]
+        #: The ranges that are known to be in the buffer.
+        self.fetched: set[int] = set()
+
+        first_uses = np.full(len(firsts), len(rows))
+        np.minimum.at(first_uses, self.numbers, np.arange(len(rows)))
+        self._unread: dict[int, tuple[int, _Read]] = {}
+        for number in np.argsort(first_uses).tolist():
+            own = slice(firsts[number], lasts[number])
+            into = self.buffer[edges[own.start] : edges[own.stop]]
+            read = partial(_read, catalog, int(shards[own.start]), starts[own], ends[own], into)
+            self._unread[number] = int(spans[number]), read
+        # A forked child has none of its parent's threads, so it asks again for what is unread.
+        self._requests = PerProcess(partial(readers.submit, self._unread))
+        self._requests.get()
+
+    def wait_for(self, number: int) -> Resident | None:
+        """The open file of a cached range, or `None` for one that is now in the buffer."""
+        request = self._requests.get().get(number)
+        file = request.result() if request else None
+        if file is None:
+            self.fetched.add(number)
+            self._unread.pop(number, None)
+        return file
+
+
+def _range_openers(shards: Ints, starts: Ints, ends: Ints) -> Ints:
+    """The members, of some in stored order, with which a new request begins."""
+    apart = np.append(True, (np.diff(shards) != 0) | (starts[1:] - ends[:-1] > GAP_BYTES))
+    within_run = starts - starts[np.flatnonzero(apart)][np.cumsum(apart) - 1]
+    return np.flatnonzero(apart | (np.diff(within_run // RANGE_BYTES, prepend=0) != 0))
+
+
+def _read(
+    catalog: Catalog, shard: int, starts: Ints, ends: Ints, into: memoryview
+) -> Resident | None:
+    """If `into` is shorter than the range, it takes the members back to back."""
+    store, file = catalog.shard_stores[shard], catalog.shards[shard].tar
+    first, span = int(starts[0]), int(ends[-1] - starts[0])
+    large = len(into) >= RESIDENT_SAMPLE_BYTES * len(starts)
+    resident = store.resident(file.path, first, first + span) if large else None
+    if resident and resident.size == file.size:
+        return resident
+    data = into if len(into) == span else _untouched(span)
+    _populate(data)
+    size = store.read_into(file.path, first, data)
+    if size != file.size:
+        raise DatasetError(
+            f"{catalog.describe(shard)} is cut or replaced: it has {size} bytes, not {file.size}"
+        )
+    if data is not into:
+        spans = zip((starts - first).tolist(), (ends - first).tolist(), strict=True)
+        into[:] = b"".join([data[start:end] for start, end in spans])
+    return None
+
+
+def _untouched(size: int) -> memoryview:
+    """Memory that the reading threads are the first to write to.
+
+    A `bytearray` is zeroed here, under the GIL. numpy asks for huge pages, whose first use can take
+    three times as long in a virtual machine.
+    """
+    return io.BytesIO(bytes(size)).getbuffer()
+
+
+def _populate(memory: memoryview) -> None:
+    """Have Linux supply all its pages in one call, and not in a fault each. It is only advice."""
+    if sys.platform == "linux":
+        start = np.frombuffer(memory, np.uint8).ctypes.data & -os.sysconf("SC_PAGESIZE")
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(len(memory)), _MADV_POPULATE_WRITE)
