@@ -21,6 +21,7 @@ from wds_load.format.manifest import Geometry
 
 Layer = tuple[Tensor, Tensor]
 EPSILON = 1e-6
+_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 class UniARNetwork:
@@ -53,8 +54,10 @@ class UniARNetwork:
         kernel = weight(
             "patch_embed.proj.weight", hidden, 3, config.temporal_patch_size, patch, patch
         )
-        self._embed = kernel.float().sum(2).permute(0, 2, 3, 1).flatten(1).to(self._dtype)
-        self._embed_bias = weight("patch_embed.proj.bias", hidden).float()
+        self._embed = (
+            kernel.float().sum(2).permute(0, 2, 3, 1).flatten(1).to(self._dtype),
+            weight("patch_embed.proj.bias", hidden).to(self._dtype),
+        )
         side = math.isqrt(config.num_position_embeddings)
         table = weight("pos_embed.weight", side * side, hidden).float()
         self._table = table.view(1, side, side, hidden).permute(0, 3, 1, 2)
@@ -91,7 +94,7 @@ class UniARNetwork:
         lengths = [rows * cols for rows, cols in grids]
         positions, turns = map(torch.cat, zip(*(self._tables(*g) for g in grids), strict=True))
         pixels = torch.addcmul(self._shift, self._patches(images), self._scale).to(self._dtype)
-        x = torch.addmm(positions, pixels, self._embed.T)
+        x = _linear(pixels, self._embed).add_(positions)
 
         tapped: list[Tensor] = []
         for number, (attention, mlp) in enumerate(zip(self._attention, self._mlps, strict=True)):
@@ -127,7 +130,7 @@ class UniARNetwork:
         table = functional.interpolate(
             self._table, (rows, cols), mode="bilinear", align_corners=True
         )
-        added = table[0].permute(1, 2, 0).flatten(0, 1)[order] + self._embed_bias
+        added = table[0].permute(1, 2, 0).flatten(0, 1)[order]
         quarter = config.hidden_size // config.num_heads // 4
         frequencies = 10000 ** -(torch.arange(quarter, device=self._device) / quarter)
         places = torch.stack((order // cols, order % cols), 1)
@@ -147,7 +150,7 @@ class UniARNetwork:
 
     def _attend(self, x: Tensor, layers: list[Layer], turns: Tensor, lengths: list[int]) -> Tensor:
         norm, qkv, out = layers
-        mixed = functional.linear(_norm(x, norm), *qkv).view(len(x), 3, self._config.num_heads, -1)
+        mixed = _linear(_norm(x, norm), qkv).view(len(x), 3, self._config.num_heads, -1)
         turning = mixed[:, :2].float()
         torch.view_as_complex(turning.unflatten(-1, (-1, 2))).mul_(turns)
         if mixed.dtype != torch.float32:
@@ -162,14 +165,25 @@ class UniARNetwork:
             heads = functional.scaled_dot_product_attention(query, key, value)
             attended.append(heads.transpose(1, 2).reshape(end - start, -1))
             start = end
-        return functional.linear(attended[0] if len(attended) == 1 else torch.cat(attended), *out)
+        return _linear(attended[0] if len(attended) == 1 else torch.cat(attended), out)
 
 
 def _norm(x: Tensor, layer: Layer) -> Tensor:
     return functional.layer_norm(x, x.shape[-1:], *layer, EPSILON)
 
 
-def _mlp(x: Tensor, layers: list[Layer], approximate: str) -> Tensor:
+def _mlp(x: Tensor, layers: list[Layer], gelu: str) -> Tensor:
     norm, first, second = layers
-    wide = functional.gelu(functional.linear(_norm(x, norm), *first), approximate=approximate)
-    return functional.linear(wide, *second)
+    return _linear(_linear(_norm(x, norm), first, gelu), second)
+
+
+def _linear(x: Tensor, layer: Layer, gelu: str = "") -> Tensor:
+    """Then, if `gelu` is `tanh` or `none`, a GELU with that approximation."""
+    if x.is_cpu and x.dtype == torch.float32 and _HAS_ONEDNN:
+        # The operator that `torch.compile` uses. On AMD's cores it takes a quarter less time.
+        fused: Tensor = torch.ops.mkldnn._linear_pointwise(
+            x, *layer, "gelu" if gelu else "none", [], gelu
+        )
+        return fused
+    y = functional.linear(x, *layer)
+    return functional.gelu(y, approximate=gelu) if gelu else y
