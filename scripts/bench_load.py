@@ -59,12 +59,23 @@ def epoch(name, root, settings, totals, audit=False):
     return {"rate": totals[0] / seconds, "first": first or seconds, "mib": peak_mib() - before}
 
 
+def best_settings(name, root, totals, choices):
+    """A run may be slow by chance or from a cold cache. Each gets two, and close ones three."""
+    if len(choices) == 1:
+        fresh(epoch, name, root, choices[0], totals)
+        return choices[0]
+    rates = [max(fresh(epoch, name, root, c, totals)["rate"] for _ in range(2)) for c in choices]
+    for place, choice in enumerate(choices):
+        if rates[place] > max(rates) / 1.5:
+            rates[place] = max(rates[place], fresh(epoch, name, root, choice, totals)["rate"])
+    return choices[rates.index(max(rates))]
+
+
 def compare(title, root, totals, names, rounds, relay):
     remote, best = "://" in root, {}
     for name in names:
         if choices := LOADERS[name][3 if remote else 2]:
-            trials = [fresh(epoch, name, root, c, totals)["rate"] for c in choices]
-            best[name] = choices[trials.index(max(trials))]
+            best[name] = best_settings(name, root, totals, choices)
     runs = {name: [] for name in best}
     for _ in range(rounds):
         for name, settings in best.items():
@@ -137,13 +148,14 @@ def python_slowdown(url):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1, help="of the numbers of samples")
     parser.add_argument("--loaders", nargs="+", default=list(LOADERS), choices=list(LOADERS))
     parser.add_argument("--workloads", nargs="+", default=[*WORKLOADS], choices=[*WORKLOADS])
     parser.add_argument("--no-disk", action="store_true", help="measure from S3 only")
     parser.add_argument("--no-training", action="store_true", help="skip the slow training loops")
     flags = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
     rounds, names = flags.rounds, dict.fromkeys(["ours", *flags.loaders])
     multiprocessing.set_forkserver_preload(["scripts.bench.loaders"])
     with tempfile.TemporaryDirectory() as scratch, s3_server(tls=True) as server:
