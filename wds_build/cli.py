@@ -9,7 +9,7 @@ from wds_build.draft import Drafter
 from wds_build.identity import SplitSettings
 from wds_build.model import open_model
 from wds_build.settings import add_sample_flags, from_flags, sample_settings
-from wds_build.sources.settings import add_source_flags, source_settings
+from wds_build.sources.settings import SourceSettings, add_source_flags
 from wds_build.sources.source import Source
 from wds_build.work.build import build, serve
 from wds_build.work.children import become_child
@@ -53,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(flags: argparse.Namespace, arguments: Sequence[str]) -> None:
     child = become_child()
     splits, settings = from_flags(SplitSettings, flags), sample_settings(flags)
-    source = Source(flags.source, source_settings(flags))
+    source = Source(flags.source, from_flags(SourceSettings, flags))
     try:
         if flags.verify:
             verify(source, flags.out, flags.subset)

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from wds_load.errors import DatasetError, MissingFileError
-from wds_load.format import check_version
 from wds_load.format.manifest import MAX_MANIFEST_BYTES, Manifest
 from wds_load.format.progress import (
     BUILD_FOLDER,
@@ -14,7 +13,7 @@ from wds_load.format.progress import (
     generation_after,
     plan_path,
 )
-from wds_load.format.typed_json import from_json, parse_json
+from wds_load.format.typed_json import decode_versioned
 from wds_load.storage import Store, Transfers
 
 T = TypeVar("T")
@@ -53,7 +52,4 @@ def read_markers(store: Store, plan: BuildPlan, units: Iterable[int]) -> tuple[M
 
 
 def _read(kind: type[T], store: Store, path: str) -> T:
-    name = store.describe(path)
-    content = parse_json(store.read(path, MAX_MANIFEST_BYTES), name)
-    check_version(content.get("format_version") if isinstance(content, dict) else None, name)
-    return from_json(kind, content, name)
+    return decode_versioned(kind, store.read(path, MAX_MANIFEST_BYTES), store.describe(path))

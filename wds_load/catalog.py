@@ -30,7 +30,9 @@ class Catalog:
     """Opening one takes two requests a dataset. Ids and the tokenizer are read on first use."""
 
     def __init__(
-        self, source: Location | Sequence[Location], options: Mapping[str, Any] | None = None
+        self,
+        source: Location | Sequence[Location | Store],
+        options: Mapping[str, Any] | None = None,
     ) -> None:
         locations = [source] if isinstance(source, str | os.PathLike) else list(source)
         if not locations:

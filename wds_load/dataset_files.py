@@ -5,14 +5,8 @@ from collections.abc import Sequence
 
 from wds_load.errors import DatasetError, MissingFileError
 from wds_load.format.index import SIDECAR_COLUMNS, Table, decode_table
-from wds_load.format.manifest import (
-    MANIFEST_NAME,
-    MAX_MANIFEST_BYTES,
-    FileRef,
-    Manifest,
-    Shard,
-    decode_manifest,
-)
+from wds_load.format.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, FileRef, Manifest, Shard
+from wds_load.format.typed_json import decode_versioned
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.storage import Store
 
@@ -25,7 +19,7 @@ def read_manifest(store: Store) -> Manifest:
             f"{store.url} has no {MANIFEST_NAME}, so it is not a dataset, or is unfinished: "
             "check the path, or run its build or upload again"
         ) from None
-    return decode_manifest(data, store.describe(MANIFEST_NAME))
+    return decode_versioned(Manifest, data, store.describe(MANIFEST_NAME))
 
 
 def read_file(store: Store, file: FileRef) -> bytes:

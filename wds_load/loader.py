@@ -18,12 +18,7 @@ from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError
 from wds_load.fetch import Fetch
 from wds_load.frameworks.wrappers import refuse_resize_by_lightning, refuse_wrappers
-from wds_load.plan.epoch import (
-    DEFAULT_LANES,
-    DEFAULT_POOL_BYTES,
-    OrderSettings,
-    Planner,
-)
+from wds_load.plan.epoch import DEFAULT_LANES, DEFAULT_POOL_BYTES, OrderSettings, Planner
 from wds_load.plan.limits import Limits, whole_number
 from wds_load.plan.ranks import TAILS
 from wds_load.position import (
@@ -76,13 +71,8 @@ class Loader(IterableDataset[Batch]):
         self.rank, self.world_size = find_rank(rank, world_size)
         self._asked = rank, world_size
         self.accumulate, self._tail = whole_number("accumulate", accumulate), tail
-        settings = OrderSettings(
-            Limits.of(batch_size, token_budget, pack, buckets),
-            whole_number("seed", seed, -(1 << 63)),
-            bool(shuffle),
-            whole_number("lanes", lanes),
-            whole_number("pool_bytes", pool_bytes),
-        )
+        limits = Limits.of(batch_size, token_budget, pack, buckets)
+        settings = OrderSettings.of(limits, seed, shuffle, lanes, pool_bytes)
         chosen = Dataset(
             source,
             split=split,

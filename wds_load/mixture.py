@@ -23,6 +23,7 @@ from wds_load.plan.mixture import Schedule, share_out
 from wds_load.plan.ranks import Stint, divide
 from wds_load.position import Position, load_position, order_identity, save_position
 from wds_load.selection import Names
+from wds_load.terminal import table
 from wds_load.views.feed import Feed, items_for
 from wds_load.views.keys import Opened, find_keys, shares_of
 from wds_load.views.view import ViewSettings
@@ -67,12 +68,7 @@ class Mixture(IterableDataset[Batch]):
         self._viewing = ViewSettings.of(
             window, caption_dropout, wordings, self._limits.token_budget
         )
-        order = OrderSettings(
-            self._limits,
-            whole_number("seed", seed, -(1 << 63)),
-            lanes=whole_number("lanes", lanes),
-            pool_bytes=whole_number("pool_bytes", pool_bytes),
-        )
+        order = OrderSettings.of(self._limits, seed, True, lanes, pool_bytes)
         self._shares = shares_of(weights)
         if not isinstance(sources, Mapping):
             raise ValueError("sources maps names to datasets, as in {'cot': 's3://bucket/cot'}")
@@ -145,15 +141,15 @@ class Mixture(IterableDataset[Batch]):
 
     def report(self) -> str:
         """A table of each key's shares, its examples, and the steps after which it repeats."""
-        tokens, width = self.token_shares(), max(map(len, ["key", *self._feeds]))
-        lines = [f"{'key':{width}}  batches  tokens     examples  steps an epoch"]
+        tokens = self.token_shares()
+        rows = [["key", "batches", "tokens", "examples", "steps an epoch"]]
         for key, feed in self._feeds.items():
-            steps = feed.planner.count / (self._shares[key] * self.world_size * self.accumulate)
-            lines.append(
-                f"{key:{width}}  {self._shares[key]:7.1%}  {tokens[key]:6.1%}  "
-                f"{len(feed.examples.rows):11,}  {steps:14,.1f}"
+            share, examples = self._shares[key], len(feed.examples.rows)
+            steps = feed.planner.count / (share * self.world_size * self.accumulate)
+            rows.append(
+                [key, f"{share:.1%}", f"{tokens[key]:.1%}", f"{examples:,}", f"{steps:,.1f}"]
             )
-        return "\n".join(lines)
+        return "\n".join(table(rows))
 
     def _follow(self) -> Generator[Batch, None, None]:
         """Enters anew when a loaded state or another iterator moves the position."""

@@ -1,4 +1,4 @@
-"""How commands speak: users' text made harmless, one-line errors, sizes and progress."""
+"""How commands speak: users' text made harmless, one-line errors, sizes, tables and progress."""
 
 import argparse
 import os
@@ -6,7 +6,7 @@ import re
 import sys
 import time
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from wds_load.errors import DatasetError
 
@@ -65,6 +65,25 @@ def format_size(size: float) -> str:
         if size >= _UNITS[unit.lower()]:
             return f"{size / _UNITS[unit.lower()]:.1f} {unit}B"
     return f"{size:.0f} B"
+
+
+def table(rows: Iterable[Sequence[str]], left: int = 1) -> Iterator[str]:
+    """Aligned columns: the first `left` to the left, and the rest, numbers, to the right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    # One very long cell must not widen every line.
+    widths = [min(60, max(map(_width, column))) for column in zip(*cells, strict=True)]
+    for row in cells:
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        pairs = enumerate(zip(row, gaps, strict=True))
+        yield "  ".join(cell + gap if i < left else gap + cell for i, (cell, gap) in pairs).rstrip()
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _width(text: str) -> int:
+    return len(text) + sum(unicodedata.east_asian_width(char) in "WF" for char in text)
 
 
 class Progress:

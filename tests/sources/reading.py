@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tests.making import picture
 from wds_build import BadRow, Image, Thought, Video
-from wds_build.sources.settings import add_source_flags, source_settings
+from wds_build.settings import from_flags
+from wds_build.sources.settings import SourceSettings, add_source_flags
 from wds_build.sources.source import Source
 
 A, B, C = (picture(32, 32, seed) for seed in range(3))
@@ -15,7 +16,7 @@ A, B, C = (picture(32, 32, seed) for seed in range(3))
 def open_source(location, *flags):
     parser = argparse.ArgumentParser()
     add_source_flags(parser)
-    return Source(str(location), source_settings(parser.parse_args([*map(str, flags)])))
+    return Source(str(location), from_flags(SourceSettings, parser.parse_args([*map(str, flags)])))
 
 
 def read(location, *flags):

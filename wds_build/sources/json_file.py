@@ -16,8 +16,9 @@ from typing import Any
 
 import xxhash
 
+from wds_build.sources.cells import Row
 from wds_build.sources.json_text import Brackets, parse
-from wds_build.sources.rows import Block, Row, Survey
+from wds_build.sources.rows import Block, Survey
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
 from wds_load.storage import FileInfo, Store

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Callable
 
 from wds_build.sources import json_file
-from wds_build.sources.rows import Row, Survey
+from wds_build.sources.cells import Row
+from wds_build.sources.rows import Survey
 from wds_build.trajectory import BadRow
 from wds_load.storage import FileInfo, Store
 from wds_load.terminal import printable

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from wds_build.plugins import load_function
+from wds_build.sources.cells import Row
 from wds_build.sources.media import Media
-from wds_build.sources.rows import Context, Row, RowFormat
+from wds_build.sources.rows import Context, RowFormat
 from wds_build.trajectory import BadRow, Image, Trajectory, Video
 from wds_load.errors import DatasetError
 from wds_load.layout.turns import Turn

@@ -7,8 +7,6 @@ from wds_build.sources.cells import Row
 from wds_build.sources.media import Media
 from wds_build.trajectory import Trajectory
 
-__all__ = ["Block", "Context", "Row", "RowFormat", "Survey"]
-
 
 @dataclass(frozen=True)
 class Block:

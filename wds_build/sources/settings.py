@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from wds_build.settings import from_flags
 from wds_build.sources.formats import FORMATS, format_name
 from wds_build.sources.plugin import code_digest
 from wds_build.sources.video import DEFAULT_FRAMES
@@ -38,10 +37,6 @@ class SourceSettings:
             "frames": self.frames,
             "fps": self.fps,
         }
-
-
-def source_settings(flags: argparse.Namespace) -> SourceSettings:
-    return from_flags(SourceSettings, flags)
 
 
 def add_source_flags(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from wds_build.identity import folder_task
 from wds_build.sources import json_file, parquet
-from wds_build.sources.cells import as_text, is_empty
+from wds_build.sources.cells import Row, as_text, is_empty
 from wds_build.sources.columns import cell_at, renamed, spellings, top_column
 from wds_build.sources.files import PARQUET_ENDINGS, Options, find_files, is_url
 from wds_build.sources.formats import (
@@ -22,7 +22,7 @@ from wds_build.sources.formats import (
 from wds_build.sources.media import Media
 from wds_build.sources.metadata import without_metadata
 from wds_build.sources.plugin import plugin_format
-from wds_build.sources.rows import Block, Context, Row, RowFormat, Survey
+from wds_build.sources.rows import Block, Context, RowFormat, Survey
 from wds_build.sources.settings import SourceSettings
 from wds_build.sources.video import FrameChoice
 from wds_build.tidy import tidy

@@ -10,7 +10,7 @@ from wds_load.errors import DatasetError
 from wds_load.storage import Store, open_store
 from wds_load.storage.hub import HubStore
 from wds_load.storage.web import WebStore
-from wds_load.terminal import Progress, format_size, positive, printable, run_command
+from wds_load.terminal import Progress, counted, format_size, positive, printable, run_command
 
 _DESCRIPTION = """\
 Copy a finished dataset, checking every file against its checksum. dataset.json goes last, so a
@@ -54,8 +54,7 @@ def _run(flags: argparse.Namespace) -> None:
     for note in plan.notes:
         print(f"wds-upload: {note}", file=sys.stderr)
     transfers, url = plan.transfers, printable(destination.url)
-    amount = f"{len(transfers):,} file{'s' * (len(transfers) != 1)}"
-    amount += f" ({format_size(sum(size for _, size in transfers))})"
+    amount = f"{counted(len(transfers), 'file')} ({format_size(sum(n for _, n in transfers))})"
     if not transfers:
         print(f"{url} is up to date.")
     elif flags.dry_run:

@@ -8,8 +8,9 @@ from wds_build.upload.card import CARD_NAME, is_untouched, lists_same_files, wri
 from wds_build.upload.destination import read_if_there
 from wds_load.dataset_files import read_file
 from wds_load.errors import DatasetError
-from wds_load.format.manifest import MANIFEST_NAME, FileRef, Manifest, decode_manifest
+from wds_load.format.manifest import MANIFEST_NAME, FileRef, Manifest
 from wds_load.format.progress import BUILD_FOLDER
+from wds_load.format.typed_json import decode_versioned
 from wds_load.storage import Store
 
 _MAX_CARD_BYTES = 64 << 20
@@ -48,7 +49,7 @@ def plan_upload(source: Store, there: Store | None, url: str, replace: bool) -> 
             f"{source.url} has no {MANIFEST_NAME}, so there is no finished dataset to send: "
             "check the path, or run its build again"
         )
-    manifest = decode_manifest(content, source.describe(MANIFEST_NAME))
+    manifest = decode_versioned(Manifest, content, source.describe(MANIFEST_NAME))
     sizes = {file.path: file.size for file in there.list()} if there else {}
 
     def held(path: str) -> bytes | None:
@@ -105,7 +106,7 @@ def _edited_card(source: Store) -> bytes | None:
 def _obstacle(new: Manifest, before: bytes) -> str | None:
     """What would be lost. Nothing is, if the new dataset has only grown."""
     try:
-        old = decode_manifest(before)
+        old = decode_versioned(Manifest, before, MANIFEST_NAME)
     except DatasetError:
         return f"a {MANIFEST_NAME} that is not of this format"
     theirs, ours = ({shard.tar for shard in manifest.shards} for manifest in (old, new))

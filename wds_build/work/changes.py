@@ -9,7 +9,7 @@ from wds_build.identity import ContentHash, row_hash
 from wds_build.sources.source import Source
 from wds_build.work.units import UnitReader
 from wds_load.errors import DatasetError
-from wds_load.format.manifest import Manifest, SourceFile
+from wds_load.format.manifest import Recipe, SourceFile
 from wds_load.format.progress import BuildPlan, Marker, Unit
 from wds_load.storage import Transfers
 from wds_load.terminal import printable
@@ -18,7 +18,7 @@ _SPELLINGS = {"version": "the layout's version", "allow_tokens": "--allow-token"
 _MAX_LISTED = 8
 
 
-def setting_changes(old: BuildPlan | Manifest, new: BuildPlan) -> list[str]:
+def setting_changes(old: Recipe, new: Recipe) -> list[str]:
     before, after = _named(old), _named(new)
     return [
         f"{name} was {before.get(name, 'unset')}, and is now {after.get(name, 'unset')}"
@@ -123,7 +123,7 @@ def _changed(path: str) -> str:
     return f"the source file {path} has changed"
 
 
-def _named(build: BuildPlan | Manifest) -> dict[str, str]:
+def _named(build: Recipe) -> dict[str, str]:
     """Every value as JSON, which is how the older side has come back from its file."""
     tokenizer, vision = build.tokenizer, build.vision
     values: dict[str, Any] = {

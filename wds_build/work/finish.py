@@ -60,12 +60,7 @@ def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
     del tally
 
     manifest = Manifest(
-        model=plan.model,
-        fingerprint=plan.fingerprint,
-        tokenizer=plan.tokenizer,
-        vision=plan.vision,
-        layout=plan.layout,
-        settings=plan.settings,
+        **plan.recipe(),
         shards=tuple(shards),
         counts=_write_table(out, "counts", tables, COUNT_COLUMNS),
         keys=_write_table(out, "keys", tables, KEY_COLUMNS),

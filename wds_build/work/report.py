@@ -1,11 +1,11 @@
 """The closing report of a build or a dry run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from wds_build.work.timings import WorkerTiming
 from wds_load.format.manifest import SPLITS
-from wds_load.terminal import format_size, printable
+from wds_load.terminal import format_size, table
 
 _LIMITS = {
     "encoder": "the encoder",
@@ -34,37 +34,31 @@ def describe(statistics: Mapping[str, Any], workers: Sequence[WorkerTiming] = ()
         )
     if rejects:
         causes = sorted(rejects.items(), key=lambda item: (-item[1], item[0]))
-        lines += ["", *_table([["rejected for", "rows"], *([k, f"{n:,}"] for k, n in causes)])]
+        lines += ["", *table([["rejected for", "rows"], *([k, f"{n:,}"] for k, n in causes)])]
     if workers:
         lines += ["", *_workers(workers)]
     return "\n".join(lines)
 
 
-def _tasks(tasks: Mapping[str, Mapping[str, int]]) -> list[str]:
+def _tasks(tasks: Mapping[str, Mapping[str, int]]) -> Iterator[str]:
     splits = [split for split in SPLITS if any(split in counts for counts in tasks.values())]
     rows = [(task, [tasks[task].get(split, 0) for split in splits]) for task in sorted(tasks)]
     rows.append(("all", [sum(column) for column in zip(*(r for _, r in rows), strict=True)]))
     body = [[name, *(f"{n:,}" for n in (*counts, sum(counts)))] for name, counts in rows]
-    return _table([["task", *splits, "total"], *body])
+    return table([["task", *splits, "total"], *body])
 
 
-def _lengths(statistics: Mapping[str, Any]) -> list[str]:
+def _lengths(statistics: Mapping[str, Any]) -> Iterator[str]:
     columns = ("min", "median", "p90", "p99", "max", "total")
     body = [[n, *(f"{statistics[n][c]:,}" for c in columns)] for n in ("tokens", "positions")]
-    return _table([["length", *columns], *body])
+    return table([["length", *columns], *body])
 
 
-def _workers(workers: Sequence[WorkerTiming]) -> list[str]:
+def _workers(workers: Sequence[WorkerTiming]) -> Iterator[str]:
     rows = [["worker", "rows", "rows/s", "peak GPU memory", "limited by"]]
     for worker in workers:
         stage = max(_LIMITS, key=lambda stage: worker.spent.get(stage, 0))
         rate = worker.rows / max(worker.seconds, 1e-6)
         memory = format_size(worker.peak_gpu_bytes) if worker.peak_gpu_bytes else "-"
         rows.append([worker.worker, f"{worker.rows:,}", f"{rate:,.1f}", memory, _LIMITS[stage]])
-    return _table(rows)
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in cells]
+    return table(rows)

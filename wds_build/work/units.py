@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, pairwise
 
-from wds_build.sources.rows import Block, Row
+from wds_build.sources.cells import Row
+from wds_build.sources.rows import Block
 from wds_build.sources.source import Source
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError

@@ -12,7 +12,7 @@ from wds_build.draft import Draft
 from wds_build.identity import ContentHash, identify, row_hash
 from wds_build.pipeline import Boundary, Pipeline
 from wds_build.shard_writer import PackedShard, ShardPacker
-from wds_build.sources.rows import Row
+from wds_build.sources.cells import Row
 from wds_build.trajectory import BadRow
 from wds_build.work.devices import choose_patch_budget, load_encoder, peak_gpu_bytes
 from wds_build.work.job import Job

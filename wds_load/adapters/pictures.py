@@ -1,19 +1,16 @@
 """A sample's stored images, for trainers that take pixels."""
 
-import io
 from collections.abc import Iterable
 
-from PIL import Image, JpegImagePlugin, PngImagePlugin
+from PIL import Image
 
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import Grid, Sample
+from wds_load.pictures import open_picture
 
 # What the published Qwen3-VL checkpoints ask, for samples that come without their dataset.
 _QWEN3_VL = Geometry(min_pixels=65536)
-
-# A PNG is stored as it came, with whatever workflow an editor left in its text.
-PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 
 def stored_images(sample: Sample, otherwise: str = "") -> list[tuple[bytes, Grid]]:
@@ -39,16 +36,6 @@ def geometry_for(samples: Iterable[Sample], known: Geometry | None) -> Geometry:
             "settings: take the batch from a Loader or a Mixture"
         )
     return _QWEN3_VL
-
-
-def open_picture(data: bytes) -> Image.Image:
-    """Reads the header alone. `Image.open` would refuse large images that the build accepts."""
-    png = data.startswith(b"\x89PNG")
-    try:
-        reader = PngImagePlugin.PngImageFile if png else JpegImagePlugin.JpegImageFile
-        return reader(io.BytesIO(data))
-    except (OSError, SyntaxError, ValueError) as error:
-        raise DatasetError(f"a stored image is not a sound PNG or JPEG: {error}") from None
 
 
 def decode_picture(data: bytes, size: tuple[int, int] | None = None) -> Image.Image:

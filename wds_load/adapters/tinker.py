@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from wds_load.adapters.pictures import decode_picture, geometry_for, open_picture, stored_images
+from wds_load.adapters.pictures import decode_picture, geometry_for, stored_images
 from wds_load.batch.batch import Batch
 from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import IGNORE_INDEX, Grid, Sample
 from wds_load.layout.geometry import fit_grid
+from wds_load.pictures import open_picture
 
 if TYPE_CHECKING:
     from tinker.types import Datum, ImageChunk, ModelInputChunk
@@ -38,7 +39,7 @@ def tinker_datum(sample: Sample) -> "Datum":
 
 def tinker_datums(batch: Batch) -> "list[Datum]":
     """One a sample or, for pairs, chosen and rejected by turns. A repeated batch has weight 0."""
-    sequences = [s for sample in batch.samples for s in (sample, sample.rejected) if s is not None]
+    sequences = [sequence for sample in batch.samples for sequence in sample._sequences]
     geometry = geometry_for(sequences, batch.geometry)
     return [_datum(sequence, geometry, float(not batch.repeated)) for sequence in sequences]
 

@@ -7,7 +7,6 @@ once; the rest is made when it is first read, on the batch's device.
 
 import struct
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -22,6 +21,7 @@ from wds_load.batch.grids import token_grids
 from wds_load.batch.positions import three_axis_positions
 from wds_load.errors import DatasetError
 from wds_load.format.bundle import Bundle, bundle_samples
+from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import Sample
 from wds_load.format.spans import TEXT_TO_VISUAL, VISUAL_TO_TEXT, Span, Transition, span_mask

@@ -39,8 +39,7 @@ def encode_sample(sample: Sample) -> bytes:
 def decode_sample(data: bytes | memoryview, name: str = "a sample") -> Sample:
     """Decode bytes of any origin, and check all of them now."""
     sample = Sample(decode_record(data, name))
-    for sequence in [sample] if sample.rejected is None else [sample, sample.rejected]:
-        sequence.check()
+    sample.check()
     return sample
 
 

@@ -62,8 +62,7 @@ class Table:
 
 def sidecar_entry(sample: Sample, offset: int, size: int, checksum: int) -> dict[str, Any]:
     """A sample's row of its sidecar. A pair's counts are those of both its sequences."""
-    record = sample._record
-    sequences = [sample] if sample.rejected is None else [sample, sample.rejected]
+    record, sequences = sample._record, sample._sequences
     images = [image for sequence in sequences for image in sequence.images]
     loss = [span for sequence in sequences for span in sequence.loss_spans]
     return {

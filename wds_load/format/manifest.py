@@ -6,12 +6,11 @@ the content. It has no credentials, no absolute path and no clock time.
 
 import hashlib
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from wds_load.format import FORMAT_VERSION, check_version
+from wds_load.format import FORMAT_VERSION
 from wds_load.format.codes import CodeSpec
-from wds_load.format.typed_json import from_json, parse_json
 
 MANIFEST_NAME = "dataset.json"
 TOKENIZER_NAME = "tokenizer.json"
@@ -114,13 +113,22 @@ class SourceFile:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class Recipe:
+    """How the samples are made. A build's plan and its manifest both say it."""
+
     model: str
     fingerprint: str
     tokenizer: TokenizerInfo
     vision: VisionInfo
     layout: dict[str, Any]
     settings: dict[str, Any]
+
+    def recipe(self) -> dict[str, Any]:
+        return {own.name: getattr(self, own.name) for own in fields(Recipe)}
+
+
+@dataclass(frozen=True)
+class Manifest(Recipe):
     shards: tuple[Shard, ...]
     counts: FileRef
     keys: FileRef
@@ -139,12 +147,6 @@ class Manifest:
         shards = [file for shard in self.shards for file in (shard.tar, shard.index)]
         rejects = [self.rejects] if self.rejects else []
         return (*shards, self.counts, self.keys, self.tokenizer.file, *rejects)
-
-
-def decode_manifest(data: bytes, name: str = MANIFEST_NAME) -> Manifest:
-    content = parse_json(data, name)
-    check_version(content.get("format_version") if isinstance(content, dict) else None, name)
-    return from_json(Manifest, content, name)
 
 
 def shard_stem(split: str, task: str, sha256: str) -> str:

@@ -9,16 +9,9 @@ shards that it names. All of `build/G` is removed once `dataset.json` stands.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from wds_load.format import FORMAT_VERSION
-from wds_load.format.manifest import (
-    Manifest,
-    Shard,
-    SourceFile,
-    TokenizerInfo,
-    VisionInfo,
-)
+from wds_load.format.manifest import Manifest, Recipe, Shard, SourceFile
 
 BUILD_FOLDER = "build"
 
@@ -39,15 +32,9 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class BuildPlan:
-    """The fields that a manifest also has mean the same here. `sources` are this build's own."""
+class BuildPlan(Recipe):
+    """`sources` are this build's own, without those of a dataset that it adds to."""
 
-    model: str
-    fingerprint: str
-    tokenizer: TokenizerInfo
-    vision: VisionInfo
-    layout: dict[str, Any]
-    settings: dict[str, Any]
     sources: tuple[SourceFile, ...]
     units: tuple[Unit, ...]
     generation: int = 0

@@ -9,20 +9,8 @@ from numpy.typing import NDArray
 
 from wds_load.format import FORMAT_VERSION
 from wds_load.format.codes import CodeSpec
-from wds_load.format.sample import (
-    PART_KINDS,
-    ROLES,
-    Part,
-    PlacedImage,
-    Sample,
-)
-from wds_load.format.spans import (
-    INT32,
-    Span,
-    Transition,
-    pack_rows,
-    pack_transitions,
-)
+from wds_load.format.sample import PART_KINDS, ROLES, Part, PlacedImage, Sample
+from wds_load.format.spans import INT32, Span, Transition, pack_rows, pack_transitions
 
 # A list gives the type of its items. A pair's `rejected` holds one more map of these fields,
 # with only what follows the prefix.

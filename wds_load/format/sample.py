@@ -247,6 +247,10 @@ class Sample:
         record, tail = self.prompt()._record, self._record["rejected"][0]
         return Sample(record | {k: v if k == "cut" else record[k] + v for k, v in tail.items()})
 
+    @property
+    def _sequences(self) -> tuple["Sample", ...]:
+        return (self,) if self.rejected is None else (self, self.rejected)
+
     def prompt(self) -> "Sample":
         """The prefix alone, with its images: what a model is given to continue."""
         record, end = self._record, self.prefix_length
@@ -272,6 +276,8 @@ class Sample:
         self._require(bool((self.input_ids >= 0).all()), "input_ids")
         for name in ("prefix_length", "loss_spans", "image_bytes", "transitions", "parts"):
             getattr(self, name)
+        if self.rejected is not None:
+            self.rejected.check()
 
     def _rows(self, key: str, width: int) -> list[list[int]]:
         data = self._record[key]

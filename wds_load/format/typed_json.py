@@ -7,6 +7,7 @@ import types
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from wds_load.errors import DatasetError
+from wds_load.format import check_version
 
 T = TypeVar("T")
 
@@ -33,6 +34,13 @@ def from_json(kind: type[T], value: Any, name: str) -> T:
         return cast(T, _convert(kind, value, "the top level"))
     except (ValueError, TypeError) as error:
         raise DatasetError(f"{name} is damaged: {error}") from None
+
+
+def decode_versioned(kind: type[T], data: bytes, name: str) -> T:
+    """A file that states its `format_version`, which is checked before anything else is."""
+    content = parse_json(data, name)
+    check_version(content.get("format_version") if isinstance(content, dict) else None, name)
+    return from_json(kind, content, name)
 
 
 def _convert(kind: Any, value: Any, key: str) -> Any:

@@ -10,8 +10,7 @@ from wds_load.format.manifest import SPLITS, Manifest
 from wds_load.format.sample import Sample
 from wds_load.format.spans import TEXT_TO_VISUAL, span_mask
 from wds_load.layout.settings import IMAGE_PAD, VISION_END, VISION_START
-
-IMAGE_SIGNATURES = {"png": b"\x89PNG\r\n\x1a\n", "jpg": b"\xff\xd8\xff"}
+from wds_load.pictures import extension_of
 
 
 def check_identity(sample: Sample, name: str) -> Sample:
@@ -41,10 +40,9 @@ def broken_invariants(sample: Sample, manifest: Manifest | None) -> Iterator[str
         if sample._code_spec != manifest.vision.codes:
             yield "its codes are not of the dataset's type and shape"
             return
-    for lead, sequence in (("", sample), ("in the rejected sequence, ", sample.rejected)):
-        if sequence is not None:
-            for check in (_placeholders, _loss, _images, _transitions):
-                yield from (lead + problem for problem in check(sequence, manifest))
+    for lead, sequence in zip(("", "in the rejected sequence, "), sample._sequences, strict=False):
+        for check in (_placeholders, _loss, _images, _transitions):
+            yield from (lead + problem for problem in check(sequence, manifest))
 
 
 def _placeholders(sample: Sample, manifest: Manifest | None) -> Iterator[str]:
@@ -105,7 +103,7 @@ def _images(sample: Sample, manifest: Manifest | None) -> Iterator[str]:
     parts = [part.span for part in sample.parts if part.kind in ("image", "frame")]
     if parts != [image.span for image in sample.images]:
         yield "its parts and its images disagree on where the images are"
-    if not all(data.startswith(tuple(IMAGE_SIGNATURES.values())) for data in sample.image_bytes):
+    if not all(map(extension_of, sample.image_bytes)):
         yield "a stored image is neither PNG nor JPEG"
     if sample.images and sample._code_spec.type == "none" and not sample.image_bytes:
         yield "its images have neither codes nor pixels"

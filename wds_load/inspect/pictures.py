@@ -2,12 +2,13 @@
 
 import io
 
-from PIL import Image, JpegImagePlugin, PngImagePlugin
+from PIL import Image
 
+from wds_load.errors import DatasetError
 from wds_load.format.manifest import Manifest
 from wds_load.format.sample import Sample
-from wds_load.inspect.invariants import IMAGE_SIGNATURES
 from wds_load.layout.builtin_code import BUILTIN, decode_cells
+from wds_load.pictures import extension_of, open_picture
 
 # A thumbnail is not worth more than a few hundred MB of decoded pixels.
 MAX_THUMBNAIL_PIXELS = 50_000_000
@@ -17,7 +18,7 @@ def image_file(sample: Sample, number: int, manifest: Manifest | None) -> tuple[
     """An extension and the file's bytes. Decoded codes are scaled to the size that was encoded."""
     if sample.image_bytes:
         data = sample.image_bytes[number]
-        return next((e for e, s in IMAGE_SIGNATURES.items() if data.startswith(s)), "bin"), data
+        return extension_of(data) or "bin", data
     if (picture := _from_codes(sample, number, manifest)) is None:
         return None
     whole = picture.resize(sample.images[number].grid.size, Image.Resampling.NEAREST)
@@ -51,15 +52,13 @@ def _from_codes(sample: Sample, number: int, manifest: Manifest | None) -> Image
 
 
 def _from_file(data: bytes, side: int) -> Image.Image | None:
-    is_png = data.startswith(IMAGE_SIGNATURES["png"])
-    reader = PngImagePlugin.PngImageFile if is_png else JpegImagePlugin.JpegImageFile
     try:
-        picture = reader(io.BytesIO(data))
+        picture = open_picture(data)
         picture.draft("RGB", (side, side))
         if picture.width * picture.height > MAX_THUMBNAIL_PIXELS:
             return None
         return picture.convert("RGB")
-    except (OSError, ValueError, SyntaxError):
+    except (DatasetError, OSError, ValueError, SyntaxError):
         return None
 
 

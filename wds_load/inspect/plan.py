@@ -12,14 +12,14 @@ import numpy as np
 
 from wds_load.catalog import Catalog, Ints
 from wds_load.errors import DatasetError
-from wds_load.inspect.output import Answer, counted, emit, table
+from wds_load.inspect.output import Answer, emit
 from wds_load.inspect.target import add_selection_flags, open_target
 from wds_load.plan.epoch import DEFAULT_LANES, DEFAULT_POOL_BYTES, OrderSettings, Planner
 from wds_load.plan.limits import DEFAULT_BATCH_SIZE, Limits
 from wds_load.plan.pools import concatenated_ranges
 from wds_load.plan.ranks import TAILS, divide
 from wds_load.schedule import items_of
-from wds_load.terminal import format_size, parse_size, positive
+from wds_load.terminal import counted, format_size, parse_size, positive, table
 
 EXAMPLES = (
     "plan cot --world-size 8 --batch-size 8 --token-budget 32768",

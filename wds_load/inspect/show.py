@@ -20,11 +20,11 @@ from wds_load.errors import DatasetError
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Span
 from wds_load.inspect.fields import identity_fields, sequence_fields
-from wds_load.inspect.output import Answer, counted
+from wds_load.inspect.output import Answer
 from wds_load.inspect.segments import Segment, segments_of, within
 from wds_load.inspect.target import Target, add_selection_flags, open_target
 from wds_load.layout.vocabulary import Vocabulary
-from wds_load.terminal import printable
+from wds_load.terminal import counted, printable
 
 EXAMPLES = (
     "show cot 5d41402abc4b2a76b9719d91",
@@ -142,9 +142,8 @@ def _lines(sample: Sample, vocabulary: Vocabulary | None) -> Iterator[Line]:
     yield "", ", ".join(f"{name} {value}" for name, value in sample.source.items())
     if vocabulary is None:
         yield "", "with no tokenizer: the text is the source row's, and the rest is shown as ids"
-    sides = {"": sample} if sample.rejected is None else {"chosen: ": sample}
-    sides |= {} if sample.rejected is None else {"rejected: ": sample.rejected}
-    for name, side in sides.items():
+    names = [""] if sample.rejected is None else ["chosen: ", "rejected: "]
+    for name, side in zip(names, sample._sequences, strict=True):
         yield "", ""
         yield "title", name + _totals(side)
         segments = list(segments_of(side, vocabulary))

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from wds_load.format.typed_json import dump_json
-from wds_load.inspect.output import Answer, counted, emit, table
+from wds_load.inspect.output import Answer, emit
 from wds_load.inspect.target import add_selection_flags, open_target
 from wds_load.storage import open_parent
 from wds_load.subset import IdSubset
-from wds_load.terminal import positive
+from wds_load.terminal import counted, positive, table
 
 EXAMPLES = (
     "subset cot --per-task 500 -o small.json",

@@ -15,9 +15,9 @@ from wds_load.catalog import Catalog, Ints
 from wds_load.format import tar
 from wds_load.format.manifest import SPLITS
 from wds_load.format.sample import SAMPLE_KINDS
-from wds_load.inspect.output import Answer, counted, emit, table
+from wds_load.inspect.output import Answer, emit
 from wds_load.inspect.target import Target, add_selection_flags, open_target
-from wds_load.terminal import format_size
+from wds_load.terminal import counted, format_size, table
 
 EXAMPLES = ("summary s3://bucket/cot", "summary cot --split validation --json")
 

@@ -19,7 +19,8 @@ from wds_load.format import tar
 from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, encode_table, join_tables
 from wds_load.format.manifest import MANIFEST_NAME, FileRef, Manifest, Shard
 from wds_load.format.typed_json import from_json
-from wds_load.inspect.output import Answer, counted, emit
+from wds_load.inspect.catalogs import read_lone_sidecar, sidecar_of
+from wds_load.inspect.output import Answer, emit
 from wds_load.inspect.shard_check import (
     Checked,
     Fault,
@@ -28,11 +29,11 @@ from wds_load.inspect.shard_check import (
     named_hash,
     size_problem,
 )
-from wds_load.inspect.target import Target, open_target, read_lone_sidecar
+from wds_load.inspect.target import Target, open_target
 from wds_load.layout.settings import LayoutSettings
 from wds_load.storage import Store, Transfers
 from wds_load.storage.reader import StoreFile
-from wds_load.terminal import Progress, format_size
+from wds_load.terminal import Progress, counted, format_size
 
 EXAMPLES = ("verify s3://bucket/cot", "verify cot --quick", "verify cot --repair-index")
 
@@ -109,27 +110,19 @@ def run(flags: argparse.Namespace) -> int:
     return 1 if found.faults else 0
 
 
-def _in_threads(threads: int, work: Callable[[int], T], count: int) -> Iterator[T]:
-    executor = Transfers(threads)
-    try:
-        yield from executor.map(work, range(count))
-    finally:
-        executor.shutdown(cancel_futures=True)
-
-
 def _check_sizes(found: _Findings, manifest: Manifest, finished: bool) -> None:
     store = found.store
     files = manifest.files if finished else [f for s in manifest.shards for f in (s.tar, s.index)]
 
-    def check(number: int) -> list[Fault]:
-        file, own = files[number], _Findings(store)
+    def check(file: FileRef) -> list[Fault]:
+        own = _Findings(store)
         size = own.attempt(file.path, lambda: store.size(file.path))
         if size is not None and size != file.size:
             return [Fault(file.path, size_problem(size, file.size))]
         return own.faults
 
-    with Progress(len(files), "files") as progress:
-        for done, faults in enumerate(_in_threads(store.concurrency, check, len(files)), 1):
+    with Progress(len(files), "files") as progress, Transfers(store.concurrency) as threads:
+        for done, faults in enumerate(threads.map(check, files), 1):
             found.faults += faults
             progress.update(done)
 
@@ -152,8 +145,11 @@ def _check_dataset(found: _Findings, manifest: Manifest, finished: bool, repair:
 
     lost = [file for file, table in gathered.items() if table is None] if repair else []
     tables, ids, done = [], [], 0
-    with Progress(sum(shard.tar.size for shard in shards), "bytes") as progress:
-        results = _in_threads(min(8, store.concurrency), check, len(shards))
+    with (
+        Progress(sum(shard.tar.size for shard in shards), "bytes") as progress,
+        Transfers(min(8, store.concurrency)) as threads,
+    ):
+        results = threads.map(check, range(len(shards)))
         for shard, (own, checked) in zip(shards, results, strict=True):
             if checked.sha256 != shard.tar.sha256 and checked.sha256 in owners:
                 problem = f"it is swapped: it has the content of {owners[checked.sha256]}"
@@ -189,7 +185,8 @@ def _check_shard(
 
 
 def _check_lone(found: _Findings, target: Target, size: int, quick: bool, repair: bool) -> None:
-    sidecar = found.attempt(target.sidecar, lambda: read_lone_sidecar(target))
+    index = sidecar_of(target.tar)
+    sidecar = found.attempt(index, lambda: read_lone_sidecar(target.store, target.tar))
     if quick:
         if sidecar is not None:
             expected = int(tar.member_bytes(sidecar.column("size")).sum()) + len(tar.END)
@@ -206,9 +203,9 @@ def _check_lone(found: _Findings, target: Target, size: int, quick: bool, repair
     if checked.table is not None:
         found.faults += _duplicates([(target.tar, checked.table.column("id"))])
         if sidecar is not None:
-            found.faults += disagreements(target.sidecar, sidecar, checked.table)
+            found.faults += disagreements(index, sidecar, checked.table)
         elif repair:
-            found.repair(target.sidecar, checked.table, None)
+            found.repair(index, checked.table, None)
 
 
 def _read_gathered(

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.random import PCG64, Generator
 
 from wds_load.plan.batching import cut, packed_rows, sorted_batches
-from wds_load.plan.limits import Ints, Limits
+from wds_load.plan.limits import Ints, Limits, whole_number
 from wds_load.plan.pools import Items, interleave_lanes, place_type, pool_bounds
 
 # Raise this when the same arguments would give another order: saved states record it.
@@ -33,6 +33,19 @@ class OrderSettings:
     shuffle: bool = True
     lanes: int = DEFAULT_LANES
     pool_bytes: int = DEFAULT_POOL_BYTES
+
+    @classmethod
+    def of(
+        cls, limits: Limits, seed: int, shuffle: bool, lanes: int, pool_bytes: int
+    ) -> "OrderSettings":
+        """From a user's arguments."""
+        return cls(
+            limits,
+            whole_number("seed", seed, -(1 << 63)),
+            bool(shuffle),
+            whole_number("lanes", lanes),
+            whole_number("pool_bytes", pool_bytes),
+        )
 
 
 @dataclass(frozen=True)

@@ -173,7 +173,7 @@ class HubStore(RangedStore):
             target = page
             for _ in range(MAX_REDIRECTS):
                 with self._connections.request("GET", target) as reply:
-                    body = b"".join(iter(lambda: reply.read(1 << 20), b""))
+                    body = reply.rest()
                 if reply.status == 200:
                     link = re.search(r'<([^>]+)>;\s*rel="next"', reply.headers.get("link", ""))
                     try:

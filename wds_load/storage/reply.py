@@ -25,6 +25,9 @@ class Reply:
             raise Transient("the body was cut short")
         return data
 
+    def rest(self) -> bytes:
+        return b"".join(iter(lambda: self.read(1 << 20), b""))
+
     def start(self, limit: int = 16 << 10) -> bytes:
         """The start of a body that is a message."""
         data = self._response.read(limit)

@@ -150,7 +150,7 @@ class S3Store(RangedStore):
 
     def _read_tagged(self, path: str) -> tuple[bytes | None, str]:
         def take(reply: Reply) -> tuple[bytes, str]:
-            return b"".join(iter(lambda: reply.read(1 << 20), b"")), reply.headers.get("etag", "")
+            return reply.rest(), reply.headers.get("etag", "")
 
         try:
             return self._retrying(path, lambda: self._get(path, "", take))

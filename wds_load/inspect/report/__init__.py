@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from importlib.resources import files
 from string import Template
 
-from wds_load.inspect.output import Answer, counted, emit
+from wds_load.inspect.output import Answer, emit
 from wds_load.inspect.report.content import page_content
 from wds_load.inspect.target import add_selection_flags, open_target
 from wds_load.storage import open_parent
-from wds_load.terminal import format_size, positive
+from wds_load.terminal import counted, format_size, positive
 
 EXAMPLES = ("report cot -o report.html", "report cot -o mazes.html --task Mazes --samples 200")
 

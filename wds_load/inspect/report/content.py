@@ -90,7 +90,6 @@ def _gallery(target: Target, rows: Ints) -> Iterator[Answer]:
     room = GALLERY_BYTES
     for sample in target.samples(rows):
         captions = (part.text for part in sample.parts if part.kind == "caption")
-        sides = [sample] if sample.rejected is None else [sample, sample.rejected]
         card = {
             "id": sample.sample_id,
             "task": _name(sample.task),
@@ -98,7 +97,7 @@ def _gallery(target: Target, rows: Ints) -> Iterator[Answer]:
             "kind": sample.kind,
             "source": _name(f"{sample.source['file']}, row {sample.source['row']}"),
             "captions": [_name(caption) for caption in islice(captions, 10)],
-            "sequences": [_sequence(target, side) for side in sides],
+            "sequences": [_sequence(target, side) for side in sample._sequences],
         }
         text = json.dumps(card)
         # A `<` takes six bytes once it is escaped.
