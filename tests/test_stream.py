@@ -4,12 +4,14 @@ import multiprocessing
 import os
 import threading
 import tracemalloc
+from itertools import islice
 
 import numpy as np
 import pytest
 
 from tests.synthetic import random_sample, repeat_shards, write_dataset
 from wds_load import Dataset, DatasetError, Loader, ranges, stream
+from wds_load.fetch import Fetch
 from wds_load.storage.local import LocalStore
 
 POOL = 1 << 20
@@ -123,15 +125,17 @@ def test_damage_to_a_cached_shard_is_found(large, damage):
         list(Loader(folder))
 
 
-def test_large_batches_are_made_ahead_in_order_and_through_a_fork(large, monkeypatch):
+def test_batches_are_made_ahead_in_order_and_through_a_fork(large, monkeypatch):
     monkeypatch.setattr(stream, "SLOW_STEP_SECONDS", -1)
     folder, _, made = large
-    batches = iter(Loader(folder, shuffle=False))
-    first = next(batches)
-    assert first.visual_codes_packed.numel() > stream.LARGE_BATCH_BYTES
+    makers, bundle = set(), Fetch.bundle
+    monkeypatch.setattr(Fetch, "bundle", lambda *a: makers.add(threading.get_ident()) or bundle(*a))
+    batches = iter(Loader(folder, batch_size=2, shuffle=False))
+    first = list(islice(batches, 3))
+    assert len(makers) == 2
 
     def finish():
-        codes = [batch.visual_codes_packed.numpy() for batch in (first, *batches)]
+        codes = [batch.visual_codes_packed.numpy() for batch in (*first, *batches)]
         assert (
             np.concatenate(codes) == np.concatenate([s.visual_codes_packed for s in made])
         ).all()

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from wds_load.batch.batch import Batch
-from wds_load.batch.collation import shape_batch, shape_bundle
+from wds_load.batch.batch import Batch, batches_of
+from wds_load.batch.collation import shape_batch
 from wds_load.cursor import Cursor, Run, Timetable
 from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError
@@ -208,11 +208,11 @@ class Loader(IterableDataset[Batch]):
                 run.step = step + run.stride
                 yield batch
 
-    def _make(self, fetch: Fetch, number: int) -> Batch:
+    def _make(self, fetch: Fetch, group: int) -> Iterator[Batch]:
         limits = self._planner.settings.limits
-        if self._planner.items.sides == 1 and (bundle := fetch.bundle(number)):
-            return shape_bundle(bundle, limits)
-        return shape_batch(fetch.samples(number), limits)
+        if self._planner.items.sides == 1 and (bundle := fetch.bundle(group)):
+            return batches_of(bundle, limits)
+        return (shape_batch(samples, limits) for samples in fetch.samples(group))
 
     def _position_after(self, batch: Batch) -> Position:
         stamp, past = getattr(batch, "_origin", (None, ()))

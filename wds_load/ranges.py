@@ -4,10 +4,6 @@ A range of a local file that the system has cached is not read: its members can 
 from the cache, and its part of the buffer is never touched.
 """
 
-import ctypes
-import io
-import os
-import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -16,6 +12,7 @@ import numpy as np
 
 from wds_load.catalog import Catalog, Ints
 from wds_load.errors import DatasetError
+from wds_load.storage.memory import untouched
 from wds_load.storage.store import Resident
 from wds_load.storage.threads import PerProcess, Transfers
 
@@ -24,43 +21,28 @@ RANGE_BYTES = 16 << 20
 # Reading through a smaller gap costs less than another request.
 GAP_BYTES = 256 << 10
 # Smaller samples are fetched even if they are cached, since each would cost a system call.
-RESIDENT_SAMPLE_BYTES = 32 << 10
-# A short range is mostly latency, which threads hide. Long ones are mostly TLS, which takes the GIL
-# for every record, so more threads would only queue for it.
-LONG_RANGE_BYTES = 2 << 20
-SHORT_RANGE_THREADS, LONG_RANGE_THREADS = 8, 4
+LARGE_SAMPLE_BYTES = 32 << 10
+# Requests under way hide a store's latency. Long bodies are mostly TLS, which takes the GIL for
+# every record, so more of those at once would only queue for it.
+MAX_REQUESTS, MAX_LONG_BODIES = 6, 3
+#: In place of a file's descriptor, for a range that was read.
+BUFFER = -1
 
-_LIBC = ctypes.CDLL(None)
-_MADV_POPULATE_WRITE = 23
-
+Readers = PerProcess[Transfers]
 _Read = Callable[[], Resident | None]
 
 
-class Readers:
+def make_readers(catalog: Catalog) -> Readers:
     """The threads of one stream. They start on first use, and again after a fork."""
-
-    def __init__(self, catalog: Catalog) -> None:
-        most = max(store.concurrency for store, _ in catalog.datasets)
-        self._pools = [
-            PerProcess(partial(Transfers, min(most, threads)))
-            for threads in (SHORT_RANGE_THREADS, LONG_RANGE_THREADS)
-        ]
-
-    def submit(self, reads: dict[int, tuple[int, _Read]]) -> dict[int, Future[Resident | None]]:
-        return {
-            number: self._pools[span >= LONG_RANGE_BYTES].get().submit(read)
-            for number, (span, read) in reads.items()
-        }
-
-    def stop(self) -> None:
-        for pool in self._pools:
-            pool.get().shutdown(wait=False, cancel_futures=True)
+    threads = min(MAX_REQUESTS, max(store.concurrency for store, _ in catalog.datasets))
+    return PerProcess(partial(Transfers, threads, long_bodies=MAX_LONG_BODIES))
 
 
-class Ranges:
+class Ranges(dict[int, int]):
     """The ranges that hold `rows`, requested in the order in which those are needed.
 
     Row `i` is in range `numbers[i]`, at `in_file[i]` of its shard and `in_buffer[i]` of `buffer`.
+    Looking a range up waits for it, and gives `BUFFER` or the descriptor of its cached file.
     `spare` is used as the buffer if it is large enough.
     """
 
@@ -79,31 +61,33 @@ class Ranges:
         edges = np.append(0, np.cumsum(strides))
         needed = int(edges[-1])
         # Pools differ a little. Memory that is never written costs nothing.
-        self.buffer = spare if len(spare) >= needed else _untouched(needed * 9 // 8)
+        self.buffer = spare if len(spare) >= needed else untouched(needed * 9 // 8)
         self.numbers, self.in_file, self.in_buffer = numbers[places], starts[places], edges[places]
-        #: The ranges that are known to be in the buffer.
-        self.fetched: set[int] = set()
 
         first_uses = np.full(len(firsts), len(rows))
         np.minimum.at(first_uses, self.numbers, np.arange(len(rows)))
-        self._unread: dict[int, tuple[int, _Read]] = {}
+        self._open: list[Resident | None] = []
+        self._unread: dict[int, _Read] = {}
         for number in np.argsort(first_uses).tolist():
             own = slice(firsts[number], lasts[number])
             into = self.buffer[edges[own.start] : edges[own.stop]]
-            read = partial(_read, catalog, int(shards[own.start]), starts[own], ends[own], into)
-            self._unread[number] = int(spans[number]), read
+            shard = int(shards[own.start])
+            self._unread[number] = partial(_read, catalog, shard, starts[own], ends[own], into)
         # A forked child has none of its parent's threads, so it asks again for what is unread.
-        self._requests = PerProcess(partial(readers.submit, self._unread))
+        self._requests = PerProcess(partial(_submit, readers, self._unread))
         self._requests.get()
 
-    def wait_for(self, number: int) -> Resident | None:
-        """The open file of a cached range, or `None` for one that is now in the buffer."""
-        request = self._requests.get().get(number)
-        file = request.result() if request else None
-        if file is None:
-            self.fetched.add(number)
-            self._unread.pop(number, None)
-        return file
+    def __missing__(self, number: int) -> int:
+        file = self._requests.get()[number].result()
+        # Only this keeps it open in a forked child, whose requests are new ones.
+        self._open.append(file)
+        self[number] = source = file.descriptor if file else BUFFER
+        self._unread.pop(number, None)
+        return source
+
+
+def _submit(readers: Readers, reads: dict[int, _Read]) -> dict[int, Future[Resident | None]]:
+    return {number: readers.get().submit(read) for number, read in reads.items()}
 
 
 def _range_openers(shards: Ints, starts: Ints, ends: Ints) -> Ints:
@@ -119,12 +103,11 @@ def _read(
     """If `into` is shorter than the range, it takes the members back to back."""
     store, file = catalog.shard_stores[shard], catalog.shards[shard].tar
     first, span = int(starts[0]), int(ends[-1] - starts[0])
-    large = len(into) >= RESIDENT_SAMPLE_BYTES * len(starts)
+    large = len(into) >= LARGE_SAMPLE_BYTES * len(starts)
     resident = store.resident(file.path, first, first + span) if large else None
     if resident and resident.size == file.size:
         return resident
-    data = into if len(into) == span else _untouched(span)
-    _populate(data)
+    data = into if len(into) == span else untouched(span)
     size = store.read_into(file.path, first, data)
     if size != file.size:
         raise DatasetError(
@@ -134,19 +117,3 @@ def _read(
         spans = zip((starts - first).tolist(), (ends - first).tolist(), strict=True)
         into[:] = b"".join([data[start:end] for start, end in spans])
     return None
-
-
-def _untouched(size: int) -> memoryview:
-    """Memory that the reading threads are the first to write to.
-
-    A `bytearray` is zeroed here, under the GIL. numpy asks for huge pages, whose first use can take
-    three times as long in a virtual machine.
-    """
-    return io.BytesIO(bytes(size)).getbuffer()
-
-
-def _populate(memory: memoryview) -> None:
-    """Have Linux supply all its pages in one call, and not in a fault each. It is only advice."""
-    if sys.platform == "linux":
-        start = np.frombuffer(memory, np.uint8).ctypes.data & -os.sysconf("SC_PAGESIZE")
-        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(len(memory)), _MADV_POPULATE_WRITE)

@@ -1,9 +1,9 @@
 """From planned rows to batches, with the reading done ahead in bounded memory.
 
 A *window* is a run of batches whose samples lie close together, about a pool of them. While one
-window is consumed the next is fetched, into two buffers that take turns. Threads do the work that
-is mostly moving bytes, which needs no GIL: fetching, and making large batches while the consumer
-is busy with a step. Otherwise the consumer makes them, which is faster than a hand-over.
+window is consumed the next is fetched, into two buffers that take turns. Threads fetch, and one
+makes the next batches while the consumer is busy with a step. A consumer that is never busy makes
+them itself, which is faster than a hand-over.
 """
 
 import os
@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
+from itertools import chain
 from typing import TypeVar
 
 import numpy as np
@@ -20,24 +21,22 @@ import numpy as np
 from wds_load.catalog import Catalog, Ints
 from wds_load.fetch import Fetch, Window
 from wds_load.format.sample import Sample
-from wds_load.ranges import Readers
+from wds_load.ranges import make_readers
 from wds_load.storage.threads import PerProcess, Transfers
 
 T = TypeVar("T")
 
-LARGE_BATCH_BYTES = 512 << 10
 SLOW_STEP_SECONDS = 0.005
-_BATCHES_AHEAD = 5
 
 
 def read_batches(
-    catalog: Catalog, windows: Iterable[Window], make: Callable[[Fetch, int], T]
+    catalog: Catalog, windows: Iterable[Window], make: Callable[[Fetch, int], Iterable[T]]
 ) -> Generator[T, None, None]:
-    """`make(fetch, number)` for each batch of each window, such as `Fetch.samples`.
+    """The batches of `make(fetch, group)`, such as `Fetch.samples`, for each window's groups.
 
     The generator survives a fork, and closing it ends the threads.
     """
-    readers, maker = Readers(catalog), PerProcess(partial(Transfers, 1))
+    readers, maker = make_readers(catalog), PerProcess(partial(Transfers, 1))
     # A generator that lives until Python ends is closed when modules are already empty.
     ending = sys.is_finalizing
     try:
@@ -52,8 +51,8 @@ def read_batches(
             yield from _batches(fetching.popleft(), make, maker)
     finally:
         if not ending():
-            maker.get().shutdown(wait=False, cancel_futures=True)
-            readers.stop()
+            for threads in (maker, readers):
+                threads.get().shutdown(wait=False, cancel_futures=True)
 
 
 def read_samples(catalog: Catalog, rows: Ints, window_bytes: int = 32 << 20) -> Iterator[Sample]:
@@ -61,26 +60,21 @@ def read_samples(catalog: Catalog, rows: Ints, window_bytes: int = 32 << 20) -> 
     held = np.cumsum(catalog.counts.column("size", rows)) // window_bytes
     runs = np.split(rows, np.flatnonzero(np.diff(held)) + 1) if len(rows) else []
     windows = (Window(run, np.arange(len(run) + 1)) for run in runs)
-    return read_batches(catalog, windows, lambda fetch, number: fetch.samples(number)[0])
+    return read_batches(catalog, windows, lambda fetch, group: chain(*fetch.samples(group)))
 
 
 def _batches(
-    fetch: Fetch, make: Callable[[Fetch, int], T], maker: PerProcess[Transfers]
+    fetch: Fetch, make: Callable[[Fetch, int], Iterable[T]], maker: PerProcess[Transfers]
 ) -> Iterator[T]:
-    count, made = len(fetch), partial(make, fetch)
-    if fetch.mean_batch_bytes < LARGE_BATCH_BYTES:
-        yield from map(made, range(count))
-        return
-    ahead: dict[int, Future[T]] = {}
-    process, away = os.getpid(), 0.0
-    for number in range(count):
-        if process != os.getpid():
-            ahead, process = {}, os.getpid()
-        batch = ahead.pop(number).result() if number in ahead else made(number)
-        # Several at a time, since waking the thread is most of what a step then waits for.
-        if away > SLOW_STEP_SECONDS and len(ahead) < 2:
-            for later in range(number + 1 + len(ahead), min(count, number + 1 + _BATCHES_AHEAD)):
-                ahead[later] = maker.get().submit(made, later)
-        left = time.monotonic()
-        yield batch
-        away = time.monotonic() - left
+    ahead: Future[list[T]] | None = None
+    process, slow = os.getpid(), False
+    for group in range(len(fetch)):
+        batches = ahead.result() if ahead and process == os.getpid() else make(fetch, group)
+        ahead, process = None, os.getpid()
+        if slow and group + 1 < len(fetch):
+            ahead = maker.get().submit(lambda later: list(make(fetch, later)), group + 1)
+        started, count = time.monotonic(), 0
+        for batch in batches:
+            count += 1
+            yield batch
+        slow = time.monotonic() - started > count * SLOW_STEP_SECONDS

@@ -5,8 +5,7 @@ are all just placements, so every field is computed in one way. What most steps 
 once; the rest is made when it is first read, on the batch's device.
 """
 
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from wds_load.batch.codes import unpack_codes
 from wds_load.batch.events import select_events
-from wds_load.batch.grids import token_grids
+from wds_load.batch.grids import needed_widths, token_grids
 from wds_load.batch.positions import three_axis_positions
 from wds_load.errors import DatasetError
 from wds_load.format.bundle import Bundle, bundle_samples
@@ -25,6 +24,7 @@ from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import Sample
 from wds_load.format.spans import TEXT_TO_VISUAL, VISUAL_TO_TEXT, Span, Transition, span_mask
+from wds_load.plan.limits import Ints, Limits
 
 # A copy to a GPU from memory that is not pinned waits for the GPU, so `to` makes these first.
 _MOVED_TOGETHER = ("generated_sequence_mask", "generated_flat_mask", "image_grid_thw")
@@ -65,28 +65,19 @@ class Batch:
     geometry: Geometry | None = None
 
     def __init__(
-        self,
-        bundle: Bundle,
-        places: Sequence[tuple[int, int]],
-        shape: tuple[int, int],
-        packed: bool = False,
+        self, bundle: Bundle, number: int, starts: Ints, grids: NDArray[np.int64], packed: bool
     ) -> None:
-        self.sample_ids, self.places, self.packed = bundle.ids, places, packed
-        self._samples, self._spec = bundle.samples, bundle.code_spec
-        try:
-            grids = token_grids(bundle, places, shape, packed)
-        except (ValueError, OverflowError, struct.error) as error:
-            # Records are read raw here, for speed. Their own checks name the one at fault.
-            for sample in self.samples:
-                sample.check()
-            raise DatasetError(f"{self.sample_ids[:8]} do not make a batch: {error}") from None
+        self.sample_ids = bundle.ids[bundle.bounds[number] : bundle.bounds[number + 1]]
+        self._starts, self.packed, self._spec = starts, packed, bundle.code_spec
+        codes = bundle.codes(number)
+        self._source = bundle.samples, number, codes
         self.input_ids = torch.from_numpy(grids[0])
         self.labels = torch.from_numpy(grids[1])
         self.attention_mask = torch.from_numpy(grids[2])
-        self.visual_codes_packed = torch.from_numpy(bundle.codes)
+        self.visual_codes_packed = torch.from_numpy(codes)
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self._starts)
 
     def __repr__(self) -> str:
         return f"Batch({len(self)} samples, shape={list(self.input_ids.shape)})"
@@ -99,7 +90,9 @@ class Batch:
             for name, value in vars(self).items()
             if isinstance(value, Tensor) and value.is_cpu and not value.is_floating_point()
         }
-        return vars(self) | arrays | {"_arrays": [*arrays]}
+        # The source has the samples of other batches too.
+        own = {"_arrays": [*arrays], "samples": self.samples, "_source": None}
+        return vars(self) | arrays | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fields = vars(self)
@@ -121,7 +114,12 @@ class Batch:
 
     @cached_property
     def samples(self) -> list[Sample]:
-        return self._samples()
+        decode, number, codes = self._source
+        return decode(number, codes)
+
+    @cached_property
+    def places(self) -> list[tuple[int, int]]:
+        return [divmod(start, self.input_ids.shape[1]) for start in self._starts.tolist()]
 
     @property
     def tasks(self) -> list[str]:
@@ -201,9 +199,8 @@ class Batch:
         prompts = [sample.prompt() for sample in self.samples]
         if empty := [prompt.sample_id for prompt in prompts if not len(prompt)]:
             raise ValueError(f"sample {empty[0]} has no prompt: its loss starts at its first token")
-        width = max(map(len, prompts))
-        places = [(row, width - len(prompt)) for row, prompt in enumerate(prompts)]
-        batch = self._marked(Batch(bundle_samples(prompts), places, (len(prompts), width)))
+        (batch,) = batches_of(bundle_samples(prompts), Limits(), pad_left=True)
+        self._marked(batch)
         batch.for_generation = True
         return batch.to(self.device)
 
@@ -244,3 +241,20 @@ class Batch:
             used = sum(map(len, self.samples))
             grid[0, used:] = np.arange(grid.shape[1] - used)
         return grid
+
+
+def batches_of(
+    bundle: Bundle, limits: Limits, *, pair_widths: Ints | None = None, pad_left: bool = False
+) -> Iterator[Batch]:
+    """In the shapes that `limits` ask for. `pair_widths` serve both sides of pairs."""
+    sides, widths = (1, needed_widths(bundle, limits)) if pair_widths is None else (2, pair_widths)
+    try:
+        filled = token_grids(bundle, limits, widths, sides, pad_left)
+    except (ValueError, OverflowError) as error:
+        # Records are read raw, for speed. Their own checks name the one at fault.
+        for number in range(len(widths)):
+            for sample in bundle.samples(number, bundle.codes(number)):
+                sample.check()
+        raise DatasetError(f"{bundle.ids[:8]} do not make a batch: {error}") from None
+    for number, (starts, grids) in enumerate(filled):
+        yield Batch(bundle, number, starts, grids, limits.pack)

@@ -1,14 +1,11 @@
-"""The samples of one batch, as the arrays that it is made of.
+"""The samples of some batches, as the arrays that those are made of.
 
-A stored sample ends with its codes. A loader reads those straight to their place in the batch, and
-keeps the *front*: the member up to there. The other arrays are slices of the front, which is
-decoded only if the batch's samples are asked for.
+A stored sample ends with its codes, and its *front* is its member up to there. A loader finds the
+other arrays in many fronts at once, and decodes a record only if its sample is asked for.
 """
 
-import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import msgpack
@@ -20,7 +17,10 @@ from wds_load.format.codes import CodeSpec
 from wds_load.format.encoding import LEADS, decode_record
 from wds_load.format.record import FIELDS
 from wds_load.format.sample import Sample
+from wds_load.format.spans import INT32
 from wds_load.format.tar import BLOCK
+
+Ints = NDArray[np.int64]
 
 _ID_DIGITS = 24
 _TOKENS, _LOSS, _CODES = LEADS["input_ids"], LEADS["loss_spans"], LEADS["codes"]
@@ -29,68 +29,115 @@ _OPENING = (
     + b"".join(map(msgpack.packb, ("version", FORMAT_VERSION, "id", "0" * _ID_DIGITS)))
 )[:-_ID_DIGITS]
 _NO_PAIR = msgpack.packb("rejected") + msgpack.packb([])
-_HEAD = struct.Struct(f">{BLOCK}x{len(_OPENING)}s{_ID_DIGITS}s{len(_TOKENS)}sI")
-_LOSS_HEAD = struct.Struct(f">{len(_LOSS)}sI")
+_HEAD = np.dtype(
+    [
+        ("opening", f"V{len(_OPENING)}"),
+        ("id", f"V{_ID_DIGITS}"),
+        ("lead", f"V{len(_TOKENS)}"),
+        ("size", ">u4"),
+    ]
+)
+_LOSS_HEAD, _CODES_HEAD = (
+    np.dtype([("lead", f"V{len(lead)}"), ("size", ">u4")]) for lead in (_LOSS, _CODES)
+)
+_PAIR_HEAD = np.dtype([("lead", f"V{len(_NO_PAIR)}")])
+# Unsigned, so that a damaged number is too large and never an index from the end.
+_EDGE, _SPAN = np.dtype("<u4"), np.dtype("V8")
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True)
 class Bundle:
-    """`tokens` and `loss_spans` are each sample's as stored. `codes` are all of theirs, joined."""
+    """Batch `b` is the samples `bounds[b]` to `bounds[b + 1]`.
 
+    `tokens` and `loss_spans` are all of theirs end to end, `lengths` and `span_counts` of each.
+    Nothing of a batch may be used until `codes(b)` has returned, which may be what checks it.
+    """
+
+    bounds: list[int]
     ids: list[str]
-    tokens: list[bytes]
-    loss_spans: list[bytes]
-    codes: NDArray[Any]
+    lengths: Ints
+    tokens: NDArray[np.int32]
+    span_counts: Ints
+    loss_spans: NDArray[np.uint32]
+    codes: Callable[[int], NDArray[Any]]
     code_spec: CodeSpec
     pad_id: int
-    samples: Callable[[], list[Sample]]
+    #: From a batch's number and its codes.
+    samples: Callable[[int, NDArray[Any]], list[Sample]]
+
+
+@dataclass(frozen=True)
+class Fronts:
+    """Front `i` is `data[starts[i]:ends[i]]`. `bounds` are as a bundle's."""
+
+    data: bytes | bytearray
+    starts: Ints
+    ends: Ints
+    bounds: list[int]
+
+    def bundle(
+        self, codes: Callable[[int], NDArray[Any]], code_spec: CodeSpec, pad_id: int
+    ) -> Bundle | None:
+        """`None` if one is a preference pair, or is not written as `encode_sample` writes."""
+        try:
+            heads = self._read(self.starts + BLOCK, _HEAD, opening=_OPENING, lead=_TOKENS)
+            ids = list(map(bytes.decode, heads["id"].tolist()))
+            tokens, sizes = self.starts + (BLOCK + _HEAD.itemsize), heads["size"].astype(np.int64)
+            tokens_end = tokens + sizes
+            loss_sizes = self._read(tokens_end, _LOSS_HEAD, lead=_LOSS)["size"].astype(np.int64)
+            loss = tokens_end + _LOSS_HEAD.itemsize
+            self._read(loss + loss_sizes, _PAIR_HEAD, lead=_NO_PAIR)
+            self._read(self.ends - _CODES_HEAD.itemsize, _CODES_HEAD, lead=_CODES)
+        except (ValueError, IndexError):
+            return None
+        if np.count_nonzero(sizes & 3 | loss_sizes & 7 | (loss + loss_sizes > self.ends)):
+            return None
+        view, counts = memoryview(self.data), loss_sizes >> 3
+        pieces = [view[a:b] for a, b in zip(tokens.tolist(), tokens_end.tolist(), strict=True)]
+        joined = np.frombuffer(b"".join(pieces), INT32)
+        places = (loss + loss_sizes - loss_sizes.cumsum()).repeat(counts)
+        places += np.arange(0, 8 * len(places), 8)
+        spans = self._read(places, _SPAN).view(_EDGE).reshape(-1, 2)
+        arrays = sizes >> 2, joined, counts, spans, codes
+        return Bundle(self.bounds, ids, *arrays, code_spec, pad_id, self._samples)
+
+    def _read(self, places: Ints, kind: np.dtype[Any], **expected: bytes) -> NDArray[Any]:
+        """One value from each of those bytes on. A `ValueError` if a field is not as expected."""
+        count, plain = len(self.data) - kind.itemsize + 1, (np.void, kind.itemsize)
+        found = np.ndarray(count, plain, self.data, strides=(1,))[places].view(kind)
+        for name, value in expected.items():
+            if found[name].tobytes() != value * len(places):
+                raise ValueError(name)
+        return found
+
+    def _samples(self, batch: int, joined: NDArray[Any]) -> list[Sample]:
+        """Their codes are views of the batch's, which saves a copy of most of a sample's bytes."""
+        own, samples = slice(*self.bounds[batch : batch + 2]), []
+        codes = joined.reshape(-1).view(np.uint8).data.toreadonly()
+        for start, end in zip(self.starts[own].tolist(), self.ends[own].tolist(), strict=True):
+            # With a length of 0 for its codes, a front holds a whole map.
+            data, size = self.data[start + BLOCK : end - 4], self.data[end - 4 : end]
+            name = data[len(_OPENING) : len(_OPENING) + _ID_DIGITS].decode()
+            record = decode_record(memoryview(data + bytes(4)), f"sample {name}")
+            taken = int.from_bytes(size, "big")
+            record["codes"], codes = codes[:taken], codes[taken:]
+            samples.append(Sample(record))
+        return samples
 
 
 def bundle_samples(samples: Sequence[Sample]) -> Bundle:
-    ids, tokens, loss_spans = (
-        [sample._record[key] for sample in samples] for key in ("id", "input_ids", "loss_spans")
+    """One batch."""
+    records, spans = [sample._record for sample in samples], [s.loss_spans for s in samples]
+    edges = [(span.start, span.end) for own in spans for span in own]
+    return Bundle(
+        [0, len(samples)],
+        [record["id"] for record in records],
+        np.array([len(sample) for sample in samples], np.int64),
+        np.concatenate([sample._tokens for sample in samples]),
+        np.array([len(own) for own in spans], np.int64),
+        np.array(edges, _EDGE).reshape(-1, 2),
+        lambda _: np.concatenate([sample.visual_codes_packed for sample in samples]),
+        samples[0]._code_spec,
+        records[0]["pad_id"],
+        lambda *_: list(samples),
     )
-    codes = np.concatenate([sample.visual_codes_packed for sample in samples])
-    spec, pad_id = samples[0]._code_spec, samples[0]._record["pad_id"]
-    return Bundle(ids, tokens, loss_spans, codes, spec, pad_id, partial(list, samples))
-
-
-def bundle_fronts(
-    fronts: list[bytes], codes: NDArray[Any], spec: CodeSpec, pad_id: int
-) -> Bundle | None:
-    """`None` if one is a preference pair, or is not written as `encode_sample` writes."""
-    ids, tokens, loss_spans = [], [], []
-    head, loss_head = _HEAD.unpack_from, _LOSS_HEAD.unpack_from
-    tokens_start, loss_head_size = _HEAD.size, _LOSS_HEAD.size
-    try:
-        for front in fronts:
-            opening, name, tokens_lead, size = head(front)
-            tokens_end = tokens_start + size
-            loss_lead, size = loss_head(front, tokens_end)
-            loss_start = tokens_end + loss_head_size
-            if not (
-                opening == _OPENING
-                and tokens_lead == _TOKENS
-                and loss_lead == _LOSS
-                and front.startswith(_NO_PAIR, loss_start + size)
-                and front.endswith(_CODES, 0, -4)
-            ):
-                return None
-            ids.append(name.decode())
-            tokens.append(front[tokens_start:tokens_end])
-            loss_spans.append(front[loss_start : loss_start + size])
-    except (struct.error, UnicodeDecodeError):
-        return None
-    samples = partial(_decode, ids, fronts, codes)
-    return Bundle(ids, tokens, loss_spans, codes, spec, pad_id, samples)
-
-
-def _decode(ids: list[str], fronts: list[bytes], codes: NDArray[Any]) -> list[Sample]:
-    """Their codes are views of the batch's, which saves a copy of most of a sample's bytes."""
-    rest, samples = codes.reshape(-1).view(np.uint8).data.toreadonly(), []
-    for name, front in zip(ids, fronts, strict=True):
-        size = int.from_bytes(front[-4:], "big")
-        record = decode_record(front[BLOCK:-4] + bytes(4), f"sample {name}")
-        record["codes"], rest = rest[:size], rest[size:]
-        samples.append(Sample(record))
-    return samples

@@ -55,7 +55,7 @@ class CodeSpec:
     def position_bytes(self) -> int:
         return math.prod(self.packed_shape) * self.dtype.itemsize
 
-    def view(self, data: bytes | memoryview, positions: int) -> NDArray[Any]:
+    def view(self, data: bytes | bytearray | memoryview, positions: int) -> NDArray[Any]:
         """Stored bytes as an array of packed codes, without a copy."""
         return np.ndarray((positions, *self.packed_shape), self.dtype, data)
 

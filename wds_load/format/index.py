@@ -76,7 +76,7 @@ def sidecar_entry(sample: Sample, offset: int, size: int, checksum: int) -> dict
         "positions": sum(image.grid.positions for image in images),
         "images": len(images),
         # Nothing predicts a sequence's first token.
-        "text_targets": sum(span.length - (span.start == 0) for span in loss),
+        "text_targets": sum(span.length - (span.start == 0 < span.end) for span in loss),
         "visual_targets": sum(image.grid.positions for image in images if image.generated),
         "captions": sum(part.kind == "caption" for part in sample.parts),
         **{

@@ -146,8 +146,13 @@ class Sample:
 
     @property
     def input_ids(self) -> NDArray[np.int64]:
+        return self._tokens.astype(np.int64)
+
+    @property
+    def _tokens(self) -> NDArray[np.int32]:
+        """With no copy."""
         self._require(len(self._record["input_ids"]) % INT32.itemsize == 0, "input_ids")
-        return np.frombuffer(self._record["input_ids"], INT32).astype(np.int64)
+        return np.frombuffer(self._record["input_ids"], INT32)
 
     @property
     def loss_spans(self) -> tuple[Span, ...]:

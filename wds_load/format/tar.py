@@ -5,7 +5,6 @@ slices by offset notices damage anywhere in what it read.
 """
 
 import tarfile
-from collections.abc import Iterable
 from typing import TypeVar
 
 import numpy as np
@@ -22,7 +21,7 @@ Size = TypeVar("Size", int, NDArray[np.int64])
 member_checksum = xxh3_64_intdigest
 
 
-def pieces_checksum(pieces: Iterable[bytearray | memoryview]) -> int:
+def pieces_checksum(*pieces: memoryview) -> int:
     """`member_checksum` of a member that is not in one piece."""
     state = xxh3_64()
     for piece in pieces:

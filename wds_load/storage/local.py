@@ -11,11 +11,12 @@ from typing import IO
 from weakref import WeakValueDictionary
 
 from wds_load.errors import MissingFileError, StoreError
+from wds_load.storage.memory import populate
 from wds_load.storage.store import FileInfo, Resident, Store
 
 # A killed writer leaves a file with this ending, which no reader ever names.
 PARTIAL_SUFFIX = ".partial"
-_PROBE_BYTES = 1 << 20
+_PROBE_BYTES = 4 << 20
 # Far below the usual limit of 1,024, which a trainer also needs.
 _MAX_OPEN_FILES = 128
 
@@ -44,6 +45,7 @@ class LocalStore(Store):
         with self._errors(path), open(self.root / path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
             file.seek(start)
+            populate(buffer)
             if file.readinto(buffer) < len(buffer):
                 raise self._cut(path, size, start + len(buffer))
             return size

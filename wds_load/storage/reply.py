@@ -3,9 +3,14 @@
 import http.client
 import socket
 import ssl
+from contextlib import nullcontext
 from typing import Any
 
+from wds_load.storage.memory import populate
 from wds_load.storage.retry import Transient
+from wds_load.storage.threads import long_body
+
+_LONG_BYTES = 2 << 20
 
 
 class Reply:
@@ -49,11 +54,14 @@ class Reply:
                 # This runs once for each TLS record of 16 KB, and `recv_into` only wraps `read`.
                 read: Any = self._socket.read
                 size = len(buffer)
-                while done < size and (count := read(size - done, buffer[done:])):
-                    done += count
+                with long_body() if size > _LONG_BYTES else nullcontext():
+                    populate(buffer)
+                    while done < size and (count := read(size - done, buffer[done:])):
+                        done += count
             else:
                 # In blocking mode one call takes the whole body, and so the GIL is needed once.
                 self._socket.settimeout(None)
+                populate(buffer)
                 while done < len(buffer) and (
                     count := self._socket.recv_into(buffer[done:], 0, socket.MSG_WAITALL)
                 ):

@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -58,10 +58,12 @@ class Transfers(ThreadPoolExecutor):
     retry waits that are under way, and so does an exception that leaves its `with` block.
     """
 
-    def __init__(self, threads: int, name: str = "wds-load") -> None:
+    def __init__(self, threads: int, name: str = "wds-load", long_bodies: int = 0) -> None:
+        """With `long_bodies`, only so many of the threads read one at a time: see `long_body`."""
         self._stop = _Stop()
         _stops.add(self._stop)
-        super().__init__(threads, name, setattr, (_thread, "stop", self._stop))
+        own = {"stop": self._stop, "turns": threading.Semaphore(long_bodies or threads)}
+        super().__init__(threads, name, lambda: vars(_thread).update(own))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         if cancel_futures:
@@ -81,6 +83,11 @@ def pause(seconds: float) -> None:
             time.sleep(seconds)
     elif stop.event.is_set() or (seconds and stop.event.wait(seconds)):
         raise CancelledError
+
+
+def long_body() -> AbstractContextManager[object]:
+    """A turn, among the threads of this thread's `Transfers`, to read an answer that has begun."""
+    return getattr(_thread, "turns", nullcontext())
 
 
 @contextmanager

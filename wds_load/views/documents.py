@@ -4,13 +4,12 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from wds_load.catalog import Ints
 from wds_load.format.index import Table
 from wds_load.format.record import Laid, make_sample, origin_of
 from wds_load.format.sample import Part, Sample
-from wds_load.format.spans import INT32, Span
+from wds_load.format.spans import Span
 from wds_load.layout.sequence import lay_out
 from wds_load.layout.settings import IMAGE_PAD
 from wds_load.layout.turns import Markup, SizedTurn, Turn
@@ -74,7 +73,7 @@ def _pieces(counts: Ints) -> tuple[Ints, Ints]:
 def _window(context: Context, starts: Ints, record: Sample, number: int, draw: Draw) -> Sample:
     if len(record) <= context.settings.window:
         return record
-    ids = _ids(record)[starts[number] :][: context.settings.window]
+    ids = record._tokens[starts[number] :][: context.settings.window]
     text = Span(0, min(len(ids), len(record) - 1 - int(starts[number])))
     part = Part(0, "none", "text", text, context.vocabulary.decode(ids[: text.end].tolist()))
     return _sample(record, Laid(ids, 0, (Span(0, len(ids)),), parts=(part,)), "text")
@@ -98,7 +97,7 @@ def _continuation(
     if record.kind != "text":
         return record
     frame, vocabulary = choose(frames, draw.wording), context.vocabulary
-    piece = _ids(record)[starts[number] : ends[number]]
+    piece = record._tokens[starts[number] : ends[number]]
     given, reply = piece[: len(piece) // 2], piece[len(piece) // 2 :]
     around = frame.input_ids
     first, second = np.flatnonzero(around == vocabulary.added[IMAGE_PAD]).tolist()
@@ -115,11 +114,6 @@ def _continuation(
     )
     laid = Laid(ids, answer.start, (Span(answer.start, len(ids)),), parts=parts)
     return _sample(record, laid, "trajectory")
-
-
-def _ids(record: Sample) -> NDArray[np.int32]:
-    """With no copy, so that a window costs the same however long its document is."""
-    return np.frombuffer(record._record["input_ids"], INT32)
 
 
 def _sample(record: Sample, laid: Laid, kind: str) -> Sample:

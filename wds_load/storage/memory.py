@@ -1,0 +1,26 @@
+"""Large buffers, whose first use costs about as much as reading into them over TLS."""
+
+import ctypes
+import io
+import os
+import sys
+
+_LIBC = ctypes.CDLL(None)
+_MADV_POPULATE_WRITE = 23
+_WORTH_POPULATING = 1 << 20
+
+
+def untouched(size: int) -> memoryview:
+    """Memory that the reading threads are the first to write to.
+
+    A `bytearray` is zeroed here, under the GIL. numpy asks for huge pages, whose first use can take
+    three times as long in a virtual machine.
+    """
+    return io.BytesIO(bytes(size)).getbuffer()
+
+
+def populate(buffer: memoryview) -> None:
+    """Have Linux supply its pages in one call, and not in a fault each. It is only advice."""
+    if sys.platform == "linux" and len(buffer) >= _WORTH_POPULATING:
+        start = ctypes.addressof(ctypes.c_char.from_buffer(buffer)) & -os.sysconf("SC_PAGESIZE")
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(len(buffer)), _MADV_POPULATE_WRITE)
