@@ -86,12 +86,12 @@ def test_threads_forks_and_pickles(url):
     read_pieces(store)
     read_pieces(pickle.loads(pickle.dumps(store)))
     fork = multiprocessing.get_context("fork")
-    children = [fork.Process(target=read_pieces, args=(store,)) for _ in range(2)]
+    children = [fork.Process(target=read_pieces, args=(store,), daemon=True) for _ in range(2)]
     for child in children:
         child.start()
     read_pieces(store)
     for child in children:
-        child.join()
+        child.join(60)
     assert [child.exitcode for child in children] == [0, 0]
     read_pieces(store)
 

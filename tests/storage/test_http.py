@@ -1,6 +1,8 @@
 import base64
 import logging
 import socket
+import threading
+import time
 import traceback
 from email.utils import formatdate
 from pathlib import Path
@@ -12,7 +14,7 @@ from tests.servers.faulty_http import FAULTS, TIMEOUTS, FaultyHttp
 from tests.servers.relay import Relay
 from tests.storage.conftest import DATA
 from wds_load.errors import DatasetError, MissingFileError, StoreError
-from wds_load.storage import open_parent, open_store, redact
+from wds_load.storage import Transfers, open_parent, open_store, redact, reply, threads
 
 
 @pytest.fixture(params=["http", "https"])
@@ -239,6 +241,27 @@ def test_an_untrusted_certificate_fails_at_once(tmp_path, waits):
         assert not waits
         for verify in (tmp_path / "public.crt", False):
             assert open_store(url, {"verify": verify}).read("file") == DATA
+
+
+@pytest.mark.parametrize(("patience", "most"), [(60, 2), (0.01, 5)])
+def test_long_tls_bodies_take_turns_unless_those_are_slow(tmp_path, monkeypatch, patience, most):
+    data, reading, seen = bytes(range(256)) * 12_000, set(), []
+    (tmp_path / "file").write_bytes(data)
+
+    def slowly(buffer):
+        reading.add(threading.get_ident())
+        deadline = time.monotonic() + (0.2 if most == 2 else 30)
+        while max(seen, default=0) < 5 and time.monotonic() < deadline:
+            seen.append(len(reading))
+            time.sleep(0.01)
+        reading.remove(threading.get_ident())
+
+    monkeypatch.setattr(reply, "populate", slowly)
+    monkeypatch.setattr(threads, "TURN_SECONDS", patience)
+    with FaultyHttp(write_certificate(tmp_path)) as server, Transfers(5, long_bodies=2) as pool:
+        store = open_store(server.serve(tmp_path), {"verify": tmp_path / "public.crt"})
+        assert [*pool.map(lambda _: store.read_range("file", 0, len(data)), range(5))] == [data] * 5
+    assert max(seen) == most
 
 
 def test_proxies(either, monkeypatch):

@@ -90,6 +90,7 @@ class Fronts:
             self._read(self.ends - _CODES_HEAD.itemsize, _CODES_HEAD, lead=_CODES)
         except (ValueError, IndexError):
             return None
+        # A token takes 4 bytes, and a span 8.
         if np.count_nonzero(sizes & 3 | loss_sizes & 7 | (loss + loss_sizes > self.ends)):
             return None
         view, counts = memoryview(self.data), loss_sizes >> 3
@@ -112,15 +113,15 @@ class Fronts:
 
     def _samples(self, batch: int, joined: NDArray[Any]) -> list[Sample]:
         """Their codes are views of the batch's, which saves a copy of most of a sample's bytes."""
-        own, samples = slice(*self.bounds[batch : batch + 2]), []
+        own, data, samples = slice(*self.bounds[batch : batch + 2]), memoryview(self.data), []
         codes = joined.reshape(-1).view(np.uint8).data.toreadonly()
         for start, end in zip(self.starts[own].tolist(), self.ends[own].tolist(), strict=True):
             # With a length of 0 for its codes, a front holds a whole map.
-            data, size = self.data[start + BLOCK : end - 4], self.data[end - 4 : end]
-            name = data[len(_OPENING) : len(_OPENING) + _ID_DIGITS].decode()
-            record = decode_record(memoryview(data + bytes(4)), f"sample {name}")
-            taken = int.from_bytes(size, "big")
-            record["codes"], codes = codes[:taken], codes[taken:]
+            whole = b"".join((data[start + BLOCK : end - 4], bytes(4)))
+            name = whole[len(_OPENING) : len(_OPENING) + _ID_DIGITS].decode()
+            record = decode_record(whole, f"sample {name}")
+            size = int.from_bytes(data[end - 4 : end], "big")
+            record["codes"], codes = codes[:size], codes[size:]
             samples.append(Sample(record))
         return samples
 

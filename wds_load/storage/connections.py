@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
+from wds_load.storage.forks import setting_up
 from wds_load.storage.reply import Reply
 from wds_load.storage.retry import Transient, timeout_seconds
 from wds_load.storage.threads import PerProcess, interruptible
@@ -76,7 +77,8 @@ class _Route:
             if self.proxy:
                 connection.set_tunnel(*self.origin[1:], basic_auth(self.proxy, "Proxy-"))
         try:
-            connection.connect()
+            with setting_up():
+                connection.connect()
         except BaseException:
             connection.close()
             raise
@@ -213,6 +215,7 @@ def _origin(url: SplitResult) -> tuple[str, str, int]:
 
 
 @functools.cache
+@setting_up()
 def _tls(verify: bool | str, client_cert: tuple[str, ...], pid: int) -> ssl.SSLContext:
     """Loading a bundle is slow. A child needs its own: a fork may copy a context while locked."""
     try:

@@ -11,6 +11,7 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import TypeVar
 
 from wds_load.errors import StoreError
+from wds_load.storage.forks import mark_thread
 from wds_load.storage.threads import pause
 
 T = TypeVar("T")
@@ -43,6 +44,7 @@ def timeout_seconds() -> float:
 def retrying(name: str, attempt: Callable[[], T], progress: Callable[[], int] = int) -> T:
     """Call `attempt` until it raises no `Transient`. Patience is renewed when `progress` grows."""
     failures, since, reached = 0, 0.0, progress()
+    mark_thread()
     while True:
         pause(0)
         try:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wds_load.storage.connections import Network, Target
+from wds_load.storage.forks import setting_up
 from wds_load.storage.retry import timeout_seconds
 from wds_load.storage.threads import PerProcess
 from wds_load.storage.urls import check_options
@@ -104,7 +105,8 @@ class S3Client:
         config = config.merge(Config(retries={"total_max_attempts": 1, "mode": "standard"}))
         arguments = {name: self._given[name] for name in _CLIENT if name in self._given}
         arguments["region_name"] = region
-        client: Any = self._session.create_client("s3", config=config, **arguments)
+        with setting_up():
+            client: Any = self._session.create_client("s3", config=config, **arguments)
         client.meta.events.register_first("before-send.s3.GetObject", _hand_over)
         self._client = client
 

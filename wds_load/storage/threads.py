@@ -7,10 +7,12 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+
+TURN_SECONDS = 0.25
 
 
 class PerProcess(Generic[T]):
@@ -85,9 +87,20 @@ def pause(seconds: float) -> None:
         raise CancelledError
 
 
-def long_body() -> AbstractContextManager[object]:
-    """A turn, among the threads of this thread's `Transfers`, to read an answer that has begun."""
-    return getattr(_thread, "turns", nullcontext())
+@contextmanager
+def long_body() -> Iterator[None]:
+    """A turn, among the threads of this thread's `Transfers`, to read an answer that has begun.
+
+    Where turns are slow in coming, the network is the limit and not the GIL, so it goes ahead.
+    """
+    turns = getattr(_thread, "turns", None)
+    if turns is None or not turns.acquire(timeout=TURN_SECONDS):
+        yield
+        return
+    try:
+        yield
+    finally:
+        turns.release()
 
 
 @contextmanager
