@@ -4,8 +4,8 @@ from itertools import combinations
 
 import numpy as np
 
-from wds_load.fetch import GAP_BYTES
 from wds_load.plan.ranks import divide
+from wds_load.ranges import GAP_BYTES
 
 STRETCH = 20
 
