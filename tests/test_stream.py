@@ -73,6 +73,18 @@ def test_memory_is_flat_over_an_epoch_ten_times_as_long(tmp_path):
     assert long < 1.25 * short
 
 
+def test_few_batches_are_held_however_small_their_samples_are(tmp_path):
+    rng = np.random.default_rng(0)
+    write_dataset(tmp_path, [random_sample(number, rng, 4) for number in range(1500)])
+    loader = Loader(tmp_path, batch_size=1, token_budget=10_000, pack=True)
+    tracemalloc.start()
+    try:
+        sizes = [3 * batch.input_ids.nbytes for batch in loader]
+        assert tracemalloc.get_traced_memory()[1] < 200 * max(sizes)
+    finally:
+        tracemalloc.stop()
+
+
 def test_an_iterator_goes_on_in_a_forked_child(stored, monkeypatch):
     parent, forked, read_into = os.getpid(), threading.Event(), LocalStore.read_into
 

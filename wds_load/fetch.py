@@ -23,6 +23,8 @@ from wds_load.ranges import BUFFER, LARGE_SAMPLE_BYTES, Ranges, Readers
 
 # Of fronts. Codes count for much less, since they are only copied, and a batch at a time.
 GROUP_BYTES, _CODES_DISCOUNT = 1 << 20, 32
+# Padded to a fixed shape, a batch may be far larger than its samples.
+MAX_GROUP_BATCHES = 64
 
 # Members or their fronts, end to end; the bytes of each; and the codes of a stretch of them.
 _Taken = tuple[bytes | bytearray, Ints, Callable[[int, int], bytearray | memoryview]]
@@ -173,5 +175,5 @@ def _group_edges(costs: Ints) -> list[int]:
     edges = [0]
     while (first := edges[-1]) < len(costs) - 1:
         fitting = int(costs.searchsorted(costs[first] + GROUP_BYTES, "right")) - 1
-        edges.append(max(first + 1, min(fitting, 2 * first)))
+        edges.append(max(first + 1, min(fitting, 2 * first, first + MAX_GROUP_BATCHES)))
     return edges
