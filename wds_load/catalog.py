@@ -18,12 +18,11 @@ from wds_load.errors import DatasetError
 from wds_load.format import tar
 from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, join_tables
 from wds_load.format.manifest import Manifest
+from wds_load.format.spans import Ints
 from wds_load.format.typed_json import from_json
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.storage import Location, Store, open_store
-
-Ints = NDArray[np.int64]
 
 
 class Catalog:

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_load.catalog import Catalog, Ints
+from wds_load.catalog import Catalog
 from wds_load.errors import DatasetError, StoreError
 from wds_load.format import tar
 from wds_load.format.bundle import Bundle, Fronts
 from wds_load.format.encoding import decode_record
 from wds_load.format.sample import Sample
+from wds_load.format.spans import Ints
 from wds_load.ranges import BUFFER, LARGE_SAMPLE_BYTES, Ranges, Readers
 
 # Of fronts. Codes count for much less, since they are only copied, and a batch at a time.

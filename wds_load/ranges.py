@@ -10,13 +10,14 @@ from functools import partial
 
 import numpy as np
 
-from wds_load.catalog import Catalog, Ints
+from wds_load.catalog import Catalog
 from wds_load.errors import DatasetError
+from wds_load.format.spans import Ints
 from wds_load.storage.memory import untouched
 from wds_load.storage.store import Resident
 from wds_load.storage.threads import PerProcess, Transfers
 
-# A lane's slice of a default pool. Each request costs the store and its client about a MiB's time.
+# A lane's slice of a default pool. Every request costs the store and its client some CPU.
 RANGE_BYTES = 16 << 20
 # Reading through a smaller gap costs less than another request.
 GAP_BYTES = 256 << 10

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from wds_load.catalog import Catalog, Ints
+from wds_load.catalog import Catalog
 from wds_load.errors import DatasetError
 from wds_load.fetch import Window
 from wds_load.format import tar
+from wds_load.format.spans import Ints
 from wds_load.plan.epoch import Batches
 from wds_load.plan.pools import Items, concatenated_ranges
 

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from wds_load.catalog import Catalog, Ints
+from wds_load.catalog import Catalog
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import SPLITS
+from wds_load.format.spans import Ints
 from wds_load.plan.limits import whole_number
 from wds_load.subset import Subset, subset_rows
 

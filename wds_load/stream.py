@@ -18,15 +18,17 @@ from typing import TypeVar
 
 import numpy as np
 
-from wds_load.catalog import Catalog, Ints
+from wds_load.catalog import Catalog
 from wds_load.fetch import Fetch, Window
 from wds_load.format.sample import Sample
+from wds_load.format.spans import Ints
 from wds_load.ranges import make_readers
 from wds_load.storage.threads import PerProcess, Transfers
 
 T = TypeVar("T")
 
 SLOW_STEP_SECONDS = 0.005
+_WINDOW_BYTES = 32 << 20
 
 
 def read_batches(
@@ -55,9 +57,9 @@ def read_batches(
                 threads.get().shutdown(wait=False, cancel_futures=True)
 
 
-def read_samples(catalog: Catalog, rows: Ints, window_bytes: int = 32 << 20) -> Iterator[Sample]:
+def read_samples(catalog: Catalog, rows: Ints) -> Iterator[Sample]:
     """Those rows, in the order given."""
-    held = np.cumsum(catalog.counts.column("size", rows)) // window_bytes
+    held = np.cumsum(catalog.counts.column("size", rows)) // _WINDOW_BYTES
     runs = np.split(rows, np.flatnonzero(np.diff(held)) + 1) if len(rows) else []
     windows = (Window(run, np.arange(len(run) + 1)) for run in runs)
     return read_batches(catalog, windows, lambda fetch, group: chain(*fetch.samples(group)))

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from wds_load.catalog import Catalog, Ints
+from wds_load.catalog import Catalog
 from wds_load.errors import DatasetError
+from wds_load.format.spans import Ints
 from wds_load.format.typed_json import from_json, parse_json
 from wds_load.storage import Location, open_parent
 

@@ -17,10 +17,8 @@ from wds_load.format.codes import CodeSpec
 from wds_load.format.encoding import LEADS, decode_record
 from wds_load.format.record import FIELDS
 from wds_load.format.sample import Sample
-from wds_load.format.spans import INT32
+from wds_load.format.spans import INT32, Ints
 from wds_load.format.tar import BLOCK
-
-Ints = NDArray[np.int64]
 
 _ID_DIGITS = 24
 _TOKENS, _LOSS, _CODES = LEADS["input_ids"], LEADS["loss_spans"], LEADS["codes"]

@@ -41,7 +41,7 @@ class CodeSpec:
     def for_indices(cls, codebook_size: int, shape: tuple[int, ...] = ()) -> "CodeSpec":
         return cls(np.min_scalar_type(codebook_size - 1).name, shape)
 
-    @cached_property
+    @property
     def dtype(self) -> np.dtype[Any]:
         return STORED_TYPES[self.type]
 
@@ -57,7 +57,7 @@ class CodeSpec:
 
     def view(self, data: bytes | bytearray | memoryview, positions: int) -> NDArray[Any]:
         """Stored bytes as an array of packed codes, without a copy."""
-        return np.ndarray((positions, *self.packed_shape), self.dtype, data)
+        return np.frombuffer(data, self.dtype).reshape(positions, *self.packed_shape)
 
     def unpack(self, packed: NDArray[Any]) -> NDArray[Any]:
         """Bits as uint8 zeros and ones (the first bit is a byte's highest), indices as int64."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+Ints = NDArray[np.int64]
+
 INT32 = np.dtype("<i4")
 TEXT_TO_VISUAL = "text_to_visual"
 VISUAL_TO_TEXT = "visual_to_text"

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from wds_load.catalog import Catalog, Ints
+from wds_load.catalog import Catalog
 from wds_load.errors import DatasetError
+from wds_load.format.spans import Ints
 from wds_load.inspect.output import Answer, emit
 from wds_load.inspect.target import add_selection_flags, open_target
 from wds_load.plan.epoch import DEFAULT_LANES, DEFAULT_POOL_BYTES, OrderSettings, Planner

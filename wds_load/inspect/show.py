@@ -15,10 +15,9 @@ from itertools import groupby
 
 import numpy as np
 
-from wds_load.catalog import Ints
 from wds_load.errors import DatasetError
 from wds_load.format.sample import Sample
-from wds_load.format.spans import Span
+from wds_load.format.spans import Ints, Span
 from wds_load.inspect.fields import identity_fields, sequence_fields
 from wds_load.inspect.output import Answer
 from wds_load.inspect.segments import Segment, segments_of, within

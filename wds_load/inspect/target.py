@@ -12,11 +12,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from wds_load.build_files import read_progress
-from wds_load.catalog import Catalog, Ints
+from wds_load.catalog import Catalog
 from wds_load.dataset_files import read_manifest
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.format.manifest import Manifest
 from wds_load.format.sample import Sample
+from wds_load.format.spans import Ints
 from wds_load.inspect.catalogs import NO_FILE, catalog_from_sidecars, lone_catalog
 from wds_load.inspect.invariants import check_identity
 from wds_load.layout.vocabulary import Vocabulary

@@ -5,7 +5,8 @@ from bisect import bisect_right
 
 import numpy as np
 
-from wds_load.plan.limits import Ints, Limits
+from wds_load.format.spans import Ints
+from wds_load.plan.limits import Limits
 from wds_load.plan.pools import concatenated_ranges, shuffled
 
 # Enough that batches differ between epochs, and little enough that padding stays near 2%.

@@ -15,8 +15,9 @@ from functools import cached_property
 import numpy as np
 from numpy.random import PCG64, Generator
 
+from wds_load.format.spans import Ints
 from wds_load.plan.batching import cut, packed_rows, sorted_batches
-from wds_load.plan.limits import Ints, Limits, whole_number
+from wds_load.plan.limits import Limits, whole_number
 from wds_load.plan.pools import Items, interleave_lanes, place_type, pool_bounds
 
 # Raise this when the same arguments would give another order: saved states record it.

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from numbers import Integral
 
 import numpy as np
-from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+from wds_load.format.spans import Ints
 
 DEFAULT_BATCH_SIZE = 8
 SMALLEST_BUCKET = 128

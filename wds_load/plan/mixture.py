@@ -11,8 +11,8 @@ from itertools import accumulate
 
 import numpy as np
 
+from wds_load.format.spans import Ints
 from wds_load.plan.epoch import generator
-from wds_load.plan.limits import Ints
 from wds_load.plan.ranks import Stint
 
 _ONE = 1 << 64

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_load.plan.limits import Ints
+from wds_load.format.spans import Ints
 
 
 @dataclass(frozen=True)

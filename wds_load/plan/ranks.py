@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from wds_load.format.spans import Ints
 from wds_load.plan.epoch import Batches, generator
-from wds_load.plan.limits import Ints
 from wds_load.plan.pools import shuffled
 
 TAILS = ("even", "drop", "repeat")

@@ -1,4 +1,4 @@
-"""Large buffers, whose first use costs about as much as reading into them over TLS."""
+"""Large buffers, whose first use is a large part of the cost of reading into them."""
 
 import ctypes
 import io

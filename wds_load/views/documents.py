@@ -5,11 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from wds_load.catalog import Ints
 from wds_load.format.index import Table
 from wds_load.format.record import Laid, make_sample, origin_of
 from wds_load.format.sample import Part, Sample
-from wds_load.format.spans import Span
+from wds_load.format.spans import Ints, Span
 from wds_load.layout.sequence import lay_out
 from wds_load.layout.settings import IMAGE_PAD
 from wds_load.layout.turns import Markup, SizedTurn, Turn

@@ -8,9 +8,10 @@ from itertools import chain, pairwise
 
 import numpy as np
 
-from wds_load.catalog import Catalog, Ints
+from wds_load.catalog import Catalog
 from wds_load.fetch import Fetch, Window
 from wds_load.format.sample import Sample
+from wds_load.format.spans import Ints
 from wds_load.plan.epoch import Batches, OrderSettings, Planner
 from wds_load.plan.mixture import Turns, stretches
 from wds_load.plan.pools import Items

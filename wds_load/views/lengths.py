@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from wds_load.catalog import Ints
+from wds_load.format.spans import Ints
 from wds_load.layout.vocabulary import Vocabulary
 
 SLACK = 4

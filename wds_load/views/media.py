@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from wds_load.catalog import Ints
 from wds_load.format.index import Table
 from wds_load.format.record import Laid, make_sample, origin_of
 from wds_load.format.sample import Grid, Sample
+from wds_load.format.spans import Ints
 from wds_load.layout.inline_codes import inline_codes
 from wds_load.layout.sequence import lay_out
 from wds_load.layout.settings import LayoutSettings

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from wds_load.catalog import Ints
 from wds_load.format.index import Table
 from wds_load.format.sample import Sample
+from wds_load.format.spans import Ints
 from wds_load.views.view import Context, Draw, Examples, Mask
 
 

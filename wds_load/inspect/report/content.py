@@ -8,9 +8,10 @@ from itertools import islice
 
 import numpy as np
 
-from wds_load.catalog import Catalog, Ints
+from wds_load.catalog import Catalog
 from wds_load.format.manifest import SPLITS
 from wds_load.format.sample import Sample
+from wds_load.format.spans import Ints
 from wds_load.inspect.output import Answer
 from wds_load.inspect.pictures import thumbnail
 from wds_load.inspect.segments import Segment, segments_of, within
