@@ -1,6 +1,7 @@
 import os
 import signal
 import uuid
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from tests.making import build
 from tests.servers import s3 as s3_servers
 from tests.servers.faulty_http import FaultyHttp
 from tests.servers.hub import Hub
+from wds_load.storage.local import LocalStore
 
 # No test may reach beyond this machine by default.
 os.environ.update(
@@ -45,6 +47,20 @@ def photo_dataset(shared, checkpoint, tmp_path_factory):
     out = tmp_path_factory.mktemp("photos") / "dataset"
     source = shared / "data" / "thinkmorph-like"
     return build(source, out, "--max-long-edge", 320, "--shard-size", "150KB", model=checkpoint)
+
+
+@pytest.fixture
+def uncached(monkeypatch):
+    """Local files are read into pools, as if the page cache held none of them."""
+    monkeypatch.setattr(LocalStore, "resident", lambda *_: None)
+
+
+@pytest.fixture(params=["cached", "partly cached", "uncached"])
+def any_cache(request, monkeypatch):
+    """Every range of a local file is in the page cache, or every other one, or none."""
+    resident = LocalStore.resident
+    answers = cycle([request.param != "uncached", request.param == "cached"])
+    monkeypatch.setattr(LocalStore, "resident", lambda *a: resident(*a) if next(answers) else None)
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,6 @@
 
 import pickle
 import tarfile
-from itertools import cycle
 
 import msgpack
 import numpy as np
@@ -13,20 +12,12 @@ from wds_build import shard_writer
 from wds_load import DatasetError, Loader, collate, fetch
 from wds_load.format import bundle
 from wds_load.format.sample import Sample
-from wds_load.storage.local import LocalStore
 
 
-@pytest.fixture(params=["small", "large", "large, cached", "large, partly cached"])
-def positions(request, monkeypatch):
+@pytest.fixture(params=[3, 400], ids=["small", "large"])
+def positions(request, any_cache):
     """Small samples are copied whole, and large ones in pieces, from a pool or the page cache."""
-    resident, answers = LocalStore.resident, cycle([True, "partly" not in request.param])
-    if "cached" in request.param:
-        monkeypatch.setattr(
-            LocalStore, "resident", lambda *a: resident(*a) if next(answers) else None
-        )
-    else:
-        monkeypatch.setattr(LocalStore, "resident", lambda *_: None)
-    return 3 if request.param == "small" else 400
+    return request.param
 
 
 def made(positions, count=12):

@@ -1,5 +1,6 @@
 """What is read, and what is held, on the way from shards to batches."""
 
+import errno
 import multiprocessing
 import os
 import threading
@@ -30,7 +31,7 @@ def stored(tmp_path_factory):
 
 
 @pytest.mark.parametrize("share", [1, 0.93, 0.5, 0.02])
-def test_any_share_of_the_samples_comes_back_as_written(stored, monkeypatch, share):
+def test_any_share_of_the_samples_comes_back_as_written(stored, monkeypatch, any_cache, share):
     """Dense ranges are read in place and sparse ones compacted, into buffers that are reused."""
     monkeypatch.setattr(ranges, "RANGE_BYTES", 100_000)
     folder, made = stored
@@ -41,7 +42,7 @@ def test_any_share_of_the_samples_comes_back_as_written(stored, monkeypatch, sha
     assert {s.sample_id: s for s in Dataset(folder, subset=list(wanted))} == wanted
 
 
-def test_a_rank_reads_little_more_than_its_share(stored, monkeypatch):
+def test_a_rank_reads_little_more_than_its_share(stored, monkeypatch, uncached):
     sizes, read_into = [], LocalStore.read_into
 
     def counting(self, path, start, buffer):
@@ -57,7 +58,7 @@ def test_a_rank_reads_little_more_than_its_share(stored, monkeypatch):
         assert total / 5 < sum(sizes) < 1.05 * total / 4 + 2 * POOL
 
 
-def test_memory_is_flat_over_an_epoch_ten_times_as_long(tmp_path):
+def test_memory_is_flat_over_an_epoch_ten_times_as_long(tmp_path, uncached):
     def peak(times):
         folder = repeat_shards(write_dataset(tmp_path / str(times), samples(1000)), times)
         loader = Loader(folder, pool_bytes=4 * POOL)
@@ -85,7 +86,7 @@ def test_few_batches_are_held_however_small_their_samples_are(tmp_path):
         tracemalloc.stop()
 
 
-def test_an_iterator_goes_on_in_a_forked_child(stored, monkeypatch):
+def test_an_iterator_goes_on_in_a_forked_child(stored, monkeypatch, any_cache):
     parent, forked, read_into = os.getpid(), threading.Event(), LocalStore.read_into
 
     def stalling(self, path, start, buffer):
@@ -108,18 +109,18 @@ def test_an_iterator_goes_on_in_a_forked_child(stored, monkeypatch):
     assert child.exitcode == 0
 
 
-@pytest.fixture
-def large(tmp_path):
+@pytest.fixture(params=[200, 600], ids=["small", "large"])
+def cached(tmp_path, request):
     rng = np.random.default_rng(0)
-    made = [random_sample(number, rng, 20, [600]) for number in range(40)]
+    made = [random_sample(number, rng, 20, [request.param]) for number in range(40)]
     (shard,) = write_dataset(tmp_path, made, 64 << 20).rglob("*.tar")
     if LocalStore(str(shard.parent)).resident(shard.name, 0, 1) is None:
         pytest.skip("this file system cannot say what it has cached")
     return tmp_path, shard, made
 
 
-def test_large_samples_come_from_the_page_cache_only_while_they_are_there(large, monkeypatch):
-    (folder, shard, made), fetched, read_into = large, [], LocalStore.read_into
+def test_samples_come_from_the_page_cache_only_while_they_are_there(cached, monkeypatch):
+    (folder, shard, made), fetched, read_into = cached, [], LocalStore.read_into
     monkeypatch.setattr(LocalStore, "read_into", lambda *a: fetched.append(1) or read_into(*a))
     assert list(Dataset(folder)) == made and not fetched
     with shard.open("rb") as file:
@@ -128,18 +129,33 @@ def test_large_samples_come_from_the_page_cache_only_while_they_are_there(large,
 
 
 @pytest.mark.parametrize("damage", ["flip", "cut"])
-def test_damage_to_a_cached_shard_is_found(large, damage):
-    folder, shard, _ = large
+def test_damage_to_a_cached_shard_is_found(cached, damage):
+    folder, shard, _ = cached
     data = bytearray(shard.read_bytes())
-    data[1_000_000] ^= damage == "flip"
+    data[len(data) // 3] ^= damage == "flip"
     shard.write_bytes(data[:-512] if damage == "cut" else data)
     with pytest.raises(DatasetError, match=shard.name):
         list(Loader(folder))
 
 
-def test_batches_are_made_ahead_in_order_and_through_a_fork(large, monkeypatch):
+def test_a_failed_read_of_a_cached_shard_names_it(cached, monkeypatch):
+    def failing(read):
+        def fail(descriptor, wanted, offset, *flags):
+            if offset > 500_000 and not flags:
+                raise OSError(errno.EIO, "Input/output error")
+            return read(descriptor, wanted, offset, *flags)
+
+        return fail
+
+    for name in ("pread", "preadv"):
+        monkeypatch.setattr(os, name, failing(getattr(os, name)))
+    with pytest.raises(DatasetError, match=f"{cached[1].name}: Input/output error"):
+        list(Loader(cached[0]))
+
+
+def test_batches_are_made_ahead_in_order_and_through_a_fork(cached, monkeypatch):
     monkeypatch.setattr(stream, "SLOW_STEP_SECONDS", -1)
-    folder, _, made = large
+    folder, _, made = cached
     makers, bundle = set(), Fetch.bundle
     monkeypatch.setattr(Fetch, "bundle", lambda *a: makers.add(threading.get_ident()) or bundle(*a))
     batches = iter(Loader(folder, batch_size=2, shuffle=False))
@@ -159,9 +175,9 @@ def test_batches_are_made_ahead_in_order_and_through_a_fork(large, monkeypatch):
     assert child.exitcode == 0
 
 
-def test_many_cached_shards_do_not_use_up_the_open_files(large):
+def test_many_cached_shards_do_not_use_up_the_open_files(cached):
     rng = np.random.default_rng(0)
     made = [random_sample(number, rng, 20, [300]) for number in range(300)]
-    folder, before = write_dataset(large[0] / "many", made, 1), len(os.listdir("/proc/self/fd"))
+    folder, before = write_dataset(cached[0] / "many", made, 1), len(os.listdir("/proc/self/fd"))
     held = [len(os.listdir("/proc/self/fd")) - before for _ in Loader(folder)]
     assert 0 < max(held) < 150

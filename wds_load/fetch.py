@@ -20,12 +20,14 @@ from wds_load.format.bundle import Bundle, Fronts
 from wds_load.format.encoding import decode_record
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
-from wds_load.ranges import BUFFER, LARGE_SAMPLE_BYTES, Ranges, Readers
+from wds_load.ranges import BUFFER, Ranges, Readers
 
 # Of fronts. Codes count for much less, since they are only copied, and a batch at a time.
 GROUP_BYTES, _CODES_DISCOUNT = 1 << 20, 32
 # Padded to a fixed shape, a batch may be far larger than its samples.
 MAX_GROUP_BATCHES = 64
+# From here on, copying a sample's codes twice costs more than reading it in two pieces.
+LARGE_SAMPLE_BYTES = 32 << 10
 
 # Members or their fronts, end to end; the bytes of each; and the codes of a stretch of them.
 _Taken = tuple[bytes | bytearray, Ints, Callable[[int, int], bytearray | memoryview]]
@@ -85,7 +87,7 @@ class Fetch:
         """
         (own, bounds), spec = self._bounds(group), self._spec
         sources, edges = self._sources(own), bounds.tolist()
-        small = max(sources) == BUFFER and self._ends[own].sum() < LARGE_SAMPLE_BYTES * edges[-1]
+        small = self._ends[own].sum() < LARGE_SAMPLE_BYTES * edges[-1]
         data, kept, joined = (self._take_whole if small else self._take_apart)(own, sources)
         starts, positions = kept.cumsum() - kept, self._positions[own.start + bounds].tolist()
 
@@ -104,14 +106,18 @@ class Fetch:
     def _sources(self, own: slice) -> list[int]:
         return list(map(self.ranges.__getitem__, self.ranges.numbers[own].tolist()))
 
-    def _members(self, own: slice, sources: list[int]) -> list[memoryview]:
+    def _members(self, own: slice, sources: list[int]) -> list[bytes | memoryview]:
         """Checked. Those in the buffer are views of it."""
-        starts, buffer = self.ranges.in_buffer[own], self.ranges.buffer
-        spans = zip(starts.tolist(), (starts + self._ends[own]).tolist(), strict=True)
-        members = [buffer[start:end] for start, end in spans]
-        for i in [i for i, source in enumerate(sources) if source != BUFFER]:
-            members[i] = memoryview(bytearray(len(members[i])))
-            self._read(own.start + i, sources[i], 0, members[i])
+        ranges, buffer = self.ranges, self.ranges.buffer
+        columns = (c[own].tolist() for c in (self._ends, ranges.in_buffer, ranges.in_file))
+        members: list[bytes | memoryview] = []
+        try:
+            members.extend(
+                buffer[held : held + size] if source == BUFFER else os.pread(source, size, stored)
+                for source, size, held, stored in zip(sources, *columns, strict=True)
+            )
+        except OSError as error:
+            raise self._failure(own.start + len(members), error) from None
         self._check(own.start, list(map(tar.member_checksum, members)))
         return members
 

@@ -21,8 +21,6 @@ from wds_load.storage.threads import PerProcess, Transfers
 RANGE_BYTES = 16 << 20
 # Reading through a smaller gap costs less than another request.
 GAP_BYTES = 256 << 10
-# Smaller samples are fetched even if they are cached, since each would cost a system call.
-LARGE_SAMPLE_BYTES = 32 << 10
 # Requests under way hide a store's latency. Long bodies are mostly TLS, which takes the GIL for
 # every record, so more of those at once would only queue for it.
 MAX_REQUESTS, MAX_LONG_BODIES = 6, 3
@@ -104,8 +102,7 @@ def _read(
     """If `into` is shorter than the range, it takes the members back to back."""
     store, file = catalog.shard_stores[shard], catalog.shards[shard].tar
     first, span = int(starts[0]), int(ends[-1] - starts[0])
-    large = len(into) >= LARGE_SAMPLE_BYTES * len(starts)
-    resident = store.resident(file.path, first, first + span) if large else None
+    resident = store.resident(file.path, first, first + span)
     if resident and resident.size == file.size:
         return resident
     data = into if len(into) == span else untouched(span)

@@ -128,7 +128,7 @@ def test_a_state_stays_small_through_a_hundred_resizes(many):
     assert len(json.dumps(state)) < 2000
 
 
-def test_a_resume_does_not_read_what_came_before(many, monkeypatch):
+def test_a_resume_does_not_read_what_came_before(many, monkeypatch, uncached):
     def counting(self, path, start, buffer):
         read.append(len(buffer))
         return read_into(self, path, start, buffer)

@@ -16,7 +16,8 @@ from wds_load.storage.store import FileInfo, Resident, Store
 
 # A killed writer leaves a file with this ending, which no reader ever names.
 PARTIAL_SUFFIX = ".partial"
-_PROBE_BYTES = 4 << 20
+# Enough that a range whose ends were cached with its neighbours is not taken for whole.
+_PROBES, _MIN_PROBE_GAP = 8, 128 << 10
 # Far below the usual limit of 1,024, which a trainer also needs.
 _MAX_OPEN_FILES = 128
 
@@ -63,7 +64,8 @@ class LocalStore(Store):
                 key = status.st_dev, status.st_ino, status.st_size
                 file = _open_files.get(key) or Resident(os.open(self.root / path, os.O_RDONLY))
                 _open_files[key] = file
-                places = (end - 1, *range(start, end, _PROBE_BYTES))
+                gap = max(_MIN_PROBE_GAP, (end - start) // _PROBES)
+                places = (end - 1, *range(start, end, gap))
                 if all(os.preadv(file.descriptor, probe, at, os.RWF_NOWAIT) for at in places):
                     return file
         return None
