@@ -4,7 +4,10 @@
 
 PHOTOS is a folder of photographs, or of parquet files in ThinkMorph's columns. They are enlarged
 and cropped to ThinkMorph's sizes. On a GPU the encoder is full-size and is also measured alone.
-Each build runs in a new process, timed from after its imports to its last file.
+
+Each build runs in a new process. Ours is timed from after its imports to its last file. The
+baseline, which is slow, gets only the first file of rows, and so is timed with its model already
+loaded and warm.
 """
 
 import argparse
@@ -12,11 +15,13 @@ import contextlib
 import dataclasses
 import io
 import json
+import multiprocessing
+import os
 import shutil
-import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -27,12 +32,13 @@ from PIL import Image, ImageOps
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from scripts.bench.measure import alone, ratios, spread
-from scripts.bench.row_by_row import build_row_by_row, sized
+from scripts.bench.row_by_row import build_row_by_row, load_model, sized
 from tests.encoders.reference import ReferenceEncoder, save_checkpoint
 from tests.making import build, cell, thinkmorph_row, write_parquet
 from wds_build.checkpoint import Checkpoint
 from wds_build.vision.protocol import finished
 from wds_build.vision.uniar import UniARConfig, uniar_vision
+from wds_build.work.devices import CPU_PATCH_BUDGET, GPU_PATCH_BUDGET
 from wds_load import Dataset
 from wds_load.layout.vocabulary import builtin_vocabulary
 
@@ -40,9 +46,13 @@ SMALL = UniARConfig(4, 64, 128, 4, deepstack_visual_indexes=(0, 1, 2), bsq_hidde
 # ThinkMorph's images run from 192x192 to 1650x2239.
 SIZES = [(192, 192), (384, 384), (640, 480), (800, 600), (1024, 768), (1500, 1000), (1650, 2239)]
 COLUMNS = ("problem_image_0", "reasoning_image_0")
+# Ten turns of the photographs.
+ROWS_A_FILE = 140
+FIRST_FILE = "Mazes/data/train-00000.parquet"
 
 
-def make_source(photos, folder, count):
+def make_source(photos, folder, copies):
+    """Returns the images that its rows take turns with, as the encoder gets them."""
     tables = [
         pq.read_table(file, columns=[COLUMNS[0]]) for file in sorted(photos.rglob("*.parquet"))
     ]
@@ -57,32 +67,42 @@ def make_source(photos, folder, count):
         ImageOps.fit(picture, SIZES[number % len(SIZES)]).save(buffer, form, quality=90)
         cells.append(cell(buffer.getvalue()))
     chosen = [
-        {c: cells[(2 * n + i) % len(cells)] for i, c in enumerate(COLUMNS)} for n in range(count)
+        {c: cells[(2 * n + i) % len(cells)] for i, c in enumerate(COLUMNS)}
+        for n in range(ROWS_A_FILE)
     ]
     rows = [thinkmorph_row(number, **images) for number, images in enumerate(chosen)]
-    write_parquet(folder / "Mazes" / "data" / "train-00000.parquet", rows, 100)
+    first = write_parquet(folder / FIRST_FILE, rows, 100)
+    for number in range(1, copies):
+        os.link(first, first.with_name(f"train-{number:05}.parquet"))
     return [sized(one) for one in cells]
 
 
-def timed_build(ours, source, out, checkpoint, device, dtype):
+def our_rate(source, out, checkpoint, device, dtype):
     shutil.rmtree(out, ignore_errors=True)
     started = time.perf_counter()
-    if not ours:
-        return build_row_by_row(source, out, checkpoint, device, dtype) / (
-            time.perf_counter() - started
-        )
     with contextlib.redirect_stdout(io.StringIO()):
         build(source, out, "--encoder", checkpoint, "--device", device, "--dtype", dtype)
     return len(Dataset(out)) / (time.perf_counter() - started)
 
 
+def baseline_rate(source, out, images, checkpoint, device, dtype):
+    shutil.rmtree(out, ignore_errors=True)
+    encoder, tokenizer = load_model(checkpoint, device, dtype)
+    for image in images[: len(SIZES)]:
+        encoder(image).cpu()
+    started = time.perf_counter()
+    rows = build_row_by_row(source / FIRST_FILE, out, encoder, tokenizer)
+    return rows / (time.perf_counter() - started)
+
+
 def same_bits(ours, theirs):
-    """The share of bits on which the two builds agree. Both must hold every row."""
+    """The share of bits on which the two builds agree, in the rows that both were given."""
     files = sorted(
         theirs.glob("*.pt"), key=lambda file: (file.stem == "last", len(file.stem), file)
     )
     rows = [row["codes"].numpy() for file in files for row in torch.load(file)]
-    samples = sorted(Dataset(ours), key=lambda sample: sample.source["row"])
+    samples = [sample for sample in Dataset(ours) if sample.source["file"] == FIRST_FILE]
+    samples.sort(key=lambda sample: sample.source["row"])
     return np.mean([(s.visual_codes == r).mean() for s, r in zip(samples, rows, strict=True)])
 
 
@@ -97,6 +117,7 @@ def flops(config, images):
 
 
 def seconds_each(work, device, times):
+    """The device is waited for only at the end, so that it is never idle."""
     wait = torch.cuda.synchronize if device.startswith("cuda") else lambda: None
     work()
     wait()
@@ -107,56 +128,71 @@ def seconds_each(work, device, times):
     return (time.perf_counter() - started) / times
 
 
-def encoder_alone(config, checkpoint, images, device, dtype):
-    """Rows a second on ready images, FLOP/s against a matrix product, and bits against float32."""
+def in_passes(images, patches):
+    passes = [[]]
+    for image in images:
+        if sum(one.size for one in (*passes[-1], image)) > patches * 3 * UniARConfig.patch_size**2:
+            passes.append([])
+        passes[-1].append(image)
+    return passes
+
+
+def encoder_alone(config, images, checkpoint, device, dtype):
+    """Rows a second on ready images, its and a matrix product's FLOP/s, and bits unlike float32."""
     vision, gpu = uniar_vision(Checkpoint(str(checkpoint))), device.startswith("cuda")
-    encode, group = vision.load(device, dtype), 14 if gpu else 1
-    passes = [images[first : first + group] for first in range(0, len(images), group)]
-    seconds = seconds_each(
-        lambda: [*map(finished, [*map(encode, passes)])], device, 10 if gpu else 1
-    )
     side = 8192 if gpu else 2048
     matrix = torch.randn(side, side, device=device, dtype=getattr(torch, dtype))
     product = 2 * side**3 / seconds_each(lambda: matrix @ matrix, device, 20)
+    encode, images = vision.load(device, dtype), images * (5 if gpu else 1)
+    passes = in_passes(images, GPU_PATCH_BUDGET if gpu else CPU_PATCH_BUDGET)
+
+    def work():
+        codes = [*map(encode, passes)]
+        return codes if gpu else [*map(finished, codes)]
+
+    seconds = seconds_each(work, device, 5 if gpu else 1)
     bits = [np.unpackbits(finished(e(passes[0]))) for e in (encode, vision.load(device, "float32"))]
-    return (
-        len(images) / 2 / seconds,
-        flops(config, images) / seconds / product,
-        np.mean(bits[0] != bits[1]),
-    )
+    differing = np.mean(bits[0] != bits[1])
+    return len(images) / 2 / seconds, flops(config, images) / seconds, product, differing
 
 
 def main():
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("photos", type=Path)
-    parser.add_argument("--rows", type=int, default=2800 if gpu else 140)
+    parser.add_argument("--rows", type=int, default=ROWS_A_FILE * (50 if gpu else 1))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--encoder", choices=("small", "full"), default="full" if gpu else "small")
     flags = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    multiprocessing.set_forkserver_preload(["scripts.bench.row_by_row"])
+    fresh, copies = partial(alone, context="forkserver"), -(-flags.rows // ROWS_A_FILE)
     device, dtype = ("cuda", "bfloat16") if gpu else ("cpu", "float32")
     config = SMALL if flags.encoder == "small" else UniARConfig()
+    where = torch.cuda.get_device_name() if gpu else device
+    print(f"{copies * ROWS_A_FILE} rows, {flags.encoder} encoder, {where}, {dtype}")
     with tempfile.TemporaryDirectory() as scratch:
         source, checkpoint, ours, theirs = (Path(scratch, n) for n in ("rows", "model", "a", "b"))
-        images = make_source(flags.photos, source, flags.rows)
+        images, model = make_source(flags.photos, source, copies), (checkpoint, device, dtype)
         sizes = json.loads(json.dumps(dataclasses.asdict(config)))
         save_checkpoint(ReferenceEncoder(sizes), checkpoint)
         (checkpoint / "tokenizer.json").write_text(builtin_vocabulary().definition)
-        rates = {ours: [], theirs: []}
-        for _ in range(flags.rounds):
-            for out, found in rates.items():
-                found.append(
-                    alone(timed_build, out == ours, source, out, checkpoint, device, dtype)
-                )
-        print(f"{flags.rows} rows, {flags.encoder} encoder, {device}, {dtype}")
-        print("wds-build, rows/s:", spread(rates[ours]))
-        print("row by row, rows/s:", spread(rates[theirs]))
-        print("against the baseline:", spread(ratios(*rates.values())))
-        print(f"bits equal to the baseline's: {same_bits(ours, theirs):.4%}")
-        rate, share, differing = alone(encoder_alone, config, checkpoint, images, device, dtype)
-        print(f"whole build against the encoder alone: {statistics.median(rates[ours]) / rate:.0%}")
-        print(f"the encoder's FLOP/s against a matrix product: {share:.0%}")
-        print(f"bits that differ from float32: {differing:.3%}")
+        rounds = []
+        for number in range(flags.rounds):
+            rate = fresh(our_rate, source, ours, *model)
+            baseline = fresh(baseline_rate, source, theirs, images, *model)
+            rounds.append((rate, baseline, *fresh(encoder_alone, config, images, *model)))
+            print(f"round {number + 1}, rows/s:", *(f"{one:.1f}" for one in rounds[-1][:3]))
+        rates, baselines, bare, achieved, products, differing = zip(*rounds, strict=True)
+        print("wds-build, rows/s:", spread(rates))
+        print("row by row, rows/s:", spread(baselines))
+        print("the encoder alone, rows/s:", spread(bare))
+        print("against the baseline:", spread(ratios(rates, baselines)))
+        print("against the encoder alone:", spread(ratios(rates, bare), ".1%"))
+        print("the encoder, TFLOP/s:", spread((one / 1e12 for one in achieved), ".3g"))
+        print("against a matrix product:", spread(ratios(achieved, products), ".1%"))
+        print("bits that differ from float32:", spread(differing, ".2%"))
+        print(f"bits equal to the baseline's: {same_bits(ours, theirs):.2%}")
 
 
 if __name__ == "__main__":
