@@ -152,7 +152,6 @@ def main():
     parser.add_argument("--scale", type=float, default=1, help="of the numbers of samples")
     parser.add_argument("--loaders", nargs="+", default=list(LOADERS), choices=list(LOADERS))
     parser.add_argument("--workloads", nargs="+", default=[*WORKLOADS], choices=[*WORKLOADS])
-    parser.add_argument("--no-disk", action="store_true", help="measure from S3 only")
     parser.add_argument("--no-training", action="store_true", help="skip the slow training loops")
     flags = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
@@ -172,8 +171,7 @@ def main():
                 if own.name != "torch.load":
                     server.put_folder(own, f"{root}/{own.name}")
             os.sync()
-            if not flags.no_disk:
-                compare(f"{workload}, disk", str(folder), totals, names, rounds, relay)
+            compare(f"{workload}, disk", str(folder), totals, names, rounds, relay)
             compare(f"{workload}, S3", root, totals, names, rounds, relay)
             print("with 50 ms a request, against none:", latency(root, totals, rounds, relay))
             url = f"{root}/ours"
