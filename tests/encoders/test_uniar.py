@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -53,7 +56,7 @@ def agreement(codes, expected):
         pytest.param("cuda", "bfloat16", 0.99, marks=needs_cuda),
     ],
 )
-def test_bits_equal_uniars_alone_and_batched(checkpoint, cases, device, dtype, least):
+def test_bits_equal_uniars_alone_and_batched(checkpoint, cases, capsys, device, dtype, least):
     encode = uniar_vision(Checkpoint(str(checkpoint))).load(device, dtype)
     # Twice in a row, so that images of one size share an attention call too.
     doubled = [case for case in cases for _ in range(2)]
@@ -63,6 +66,33 @@ def test_bits_equal_uniars_alone_and_batched(checkpoint, cases, device, dtype, l
         assert agreement(together[: len(expected)], expected) >= least
         together = together[len(expected) :]
     assert not len(together)
+    assert "Triton failed" not in capsys.readouterr().err
+
+
+@needs_cuda
+def test_a_gpu_with_no_c_compiler_builds_all_the_same(checkpoint, cases, tmp_path):
+    file, _, expected = cases[0]
+    row = thinkmorph_row(0, problem_image_0=cell(file.read_bytes()))
+    source, out = write_parquet(tmp_path / "rows.parquet", [row]), tmp_path / "out"
+    done = subprocess.run(
+        [sys.executable, "-m", "wds_build", source, out, "--model", checkpoint],
+        env=os.environ | {"CC": "false", "TRITON_CACHE_DIR": str(tmp_path / "cache")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and "Triton failed" in done.stderr
+    (sample,) = Dataset(out)
+    assert agreement(sample.visual_codes_packed[: len(expected)], expected) >= 0.99
+
+
+@needs_cuda
+def test_passes_queued_on_a_gpu_each_give_their_own_bits_every_time(checkpoint, cases):
+    encode = uniar_vision(Checkpoint(str(checkpoint))).load("cuda", "bfloat16")
+    alone = [finished(encode([pixels])).tobytes() for _, pixels, _ in cases]
+    # The GPU is kept busy, so that codes handed over before their copy would be wrong.
+    torch.cuda._sleep(1 << 30)
+    queued = [encode([pixels]) for _, pixels, _ in cases[::-1] * 3]
+    assert [finished(codes).tobytes() for codes in queued] == alone[::-1] * 3
 
 
 @pytest.mark.parametrize("budget", [1, 300, 100_000])

@@ -56,12 +56,14 @@ def uniar_vision(model: Checkpoint) -> Vision:
         return hash_files(model.weight_files(FOLDER, USED_WEIGHTS), dump_json(config))
 
     def load(device: str, dtype: str) -> Encoder:
-        from wds_build.vision.cpu_passes import side_by_side
+        from wds_build.vision.passes import end_to_end, side_by_side
         from wds_build.vision.uniar_network import UniARNetwork
         from wds_build.vision.weights import read_weights
 
         weights = read_weights(model.weight_files(FOLDER, USED_WEIGHTS), USED_WEIGHTS)
         network = UniARNetwork(config, geometry, weights, device, dtype)
+        if device.startswith("cuda"):
+            return end_to_end(network)
         return side_by_side(network) if device == "cpu" else network
 
     return Vision("uniar", config.codes, geometry, hash_weights, load)

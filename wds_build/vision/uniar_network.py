@@ -7,21 +7,18 @@ matrix product is one large call and nothing is padded. Nothing here waits for t
 import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from wds_build.vision.kernels import choose_kernels
+from wds_build.vision.kernels.plain import Layer, linear, norm
 from wds_build.vision.protocol import Pixels
 from wds_build.vision.uniar import UniARConfig
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Geometry
-
-Layer = tuple[Tensor, Tensor]
-EPSILON = 1e-6
-_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 class UniARNetwork:
@@ -46,9 +43,9 @@ class UniARNetwork:
             pair = weight(f"{name}.weight", *shape), weight(f"{name}.bias", shape[0])
             return pair[0].to(self._dtype), pair[1].to(self._dtype)
 
-        def mlp(norm: str, name: str, width: int, out: int) -> list[Layer]:
+        def mlp(before: str, name: str, width: int, out: int) -> list[Layer]:
             first, second = f"{name}.linear_fc1", f"{name}.linear_fc2"
-            return [layer(norm, hidden), layer(first, width, hidden), layer(second, out, width)]
+            return [layer(before, hidden), layer(first, width, hidden), layer(second, out, width)]
 
         # The convolution sees one frame twice, which is one linear layer summed over time.
         kernel = weight(
@@ -68,17 +65,14 @@ class UniARNetwork:
             7, -1, -1, dtype=torch.uint8, device=self._device
         )
 
-        blocks = [f"blocks.{n}" for n in range(config.depth)]
-        self._attention = [
+        self._blocks = [
             [
                 layer(f"{name}.norm1", hidden),
                 self._pair_up(layer(f"{name}.attn.qkv", 3 * hidden, hidden)),
                 layer(f"{name}.attn.proj", hidden, hidden),
+                *mlp(f"{name}.norm2", f"{name}.mlp", config.intermediate_size, hidden),
             ]
-            for name in blocks
-        ]
-        self._mlps = [
-            mlp(f"{n}.norm2", f"{n}.mlp", config.intermediate_size, hidden) for n in blocks
+            for name in (f"blocks.{n}" for n in range(config.depth))
         ]
         taps = range(len(config.deepstack_visual_indexes))
         self._levels = [
@@ -86,6 +80,7 @@ class UniARNetwork:
             for name in ("bsq_input_proj", *(f"bsq_input_proj_list_{k}" for k in taps))
         ]
         self._tables = lru_cache(maxsize=16)(self._make_tables)
+        self._kernels = choose_kernels(self._device, self._dtype, hidden, config.num_heads)
 
     @torch.inference_mode()
     def __call__(self, images: Sequence[Pixels]) -> Tensor:
@@ -94,15 +89,18 @@ class UniARNetwork:
         lengths = [rows * cols for rows, cols in grids]
         positions, turns = map(torch.cat, zip(*(self._tables(*g) for g in grids), strict=True))
         pixels = torch.addcmul(self._shift, self._patches(images), self._scale).to(self._dtype)
-        x = _linear(pixels, self._embed).add_(positions)
+        add_norm, attend = self._kernels.add_norm, self._kernels.attention(turns, lengths)
 
+        # Each step's result is added by the norm that comes next, which reads `x` anyway.
+        x, change = linear(pixels, self._embed), positions
         tapped: list[Tensor] = []
-        for number, (attention, mlp) in enumerate(zip(self._attention, self._mlps, strict=True)):
-            x += self._attend(x, attention, turns, lengths)
-            x += _mlp(x, mlp, "tanh")
+        for number, (norm1, qkv, out, norm2, widen, narrow) in enumerate(self._blocks):
+            mixed = linear(add_norm(x, change, norm1), qkv).view(len(x), 3, config.num_heads, -1)
+            change = linear(attend(mixed), out)
+            change = linear(linear(add_norm(x, change, norm2), widen, "tanh"), narrow)
             if number in config.deepstack_visual_indexes:
-                tapped.append(_mlp(x, self._levels[1 + len(tapped)], "none") > 0)
-        levels = [_mlp(x, self._levels[0], "none") > 0, *tapped]
+                tapped.append(_bits(x + change, self._levels[1 + len(tapped)]))
+        levels = [_bits(x + change, self._levels[0]), *tapped]
 
         per_position = [level.view(-1, *config.codes.shape[1:]) for level in levels]
         bits = functional.pad(torch.stack(per_position, 1), (0, -config.bsq_dim % 8))
@@ -134,7 +132,7 @@ class UniARNetwork:
         quarter = config.hidden_size // config.num_heads // 4
         frequencies = 10000 ** -(torch.arange(quarter, device=self._device) / quarter)
         places = torch.stack((order // cols, order % cols), 1)
-        angles = (places[:, :, None] * frequencies).view(len(order), 1, 1, -1)
+        angles = (places[:, :, None] * frequencies).flatten(1)
         return added.to(self._dtype), torch.complex(angles.cos(), angles.sin())
 
     def _pair_up(self, qkv: Layer) -> Layer:
@@ -148,42 +146,7 @@ class UniARNetwork:
         order = torch.cat((order[:2].transpose(2, 3).flatten(), order[2].flatten()))
         return qkv[0][order], qkv[1][order]
 
-    def _attend(self, x: Tensor, layers: list[Layer], turns: Tensor, lengths: list[int]) -> Tensor:
-        norm, qkv, out = layers
-        mixed = _linear(_norm(x, norm), qkv).view(len(x), 3, self._config.num_heads, -1)
-        turning = mixed[:, :2].float()
-        torch.view_as_complex(turning.unflatten(-1, (-1, 2))).mul_(turns)
-        if mixed.dtype != torch.float32:
-            mixed[:, :2] = turning
-        attended, start = [], 0
-        # Neighbours of one size share a call. With no mask, every call is a fused kernel.
-        for length, same in groupby(lengths):
-            end = start + length * len(list(same))
-            by_head = mixed[start:end].unflatten(0, (-1, length)).permute(2, 0, 3, 1, 4)
-            # The CPU kernel gains more from contiguous heads than the copy costs.
-            query, key, value = by_head.contiguous() if x.is_cpu else by_head
-            heads = functional.scaled_dot_product_attention(query, key, value)
-            attended.append(heads.transpose(1, 2).reshape(end - start, -1))
-            start = end
-        return _linear(attended[0] if len(attended) == 1 else torch.cat(attended), out)
 
-
-def _norm(x: Tensor, layer: Layer) -> Tensor:
-    return functional.layer_norm(x, x.shape[-1:], *layer, EPSILON)
-
-
-def _mlp(x: Tensor, layers: list[Layer], gelu: str) -> Tensor:
-    norm, first, second = layers
-    return _linear(_linear(_norm(x, norm), first, gelu), second)
-
-
-def _linear(x: Tensor, layer: Layer, gelu: str = "") -> Tensor:
-    """Then, if `gelu` is `tanh` or `none`, a GELU with that approximation."""
-    if x.is_cpu and x.dtype == torch.float32 and _HAS_ONEDNN:
-        # The operator that `torch.compile` uses. On AMD's cores it takes a quarter less time.
-        fused: Tensor = torch.ops.mkldnn._linear_pointwise(
-            x, *layer, "gelu" if gelu else "none", [], gelu
-        )
-        return fused
-    y = functional.linear(x, *layer)
-    return functional.gelu(y, approximate=gelu) if gelu else y
+def _bits(x: Tensor, level: list[Layer]) -> Tensor:
+    before, widen, narrow = level
+    return linear(linear(norm(x, before), widen, "none"), narrow) > 0
