@@ -15,7 +15,7 @@ from torch import Tensor
 
 from wds_build.vision.kernels.plain import EPSILON, Layer
 
-# The fastest of those tried on Hopper.
+# With no more registers than this, two tiles share a multiprocessor.
 _TILES = {"QUERIES": 128, "KEYS": 64, "num_warps": 8, "num_stages": 3, "maxnreg": 128}
 _ROTATED = 256
 # Of a matrix product's sides.
@@ -63,9 +63,9 @@ def _add_norm(
     columns = tl.arange(0, BLOCK)
     real, at = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
     row = tl.load(x + at, real, 0).to(tl.float32) + tl.load(change + at, real, 0).to(tl.float32)
-    tl.store(x + at, row, real)
     centred = tl.where(real, row - tl.sum(row) / WIDTH, 0)
     unit = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + EPSILON)
+    tl.store(x + at, row, real)
     tl.store(out + at, unit * tl.load(weight + columns, real) + tl.load(bias + columns, real), real)
 
 
