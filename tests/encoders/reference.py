@@ -10,6 +10,20 @@ from transformers.models.qwen3_vl.configuration_qwen3_vl import Qwen3VLVisionCon
 from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
 
 HALF = (0.5, 0.5, 0.5)
+# Every size differs from the tiny checkpoint's, and 20 bits do not fill their bytes.
+OTHER_SIZES = {
+    "depth": 3,
+    "hidden_size": 72,
+    "intermediate_size": 40,
+    "num_heads": 3,
+    "patch_size": 8,
+    "spatial_merge_size": 3,
+    "temporal_patch_size": 3,
+    "num_position_embeddings": 49,
+    "deepstack_visual_indexes": [1],
+    "bsq_dim": 20,
+    "bsq_hidden_dim": 24,
+}
 
 
 class Projection(nn.Module):

@@ -8,8 +8,15 @@ import subprocess
 import sys
 from importlib import import_module
 
+import numpy as np
 import pytest
 import torch
+
+from tests.encoders.reference import OTHER_SIZES, ReferenceEncoder, save_checkpoint
+from wds_build.checkpoint import Checkpoint
+from wds_build.vision import uniar_network
+from wds_build.vision.protocol import finished
+from wds_build.vision.uniar import uniar_vision
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -63,6 +70,20 @@ def test_attention_stays_within_each_image(way, heads, head):
     weights = scores.masked_fill(image[:, None] != image, -torch.inf).softmax(-1)
     attend = kernels.attention(torch.complex(angles.cos(), angles.sin()), lengths)
     check(attend(mixed), torch.einsum("hqk,khd->qhd", weights, value).flatten(1))
+
+
+def test_the_network_on_them_equals_transformers_blocks(way, monkeypatch, tmp_path):
+    kernels, random, _ = way
+    like, reference = random(1), ReferenceEncoder(OTHER_SIZES)
+    save_checkpoint(reference, tmp_path)
+    monkeypatch.setattr(uniar_network, "choose_kernels", lambda *_: kernels)
+    vision, rng = uniar_vision(Checkpoint(str(tmp_path))), np.random.default_rng(0)
+    encode = vision.load(like.device.type, str(like.dtype).removeprefix("torch."))
+    images = [rng.integers(0, 256, (24 * r, 24 * c, 3), np.uint8) for r, c in ((2, 4), (1, 1))]
+    for some in (images, images[1:]):
+        expected = torch.cat([reference(image) for image in some]).numpy()
+        bits = vision.codes.unpack(finished(encode(some)))
+        assert (bits == expected).mean() >= (0.97 if like.is_cuda else 0.999)
 
 
 @pytest.mark.skipif(INTERPRETED or sys.platform != "linux", reason="Triton is for Linux")

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from tests.encoders.reference import ReferenceEncoder, save_checkpoint
+from tests.encoders.reference import OTHER_SIZES, ReferenceEncoder, save_checkpoint
 from tests.making import build, cell, run_build, thinkmorph_row, write_parquet
 from wds_build.checkpoint import Checkpoint
 from wds_build.vision.protocol import finished
@@ -17,20 +17,6 @@ from wds_build.vision.uniar import uniar_vision
 from wds_load import Dataset, DatasetError
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-# Every size differs from the tiny checkpoint's, and 20 bits do not fill their bytes.
-OTHER_SIZES = {
-    "depth": 3,
-    "hidden_size": 72,
-    "intermediate_size": 40,
-    "num_heads": 3,
-    "patch_size": 8,
-    "spatial_merge_size": 3,
-    "temporal_patch_size": 3,
-    "num_position_embeddings": 49,
-    "deepstack_visual_indexes": [1],
-    "bsq_dim": 20,
-    "bsq_hidden_dim": 24,
-}
 
 
 @pytest.fixture(scope="module")
