@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from tests.batch.drafting import drafted, talk, varied
 from tests.batch.test_pairs import ROWS
+from tests.gpu import needs_cuda
 from wds_load import collate
 from wds_load.batch.codes import unpack_bits
 from wds_load.batch.collation import shape_batch
@@ -38,7 +39,6 @@ SPECS = [
     CodeSpec("uint32", (3,)),
 ]
 every_code = pytest.mark.parametrize("spec", SPECS, ids=lambda spec: f"{spec.type}{spec.shape}")
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def packed_pairs(spec):
@@ -86,7 +86,7 @@ def test_the_unpacking_for_accelerators_undoes_numpys_packing(positions, width):
 
 
 @every_code
-@pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=cuda)])
+@pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=needs_cuda)])
 def test_every_tensor_follows_to_a_device_and_the_original_stays(spec, device):
     batch, expected = packed_pairs(spec), packed_pairs(spec)
     assert_same(batch.to(device), expected, device)
@@ -96,7 +96,7 @@ def test_every_tensor_follows_to_a_device_and_the_original_stays(spec, device):
     assert batch.to(device).prompts().position_ids.device.type == device
 
 
-@cuda
+@needs_cuda
 @every_code
 def test_a_pinned_batch_moves_without_blocking(spec):
     pinned = packed_pairs(spec).pin_memory()

@@ -13,13 +13,13 @@ import pytest
 import torch
 
 from tests.encoders.reference import OTHER_SIZES, ReferenceEncoder, save_checkpoint
+from tests.gpu import needs_cuda
 from wds_build.checkpoint import Checkpoint
 from wds_build.vision import uniar_network
 from wds_build.vision.protocol import finished
 from wds_build.vision.uniar import uniar_vision
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 # The interpreter has no bfloat16.
 WAYS = [("fused", "cpu", torch.float32, 1e-5)] * INTERPRETED or [
     ("plain", "cpu", torch.float32, 1e-5),

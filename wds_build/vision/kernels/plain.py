@@ -1,6 +1,6 @@
 """The steps of a vision transformer's block, in torch's own operators, for any device.
 
-`fused` has faster forms of `add_norm` and `attention` for CUDA.
+`fused` has `add_norm` and `attention` in Triton, for CUDA.
 """
 
 from collections.abc import Callable
