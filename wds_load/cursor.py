@@ -64,7 +64,9 @@ class Cursor:
         self._pending, self._pinned = True, False
         # What workers last said, if they have had the loader since it was last moved.
         self._lent: Report | None = None
-        self._refusal, self._worked = "", False
+        self._refusal = ""
+        # Those that this copy has begun in a worker. The first goes by the copy, and by no order.
+        self._iterations = 0
         #: Whether the place is one worker's own next step, and not the whole rank's.
         self.of_worker = False
 
@@ -123,16 +125,17 @@ class Cursor:
     def begin_share(self, worker: int, workers: int) -> Run:
         """A worker takes every `workers`-th step: the order in which DataLoader asks them."""
         self.leave(self._run)
+        self._board.hold_orders(self._iterations)
         self._catch_up()
-        self._worked = True
-        if refusal := self._refusal:
-            self._refusal = refusal if refusal == _TOO_LATE else ""
-            return Run(self._run.start, 0, workers, refusal)
         if self._pending and self.of_worker:
             start, first = self._run.start, self._run.step
         else:
             start = self._upcoming()
             first = start.steps + worker
+        self._iterations += 1
+        if refusal := self._refusal:
+            self._refusal = refusal if refusal == _TOO_LATE else ""
+            return Run(self._run.start, 0, workers, refusal)
         self._run = Run(start, first, workers)
         self._pending, self._pinned, self.of_worker = False, False, True
         self._report_if_last()
@@ -184,7 +187,10 @@ class Cursor:
             if report.epoch != self._run.start.epoch:
                 self._run = Run(Position(report.epoch), 0)
             self._pending, self._pinned, self._lent = False, False, report
-        elif self._worked and self._pending and (order := self._board.new_order()) is not None:
-            self._refusal = _TOO_LATE if order == INSIDE_AN_EPOCH else ""
-            if not self._refusal:
+        elif self._iterations and self._pending:
+            order = self._board.new_order(self._iterations)
+            if order == INSIDE_AN_EPOCH:
+                self._refusal = _TOO_LATE
+            elif order is not None:
+                self._refusal = ""
                 self._move(Position(order), pinned=True)

@@ -17,6 +17,7 @@ from wds_load.cursor import Cursor, Run, Timetable
 from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError
 from wds_load.fetch import Fetch
+from wds_load.frameworks.fetchers import release_replaced_fetchers
 from wds_load.frameworks.wrappers import refuse_resize_by_lightning, refuse_wrappers
 from wds_load.plan.epoch import DEFAULT_LANES, DEFAULT_POOL_BYTES, OrderSettings, Planner
 from wds_load.plan.limits import Limits, whole_number
@@ -121,6 +122,8 @@ class Loader(IterableDataset[Batch]):
 
         Where something reads ahead of the training loop, pass the last batch trained on.
         """
+        if get_worker_info() is not None:
+            release_replaced_fetchers()
         position = self._cursor.position if after is None else self._position_after(after)
         state = save_position(position, self.world_size, self.accumulate, self._identity)
         if after is None and self._cursor.of_worker:

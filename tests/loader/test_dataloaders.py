@@ -1,10 +1,12 @@
 import copy
+import multiprocessing
+import sys
 import traceback
 from contextlib import contextmanager
 from itertools import islice
 
 import pytest
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_convert, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.loader.looking import ranks, seen, summary
@@ -183,6 +185,80 @@ def test_a_state_taken_before_a_persistent_worker_has_begun_anew(cot, epochs, wr
     resumed = StatefulDataLoader(wrap(Loader(cot, **SETTINGS)), **workers(persistent=True))
     resumed.load_state_dict(stopped.state_dict())
     assert summary([first, *resumed]) == epochs[chosen or 1]
+
+
+class Gate:
+    """Holds the second worker back while it is shut."""
+
+    def __init__(self):
+        event = multiprocessing.get_context("fork").Event()
+        self.open, self.shut, self._wait = event.set, event.clear, event.wait
+
+    def wait(self, worker):
+        assert worker != 1 or self._wait(60)
+
+
+class Gated(Wrapped):
+    def __init__(self, loader, gate):
+        super().__init__(loader)
+        self.gate = gate
+
+    def __iter__(self):
+        self.gate.wait(get_worker_info().id)
+        yield from self.loader
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("chosen", [0, 5])
+def test_an_epoch_chosen_while_a_worker_is_still_starting(cot, epochs, persistent, chosen):
+    loader, gate = Loader(cot, **SETTINGS), Gate()
+    batches = DataLoader(loader, worker_init_fn=gate.wait, **workers(2, persistent))
+    running = iter(batches)
+    first = next(running)
+    loader.set_epoch(chosen)
+    gate.open()
+    assert summary([first, *running]) == epochs[0]
+    assert [summary(batches), summary(batches)] == epochs[chosen : chosen + 2]
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_epochs_chosen_before_a_wrapped_worker_has_begun(cot, epochs, kind):
+    loader, gate = Loader(cot, **SETTINGS), Gate()
+    batches, epoch = kind(Gated(loader, gate), **workers(persistent=True)), 0
+    for following, chosen in ((5, True), (2, True), (2, True), (3, False), (7, True)):
+        gate.shut()
+        running = iter(batches)
+        first = next(running)
+        if chosen:
+            loader.set_epoch(following)
+        gate.open()
+        assert summary([first, *running]) == epochs[epoch]
+        epoch = following
+    assert summary(batches) == epochs[epoch]
+
+
+KEPT = []
+
+
+def keep_the_caller(batch):
+    """As a stored exception does, through its traceback."""
+    KEPT.append(sys._getframe(1))
+    return default_convert(batch)
+
+
+@pytest.mark.parametrize("chosen", [None, 0, 5])
+@pytest.mark.parametrize("taken", [0, 1])
+def test_a_state_while_an_abandoned_iteration_is_kept_alive(cot, epochs, chosen, taken):
+    loader = Loader(cot, **SETTINGS)
+    options = workers(persistent=True)
+    stopped = StatefulDataLoader(Wrapped(loader), collate_fn=keep_the_caller, **options)
+    next(iter(stopped))
+    if chosen is not None:
+        loader.set_epoch(chosen)
+    before = list(islice(stopped, taken))
+    resumed = StatefulDataLoader(Wrapped(Loader(cot, **SETTINGS)), **options)
+    resumed.load_state_dict(stopped.state_dict())
+    assert summary([*before, *resumed]) == epochs[1 if chosen is None else chosen]
 
 
 def test_loaders_made_inside_workers_share_the_steps(cot, epochs):

@@ -5,7 +5,8 @@ epoch had been used; and persistent ones never get another copy, so they would m
 A few integers in unnamed shared memory carry both: *orders* go down, and *reports* come up.
 
 A worker never reads a live report, which a quicker sibling may have written for the same epoch.
-It sees the one that stood when it was forked or pickled.
+It sees the one that stood when it was forked or pickled. Nor does it heed an order that came after
+a sibling began the same iteration: the first to begin *holds* the orders so far for all of them.
 """
 
 import os
@@ -20,6 +21,7 @@ from torch.utils.data import get_worker_info
 #: The order for a place inside an epoch, which does not fit in an integer.
 INSIDE_AN_EPOCH = -1
 _ORDERS, _ORDERED_EPOCH, _ANSWERS, _REPORTED_EPOCH, _FINISHED = range(5)
+_HELD_FOR, _HELD_ORDERS, _HELD_EPOCH = range(5, 8)
 
 
 class Report(NamedTuple):
@@ -29,7 +31,7 @@ class Report(NamedTuple):
 
 class Noticeboard:
     def __init__(self) -> None:
-        self._seen = [0, 0, -1, 0, 0]
+        self._seen = [0, 0, -1, 0, 0, 0, 0, 0]
         self._detach()
         _BOARDS.add(self)
 
@@ -40,12 +42,18 @@ class Noticeboard:
             self._cells[_ORDERED_EPOCH] = epoch
             self._cells[_ORDERS] += 1
 
-    def new_order(self) -> int | None:
-        """In a worker: the epoch ordered since it last asked."""
-        if self._cells[_ORDERS] == self._seen[_ORDERS]:
+    def hold_orders(self, iteration: int) -> None:
+        """In a worker that begins that iteration."""
+        self._cells[_HELD_ORDERS], self._cells[_HELD_EPOCH] = self._orders_for(iteration)
+        self._cells[_HELD_FOR] = _name(iteration)
+
+    def new_order(self, iteration: int) -> int | None:
+        """In a worker: the epoch ordered for that iteration since it last asked."""
+        orders, epoch = self._orders_for(iteration)
+        if orders <= self._seen[_ORDERS]:
             return None
-        self._seen[_ORDERS] = self._cells[_ORDERS]
-        return int(self._cells[_ORDERED_EPOCH])
+        self._seen[_ORDERS] = orders
+        return epoch
 
     def report(self, epoch: int, finished: bool) -> None:
         """In a worker: say which epoch it has taken."""
@@ -58,6 +66,13 @@ class Noticeboard:
         report = _standing(self._seen)
         self._seen[_ANSWERS] = -1
         return report
+
+    def _orders_for(self, iteration: int) -> tuple[int, int]:
+        # Read first: if no sibling has begun even afterwards, these were given in time.
+        live = self._cells[_ORDERS], self._cells[_ORDERED_EPOCH]
+        if self._cells[_HELD_FOR] != _name(iteration):
+            return live
+        return self._cells[_HELD_ORDERS], self._cells[_HELD_EPOCH]
 
     def _look(self) -> None:
         if get_worker_info() is not None:
@@ -81,6 +96,12 @@ class Noticeboard:
         if self._cells is None:
             self._detach()
         _BOARDS.add(self)
+
+
+def _name(iteration: int) -> int:
+    """The same in siblings, whose seeds are their DataLoader's draw plus their own number."""
+    worker = get_worker_info()
+    return hash((worker.seed - worker.id if worker else 0, iteration))
 
 
 def _standing(cells: Sequence[int]) -> Report | None:
