@@ -142,7 +142,8 @@ class Cursor:
         return self._run
 
     def report(self, run: Run, finished: bool = False) -> None:
-        self._board.report(run.start.epoch, finished)
+        # A restored worker reports just before its first iteration.
+        self._board.report(max(self._iterations - 1, 0), run.start.epoch, finished)
 
     def leave(self, run: Run) -> None:
         """A worker's state between iterations is the next epoch, wherever it stopped."""

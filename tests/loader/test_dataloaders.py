@@ -237,6 +237,46 @@ def test_epochs_chosen_before_a_wrapped_worker_has_begun(cot, epochs, kind):
     assert summary(batches) == epochs[epoch]
 
 
+def test_a_worker_that_is_a_whole_iteration_behind(cot, epochs):
+    class Overtaken(Gated):
+        begun = 0
+
+        def __iter__(self):
+            self.begun += 1
+            if self.begun == 2:
+                self.gate.wait(get_worker_info().id)
+            batches = iter(self.loader)
+            if self.begun == 3:
+                self.gate.open()
+            return batches
+
+    loader = Loader(cot, **SETTINGS)
+    batches = DataLoader(Overtaken(loader, Gate()), **workers(persistent=True))
+    assert summary([*batches, next(iter(batches))]) == epochs[0] + epochs[1][:1]
+    loader.set_epoch(5)
+    assert summary(batches) == epochs[5]
+
+
+def test_a_worker_of_an_abandoned_iteration_does_not_turn_the_epoch_back(cot, epochs):
+    loader, gate = Loader(cot, **SETTINGS), Gate()
+    abandoned = iter(DataLoader(Gated(loader, gate), **workers()))
+    first = next(abandoned)
+    assert summary(DataLoader(loader, **workers())) == epochs[1]
+    gate.open()
+    assert summary([first, *abandoned]) == epochs[0]
+    assert summary(DataLoader(loader, **workers())) == epochs[2]
+
+
+def test_workers_restored_in_place_follow_a_chosen_epoch(cot, epochs):
+    loader = Loader(cot, **SETTINGS)
+    batches = StatefulDataLoader(loader, **workers(persistent=True))
+    before = [*batches, next(iter(batches))]
+    batches.load_state_dict(batches.state_dict())
+    assert summary([*before, *batches]) == epochs[0] + epochs[1]
+    loader.set_epoch(5)
+    assert summary(batches) == epochs[5]
+
+
 KEPT = []
 
 

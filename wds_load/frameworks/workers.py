@@ -7,10 +7,12 @@ A few integers in unnamed shared memory carry both: *orders* go down, and *repor
 A worker never reads a live report, which a quicker sibling may have written for the same epoch.
 It sees the one that stood when it was forked or pickled. Nor does it heed an order that came after
 a sibling began the same iteration: the first to begin *holds* the orders so far for all of them.
+
+A slow worker can be a whole iteration behind, so odd and even iterations use different cells.
+There is no lock: the cell that makes others valid is written last and read first.
 """
 
 import os
-from collections.abc import Sequence
 from multiprocessing import RawArray
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple
@@ -20,8 +22,10 @@ from torch.utils.data import get_worker_info
 
 #: The order for a place inside an epoch, which does not fit in an integer.
 INSIDE_AN_EPOCH = -1
-_ORDERS, _ORDERED_EPOCH, _ANSWERS, _REPORTED_EPOCH, _FINISHED = range(5)
-_HELD_FOR, _HELD_ORDERS, _HELD_EPOCH = range(5, 8)
+_ORDERS, _ORDERED_EPOCH = range(2)
+# Where the even and the odd iterations' cells start, and what each has.
+_HALVES = 2, 9
+_ANSWERS, _SERIAL, _REPORTED_EPOCH, _FINISHED, _HELD_FOR, _HELD_ORDERS, _HELD_EPOCH = range(7)
 
 
 class Report(NamedTuple):
@@ -30,8 +34,10 @@ class Report(NamedTuple):
 
 
 class Noticeboard:
+    """A worker's `iteration` counts those that it has begun before."""
+
     def __init__(self) -> None:
-        self._seen = [0, 0, -1, 0, 0, 0, 0, 0]
+        self._seen = [0, 0] + [-1, 0, 0, 0, 0, 0, 0] * len(_HALVES)
         self._detach()
         _BOARDS.add(self)
 
@@ -44,8 +50,9 @@ class Noticeboard:
 
     def hold_orders(self, iteration: int) -> None:
         """In a worker that begins that iteration."""
-        self._cells[_HELD_ORDERS], self._cells[_HELD_EPOCH] = self._orders_for(iteration)
-        self._cells[_HELD_FOR] = _name(iteration)
+        at, cells = _HALVES[iteration % 2], self._cells
+        cells[at + _HELD_ORDERS], cells[at + _HELD_EPOCH] = self._orders_for(iteration)
+        cells[at + _HELD_FOR] = self._name(iteration)
 
     def new_order(self, iteration: int) -> int | None:
         """In a worker: the epoch ordered for that iteration since it last asked."""
@@ -55,24 +62,39 @@ class Noticeboard:
         self._seen[_ORDERS] = orders
         return epoch
 
-    def report(self, epoch: int, finished: bool) -> None:
+    def report(self, iteration: int, epoch: int, finished: bool) -> None:
         """In a worker: say which epoch it has taken."""
-        self._cells[_REPORTED_EPOCH], self._cells[_FINISHED] = epoch, finished
-        self._cells[_ANSWERS] = self._seen[_ORDERS]
+        serial = self._serial(iteration)
+        at, cells = _HALVES[serial % 2], self._cells
+        cells[at + _REPORTED_EPOCH], cells[at + _FINISHED] = epoch, finished
+        cells[at + _SERIAL], cells[at + _ANSWERS] = serial, self._seen[_ORDERS]
 
     def last_report(self) -> Report | None:
         """What workers have done since the last order. A worker is told only once."""
         self._look()
-        report = _standing(self._seen)
-        self._seen[_ANSWERS] = -1
+        seen, report = self._seen, None
+        for at in sorted(_HALVES, key=lambda at: seen[at + _SERIAL]):
+            if seen[at + _ANSWERS] == seen[_ORDERS]:
+                report = Report(seen[at + _REPORTED_EPOCH], bool(seen[at + _FINISHED]))
+            seen[at + _ANSWERS] = -1
         return report
 
     def _orders_for(self, iteration: int) -> tuple[int, int]:
+        at, cells = _HALVES[iteration % 2], self._cells
         # Read first: if no sibling has begun even afterwards, these were given in time.
-        live = self._cells[_ORDERS], self._cells[_ORDERED_EPOCH]
-        if self._cells[_HELD_FOR] != _name(iteration):
+        live = cells[_ORDERS], cells[_ORDERED_EPOCH]
+        if cells[at + _HELD_FOR] != self._name(iteration):
             return live
-        return self._cells[_HELD_ORDERS], self._cells[_HELD_EPOCH]
+        return cells[at + _HELD_ORDERS], cells[at + _HELD_EPOCH]
+
+    def _serial(self, iteration: int) -> int:
+        """It counts on from the workers before, which may not have ended yet."""
+        return max(self._seen[at + _SERIAL] for at in _HALVES) + 1 + iteration
+
+    def _name(self, iteration: int) -> int:
+        """The same in siblings alone, whose seeds are one draw plus their own number."""
+        worker = get_worker_info()
+        return hash((worker.seed - worker.id if worker else 0, self._serial(0), iteration))
 
     def _look(self) -> None:
         if get_worker_info() is not None:
@@ -96,18 +118,6 @@ class Noticeboard:
         if self._cells is None:
             self._detach()
         _BOARDS.add(self)
-
-
-def _name(iteration: int) -> int:
-    """The same in siblings, whose seeds are their DataLoader's draw plus their own number."""
-    worker = get_worker_info()
-    return hash((worker.seed - worker.id if worker else 0, iteration))
-
-
-def _standing(cells: Sequence[int]) -> Report | None:
-    if cells[_ANSWERS] != cells[_ORDERS]:
-        return None
-    return Report(cells[_REPORTED_EPOCH], bool(cells[_FINISHED]))
 
 
 def _look_at_all() -> None:
