@@ -58,11 +58,14 @@ class S3Server:
     @cached_property
     def client(self):
         """boto3's own, as a reference that shares no code with the stores."""
+        return self.new_client(attempts=3)
+
+    def new_client(self, attempts):
         return boto3.Session(KEY, SECRET, region_name=REGION).client(
             "s3",
             endpoint_url=self.endpoint,
             verify=self.ca_bundle,
-            config=Config(retries={"total_max_attempts": 1}),
+            config=Config(retries={"total_max_attempts": attempts}),
         )
 
     def create_bucket(self, name="bucket"):
@@ -118,10 +121,10 @@ def s3_server(tls=False, region=None):
 
 
 def _wait_for(server, process, log):
-    deadline = time.monotonic() + 120
+    deadline, client = time.monotonic() + 120, server.new_client(attempts=1)
     while process.poll() is None and time.monotonic() < deadline:
         try:
-            server.client.list_buckets()
+            client.list_buckets()
             return
         except ClientError as error:
             if error.response["ResponseMetadata"]["HTTPStatusCode"] < 500:
