@@ -65,7 +65,7 @@ class Cursor:
         # What workers last said, if they have had the loader since it was last moved.
         self._lent: Report | None = None
         self._refusal = ""
-        # Those that this copy has begun in a worker. The first goes by the copy, and by no order.
+        # How many a worker has begun. Its first starts where the copy stood, whatever is ordered.
         self._iterations = 0
         #: Whether the place is one worker's own next step, and not the whole rank's.
         self.of_worker = False
