@@ -14,10 +14,10 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from scripts.bench.measure import alone, peak_mib
-from tests.plan.figures import figures
+from tests.order.figures import figures
 from tests.synthetic import random_sample, repeat_shards, thinkmorph_items, write_dataset
-from wds_load.plan.epoch import OrderSettings, Planner
-from wds_load.plan.limits import Limits
+from wds_load.order.epoch import OrderSettings, Planner
+from wds_load.order.limits import Limits
 
 LIMITS = {
     "batch_size=8, token_budget=32768": {"batch_size": 8, "token_budget": 32768},

@@ -4,19 +4,19 @@ import dataclasses
 
 import numpy as np
 
-from wds_build.shard_writer import ShardPacker
-from wds_load.dataset_files import read_manifest, read_sidecar
+from wds_build.output.shard_writer import ShardPacker
 from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, encode_table, join_tables
 from wds_load.format.manifest import FileRef, Manifest, TokenizerInfo
 from wds_load.format.record import Laid, Origin, make_sample
 from wds_load.format.sample import Grid, Part, PlacedImage
 from wds_load.format.spans import Span
 from wds_load.format.typed_json import dump_json
+from wds_load.index.dataset_files import read_manifest, read_sidecar
 from wds_load.layout.builtin_code import BUILTIN
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.transitions import Piece, find_transitions
 from wds_load.layout.vocabulary import builtin_vocabulary
-from wds_load.plan.pools import Items
+from wds_load.order.pools import Items
 from wds_load.storage import open_store
 
 # Rows and the range of tokens of four tasks, shaped like ThinkMorph's.

@@ -37,7 +37,7 @@ def within(module, packages):
         ("wds_load/storage", (), ("torch",)),
         ("wds_load/layout", (), ("torch",)),
         ("wds_load/format", (), ("torch", "tokenizers", "os", "pathlib")),
-        ("wds_load/plan", (), ("torch", "tokenizers", "os", "pathlib", "time")),
+        ("wds_load/order", (), ("torch", "tokenizers", "os", "pathlib", "time")),
         ("wds_build", (), ("torchvision", "pickle")),
     ],
 )
@@ -45,7 +45,7 @@ def test_banned_imports(folder, without, banned):
     assert [found for found in imports(folder, without) if within(found[1], banned)] == []
 
 
-@pytest.mark.parametrize("name", ["format", "layout", "plan", "storage"])
+@pytest.mark.parametrize("name", ["format", "layout", "order", "storage"])
 def test_the_lower_layers_stand_on_the_format_alone(name):
     ours = [found for found in imports(f"wds_load/{name}") if within(found[1], ["wds_load"])]
     assert [found for found in ours if not within(found[1], (*PURE, f"wds_load.{name}"))] == []

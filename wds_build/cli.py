@@ -5,19 +5,19 @@ import re
 import sys
 from collections.abc import Sequence
 
-from wds_build.draft import Drafter
-from wds_build.identity import SplitSettings
-from wds_build.model import open_model
+from wds_build.model.model import open_model
+from wds_build.rows.settings import SourceSettings, add_source_flags
+from wds_build.rows.source import Source
+from wds_build.run.build import build, serve
+from wds_build.run.children import become_child
+from wds_build.run.devices import CPU_PATCH_BUDGET, GPU_PATCH_BUDGET
+from wds_build.run.dry_run import dry_run
+from wds_build.run.job import Job
+from wds_build.run.launch import find_part, parse_part
+from wds_build.run.verify import verify
+from wds_build.samples.draft import Drafter
+from wds_build.samples.identity import SplitSettings
 from wds_build.settings import add_sample_flags, from_flags, sample_settings
-from wds_build.sources.settings import SourceSettings, add_source_flags
-from wds_build.sources.source import Source
-from wds_build.work.build import build, serve
-from wds_build.work.children import become_child
-from wds_build.work.devices import CPU_PATCH_BUDGET, GPU_PATCH_BUDGET
-from wds_build.work.dry_run import dry_run
-from wds_build.work.job import Job
-from wds_build.work.launch import find_part, parse_part
-from wds_build.work.verify import verify
 from wds_load.errors import DatasetError
 from wds_load.storage import open_store
 from wds_load.terminal import parse_size, positive, run_command

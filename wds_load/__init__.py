@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from wds_load.errors import DatasetError
     from wds_load.format.sample import Sample
     from wds_load.format.spans import Span, Transition
+    from wds_load.frameworks.webdataset import decode
     from wds_load.loader import Loader
     from wds_load.mixture import Mixture
-    from wds_load.webdataset_stage import decode
 
 __all__ = ["Batch", "Dataset", "DatasetError", "Loader", "Mixture", "Sample", "Span"]
 __all__ += ["Transition", "collate", "decode"]
@@ -30,7 +30,7 @@ _MODULES = {
     "Span": "format.spans",
     "Transition": "format.spans",
     "collate": "batch.collation",
-    "decode": "webdataset_stage",
+    "decode": "frameworks.webdataset",
 }
 
 

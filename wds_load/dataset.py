@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from wds_load.catalog import Catalog
 from wds_load.errors import DatasetError
 from wds_load.format.sample import Sample
-from wds_load.selection import Names, select_rows, validation_rows
+from wds_load.index.catalog import Catalog
+from wds_load.index.selection import Names, select_rows, validation_rows
+from wds_load.index.subset import Subset
+from wds_load.read.stream import read_samples
 from wds_load.storage import Location
-from wds_load.stream import read_samples
-from wds_load.subset import Subset
 from wds_load.views import available_views
 
 

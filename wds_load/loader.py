@@ -13,16 +13,15 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from wds_load.batch.batch import Batch, batches_of
 from wds_load.batch.collation import shape_batch
-from wds_load.cursor import Cursor, Run, Timetable
 from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError
-from wds_load.fetch import Fetch
 from wds_load.frameworks.fetchers import release_replaced_fetchers
 from wds_load.frameworks.wrappers import refuse_resize_by_lightning, refuse_wrappers
-from wds_load.plan.epoch import DEFAULT_LANES, DEFAULT_POOL_BYTES, OrderSettings, Planner
-from wds_load.plan.limits import Limits, whole_number
-from wds_load.plan.ranks import TAILS
-from wds_load.position import (
+from wds_load.index.selection import Names
+from wds_load.index.subset import Subset
+from wds_load.order.epoch import DEFAULT_LANES, DEFAULT_POOL_BYTES, OrderSettings, Planner
+from wds_load.order.limits import Limits, whole_number
+from wds_load.order.position import (
     Position,
     StateError,
     epoch_number,
@@ -30,11 +29,12 @@ from wds_load.position import (
     order_identity,
     save_position,
 )
-from wds_load.schedule import items_of, windows_of
-from wds_load.selection import Names
-from wds_load.stream import read_batches
-from wds_load.subset import Subset
-from wds_load.world import check_rank, find_rank
+from wds_load.order.ranks import TAILS
+from wds_load.read.cursor import Cursor, Run, Timetable
+from wds_load.read.fetch import Fetch
+from wds_load.read.schedule import items_of, windows_of
+from wds_load.read.stream import read_batches
+from wds_load.read.world import check_rank, find_rank
 
 
 class Loader(IterableDataset[Batch]):

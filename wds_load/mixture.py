@@ -17,17 +17,17 @@ from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError
 from wds_load.format.sample import Sample
 from wds_load.frameworks.wrappers import refuse_wrappers
-from wds_load.plan.epoch import DEFAULT_LANES, DEFAULT_POOL_BYTES, OrderSettings
-from wds_load.plan.limits import Limits, whole_number
-from wds_load.plan.mixture import Schedule, share_out
-from wds_load.plan.ranks import Stint, divide
-from wds_load.position import Position, load_position, order_identity, save_position
-from wds_load.selection import Names
+from wds_load.index.selection import Names
+from wds_load.order.epoch import DEFAULT_LANES, DEFAULT_POOL_BYTES, OrderSettings
+from wds_load.order.limits import Limits, whole_number
+from wds_load.order.mixture import Schedule, share_out
+from wds_load.order.position import Position, load_position, order_identity, save_position
+from wds_load.order.ranks import Stint, divide
+from wds_load.read.world import check_rank, find_rank
 from wds_load.terminal import table
 from wds_load.views.feed import Feed, items_for
 from wds_load.views.keys import Opened, find_keys, shares_of
 from wds_load.views.view import ViewSettings
-from wds_load.world import check_rank, find_rank
 
 
 class Mixture(IterableDataset[Batch]):

@@ -15,7 +15,7 @@ from wds_load import DatasetError, collate
 from wds_load.adapters import uniar_inputs
 from wds_load.batch.collation import shape_batch
 from wds_load.format.codes import CodeSpec
-from wds_load.plan.limits import Limits
+from wds_load.order.limits import Limits
 
 # The first column and the positions of each generated image of `varied`, counted by hand.
 GENERATED = [[(66, 6)], [], [(66, 1), (99, 6), (140, 4)], []]

@@ -11,8 +11,8 @@ import pytest
 from tests.builder import encoders
 from tests.builder.running import FLAGS, contents, manifest, rejects
 from tests.making import build, run_build, thinkmorph_row, write_parquet
+from wds_build.rows.source import Source
 from wds_build.settings import sample_settings
-from wds_build.sources.source import Source
 from wds_load import Dataset, Loader
 from wds_load.layout.vocabulary import Vocabulary, builtin_vocabulary
 
@@ -70,7 +70,7 @@ def test_changed_weights_are_refused(refusal, monkeypatch):
 def test_a_changed_tokenizer_is_refused(refusal, monkeypatch):
     old = builtin_vocabulary()
     new = Vocabulary(old.definition + " ", pad_id=old.pad_id, eos_id=old.eos_id)
-    monkeypatch.setattr("wds_build.model.builtin_vocabulary", lambda: new)
+    monkeypatch.setattr("wds_build.model.model.builtin_vocabulary", lambda: new)
     assert "the tokenizer was" in refusal()
 
 

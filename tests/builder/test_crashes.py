@@ -17,7 +17,7 @@ import pytest
 from tests.builder.running import FLAGS, ROOT, command, contents, start, succeed, wait_until
 from tests.making import build, run_build, thinkmorph_row, write_parquet
 from wds_load import Dataset
-from wds_load.build_files import read_progress
+from wds_load.index.build_files import read_progress
 from wds_load.storage import open_store
 from wds_load.storage.local import LocalStore
 
@@ -148,7 +148,7 @@ def test_a_full_temporary_folder_is_named(source, tmp_path, monkeypatch, capsys)
     def full():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("wds_build.shard_writer._HELD_BYTES", 1000)
+    monkeypatch.setattr("wds_build.output.shard_writer._HELD_BYTES", 1000)
     monkeypatch.setattr(tempfile, "TemporaryFile", full)
     assert run_build(source, tmp_path, *FLAGS) == 1
     assert "TMPDIR" in capsys.readouterr().err
@@ -157,7 +157,7 @@ def test_a_full_temporary_folder_is_named(source, tmp_path, monkeypatch, capsys)
 def test_shards_that_pass_through_temporary_files_are_the_same(
     source, unbroken, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("wds_build.shard_writer._HELD_BYTES", 9000)
+    monkeypatch.setattr("wds_build.output.shard_writer._HELD_BYTES", 9000)
     assert contents(build(source, tmp_path, *FLAGS)) == unbroken
 
 

@@ -9,10 +9,10 @@ import torch
 from tests.builder import encoders
 from tests.builder.running import FLAGS, contents, manifest, records
 from tests.making import build, run_build, thinkmorph_row, write_parquet
-from wds_build.draft import Drafter
-from wds_build.sources.source import Source
-from wds_build.work import join
-from wds_load.build_files import read_progress
+from wds_build.output import join
+from wds_build.rows.source import Source
+from wds_build.samples.draft import Drafter
+from wds_load.index.build_files import read_progress
 from wds_load.storage import open_store
 from wds_load.storage.local import LocalStore
 
@@ -93,7 +93,7 @@ def test_the_report_names_the_slow_stage(
 
 def test_one_large_row_group_divides_and_a_worker_reads_it_once(tmp_path, monkeypatch):
     source = write_parquet(tmp_path / "a.parquet", [thinkmorph_row(n) for n in range(50)], 50)
-    monkeypatch.setattr("wds_build.work.units.MIN_PART_COST", 100_000)
+    monkeypatch.setattr("wds_build.run.units.MIN_PART_COST", 100_000)
     opened, rows = [], Source.rows
     monkeypatch.setattr(Source, "rows", lambda *given: opened.append(1) or rows(*given))
     out = build(source, tmp_path / "out", "--part", "1/2")
@@ -106,7 +106,7 @@ def test_one_large_row_group_divides_and_a_worker_reads_it_once(tmp_path, monkey
 def test_joined_shards_are_those_that_one_unit_would_write(source, tmp_path, monkeypatch):
     flags = ("--on-error", "skip", "--validation-fraction", 0.2)
     joined = manifest(build(source, tmp_path / "joined", *flags))
-    monkeypatch.setattr("wds_build.work.units.WANTED_UNITS", 1)
+    monkeypatch.setattr("wds_build.run.units.WANTED_UNITS", 1)
     assert manifest(build(source, tmp_path / "whole", *flags)) == joined
 
 

@@ -9,7 +9,7 @@ import pytest
 from tests.builder import encoders
 from tests.builder.running import FLAGS, contents, manifest, records, rejects
 from tests.making import build, cell, picture, run_build, thinkmorph_row, write_parquet
-from wds_build.draft import Drafter
+from wds_build.samples.draft import Drafter
 from wds_load import Dataset
 from wds_load.errors import StoreError
 from wds_load.storage.local import LocalStore
@@ -122,7 +122,9 @@ def test_expect(source, unbroken, tmp_path, capsys):
 
 
 def test_duplicate_ids_fail_the_build(source, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("wds_build.identity.sample_id", lambda task, file, row: f"{row:022x}00")
+    monkeypatch.setattr(
+        "wds_build.samples.identity.sample_id", lambda task, file, row: f"{row:022x}00"
+    )
     assert run_build(source, tmp_path, *FLAGS) == 1
     assert f"duplicate ids: more than one sample is {0:024x}" in capsys.readouterr().err
     assert not (tmp_path / "dataset.json").exists()
@@ -152,7 +154,7 @@ def test_a_dry_run_foretells_the_build_with_no_weights_and_no_writing(
     out, flags = tmp_path / "out", (*SHORT, "--encoder", encoders.NAME)
     with monkeypatch.context() as patch:
         patch.setattr(encoders.Fake, "load", None)
-        patch.setattr("wds_build.vision.protocol.Vision.info", None)
+        patch.setattr("wds_build.encoders.protocol.Vision.info", None)
         build(faulty, out, *flags, "--dry-run")
     foretold = capsys.readouterr().out
     assert not out.exists()

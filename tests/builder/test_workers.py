@@ -20,11 +20,11 @@ from tests.builder.running import (
     wait_until,
 )
 from tests.making import build, run_build, thinkmorph_row, write_parquet
-from wds_build.work.launch import Part, find_part
+from wds_build.run.launch import Part, find_part
 from wds_load import Dataset
-from wds_load.build_files import read_progress
-from wds_load.dataset_files import read_manifest
 from wds_load.format.progress import Unit
+from wds_load.index.build_files import read_progress
+from wds_load.index.dataset_files import read_manifest
 from wds_load.storage import open_store
 from wds_load.storage.local import LocalStore
 
@@ -96,8 +96,8 @@ def test_every_visible_gpu_is_used_and_a_launcher_s_rank_takes_one(source, tmp_p
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
     calls = []
-    monkeypatch.setattr("wds_build.work.build.run_children", lambda *a: calls.append(a[2]))
-    monkeypatch.setattr("wds_build.work.build.work", lambda *a, **k: calls.append(k["device"]))
+    monkeypatch.setattr("wds_build.run.build.run_children", lambda *a: calls.append(a[2]))
+    monkeypatch.setattr("wds_build.run.build.work", lambda *a, **k: calls.append(k["device"]))
     build(source, tmp_path, *FAKE)
     monkeypatch.setenv("LOCAL_RANK", "2")
     build(source, tmp_path, *FAKE)
@@ -107,9 +107,9 @@ def test_every_visible_gpu_is_used_and_a_launcher_s_rank_takes_one(source, tmp_p
 
 def test_a_long_build_with_no_network_takes_several_processes(source, tmp_path, monkeypatch):
     calls = []
-    monkeypatch.setattr("wds_build.work.devices._cores", lambda: 12)
-    monkeypatch.setattr("wds_build.work.devices.MANY_ROWS", 100)
-    monkeypatch.setattr("wds_build.work.build.run_children", lambda *a: calls.append((a[2], a[5])))
+    monkeypatch.setattr("wds_build.run.devices._cores", lambda: 12)
+    monkeypatch.setattr("wds_build.run.devices.MANY_ROWS", 100)
+    monkeypatch.setattr("wds_build.run.build.run_children", lambda *a: calls.append((a[2], a[5])))
     build(source, tmp_path, *FLAGS)
     assert calls == [(["cpu"] * 3, 4)]
 

@@ -10,7 +10,7 @@ from PIL import Image, PngImagePlugin
 
 from tests.making import build, cell, picture, thinkmorph_row, write_parquet
 from wds_build import BadRow
-from wds_build.images import decode_image
+from wds_build.media.images import decode_image
 from wds_load import Dataset
 from wds_load.layout.builtin_code import decode_cells
 

@@ -14,10 +14,10 @@ import torch
 
 from tests.encoders.reference import OTHER_SIZES, ReferenceEncoder, save_checkpoint
 from tests.gpu import needs_cuda
-from wds_build.checkpoint import Checkpoint
-from wds_build.vision import uniar_network
-from wds_build.vision.protocol import finished
-from wds_build.vision.uniar import uniar_vision
+from wds_build.encoders import uniar_network
+from wds_build.encoders.checkpoint import Checkpoint
+from wds_build.encoders.protocol import finished
+from wds_build.encoders.uniar import uniar_vision
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # The interpreter has no bfloat16.
@@ -38,7 +38,7 @@ def way(request):
         assert found.shape == expected.shape
         assert ((found - expected).norm(dim=-1) < tolerance * expected.norm(dim=-1)).all()
 
-    kernels = import_module(f"wds_build.vision.kernels.{name}")
+    kernels = import_module(f"wds_build.encoders.kernels.{name}")
     return kernels, lambda *shape: torch.randn(shape).to(device, dtype), check
 
 
@@ -98,7 +98,7 @@ def test_tritons_kernels_pass_in_its_interpreter():
 @needs_cuda
 @pytest.mark.parametrize("fault", ["none", "no rotation", "no compiler"])
 def test_the_fused_kernels_are_chosen_only_if_they_work(monkeypatch, capsys, fault):
-    from wds_build.vision.kernels import choose_kernels, fused, plain
+    from wds_build.encoders.kernels import choose_kernels, fused, plain
 
     def attention(turns, lengths):
         if fault == "no compiler":

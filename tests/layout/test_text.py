@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.making import build, run_build, thinkmorph_row, write_parquet
-from wds_build.model import open_model
+from wds_build.model.model import open_model
 from wds_build.settings import SampleSettings
 from wds_load import Dataset
 from wds_load.format.sample import Grid

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wds_load.plan.mixture import Schedule, Turns, share_out, stretches
+from wds_load.order.mixture import Schedule, Turns, share_out, stretches
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tests.making import picture
 from wds_build import BadRow, Image, Thought, Video
+from wds_build.rows.settings import SourceSettings, add_source_flags
+from wds_build.rows.source import Source
 from wds_build.settings import from_flags
-from wds_build.sources.settings import SourceSettings, add_source_flags
-from wds_build.sources.source import Source
 
 A, B, C = (picture(32, 32, seed) for seed in range(3))
 

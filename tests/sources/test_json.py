@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.sources.reading import assert_bad, open_source, read
-from wds_build.sources import json_file
+from wds_build.containers import json_file
 from wds_load.errors import DatasetError
 
 ROWS = [{"text": f'{n} "é" \\ ],[{{ \u2028 x\\', "more": [{"n": n}]} for n in range(600)]

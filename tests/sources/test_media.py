@@ -6,7 +6,7 @@ import pytest
 
 from tests.making import run_build, write_parquet
 from tests.sources.reading import A, B, assert_bad, read, read_one, spelt, write_jsonl
-from wds_build.sources import media
+from wds_build.media import cells as media
 from wds_load.errors import DatasetError, StoreError
 
 ENCODED = base64.b64encode(A).decode()

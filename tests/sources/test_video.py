@@ -8,7 +8,7 @@ import pytest
 from tests.making import picture
 from tests.sources.reading import A, B, C, assert_bad, read_one, said, spelt
 from wds_build import BadRow
-from wds_build.sources import video
+from wds_build.media import video
 from wds_load.errors import DatasetError
 
 av = pytest.importorskip("av")

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from wds_build.upload.destination import Destination, StoreDestination
-from wds_build.upload.plan import UploadPlan, plan_upload
+from wds_build.upload.transfers import UploadPlan, plan_upload
 from wds_load.errors import DatasetError
 from wds_load.storage import Store, open_store
 from wds_load.storage.hub import HubStore

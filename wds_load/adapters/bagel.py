@@ -14,14 +14,14 @@ from torch.utils.data import IterableDataset, get_worker_info
 from wds_load.adapters.pictures import decode_picture, stored_images
 from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError
-from wds_load.fetch import Fetch, Window
 from wds_load.format.sample import IGNORE_INDEX, Part, Sample
-from wds_load.plan.epoch import PLAN_VERSION, OrderSettings, Planner
-from wds_load.plan.limits import Limits
-from wds_load.schedule import items_of, windows_of
-from wds_load.selection import Names
-from wds_load.stream import read_batches
-from wds_load.world import find_rank
+from wds_load.index.selection import Names
+from wds_load.order.epoch import PLAN_VERSION, OrderSettings, Planner
+from wds_load.order.limits import Limits
+from wds_load.read.fetch import Fetch, Window
+from wds_load.read.schedule import items_of, windows_of
+from wds_load.read.stream import read_batches
+from wds_load.read.world import find_rank
 
 # Every worker of every rank holds two pools.
 _POOL_BYTES = 64 << 20

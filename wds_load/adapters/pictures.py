@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from PIL import Image
 
 from wds_load.errors import DatasetError
+from wds_load.format.image_files import open_picture
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import Grid, Sample
-from wds_load.pictures import open_picture
 
 # What the published Qwen3-VL checkpoints ask, for samples that come without their dataset.
 _QWEN3_VL = Geometry(min_pixels=65536)

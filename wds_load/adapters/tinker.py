@@ -10,10 +10,10 @@ from wds_load.adapters.pictures import decode_picture, geometry_for, stored_imag
 from wds_load.batch.batch import Batch
 from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError
+from wds_load.format.image_files import open_picture
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import IGNORE_INDEX, Grid, Sample
 from wds_load.layout.geometry import fit_grid
-from wds_load.pictures import open_picture
 
 if TYPE_CHECKING:
     from tinker.types import Datum, ImageChunk, ModelInputChunk

@@ -24,7 +24,7 @@ from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import Sample
 from wds_load.format.spans import TEXT_TO_VISUAL, VISUAL_TO_TEXT, Ints, Span, Transition, span_mask
-from wds_load.plan.limits import Limits
+from wds_load.order.limits import Limits
 
 # A copy to a GPU from memory that is not pinned waits for the GPU, so `to` makes these first.
 _MOVED_TOGETHER = ("generated_sequence_mask", "generated_flat_mask", "image_grid_thw")

@@ -14,7 +14,7 @@ import torch
 from wds_load.batch.batch import Batch
 from wds_load.frameworks.totals import with_totals
 from wds_load.loader import Loader
-from wds_load.position import StateError
+from wds_load.order.position import StateError
 
 
 class DataModule(lightning.LightningDataModule):

@@ -4,5 +4,5 @@ target      what a location is: a dataset, an unfinished build or a lone tar
 members     walking a tar that may be damaged
 invariants  what must hold in every sample
 segments    a sample's ids as stretches of decoded text
-pictures    a sample's images, as stored or decoded from built-in codes
+thumbnails  a sample's images, as stored or decoded from built-in codes
 """

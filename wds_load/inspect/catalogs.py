@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from wds_load.catalog import Catalog
-from wds_load.dataset_files import read_sidecar
 from wds_load.errors import DatasetError, MissingFileError
 from wds_load.format import tar
 from wds_load.format.codes import NO_CODES
@@ -30,6 +28,8 @@ from wds_load.format.manifest import (
     VisionInfo,
 )
 from wds_load.format.typed_json import dump_json
+from wds_load.index.catalog import Catalog
+from wds_load.index.dataset_files import read_sidecar
 from wds_load.inspect.members import Gap, Walk
 from wds_load.storage import Store, Transfers
 

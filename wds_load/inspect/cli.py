@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from wds_load.inspect import export, plan, report, show, subset, summary, verify
+from wds_load.inspect import epoch, export, report, show, subset, summary, verify
 from wds_load.terminal import run_command
 
 COMMANDS: dict[str, ModuleType] = {
@@ -14,7 +14,7 @@ COMMANDS: dict[str, ModuleType] = {
     "show": show,
     "verify": verify,
     "report": report,
-    "plan": plan,
+    "plan": epoch,
     "export": export,
     "subset": subset,
 }

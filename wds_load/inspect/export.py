@@ -17,8 +17,8 @@ from wds_load.format.manifest import Manifest
 from wds_load.format.sample import Sample
 from wds_load.inspect.fields import identity_fields, sequence_fields
 from wds_load.inspect.output import Answer, emit
-from wds_load.inspect.pictures import image_file
 from wds_load.inspect.target import add_selection_flags, open_target
+from wds_load.inspect.thumbnails import image_file
 from wds_load.storage import Store, open_parent, open_store
 from wds_load.terminal import Progress, counted, positive
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from wds_load.errors import DatasetError
+from wds_load.format.image_files import extension_of
 from wds_load.format.manifest import SPLITS, Manifest
 from wds_load.format.sample import Sample
 from wds_load.format.spans import TEXT_TO_VISUAL, span_mask
 from wds_load.layout.settings import IMAGE_PAD, VISION_END, VISION_START
-from wds_load.pictures import extension_of
 
 
 def check_identity(sample: Sample, name: str) -> Sample:

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from wds_load.format.typed_json import dump_json
+from wds_load.index.subset import IdSubset
 from wds_load.inspect.output import Answer, emit
 from wds_load.inspect.target import add_selection_flags, open_target
 from wds_load.storage import open_parent
-from wds_load.subset import IdSubset
 from wds_load.terminal import counted, positive, table
 
 EXAMPLES = (

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from wds_load.catalog import Catalog
 from wds_load.format import tar
 from wds_load.format.manifest import SPLITS
 from wds_load.format.sample import SAMPLE_KINDS
 from wds_load.format.spans import Ints
+from wds_load.index.catalog import Catalog
 from wds_load.inspect.output import Answer, emit
 from wds_load.inspect.target import Target, add_selection_flags, open_target
 from wds_load.terminal import counted, format_size, table

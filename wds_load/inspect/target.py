@@ -11,19 +11,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from wds_load.build_files import read_progress
-from wds_load.catalog import Catalog
-from wds_load.dataset_files import read_manifest
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.format.manifest import Manifest
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
+from wds_load.index.build_files import read_progress
+from wds_load.index.catalog import Catalog
+from wds_load.index.dataset_files import read_manifest
+from wds_load.index.selection import select_rows
 from wds_load.inspect.catalogs import NO_FILE, catalog_from_sidecars, lone_catalog
 from wds_load.inspect.invariants import check_identity
 from wds_load.layout.vocabulary import Vocabulary
-from wds_load.selection import select_rows
+from wds_load.read.stream import read_samples
 from wds_load.storage import Store, open_parent, open_store, scheme_of
-from wds_load.stream import read_samples
 
 _SHARD_PATH = re.compile(r"(.*)/(shards/[^/]+/[^/]+/[^/]+\.tar)")
 

@@ -13,12 +13,12 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_load.dataset_files import read_sidecar, read_table, read_vocabulary
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.format import tar
 from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, encode_table, join_tables
 from wds_load.format.manifest import MANIFEST_NAME, FileRef, Manifest, Shard
 from wds_load.format.typed_json import from_json
+from wds_load.index.dataset_files import read_sidecar, read_table, read_vocabulary
 from wds_load.inspect.catalogs import read_lone_sidecar, sidecar_of
 from wds_load.inspect.output import Answer, emit
 from wds_load.inspect.shard_check import (

@@ -10,8 +10,8 @@ feed       one key's endless stream of examples
 keys       a mixture's weights, checked against its sources
 """
 
-from wds_load.catalog import Catalog
 from wds_load.format.spans import Ints
+from wds_load.index.catalog import Catalog
 from wds_load.views.documents import ChatText, Windows
 from wds_load.views.media import FORMS, Media
 from wds_load.views.view import View

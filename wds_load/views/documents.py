@@ -12,7 +12,7 @@ from wds_load.format.spans import Ints, Span
 from wds_load.layout.sequence import lay_out
 from wds_load.layout.settings import IMAGE_PAD
 from wds_load.layout.turns import Markup, SizedTurn, Turn
-from wds_load.plan.pools import concatenated_ranges
+from wds_load.order.pools import concatenated_ranges
 from wds_load.views.view import Context, Draw, Examples, Mask, choose, of_kind
 from wds_load.views.wordings import TEXT
 

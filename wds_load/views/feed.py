@@ -8,15 +8,15 @@ from itertools import chain, pairwise
 
 import numpy as np
 
-from wds_load.catalog import Catalog
-from wds_load.fetch import Fetch, Window
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
-from wds_load.plan.epoch import Batches, OrderSettings, Planner
-from wds_load.plan.mixture import Turns, stretches
-from wds_load.plan.pools import Items
-from wds_load.schedule import items_of, windows_of
-from wds_load.stream import read_batches, read_samples
+from wds_load.index.catalog import Catalog
+from wds_load.order.epoch import Batches, OrderSettings, Planner
+from wds_load.order.mixture import Turns, stretches
+from wds_load.order.pools import Items
+from wds_load.read.fetch import Fetch, Window
+from wds_load.read.schedule import items_of, windows_of
+from wds_load.read.stream import read_batches, read_samples
 from wds_load.views.view import Draw, Examples, Mask, uniforms
 
 # How many examples are made to learn how far the bounds are above the true lengths.

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 
-from wds_load.catalog import Catalog, check_compatible
 from wds_load.errors import DatasetError
 from wds_load.format.spans import Ints
-from wds_load.selection import Names, select_rows
+from wds_load.index.catalog import Catalog, check_compatible
+from wds_load.index.selection import Names, select_rows
 from wds_load.views import VIEWS
 from wds_load.views.stored import Stored
 from wds_load.views.view import Context, Examples, View, ViewSettings

@@ -10,12 +10,12 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_load.catalog import Catalog
 from wds_load.format.index import Table
 from wds_load.format.sample import SAMPLE_KINDS, Sample
 from wds_load.format.spans import Ints
+from wds_load.index.catalog import Catalog
 from wds_load.layout.vocabulary import Vocabulary
-from wds_load.plan.limits import whole_number
+from wds_load.order.limits import whole_number
 from wds_load.views.wordings import check_wordings
 
 DEFAULT_WINDOW = 2048

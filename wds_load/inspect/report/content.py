@@ -8,17 +8,17 @@ from itertools import islice
 
 import numpy as np
 
-from wds_load.catalog import Catalog
 from wds_load.format.manifest import SPLITS
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
+from wds_load.index.catalog import Catalog
 from wds_load.inspect.output import Answer
-from wds_load.inspect.pictures import thumbnail
 from wds_load.inspect.segments import Segment, segments_of, within
 from wds_load.inspect.summary import summarise
 from wds_load.inspect.target import Target
-from wds_load.plan.epoch import generator
-from wds_load.plan.pools import shuffled
+from wds_load.inspect.thumbnails import thumbnail
+from wds_load.order.epoch import generator
+from wds_load.order.pools import shuffled
 from wds_load.terminal import printable
 
 GALLERY_BYTES = 9_000_000

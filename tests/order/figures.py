@@ -1,0 +1,60 @@
+"""How good an order is, measured on an index alone."""
+
+from itertools import combinations
+
+import numpy as np
+
+from wds_load.order.ranks import divide
+from wds_load.read.ranges import GAP_BYTES
+
+STRETCH = 20
+
+
+def figures(planner, world_size=8, epoch=0):
+    """Padding, pairs that meet again, the worst rank's reading and the worst stretch's task mix."""
+    items, limits = planner.items, planner.settings.limits
+    this, following = (_by_rank(planner, e, world_size) for e in (epoch, epoch + 1))
+    batches = [batch for rank in this for batch in rank]
+    cells = sum(
+        limits.token_budget if limits.pack else len(b) * items.lengths[b].max() for b in batches
+    )
+    pairs, later = (
+        {pair for rank in ranks for batch in rank for pair in combinations(sorted(batch), 2)}
+        for ranks in (this, following)
+    )
+    allowed = 1.05 * items.sizes.sum() / world_size + 2 * planner.settings.pool_bytes
+    tasks = np.repeat(items.run_tasks, np.diff(items.runs))
+    by_step = [
+        np.bincount(tasks[np.concatenate(step)], minlength=4) for step in zip(*this, strict=True)
+    ]
+    held = np.lib.stride_tricks.sliding_window_view(by_step, STRETCH, axis=0).sum(-1)
+    drift = held / held.sum(1, keepdims=True) - np.bincount(tasks) / len(tasks)
+    read = max(_bytes_read(planner, rank, epoch) for rank in this)
+    return {
+        "padding": 1 - items.lengths.sum() / cells,
+        "pairs again": len(pairs & later) / len(pairs),
+        "read / share": read / (items.sizes.sum() / world_size),
+        "read / allowed": read / allowed,
+        "task drift": abs(drift).max(),
+    }
+
+
+def _by_rank(planner, epoch, world_size):
+    division = divide(planner.epoch(epoch), world_size, 1, "even", 0)
+    batches = division.batches
+    return [
+        [batches.order[batches.starts[b] : batches.ends[b]].tolist() for b in rank]
+        for rank in division.grid
+    ]
+
+
+def _bytes_read(planner, rank, epoch):
+    """A pool at a time, with every gap that the stream would read through."""
+    batches, sizes = planner.epoch(epoch), planner.items.sizes
+    pools = np.searchsorted(batches.pool_ends, np.argsort(batches.order), "right")
+    mine, ends, total = np.sort(np.concatenate(rank)), np.cumsum(sizes), 0
+    for pool in np.unique(pools[mine]):
+        rows = mine[pools[mine] == pool]
+        gaps = (ends - sizes)[rows[1:]] - ends[rows[:-1]]
+        total += sizes[rows].sum() + gaps[gaps <= GAP_BYTES].sum()
+    return total

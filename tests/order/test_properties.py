@@ -1,0 +1,120 @@
+"""Invariants of the planner, over lengths, shard sizes, limits and world sizes."""
+
+from collections import Counter
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from wds_load.order.epoch import OrderSettings, Planner
+from wds_load.order.limits import Limits
+from wds_load.order.pools import Items
+from wds_load.order.ranks import TAILS, Stint, divide_after
+
+seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
+worlds = st.tuples(st.sampled_from([1, 2, 3, 8, 50, 400]), st.integers(1, 3))
+
+
+@st.composite
+def planners(draw):
+    shards = draw(st.lists(st.integers(1, 40), min_size=1, max_size=8))
+    rng = np.random.default_rng(draw(st.integers(0, 1000)))
+    lengths = rng.integers(1, draw(st.sampled_from([2, 60, 700])), sum(shards))
+    tasks = rng.integers(0, 4, len(shards))
+    items = Items(
+        lengths, lengths * 4 + 512, np.cumsum([0, *shards]), tasks, draw(st.integers(1, 2))
+    )
+    budget = draw(st.sampled_from([None, 50, 600, 3000]))
+    shape = draw(st.sampled_from([{}, {"pack": True}, {"buckets": True}, {"buckets": [7, 40]}]))
+    limits = Limits.of(draw(st.sampled_from([None, 1, 3, 16])), budget, **shape if budget else {})
+    order = OrderSettings(
+        limits,
+        seed=draw(st.integers(0, 9)),
+        shuffle=draw(st.booleans()),
+        lanes=draw(st.sampled_from([1, 4, 16])),
+        pool_bytes=draw(st.sampled_from([1, 20_000, 1 << 28])),
+    )
+    return Planner(items, order)
+
+
+def members(batches, number):
+    return batches.order[batches.starts[number] : batches.ends[number]].tolist()
+
+
+def delivered(division, steps=None):
+    cells = division.grid[:, :steps][~division.repeated[:, :steps]]
+    return [item for cell in cells for item in members(division.batches, cell)]
+
+
+@seeded
+@given(planners(), st.integers(0, 3))
+def test_batches_hold_each_sample_once_within_the_limits(planner, epoch):
+    batches, items, limits = planner.epoch(epoch), planner.items, planner.settings.limits
+    assert len(batches) == len(planner.epoch(0)) == planner.count
+    found = [members(batches, number) for number in range(len(batches))]
+    flat = [item for batch in found for item in batch]
+    assert (sorted(flat) if planner.settings.shuffle else flat) == list(range(len(items)))
+    for batch in found:
+        assert 1 <= len(batch) <= (limits.batch_size or len(items))
+        lengths = items.lengths[batch].tolist()
+        needed = (1, sum(lengths)) if limits.pack else (len(batch), max(lengths))
+        rows, width = limits.shape(*needed, items.sides)
+        assert rows >= needed[0] and width >= needed[1]
+        if limits.token_budget and rows * width * items.sides > limits.token_budget:
+            assert (rows, width) == (1, *lengths)
+    again = Planner(items, planner.settings).epoch(epoch)
+    assert [members(again, number) for number in range(len(again))] == found
+
+
+@seeded
+@given(planners(), worlds, st.sampled_from(TAILS))
+def test_ranks_take_equal_steps_and_the_tail_does_what_it_says(planner, world, tail):
+    batches, update = planner.epoch(1), world[0] * world[1]
+    division = divide_after(batches, (), *world, tail, 0)
+    assert division.grid.shape[0] == world[0] and division.steps % world[1] == 0
+    assert abs(division.grid.size - len(batches)) < update
+    seen = Counter(delivered(division))
+    assert set(seen.values()) <= {1}
+    if tail == "drop":
+        assert division.grid.size <= len(batches) and not division.repeated.any()
+    else:
+        assert len(seen) == len(planner.items)
+    if tail == "even":
+        assert division.repeated.sum() == max(0, division.grid.size - len(planner.items))
+    totals = division.update_totals(planner.items.lengths, world[1])
+    before = [planner.items.lengths[delivered(division, s)].sum() for s in range(0, 7, world[1])]
+    assert totals[: len(before) - 1].tolist() == np.diff(before)[: len(totals)].tolist()
+
+
+@seeded
+@given(
+    planners(),
+    st.lists(st.tuples(worlds, st.floats(0, 1)), max_size=6),
+    worlds,
+    st.sampled_from(TAILS),
+)
+def test_each_sample_comes_once_through_any_resizes(planner, stops, last, tail):
+    batches, past, seen = planner.epoch(0), [], []
+    for world, share in [*stops, (last, 1)]:
+        division = divide_after(batches, past, *world, tail, 0)
+        past.append(Stint(*world, int(share * division.steps)))
+        seen += delivered(division, past[-1].steps)
+    assert len(seen) == len(set(seen))
+    left = division.left_after(division.steps)
+    assert len(left) < (last[0] * last[1] if tail == "drop" else 1)
+    assert len(seen) + (left.ends - left.starts).sum() == len(planner.items)
+
+
+def test_drop_drops_other_samples_each_epoch_even_unshuffled():
+    items = Items(np.full(103, 5), np.full(103, 512), np.array([0, 103]), np.array([0]))
+    batches = Planner(items, OrderSettings(Limits(1), shuffle=False)).epoch(0)
+    kept = [
+        frozenset(delivered(divide_after(batches, (), 10, 1, "drop", (0, e)))) for e in range(5)
+    ]
+    assert [len(samples) for samples in set(kept)] == [100] * 5
+
+
+def test_neighbouring_seeds_and_epochs_share_no_order():
+    items = Items(np.full(200, 5), np.full(200, 512), np.array([0, 200]), np.array([0]))
+    planners = [Planner(items, OrderSettings(Limits(4), seed)) for seed in range(3)]
+    assert len({tuple(p.epoch(epoch).order) for p in planners for epoch in range(3)}) == 9

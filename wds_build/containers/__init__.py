@@ -1,0 +1,1 @@
+"""Files to rows: one module for each kind of file."""

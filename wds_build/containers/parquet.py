@@ -1,0 +1,87 @@
+"""Rows from a parquet file, streamed: memory follows a page of each column, not a row group."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from wds_build.containers.cells import Row
+from wds_build.containers.json_text import parse
+from wds_build.containers.survey import Block, Survey
+from wds_build.trajectory import BadRow
+from wds_load.errors import DatasetError
+from wds_load.storage import FileInfo, Store
+from wds_load.storage.reader import StoreFile
+
+_BATCH_BYTES = 8 << 20
+_HASHED_WHOLE = 4 << 20
+
+
+def survey(store: Store, file: FileInfo) -> Survey:
+    """A large file is known by its footer, which holds every column chunk's size and statistics."""
+    with _opened(store, file) as parquet:
+        metadata, blocks, first = parquet.metadata, [], 0
+        for number in range(metadata.num_row_groups):
+            group = metadata.row_group(number)
+            if group.num_rows:
+                blocks.append(Block(number, first, group.num_rows, group.total_byte_size))
+            first += group.num_rows
+        start = 0 if file.size <= _HASHED_WHOLE else file.size - 8 - metadata.serialized_size
+        fingerprint = xxhash.xxh3_128_hexdigest(store.read_range(file.path, start, file.size))
+        return Survey(tuple(parquet.schema_arrow.names), tuple(blocks), fingerprint)
+
+
+def read_rows(store: Store, file: FileInfo, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
+    with _opened(store, file) as parquet:
+        with_json = [field for field in parquet.schema_arrow if "arrow.json" in str(field.type)]
+        for block in blocks:
+            # Never many: where a picture repeats, the dictionary makes rows look small.
+            rows = max(1, min(64, _BATCH_BYTES * block.rows // max(1, block.size)))
+            for batch in parquet.iter_batches(rows, [block.number], use_threads=False):
+                yield from _rows_of(batch, with_json)
+
+
+def _rows_of(batch: pa.RecordBatch, with_json: list[pa.Field]) -> list[Row | BadRow]:
+    try:
+        rows: list[Any] = batch.to_pylist()
+        for row in rows:
+            row.update((f.name, _with_json_parsed(row[f.name], f.type)) for f in with_json)
+        return rows
+    except (ValueError, OverflowError, BadRow) as error:
+        if len(batch) > 1:
+            return [row for n in range(len(batch)) for row in _rows_of(batch[n : n + 1], with_json)]
+        if isinstance(error, UnicodeDecodeError):
+            return [BadRow(f"a text is not UTF-8: {error.reason}", "damaged text")]
+        return [BadRow(f"a cell cannot be read: {error}")]
+
+
+def _with_json_parsed(cell: Any, kind: pa.DataType) -> Any:
+    """`datasets` gives a field of mixed types Arrow's JSON type, in which a string has quotes."""
+    if cell is None:
+        return None
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return parse(cell.encode(), 1)
+    if pa.types.is_struct(kind):
+        return {field.name: _with_json_parsed(cell[field.name], field.type) for field in kind}
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return [_with_json_parsed(item, kind.value_type) for item in cell]
+    return cell
+
+
+@contextmanager
+def _opened(store: Store, file: FileInfo) -> Iterator[pq.ParquetFile]:
+    try:
+        # With either option at its default, pyarrow holds a whole row group.
+        reader = StoreFile(store, file.path, file.size)
+        with pq.ParquetFile(reader, pre_buffer=False, buffer_size=4 << 20) as parquet:
+            yield parquet
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        name = store.describe(file.path)
+        if store.read_range(file.path, 0, min(file.size, 24)) == b"version https://git-lfs.":
+            raise DatasetError(f"{name} is a Git LFS pointer: run git lfs pull") from None
+        raise DatasetError(f"{name} is not sound parquet: {error}") from None

@@ -1,0 +1,49 @@
+"""Image encoders, one a file, each described by a `Vision`."""
+
+from wds_build.encoders.builtin import builtin_vision
+from wds_build.encoders.chameleon import chameleon_vision
+from wds_build.encoders.checkpoint import Checkpoint
+from wds_build.encoders.custom import custom_vision
+from wds_build.encoders.pixels import pixels_vision
+from wds_build.encoders.protocol import Encoder, Pixels, Vision
+from wds_build.encoders.uniar import uniar_vision
+from wds_build.settings import SampleSettings
+from wds_load.errors import DatasetError
+
+__all__ = ["Encoder", "Pixels", "Vision", "choose_vision"]
+
+# By the `model_type` of a checkpoint's config.json.
+ENCODERS = {
+    "uniar": uniar_vision,
+    "chameleon": chameleon_vision,
+    "chameleon_vqgan": chameleon_vision,
+}
+
+
+def choose_vision(model: str, encoder: str | None, settings: SampleSettings) -> Vision:
+    """The vision side for `--model` and `--encoder`."""
+    if settings.vision == "codes":
+        vision = _encoder(encoder or model)
+    elif encoder:
+        raise DatasetError("--vision pixels makes no codes: use --keep-images with --encoder")
+    else:
+        vision = pixels_vision(None if model == "builtin" else Checkpoint(model))
+    if settings.layout.code_offset is not None:
+        if vision.codes.shape or not vision.codebook_size:
+            raise DatasetError("--code-offset needs an encoder that gives one index a position")
+        if settings.layout.code_offset + vision.codebook_size > 1 << 31:
+            raise DatasetError("--code-offset puts codes past the highest id, 2**31 - 1")
+    return vision
+
+
+def _encoder(name: str) -> Vision:
+    checkpoint = Checkpoint(name)
+    if name == "builtin":
+        return builtin_vision()
+    if ":" in name and not checkpoint.is_local:
+        return custom_vision(name)
+    kind = (checkpoint.json("config.json") or {}).get("model_type")
+    if kind in ENCODERS:
+        return ENCODERS[kind](checkpoint)
+    # A fine-tuned UniAR may have another type; this also says what else to try.
+    return uniar_vision(checkpoint)

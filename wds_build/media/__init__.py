@@ -1,0 +1,1 @@
+"""Cells to pictures and frames."""

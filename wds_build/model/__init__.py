@@ -1,0 +1,1 @@
+"""`--model`: a checkpoint's tokenizer, chat template and image side."""

@@ -1,0 +1,61 @@
+"""Joining the small pieces that units leave into shards of a proper size."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import accumulate
+
+from wds_build.output.shard_writer import Archive, PackedShard
+from wds_load.format import tar
+from wds_load.format.index import SIDECAR_COLUMNS, Table, join_tables
+from wds_load.format.manifest import Shard
+from wds_load.index.dataset_files import read_file, read_sidecar
+from wds_load.storage import Store, Transfers
+from wds_load.terminal import Progress
+
+# Each holds one piece in memory, and one shard in a temporary file.
+_THREADS = 4
+
+
+def join_pieces(store: Store, pieces: Iterable[Shard], shard_size: int) -> list[Shard]:
+    runs = plan_runs(pieces, shard_size)
+    shards: list[Shard] = []
+    with Transfers(_THREADS) as pool, Progress(len(runs), "shards") as progress:
+        for shard in pool.map(partial(_join, store), runs):
+            shards.append(shard)
+            progress.update(len(shards))
+    return shards
+
+
+def plan_runs(pieces: Iterable[Shard], shard_size: int) -> list[list[Shard]]:
+    """The pieces of each shard. One that is over half full stays as it is, and is not read.
+
+    So, of each split of each task, only one shard can be left under half full.
+    """
+    runs: list[list[Shard]] = []
+    filling: dict[tuple[str, str], tuple[list[Shard], int]] = {}
+    for piece in pieces:
+        if 2 * piece.tar.size > shard_size:
+            runs.append([piece])
+            continue
+        key, members = (piece.task, piece.split), piece.tar.size - len(tar.END)
+        run, size = filling.get(key, ([], shard_size))
+        if size + members > shard_size:
+            run, size = [], len(tar.END)
+            runs.append(run)
+        run.append(piece)
+        filling[key] = run, size + members
+    return runs
+
+
+def _join(store: Store, run: Sequence[Shard]) -> Shard:
+    if len(run) == 1:
+        return run[0]
+    archive, tables = Archive(), []
+    starts = accumulate((piece.tar.size - len(tar.END) for piece in run), initial=0)
+    for piece, start in zip(run, starts, strict=False):
+        archive.write(memoryview(read_file(store, piece.tar))[: -len(tar.END)])
+        table = read_sidecar(store, piece)
+        moved = {**table.stored, "offset": table.column("offset") + start}
+        tables.append(Table(moved, table.files))
+    joined = join_tables(tables, SIDECAR_COLUMNS)
+    return PackedShard(run[0].task, run[0].split, archive, joined).store(store)

@@ -1,0 +1,64 @@
+"""The closing report of a build or a dry run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from wds_build.output.timings import WorkerTiming
+from wds_load.format.manifest import SPLITS
+from wds_load.terminal import format_size, table
+
+_LIMITS = {
+    "encoder": "the encoder",
+    "images": "the image workers",
+    "reading": "reading the source",
+    "writing": "writing to OUT",
+}
+
+
+def describe(statistics: Mapping[str, Any], workers: Sequence[WorkerTiming] = ()) -> str:
+    rejects = statistics["rejects"]
+    lines = [
+        f"{statistics['rows']:,} rows: {statistics['samples']:,} samples and "
+        f"{sum(rejects.values()):,} rejects"
+    ]
+    if statistics["samples"]:
+        lines += ["", *_tasks(statistics["tasks"]), "", *_lengths(statistics), ""]
+        lines.append(f"images: {statistics['images']:,}")
+        if caps := sorted(statistics["caps"].items(), key=lambda item: -int(item[0])):
+            lines.append("caps chosen: " + ", ".join(f"{cap} for {n:,}" for cap, n in caps))
+        if statistics["truncated"]:
+            lines.append(f"truncated: {statistics['truncated']:,}")
+        lines.append(
+            f"groups: {statistics['groups']:,}, of which "
+            f"{statistics['groups_in_two_splits']:,} are in more than one split"
+        )
+    if rejects:
+        causes = sorted(rejects.items(), key=lambda item: (-item[1], item[0]))
+        lines += ["", *table([["rejected for", "rows"], *([k, f"{n:,}"] for k, n in causes)])]
+    if workers:
+        lines += ["", *_workers(workers)]
+    return "\n".join(lines)
+
+
+def _tasks(tasks: Mapping[str, Mapping[str, int]]) -> Iterator[str]:
+    splits = [split for split in SPLITS if any(split in counts for counts in tasks.values())]
+    rows = [(task, [tasks[task].get(split, 0) for split in splits]) for task in sorted(tasks)]
+    rows.append(("all", [sum(column) for column in zip(*(r for _, r in rows), strict=True)]))
+    body = [[name, *(f"{n:,}" for n in (*counts, sum(counts)))] for name, counts in rows]
+    return table([["task", *splits, "total"], *body])
+
+
+def _lengths(statistics: Mapping[str, Any]) -> Iterator[str]:
+    columns = ("min", "median", "p90", "p99", "max", "total")
+    body = [[n, *(f"{statistics[n][c]:,}" for c in columns)] for n in ("tokens", "positions")]
+    return table([["length", *columns], *body])
+
+
+def _workers(workers: Sequence[WorkerTiming]) -> Iterator[str]:
+    rows = [["worker", "rows", "rows/s", "peak GPU memory", "limited by"]]
+    for worker in workers:
+        stage = max(_LIMITS, key=lambda stage: worker.spent.get(stage, 0))
+        rate = worker.rows / max(worker.seconds, 1e-6)
+        memory = format_size(worker.peak_gpu_bytes) if worker.peak_gpu_bytes else "-"
+        rows.append([worker.worker, f"{worker.rows:,}", f"{rate:,.1f}", memory, _LIMITS[stage]])
+    return table(rows)

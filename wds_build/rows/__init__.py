@@ -1,0 +1,1 @@
+"""Rows to trajectories: one module for each row format, and the table in `formats`."""

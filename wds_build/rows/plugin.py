@@ -1,0 +1,74 @@
+"""`--format package.module:function`: a user's own function from a row to a `Trajectory`."""
+
+import copy
+import hashlib
+import inspect
+import os
+import re
+import traceback
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from wds_build.containers.cells import Row
+from wds_build.media.cells import Media
+from wds_build.plugins import load_function
+from wds_build.rows.row_format import Context, RowFormat
+from wds_build.trajectory import BadRow, Image, Trajectory, Video
+from wds_load.errors import DatasetError
+from wds_load.layout.turns import Turn
+
+
+def plugin_format(name: str) -> RowFormat:
+    function = load_function(name, "--format")
+
+    def convert(row: Row, context: Context) -> Trajectory:
+        try:
+            # The row is hashed afterwards, so the function may change only a copy.
+            trajectory = function(copy.deepcopy(row))
+        except FileNotFoundError as error:
+            cause = f"{name} found no file {os.path.basename(str(error.filename))}"
+            raise BadRow(cause, "missing file", f"Tried {error.filename}.") from None
+        except (DatasetError, MemoryError):
+            raise
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            where = f"{os.path.basename(frame.filename)}, line {frame.lineno}"
+            # An object's address differs from run to run, and the dataset stores the cause.
+            said = re.sub(r" at 0x[0-9a-f]+", "", str(error))[:500]
+            cause = f"{name} raised {type(error).__name__}: {said} ({where})"
+            # Pillow's complaints about a picture are OSErrors too, of no system call.
+            by_pillow = "PIL" in Path(frame.filename).parts and not getattr(error, "errno", None)
+            if isinstance(error, OSError | ImportError) and not by_pillow:
+                raise DatasetError(cause) from error
+            raise BadRow(cause, "error in the format function") from None
+        if not isinstance(trajectory, Trajectory):
+            raise BadRow(f"{name} returned {type(trajectory).__name__}, not a Trajectory")
+        turns, rejected = (
+            _loaded(t, context.media) for t in (trajectory.turns, trajectory.rejected)
+        )
+        return replace(trajectory, turns=turns, rejected=rejected)
+
+    return RowFormat(((),), convert, {})
+
+
+def code_digest(name: str) -> str | None:
+    """Of the function's file, so that a build is not resumed by other code."""
+    file = getattr(inspect.getmodule(load_function(name, "--format")), "__file__", None)
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16] if file else None
+
+
+def _loaded(value: Any, media: Media) -> Any:
+    """With the cell in each `Image` and `Video` read. Anything out of place is left for `tidy`."""
+    if isinstance(value, list | tuple):
+        return [_loaded(item, media) for item in value]
+    if isinstance(value, Turn):
+        return replace(value, parts=_loaded(value.parts, media))
+    if isinstance(value, Image):
+        return media.image(value.data, value.name)
+    if isinstance(value, Video):
+        cell: Any = value.frames
+        if isinstance(cell, list | tuple):
+            cell = [frame.data if isinstance(frame, Image) else frame for frame in cell]
+        return media.video(cell, "a video")
+    return value

@@ -1,0 +1,100 @@
+"""The settings that say how rows are found and read, and their flags."""
+
+import argparse
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from wds_build.media.video import DEFAULT_FRAMES
+from wds_build.rows.formats import FORMATS, format_name
+from wds_build.rows.plugin import code_digest
+from wds_load.terminal import positive
+
+
+@dataclass(frozen=True)
+class SourceSettings:
+    """`columns` pairs the name that a format expects with the row's own, which may be nested."""
+
+    format: str | None = None
+    columns: tuple[tuple[str, str], ...] = ()
+    source_root: str | None = None
+    task: str | None = None
+    task_column: str | None = None
+    media_root: str | None = None
+    allow_urls: bool = False
+    frames: int | None = None
+    fps: float | None = None
+
+    def recorded(self) -> dict[str, Any]:
+        """Those that decide a sample's bytes. Paths of this machine are left out."""
+        name = self.format and format_name(self.format)
+        return {
+            "format": name,
+            "format_code": code_digest(name) if name and name not in FORMATS else None,
+            "columns": dict(sorted(self.columns)),
+            "task": self.task,
+            "task_column": self.task_column,
+            "frames": self.frames,
+            "fps": self.fps,
+        }
+
+
+def add_source_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("rows")
+    add = group.add_argument
+    add(
+        "--format",
+        help=f"{', '.join(FORMATS)}, or package.module:function (default: told from the columns)",
+    )
+    add(
+        "--column",
+        dest="columns",
+        action="append",
+        type=_mapping,
+        metavar="NAME=YOURS",
+        help="read a column under another name, as answer=reward.truth; may be repeated",
+    )
+    add("--source-root", metavar="FOLDER", help="the folder from which ids take their paths")
+    task = group.add_mutually_exclusive_group().add_argument
+    task(
+        "--task",
+        type=_name,
+        metavar="NAME",
+        help="the task of every row (default: the file's first folder)",
+    )
+    task("--task-column", type=_name, metavar="COLUMN", help="the column that has a row's task")
+    add(
+        "--media-root",
+        metavar="FOLDER",
+        help="where the paths in rows start, and must stay (default: the data file's folder)",
+    )
+    add("--allow-urls", action="store_true", help="fetch images and videos that rows name by URL")
+    add(
+        "--frames",
+        type=positive,
+        metavar="N",
+        help=f"frames to take from a video, spread evenly (default {DEFAULT_FRAMES})",
+    )
+    add("--fps", type=_rate, help="take frames at this rate from the start, up to --frames")
+
+
+def _mapping(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not name or not path:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form answer=my_column")
+    return name, path
+
+
+def _name(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the name is empty")
+    return text
+
+
+def _rate(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")

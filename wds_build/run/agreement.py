@@ -1,0 +1,191 @@
+"""Finding out what OUT holds, and agreeing with every other worker on one plan for it."""
+
+import dataclasses
+import hashlib
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from wds_build.output.sweep import is_work_file
+from wds_build.output.timings import read_timings
+from wds_build.rows.columns import top_column
+from wds_build.rows.source import Source
+from wds_build.run.changes import ContentCheck, refuse, setting_changes, source_changes
+from wds_build.run.devices import choose_dtype
+from wds_build.run.job import Job
+from wds_build.run.units import make_units
+from wds_load.errors import DatasetError, MissingFileError
+from wds_load.format.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, Manifest, SourceFile
+from wds_load.format.progress import BUILD_FOLDER, BuildPlan, Unit, generation_after, plan_path
+from wds_load.format.typed_json import decode_versioned, dump_json
+from wds_load.index.build_files import read_plan
+from wds_load.storage import Store, Transfers
+from wds_load.terminal import printable
+
+
+@dataclass(frozen=True)
+class Base:
+    """`dataset.json` as it was read. Both fields are `None` where there was none."""
+
+    data: bytes | None
+    manifest: Manifest | None
+
+    @classmethod
+    def read(cls, store: Store) -> "Base":
+        try:
+            data = store.read(MANIFEST_NAME, MAX_MANIFEST_BYTES)
+        except MissingFileError:
+            return cls(None, None)
+        try:
+            return cls(data, decode_versioned(Manifest, data, store.describe(MANIFEST_NAME)))
+        except DatasetError as error:
+            raise DatasetError(f"{store.url} is not empty, and {error}") from None
+
+    def is_replaced(self, store: Store) -> bool:
+        """One cheap request: a manifest that lists more sources is longer."""
+        try:
+            return store.size(MANIFEST_NAME) != len(self.data or b"")
+        except MissingFileError:
+            return False
+
+
+def survey_sources(source: Source) -> tuple[SourceFile, ...]:
+    with Transfers(source.store.concurrency) as pool:
+        surveys = pool.map(source.survey, source.files)
+        return tuple(
+            SourceFile(file.path, file.size, survey.rows, survey.fingerprint)
+            for file, survey in zip(source.files, surveys, strict=True)
+        )
+
+
+def plan_units(job: Job, sources: Sequence[SourceFile]) -> tuple[Unit, ...]:
+    paths = {file.path for file in sources if file.rows}
+    files = [file for file in job.source.files if file.path in paths]
+    if not files:
+        raise DatasetError(f"there is nothing to build: {sources[0].path} has no rows")
+    for file in files:
+        column, columns = job.splits.group_by, job.source.survey(file).columns
+        if column and top_column(column, columns) not in columns:
+            raise DatasetError(f"--group-by {column}: {file.path} has only {', '.join(columns)}")
+    return make_units(job.source, files, job.limit)
+
+
+def agree_on_plan(job: Job, check: ContentCheck | None) -> tuple[Base, BuildPlan | None]:
+    """The dataset in OUT, and the plan that adds to it: `None` if it has all of the source."""
+    model = job.drafter.model
+    ours = BuildPlan(
+        model=model.name,
+        fingerprint="",
+        tokenizer=model.tokenizer_info(),
+        vision=model.vision.info(),
+        layout=dataclasses.asdict(job.drafter.settings.layout),
+        settings={},
+        sources=survey_sources(job.source),
+        units=(),
+    )
+    # Each further turn follows a step of another worker's: its plan, or its manifest.
+    while True:
+        base = Base.read(job.out)
+        generation = generation_after(base.manifest)
+        theirs = read_plan(job.out, generation)
+        earlier = base.manifest or theirs
+        dtype = choose_dtype(job, earlier.settings.get("dtype") if earlier else None)
+        wanted = replace(ours, settings=job.recorded(dtype), generation=generation)
+        if base.manifest:
+            added = _added_sources(job, base.manifest, wanted, check)
+            if not added:
+                return base, None
+            wanted = replace(wanted, model=base.manifest.model, sources=added)
+        if theirs is None:
+            if not base.manifest and not _is_empty(job.out):
+                continue
+            theirs = _with_units(job, wanted, base.manifest)
+            if not job.out.swap(plan_path(generation), dump_json(theirs), None):
+                continue
+        if base.is_replaced(job.out):
+            continue
+        refuse(
+            setting_changes(theirs, wanted) + source_changes(theirs.sources, wanted.sources, True),
+            unfinished(job.out),
+            start_again(job.out, theirs),
+        )
+        if not job.out.exists(theirs.tokenizer.file.path):
+            job.out.write(theirs.tokenizer.file.path, model.vocabulary.definition.encode())
+        return base, theirs
+
+
+def unfinished(out: Store) -> str:
+    return f"{out.url} holds an unfinished build, and this is not the same one"
+
+
+def start_again(out: Store, plan: BuildPlan) -> str:
+    if plan.generation:
+        return f"Undo that, or delete {out.describe(BUILD_FOLDER)} to give up that --append."
+    return f"Undo that to resume, or start again: delete {out.url}, or name another OUT."
+
+
+def _added_sources(
+    job: Job, manifest: Manifest, wanted: BuildPlan, check: ContentCheck | None
+) -> tuple[SourceFile, ...]:
+    holds = f"{job.out.url} holds a finished dataset, and this is not the same one"
+    remedy = "Undo that, or name another OUT."
+    known = {file.path for file in manifest.sources}
+    added = tuple(file for file in wanted.sources if file.path not in known)
+    refuse(
+        setting_changes(manifest, wanted)
+        + source_changes(manifest.sources, wanted.sources, whole=not job.append),
+        holds,
+        remedy + (" To add new files, use --append." if added and not job.append else ""),
+    )
+    if check:
+        files = [file for file in job.source.files if file.path in known]
+        units, stamps = make_units(job.source, files, job.limit), read_timings(job.out).stamps
+        refuse(check.of_files(manifest.sources, units, stamps), holds, remedy)
+    return added
+
+
+def _is_empty(out: Store) -> bool:
+    """False only if another worker has just begun there. Anybody else's files are an error."""
+    foreign = next((file for file in out.list() if not is_work_file(file.path)), None)
+    if foreign is None:
+        return True
+    # In this order: a plan is removed only after the manifest is written.
+    if out.exists(plan_path(0)) or out.exists(MANIFEST_NAME):
+        return False
+    raise DatasetError(
+        f"{out.url} is not empty (it has {foreign.path}) and holds no build to resume: "
+        "name a new or empty OUT"
+    )
+
+
+def _with_units(job: Job, plan: BuildPlan, base: Manifest | None) -> BuildPlan:
+    if base:
+        _warn_of_twins(base.sources, plan.sources)
+    described = dump_json(replace(plan, model="")) + (base.fingerprint if base else "").encode()
+    fingerprint = hashlib.sha256(described).hexdigest()
+    plan = replace(plan, units=plan_units(job, plan.sources), fingerprint=fingerprint)
+    _check_enough_rows(job, plan, base)
+    return plan
+
+
+def _check_enough_rows(job: Job, plan: BuildPlan, base: Manifest | None) -> None:
+    """A file that is missing from the source should not take a whole build to notice."""
+    tasks = {file.path: job.source.task(file) for file in job.source.files if job.expect}
+    rows: Counter[str | None] = Counter()
+    for shard in base.shards if base else ():
+        rows[shard.task] += shard.samples
+    for unit in plan.units:
+        rows[tasks.get(unit.file)] += unit.rows
+    short = [f"{t} has {rows[t]} rows, not {n}" for t, n in job.expect.items() if rows[t] < n]
+    if short and None not in rows:
+        names = ", ".join(sorted(map(str, rows)))
+        raise DatasetError(f"--expect is not met: {'; '.join(short)} (the tasks are {names})")
+
+
+def _warn_of_twins(old: Sequence[SourceFile], new: Sequence[SourceFile]) -> None:
+    paths = {(file.size, file.fingerprint): file.path for file in old}
+    for file in new:
+        if twin := paths.get((file.size, file.fingerprint)):
+            warning = f"{file.path} looks like {twin}, which the dataset has: see --source-root"
+            print(f"warning: {printable(warning)}", file=sys.stderr)

@@ -1,0 +1,102 @@
+"""The choices that follow from the hardware. torch is imported only for an encoder that uses it."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from wds_build.encoders import Encoder, Pixels
+from wds_build.run.job import Job
+from wds_build.run.launch import local_rank
+from wds_load.errors import DatasetError
+
+# A GPU needs large passes to be busy; a CPU is faster while a pass stays near its caches.
+GPU_PATCH_BUDGET = 32768
+CPU_PATCH_BUDGET = 4096
+# Beyond this, threads mostly wait for the interpreter.
+MAX_IMAGE_WORKERS = 16
+# With no network to run the interpreter is the limit, so a long build takes several processes.
+MANY_ROWS = 50_000
+CORES_A_PROCESS = 4
+
+
+def choose_devices(job: Job, rows: int = 0) -> list[str]:
+    """A device for each process that this command should run, to build that many rows."""
+    names = [name.strip() for name in (job.device or "auto").split(",")]
+    for name in names:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
+            raise DatasetError(f"--device {name}: choose cpu, cuda, cuda:N, mps or a list of those")
+    if not job.drafter.model.vision.uses_torch:
+        free = rows >= MANY_ROWS and not (job.device or job.workers)
+        devices = ["cpu"] * max(len(names), _cores() // CORES_A_PROCESS if free else 0)
+    else:
+        devices = [device for name in names for device in _expand(name)]
+    local = local_rank()
+    return devices if local is None else [devices[local % len(devices)]]
+
+
+def choose_dtype(job: Job, recorded: str | None) -> str | None:
+    """A build keeps the dtype that it began with, wherever it is resumed."""
+    if not job.drafter.model.vision.uses_torch:
+        return None
+    if chosen := job.dtype or recorded:
+        return chosen
+    return "bfloat16" if choose_devices(job)[0].startswith("cuda") else "float32"
+
+
+def choose_patch_budget(job: Job, device: str) -> int:
+    return job.patch_budget or (CPU_PATCH_BUDGET if device == "cpu" else GPU_PATCH_BUDGET)
+
+
+def choose_workers(job: Job, processes: int) -> int:
+    """Image workers for one of this many processes that share the cores."""
+    sharing = max(processes, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return job.workers or max(1, min(MAX_IMAGE_WORKERS, _cores() // sharing))
+
+
+def load_encoder(job: Job, device: str, dtype: str | None) -> Encoder | None:
+    load = job.drafter.model.vision.load
+    if load is None or not device.startswith("cuda"):
+        return load(device, dtype or "float32") if load else None
+    import torch
+
+    try:
+        with torch.cuda.device(device):
+            encoder = load(device, dtype or "float32")
+    except torch.OutOfMemoryError:
+        raise DatasetError(f"{device} has too little free memory for the encoder") from None
+
+    def encode(images: Sequence[Pixels]) -> Any:
+        # Each thread has its own current device, which is otherwise the first GPU.
+        with torch.cuda.device(device):
+            return encoder(images)
+
+    return encode
+
+
+def peak_gpu_bytes(device: str) -> int:
+    if not device.startswith("cuda"):
+        return 0
+    import torch
+
+    return torch.cuda.max_memory_allocated(device)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _expand(name: str) -> list[str]:
+    if name == "cpu":
+        return [name]
+    import torch
+
+    gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+    if name == "auto":
+        return gpus if torch.cuda.is_available() else ["cpu"]
+    if name == "cuda" and gpus:
+        return gpus
+    if name in gpus or (name == "mps" and torch.backends.mps.is_available()):
+        return [name]
+    raise DatasetError(f"--device {name}: this machine has {', '.join(['cpu', *gpus])}")

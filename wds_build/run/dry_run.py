@@ -1,0 +1,56 @@
+"""`--dry-run`: the whole build, with zeros for codes and nothing stored."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+
+from wds_build.encoders import Pixels
+from wds_build.output.report import describe
+from wds_build.output.shard_writer import PackedShard
+from wds_build.output.tally import Tally
+from wds_build.run.agreement import plan_units, survey_sources
+from wds_build.run.devices import CPU_PATCH_BUDGET, choose_workers
+from wds_build.run.job import Job
+from wds_build.run.worker import build_units
+from wds_build.samples.pipeline import Pipeline
+from wds_load.terminal import Progress, format_size, printable
+
+
+def dry_run(job: Job) -> None:
+    vision = job.drafter.model.vision
+
+    def zeros(images: Sequence[Pixels]) -> Pixels:
+        positions = sum(image.size for image in images) // (3 * vision.geometry.step**2)
+        return np.zeros((positions, vision.codes.position_bytes), np.uint8)
+
+    units = plan_units(job, survey_sources(job.source))
+    rows, seen, tally = sum(unit.rows for unit in units), count(1), Tally()
+    kinds: Counter[str] = Counter()
+    pipeline = Pipeline(job.drafter, zeros, choose_workers(job, 1), CPU_PATCH_BUDGET)
+    # Only the sidecars are wanted, and shards this small never reach a temporary file.
+    trial = replace(job, skip_bad_rows=True, shard_size=min(job.shard_size, 1 << 20))
+
+    def on_row(fault: str) -> None:
+        progress.update(next(seen))
+        if fault:
+            print(printable(fault))
+
+    with (
+        Progress(rows, "rows") as progress,
+        closing(build_units(trial, pipeline, enumerate(units), on_row)) as made,
+    ):
+        for item in made:
+            if isinstance(item, PackedShard):
+                tally.add(item.task, item.split, item.table)
+            else:
+                kinds.update(reject.kind for reject in item.rejects)
+    statistics = tally.statistics(rows, kinds)
+    print(describe(statistics))
+    print(f"\ndry run: nothing was written. Expect {format_size(statistics['bytes'])} of shards.")
+    if kinds and not job.skip_bad_rows:
+        print("Without --on-error skip, a build would stop at the first bad row.")
+    tally.check(statistics, job.expect)

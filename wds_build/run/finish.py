@@ -1,0 +1,123 @@
+"""From markers to a dataset: the joined shards, the gathered tables, and `dataset.json` last.
+
+All but the timings is a function of the markers, which never change. So any number of workers may
+do this at once, or one after another was killed at it: they write the same files.
+"""
+
+import dataclasses
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from wds_build.output.join import join_pieces
+from wds_build.output.tally import Tally
+from wds_build.output.timings import Timings, by_worker, read_timings
+from wds_build.run.agreement import Base, start_again, unfinished
+from wds_build.run.changes import ContentCheck, refuse
+from wds_build.run.job import Job
+from wds_build.samples.identity import ContentHash
+from wds_load.errors import DatasetError
+from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, encode_table, join_tables
+from wds_load.format.manifest import (
+    MANIFEST_NAME,
+    REJECTS_NAME,
+    TIMINGS_NAME,
+    FileRef,
+    Manifest,
+    Shard,
+    SourceFile,
+)
+from wds_load.format.progress import BuildPlan, BuildProgress
+from wds_load.format.typed_json import dump_json
+from wds_load.index.build_files import read_markers
+from wds_load.index.dataset_files import read_file, read_sidecar
+from wds_load.storage import Store, Transfers
+
+
+def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
+    """Call when every unit is done. On return, this worker or another has written the manifest."""
+    out, old = job.out, base.manifest
+    done = BuildProgress(plan, read_markers(out, plan, range(len(plan.units))))
+    listed = {(file.path, file.size) for file in out.list("shards")}
+    # Once a manifest stands, markers and pieces are swept, and a late worker may write others.
+    if base.is_replaced(out):
+        return
+    _check_pieces(out, done, listed)
+    changes = check.of_sizes(plan.sources) or check.of_units(plan, done.markers, strict=False)
+    refuse(changes, unfinished(out), start_again(out, plan))
+
+    rejects = _write_rejects(out, old, done)
+    shards = [*(old.shards if old else ()), *join_pieces(out, done.shards, job.shard_size)]
+    shards.sort(key=lambda shard: (shard.task, shard.split))
+    tally = Tally()
+    tables = _gather(out, shards, tally)
+    before = old.statistics if old else {}
+    kinds = Counter(before.get("rejects", {})) + Counter(reject.kind for reject in done.rejects)
+    statistics = tally.statistics(before.get("rows", 0) + plan.rows, kinds)
+    tally.check(statistics, job.expect)
+    del tally
+
+    manifest = Manifest(
+        **plan.recipe(),
+        shards=tuple(shards),
+        counts=_write_table(out, "counts", tables, COUNT_COLUMNS),
+        keys=_write_table(out, "keys", tables, KEY_COLUMNS),
+        sources=(*(old.sources if old else ()), *_with_content(done)),
+        rejects=rejects,
+        statistics=statistics,
+    )
+    stamps = {unit.file: check.stamp(unit.file) for unit in plan.units}
+    timings = Timings(by_worker(done.markers), read_timings(out).stamps | stamps)
+    out.write(TIMINGS_NAME, dump_json(timings))
+    out.swap(MANIFEST_NAME, dump_json(manifest), base.data)
+
+
+def _check_pieces(out: Store, done: BuildProgress, listed: set[tuple[str, int]]) -> None:
+    for marker in done.markers:
+        for file in (file for shard in marker.shards for file in (shard.tar, shard.index)):
+            if (file.path, file.size) not in listed:
+                raise DatasetError(
+                    f"{out.describe(file.path)} was built, and is now missing or cut: delete "
+                    f"{out.describe(done.plan.marker_path(marker.unit))} and run the command again"
+                )
+
+
+def _write_rejects(out: Store, old: Manifest | None, done: BuildProgress) -> FileRef | None:
+    """Written before any check that can fail, since the causes are then what the user needs."""
+    data = read_file(out, old.rejects) if old and old.rejects else b""
+    data += "".join(f"{json.dumps(dataclasses.asdict(r))}\n" for r in done.rejects).encode()
+    if not data:
+        return None
+    file = FileRef.of("index/rejects-{hash}.jsonl", data)
+    out.write(file.path, data)
+    out.write(REJECTS_NAME, data)
+    return file
+
+
+def _gather(out: Store, shards: Sequence[Shard], tally: Tally) -> list[Table]:
+    """The gathered files' columns, under 50 bytes a sample. Few whole sidecars are held at once."""
+    tables = []
+    with Transfers(out.concurrency) as pool:
+        for start in range(0, len(shards), out.concurrency):
+            some = shards[start : start + out.concurrency]
+            for shard, table in zip(some, pool.map(partial(read_sidecar, out), some), strict=True):
+                tally.add(shard.task, shard.split, table)
+                kept = {name: table.stored[name] for name in (*COUNT_COLUMNS, *KEY_COLUMNS)}
+                tables.append(Table(kept, table.files))
+    return tables
+
+
+def _write_table(out: Store, name: str, tables: list[Table], columns: Sequence[str]) -> FileRef:
+    data = encode_table(join_tables(tables, columns))
+    file = FileRef.of(f"index/{name}-{{hash}}.table", data)
+    out.write(file.path, data)
+    return file
+
+
+def _with_content(done: BuildProgress) -> Iterator[SourceFile]:
+    hashes = {file.path: ContentHash() for file in done.plan.sources}
+    for marker in done.markers:
+        hashes[done.plan.units[marker.unit].file].merge(marker.content)
+    return (replace(file, content=hashes[file.path].hex()) for file in done.plan.sources)

@@ -1,0 +1,37 @@
+"""What a command line asks for, opened."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from wds_build.rows.source import Source
+from wds_build.samples.draft import Drafter
+from wds_build.samples.identity import SplitSettings
+from wds_load.storage import Store
+
+
+@dataclass(frozen=True)
+class Job:
+    """`recorded` gives the settings that decide the bytes. The others may change on resuming."""
+
+    source: Source
+    out: Store
+    drafter: Drafter
+    splits: SplitSettings
+    shard_size: int
+    limit: int | None = None
+    append: bool = False
+    skip_bad_rows: bool = False
+    expect: dict[str, int] = field(default_factory=dict)
+    device: str | None = None
+    dtype: str | None = None
+    patch_budget: int | None = None
+    workers: int | None = None
+
+    def recorded(self, dtype: str | None) -> dict[str, Any]:
+        settings = dataclasses.asdict(self.drafter.settings) | dataclasses.asdict(self.splits)
+        del settings["layout"]
+        # Naming the default cap is no change.
+        settings["max_long_edge"] = self.drafter.settings.cap
+        own = {"shard_size": self.shard_size, "limit": self.limit, "dtype": dtype}
+        return settings | self.source.settings.recorded() | own

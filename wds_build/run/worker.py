@@ -1,0 +1,153 @@
+"""Building units: their rows through the pipeline, their shards, then their markers."""
+
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+
+from wds_build.containers.cells import Row
+from wds_build.output.shard_writer import PackedShard, ShardPacker
+from wds_build.run.agreement import Base
+from wds_build.run.devices import choose_patch_budget, load_encoder, peak_gpu_bytes
+from wds_build.run.job import Job
+from wds_build.run.meter import Meter
+from wds_build.run.units import UnitReader
+from wds_build.samples.ahead import ahead
+from wds_build.samples.draft import Draft
+from wds_build.samples.identity import ContentHash, identify, row_hash
+from wds_build.samples.pipeline import Boundary, Pipeline
+from wds_build.trajectory import BadRow
+from wds_load.errors import DatasetError
+from wds_load.format.manifest import Shard
+from wds_load.format.progress import BuildPlan, Marker, Reject, Timing, Unit
+from wds_load.format.typed_json import dump_json
+from wds_load.storage import FileInfo
+
+
+@dataclass(frozen=True)
+class _Refused:
+    reject: Reject
+    row_hash: bytes
+    message: str
+
+
+@dataclass(frozen=True)
+class _UnitEnd(Boundary):
+    unit: int
+    stamp: str
+
+
+def work(
+    job: Job,
+    base: Base,
+    plan: BuildPlan,
+    numbers: Iterable[int],
+    *,
+    name: str,
+    device: str,
+    workers: int,
+    meter: Meter | None = None,
+) -> None:
+    """Build those of the units that nobody has built by the time that their turn comes."""
+
+    def still_to_do() -> Iterator[tuple[int, Unit]]:
+        for number in numbers:
+            if not job.out.exists(plan.marker_path(number)):
+                if base.is_replaced(job.out):
+                    return
+                yield number, plan.units[number]
+
+    meter = meter or Meter(job.out, plan, ())
+    encoder = load_encoder(job, device, plan.settings.get("dtype"))
+    pipeline = Pipeline(job.drafter, encoder, workers, choose_patch_budget(job, device))
+    shards: list[Shard] = []
+    started = time.monotonic()
+    with closing(build_units(job, pipeline, still_to_do(), lambda _: meter.on_row())) as made:
+        for item in made:
+            if isinstance(item, PackedShard):
+                shards.append(item.store(job.out))
+                continue
+            now = time.monotonic()
+            spent, peak = pipeline.clock.lap(), peak_gpu_bytes(device)
+            timing = Timing(f"{name} on {device}", now - started, spent, peak)
+            marker = replace(item, fingerprint=plan.fingerprint, shards=(*shards,), timing=timing)
+            # Of two workers with one unit the first wins. The other's shards are swept at the end.
+            job.out.swap(plan.marker_path(marker.unit), dump_json(marker), None)
+            meter.on_unit(marker.unit)
+            shards, started = [], now
+
+
+def build_units(
+    job: Job, pipeline: Pipeline, units: Iterable[tuple[int, Unit]], on_row: Callable[[str], None]
+) -> Generator[PackedShard | Marker, None, None]:
+    """Each unit's shards, then a marker that lacks them. Nothing is stored here.
+
+    The next unit's rows are on their way while the caller stores this one's shards. `on_row` is
+    called on another thread, with what is wrong with the row if anything is.
+    """
+    leaving = threading.Event()
+
+    def steps() -> Iterator[Callable[[], Draft | _Refused] | _UnitEnd]:
+        reader = UnitReader(job.source)
+        for number, unit in units:
+            stamp = job.source.store.stamp(unit.file)
+            for place, row in reader.rows(unit):
+                if leaving.is_set():
+                    return
+                yield partial(_prepare, job, reader.files[unit.file], place, row)
+            yield _UnitEnd(number, stamp)
+
+    def packed() -> Iterator[PackedShard | Marker]:
+        packer, content = ShardPacker(job.shard_size), ContentHash()
+        rejects: list[Reject] = []
+        with closing(pipeline.run(steps())) as results:
+            for result in results:
+                made: list[PackedShard | Marker] = []
+                if isinstance(result, _UnitEnd):
+                    marker = Marker(result.unit, "", (), (*rejects,), content.hex(), result.stamp)
+                    made, content, rejects = [*packer.finish(), marker], ContentHash(), []
+                elif isinstance(result, _Refused):
+                    rejects.append(result.reject)
+                    content.add(result.reject.row, result.row_hash)
+                    on_row(result.message)
+                else:
+                    made += packer.add(result)
+                    content.add(result._record["row"], result._record["row_hash"])
+                    on_row("")
+                if made:
+                    with pipeline.clock.timing("writing"):
+                        yield from made
+
+    with closing(ahead(packed(), 8)) as items:
+        try:
+            # Not `yield from`, which would wait for a whole shard before `leaving` is set.
+            for item in items:  # noqa: UP028
+                yield item
+        finally:
+            leaving.set()
+
+
+def _prepare(job: Job, file: FileInfo, number: int, row: Row | BadRow) -> Draft | _Refused:
+    try:
+        if isinstance(row, BadRow):
+            raise row
+        trajectory = job.source.trajectory(file, row)
+        return job.drafter.draft(
+            trajectory, identify(file.path, number, row, trajectory, job.splits)
+        )
+    except BadRow as error:
+        message = ". ".join(filter(None, (f"{file.path}, row {number}: {error}", error.detail)))
+        if job.skip_bad_rows:
+            reject = Reject(file.path, number, str(error), error.kind)
+            return _Refused(reject, row_hash(row), message)
+        raise DatasetError(
+            f"{message}\n"
+            "To list bad rows and go on, add --on-error skip. To see them all first, --dry-run."
+        ) from None
+    except MemoryError:
+        raise DatasetError(
+            f"the machine ran out of memory at {file.path}, row {number}: "
+            "run the command again with fewer --workers, or with more memory"
+        ) from None

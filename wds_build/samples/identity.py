@@ -1,0 +1,139 @@
+"""A row's id, task, group and split: pure functions of where it is and what it holds."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+import msgpack
+
+from wds_build.rows.columns import cell_at
+from wds_build.rows.tidy import images_of
+from wds_build.trajectory import BadRow, Trajectory
+from wds_load.format.record import Origin
+
+_SPLIT_NAMES = {
+    "train": "train",
+    "validation": "validation",
+    "valid": "validation",
+    "val": "validation",
+    "test": "test",
+}
+
+
+@dataclass(frozen=True)
+class SplitSettings:
+    validation_fraction: float = 0.0
+    test_fraction: float = 0.0
+    split_seed: int = 0
+    group_by: str | None = None
+
+    def __post_init__(self) -> None:
+        validation, test = self.validation_fraction, self.test_fraction
+        if not (validation >= 0 and test >= 0 and validation + test <= 1):
+            raise ValueError(
+                f"--validation-fraction is {validation:g} and --test-fraction {test:g}: they are "
+                "fractions, as 0.01 for 1%, and together at most 1"
+            )
+
+    def split(self, score: float) -> str:
+        if score < self.test_fraction:
+            return "test"
+        return "validation" if score < self.test_fraction + self.validation_fraction else "train"
+
+
+class ContentHash:
+    """Of some rows of one file. It is a sum, so it is the same however they are cut into units."""
+
+    def __init__(self) -> None:
+        self._sum = 0
+
+    def add(self, number: int, content: bytes) -> None:
+        self.merge(hashlib.sha256(number.to_bytes(8, "big") + content).hexdigest())
+
+    def merge(self, other: str) -> None:
+        self._sum = (self._sum + int(other, 16)) % (1 << 128)
+
+    def hex(self) -> str:
+        return f"{self._sum:032x}"
+
+
+def sample_id(task: str, file: str, row: int) -> str:
+    return hashlib.sha256(f"{task}\0{file}\0{row}".encode()).hexdigest()[:24]
+
+
+def folder_task(file: str) -> str | None:
+    """The first folder of a source file's path, unless it only says `data` or names a split."""
+    first, slash, _ = file.partition("/")
+    return first if slash and first.lower() not in ("data", *_SPLIT_NAMES) else None
+
+
+def named_split(file: str) -> str | None:
+    """The split that a folder's whole name, or else a word of the file's name, stands for."""
+    path = PurePosixPath(file.lower())
+    words = (*reversed(path.parts[:-1]), *re.split(r"[^a-z]+", path.name))
+    return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), None)
+
+
+def row_hash(row: Mapping[str, Any] | BadRow) -> bytes:
+    """Of the row's content alone: the order of its columns and null cells make no difference."""
+    if isinstance(row, BadRow):
+        return bytes(16)
+    cells = sorted((name, cell) for name, cell in row.items() if cell is not None)
+    return hashlib.sha256(_packed(cells)).digest()[:16]
+
+
+def column_group(row: Mapping[str, Any], column: str) -> bytes:
+    """Of a text or a number as it is written, or of an image's bytes."""
+    cell = cell_at(row, column)
+    if isinstance(cell, Mapping) and cell.keys() <= {"bytes", "path"}:
+        cell = cell.get("bytes") or cell.get("path")
+    if cell is None or cell == "" or cell != cell:
+        raise BadRow(f"{column}, which names the group, is empty", "no group")
+    # pandas makes floats of a column of integers that has a null in it.
+    if isinstance(cell, float) and cell.is_integer():
+        cell = int(cell)
+    if isinstance(cell, str | int | float):
+        cell = str(cell).encode(errors="surrogatepass")
+    return hashlib.sha256(cell if isinstance(cell, bytes) else _packed(cell)).digest()
+
+
+def group_of(trajectory: Trajectory) -> bytes:
+    """Rows that share their first given image, or with none their prompt, share a split."""
+    given = next((image for image, generated in images_of(trajectory.turns) if not generated), None)
+    if given:
+        return hashlib.sha256(given.data).digest()
+    prompt = next((turn for turn in trajectory.turns if turn.role == "user"), trajectory.turns[0])
+    return hashlib.sha256("".join(p for p in prompt.parts if isinstance(p, str)).encode()).digest()
+
+
+def split_score(group: bytes, seed: int) -> float:
+    digest = hashlib.sha256(f"{seed}\0".encode() + group).digest()
+    return (int.from_bytes(digest[:8], "big") >> 11) / (1 << 53)
+
+
+def identify(
+    file: str, number: int, row: Mapping[str, Any], trajectory: Trajectory, splits: SplitSettings
+) -> Origin:
+    group = column_group(row, splits.group_by) if splits.group_by else group_of(trajectory)
+    task, score = trajectory.task or "default", split_score(group, splits.split_seed)
+    named = named_split(file)
+    return Origin(
+        sample_id=sample_id(task, file, number),
+        task=task,
+        split=named if named and named != "train" else splits.split(score),
+        file=file,
+        row=number,
+        pid=trajectory.pid,
+        row_id=trajectory.id,
+        row_hash=row_hash(row),
+        group=group,
+        split_score=score,
+    )
+
+
+def _packed(value: Any) -> bytes:
+    packed: bytes = msgpack.packb(value, default=str, unicode_errors="surrogatepass")
+    return packed

@@ -1,0 +1,1 @@
+"""A dataset's manifest and counts, and the choice of samples from those alone."""

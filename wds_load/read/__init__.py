@@ -1,0 +1,1 @@
+"""The engine: planned steps to byte ranges, checked samples and batches."""
