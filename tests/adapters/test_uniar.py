@@ -39,7 +39,7 @@ def test_rows_with_one_zero_and_three_generated_images(limits):
     assert batch.input_ids[inputs.rows, inputs.columns].tolist() == predicting
     assert torch.equal(inputs.image_mask, batch.input_ids == IMAGE_PAD)
 
-    stored = b"".join(sample._record["codes"] for sample in samples)
+    stored = b"".join(sample.record["codes"] for sample in samples)
     bits = np.unpackbits(np.frombuffer(stored, np.uint8)).reshape(21, 4, 4, 64)
     assert np.array_equal(inputs.code_bits, bits)
     assert np.array_equal(inputs.target_bits, bits[GENERATED_CODES])

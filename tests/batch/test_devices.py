@@ -60,7 +60,7 @@ def assert_same(batch, expected, device="cpu"):
 @every_code
 def test_codes_are_the_stored_bytes_read_by_hand(spec):
     samples = varied(codes=spec)
-    stored = b"".join(sample._record["codes"] for sample in samples)
+    stored = b"".join(sample.record["codes"] for sample in samples)
     if spec.type == "bits":
         width = spec.shape[-1]
         words = [stored[i : i + -(-width // 8)] for i in range(0, len(stored), -(-width // 8))]

@@ -173,6 +173,6 @@ def test_collate_refuses_what_cannot_share_a_batch():
 )
 def test_a_damaged_sample_is_named_and_writes_over_no_other(limits, key, value):
     *others, short = varied()
-    damaged = Sample(short._record | {key: value})
+    damaged = Sample(short.record | {key: value})
     with pytest.raises(DatasetError, match=short.sample_id):
         shape_batch([damaged, *others], limits)

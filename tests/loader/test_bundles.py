@@ -32,7 +32,7 @@ def made(positions, count=12):
 def with_random_loss(sample, rng):
     """None to three spans, which may be empty, touch each other, or reach either end."""
     edges = np.sort(rng.choice([0, 0, 1, 2, 5, len(sample) - 1, len(sample)], 2 * rng.integers(4)))
-    return Sample(sample._record | {"loss_spans": edges.astype("<i4").tobytes()})
+    return Sample(sample.record | {"loss_spans": edges.astype("<i4").tobytes()})
 
 
 def records_in(folder):
@@ -62,7 +62,7 @@ def assert_as_stored(folder, pool_bytes=30_000, **options):
         codes = b"".join(records[name]["codes"] for name in batch.sample_ids)
         assert batch.visual_codes_packed.numpy().tobytes() == codes
         assert batch.visual_codes_packed.shape == (len(codes) // 128, 4, 4, 8)
-        assert [s._record for s in batch.samples] == [records[name] for name in batch.sample_ids]
+        assert [s.record for s in batch.samples] == [records[name] for name in batch.sample_ids]
         seen += batch.sample_ids
     assert sorted(seen) == sorted(records)
 
@@ -98,7 +98,7 @@ def test_another_writers_order_and_widths_give_the_same(tmp_path, monkeypatch, p
     ours = shard_writer.encode_sample
 
     def encode(sample):
-        record = sample._record
+        record = sample.record
         theirs = msgpack.packb({key: record[key] for key in order(record)})
         return theirs if record["row"] % 5 == 0 else ours(sample)
 
@@ -146,7 +146,7 @@ def test_a_batchs_samples_are_like_any_others(tmp_path, positions):
 def test_a_stored_span_that_is_wrong_is_named(tmp_path, monkeypatch, positions, edges):
     """The checksum is right: it was written so."""
     samples, ours = made(positions), shard_writer.encode_sample
-    wrong = Sample(samples[9]._record | {"loss_spans": np.array(edges, "<i4").tobytes()})
+    wrong = Sample(samples[9].record | {"loss_spans": np.array(edges, "<i4").tobytes()})
     monkeypatch.setattr(
         shard_writer, "encode_sample", lambda s: ours(wrong if s is samples[9] else s)
     )

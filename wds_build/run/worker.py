@@ -114,7 +114,7 @@ def build_units(
                     on_row(result.message)
                 else:
                     made += packer.add(result)
-                    content.add(result._record["row"], result._record["row_hash"])
+                    content.add(result.record["row"], result.record["row_hash"])
                     on_row("")
                 if made:
                     with pipeline.clock.timing("writing"):

@@ -39,7 +39,7 @@ def tinker_datum(sample: Sample) -> "Datum":
 
 def tinker_datums(batch: Batch) -> "list[Datum]":
     """One a sample or, for pairs, chosen and rejected by turns. A repeated batch has weight 0."""
-    sequences = [sequence for sample in batch.samples for sequence in sample._sequences]
+    sequences = [sequence for sample in batch.samples for sequence in sample.sequences]
     geometry = geometry_for(sequences, batch.geometry)
     return [_datum(sequence, geometry, float(not batch.repeated)) for sequence in sequences]
 

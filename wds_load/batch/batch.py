@@ -22,8 +22,8 @@ from wds_load.errors import DatasetError
 from wds_load.format.bundle import Bundle, bundle_samples
 from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import Geometry
-from wds_load.format.sample import Sample
-from wds_load.format.spans import TEXT_TO_VISUAL, VISUAL_TO_TEXT, Ints, Span, Transition, span_mask
+from wds_load.format.sample import Sample, payload_mask
+from wds_load.format.spans import TEXT_TO_VISUAL, VISUAL_TO_TEXT, Ints, Span, Transition
 from wds_load.order.limits import Limits
 
 # A copy to a GPU from memory that is not pinned waits for the GPU, so `to` makes these first.
@@ -153,7 +153,7 @@ class Batch:
     def image_sequence_mask(self) -> Tensor:
         """The positions of all images, given and generated, in the order of `visual_codes`."""
         grid = np.zeros(self.input_ids.shape, np.bool_)
-        return self._placed(grid, lambda s: span_mask((i.span for i in s.images), len(s)))
+        return self._placed(grid, lambda s: payload_mask(s.images, len(s)))
 
     @cached_property
     def position_ids(self) -> Tensor:

@@ -7,9 +7,11 @@ from wds_load.format.codes import CodeSpec
 
 
 def unpack_codes(packed: Tensor, spec: CodeSpec) -> Tensor:
-    """Bits as uint8 zeros and ones, indices as int64."""
+    """Bits as uint8 zeros and ones, indices as int64, floats in their stored type."""
+    if spec.type == "bfloat16":
+        return packed.view(torch.bfloat16)
     if spec.type != "bits":
-        return packed.to(torch.int64)
+        return packed if packed.is_floating_point() else packed.to(torch.int64)
     if packed.is_cpu:
         return torch.from_numpy(spec.unpack(packed.numpy()))
     return unpack_bits(packed, spec.shape[-1])

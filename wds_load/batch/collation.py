@@ -19,7 +19,7 @@ def collate(samples: Iterable[Sample]) -> Batch:
     samples = list(samples)
     if not samples:
         raise ValueError("a batch needs at least one sample")
-    if len({(s._code_spec, s._record["pad_id"]) for s in samples}) > 1:
+    if len({(s.code_spec, s.record["pad_id"]) for s in samples}) > 1:
         raise DatasetError("samples with different tokenizers or codes cannot share a batch")
     return shape_batch(samples, _NO_LIMITS)
 

@@ -12,29 +12,32 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_load.format import FORMAT_VERSION
+from wds_load.format import RECORD_VERSION
 from wds_load.format.codes import CodeSpec
 from wds_load.format.encoding import LEADS, decode_record
-from wds_load.format.record import FIELDS
 from wds_load.format.sample import Sample
 from wds_load.format.spans import INT32, Ints
 from wds_load.format.tar import BLOCK
 
 _ID_DIGITS = 24
 _TOKENS, _LOSS, _CODES = LEADS["input_ids"], LEADS["loss_spans"], LEADS["codes"]
-_OPENING = (
-    msgpack.Packer().pack_map_header(len(FIELDS))
-    + b"".join(map(msgpack.packb, ("version", FORMAT_VERSION, "id", "0" * _ID_DIGITS)))
-)[:-_ID_DIGITS]
+# What msgpack puts before the number of a map's keys, and round the record's version.
+_MAP, _VERSION, _ID = b"\xde", msgpack.packb("version"), msgpack.packb("id") + b"\xb8"
 _NO_PAIR = msgpack.packb("rejected") + msgpack.packb([])
 _HEAD = np.dtype(
     [
-        ("opening", f"V{len(_OPENING)}"),
+        ("map", "V1"),
+        ("keys", ">u2"),
+        ("before_version", f"V{len(_VERSION)}"),
+        ("version", "u1"),
+        ("before_id", f"V{len(_ID)}"),
         ("id", f"V{_ID_DIGITS}"),
         ("lead", f"V{len(_TOKENS)}"),
         ("size", ">u4"),
     ]
 )
+_ID_START = 4 + len(_VERSION) + len(_ID)
+_OPENING = {"map": _MAP, "before_version": _VERSION, "before_id": _ID, "lead": _TOKENS}
 _LOSS_HEAD, _CODES_HEAD = (
     np.dtype([("lead", f"V{len(lead)}"), ("size", ">u4")]) for lead in (_LOSS, _CODES)
 )
@@ -78,7 +81,7 @@ class Fronts:
     ) -> Bundle | None:
         """`None` if one is a preference pair, or is not written as `encode_sample` writes."""
         try:
-            heads = self._read(self.starts + BLOCK, _HEAD, opening=_OPENING, lead=_TOKENS)
+            heads = self._read(self.starts + BLOCK, _HEAD, **_OPENING)
             ids = list(map(bytes.decode, heads["id"].tolist()))
             tokens, sizes = self.starts + (BLOCK + _HEAD.itemsize), heads["size"].astype(np.int64)
             tokens_end = tokens + sizes
@@ -87,6 +90,8 @@ class Fronts:
             self._read(loss + loss_sizes, _PAIR_HEAD, lead=_NO_PAIR)
             self._read(self.ends - _CODES_HEAD.itemsize, _CODES_HEAD, lead=_CODES)
         except (ValueError, IndexError):
+            return None
+        if not 1 <= heads["version"].min() <= heads["version"].max() <= RECORD_VERSION:
             return None
         # A token takes 4 bytes, and a span 8.
         if np.count_nonzero(sizes & 3 | loss_sizes & 7 | (loss + loss_sizes > self.ends)):
@@ -116,7 +121,7 @@ class Fronts:
         for start, end in zip(self.starts[own].tolist(), self.ends[own].tolist(), strict=True):
             # With a length of 0 for its codes, a front holds a whole map.
             whole = b"".join((data[start + BLOCK : end - 4], bytes(4)))
-            name = whole[len(_OPENING) : len(_OPENING) + _ID_DIGITS].decode()
+            name = whole[_ID_START : _ID_START + _ID_DIGITS].decode()
             record = decode_record(whole, f"sample {name}")
             size = int.from_bytes(data[end - 4 : end], "big")
             record["codes"], codes = codes[:size], codes[size:]
@@ -126,17 +131,17 @@ class Fronts:
 
 def bundle_samples(samples: Sequence[Sample]) -> Bundle:
     """One batch."""
-    records, spans = [sample._record for sample in samples], [s.loss_spans for s in samples]
+    records, spans = [sample.record for sample in samples], [s.loss_spans for s in samples]
     edges = [(span.start, span.end) for own in spans for span in own]
     return Bundle(
         [0, len(samples)],
         [record["id"] for record in records],
         np.array([len(sample) for sample in samples], np.int64),
-        np.concatenate([sample._tokens for sample in samples]),
+        np.concatenate([sample.stored_ids for sample in samples]),
         np.array([len(own) for own in spans], np.int64),
         np.array(edges, _EDGE).reshape(-1, 2),
         lambda _: np.concatenate([sample.visual_codes_packed for sample in samples]),
-        samples[0]._code_spec,
+        samples[0].code_spec,
         records[0]["pad_id"],
         lambda *_: list(samples),
     )

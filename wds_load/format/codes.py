@@ -1,4 +1,4 @@
-"""How one position's visual code is stored: packed bits, or indices in a narrow integer."""
+"""How one position's visual code is stored: packed bits, indices in a narrow integer, or floats."""
 
 import math
 from dataclasses import dataclass
@@ -14,6 +14,10 @@ STORED_TYPES: dict[str, np.dtype[Any]] = {
     "uint8": np.dtype("u1"),
     "uint16": np.dtype("<u2"),
     "uint32": np.dtype("<u4"),
+    "float16": np.dtype("<f2"),
+    # numpy has no such type, so these are kept as their bits: the upper half of a float32's.
+    "bfloat16": np.dtype("<u2"),
+    "float32": np.dtype("<f4"),
 }
 MAX_CODE_VALUES = 1 << 20
 
@@ -60,10 +64,15 @@ class CodeSpec:
         return np.frombuffer(data, self.dtype).reshape(positions, *self.packed_shape)
 
     def unpack(self, packed: NDArray[Any]) -> NDArray[Any]:
-        """Bits as uint8 zeros and ones (the first bit is a byte's highest), indices as int64."""
+        """Bits as uint8 zeros and ones, highest first; indices as int64; floats as floats.
+
+        bfloat16 becomes float32, which holds it exactly.
+        """
         if self.type == "bits":
             return np.unpackbits(packed, axis=-1, count=self.shape[-1])
-        return packed.astype(np.int64)
+        if self.type == "bfloat16":
+            return (packed.astype(np.uint32) << 16).view(np.float32)
+        return packed if packed.dtype.kind == "f" else packed.astype(np.int64)
 
 
 # Images that are kept as pixels have positions, and nothing in them.

@@ -5,19 +5,18 @@ every batch needs have lengths of a fixed width, and come first or last, where `
 out. To any other reader it is an ordinary map.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from types import GenericAlias
+from typing import Annotated, Any
 
 import msgpack
+import msgspec
 
 from wds_load.errors import DatasetError
-from wds_load.format import check_version
-from wds_load.format.record import FIELDS
+from wds_load.format import RECORD_VERSION, check_version
+from wds_load.format.record import FIELDS, OPTIONAL
 from wds_load.format.sample import Record, Sample
 
 MAX_SAMPLE_BYTES = (1 << 31) - 1
-# Above the parts that a row may have. A list is allocated before its items are read.
-MAX_LIST_ITEMS = 1 << 17
 
 #: What stands before each of those arrays' four bytes of length: its key, and msgpack's `bin 32`.
 LEADS = {key: msgpack.packb(key) + b"\xc6" for key in ("input_ids", "loss_spans", "codes")}
@@ -26,7 +25,8 @@ _KEYS = (*_FIRST_KEYS, *(key for key in FIELDS if key not in (*_FIRST_KEYS, "cod
 
 
 def encode_sample(sample: Sample) -> bytes:
-    record, packer = sample._record, msgpack.Packer()
+    record: Record = {**sample.record, "version": RECORD_VERSION}
+    packer = msgpack.Packer()
     pieces = [packer.pack_map_header(len(_KEYS))]
     for key in _KEYS:
         if key in LEADS:
@@ -44,32 +44,41 @@ def decode_sample(data: bytes | memoryview, name: str = "a sample") -> Sample:
 
 
 def decode_record(data: bytes | memoryview, name: str) -> Record:
-    """Only the types are checked. A `Sample` checks each table when it is read."""
+    """Check the types, fill in optional keys and pass over unknown ones.
+
+    A `Sample` checks each of the record's tables when that is first read.
+    """
     try:
-        record: Record = msgpack.unpackb(data, max_array_len=min(len(data), MAX_LIST_ITEMS))
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise DatasetError(f"{name} is not a msgpack map: {error!r}") from None
-    check_version(record.get("version") if isinstance(record, dict) else None, name)
-    try:
-        _check_types(record, FIELDS, "the map")
-    except ValueError as error:
+        record = msgspec.structs.asdict(_RECORD.decode(data))
+    except msgspec.ValidationError as error:
+        check_version(_version_of(data), RECORD_VERSION, name)
         raise DatasetError(f"{name} is damaged: {error}") from None
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise DatasetError(f"{name} is not a msgpack map: {error!r}") from None
+    check_version(record["version"], RECORD_VERSION, name)
+    record["rejected"] = [msgspec.structs.asdict(tail) for tail in record["rejected"]]
     return record
 
 
-def _check_types(record: object, fields: Mapping[str, Any], name: str) -> None:
-    if type(record) is not dict or record.keys() != fields.keys():
-        raise ValueError(f"{name} does not have the keys of a sample")
-    for key, value in record.items():
-        expected = fields[key]
-        if type(value) is expected:
-            if expected is int and not 0 <= value < 1 << 63:
-                raise ValueError(f"{key} is out of range")
-        elif type(expected) is not list or type(value) is not list:
-            raise ValueError(f"{key} has a value of type {type(value).__name__}")
-        else:
-            for item in value:
-                if type(expected[0]) is dict:
-                    _check_types(item, expected[0], key)
-                elif type(item) is not expected[0]:
-                    raise ValueError(f"{key} has an item of type {type(item).__name__}")
+def _version_of(data: bytes | memoryview) -> object:
+    try:
+        return _VERSION.decode(data).version
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return None
+
+
+def _typed(kind: Any) -> Any:
+    """An entry of `FIELDS` as the type that msgspec checks."""
+    if isinstance(kind, dict):
+        fields: list[Any] = [
+            (key, _typed(value), *([OPTIONAL[key]] if key in OPTIONAL else []))
+            for key, value in kind.items()
+        ]
+        return msgspec.defstruct("Record", fields, kw_only=True, gc=False)
+    if isinstance(kind, list):
+        return GenericAlias(list, _typed(kind[0]))
+    return Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)] if kind is int else kind
+
+
+_RECORD: "msgspec.msgpack.Decoder[Any]" = msgspec.msgpack.Decoder(_typed(FIELDS))
+_VERSION: "msgspec.msgpack.Decoder[Any]" = msgspec.msgpack.Decoder(_typed({"version": int}))

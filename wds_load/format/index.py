@@ -15,7 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from wds_load.errors import DatasetError
-from wds_load.format import FORMAT_VERSION, check_version
+from wds_load.format import TABLE_VERSION, check_version
 from wds_load.format.sample import SAMPLE_KINDS, Sample
 
 # What planning and reading need. Offsets follow from sizes, since members are back to back.
@@ -62,7 +62,7 @@ class Table:
 
 def sidecar_entry(sample: Sample, offset: int, size: int, checksum: int) -> dict[str, Any]:
     """A sample's row of its sidecar. A pair's counts are those of both its sequences."""
-    record, sequences = sample._record, sample._sequences
+    record, sequences = sample.record, sample.sequences
     images = [image for sequence in sequences for image in sequence.images]
     loss = [span for sequence in sequences for span in sequence.loss_spans]
     return {
@@ -73,11 +73,11 @@ def sidecar_entry(sample: Sample, offset: int, size: int, checksum: int) -> dict
         "kind": SAMPLE_KINDS.index(sample.kind),
         "tokens": len(sample),
         "rejected_tokens": sum(map(len, sequences[1:])),
-        "positions": sum(image.grid.positions for image in images),
+        "positions": sum(image.positions for image in images),
         "images": len(images),
         # Nothing predicts a sequence's first token.
         "text_targets": sum(span.length - (span.start == 0 < span.end) for span in loss),
-        "visual_targets": sum(image.grid.positions for image in images if image.generated),
+        "visual_targets": sum(image.positions for image in images if image.generated),
         "captions": sum(part.kind == "caption" for part in sample.parts),
         **{
             name: record[name]
@@ -116,7 +116,7 @@ def encode_table(table: Table) -> bytes:
             values = values.astype(narrow) if highest else np.empty(0, narrow)
         columns[name] = {"type": values.dtype.str, "data": values.tobytes()}
     body: bytes = msgpack.packb(
-        {"version": FORMAT_VERSION, "count": len(table), "files": table.files, "columns": columns}
+        {"version": TABLE_VERSION, "count": len(table), "files": table.files, "columns": columns}
     )
     return body + xxhash.xxh3_64_digest(body)
 
@@ -128,7 +128,7 @@ def decode_table(data: bytes, names: Sequence[str], name: str) -> Table:
         raise DatasetError(f"{name} is damaged: it does not match its own checksum")
     try:
         content = msgpack.unpackb(body, max_map_len=256)
-        check_version(content["version"], name)
+        check_version(content["version"], TABLE_VERSION, name)
         count, files = content["count"], tuple(content["files"])
         if not 0 <= count <= len(data) // 8 or not all(isinstance(f, str) for f in files):
             raise ValueError("its count or its file names are wrong")

@@ -70,11 +70,31 @@ class TokenizerInfo:
     pad_id: int
     eos_id: int
     control_ids: dict[str, int]
+    #: What the tokenizer puts before a plain text, if anything.
+    bos_id: int | None = None
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    """A Jinja chat template, and all else that decides what it gives."""
+
+    source: str
+    #: The tokenizer's named tokens, such as `bos_token`, and the user's options.
+    variables: dict[str, Any] = field(default_factory=dict)
+    #: The tokens at which the checkpoint says that generation stops.
+    stop_tokens: tuple[str, ...] = ()
+    #: A processor takes each message as a list of typed parts, and adds a BOS that is missing.
+    of_processor: bool = False
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """What a model asks of its images."""
+    """What a model asks of its images.
+
+    `family` is the `model_type` of a checkpoint that takes pixels or text, and `processor` has the
+    settings that only its family understands. With no family, an image is a plain grid of
+    positions, as under Qwen3-VL and wherever codes are stored.
+    """
 
     patch: int = 16
     merge: int = 2
@@ -83,6 +103,8 @@ class Geometry:
     temporal_patch: int = 2
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
+    family: str = ""
+    processor: dict[str, Any] = field(default_factory=dict, hash=False)
 
     @property
     def step(self) -> int:
@@ -122,6 +144,7 @@ class Recipe:
     vision: VisionInfo
     layout: dict[str, Any]
     settings: dict[str, Any]
+    chat_template: ChatTemplate | None = field(default=None, kw_only=True)
 
     def recipe(self) -> dict[str, Any]:
         return {own.name: getattr(self, own.name) for own in fields(Recipe)}

@@ -1,15 +1,17 @@
 """The fields of a stored sample, and making one from a laid-out sequence."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_load.format import FORMAT_VERSION
+from wds_load.format import RECORD_VERSION
 from wds_load.format.codes import CodeSpec
-from wds_load.format.sample import PART_KINDS, ROLES, Part, PlacedImage, Sample
+from wds_load.format.sample import OWN_TO_EACH_SIDE, PART_KINDS, ROLES, Part, PlacedImage, Sample
 from wds_load.format.spans import INT32, Span, Transition, pack_rows, pack_transitions
 
 # A list gives the type of its items. A pair's `rejected` holds one more map of these fields,
@@ -18,11 +20,13 @@ SEQUENCE_FIELDS: dict[str, Any] = {
     "input_ids": bytes,
     "loss_spans": bytes,
     "images": bytes,
+    "image_spans": bytes,
     "codes": bytes,
     "pixels": [bytes],
     "parts": bytes,
     "texts": [str],
     "transitions": bytes,
+    "details": str,
     "cut": int,
 }
 FIELDS: dict[str, Any] = {
@@ -44,9 +48,13 @@ FIELDS: dict[str, Any] = {
     "code_type": str,
     "code_shape": [int],
     "prefix_length": int,
+    "columns": bytes,
     **SEQUENCE_FIELDS,
     "rejected": [SEQUENCE_FIELDS],
 }
+#: What a record that lacks one of these keys means. A new key goes here, and needs no new version
+#: as long as a reader that passes over it still gets the right tokens and masks.
+OPTIONAL: dict[str, Any] = {"image_spans": b"", "details": "", "columns": b""}
 
 
 @dataclass(frozen=True)
@@ -67,7 +75,10 @@ class Origin:
 
 @dataclass(frozen=True)
 class Laid:
-    """A token sequence and where everything is in it; all of a sample but its images' content."""
+    """A laid-out token sequence and where everything is in it: all of a sample but its codes.
+
+    The last two fields serve the build and are not stored.
+    """
 
     input_ids: NDArray[np.int32]
     prefix_length: int
@@ -76,6 +87,12 @@ class Laid:
     parts: tuple[Part, ...] = ()
     transitions: tuple[Transition, ...] = ()
     cut: int = 0
+    #: What `parts` cannot say of the turns, as `layout/details.py` defines it.
+    details: Mapping[str, Any] = field(default_factory=dict)
+    #: Each image with its markers. Truncation keeps or drops such a span whole.
+    image_extents: tuple[Span, ...] = ()
+    #: One word for each thing that the template left out, such as `thought`.
+    dropped: tuple[str, ...] = ()
 
 
 def make_sample(
@@ -89,10 +106,17 @@ def make_sample(
     kind: str = "trajectory",
     cap: int | None = None,
     caption_tokens: int = 0,
+    columns: Mapping[str, Any] | None = None,
 ) -> Sample:
     images = [
         (i.span.start, i.generated, i.grid.rows, i.grid.cols, i.grid.merge, i.grid.patch)
         for i in laid.images
+    ]
+    image_spans = [
+        (number, span.start, span.end)
+        for number, image in enumerate(laid.images)
+        if len(image.spans) > 1 or image.positions != image.grid.positions
+        for span in image.spans
     ]
     parts = [
         (p.turn, ROLES.index(p.role), PART_KINDS.index(p.kind), p.span.start, p.span.end)
@@ -100,7 +124,7 @@ def make_sample(
     ]
     return Sample(
         {
-            "version": FORMAT_VERSION,
+            "version": RECORD_VERSION,
             "id": origin.sample_id,
             "task": origin.task,
             "split": origin.split,
@@ -118,14 +142,17 @@ def make_sample(
             "code_type": code_spec.type,
             "code_shape": list(code_spec.shape),
             "prefix_length": laid.prefix_length,
+            "columns": msgpack.packb(columns) if columns else b"",
             "input_ids": laid.input_ids.astype(INT32).tobytes(),
             "loss_spans": pack_rows([(span.start, span.end) for span in laid.loss_spans]),
             "images": pack_rows(images),
+            "image_spans": pack_rows(image_spans),
             "codes": codes,
             "pixels": list(pixels),
             "parts": pack_rows(parts),
             "texts": [part.text for part in laid.parts],
             "transitions": pack_transitions(laid.transitions),
+            "details": json.dumps(laid.details, ensure_ascii=False) if laid.details else "",
             "cut": laid.cut,
             "rejected": [],
         }
@@ -133,13 +160,17 @@ def make_sample(
 
 
 def make_pair(chosen: Sample, rejected: Sample) -> Sample:
-    """One sample from two that share their prefix, which is stored once."""
-    shared, whole = chosen.prompt()._record, rejected._record
-    tail = {k: whole[k] if k == "cut" else whole[k][len(shared[k]) :] for k in SEQUENCE_FIELDS}
-    return Sample(chosen._record | {"kind": "pair", "rejected": [tail]})
+    """One sample from two whose prefix, stored once, is equal. A `ValueError` if it is not."""
+    shared, whole = chosen.prompt().record, rejected.record
+    continued = [key for key in SEQUENCE_FIELDS if key not in OWN_TO_EACH_SIDE]
+    if any(whole[key][: len(shared[key])] != shared[key] for key in continued):
+        raise ValueError("the two sides of the pair have different prefixes")
+    tail = {key: whole[key] for key in SEQUENCE_FIELDS}
+    tail |= {key: whole[key][len(shared[key]) :] for key in continued}
+    return Sample(chosen.record | {"kind": "pair", "rejected": [tail]})
 
 
 def origin_of(sample: Sample) -> Origin:
-    record = sample._record
+    record = sample.record
     names = [name for name in Origin.__dataclass_fields__ if name != "sample_id"]
     return Origin(record["id"], **{name: record[name] for name in names})

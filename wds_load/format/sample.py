@@ -4,11 +4,13 @@ The record is the msgpack map itself. Arrays and spans stay bytes until they are
 training step pays only for the fields that it reads. Each is checked as it is read.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -27,11 +29,13 @@ from wds_load.format.spans import (
 
 IGNORE_INDEX = -100
 # Tables store places in these tuples, so names may be appended and never moved.
-SAMPLE_KINDS = ("trajectory", "pair", "text", "caption", "edit", "video")
-ROLES = ("system", "user", "assistant", "none")
-PART_KINDS = ("text", "thought", "answer", "image", "frame", "caption")
+SAMPLE_KINDS = ("trajectory", "pair", "text", "caption", "edit", "video", "prompt")
+ROLES = ("system", "user", "assistant", "none", "tool")
+PART_KINDS = ("text", "thought", "answer", "image", "frame", "caption", "call", "reference")
 IMAGE_COLUMNS = 6
 PART_COLUMNS = 5
+# The other fields of a pair's rejected side continue those of the shared prefix.
+OWN_TO_EACH_SIDE = ("cut", "details")
 
 Record = dict[str, Any]
 
@@ -66,17 +70,44 @@ class Grid:
 
 @dataclass(frozen=True)
 class PlacedImage:
-    """An image's payload in `input_ids`, and its rows of `visual_codes`."""
+    """An image's payload in `input_ids`, and its rows of `visual_codes`.
+
+    Where a model puts markers between an image's tiles or rows, the payload is the `runs` between
+    those, and `span` reaches from the first to the last. A video frame that the model merges into
+    the frame before it has an empty span.
+    """
 
     grid: Grid
     span: Span
     code_span: Span
     generated: bool
+    runs: tuple[Span, ...] = ()
+
+    @classmethod
+    def of(cls, grid: Grid, runs: Sequence[Span], first: int, generated: bool) -> "PlacedImage":
+        """From the runs of its payload, and the positions of the images before it."""
+        codes = Span(first, first + sum(run.length for run in runs))
+        several = tuple(runs) if len(runs) > 1 else ()
+        return cls(grid, Span(runs[0].start, runs[-1].end), codes, generated, several)
+
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        """The tokens that stand for the image's positions, and no others."""
+        return self.runs or (self.span,)
+
+    @property
+    def positions(self) -> int:
+        return self.code_span.length
+
+
+def payload_mask(images: Iterable[PlacedImage], length: int) -> NDArray[np.bool_]:
+    """True at the tokens that stand for those images' positions."""
+    return span_mask((span for image in images for span in image.spans), length)
 
 
 @dataclass(frozen=True)
 class Part:
-    """A text or an image of the source row. A caption that was not laid out has an empty span."""
+    """A text or an image of the source row. One that is not among the tokens has an empty span."""
 
     turn: int
     role: str
@@ -86,73 +117,92 @@ class Part:
 
 
 class Sample:
-    """One training sequence with its images. For a preference pair, the chosen one."""
+    """One training sequence with its images. For a preference pair, the chosen one.
+
+    `record` is the stored map, as `docs/format.md` describes it.
+    """
 
     def __init__(self, record: Record) -> None:
-        self._record = record
+        self.record = record
 
     def __reduce__(self) -> tuple[object, ...]:
         # In a loader's batch the codes are a view.
-        return Sample, (self._record | {"codes": bytes(self._record["codes"])},)
+        return Sample, (self.record | {"codes": bytes(self.record["codes"])},)
 
     def __len__(self) -> int:
-        return len(self._record["input_ids"]) // INT32.itemsize
+        return len(self.record["input_ids"]) // INT32.itemsize
 
     def __repr__(self) -> str:
         return f"Sample({self.sample_id!r}, task={self.task!r}, tokens={len(self)})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sample) and self._record == other._record
+        return isinstance(other, Sample) and self.record == other.record
 
     def __hash__(self) -> int:
         return hash(self.sample_id)
 
     @property
     def sample_id(self) -> str:
-        return str(self._record["id"])
+        return str(self.record["id"])
 
     @property
     def task(self) -> str:
-        return str(self._record["task"])
+        return str(self.record["task"])
 
     @property
     def split(self) -> str:
-        return str(self._record["split"])
+        return str(self.record["split"])
 
     @property
     def kind(self) -> str:
-        return str(self._record["kind"])
+        return str(self.record["kind"])
 
     @property
     def source(self) -> Mapping[str, Any]:
         """`file` and `row`, and the row's own `pid` or `id` if it has one."""
-        record = self._record
+        record = self.record
         own = {"pid": record["pid"], "id": record["row_id"]}
         return {"file": record["file"], "row": record["row"]} | {k: v for k, v in own.items() if v}
 
     @property
+    def columns(self) -> dict[str, Any]:
+        """The user's own values that were kept with the sample."""
+        try:
+            return msgspec.msgpack.decode(self.record["columns"] or b"\x80", type=dict[str, Any])
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            raise self._damaged("columns") from None
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """What `parts` cannot say of the row's turns, such as the tools on offer."""
+        try:
+            return msgspec.json.decode(self.record["details"] or "{}", type=dict[str, Any])
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            raise self._damaged("details") from None
+
+    @property
     def prefix_length(self) -> int:
-        self._require(0 <= self._record["prefix_length"] <= len(self), "prefix_length")
-        return int(self._record["prefix_length"])
+        self._require(0 <= self.record["prefix_length"] <= len(self), "prefix_length")
+        return int(self.record["prefix_length"])
 
     @property
     def long_edge_cap(self) -> int | None:
         """The cap at which the images fitted."""
-        return int(self._record["cap"]) or None
+        return int(self.record["cap"]) or None
 
     @property
     def truncated_tokens(self) -> int:
-        return int(self._record["cut"])
+        return int(self.record["cut"])
 
     @property
     def input_ids(self) -> NDArray[np.int64]:
-        return self._tokens.astype(np.int64)
+        return self.stored_ids.astype(np.int64)
 
     @property
-    def _tokens(self) -> NDArray[np.int32]:
-        """With no copy."""
-        self._require(len(self._record["input_ids"]) % INT32.itemsize == 0, "input_ids")
-        return np.frombuffer(self._record["input_ids"], INT32)
+    def stored_ids(self) -> NDArray[np.int32]:
+        """`input_ids` in their stored type, with no copy."""
+        self._require(len(self.record["input_ids"]) % INT32.itemsize == 0, "input_ids")
+        return np.frombuffer(self.record["input_ids"], INT32)
 
     @property
     def loss_spans(self) -> tuple[Span, ...]:
@@ -168,15 +218,23 @@ class Sample:
 
     @cached_property
     def images(self) -> tuple[PlacedImage, ...]:
-        images, first, end = [], 0, 0
+        listed: dict[int, list[Span]] = {}
+        for number, start, end in self._rows("image_spans", 3):
+            listed.setdefault(number, []).append(Span(start, end))
+        images: list[PlacedImage] = []
+        first = end = 0
         for start, generated, rows, cols, merge, patch in self._rows("images", IMAGE_COLUMNS):
-            count = rows * cols
-            self._require(start >= end and count > 0 and 0 < merge * patch <= 1024, "images")
-            spans = Span(start, start + count), Span(first, first + count)
-            images.append(PlacedImage(Grid(rows, cols, merge, patch), *spans, generated > 0))
-            first, end = first + count, start + count
+            self._require(rows * cols > 0 and 0 < merge * patch <= 1024, "images")
+            runs = listed.pop(len(images), None) or [Span(start, start + rows * cols)]
+            for run in runs:
+                self._require(end <= run.start <= run.end, "images")
+                end = run.end
+            grid = Grid(rows, cols, merge, patch)
+            images.append(PlacedImage.of(grid, runs, first, generated > 0))
+            first = images[-1].code_span.end
+        self._require(not listed, "image_spans")
         self._require(end <= len(self), "images")
-        self._require(len(self._record["codes"]) == first * self._code_spec.position_bytes, "codes")
+        self._require(len(self.record["codes"]) == first * self.code_spec.position_bytes, "codes")
         return tuple(images)
 
     @property
@@ -186,7 +244,7 @@ class Sample:
     @property
     def image_bytes(self) -> tuple[bytes, ...]:
         """Each image as PNG or JPEG, if the build kept pixels; else empty."""
-        stored = tuple(self._record["pixels"])
+        stored = tuple(self.record["pixels"])
         self._require(len(stored) in (0, len(self.images)), "pixels")
         return stored
 
@@ -196,7 +254,7 @@ class Sample:
 
     @property
     def generated_sequence_mask(self) -> NDArray[np.bool_]:
-        return span_mask((image.span for image in self.images if image.generated), len(self))
+        return payload_mask((image for image in self.images if image.generated), len(self))
 
     @property
     def generated_flat_mask(self) -> NDArray[np.bool_]:
@@ -204,19 +262,19 @@ class Sample:
         return span_mask(spans, self.positions)
 
     @cached_property
-    def _code_spec(self) -> CodeSpec:
+    def code_spec(self) -> CodeSpec:
         try:
-            return _shared_spec(self._record["code_type"], *self._record["code_shape"])
+            return _shared_spec(self.record["code_type"], *self.record["code_shape"])
         except ValueError:
             raise self._damaged("code_shape") from None
 
     @property
     def visual_codes_packed(self) -> NDArray[Any]:
-        return self._code_spec.view(self._record["codes"], self.positions)
+        return self.code_spec.view(self.record["codes"], self.positions)
 
     @property
     def visual_codes(self) -> NDArray[Any]:
-        return self._code_spec.unpack(self.visual_codes_packed)
+        return self.code_spec.unpack(self.visual_codes_packed)
 
     @property
     def transitions(self) -> tuple[Transition, ...]:
@@ -229,7 +287,7 @@ class Sample:
     @property
     def parts(self) -> tuple[Part, ...]:
         """The row's texts and images in order; the n-th image or frame is `images[n]`."""
-        rows, texts, parts = self._rows("parts", PART_COLUMNS), self._record["texts"], []
+        rows, texts, parts = self._rows("parts", PART_COLUMNS), self.record["texts"], []
         self._require(len(rows) == len(texts), "texts")
         for (turn, role, kind, start, end), text in zip(rows, texts, strict=True):
             known = role < len(ROLES) and kind < len(PART_KINDS)
@@ -240,33 +298,41 @@ class Sample:
 
     @property
     def answer(self) -> str:
-        """What the turn that follows the prefix says, without its thoughts."""
-        after = [part for part in self.parts if part.span.end > self.prefix_length]
-        return "\n".join(p.text for p in after if p.turn == after[0].turn and p.kind == "answer")
+        """What the turn that follows the prefix says, without its thoughts or outer white space.
+
+        For a prompt, the answer that its row had, if any.
+        """
+        after = [p for p in self.parts if p.span.end > self.prefix_length or p.kind == "reference"]
+        said = (p for p in after if p.turn == after[0].turn and p.kind in ("answer", "reference"))
+        return "\n".join(part.text.strip() for part in said)
 
     @cached_property
     def rejected(self) -> "Sample | None":
         """For a preference pair, the same prompt with the rejected continuation."""
-        if not self._record["rejected"]:
+        if not self.record["rejected"]:
             return None
-        record, tail = self.prompt()._record, self._record["rejected"][0]
-        return Sample(record | {k: v if k == "cut" else record[k] + v for k, v in tail.items()})
+        record, tail = self.prompt().record, self.record["rejected"][0]
+        continued = {key: record[key] + tail[key] for key in tail if key not in OWN_TO_EACH_SIDE}
+        return Sample(record | tail | continued)
 
     @property
-    def _sequences(self) -> tuple["Sample", ...]:
+    def sequences(self) -> tuple["Sample", ...]:
+        """This sequence and, for a preference pair, the rejected one."""
         return (self,) if self.rejected is None else (self, self.rejected)
 
     def prompt(self) -> "Sample":
         """The prefix alone, with its images: what a model is given to continue."""
-        record, end = self._record, self.prefix_length
+        record, end = self.record, self.prefix_length
         images = [image for image in self.images if image.span.end <= end]
-        parts = sum(0 < part.span.end <= end for part in self.parts)
+        parts = len([*takewhile(lambda part: 0 < part.span.end <= end, self.parts)])
+        runs = sum(number < len(images) for number, _, _ in self._rows("image_spans", 3))
         positions = images[-1].code_span.end if images else 0
         kept = {
             "input_ids": end * INT32.itemsize,
             "loss_spans": 0,
             "images": len(images) * IMAGE_COLUMNS * INT32.itemsize,
-            "codes": positions * self._code_spec.position_bytes,
+            "image_spans": runs * 3 * INT32.itemsize,
+            "codes": positions * self.code_spec.position_bytes,
             "pixels": len(images),
             "parts": parts * PART_COLUMNS * INT32.itemsize,
             "texts": parts,
@@ -277,15 +343,16 @@ class Sample:
 
     def check(self) -> None:
         """Read every table now, and raise `DatasetError` if one contradicts the others."""
-        self._require(self.kind in SAMPLE_KINDS and len(self._record["rejected"]) <= 1, "kind")
+        self._require(self.kind in SAMPLE_KINDS and len(self.record["rejected"]) <= 1, "kind")
         self._require(bool((self.input_ids >= 0).all()), "input_ids")
-        for name in ("prefix_length", "loss_spans", "image_bytes", "transitions", "parts"):
+        tables = ("loss_spans", "image_bytes", "transitions", "parts", "columns", "details")
+        for name in ("prefix_length", *tables):
             getattr(self, name)
         if self.rejected is not None:
             self.rejected.check()
 
     def _rows(self, key: str, width: int) -> list[list[int]]:
-        data = self._record[key]
+        data = self.record[key]
         self._require(len(data) % (width * INT32.itemsize) == 0, key)
         return unpack_rows(data, width)
 

@@ -7,7 +7,7 @@ import types
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from wds_load.errors import DatasetError
-from wds_load.format import check_version
+from wds_load.format import FORMAT_VERSION, check_version
 
 T = TypeVar("T")
 
@@ -39,7 +39,8 @@ def from_json(kind: type[T], value: Any, name: str) -> T:
 def decode_versioned(kind: type[T], data: bytes, name: str) -> T:
     """A file that states its `format_version`, which is checked before anything else is."""
     content = parse_json(data, name)
-    check_version(content.get("format_version") if isinstance(content, dict) else None, name)
+    version = content.get("format_version") if isinstance(content, dict) else None
+    check_version(version, FORMAT_VERSION, name)
     return from_json(kind, content, name)
 
 

@@ -16,11 +16,9 @@ from numpy.typing import NDArray
 from wds_load.errors import DatasetError
 from wds_load.format import tar
 from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, join_tables
-from wds_load.format.manifest import Manifest
 from wds_load.format.spans import Ints
-from wds_load.format.typed_json import from_json
+from wds_load.index.compatible import check_list
 from wds_load.index.dataset_files import read_manifest, read_table, read_vocabulary
-from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.storage import Location, Store, open_store
 
@@ -39,8 +37,7 @@ class Catalog:
         self.options = options
         stores = [open_store(location, options) for location in locations]
         self.datasets = [(store, read_manifest(store)) for store in stores]
-        for other in self.datasets[1:]:
-            check_compatible(self.datasets[0], other)
+        check_list(self.datasets)
         self.manifest = self.datasets[0][1]
         self.shards = [shard for _, manifest in self.datasets for shard in manifest.shards]
         self.shard_stores = [store for store, manifest in self.datasets for _ in manifest.shards]
@@ -79,10 +76,6 @@ class Catalog:
     def vocabulary(self) -> Vocabulary:
         return read_vocabulary(*self.datasets[0])
 
-    @cached_property
-    def layout(self) -> LayoutSettings:
-        return from_json(LayoutSettings, self.manifest.layout, "the layout in dataset.json")
-
     def describe(self, shard: int) -> str:
         return self.shard_stores[shard].describe(self.shards[shard].tar.path)
 
@@ -107,27 +100,6 @@ class Catalog:
         ids = self.keys.column("id").view("S12")
         order = np.argsort(ids, kind="stable")
         return order, ids[order].astype("S13")
-
-
-def check_compatible(first: tuple[Store, Manifest], other: tuple[Store, Manifest]) -> None:
-    """Refuse two datasets whose ids or codes mean different things."""
-
-    def traits(manifest: Manifest) -> dict[str, object]:
-        vision = manifest.vision
-        return {
-            "tokenizer": (manifest.tokenizer.file.sha256[:12], manifest.tokenizer.pad_id),
-            "codes": (vision.codes.type, vision.codes.shape, vision.codebook_size),
-            "image encoder": (vision.encoder, vision.weights[:12], vision.geometry.step),
-            "code offset": manifest.layout.get("code_offset"),
-        }
-
-    ours, theirs = traits(first[1]), traits(other[1])
-    if differing := [name for name in ours if ours[name] != theirs[name]]:
-        details = "; ".join(f"{name} {ours[name]} against {theirs[name]}" for name in differing)
-        raise DatasetError(
-            f"{first[0].url} and {other[0].url} cannot be loaded as one: {details}. "
-            "Build both with the same model."
-        )
 
 
 def _id_bytes(sample_id: str) -> bytes:

@@ -70,7 +70,7 @@ class _Writer:
 
     def sequence(self, sample: Sample, stem: str) -> Answer:
         """Store its images. In its fields, they have paths relative to the JSONL file."""
-        fields, spec = sequence_fields(sample), sample._code_spec
+        fields, spec = sequence_fields(sample), sample.code_spec
         for number, image in enumerate(fields["images"]):
             image["file"] = image["codes_file"] = None
             if file := image_file(sample, number, self._manifest):

@@ -51,8 +51,9 @@ def image_fields(sample: Sample) -> list[Answer]:
             "generated": image.generated,
             "width": image.grid.size[0],
             "height": image.grid.size[1],
-            "positions": image.grid.positions,
+            "positions": image.positions,
             "span": _pair(image.span),
+            "spans": _pairs(image.spans),
             "code_span": _pair(image.code_span),
         }
         for image in sample.images

@@ -15,7 +15,7 @@ from wds_load.layout.settings import IMAGE_PAD, VISION_END, VISION_START
 
 def check_identity(sample: Sample, name: str) -> Sample:
     """Refuse a sample whose id could not name a file, or whose values no sidecar can hold."""
-    record = sample._record
+    record = sample.record
     holds = {
         "id": re.fullmatch(r"[0-9a-f]{24}", sample.sample_id),
         "split": sample.split in SPLITS,
@@ -35,12 +35,12 @@ def broken_invariants(sample: Sample, manifest: Manifest | None) -> Iterator[str
     if (sample.kind == "pair") != (sample.rejected is not None):
         yield f"it is of kind {sample.kind}, which does not agree with its rejected sequence"
     if manifest:
-        if sample._record["pad_id"] != manifest.tokenizer.pad_id:
+        if sample.record["pad_id"] != manifest.tokenizer.pad_id:
             yield "its padding id is not the dataset's"
-        if sample._code_spec != manifest.vision.codes:
+        if sample.code_spec != manifest.vision.codes:
             yield "its codes are not of the dataset's type and shape"
             return
-    for lead, sequence in zip(("", "in the rejected sequence, "), sample._sequences, strict=False):
+    for lead, sequence in zip(("", "in the rejected sequence, "), sample.sequences, strict=False):
         for check in (_placeholders, _loss, _images, _transitions):
             yield from (lead + problem for problem in check(sequence, manifest))
 
@@ -73,7 +73,7 @@ def _inline_offset(sample: Sample, manifest: Manifest | None) -> int | None:
     if manifest:
         offset = manifest.layout.get("code_offset")
         return offset if type(offset) is int and 0 <= offset < 1 << 31 else None
-    if not sample.images or not sample._code_spec.type.startswith("uint"):
+    if not sample.images or not sample.code_spec.type.startswith("uint"):
         return None
     ids, codes = sample.input_ids, sample.visual_codes.ravel()
     held = ids[span_mask((image.span for image in sample.images), len(ids))]
@@ -105,10 +105,10 @@ def _images(sample: Sample, manifest: Manifest | None) -> Iterator[str]:
         yield "its parts and its images disagree on where the images are"
     if not all(map(extension_of, sample.image_bytes)):
         yield "a stored image is neither PNG nor JPEG"
-    if sample.images and sample._code_spec.type == "none" and not sample.image_bytes:
+    if sample.images and sample.code_spec.type == "none" and not sample.image_bytes:
         yield "its images have neither codes nor pixels"
     size = manifest.vision.codebook_size if manifest else None
-    if size is not None and sample._code_spec.type.startswith("uint"):
+    if size is not None and sample.code_spec.type.startswith("uint"):
         highest = int(sample.visual_codes_packed.max(initial=0))
         if highest >= size:
             yield f"it has the code {highest}, and the codebook only {size}"

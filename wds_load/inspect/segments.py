@@ -36,8 +36,9 @@ def segments_of(sample: Sample, vocabulary: Vocabulary | None) -> Iterator[Segme
     loss = span_mask(sample.loss_spans, len(ids))
     images = np.full(len(ids), -1)
     for number, image in enumerate(sample.images):
-        images[image.span.start : image.span.end] = number
-    spans = [*sample.loss_spans, *(image.span for image in sample.images)]
+        for span in image.spans:
+            images[span.start : span.end] = number
+    spans = [*sample.loss_spans, *(span for image in sample.images for span in image.spans)]
     for event in sample.transitions:
         spans += (*event.source_sequence_spans, *event.target_sequence_spans)
     if vocabulary:

@@ -131,7 +131,7 @@ def _note(sample: Sample, segment: Segment) -> str:
     width, height = image.grid.size
     return (
         f"[{'generated' if image.generated else 'given'} image {segment.image}: "
-        f"{width}x{height}, {counted(image.grid.positions, 'position')}]"
+        f"{width}x{height}, {counted(image.positions, 'position')}]"
     )
 
 
@@ -142,7 +142,7 @@ def _lines(sample: Sample, vocabulary: Vocabulary | None) -> Iterator[Line]:
     if vocabulary is None:
         yield "", "with no tokenizer: the text is the source row's, and the rest is shown as ids"
     names = [""] if sample.rejected is None else ["chosen: ", "rejected: "]
-    for name, side in zip(names, sample._sequences, strict=True):
+    for name, side in zip(names, sample.sequences, strict=True):
         yield "", ""
         yield "title", name + _totals(side)
         segments = list(segments_of(side, vocabulary))
@@ -156,7 +156,7 @@ def _lines(sample: Sample, vocabulary: Vocabulary | None) -> Iterator[Line]:
 
 def _totals(sample: Sample) -> str:
     text = sum(span.length for span in sample.loss_spans)
-    drawn = sum(image.grid.positions for image in sample.images if image.generated)
+    drawn = sum(image.positions for image in sample.images if image.generated)
     cut = f"; {sample.truncated_tokens:,} more were cut off" if sample.truncated_tokens else ""
     return (
         f"{counted(len(sample), 'token')}: {sample.prefix_length:,} of prefix, "

@@ -43,7 +43,7 @@ def _from_codes(sample: Sample, number: int, manifest: Manifest | None) -> Image
     if (
         manifest is None
         or manifest.vision.encoder != BUILTIN.encoder
-        or sample._code_spec != BUILTIN.codes
+        or sample.code_spec != BUILTIN.codes
         or (image.grid.merge, image.grid.patch) != (geometry.merge, geometry.patch)
     ):
         return None

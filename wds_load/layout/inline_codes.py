@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from wds_load.format.codes import CodeSpec
 from wds_load.format.record import Laid
+from wds_load.format.sample import payload_mask
 
 
 def inline_codes(laid: Laid, codes: bytes, spec: CodeSpec, offset: int | None) -> Laid:
@@ -12,7 +13,5 @@ def inline_codes(laid: Laid, codes: bytes, spec: CodeSpec, offset: int | None) -
         return laid
     values = spec.unpack(spec.view(codes, laid.images[-1].code_span.end)).ravel() + offset
     input_ids = laid.input_ids.copy()
-    for image in laid.images:
-        span, rows = image.span, image.code_span
-        input_ids[span.start : span.end] = values[rows.start : rows.end]
+    input_ids[payload_mask(laid.images, len(input_ids))] = values
     return replace(laid, input_ids=input_ids)

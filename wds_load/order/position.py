@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wds_load.errors import DatasetError
-from wds_load.format import FORMAT_VERSION, check_version
+from wds_load.format import STATE_VERSION, check_version
 from wds_load.order.epoch import PLAN_VERSION, OrderSettings
 from wds_load.order.limits import whole_number
 from wds_load.order.ranks import Stint
@@ -67,7 +67,7 @@ def save_position(
         if s.steps
     ]
     return {
-        "version": FORMAT_VERSION,
+        "version": STATE_VERSION,
         **identity,
         "epoch": position.epoch,
         "taken": " ".join(words),
@@ -77,7 +77,7 @@ def save_position(
 def check_identity(state: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping):
         raise StateError(f"a state is a mapping, not {type(state).__name__}")
-    check_version(state.get("version"), "the saved state")
+    check_version(state.get("version"), STATE_VERSION, "the saved state")
     differing = [
         f"{name} was {state.get(name)!r} and is now {value!r}"
         for name, value in identity.items()

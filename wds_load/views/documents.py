@@ -72,7 +72,7 @@ def _pieces(counts: Ints) -> tuple[Ints, Ints]:
 def _window(context: Context, starts: Ints, record: Sample, number: int, draw: Draw) -> Sample:
     if len(record) <= context.settings.window:
         return record
-    ids = record._tokens[starts[number] :][: context.settings.window]
+    ids = record.stored_ids[starts[number] :][: context.settings.window]
     text = Span(0, min(len(ids), len(record) - 1 - int(starts[number])))
     part = Part(0, "none", "text", text, context.vocabulary.decode(ids[: text.end].tolist()))
     return _sample(record, Laid(ids, 0, (Span(0, len(ids)),), parts=(part,)), "text")
@@ -81,7 +81,7 @@ def _window(context: Context, starts: Ints, record: Sample, number: int, draw: D
 def _frame(context: Context, wording: str) -> Laid:
     before, _, after = wording.partition(TEXT)
     turns: list[SizedTurn] = [Turn("user", [before, _HOLE, after]), Turn("assistant", [_HOLE])]
-    return lay_out(turns, context.vocabulary, context.catalog.layout)
+    return lay_out(turns, context.vocabulary, context.layout)
 
 
 def _continuation(
@@ -96,14 +96,14 @@ def _continuation(
     if record.kind != "text":
         return record
     frame, vocabulary = choose(frames, draw.wording), context.vocabulary
-    piece = record._tokens[starts[number] : ends[number]]
+    piece = record.stored_ids[starts[number] : ends[number]]
     given, reply = piece[: len(piece) // 2], piece[len(piece) // 2 :]
     around = frame.input_ids
     first, second = np.flatnonzero(around == vocabulary.added[IMAGE_PAD]).tolist()
     ids = np.concatenate(
         (around[:first], given, around[first + 1 : second], reply, around[second + 1 :])
     )
-    shift, turn = len(given) - 1, int(bool(context.catalog.layout.system_prompt))
+    shift, turn = len(given) - 1, int(bool(context.layout.system_prompt))
     asked, answer = Span(0, len(given)).moved(first), Span(0, len(reply)).moved(second + shift)
     parts = (
         *(part for part in frame.parts if part.span.start < first),
@@ -116,5 +116,5 @@ def _continuation(
 
 
 def _sample(record: Sample, laid: Laid, kind: str) -> Sample:
-    pad_id, spec = record._record["pad_id"], record._code_spec
+    pad_id, spec = record.record["pad_id"], record.code_spec
     return make_sample(origin_of(record), laid, pad_id=pad_id, code_spec=spec, kind=kind)

@@ -7,7 +7,8 @@ from numbers import Real
 
 from wds_load.errors import DatasetError
 from wds_load.format.spans import Ints
-from wds_load.index.catalog import Catalog, check_compatible
+from wds_load.index.catalog import Catalog
+from wds_load.index.compatible import check_compatible
 from wds_load.index.selection import Names, select_rows
 from wds_load.views import VIEWS
 from wds_load.views.stored import Stored

@@ -96,7 +96,7 @@ class Media:
         return context.settings.wordings[form.name] if self.worded else [plain]
 
     def _bounds(self, context: Context, form: Form, rows: Ints) -> Ints:
-        layout, vocabulary = context.catalog.layout, Piecewise(context.vocabulary)
+        layout, vocabulary = context.layout, Piecewise(context.vocabulary)
         images, positions, caption_tokens = (
             context.catalog.counts.column(name, rows)
             for name in ("images", "positions", "caption_tokens")
@@ -127,7 +127,7 @@ class Media:
         self, context: Context, bounds: Ints, record: Sample, number: int, draw: Draw
     ) -> Sample:
         captions = [part.text for part in record.parts if part.kind == "caption"]
-        grids, layout = [image.grid for image in record.images], context.catalog.layout
+        grids, layout = [image.grid for image in record.images], context.layout
         forms = [
             f for f in self.forms if f.kind == record.kind and f.fits(len(grids), len(captions))
         ]
@@ -161,11 +161,11 @@ def _words(wording: str, caption: str) -> list[str]:
 
 
 def _with_images_of(record: Sample, laid: Laid, layout: LayoutSettings) -> Sample:
-    codes, spec = record._record["codes"], record._code_spec
+    codes, spec = record.record["codes"], record.code_spec
     return make_sample(
         origin_of(record),
         inline_codes(laid, codes, spec, layout.code_offset),
-        pad_id=record._record["pad_id"],
+        pad_id=record.record["pad_id"],
         code_spec=spec,
         codes=codes,
         pixels=record.image_bytes,

@@ -98,7 +98,7 @@ def _gallery(target: Target, rows: Ints) -> Iterator[Answer]:
             "kind": sample.kind,
             "source": _name(f"{sample.source['file']}, row {sample.source['row']}"),
             "captions": [_name(caption) for caption in islice(captions, 10)],
-            "sequences": [_sequence(target, side) for side in sample._sequences],
+            "sequences": [_sequence(target, side) for side in sample.sequences],
         }
         text = json.dumps(card)
         # A `<` takes six bytes once it is escaped.
