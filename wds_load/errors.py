@@ -11,3 +11,7 @@ class MissingFileError(DatasetError):
 
 class StoreError(DatasetError):
     """The disk or the network failed, or access was refused: never the fault of a row."""
+
+
+class UsageError(DatasetError, ValueError):
+    """An argument, option or setting is wrong. A plain `ValueError` is taken for a bug."""

@@ -1,10 +1,11 @@
-"""How commands speak: users' text made harmless, one-line errors, sizes, tables and progress."""
+"""What the commands share: error reports, argument types, escaped text, tables and progress."""
 
 import argparse
 import os
 import re
 import sys
 import time
+import traceback
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -16,7 +17,7 @@ _BIDI_CONTROLS = frozenset(map(chr, (*range(0x202A, 0x202F), *range(0x2066, 0x20
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Escape what a terminal would obey, but for the characters in `keep`."""
+    """The text with its control characters escaped, except those in `keep`."""
     if text.isprintable():
         return text
     return "".join(
@@ -29,7 +30,11 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def run_command(name: str, command: Callable[[], int | None]) -> int:
-    """A command's exit status. A user's error is one message, with no traceback."""
+    """Run a command and return its exit status.
+
+    An error that the user can cure is printed as one message. Any other is a bug, and keeps its
+    traceback. With `WDS_DEBUG=1` every error has one.
+    """
     try:
         return command() or 0
     except BrokenPipeError:
@@ -37,11 +42,17 @@ def run_command(name: str, command: Callable[[], int | None]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (DatasetError, ValueError, OSError) as error:
-        print(f"{name}: {printable(str(error), keep=chr(10))}", file=sys.stderr)
+        _report(name, str(error))
         return 1
     except KeyboardInterrupt:
-        print(f"{name}: interrupted", file=sys.stderr)
+        _report(name, "interrupted")
         return 130
+
+
+def _report(name: str, message: str) -> None:
+    debugging = os.environ.get("WDS_DEBUG", "") not in ("", "0")
+    details = traceback.format_exc() if debugging else ""
+    print(printable(f"{details}{name}: {message}", keep="\n"), file=sys.stderr)
 
 
 def parse_size(text: str) -> int:
@@ -54,7 +65,7 @@ def parse_size(text: str) -> int:
 
 
 def positive(text: str) -> int:
-    """An argparse type."""
+    """An argparse type: a whole number above 0."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)

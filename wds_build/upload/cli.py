@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from wds_build.upload.destination import Destination, StoreDestination
 from wds_build.upload.transfers import UploadPlan, plan_upload
-from wds_load.errors import DatasetError
+from wds_load.errors import DatasetError, UsageError
 from wds_load.storage import Store, open_store
 from wds_load.storage.hub import HubStore
 from wds_load.storage.web import WebStore
@@ -48,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(flags: argparse.Namespace) -> None:
     if not flags.dataset or not flags.destination:
-        raise ValueError("DATASET or DESTINATION is empty; write . for the current folder")
+        raise UsageError("DATASET or DESTINATION is empty; write . for the current folder")
     source, destination = open_store(flags.dataset), _open_destination(flags)
     plan = plan_upload(source, destination.look(), destination.url, flags.replace)
     for note in plan.notes:
@@ -73,11 +73,11 @@ def _open_destination(flags: argparse.Namespace) -> Destination:
 
         return HubDestination(store, flags.jobs, flags.public)
     if isinstance(store, WebStore):
-        raise ValueError(
+        raise UsageError(
             f"{store.url} is read only: give s3://, hf://datasets/OWNER/NAME or a folder"
         )
     if flags.public:
-        raise ValueError("--public is for a new repository on the Hub; a bucket has its own policy")
+        raise UsageError("--public is for a new repository on the Hub; a bucket has its own policy")
     return StoreDestination(store, flags.jobs)
 
 

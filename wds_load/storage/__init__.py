@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from wds_load.errors import UsageError
 from wds_load.storage.drivers import DriverStore
 from wds_load.storage.hub import HubStore
 from wds_load.storage.local import LocalStore
@@ -50,7 +51,7 @@ def open_store(location: Location | Store, options: Mapping[str, Any] | None = N
     url, options = os.fspath(location), options or {}
     scheme = scheme_of(url)
     if isinstance(location, os.PathLike) and re.match(r"(s3|hf|https?):/", url):
-        raise ValueError("a Path drops one slash of a URL's two: pass the URL as a string")
+        raise UsageError("a Path drops one slash of a URL's two: pass the URL as a string")
     if scheme not in _STORES:
         return DriverStore(url, _options_for(scheme, options) if "::" not in url else options)
     return _STORES[scheme](url, _options_for(scheme, options))
@@ -67,7 +68,7 @@ def open_parent(location: Location, options: Mapping[str, Any] | None = None) ->
     start, _, path = address.partition("://")
     folder, slash, name = path.rpartition("/")
     if not slash and scheme in _STORES and scheme != "file":
-        raise ValueError(f"{redact(url)} names no file")
+        raise UsageError(f"{redact(url)} names no file")
     name = unquote(name) if scheme in ("file", "http", "https") else name
     return open_store(f"{start}://{folder or slash}{mark}{query}", options), name
 

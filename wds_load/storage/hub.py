@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, unquote
 
-from wds_load.errors import MissingFileError, StoreError
+from wds_load.errors import MissingFileError, StoreError, UsageError
 from wds_load.storage.connections import REDIRECTS, Connections, Network, Refused, Target
 from wds_load.storage.ranged import MAX_REDIRECTS, RangedStore
 from wds_load.storage.reply import Reply
@@ -40,7 +40,7 @@ class HubPlace:
     def parse(cls, url: str) -> "HubPlace":
         match = _URL.fullmatch(url)
         if match is None:
-            raise ValueError(
+            raise UsageError(
                 f"{redact(url)} must have the form hf://datasets/OWNER/NAME[@REVISION][/FOLDER]"
             )
         prefix = f"{(match['folder'] or '').rstrip('/')}/".lstrip("/")
@@ -68,7 +68,7 @@ class HubStore(RangedStore):
         endpoint = options.get("endpoint") or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
         self.endpoint: str = endpoint.rstrip("/")
         if not re.match(r"https?://[^/]", self.endpoint):
-            raise ValueError("the Hub's endpoint (HF_ENDPOINT) must start with https:// or http://")
+            raise UsageError("the Hub's endpoint (HF_ENDPOINT) must start with https:// or http://")
         self._token = options.get("token")
         #: Known from the first answer on.
         self.commit: str | None = None

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import IO, Any, TypeVar
 
-from wds_load.errors import DatasetError, MissingFileError, StoreError
+from wds_load.errors import DatasetError, MissingFileError, StoreError, UsageError
 from wds_load.storage.connections import Connections, Target
 from wds_load.storage.ranged import RangedStore
 from wds_load.storage.reply import Reply
@@ -62,7 +62,7 @@ class S3Store(RangedStore):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._bucket, _, prefix = url.partition("://")[2].partition("/")
         if "?" in prefix or not re.fullmatch(r"[\w.-]+", self._bucket):
-            raise ValueError(
+            raise UsageError(
                 f"{redact(url)} must have the form s3://BUCKET/PREFIX. "
                 "Credentials and the endpoint go in AWS's variables or in storage_options."
             )

@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from wds_load.errors import UsageError
+
 _SCHEME = re.compile(r"((?:[a-z][\w+.-]+::)*[a-z][\w+.-]+)://", re.ASCII | re.IGNORECASE)
 # A colon that starts no port starts a password, which people paste with its `/` or `?` unescaped.
 _USER = re.compile(r"(?<=://)(?:[^/@:\[]*:(?!\d+(?:[/?#]|$)|:\w+://)[^@]*@)?(?:[^/?#]*@)?")
@@ -30,7 +32,7 @@ def redact_within(text: str) -> str:
 def check_options(url: str, options: Mapping[str, Any], known: Collection[str]) -> None:
     """A misspelt endpoint would send requests, and perhaps credentials, to the wrong host."""
     if unknown := sorted(set(options) - set(known)):
-        raise ValueError(
+        raise UsageError(
             f"{url} takes no storage option {', '.join(unknown)}; it takes {', '.join(known)}. "
             'For stores of several kinds, give options by scheme: {"s3": {...}, "hf": {...}}'
         )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from wds_load.errors import UsageError
 from wds_load.storage.connections import Connections, Network, Target, basic_auth
 from wds_load.storage.ranged import RangedStore
 from wds_load.storage.urls import check_options, redact
@@ -23,7 +24,7 @@ class WebStore(RangedStore):
             # Its text may quote part of a password.
             sound = False
         if not sound:
-            raise ValueError(
+            raise UsageError(
                 f"{self.url} has no sound host or port. In a password, write / ? # as %2F %3F %23."
             )
         self._root = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
