@@ -1,7 +1,4 @@
 import json
-import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -51,23 +48,7 @@ def test_bits_equal_uniars_alone_and_batched(checkpoint, cases, capsys, device, 
         assert agreement(together[: len(expected)], expected) >= least
         together = together[len(expected) :]
     assert not len(together)
-    assert "Triton failed" not in capsys.readouterr().err
-
-
-@needs_cuda
-def test_a_gpu_with_no_c_compiler_builds_all_the_same(checkpoint, cases, tmp_path):
-    file, _, expected = cases[0]
-    row = thinkmorph_row(0, problem_image_0=cell(file.read_bytes()))
-    source, out = write_parquet(tmp_path / "rows.parquet", [row]), tmp_path / "out"
-    done = subprocess.run(
-        [sys.executable, "-m", "wds_build", source, out, "--model", checkpoint],
-        env=os.environ | {"CC": "false", "TRITON_CACHE_DIR": str(tmp_path / "cache")},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0 and "Triton failed" in done.stderr
-    (sample,) = Dataset(out)
-    assert agreement(sample.visual_codes_packed[: len(expected)], expected) >= 0.99
+    assert "varlen_attn" not in capsys.readouterr().err
 
 
 @needs_cuda
@@ -80,6 +61,7 @@ def test_passes_queued_on_a_gpu_each_give_their_own_bits_every_time(checkpoint, 
     assert [finished(codes).tobytes() for codes in queued] == alone[::-1] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [1, 300, 100_000])
 def test_a_build_stores_each_images_own_bits(checkpoint, cases, tmp_path, budget):
     pairs = list(zip(cases, cases[1:] + cases[:1], strict=True))

@@ -1,4 +1,4 @@
-"""Several passes of an encoder under way at once. Each call returns a future."""
+"""Wrappers that let an encoder's forward passes overlap. A wrapped encoder returns futures."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,7 +13,7 @@ MAX_PASSES = 4
 
 
 def side_by_side(encoder: Encoder) -> Encoder:
-    """On a CPU, each on its share of the cores. The encoder must be safe on several threads.
+    """Run passes in parallel on a CPU, each on its share of the cores. They must be thread-safe.
 
     The threads of one pass meet after every operation, so all of them wait whenever an image worker
     has taken one's core. Separate passes never wait for each other.
@@ -25,7 +25,7 @@ def side_by_side(encoder: Encoder) -> Encoder:
 
 
 def end_to_end(encoder: Encoder) -> Encoder:
-    """On a GPU, each with the copy of its codes queued straight after it.
+    """Queue passes on a GPU, each followed at once by the copy of its codes to the host.
 
     A copy made when the codes are wanted would wait for every later pass, and leave the GPU idle.
     """

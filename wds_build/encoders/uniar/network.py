@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from wds_build.encoders.kernels import choose_kernels
-from wds_build.encoders.kernels.plain import Layer, linear, norm
 from wds_build.encoders.protocol import Pixels
-from wds_build.encoders.uniar import UniARConfig
+from wds_build.encoders.uniar.attention import choose_attention, rotate
+from wds_build.encoders.uniar.config import UniARConfig
+from wds_build.encoders.uniar.layers import Layer, linear, norm
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Geometry
 
@@ -80,34 +80,37 @@ class UniARNetwork:
             for name in ("bsq_input_proj", *(f"bsq_input_proj_list_{k}" for k in taps))
         ]
         self._tables = lru_cache(maxsize=16)(self._make_tables)
-        self._kernels = choose_kernels(self._device, self._dtype, hidden, config.num_heads)
+        heads = config.num_heads
+        self._attention = choose_attention(self._device, self._dtype, heads, hidden // heads)
 
     @torch.inference_mode()
     def __call__(self, images: Sequence[Pixels]) -> Tensor:
         config = self._config
         grids = [(i.shape[0] // config.patch_size, i.shape[1] // config.patch_size) for i in images]
         lengths = [rows * cols for rows, cols in grids]
-        positions, turns = map(torch.cat, zip(*(self._tables(*g) for g in grids), strict=True))
+        positions, rotations = map(torch.cat, zip(*(self._tables(*g) for g in grids), strict=True))
         pixels = torch.addcmul(self._shift, self._patches(images), self._scale).to(self._dtype)
-        add_norm, attend = self._kernels.add_norm, self._kernels.attention(turns, lengths)
+        attend = self._attention(lengths, self._device)
 
-        # Each step's result is added by the norm that comes next, which reads `x` anyway.
-        x, change = linear(pixels, self._embed), positions
+        x = linear(pixels, self._embed).add_(positions)
         tapped: list[Tensor] = []
-        for number, (norm1, qkv, out, norm2, widen, narrow) in enumerate(self._blocks):
-            mixed = linear(add_norm(x, change, norm1), qkv).view(len(x), 3, config.num_heads, -1)
-            change = linear(attend(mixed), out)
-            change = linear(linear(add_norm(x, change, norm2), widen, "tanh"), narrow)
+        for number, (norm1, project, out, norm2, widen, narrow) in enumerate(self._blocks):
+            qkv = linear(norm(x, norm1), project).view(len(x), 3, config.num_heads, -1)
+            x += linear(attend(rotate(qkv, rotations)), out)
+            x += linear(linear(norm(x, norm2), widen, "tanh"), narrow)
             if number in config.deepstack_visual_indexes:
-                tapped.append(_bits(x + change, self._levels[1 + len(tapped)]))
-        levels = [_bits(x + change, self._levels[0]), *tapped]
+                tapped.append(_bits(x, self._levels[1 + len(tapped)]))
+        levels = [_bits(x, self._levels[0]), *tapped]
 
         per_position = [level.view(-1, *config.codes.shape[1:]) for level in levels]
         bits = functional.pad(torch.stack(per_position, 1), (0, -config.bsq_dim % 8))
         return (torch.unflatten(bits, -1, (-1, 8)) * self._bit_values).sum(-1, dtype=torch.uint8)
 
     def _patches(self, images: Sequence[Pixels]) -> Tensor:
-        """Bytes, a patch a row, in block order. Bytes are a quarter of the floats to copy."""
+        """The images on the device, one patch a row, with the patches of a merged block adjacent.
+
+        They are copied as bytes, which are a quarter the size of floats.
+        """
         patch, merge = self._config.patch_size, self._config.spatial_merge_size
         total, width = sum(image.size for image in images), patch * patch * 3
         staged = torch.empty(total, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
@@ -121,7 +124,7 @@ class UniARNetwork:
         return staged.to(self._device, non_blocking=True).view(-1, width)
 
     def _make_tables(self, rows: int, cols: int) -> tuple[Tensor, Tensor]:
-        """For a patch grid, in block order: what is added to each patch, and its rotations."""
+        """A grid's position embeddings and rotary factors, in the order of `_patches`."""
         config, merge = self._config, self._config.spatial_merge_size
         grid = torch.arange(rows * cols, device=self._device)
         order = grid.view(rows // merge, merge, -1, merge).transpose(1, 2).flatten()
@@ -136,7 +139,7 @@ class UniARNetwork:
         return added.to(self._dtype), torch.complex(angles.cos(), angles.sin())
 
     def _pair_up(self, qkv: Layer) -> Layer:
-        """Put each query and key value beside the one it rotates with.
+        """Reorder the query and key outputs, so that the two values of a rotary pair are adjacent.
 
         The rotation is then one complex product, and a query and a key reordered alike keep
         their dot product.

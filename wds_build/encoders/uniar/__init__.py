@@ -1,41 +1,17 @@
-"""UniAR's image tokenizer, as its checkpoint describes it. The network is in `uniar_network`."""
+"""UniAR's image tokenizer, as its checkpoint describes it. Only loading it imports torch."""
 
 import dataclasses
-from dataclasses import dataclass
 
 from wds_build.encoders.checkpoint import Checkpoint, hash_files
 from wds_build.encoders.pixels import read_geometry
 from wds_build.encoders.protocol import Encoder, Vision
+from wds_build.encoders.uniar.config import UniARConfig
 from wds_load.errors import DatasetError
-from wds_load.format.codes import CodeSpec
 from wds_load.format.typed_json import dump_json, from_json
 
 FOLDER = "bsq_encoder/"
 # The mergers and the output projections play no part in the codes.
 USED_WEIGHTS = ("patch_embed.", "pos_embed.", "blocks.", "bsq_input_proj")
-
-
-@dataclass(frozen=True)
-class UniARConfig:
-    """The defaults are the published model's."""
-
-    depth: int = 27
-    hidden_size: int = 1152
-    intermediate_size: int = 4304
-    num_heads: int = 16
-    patch_size: int = 16
-    spatial_merge_size: int = 2
-    temporal_patch_size: int = 2
-    num_position_embeddings: int = 2304
-    deepstack_visual_indexes: tuple[int, ...] = (8, 16, 24)
-    bsq_dim: int = 64
-    bsq_hidden_dim: int = 8192
-    hidden_act: str = "gelu_pytorch_tanh"
-
-    @property
-    def codes(self) -> CodeSpec:
-        levels = 1 + len(self.deepstack_visual_indexes)
-        return CodeSpec("bits", (levels, self.spatial_merge_size**2, self.bsq_dim))
 
 
 def uniar_vision(model: Checkpoint) -> Vision:
@@ -57,7 +33,7 @@ def uniar_vision(model: Checkpoint) -> Vision:
 
     def load(device: str, dtype: str) -> Encoder:
         from wds_build.encoders.passes import end_to_end, side_by_side
-        from wds_build.encoders.uniar_network import UniARNetwork
+        from wds_build.encoders.uniar.network import UniARNetwork
         from wds_build.encoders.weights import read_weights
 
         weights = read_weights(model.weight_files(FOLDER, USED_WEIGHTS), USED_WEIGHTS)
