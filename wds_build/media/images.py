@@ -1,7 +1,7 @@
-"""Image files as users have them, to upright 8-bit RGB."""
+"""Decoding users' image files to upright 8-bit RGB, and resizing the result."""
 
 import io
-import warnings
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,13 +13,6 @@ MAX_PIXELS = 250_000_000
 # Not every format that Pillow knows: EPS, for one, runs Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 
-# Pillow warns above this and refuses above twice this; `decode_image` refuses in between.
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-# Editors and generators store whole workflows in a PNG's text.
-PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
-Image.init()
-
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -29,6 +22,35 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+
+class _PillowLimits:
+    """Sets Pillow's limits to ours while any thread is decoding, and then puts them back.
+
+    They are module variables, which its decoders read at many points, with no setting per image.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._decoding = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._decoding:
+                self._before = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
+                # Pillow only warns up to twice this, so `decode_image` checks the size too.
+                Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+                # Editors and generators store whole workflows in a PNG's text.
+                PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
+            self._decoding += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._decoding -= 1
+            if not self._decoding:
+                Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = self._before
+
+
+_our_limits = _PillowLimits()
 
 
 @dataclass(frozen=True)
@@ -42,18 +64,20 @@ class Decoded:
 def decode_image(data: bytes, name: str = "an image") -> Decoded:
     """The first frame, upright, with transparency on white and 16-bit samples scaled down."""
     too_large = BadRow(f"{name} has more than {MAX_PIXELS:,} pixels", "image too large")
+    Image.init()
     try:
-        image = Image.open(io.BytesIO(data), formats=[f for f in FORMATS if f in Image.OPEN])
-        if image.width * image.height > MAX_PIXELS:
-            raise too_large
-        # Loading forgets how deep a PNG's samples were, which its transparent colour needs.
-        raw_mode = image.tile[0][3] if image.format == "PNG" and image.tile else None
-        image.load()
-        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        with _our_limits:
+            image = Image.open(io.BytesIO(data), formats=[f for f in FORMATS if f in Image.OPEN])
+            if image.width * image.height > MAX_PIXELS:
+                raise too_large
+            # Loading forgets how deep a PNG's samples were, which its transparent colour needs.
+            raw_mode = image.tile[0][3] if image.format == "PNG" and image.tile else None
+            image.load()
+            turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
         picture = _flatten(image, raw_mode)
     except (BadRow, MemoryError):
         raise
-    except Image.DecompressionBombError:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise too_large from None
     except UnidentifiedImageError:
         raise BadRow(f"{name} is not one of {', '.join(FORMATS)}", "damaged image") from None
