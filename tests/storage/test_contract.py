@@ -81,6 +81,7 @@ def read_pieces(store):
         assert b"".join(pieces) == DATA
 
 
+@pytest.mark.slow
 def test_threads_forks_and_pickles(url):
     store = open_store(url)
     read_pieces(store)

@@ -75,3 +75,13 @@ def test_refusals_say_what_to_do(hub, waits):
     with pytest.raises(StoreError, match="wds-upload"):
         open_store(url).write("b", b"")
     assert not waits
+
+
+@pytest.mark.parametrize("call", ["read", "list"])
+def test_a_silent_hub_times_out(hub, faulty_http, monkeypatch, call):
+    monkeypatch.setenv("WDS_TIMEOUT_SECONDS", "0.1")
+    monkeypatch.setenv("WDS_RETRY_SECONDS", "0")
+    faulty_http.inject("silence", every=1)
+    store = open_store("hf://datasets/me/data", {"endpoint": faulty_http.url})
+    with pytest.raises(StoreError, match="timed out"):
+        getattr(store, call)("a.tar")

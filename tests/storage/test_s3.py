@@ -5,6 +5,7 @@ import time
 import pytest
 
 from tests.servers import s3 as servers
+from tests.servers.loopback import Loopback
 from tests.servers.relay import Relay
 from tests.storage.conftest import DATA
 from wds_load.errors import DatasetError, StoreError
@@ -99,12 +100,27 @@ def test_a_missing_bucket_is_not_a_missing_file(s3):
             call("file")
 
 
-def test_credentials_are_renewed(keyless, minio, tmp_path, monkeypatch):
+@pytest.fixture
+def skip_ahead(monkeypatch):
+    """Moves the monotonic clock forward."""
+    skipped, real = [], time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: real() + sum(skipped))
+    return skipped.append
+
+
+def in_seconds(seconds):
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + seconds))
+
+
+# Both are so near their end that botocore asks again whenever it signs.
+@pytest.mark.parametrize(("life", "reused"), [(300, True), (50, False)])
+def test_a_signature_is_reused_for_a_minute_if_its_credentials_last(
+    keyless, minio, tmp_path, monkeypatch, skip_ahead, life, reused
+):
     def issue(secret):
-        # So near its end that botocore asks again whenever it signs.
-        end = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + 300))
         keys = {"AccessKeyId": servers.KEY, "SecretAccessKey": secret}
-        (tmp_path / "keys").write_text(json.dumps({"Version": 1, "Expiration": end} | keys))
+        keys |= {"Version": 1, "Expiration": in_seconds(life)}
+        (tmp_path / "keys").write_text(json.dumps(keys))
 
     (tmp_path / "config").write_text(f"[default]\ncredential_process = cat {tmp_path}/keys\n")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
@@ -112,12 +128,44 @@ def test_credentials_are_renewed(keyless, minio, tmp_path, monkeypatch):
     store = open_store(keyless)
     assert store.read("file") == DATA
     issue("the-next-secret")
-    assert store.read("file") == DATA
-    monkeypatch.setattr(s3_module, "_SIGNATURE_SECONDS", 0)
+    if reused:
+        assert store.read("file") == DATA
+        skip_ahead(61)
     with pytest.raises(StoreError, match="SignatureDoesNotMatch"):
         store.read("file")
 
 
+class ExpressBucket(Loopback):
+    """Hands out numbered sessions that are about to expire, and serves any object."""
+
+    def answer(self, request, handler):
+        if not request.query.startswith("session"):
+            return handler.send(200, request.headers["x-amz-s3session-token"].encode())
+        fields = {"AccessKeyId": "key", "SecretAccessKey": "secret", "Expiration": in_seconds(40)}
+        fields["SessionToken"] = len(self.requests)
+        xml = "".join(f"<{name}>{value}</{name}>" for name, value in fields.items())
+        handler.send(200, f"<Result><Credentials>{xml}</Credentials></Result>".encode())
+
+
+def test_a_signature_does_not_outlive_an_s3_express_session(s3, skip_ahead):
+    with ExpressBucket() as server:
+        store = open_store("s3://data--use1-az4--x-s3", {"endpoint_url": server.url})
+        session = store.read("file")
+        assert store.read("file") == session
+        skip_ahead(10)
+        assert store.read("file") != session
+
+
+def test_reads_carry_the_headers_that_the_options_ask_for(s3, faulty_http):
+    secret = {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32}
+    options = {"requester_pays": True, "s3_additional_kwargs": secret}
+    assert not open_store(s3, options | {"endpoint_url": faulty_http.url}).exists("file")
+    (request,) = faulty_http.requests
+    assert request.headers["x-amz-request-payer"] == "requester"
+    assert request.headers["x-amz-server-side-encryption-customer-key"]
+
+
+@pytest.mark.slow
 def test_over_tls_and_in_another_region(s3, minio, monkeypatch):
     with servers.s3_server(tls=True, region="eu-west-3") as server:
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
@@ -161,6 +209,7 @@ def test_a_swap_whose_answer_was_lost(s3, relay, waits):
     assert not store.swap("claim", b"second", None)
 
 
+@pytest.mark.slow
 def test_a_large_file_goes_in_parts_and_leaves_none_behind(s3, s3_server, relay, waits):
     data, store = random.Random(0).randbytes(s3_module.PART_BYTES + 100), open_store(s3)
     relay.fault = once_each(PUT=[None, 503], POST=[None, "lose"])

@@ -37,6 +37,7 @@ def from_disk(dataset):
     return batches
 
 
+@pytest.mark.slow
 def test_batches_through_a_faulty_server_equal_those_from_disk(
     dataset, from_disk, faulty_http, monkeypatch
 ):
@@ -114,6 +115,7 @@ def expect(loader, batches):
     assert contents(loader) == batches
 
 
+@pytest.mark.slow
 def test_a_loader_on_s3_survives_fork_and_pickling(dataset, from_disk, s3, s3_server):
     loader = Loader(s3_server.put_folder(dataset, s3), **ORDER)
     expect(loader, from_disk)
@@ -151,6 +153,7 @@ def test_leaving_a_loop_ends_reads_and_waits(dataset, faulty_http, fault, monkey
     assert ours and not any(thread.is_alive() for thread in ours)
 
 
+@pytest.mark.slow
 def test_waits_do_not_hold_up_the_exit(dataset, faulty_http):
     url = hold_all_but_the_first_shard(faulty_http, dataset, (503, {"Retry-After": 600}))
     script = f"from wds_load import Dataset; kept = iter(Dataset({url!r})); next(kept)"

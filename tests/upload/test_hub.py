@@ -2,12 +2,15 @@
 
 import logging
 
+import pytest
+
 from tests.upload.conftest import files_of, small_dataset, upload
 from wds_load import Dataset, Loader
 
 URL = "hf://datasets/me/data"
 
 
+@pytest.mark.slow
 def test_uploads_through_rate_limits_and_streams_back(hub, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
     dataset = small_dataset(tmp_path / "dataset", 60, shard_size=1)

@@ -17,6 +17,7 @@ from wds_load.storage import open_store
 from wds_load.storage.s3 import PART_BYTES
 
 
+@pytest.mark.slow
 def test_a_killed_upload_to_s3_is_unreadable_and_is_finished_by_the_next(s3, s3_server, tmp_path):
     rng = np.random.default_rng(0)
     large = [random_sample(n, rng, PART_BYTES // 40, task="large") for n in range(12)]
@@ -156,6 +157,7 @@ def test_a_dataset_that_appears_meanwhile_is_left(dataset, tmp_path, faulty_http
     assert (tmp_path / "out/dataset.json").read_bytes() == b"theirs"
 
 
+@pytest.mark.slow
 def test_downloads_in_parallel_through_faults(dataset, tmp_path, faulty_http, capsys):
     faulty_http.inject("short", 503, "drop", every=3)
     faulty_http.latency = 0.05
@@ -187,6 +189,7 @@ def test_mistaken_destinations(dataset, faulty_http, tmp_path, capsys):
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_imports_no_torch(dataset, hub):
     script = (
         "import sys; from wds_build.upload.cli import main; "

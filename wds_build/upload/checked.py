@@ -18,7 +18,7 @@ RANGE_BYTES = 8 << 20
 
 
 def open_checked(store: Store, file: FileRef, on_read: Callable[[int], None]) -> IO[bytes]:
-    """To be read from its start to its end. `on_read` is told the position reached."""
+    """Open a file for one pass from start to end. `on_read` gets the position after each read."""
     return io.BufferedReader(_Checked(store, file, on_read), min(RANGE_BYTES, file.size + 1))
 
 

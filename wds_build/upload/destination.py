@@ -1,4 +1,7 @@
-"""Where a dataset goes: any store that can be written. The Hub, which takes commits, is apart."""
+"""The interface of an upload's destination, and its form for any writable store.
+
+The Hub takes commits and not single files, so it has its own, in `hub`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -10,7 +13,7 @@ from wds_load.errors import DatasetError, MissingFileError
 from wds_load.format.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, FileRef
 from wds_load.storage import Store, Transfers
 
-#: Told how many bytes have been sent in all.
+#: A progress callback, given the total number of bytes sent so far.
 Report = Callable[[int], None]
 
 
@@ -18,14 +21,14 @@ class Destination(Protocol):
     url: str
 
     def look(self) -> Store | None:
-        """For reading what is there now. None if the place has yet to be made."""
+        """A store that reads the destination as it is now, or None if it does not exist yet."""
 
     def create(self) -> None: ...
 
     def send(self, source: Store, files: Sequence[FileRef], report: Report) -> None: ...
 
     def publish(self, manifest: bytes, before: bytes | None, others: Mapping[str, bytes]) -> None:
-        """Write `others`, and the manifest no earlier, if the one there is still `before`."""
+        """Write `others` and then the manifest, provided the stored manifest is still `before`."""
 
 
 class StoreDestination:

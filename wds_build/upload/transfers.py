@@ -1,4 +1,4 @@
-"""What an upload must send, and whether it may: found by reading alone."""
+"""Planning an upload: which files to send, and whether they would replace another dataset."""
 
 import hashlib
 import re
@@ -42,7 +42,7 @@ class UploadPlan:
 
 
 def plan_upload(source: Store, there: Store | None, url: str, replace: bool) -> UploadPlan:
-    """`there` is the destination at `url`, or None if that does not exist yet."""
+    """Plan without writing. `there` reads the destination at `url`, and is None if that is new."""
     content = read_if_there(source, MANIFEST_NAME)
     if content is None:
         raise DatasetError(
@@ -94,7 +94,7 @@ def plan_upload(source: Store, there: Store | None, url: str, replace: bool) -> 
 
 
 def _edited_card(source: Store) -> bytes | None:
-    """It may hold a licence, which should travel with the data."""
+    """The source's card if someone has edited it, since it may then hold a licence."""
     try:
         card = source.read(CARD_NAME, _MAX_CARD_BYTES)
     except DatasetError:
@@ -104,7 +104,7 @@ def _edited_card(source: Store) -> bytes | None:
 
 
 def _obstacle(new: Manifest, before: bytes) -> str | None:
-    """What would be lost. Nothing is, if the new dataset has only grown."""
+    """Describe the dataset that the upload would replace. None if the new one only adds to it."""
     try:
         old = decode_versioned(Manifest, before, MANIFEST_NAME)
     except DatasetError:

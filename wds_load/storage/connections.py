@@ -1,7 +1,8 @@
-"""One HTTP request on a kept connection, through proxies and TLS.
+"""HTTP requests on pooled connections, through proxies and TLS.
 
-This is `http.client` with a pool. urllib3 and the clients above it copy every body, spend far more
-Python on a request while the trainer waits for the GIL, and log URLs with their signatures.
+This is `http.client` with a pool, and not urllib3, whose `readinto` copies every byte and whose
+debug log quotes signed URLs. Against MinIO over TLS, urllib3 2.8 at its best read size took 15%
+more CPU time for ranges of 16 MiB, and 22% more for those of 4 KB and 156 KB.
 """
 
 import base64
@@ -34,12 +35,13 @@ class Refused(Exception):
 
 @dataclass(frozen=True)
 class Target:
-    """Where a file is. The headers are credentials, and go to this URL's origin only."""
+    """A file's URL and the headers that authorise a request for it, at that origin only."""
 
     url: str = field(repr=False)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def moved(self, location: str) -> "Target":
+        """The target of a redirect. It keeps the headers only on the same origin."""
         try:
             url = urljoin(self.url, location)
             old, new = _origin(urlsplit(self.url)), _origin(urlsplit(url))
@@ -51,7 +53,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Network:
-    """How to reach servers. What is not given comes from the usual variables."""
+    """TLS and proxy settings. Any that is not given comes from the environment."""
 
     #: False, or the path of a CA bundle.
     verify: bool | str = True
@@ -61,7 +63,7 @@ class Network:
 
 @dataclass
 class _Route:
-    """The way to one origin, and its idle connections."""
+    """The proxy, TLS context and idle connections for one origin (scheme, host and port)."""
 
     origin: tuple[str, str, int]
     proxy: SplitResult | None
@@ -105,7 +107,7 @@ class Connections:
     def request(
         self, method: str, target: Target, headers: Mapping[str, str] | None = None
     ) -> Iterator[Reply]:
-        """A failure, here or while the body is read, is raised as `Transient` or `Refused`."""
+        """Send one request. Failures, also in reading the body, are `Transient` or `Refused`."""
         try:
             with self._exchange(method, target, headers or {}) as reply:
                 self._answered = True
@@ -153,7 +155,7 @@ class Connections:
                             continue
                         raise
                     except TimeoutError:
-                        # What has silenced one, such as a NAT that forgets, has silenced them all.
+                        # The idle ones are probably dead too, as when a NAT has dropped them.
                         self._routes.get().pop(route.origin, None)
                         raise
                     with response:
@@ -203,7 +205,7 @@ def _send(to: http.client.HTTPConnection, method: str, path: str, headers: dict[
     try:
         return to.request(method, path, headers=headers)
     except ValueError:
-        # Its text quotes the header.
+        # Not chained, since its message quotes the header.
         pass
     raise Refused("a token, key or header holds a line break or a character that HTTP cannot carry")
 
@@ -217,7 +219,9 @@ def _origin(url: SplitResult) -> tuple[str, str, int]:
 @functools.cache
 @setting_up()
 def _tls(verify: bool | str, client_cert: tuple[str, ...], pid: int) -> ssl.SSLContext:
-    """Loading a bundle is slow. A child needs its own: a fork may copy a context while locked."""
+    """A TLS context, cached since CA bundles load slowly, and by `pid` since a fork may copy it
+    while it is locked.
+    """
     try:
         if isinstance(verify, str):
             folder = os.path.isdir(verify)

@@ -27,13 +27,14 @@ class _Mark:
 
 
 def mark_thread() -> None:
-    """Say that this thread may use OpenSSL."""
+    """Record that this thread may use OpenSSL, so that a fork waits out its exit."""
     if not hasattr(_thread, "mark"):
         _thread.mark = _Mark()
 
 
 @contextmanager
 def setting_up() -> Iterator[None]:
+    """Make forks wait while this block creates a TLS context or a connection."""
     _setting_up.add(token := object())
     try:
         yield

@@ -3,6 +3,10 @@
 The first answer fixes the commit, so that a push changes nothing under a running loader. The Hub
 counts its `resolve` calls, so each file is resolved once, and its ranges go to the address that
 came back until that expires.
+
+`huggingface_hub` supplies the token and the settings, but makes no request here. Its listing has
+no time-out, so a silent connection would hang it for ever, and nothing can break off its requests
+or its waits between retries when a loop ends.
 """
 
 import json
@@ -31,6 +35,8 @@ _MAX_RESOLVED = 16_384
 
 @dataclass(frozen=True)
 class HubPlace:
+    """The parts of an `hf://` URL."""
+
     repo: str
     revision: str
     #: Empty, or with a slash at its end.
@@ -70,7 +76,7 @@ class HubStore(RangedStore):
         if not re.match(r"https?://[^/]", self.endpoint):
             raise UsageError("the Hub's endpoint (HF_ENDPOINT) must start with https:// or http://")
         self._token = options.get("token")
-        #: Known from the first answer on.
+        #: The commit that all reads use, fixed by the first response.
         self.commit: str | None = None
         self._connections = Connections(Network())
         self._pinning = PerProcess(_lock)
@@ -112,7 +118,7 @@ class HubStore(RangedStore):
             return resolved.target
 
     def _resolve(self, path: str) -> Target:
-        """By HEAD and with no range, as the Hub's own client does: the address must fit any."""
+        """Find a file's download URL. The request has no range, so that the URL serves for all."""
         revision = self.commit or quote(self.place.revision, "")
         file = quote(self.place.prefix + path)
         target = self._at(f"/datasets/{self.place.repo}/resolve/{revision}/{file}")
@@ -167,7 +173,7 @@ class HubStore(RangedStore):
         )
 
     def _json(self, path: str, page: Target) -> tuple[Any, Target | None]:
-        """One page of the API's answer, and where the next is."""
+        """One page of a JSON response from the API, and the next page's target if there is one."""
 
         def attempt() -> tuple[Any, Target | None]:
             target = page

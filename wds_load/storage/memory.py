@@ -11,7 +11,7 @@ _WORTH_POPULATING = 1 << 20
 
 
 def untouched(size: int) -> memoryview:
-    """Memory that the reading threads are the first to write to.
+    """A buffer with no pages yet, so that the reading threads bear the cost of getting them.
 
     A `bytearray` is zeroed here, under the GIL. numpy asks for huge pages, whose first use can take
     three times as long in a virtual machine.
@@ -20,7 +20,7 @@ def untouched(size: int) -> memoryview:
 
 
 def populate(buffer: memoryview) -> None:
-    """Have Linux supply its pages in one call, and not in a fault each. It is only advice."""
+    """Ask Linux for a buffer's pages in one call, not a page fault each. Failure is harmless."""
     if sys.platform == "linux" and len(buffer) >= _WORTH_POPULATING:
         start = ctypes.addressof(ctypes.c_char.from_buffer(buffer)) & -os.sysconf("SC_PAGESIZE")
         _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(len(buffer)), _MADV_POPULATE_WRITE)

@@ -23,7 +23,7 @@ _PIECE = 1 << 20
 
 @dataclass
 class _Reading:
-    """How far one read has come, over all its tries."""
+    """The progress of one read, kept across its retries."""
 
     done: int = 0
     size: int | None = None
@@ -46,10 +46,11 @@ class RangedStore(Store):
     _credentials_hint: str
 
     @abstractmethod
-    def _locate(self, path: str) -> Target: ...
+    def _locate(self, path: str) -> Target:
+        """The URL and headers with which to request a file."""
 
     def _relocate(self, path: str, target: Target, reply: Reply, body: bytes) -> bool:
-        """After a refusal, whether `_locate` now knows better, as when a signature has expired."""
+        """Drop a stale target, such as an expired signature. True if `_locate` is worth a retry."""
         return False
 
     def _refusal(self, path: str, reply: Reply, body: bytes) -> Exception:

@@ -1,4 +1,4 @@
-"""An HTTP answer, whose body is read straight into the caller's memory."""
+"""An HTTP response, whose body is read straight into the caller's memory."""
 
 import http.client
 import socket
@@ -23,7 +23,7 @@ class Reply:
         self._response, self._socket = response, kept
 
     def read(self, limit: int) -> bytes:
-        """The next bytes, and none at the end."""
+        """Up to `limit` more bytes of the body. Empty at its end."""
         data = self._response.read1(limit)
         self.received += len(data)
         if not data and self.length is not None and self.received < self.length:
@@ -34,13 +34,17 @@ class Reply:
         return b"".join(iter(lambda: self.read(1 << 20), b""))
 
     def start(self, limit: int = 16 << 10) -> bytes:
-        """The start of a body that is a message."""
+        """The first bytes of the body: enough for an error document."""
         data = self._response.read(limit)
         self.received += len(data)
         return data
 
     def fill(self, buffer: memoryview) -> None:
-        """Read until `buffer` is full or the body ends. This ends the reading of a kept socket."""
+        """Read until `buffer` is full or the body ends.
+
+        If the rest of the body fits exactly, it comes straight from the socket, with no copy.
+        `http.client` does not see those bytes, so nothing may be read afterwards.
+        """
         if self._socket is None or self.length != self.received + len(buffer) or not len(buffer):
             done = 0
             while done < len(buffer) and (data := self.read(min(len(buffer) - done, 1 << 20))):

@@ -29,7 +29,7 @@ _jitter = random.SystemRandom()
 
 
 class Transient(Exception):
-    """A failure that may pass. Its text is shown, so it holds no URL."""
+    """A failure that is worth a retry. Its text is shown, so it holds no URL."""
 
     def __init__(self, reason: str, wait: float = 0, unknown_host: bool = False) -> None:
         super().__init__(reason)
@@ -42,7 +42,7 @@ def timeout_seconds() -> float:
 
 
 def retrying(name: str, attempt: Callable[[], T], progress: Callable[[], int] = int) -> T:
-    """Call `attempt` until it raises no `Transient`. Patience is renewed when `progress` grows."""
+    """Retry `attempt` while it raises `Transient`. The time limit restarts if `progress` grows."""
     failures, since, reached = 0, 0.0, progress()
     mark_thread()
     while True:
@@ -72,7 +72,7 @@ def retrying(name: str, attempt: Callable[[], T], progress: Callable[[], int] = 
 
 
 def asked_wait(headers: Mapping[str, str]) -> float:
-    """The seconds that a refusal asks for, by `Retry-After` or a rate limit's reset time."""
+    """The seconds that a server asks us to wait, by `Retry-After` or a rate limit's reset time."""
     named = {name.lower(): value.strip() for name, value in headers.items()}
     if spent := re.findall(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)", named.get("ratelimit", "")):
         return max(map(float, spent))

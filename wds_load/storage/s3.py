@@ -1,5 +1,6 @@
-"""`s3://`: botocore finds the endpoint and the credentials, and signs. Reads then go by the lean
-HTTP path, with one signature serving a file's ranges for a minute.
+"""`s3://`: botocore finds the endpoint and the credentials, lists, writes and signs.
+
+Reads use our own connections. One signature serves a file's ranges for up to a minute.
 """
 
 import io
@@ -26,8 +27,6 @@ T = TypeVar("T")
 
 PART_BYTES = 16 << 20
 _MAX_PARTS = 10_000
-# S3 accepts a signature for 15 minutes, and botocore renews credentials 10 before they expire.
-_SIGNATURE_SECONDS = 60
 _MAX_SIGNATURES = 4096
 _TRANSIENT_CODES = (
     "RequestTimeout",
@@ -44,11 +43,12 @@ class _Unmet(StoreError):
 
 
 class _Session:
-    """What one process holds for one store."""
+    """A store's client, connections and cached signatures, which no two processes can share."""
 
     def __init__(self, options: S3Options) -> None:
         self.client = S3Client(options)
         self.connections = Connections(self.client.network)
+        #: By path: when the signature must be renewed, and the signed request.
         self.signed: dict[str, tuple[float, Target]] = {}
         self.lock = threading.Lock()
 
@@ -158,6 +158,7 @@ class S3Store(RangedStore):
             return None, ""
 
     def _bears(self, path: str, mark: str) -> bool:
+        """Whether the stored object came from the write that put `mark` in its metadata."""
         try:
             metadata = self._call(path, "head_object", Key=self._prefix + path)["Metadata"]
         except MissingFileError:
@@ -167,12 +168,12 @@ class S3Store(RangedStore):
     def _locate(self, path: str) -> Target:
         def sign() -> Target:
             session, now = self._session.get(), time.monotonic()
-            when, target = session.signed.get(path, (0, None))
-            if target is None or now - when > _SIGNATURE_SECONDS:
+            until, target = session.signed.get(path, (0, None))
+            if target is None or now >= until:
                 if len(session.signed) >= _MAX_SIGNATURES:
                     session.signed.clear()
                 target = session.client.sign_get(self._bucket, self._prefix + path)
-                session.signed[path] = now, target
+                session.signed[path] = now + session.client.reuse_seconds(target), target
             return target
 
         target = self._translated(path, sign)
@@ -224,7 +225,7 @@ class S3Store(RangedStore):
         return result
 
     def _translated(self, path: str, action: Callable[[], T]) -> T:
-        """botocore's errors as ours, unchained: theirs quote the endpoint and the proxy."""
+        """Run `action`, raising our errors for botocore's: unchained, since those quote URLs."""
         from botocore import exceptions, parsers
 
         name = self.describe(path)

@@ -11,6 +11,11 @@ from wds_load.storage.retry import timeout_seconds
 from wds_load.storage.threads import PerProcess
 from wds_load.storage.urls import check_options
 
+# S3 accepts a signature for 15 minutes, if its credentials last.
+_SIGNATURE_SECONDS = 60
+# botocore may sign with an S3 Express session that has as little as 10 seconds left.
+_EXPRESS_SIGNATURE_SECONDS = 5
+
 _SPELLINGS = {
     "key": "aws_access_key_id",
     "username": "aws_access_key_id",
@@ -87,6 +92,7 @@ class S3Client:
         self.move_to(self._given.get("region_name"))
 
     def move_to(self, region: str | None) -> None:
+        """Make the botocore client for a region, in place of any earlier one."""
         from botocore import UNSIGNED
         from botocore.config import Config
 
@@ -132,12 +138,33 @@ class S3Client:
         return getattr(self._client, operation)(**extra | arguments)
 
     def sign_get(self, bucket: str, key: str) -> Target:
-        """A request for a whole object. `Range` need not be signed, so it serves for any part."""
+        """A signed request for an object. `Range` need not be signed, so it serves for any part.
+
+        It is the request that botocore itself would send. A presigned URL is not: by default it
+        names the global endpoint and may use the old Signature Version 2, and it leaves out the
+        headers that it signs for requester-pays buckets and customers' encryption keys.
+        """
         try:
             self.call("get_object", Bucket=bucket, Key=key)
         except _Signed as signed:
             return signed.target
         raise AssertionError("botocore sent a request that it should have handed over")
+
+    def reuse_seconds(self, signed: Target) -> float:
+        """How long a request that was just signed may be reused, its credentials still valid."""
+        from botocore.credentials import RefreshableCredentials
+
+        headers = {name.lower() for name in signed.headers}
+        if "x-amz-s3session-token" in headers:
+            return _EXPRESS_SIGNATURE_SECONDS
+        if "authorization" in headers and "aws_access_key_id" not in self._given:
+            keys = self._session.get_credentials()
+            # Twice the time, to allow for the request's way and for clocks that differ.
+            if isinstance(keys, RefreshableCredentials) and keys.refresh_needed(
+                2 * _SIGNATURE_SECONDS
+            ):
+                return 0
+        return _SIGNATURE_SECONDS
 
 
 def _hand_over(request: Any, **_: Any) -> None:

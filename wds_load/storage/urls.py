@@ -12,13 +12,13 @@ _USER = re.compile(r"(?<=://)(?:[^/@:\[]*:(?!\d+(?:[/?#]|$)|:\w+://)[^@]*@)?(?:[
 
 
 def scheme_of(location: str) -> str:
-    """In lower case, and empty for a path."""
+    """A URL's scheme in lower case. Empty for a local path."""
     match = _SCHEME.match(location)
     return match[1].lower() if match else ""
 
 
 def redact(location: str) -> str:
-    """Without user, password, query and fragment. A path stays as it is."""
+    """A URL without its user, password, query and fragment. A local path is unchanged."""
     if not scheme_of(location):
         return location
     return re.split(r"[?#]", _USER.sub("", location))[0]
@@ -30,7 +30,7 @@ def redact_within(text: str) -> str:
 
 
 def check_options(url: str, options: Mapping[str, Any], known: Collection[str]) -> None:
-    """A misspelt endpoint would send requests, and perhaps credentials, to the wrong host."""
+    """Refuse unknown options: ignoring a misspelt endpoint would send requests to another host."""
     if unknown := sorted(set(options) - set(known)):
         raise UsageError(
             f"{url} takes no storage option {', '.join(unknown)}; it takes {', '.join(known)}. "
