@@ -27,10 +27,10 @@ from wds_load import Mixture, Sample
 from wds_load.format.record import Origin, make_sample
 from wds_load.format.sample import Grid, Part
 from wds_load.format.spans import Span
+from wds_load.layout.assemble import Layout, assemble, assemble_document
 from wds_load.layout.builtin_code import BUILTIN
-from wds_load.layout.sequence import lay_out, lay_out_document
 from wds_load.layout.settings import LayoutSettings
-from wds_load.layout.turns import Slot, Turn
+from wds_load.layout.turns import Chat, Slot, Turn
 from wds_load.layout.vocabulary import builtin_vocabulary
 
 WEIGHTS = {
@@ -59,11 +59,11 @@ def records(source: str) -> Iterator[Sample]:
             continue
         caption, kind = "word " * int(rng.integers(2, 30)) + "end", "text"
         if source == "docs":
-            laid = lay_out_document(caption * 12, words, layout)
+            laid = assemble_document(caption * 12, Layout(words, layout))
         else:
             kind, frames = ("video", 4) if source == "clips" else ("caption", 1)
             slot = Slot(Grid(*rng.integers(12, 21, 2).tolist()), frame=kind == "video")
-            laid = lay_out([Turn("user", [slot] * frames)], words, layout)
+            laid = assemble(Chat([Turn("user", [slot] * frames)]), Layout(words, layout))
             laid = replace(
                 laid, parts=(*laid.parts, Part(0, "none", "caption", Span(0, 0), caption))
             )

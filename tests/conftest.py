@@ -41,6 +41,30 @@ def checkpoint(shared):
     return shared / "uniar-tiny" / "checkpoint"
 
 
+def downloaded(name, *files):
+    """The name of a public model, once those of its files are in the Hub's cache."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.jinja", *files])
+    except Exception as error:
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"{name} could not be downloaded: {error!r}")
+    return name
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """A pretrained chat model for text alone. Its weights are not fetched."""
+    return downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    """A pretrained chat model with a vision tower."""
+    return downloaded("HuggingFaceTB/SmolVLM-256M-Instruct", "model.safetensors")
+
+
 @pytest.fixture(scope="session")
 def photo_dataset(shared, checkpoint, tmp_path_factory):
     """44 real photographs in ThinkMorph's columns, through the tiny checkpoint. Read only."""

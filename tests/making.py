@@ -9,6 +9,8 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from wds_build.cli import main
+from wds_load.layout.assemble import Layout, assemble
+from wds_load.layout.turns import Chat
 
 
 def picture(width=64, height=64, seed=0, form="PNG"):
@@ -62,3 +64,7 @@ def run_build(source, out, *flags, model="builtin"):
 def build(source, out, *flags, model="builtin"):
     assert run_build(source, out, *flags, model=model) == 0
     return out
+
+
+def lay_out(turns, vocabulary, settings):
+    return assemble(Chat(turns), Layout(vocabulary, settings))

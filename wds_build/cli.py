@@ -4,10 +4,13 @@ import argparse
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 from wds_build.model.model import open_model
+from wds_build.model.proof import prove
 from wds_build.rows.settings import SourceSettings, add_source_flags
 from wds_build.rows.source import Source
+from wds_build.run.agreement import read_earlier
 from wds_build.run.build import build, serve
 from wds_build.run.children import become_child
 from wds_build.run.devices import CPU_PATCH_BUDGET, GPU_PATCH_BUDGET
@@ -32,7 +35,7 @@ examples:
   wds-build ThinkMorph/ trial/ --model builtin --limit 100
   wds-build Zebra-CoT/ zebra/ --model ShareLab-SII/UniAR-SFT --dry-run
   wds-build Zebra-CoT/ s3://bucket/zebra --model ShareLab-SII/UniAR-SFT --on-error skip
-  wds-build chat.jsonl chat/ --model Qwen/Qwen3-VL-8B-Instruct --vision pixels
+  wds-build chat.jsonl chat/ --model HuggingFaceTB/SmolVLM-256M-Instruct
   torchrun --nnodes 4 --nproc-per-node 8 ... -m wds_build SOURCE OUT --model MODEL
   wds-build ThinkMorph/ cot/ --verify"""
 
@@ -53,20 +56,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(flags: argparse.Namespace, arguments: Sequence[str]) -> None:
     child = become_child()
     splits, settings = from_flags(SplitSettings, flags), sample_settings(flags)
-    source = Source(flags.source, from_flags(SourceSettings, flags))
+    rows = from_flags(SourceSettings, flags)
     try:
         if flags.verify:
-            verify(source, flags.out, flags.subset)
+            verify(Source(flags.source, rows), flags.out, flags.subset)
             return
+        out = open_store(flags.out)
+        earlier = None if flags.dry_run else read_earlier(out)
+        if earlier and earlier.recipe.layout.get("version") == 1:
+            rows = replace(rows, layout_version=1)
+        source = Source(flags.source, rows)
+        model = open_model(flags.model, settings, flags.encoder, earlier)
         job = from_flags(
             Job,
             flags,
             source=source,
-            out=open_store(flags.out),
-            drafter=Drafter(open_model(flags.model, settings, flags.encoder), settings),
+            out=out,
+            drafter=Drafter(model),
             splits=splits,
             skip_bad_rows=flags.on_error == "skip",
             expect=dict(flags.expect or ()),
+            proof=() if child else tuple(prove(model)),
         )
         if flags.dry_run:
             dry_run(job)

@@ -2,23 +2,29 @@
 
 import argparse
 import dataclasses
+import json
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from PIL import ImageColor
 
-from wds_load.layout.settings import TEMPLATES, LayoutSettings
+from wds_load.layout.settings import LayoutSettings
 from wds_load.terminal import positive
 
 DEFAULT_CAP = 960
+_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class SampleSettings:
+    """Where `vision` and `template` are `None`, `open_model` tells them from the checkpoint."""
+
     layout: LayoutSettings = field(default_factory=LayoutSettings)
-    vision: str = "codes"
+    vision: str | None = None
+    template: str | None = None
+    template_options: tuple[tuple[str, Any], ...] = ()
     keep_images: bool = False
     add_control_tokens: bool = False
     max_long_edge: int | None = None
@@ -47,15 +53,16 @@ def from_flags(kind: type[T], flags: argparse.Namespace, **given: Any) -> T:
 
 
 def sample_settings(flags: argparse.Namespace) -> SampleSettings:
-    return from_flags(SampleSettings, flags, layout=from_flags(LayoutSettings, flags))
+    layout = from_flags(LayoutSettings, flags, template=LayoutSettings.template)
+    return from_flags(SampleSettings, flags, layout=layout)
 
 
 def add_sample_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("images and length").add_argument
     add(
         "--vision",
-        choices=("codes", "pixels"),
-        help="store codes (default), or PNG and JPEG bytes for a model with its own vision tower",
+        choices=("codes", "pixels", "none"),
+        help="store images as codes, as PNG and JPEG bytes, or refuse them (default: the model's)",
     )
     add("--keep-images", action="store_true", help="store the images beside their codes")
     add(
@@ -85,7 +92,19 @@ def add_sample_flags(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("token layout").add_argument
-    add("--template", choices=TEMPLATES, help="chatml (default), or raw for base models")
+    add(
+        "--template",
+        help="model (the checkpoint's own), FILE.jinja, chatml, or for base models raw or plain "
+        "(default: model, but chatml with codes)",
+    )
+    add(
+        "--template-option",
+        dest="template_options",
+        action="append",
+        type=_option,
+        metavar="NAME=VALUE",
+        help="a variable of the chat template, such as enable_thinking=false; may be repeated",
+    )
     add("--system-prompt", metavar="TEXT", help="for rows with none of their own (default: none)")
     add(
         "--scaffold",
@@ -112,6 +131,17 @@ def add_sample_flags(parser: argparse.ArgumentParser) -> None:
         metavar="ID",
         help="write index codes into input_ids and labels, starting at this id",
     )
+
+
+def _option(text: str) -> tuple[str, Any]:
+    """The value is JSON, Python's spelling of a constant, or else a string."""
+    name, equals, value = text.partition("=")
+    if not equals or not name.isidentifier():
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form enable_thinking=false")
+    try:
+        return name, json.loads(_CONSTANTS.get(value, value))
+    except ValueError:
+        return name, value
 
 
 def _colour(text: str) -> tuple[int, ...]:

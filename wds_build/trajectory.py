@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from wds_load.errors import DatasetError
-from wds_load.layout.turns import Turn
+from wds_load.layout.turns import Tool, Turn
 
 
 class BadRow(DatasetError):
@@ -29,7 +29,10 @@ class Image:
 
 @dataclass(frozen=True)
 class Video:
+    """`times` has each frame's, in seconds from the start, where those are known."""
+
     frames: Sequence[Image]
+    times: Sequence[float] = ()
 
 
 MediaTurn = Turn[Image | Video]
@@ -41,7 +44,8 @@ class Trajectory:
 
     In a preference pair, `rejected` stands in for `turns` from the first turn with loss on.
     The other kinds keep `captions` for views: `caption` and `video` (the media in a user's turn),
-    `edit` (source, then target) and `text` (one turn that holds the document).
+    `edit` (source, then target) and `text` (one turn that holds the document). A `prompt` has no
+    loss, and keeps a last turn of the assistant's as text alone. `tools` are JSON schemas.
     """
 
     turns: Sequence[MediaTurn]
@@ -51,3 +55,4 @@ class Trajectory:
     id: str = ""
     kind: str = "trajectory"
     captions: Sequence[str] = ()
+    tools: Sequence[Tool] = ()

@@ -41,11 +41,13 @@ def code_of(pixels, spec):
 
 def drafted(*trajectories, codes: CodeSpec | None = None, **settings):
     """With the built-in tokenizer. Sample n has the id n and the task `task{n}`."""
-    settings = SampleSettings(**settings)
+    settings = SampleSettings(**{"vision": "codes"} | settings)
     model = open_model("builtin", SampleSettings(vision=settings.vision))
+    layout = dataclasses.replace(model.layout, settings=settings.layout)
+    model = dataclasses.replace(model, settings=settings, layout=layout)
     if codes:
         model = dataclasses.replace(model, vision=dataclasses.replace(model.vision, codes=codes))
-    drafter, samples = Drafter(model, settings), []
+    drafter, samples = Drafter(model), []
     for number, trajectory in enumerate(trajectories):
         draft = drafter.draft(tidy(trajectory), Origin(f"{number:024x}", f"task{number}"))
         stored = [code_of(pixels, model.vision.codes) for pixels in draft.to_encode]

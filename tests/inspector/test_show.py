@@ -14,11 +14,11 @@ from tests.inspector.datasets import (
     packed,
     replace_sample,
 )
+from tests.making import lay_out
 from wds_load import Dataset
 from wds_load.format.record import Origin, make_sample
 from wds_load.inspect.segments import segments_of
 from wds_load.layout.builtin_code import BUILTIN
-from wds_load.layout.sequence import lay_out
 from wds_load.layout.settings import CONTROL_TOKENS, LayoutSettings
 from wds_load.layout.turns import Thought, Turn
 from wds_load.layout.vocabulary import Vocabulary

@@ -6,12 +6,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from tests.making import build, run_build, thinkmorph_row, write_parquet
+from tests.making import build, lay_out, run_build, thinkmorph_row, write_parquet
 from wds_build.model.model import open_model
 from wds_build.settings import SampleSettings
 from wds_load import Dataset
 from wds_load.format.sample import Grid
-from wds_load.layout.sequence import lay_out
 from wds_load.layout.settings import CONTROL_TOKENS, LayoutSettings
 from wds_load.layout.turns import Slot, Thought, Turn
 from wds_load.layout.vocabulary import Vocabulary, builtin_vocabulary

@@ -1,11 +1,10 @@
 import pytest
 
-from tests.making import build, run_build, thinkmorph_row, write_parquet
+from tests.making import build, lay_out, run_build, thinkmorph_row, write_parquet
 from wds_load import Dataset
 from wds_load.format.record import Origin, make_sample
 from wds_load.format.sample import Grid
 from wds_load.layout.builtin_code import BUILTIN
-from wds_load.layout.sequence import lay_out
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.truncate import truncate
 from wds_load.layout.turns import Slot, Thought, Turn

@@ -4,13 +4,16 @@ from wds_build.encoders.builtin import builtin_vision
 from wds_build.encoders.chameleon import chameleon_vision
 from wds_build.encoders.checkpoint import Checkpoint
 from wds_build.encoders.custom import custom_vision
-from wds_build.encoders.pixels import pixels_vision
+from wds_build.encoders.pixels import family_of, pixels_vision, read_geometry
 from wds_build.encoders.protocol import Encoder, Pixels, Vision
+from wds_build.encoders.uniar import FOLDER as UNIAR_FOLDER
 from wds_build.encoders.uniar import uniar_vision
 from wds_build.settings import SampleSettings
 from wds_load.errors import DatasetError
+from wds_load.format.manifest import Geometry
+from wds_load.layout.images import FAMILIES, TEXT_ONLY
 
-__all__ = ["Encoder", "Pixels", "Vision", "choose_vision"]
+__all__ = ["Encoder", "Pixels", "Vision", "choose_vision", "vision_mode"]
 
 # By the `model_type` of a checkpoint's config.json.
 ENCODERS = {
@@ -20,14 +23,34 @@ ENCODERS = {
 }
 
 
+def vision_mode(model: Checkpoint | None, encoder: str | None) -> str:
+    """What `--vision` is by default. No checkpoint stands for the built-in model."""
+    if model is None or encoder:
+        return "codes"
+    family = family_of(model)
+    if family in ENCODERS or model.find(f"{UNIAR_FOLDER}config.json"):
+        return "codes"
+    return "pixels" if family in FAMILIES else "none"
+
+
 def choose_vision(model: str, encoder: str | None, settings: SampleSettings) -> Vision:
     """The vision side for `--model` and `--encoder`."""
+    checkpoint = None if model == "builtin" else Checkpoint(model)
     if settings.vision == "codes":
         vision = _encoder(encoder or model)
     elif encoder:
-        raise DatasetError("--vision pixels makes no codes: use --keep-images with --encoder")
+        raise DatasetError(
+            f"--vision {settings.vision} makes no codes: use --keep-images with --encoder"
+        )
+    elif settings.vision == "none":
+        family = family_of(checkpoint) if checkpoint else model
+        vision = pixels_vision(Geometry(family=family + TEXT_ONLY))
+    elif checkpoint:
+        # Layout 1 took every image processor for Qwen-VL's.
+        family = family_of(checkpoint) if settings.layout.version > 1 else ""
+        vision = pixels_vision(read_geometry(checkpoint, family))
     else:
-        vision = pixels_vision(None if model == "builtin" else Checkpoint(model))
+        vision = pixels_vision(Geometry())
     if settings.layout.code_offset is not None:
         if vision.codes.shape or not vision.codebook_size:
             raise DatasetError("--code-offset needs an encoder that gives one index a position")

@@ -8,6 +8,7 @@ from typing import Any
 
 from wds_load.errors import DatasetError
 from wds_load.format.typed_json import parse_json
+from wds_load.layout.images.rule import Configs
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,32 @@ class Checkpoint:
         try:
             return Path(hf_hub_download(self.location, name))
         except Exception as error:  # its HTTP library, and so its errors, differ by version
-            offline = isinstance(error, errors.LocalEntryNotFoundError)
-            if isinstance(error, errors.EntryNotFoundError) and not offline:
+            unreached = isinstance(error, errors.LocalEntryNotFoundError)
+            if (
+                self._cache_lacks(name)
+                if unreached
+                else isinstance(error, errors.EntryNotFoundError)
+            ):
                 return None
             raise DatasetError(
                 f"{self.location} is not a folder, and the Hub did not give its {name} "
                 f"({type(error).__name__}): check the name, the network and `hf auth login`"
             ) from None
+
+    def configs(self) -> Configs:
+        """The settings of the model and its processor, wherever each version has saved them."""
+        processor = self.json("processor_config.json") or {}
+        image = processor.get("image_processor") or self.json("preprocessor_config.json") or {}
+        video = processor.get("video_processor") or (
+            image and self.json("video_preprocessor_config.json")
+        )
+        return {
+            "model": self.json("config.json") or {},
+            "tokenizer": self.json("tokenizer_config.json") or {},
+            "processor": processor,
+            "image": image,
+            "video": video or {},
+        }
 
     def json(self, name: str) -> dict[str, Any] | None:
         path = self.find(name)
@@ -61,6 +81,20 @@ class Checkpoint:
         if missing := [name for name, path in paths.items() if path is None]:
             raise DatasetError(f"{self.location} has no {folder}{missing[0]}")
         return [path for path in paths.values() if path]
+
+    def _cache_lacks(self, name: str) -> bool:
+        """Whether a file counts as absent though the Hub could not be asked.
+
+        The cache knows of some that they are. Under `HF_HUB_OFFLINE`, a cached model is whatever
+        the cache has of it, as it is for transformers.
+        """
+        from huggingface_hub import constants, try_to_load_from_cache
+
+        if try_to_load_from_cache(self.location, name) is not None:
+            return True
+        usual = ("config.json", "tokenizer_config.json")
+        cached = (isinstance(try_to_load_from_cache(self.location, file), str) for file in usual)
+        return bool(constants.HF_HUB_OFFLINE) and any(cached)
 
 
 def hash_files(paths: Iterable[Path], start: bytes = b"") -> str:

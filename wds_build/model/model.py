@@ -1,47 +1,142 @@
-"""`--model`: the tokenizer and the vision side that a build uses. No weights are loaded here."""
+"""`--model`: the tokenizer, the template and the vision side of a build. No weights are loaded."""
 
-import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from tokenizers import Tokenizer
-
-from wds_build.encoders import Vision, choose_vision
+from wds_build.encoders import Vision, choose_vision, vision_mode
 from wds_build.encoders.checkpoint import Checkpoint
+from wds_build.model.chat_template import Sources, chat_template, file_sources, own_sources
+from wds_build.model.tokenizer import bos_ids_of, load_tokenizer, vocabulary_of
 from wds_build.settings import SampleSettings
 from wds_load.errors import DatasetError
-from wds_load.format.manifest import TOKENIZER_NAME, FileRef, TokenizerInfo
-from wds_load.layout.settings import CONTROL_TOKENS
+from wds_load.format.manifest import TOKENIZER_NAME, FileRef, Recipe, TokenizerInfo
+from wds_load.layout.assemble import Layout
+from wds_load.layout.settings import (
+    IM_END,
+    IM_START,
+    JINJA_TEMPLATES,
+    TEMPLATES,
+    THINK_END,
+    THINK_START,
+)
 from wds_load.layout.vocabulary import Vocabulary, builtin_vocabulary
 
 
 @dataclass(frozen=True)
+class Earlier:
+    """The dataset or unfinished build that a build continues, and its `tokenizer.json`."""
+
+    recipe: Recipe
+    tokenizer: str | None
+
+
+@dataclass(frozen=True)
 class Model:
+    """`settings` leave nothing open. `reference` is transformers' tokenizer, for `proof`."""
+
     name: str
-    vocabulary: Vocabulary
+    settings: SampleSettings
+    layout: Layout
     vision: Vision
+    checkpoint: Checkpoint | None = None
+    reference: Any = field(default=None, repr=False)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.layout.vocabulary
 
     def tokenizer_info(self) -> TokenizerInfo:
-        words = self.vocabulary
+        words, layout = self.vocabulary, self.layout
         file = FileRef.of(TOKENIZER_NAME, words.definition.encode())
-        return TokenizerInfo(file, words.size, words.pad_id, words.eos_id, words.control_ids)
+        control = words.control_ids | {token: words.added[token] for token in _image_tokens(layout)}
+        return TokenizerInfo(file, words.size, words.pad_id, words.eos_id, control, layout.bos_ids)
 
 
-def open_model(model: str, settings: SampleSettings, encoder: str | None = None) -> Model:
-    checkpoint = None if model == "builtin" else Checkpoint(model)
-    vision = choose_vision(model, encoder, settings)
-    vocabulary = _vocabulary(checkpoint, settings) if checkpoint else builtin_vocabulary()
-    vocabulary.require(settings.layout.required_tokens)
-    for token in settings.layout.allow_tokens:
+def open_model(
+    name: str, settings: SampleSettings, encoder: str | None = None, earlier: Earlier | None = None
+) -> Model:
+    checkpoint = None if name == "builtin" else Checkpoint(name)
+    if earlier and earlier.recipe.layout.get("version") == 1:
+        settings = _as_released(settings, earlier.recipe)
+    released = settings.layout.version == 1
+    settings = replace(settings, vision=settings.vision or vision_mode(checkpoint, encoder))
+    vision = choose_vision(name, encoder, settings)
+    loaded, vocabulary = None, builtin_vocabulary()
+    if checkpoint:
+        loaded = load_tokenizer(checkpoint, hide_model_type=released)
+        stored = earlier.tokenizer if earlier else None
+        vocabulary = vocabulary_of(loaded, settings.add_control_tokens, stored)
+
+    own = own_sources(checkpoint, loaded) if checkpoint else {}
+    kind, sources = _choose_template(settings, own, vocabulary)
+    settings = replace(settings, layout=replace(settings.layout, template=kind))
+    options = dict(settings.template_options)
+    if options and kind not in JINJA_TEMPLATES:
+        raise DatasetError(f"--template-option needs a Jinja template, and this one is {kind}")
+    template = chat_template(sources, options, checkpoint, loaded) if sources else None
+    bos_ids = bos_ids_of(loaded) if checkpoint and not released else ()
+    layout = Layout(vocabulary, settings.layout, vision.geometry, template, bos_ids)
+    _check_tokens(layout, vision)
+    _check_sizes(settings, vision)
+    return Model(
+        checkpoint.name if checkpoint else name, settings, layout, vision, checkpoint, loaded
+    )
+
+
+def _as_released(settings: SampleSettings, recipe: Recipe) -> SampleSettings:
+    """A build of layout 1 goes on in it, with the defaults that it began under."""
+    return replace(
+        settings,
+        layout=replace(settings.layout, version=1),
+        vision=settings.vision or recipe.settings.get("vision"),
+        template=settings.template or recipe.layout.get("template"),
+    )
+
+
+def _choose_template(
+    settings: SampleSettings, own: Sources, vocabulary: Vocabulary
+) -> tuple[str, Sources]:
+    asked = settings.template
+    if asked is None and settings.vision == "codes":
+        asked = settings.layout.template
+    elif asked is None:
+        knows_chatml = {IM_START, IM_END} <= vocabulary.added.keys()
+        asked = "model" if own else settings.layout.template if knows_chatml else "raw"
+    if asked == "model" and not own:
+        raise DatasetError(
+            "--template model: the model has no chat template. Give FILE.jinja, or for a base "
+            "model raw or plain"
+        )
+    if asked == "file" or asked not in TEMPLATES:
+        return "file", file_sources(asked)
+    return asked, own if asked == "model" else {}
+
+
+def _image_tokens(layout: Layout) -> list[str]:
+    video = layout.template.video
+    return [*(layout.images.tokens if layout.images else ()), *([video.token] if video else ())]
+
+
+def _check_tokens(layout: Layout, vision: Vision) -> None:
+    vocabulary, settings, image_tokens = layout.vocabulary, layout.settings, _image_tokens(layout)
+    # A model that draws writes thoughts, so its tokenizer is refused now and not at the first one.
+    needed = (*layout.template.tokens, *image_tokens)
+    vocabulary.require(t for t in needed if vision.load or t not in (THINK_START, THINK_END))
+    for token in settings.allow_tokens:
         if token not in vocabulary.added:
             raise DatasetError(f"--allow-token {token}: the tokenizer has no such added token")
-    codes = settings.layout.code_offset
-    if codes is not None:
-        taken = range(codes, codes + (vision.codebook_size or 0))
+        if token in image_tokens:
+            raise DatasetError(f"--allow-token {token}: that token can come only from an image")
+    if (offset := settings.code_offset) is not None:
+        taken = range(offset, offset + (vision.codebook_size or 0))
         if clash := [t for t, i in vocabulary.control_ids.items() if i in taken]:
             raise DatasetError(
-                f"--code-offset {codes} puts a code on the id of {clash[0]}: the first id after "
+                f"--code-offset {offset} puts a code on the id of {clash[0]}: the first id after "
                 f"the vocabulary is {vocabulary.size}"
             )
+
+
+def _check_sizes(settings: SampleSettings, vision: Vision) -> None:
     step = vision.geometry.step
     squares = (settings.canvas or step, settings.crop or step)
     if any(side % step for side in squares) or (settings.cap or step) < step:
@@ -49,30 +144,3 @@ def open_model(model: str, settings: SampleSettings, encoder: str | None = None)
             f"a position of this model is {step} pixels: --canvas and --crop must be multiples "
             "of that, and --max-long-edge at least that"
         )
-    return Model(checkpoint.name if checkpoint else model, vocabulary, vision)
-
-
-def _vocabulary(checkpoint: Checkpoint, settings: SampleSettings) -> Vocabulary:
-    from transformers import AutoTokenizer, PretrainedConfig
-
-    try:
-        # A tokenizer that names its class needs no model config, and UniAR's is unknown there.
-        named = "tokenizer_class" in (checkpoint.json("tokenizer_config.json") or {})
-        options = {"config": PretrainedConfig()} if named else {}
-        loaded = AutoTokenizer.from_pretrained(
-            checkpoint.location, trust_remote_code=False, **options
-        )
-        tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
-    except (OSError, ValueError, TypeError, AttributeError, ImportError) as error:
-        raise DatasetError(f"{checkpoint.location} has no usable tokenizer: {error}") from None
-    if settings.add_control_tokens:
-        present = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-        if missing := [token for token in CONTROL_TOKENS if token not in present]:
-            tokenizer.add_special_tokens(missing)
-            size = tokenizer.get_vocab_size()
-            print(f"added {' '.join(missing)}: the vocabulary size is now {size}", file=sys.stderr)
-    ends = [i for i in (loaded.eos_token_id, loaded.sep_token_id) if i is not None]
-    if not ends:
-        raise DatasetError(f"the tokenizer of {checkpoint.location} has no end token")
-    pad_id = ends[0] if loaded.pad_token_id is None else loaded.pad_token_id
-    return Vocabulary(tokenizer.to_str(), pad_id=pad_id, eos_id=ends[0])

@@ -5,8 +5,9 @@ from typing import Any
 
 from wds_build.output.timings import WorkerTiming
 from wds_load.format.manifest import SPLITS
-from wds_load.terminal import format_size, table
+from wds_load.terminal import format_size, printable, table
 
+_NOTICE = "notice: {kind}: {count:,}, first in {file}, row {row}; {remedy}"
 _LIMITS = {
     "encoder": "the encoder",
     "images": "the image workers",
@@ -15,7 +16,9 @@ _LIMITS = {
 }
 
 
-def describe(statistics: Mapping[str, Any], workers: Sequence[WorkerTiming] = ()) -> str:
+def describe(
+    statistics: Mapping[str, Any], proof: Sequence[str], workers: Sequence[WorkerTiming] = ()
+) -> str:
     rejects = statistics["rejects"]
     lines = [
         f"{statistics['rows']:,} rows: {statistics['samples']:,} samples and "
@@ -35,6 +38,9 @@ def describe(statistics: Mapping[str, Any], workers: Sequence[WorkerTiming] = ()
     if rejects:
         causes = sorted(rejects.items(), key=lambda item: (-item[1], item[0]))
         lines += ["", *table([["rejected for", "rows"], *([k, f"{n:,}"] for k, n in causes)])]
+    lines += ["", *proof]
+    for notice in statistics.get("notices", ()):
+        lines.append(printable(_NOTICE.format(**notice)))
     if workers:
         lines += ["", *_workers(workers)]
     return "\n".join(lines)

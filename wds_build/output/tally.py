@@ -1,15 +1,18 @@
 """What a dataset holds, counted from its sidecars, and the checks on those counts."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from wds_build.notices import merge_notices
 from wds_load.errors import DatasetError
 from wds_load.format import tar
 from wds_load.format.index import Table
+from wds_load.format.progress import NoticeCount
 
 _QUANTILES = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
 
@@ -42,7 +45,9 @@ class Tally:
         starts = np.frombuffer(table.column("group").tobytes(), "<u8")[::4]
         self._groups.setdefault(split, []).append(np.unique(starts))
 
-    def statistics(self, rows: int, rejects: Mapping[str, int]) -> dict[str, Any]:
+    def statistics(
+        self, rows: int, rejects: Mapping[str, int], notices: Iterable[NoticeCount]
+    ) -> dict[str, Any]:
         by_split = [np.unique(np.concatenate(groups)) for groups in self._groups.values()]
         _, splits = np.unique(np.concatenate([np.empty(0, "<u8"), *by_split]), return_counts=True)
         return {
@@ -50,6 +55,7 @@ class Tally:
             **self._totals,
             "rows": rows,
             "rejects": dict(rejects),
+            "notices": [asdict(notice) for notice in merge_notices(notices)],
             "tasks": {task: dict(counts) for task, counts in self.tasks.items()},
             "tokens": _spread(self._values["tokens"]),
             "positions": _spread(self._values["positions"]),

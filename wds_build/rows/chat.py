@@ -16,9 +16,9 @@ from wds_build.rows.messages import (
     spells_messages,
     structured,
     unsupported_audio,
-    unsupported_tools,
 )
 from wds_build.rows.row_format import Context, RowFormat
+from wds_build.rows.tools import read_tools
 from wds_build.trajectory import BadRow, Trajectory
 from wds_load.layout.turns import Turn
 
@@ -37,33 +37,35 @@ def convert(row: Row, context: Context) -> Trajectory:
     row = {**row, **dict.fromkeys(outranked - context.mapped)}
     if _listed(row, "audios"):
         raise unsupported_audio()
-    if _listed(row, "tools"):
-        raise unsupported_tools()
     if row.get("kto_tag") is False:
         raise BadRow("the response is labelled undesirable, and would be trained on", "no response")
     rejected: list[Message] = []
     if is_empty(row.get("chosen")) and is_empty(row.get("rejected")):
-        messages = _with_system(row, _conversation(row, "answer" in context.mapped))
+        messages = _with_system(row, _conversation(row, context))
     else:
         prompt, chosen, rejected = _pair(row)
         prompt = [replace(message, loss=False) for message in _with_system(row, prompt)]
         messages = prompt + chosen
     cells = {"image": _listed(row, "images"), "video": _videos(row)}
     cauldron = not is_empty(row.get("texts"))
-    turns = place_media(messages + rejected, cells, context.media, user_only=cauldron)
-    return Trajectory(turns[: len(messages)], turns[len(messages) :])
+    turns = place_media(
+        messages + rejected, cells, context.media, user_only=cauldron, trim=context.trim
+    )
+    return Trajectory(
+        turns[: len(messages)], turns[len(messages) :], tools=read_tools(row.get("tools"))
+    )
 
 
-def _conversation(row: Row, new_answer: bool) -> list[Message]:
+def _conversation(row: Row, context: Context) -> list[Message]:
     """Beside messages that end in a response, an answer column repeats it, unless it is mapped."""
     messages = _prompt(row)
     whole = not is_empty(row.get("messages")) or not is_empty(row.get("texts"))
     if whole and messages and messages[-1].role == "assistant":
-        if not new_answer:
+        if "answer" not in context.mapped:
             return messages
         messages, whole = messages[:-1], False
     answer = read_messages(row.get("answer"), "answer", "assistant")
-    if not whole and not answer:
+    if not (whole or answer or context.prompts_only):
         raise BadRow("the answer is empty", "empty text")
     if not messages:
         raise BadRow("the question is empty", "empty text")

@@ -25,6 +25,7 @@ FORMATS = {
 # Names that any format may be given by `--column`.
 SHARED_COLUMNS = ("id", "pid")
 
+_PROMPTS_NOTE = "For prompts that have no answer, add --prompts-only."
 _ALIASES = {"zebra": "zebra-cot"}
 # A file that has lost its reasoning images must not quietly become another dataset.
 _NEVER_GUESSED = ("thinkmorph-text",)
@@ -45,7 +46,11 @@ def format_name(text: str) -> str:
 
 
 def choose_format(
-    file: str, columns: Sequence[str], mapping: Sequence[tuple[str, str]], asked: str | None
+    file: str,
+    columns: Sequence[str],
+    mapping: Sequence[tuple[str, str]],
+    asked: str | None,
+    prompts_only: bool = False,
 ) -> RowFormat:
     """A guess is refused where it would leave out media or text that the rows seem to hold."""
     mapped = [name for name, _ in mapping]
@@ -54,7 +59,8 @@ def choose_format(
     notes = []
     for name in candidates:
         row_format = FORMATS[name]
-        if not _has_columns(row_format, names):
+        answer = ["answer"] if prompts_only and row_format is CHAT else []
+        if not _has_columns(row_format, [*names, *answer]):
             continue
         unread = unread_columns(row_format, names)
         if unknown := [column for column in unread if column in mapped and not _open_ended(name)]:
@@ -74,6 +80,11 @@ def choose_format(
                 *(f"  {name}: {_expected(FORMATS[name])}" for name in shown),
                 *notes,
                 "Map a column with --column NAME=YOURS, or give --format package.module:function.",
+                *(
+                    [_PROMPTS_NOTE]
+                    if _has_columns(CHAT, [*names, "answer"]) != _has_columns(CHAT, names)
+                    else []
+                ),
             ]
         )
     )

@@ -9,12 +9,12 @@ from typing import Any
 from wds_build.media.cells import Media
 from wds_build.rows.messages import Message, Placeholder
 from wds_build.trajectory import BadRow, Image, MediaTurn, Video
-from wds_load.layout.turns import Thought, Turn
+from wds_load.layout.turns import Thought, ToolCall, Turn
 
 _MARKER = re.compile(r"<(image|video)>")
 _OPEN, _CLOSE = re.compile(r"\s*<think>"), "</think>"
 
-_Part = str | Thought | Image | Video
+_Part = str | Thought | ToolCall | Image | Video
 
 
 class _Supply:
@@ -67,6 +67,7 @@ def place_media(
     media: Media,
     *,
     user_only: bool = False,
+    trim: bool = False,
 ) -> list[MediaTurn]:
     """Every cell gets a place, or the row is bad. `cells` has the keys `image` and `video`."""
     supplies = {kind: _Supply(kind, listed, messages, media) for kind, listed in cells.items()}
@@ -82,7 +83,7 @@ def place_media(
                 parts.append(part)
         if message.role == "assistant":
             parts = [*_with_thoughts(parts)]
-        turns.append(Turn(message.role, parts, message.loss))
+        turns.append(Turn(message.role, parts, message.loss, message.fields))
 
     leading: list[_Part] = []
     for kind, supply in supplies.items():
@@ -100,7 +101,8 @@ def place_media(
         first = next((n for n, turn in enumerate(turns) if turn.role == "user"), None)
         if first is None:
             raise BadRow("the row has media, and neither a marker nor a user's turn for them")
-        turns[first] = replace(turns[first], parts=[*leading, *_trimmed(turns[first].parts)])
+        own = _trimmed(turns[first].parts) if trim else turns[first].parts
+        turns[first] = replace(turns[first], parts=[*leading, *own])
     return turns
 
 
@@ -137,7 +139,7 @@ def _with_thoughts(parts: list[_Part]) -> Iterator[_Part]:
                 break
             # A thought that holds an image goes on after it.
             thinking = end < 0
-            yield Thought(part[start:] if thinking else part[start:end])
+            yield Thought(part[start:] if thinking else part[start:end], "inline")
             done = len(part) if thinking else end + len(_CLOSE)
             if thinking:
                 break

@@ -1,6 +1,6 @@
 """Records, from which views make examples: documents, captioned images, edits and videos."""
 
-from wds_build.containers.cells import Row, as_list, as_text, text_cell
+from wds_build.containers.cells import Row, as_list, as_text
 from wds_build.containers.json_text import embedded
 from wds_build.rows.columns import names_media
 from wds_build.rows.row_format import Context, RowFormat
@@ -28,7 +28,10 @@ _SPOKEN = frozenset(
 
 
 def document(row: Row, context: Context) -> Trajectory:
-    return Trajectory((Turn("user", (text_cell(row, "text"),)),), kind="text")
+    text = as_text(row.get("text"), "text")
+    if not text.strip():
+        raise BadRow("text is empty", "empty text")
+    return Trajectory((Turn("user", (text,)),), kind="text")
 
 
 def captioned_image(row: Row, context: Context) -> Trajectory:
@@ -58,7 +61,7 @@ def _captioned(kind: str, media: Image | Video, row: Row) -> Trajectory:
 
 def _texts(row: Row, column: str) -> tuple[str, ...]:
     cells = as_list(embedded(row.get(column), lambda item: isinstance(item, str)))
-    return tuple(filter(None, (as_text(cell, column).strip() for cell in cells)))
+    return tuple(text for cell in cells if (text := as_text(cell, column)).strip())
 
 
 def _telltale(column: str) -> bool:

@@ -15,6 +15,8 @@ class Context:
     folder_task: str | None
     media: Media
     mapped: frozenset[str]
+    prompts_only: bool = False
+    trim: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,3 +31,5 @@ class RowFormat:
     convert: Callable[[Row, Context], Trajectory]
     aliases: Mapping[str, tuple[str, ...]]
     telltale: Callable[[str], object] = lambda column: False
+    #: Whether its texts lose their outer white space. Those of most formats stay as written.
+    trims: bool = False

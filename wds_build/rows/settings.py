@@ -8,6 +8,7 @@ from typing import Any
 from wds_build.media.video import DEFAULT_FRAMES
 from wds_build.rows.formats import FORMATS, format_name
 from wds_build.rows.plugin import code_digest
+from wds_load.layout.settings import LAYOUT_VERSION
 from wds_load.terminal import positive
 
 
@@ -24,6 +25,9 @@ class SourceSettings:
     allow_urls: bool = False
     frames: int | None = None
     fps: float | None = None
+    prompts_only: bool = False
+    #: That of the build which this one continues. Under version 1, every text is trimmed.
+    layout_version: int = LAYOUT_VERSION
 
     def recorded(self) -> dict[str, Any]:
         """Those that decide a sample's bytes. Paths of this machine are left out."""
@@ -36,6 +40,7 @@ class SourceSettings:
             "task_column": self.task_column,
             "frames": self.frames,
             "fps": self.fps,
+            "prompts_only": self.prompts_only or None,
         }
 
 
@@ -53,6 +58,11 @@ def add_source_flags(parser: argparse.ArgumentParser) -> None:
         type=_mapping,
         metavar="NAME=YOURS",
         help="read a column under another name, as answer=reward.truth; may be repeated",
+    )
+    add(
+        "--prompts-only",
+        action="store_true",
+        help="for RL and evaluation: end each chat on its prompt, and keep any answer as text",
     )
     add("--source-root", metavar="FOLDER", help="the folder from which ids take their paths")
     task = group.add_mutually_exclusive_group().add_argument

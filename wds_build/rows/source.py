@@ -25,7 +25,7 @@ from wds_build.rows.formats import (
 from wds_build.rows.plugin import plugin_format
 from wds_build.rows.row_format import Context, RowFormat
 from wds_build.rows.settings import SourceSettings
-from wds_build.rows.tidy import tidy
+from wds_build.rows.tidy import as_prompt, tidy
 from wds_build.samples.identity import folder_task
 from wds_build.trajectory import BadRow, Trajectory
 from wds_load.errors import DatasetError
@@ -105,9 +105,8 @@ class Source:
         if column and not task:
             raise BadRow(f"{column}, which names the task, is empty", "wrong task")
         pid, row_id = (_label(cells, name) for name in ("pid", "id"))
-        return tidy(
-            replace(made, task=task or DEFAULT_TASK, pid=made.pid or pid, id=made.id or row_id)
-        )
+        made = replace(made, task=task or DEFAULT_TASK, pid=made.pid or pid, id=made.id or row_id)
+        return tidy(as_prompt(made) if self.settings.prompts_only else made, reading.context.trim)
 
     def _survey(self, file: FileInfo) -> Survey:
         if file not in self._surveys:
@@ -128,7 +127,9 @@ class Source:
                 if (top := top_column(path, columns)) not in columns:
                     found = ", ".join(columns[:60])
                     raise DatasetError(f"{flag}: {name} has no column {top}, only {found}")
-            row_format = self._plugin or choose_format(name, columns, settings.columns, self._asked)
+            row_format = self._plugin or choose_format(
+                name, columns, settings.columns, self._asked, settings.prompts_only
+            )
             if not self._asked:
                 self._note(guess_note(row_format, columns, [path for _, path in wanted]))
             folder = "" if self._media_store else posixpath.dirname(file.path)
@@ -137,8 +138,12 @@ class Source:
             claimed = None if settings.task or settings.task_column else folder_task(file.path)
             names, given = spellings(row_format), dict(settings.columns)
             mapped = frozenset(name for name, spelt in names.items() if given.keys() & spelt)
+            trim = row_format.trims or settings.layout_version == 1
             self._readings[file] = _Reading(
-                row_format, names, frozenset(columns), Context(claimed, media, mapped)
+                row_format,
+                names,
+                frozenset(columns),
+                Context(claimed, media, mapped, settings.prompts_only, trim),
             )
         return self._readings[file]
 

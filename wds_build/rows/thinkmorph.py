@@ -50,5 +50,8 @@ THINKMORPH = RowFormat(
     ((*_COMMON, "resoning_thought_0", "reasoning_image_0", "resoning_thought_1"),),
     interleaved,
     {"task": ()} | {f"resoning_thought_{n}": (f"reasoning_thought_{n}",) for n in (0, 1)},
+    trims=True,
 )
-THINKMORPH_TEXT = RowFormat(((*_COMMON, "full_text_only_thought"),), text_only, {"task": ()})
+THINKMORPH_TEXT = RowFormat(
+    ((*_COMMON, "full_text_only_thought"),), text_only, {"task": ()}, trims=True
+)

@@ -1,15 +1,17 @@
 """The rules that hold for a trajectory of any row format, users' own included."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, TypeVar
 
 from wds_build.trajectory import BadRow, Image, MediaTurn, Trajectory, Video
 from wds_load.format.sample import SAMPLE_KINDS
-from wds_load.layout.turns import Thought, Turn
+from wds_load.layout.turns import Thought, ToolCall, Turn
 
 MAX_PARTS = 100_000
+MAX_NESTING = 64
 
 _RECORD_MEDIA: dict[str, list[type]] = {
     "text": [],
@@ -19,22 +21,37 @@ _RECORD_MEDIA: dict[str, list[type]] = {
 }
 
 T = TypeVar("T")
-AnyPart = str | Thought | Image | Video
+AnyPart = str | Thought | ToolCall | Image | Video
 
 
-def tidy(trajectory: Trajectory) -> Trajectory:
-    """Without outer white space and empty parts; a `BadRow` if nothing can be learnt from it."""
+def as_prompt(trajectory: Trajectory) -> Trajectory:
+    """For `--prompts-only`. Of a pair, the chosen side's answer is the one that is kept."""
+    if trajectory.kind not in ("trajectory", "pair", "prompt"):
+        raise BadRow(
+            f"--prompts-only takes chats, and this is a record of the kind {trajectory.kind}"
+        )
+    return replace(trajectory, kind="prompt", rejected=())
+
+
+def tidy(trajectory: Trajectory, trim: bool = False) -> Trajectory:
+    """Checked, and without empty parts; a `BadRow` if nothing can be learnt from it.
+
+    With `trim`, texts lose their outer white space.
+    """
     if trajectory.kind not in SAMPLE_KINDS:
         raise BadRow(f"the kind {trajectory.kind!r} is not one of {', '.join(SAMPLE_KINDS)}")
-    turns, rejected = _tidy_turns(trajectory.turns), _tidy_turns(trajectory.rejected)
-    written = (_checked(caption).strip() for caption in _listed(trajectory.captions))
-    captions = tuple(filter(None, written))
-    if not turns:
+    turns, rejected = (_tidy_turns(each, trim) for each in (trajectory.turns, trajectory.rejected))
+    written = (caption for caption in _listed(trajectory.captions) if _checked(caption).strip())
+    captions = tuple(caption.strip() if trim else caption for caption in written)
+    if not turns or (trajectory.kind == "prompt" and all(t.role != "user" for t in turns)):
         raise BadRow("the row is empty", "empty text")
     if (rejected or trajectory.kind in ("trajectory", "pair")) and not any(
         t.trained for t in turns
     ):
-        raise BadRow("the row has no assistant's turn to learn from", "no response")
+        raise BadRow(
+            "the row has no assistant's turn to learn from (--prompts-only takes prompts alone)",
+            "no response",
+        )
     if (trajectory.rejected or trajectory.kind == "pair") and not (
         rejected and rejected[0].trained
     ):
@@ -47,6 +64,7 @@ def tidy(trajectory: Trajectory) -> Trajectory:
         turns=turns,
         rejected=rejected,
         captions=captions,
+        tools=tuple(_json_object(tool, "a tool") for tool in _listed(trajectory.tools)),
         task=trajectory.task and _checked(str(trajectory.task)),
         pid=_checked(str(trajectory.pid)),
         id=_checked(str(trajectory.id)),
@@ -87,41 +105,86 @@ def _listed(items: Any) -> Sequence[Any]:
     return items if isinstance(items, list | tuple) else [items]
 
 
-def _tidy_turns(turns: Sequence[MediaTurn]) -> tuple[MediaTurn, ...]:
+def _tidy_turns(turns: Sequence[MediaTurn], trim: bool) -> tuple[MediaTurn, ...]:
     kept = []
     for turn in _listed(turns):
         if not isinstance(turn, Turn):
             raise BadRow(f"a Turn was expected, not {type(turn).__name__}")
-        if turn.role not in ("system", "user", "assistant"):
-            raise BadRow(f"the role {turn.role!r} is not system, user or assistant")
-        parts = _tidy_parts(turn)
-        if parts:
-            kept.append(replace(turn, parts=parts))
+        if turn.role not in ("system", "user", "assistant", "tool"):
+            raise BadRow(f"the role {turn.role!r} is not system, user, assistant or tool")
+        parts = _tidy_parts(turn, trim)
+        # A tool may well return nothing.
+        if parts or turn.role == "tool":
+            kept.append(
+                replace(turn, parts=parts, fields=_json_object(turn.fields, "a turn's fields"))
+            )
         elif turn.role != "system":
             raise BadRow(f"a turn of the {turn.role} is empty", "empty text")
     return tuple(kept)
 
 
-def _tidy_parts(turn: MediaTurn) -> tuple[AnyPart, ...]:
+def _tidy_parts(turn: MediaTurn, trim: bool) -> tuple[AnyPart, ...]:
     responding = turn.role == "assistant"
     parts: list[AnyPart] = []
     for part in _listed(turn.parts):
         if isinstance(part, str):
             parts.append(_checked(part))
         elif isinstance(part, Thought) and responding:
-            if text := _checked(part.text).strip():
-                parts.append(Thought(text))
+            # An empty pair of tags is how rows say that a model should not think.
+            if _checked(part.text).strip() or (part.form == "inline" and not trim):
+                parts.append(Thought(part.text.strip()) if trim else part)
+        elif isinstance(part, ToolCall) and responding:
+            parts.append(_tidy_call(part))
         elif isinstance(part, Image) or (isinstance(part, Video) and part.frames):
             parts.append(part)
         else:
             raise BadRow(f"a turn of the {turn.role} cannot hold this {type(part).__name__}")
     parts = joined_texts(parts)
+    if all(_is_blank(part) for part in parts):
+        return ()
     for place, part in enumerate(parts):
         # A prompt keeps the white space beside its images; a response's pieces are each trimmed.
-        if isinstance(part, str):
+        if isinstance(part, str) and (trim or (responding and part.isspace())):
             part = part.lstrip() if responding or place == 0 else part
             parts[place] = part.rstrip() if responding or place + 1 == len(parts) else part
     return tuple(part for part in parts if part != "")
+
+
+def _is_blank(part: AnyPart) -> bool:
+    text = part.text if isinstance(part, Thought) else part
+    return isinstance(text, str) and not text.strip()
+
+
+def _tidy_call(call: ToolCall) -> ToolCall:
+    if not _checked(call.name).strip():
+        raise BadRow("a call names no tool", "tool call")
+    given = call.arguments
+    arguments = (
+        _checked(given) if isinstance(given, str) else _json_object(given, "a call's arguments")
+    )
+    return ToolCall(call.name, arguments, _checked(call.id))
+
+
+def _json_object(value: Any, name: str) -> dict[str, Any]:
+    """A mapping as plain JSON values, which is how a sample stores it."""
+    if not isinstance(value, Mapping):
+        raise BadRow(f"{name} must be a mapping, not {type(value).__name__}", "tool call")
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        nested = (
+            v.values() if isinstance(v, Mapping) else v
+            for v in level
+            if isinstance(v, Mapping | list | tuple)
+        )
+        if not (level := [item for items in nested for item in items]):
+            break
+    else:
+        raise BadRow(f"{name} is nested more than {MAX_NESTING} deep", "tool call")
+    try:
+        text = json.dumps(dict(value), ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise BadRow(f"{name} is not JSON: {error}", "tool call") from None
+    return dict(json.loads(_checked(text)))
 
 
 def _checked(text: str) -> str:

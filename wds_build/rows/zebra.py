@@ -25,4 +25,4 @@ def convert(row: Row, context: Context) -> Trajectory:
     return Trajectory((Turn("user", prompt), Turn("assistant", response)))
 
 
-ZEBRA_COT = RowFormat((("Question", _TRACE, "Final Answer"),), convert, {})
+ZEBRA_COT = RowFormat((("Question", _TRACE, "Final Answer"),), convert, {}, trims=True)

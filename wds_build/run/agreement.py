@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from wds_build.model.model import Earlier
 from wds_build.output.sweep import is_work_file
 from wds_build.output.timings import read_timings
 from wds_build.rows.columns import top_column
@@ -20,6 +21,7 @@ from wds_load.format.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, Manifest
 from wds_load.format.progress import BUILD_FOLDER, BuildPlan, Unit, generation_after, plan_path
 from wds_load.format.typed_json import decode_versioned, dump_json
 from wds_load.index.build_files import read_plan
+from wds_load.index.dataset_files import read_file
 from wds_load.storage import Store, Transfers
 from wds_load.terminal import printable
 
@@ -48,6 +50,18 @@ class Base:
             return store.size(MANIFEST_NAME) != len(self.data or b"")
         except MissingFileError:
             return False
+
+
+def read_earlier(out: Store) -> Earlier | None:
+    """What OUT holds, since a build that continues it must keep its layout and its tokenizer."""
+    # In this order: a plan is removed only after the manifest is written.
+    plan = read_plan(out, 0)
+    if (recipe := Base.read(out).manifest or plan) is None:
+        return None
+    try:
+        return Earlier(recipe, read_file(out, recipe.tokenizer.file).decode())
+    except MissingFileError:
+        return Earlier(recipe, None)
 
 
 def survey_sources(source: Source) -> tuple[SourceFile, ...]:
@@ -80,6 +94,7 @@ def agree_on_plan(job: Job, check: ContentCheck | None) -> tuple[Base, BuildPlan
         tokenizer=model.tokenizer_info(),
         vision=model.vision.info(),
         layout=dataclasses.asdict(job.drafter.settings.layout),
+        chat_template=model.layout.chat_template,
         settings={},
         sources=survey_sources(job.source),
         units=(),

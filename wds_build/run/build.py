@@ -106,7 +106,7 @@ def _conclude(job: Job, plan: BuildPlan) -> None:
         raise DatasetError(f"something else changed {out.url} during this build: name another OUT")
     sweep(out, wrote=True)
     check_expected(manifest.statistics["tasks"], job.expect)
-    print(describe(manifest.statistics, read_timings(out).workers))
+    print(describe(manifest.statistics, job.proof, read_timings(out).workers))
     size = format_size(sum(shard.tar.size for shard in manifest.shards))
     print(f"\nfinished {printable(out.url)}: {len(manifest.shards):,} shards, {size}")
     if manifest.rejects:

@@ -1,5 +1,6 @@
 """Refusing to go on with a build whose settings or source are not those that it began with."""
 
+import hashlib
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -129,11 +130,17 @@ def _named(build: Recipe) -> dict[str, str]:
     values: dict[str, Any] = {
         "the tokenizer": f"{tokenizer.file.sha256[:12]}, pad {tokenizer.pad_id}, "
         f"end {tokenizer.eos_id}",
+        "the tokenizer's BOS": tokenizer.bos_ids,
         "the image encoder": vision.encoder,
         "the hash of the encoder's weights": vision.weights,
         "the shape of the codes": [vision.codes.type, *vision.codes.shape, vision.codebook_size],
     }
     values |= {f"the image processor's {key}": v for key, v in vars(vision.geometry).items()}
+    if template := build.chat_template:
+        text = (template.source + template.source_with_tools).encode()
+        values["the hash of the chat template"] = hashlib.sha256(text).hexdigest()[:12]
+        values["the chat template's stop tokens"] = template.stop_tokens
+        values |= {f"the chat template's {key}": [v] for key, v in template.variables.items()}
     for key, value in (build.layout | build.settings).items():
         values[_SPELLINGS.get(key, "--" + key.replace("_", "-"))] = value
     return {

@@ -17,6 +17,7 @@ from wds_build.run.devices import CPU_PATCH_BUDGET, choose_workers
 from wds_build.run.job import Job
 from wds_build.run.worker import build_units
 from wds_build.samples.pipeline import Pipeline
+from wds_load.format.progress import NoticeCount
 from wds_load.terminal import Progress, format_size, printable
 
 
@@ -30,6 +31,7 @@ def dry_run(job: Job) -> None:
     units = plan_units(job, survey_sources(job.source))
     rows, seen, tally = sum(unit.rows for unit in units), count(1), Tally()
     kinds: Counter[str] = Counter()
+    notices: list[NoticeCount] = []
     pipeline = Pipeline(job.drafter, zeros, choose_workers(job, 1), CPU_PATCH_BUDGET)
     # Only the sidecars are wanted, and shards this small never reach a temporary file.
     trial = replace(job, skip_bad_rows=True, shard_size=min(job.shard_size, 1 << 20))
@@ -48,8 +50,9 @@ def dry_run(job: Job) -> None:
                 tally.add(item.task, item.split, item.table)
             else:
                 kinds.update(reject.kind for reject in item.rejects)
-    statistics = tally.statistics(rows, kinds)
-    print(describe(statistics))
+                notices += item.notices
+    statistics = tally.statistics(rows, kinds, notices)
+    print(describe(statistics, job.proof))
     print(f"\ndry run: nothing was written. Expect {format_size(statistics['bytes'])} of shards.")
     if kinds and not job.skip_bad_rows:
         print("Without --on-error skip, a build would stop at the first bad row.")

@@ -29,8 +29,8 @@ from wds_load.format.manifest import (
     Shard,
     SourceFile,
 )
-from wds_load.format.progress import BuildPlan, BuildProgress
-from wds_load.format.typed_json import dump_json
+from wds_load.format.progress import BuildPlan, BuildProgress, NoticeCount
+from wds_load.format.typed_json import dump_json, from_json
 from wds_load.index.build_files import read_markers
 from wds_load.index.dataset_files import read_file, read_sidecar
 from wds_load.storage import Store, Transfers
@@ -55,7 +55,9 @@ def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
     tables = _gather(out, shards, tally)
     before = old.statistics if old else {}
     kinds = Counter(before.get("rejects", {})) + Counter(reject.kind for reject in done.rejects)
-    statistics = tally.statistics(before.get("rows", 0) + plan.rows, kinds)
+    notices = [from_json(NoticeCount, n, MANIFEST_NAME) for n in before.get("notices", ())]
+    notices += [notice for marker in done.markers for notice in marker.notices]
+    statistics = tally.statistics(before.get("rows", 0) + plan.rows, kinds, notices)
     tally.check(statistics, job.expect)
     del tally
 

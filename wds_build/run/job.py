@@ -27,10 +27,13 @@ class Job:
     dtype: str | None = None
     patch_budget: int | None = None
     workers: int | None = None
+    #: The report's lines on the template, and on what was compared with the model's own code.
+    proof: tuple[str, ...] = ()
 
     def recorded(self, dtype: str | None) -> dict[str, Any]:
         settings = dataclasses.asdict(self.drafter.settings) | dataclasses.asdict(self.splits)
-        del settings["layout"]
+        # The plan has these as they came out: as its layout, and its chat template.
+        del settings["layout"], settings["template"], settings["template_options"]
         # Naming the default cap is no change.
         settings["max_long_edge"] = self.drafter.settings.cap
         own = {"shard_size": self.shard_size, "limit": self.limit, "dtype": dtype}

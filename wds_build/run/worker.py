@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from wds_build.containers.cells import Row
+from wds_build.notices import merge_notices
 from wds_build.output.shard_writer import PackedShard, ShardPacker
 from wds_build.run.agreement import Base
 from wds_build.run.devices import choose_patch_budget, load_encoder, peak_gpu_bytes
@@ -21,7 +22,8 @@ from wds_build.samples.pipeline import Boundary, Pipeline
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Shard
-from wds_load.format.progress import BuildPlan, Marker, Reject, Timing, Unit
+from wds_load.format.progress import BuildPlan, Marker, NoticeCount, Reject, Timing, Unit
+from wds_load.format.record import origin_of
 from wds_load.format.typed_json import dump_json
 from wds_load.storage import FileInfo
 
@@ -102,19 +104,23 @@ def build_units(
     def packed() -> Iterator[PackedShard | Marker]:
         packer, content = ShardPacker(job.shard_size), ContentHash()
         rejects: list[Reject] = []
+        notices: list[NoticeCount] = []
         with closing(pipeline.run(steps())) as results:
             for result in results:
                 made: list[PackedShard | Marker] = []
                 if isinstance(result, _UnitEnd):
                     marker = Marker(result.unit, "", (), (*rejects,), content.hex(), result.stamp)
-                    made, content, rejects = [*packer.finish(), marker], ContentHash(), []
+                    made = [*packer.finish(), replace(marker, notices=merge_notices(notices))]
+                    content, rejects, notices = ContentHash(), [], []
                 elif isinstance(result, _Refused):
                     rejects.append(result.reject)
                     content.add(result.reject.row, result.row_hash)
                     on_row(result.message)
                 else:
-                    made += packer.add(result)
-                    content.add(result.record["row"], result.record["row_hash"])
+                    origin = origin_of(result.sample)
+                    made += packer.add(result.sample)
+                    content.add(origin.row, origin.row_hash)
+                    notices += [notice.at(origin.file, origin.row) for notice in result.notices]
                     on_row("")
                 if made:
                     with pipeline.clock.timing("writing"):

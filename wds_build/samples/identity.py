@@ -106,7 +106,8 @@ def group_of(trajectory: Trajectory) -> bytes:
     if given:
         return hashlib.sha256(given.data).digest()
     prompt = next((turn for turn in trajectory.turns if turn.role == "user"), trajectory.turns[0])
-    return hashlib.sha256("".join(p for p in prompt.parts if isinstance(p, str)).encode()).digest()
+    text = "".join(part for part in prompt.parts if isinstance(part, str))
+    return hashlib.sha256(text.strip().encode()).digest()
 
 
 def split_score(group: bytes, seed: int) -> float:

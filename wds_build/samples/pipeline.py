@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from wds_build.encoders.protocol import Encoder, Pixels, finished
+from wds_build.notices import Notice
 from wds_build.samples.ahead import ahead
 from wds_build.samples.draft import Draft, Drafter
 from wds_load.errors import DatasetError
@@ -58,6 +59,12 @@ class StageClock:
 
 
 @dataclass(frozen=True)
+class Finished:
+    sample: Sample
+    notices: tuple[Notice, ...]
+
+
+@dataclass(frozen=True)
 class _Pass:
     """The codes of some images, in one array or more, and what is complete once those are in."""
 
@@ -77,7 +84,7 @@ class Pipeline:
 
     def run(
         self, steps: Iterable[Callable[[], Draft | T] | B]
-    ) -> Generator[Sample | T | B, None, None]:
+    ) -> Generator[Finished | T | B, None, None]:
         """Calls each step on an image worker. Drafts become samples; all else keeps its place."""
         with ThreadPoolExecutor(self._workers, "wds-images") as pool:
             futures = (s if isinstance(s, Boundary) else pool.submit(s) for s in steps)
@@ -90,9 +97,8 @@ class Pipeline:
                     codes.extend(self._split(done))
                     for item in done.complete:
                         if isinstance(item, Draft):
-                            item = self._drafter.finish(
-                                item, [codes.popleft() for _ in item.to_encode]
-                            )
+                            own = [codes.popleft() for _ in item.to_encode]
+                            item = Finished(self._drafter.finish(item, own), item.notices)
                         yield item
 
     def _results(self, submitted: Iterator[Any]) -> Iterator[Any]:

@@ -13,7 +13,7 @@ from wds_load.errors import DatasetError
 from wds_load.format.image_files import open_picture
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import IGNORE_INDEX, Grid, Sample
-from wds_load.layout.geometry import fit_grid
+from wds_load.layout.images.grid import fit_grid
 
 if TYPE_CHECKING:
     from tinker.types import Datum, ImageChunk, ModelInputChunk

@@ -70,8 +70,8 @@ class TokenizerInfo:
     pad_id: int
     eos_id: int
     control_ids: dict[str, int]
-    #: What the tokenizer puts before a plain text, if anything.
-    bos_id: int | None = None
+    #: What the tokenizer puts before a plain text: for most, one BOS or nothing.
+    bos_ids: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,8 @@ class ChatTemplate:
     stop_tokens: tuple[str, ...] = ()
     #: A processor takes each message as a list of typed parts, and adds a BOS that is missing.
     of_processor: bool = False
+    #: Some checkpoints have a second template for chats with tools.
+    source_with_tools: str = ""
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,17 @@ class Reject:
 
 
 @dataclass(frozen=True)
+class NoticeCount:
+    """How often one kind of notice arose, and in which row first."""
+
+    kind: str
+    count: int
+    file: str
+    row: int
+    remedy: str
+
+
+@dataclass(frozen=True)
 class Timing:
     """`spent` has the seconds that each stage kept the others waiting."""
 
@@ -79,6 +90,7 @@ class Marker:
     content: str
     stamp: str = ""
     timing: Timing = field(default_factory=Timing)
+    notices: tuple[NoticeCount, ...] = ()
     format_version: int = FORMAT_VERSION
 
     @property

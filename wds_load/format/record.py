@@ -91,8 +91,9 @@ class Laid:
     details: Mapping[str, Any] = field(default_factory=dict)
     #: Each image with its markers. Truncation keeps or drops such a span whole.
     image_extents: tuple[Span, ...] = ()
-    #: One word for each thing that the template left out, such as `thought`.
-    dropped: tuple[str, ...] = ()
+    #: What a model's own template left out or has no form for, once for each case: `thought`,
+    #: `think tags`, `system prompt`, `text beside a call`, `list of tools` or `end token`.
+    doubts: tuple[str, ...] = ()
 
 
 def make_sample(

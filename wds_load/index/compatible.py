@@ -1,33 +1,97 @@
 """Which datasets may be loaded together."""
 
-from collections.abc import Sequence
+import hashlib
+import warnings
+from collections.abc import Callable, Sequence
 
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Manifest
+from wds_load.index.dataset_files import read_file
+from wds_load.layout.vocabulary import tokenizer_identity
 from wds_load.storage import Store
 
+Opened = tuple[Store, Manifest]
+Traits = Callable[[Manifest], dict[str, object]]
 
-def check_list(datasets: Sequence[tuple[Store, Manifest]]) -> None:
-    for other in datasets[1:]:
-        check_compatible(datasets[0], other)
+# By the hash of a tokenizer's file. A mixture of a hundred sources has one or two of those.
+_identities: dict[str, str] = {}
 
 
-def check_compatible(first: tuple[Store, Manifest], other: tuple[Store, Manifest]) -> None:
+def check_compatible(first: Opened, other: Opened) -> None:
     """Refuse two datasets whose ids or codes mean different things."""
+    differences = _differences(first, other, _meaning)
+    files = [manifest.tokenizer.file.sha256 for _, manifest in (first, other)]
+    if files[0] != files[1] and _identity(first) != _identity(other):
+        differences.insert(0, f"tokenizer {files[0][:12]} against {files[1][:12]}")
+    _refuse(first, other, differences, "Build both with the same model.")
 
-    def traits(manifest: Manifest) -> dict[str, object]:
-        vision = manifest.vision
-        return {
-            "tokenizer": (manifest.tokenizer.file.sha256[:12], manifest.tokenizer.pad_id),
-            "codes": (vision.codes.type, vision.codes.shape, vision.codebook_size),
-            "image encoder": (vision.encoder, vision.weights[:12], vision.geometry.step),
-            "code offset": manifest.layout.get("code_offset"),
-        }
 
+def check_list(datasets: Sequence[Opened]) -> None:
+    """The datasets of a list share batches, so they must also prepare pixels and chats alike."""
+    first = datasets[0]
+    for other in datasets[1:]:
+        check_compatible(first, other)
+        remedy = "Build both with the same model and template, or make them sources of a Mixture."
+        _refuse(first, other, _differences(first, other, _preparation), remedy)
+        if differences := _differences(first, other, _layout):
+            warnings.warn(
+                f"{first[0].url} and {other[0].url} are laid out differently: "
+                f"{'; '.join(differences)}. Each sample keeps its own layout.",
+                stacklevel=2,
+            )
+
+
+def check_one_layout(datasets: Sequence[Opened]) -> None:
+    """Views lay samples out anew, and would give all of a list's the first one's layout."""
+    for other in datasets[1:]:
+        differences = _differences(datasets[0], other, _layout)
+        _refuse(datasets[0], other, differences, "For views, make each a source of its own.")
+
+
+def _meaning(manifest: Manifest) -> dict[str, object]:
+    vision = manifest.vision
+    return {
+        "tokenizer's padding": manifest.tokenizer.pad_id,
+        "codes": (vision.codes.type, vision.codes.shape, vision.codebook_size),
+        "image encoder": (vision.encoder, vision.weights[:12], vision.geometry.step),
+        "code offset": manifest.layout.get("code_offset"),
+    }
+
+
+def _preparation(manifest: Manifest) -> dict[str, object]:
+    geometry, template = manifest.vision.geometry, manifest.chat_template
+    sources = template and (template.source + template.source_with_tools).encode()
+    return {
+        "chat template": hashlib.sha256(sources).hexdigest()[:12] if sources else "none",
+        "pixel normalisation": (geometry.mean, geometry.std, geometry.temporal_patch),
+        # A dataset that names no family was built for Qwen-VL, and needs no further settings.
+        **({"image processor": (geometry.family, geometry.processor)} if geometry.family else {}),
+    }
+
+
+def _layout(manifest: Manifest) -> dict[str, object]:
+    options = manifest.chat_template and manifest.chat_template.variables
+    settings = {name: value for name, value in manifest.layout.items() if name != "version"}
+    return settings | {"template options": options, "BOS": manifest.tokenizer.bos_ids}
+
+
+def _differences(first: Opened, other: Opened, traits: Traits) -> list[str]:
     ours, theirs = traits(first[1]), traits(other[1])
-    if differing := [name for name in ours if ours[name] != theirs[name]]:
-        details = "; ".join(f"{name} {ours[name]} against {theirs[name]}" for name in differing)
+    differing = [name for name in ours if ours[name] != theirs.get(name, ours[name])]
+    return [f"{name} {ours[name]!r} against {theirs[name]!r}" for name in differing]
+
+
+def _refuse(first: Opened, other: Opened, differences: list[str], remedy: str) -> None:
+    if differences:
         raise DatasetError(
-            f"{first[0].url} and {other[0].url} cannot be loaded as one: {details}. "
-            "Build both with the same model."
+            f"{first[0].url} and {other[0].url} cannot be loaded as one: "
+            f"{'; '.join(differences)}. {remedy}"
         )
+
+
+def _identity(dataset: Opened) -> str:
+    store, file = dataset[0], dataset[1].tokenizer.file
+    if file.sha256 not in _identities:
+        definition = read_file(store, file).decode(errors="replace")
+        _identities[file.sha256] = tokenizer_identity(definition)
+    return _identities[file.sha256]

@@ -1,16 +1,17 @@
 """What must hold in every sample, beyond the structure and ranges that `decode_sample` checks."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from wds_load.errors import DatasetError
 from wds_load.format.image_files import extension_of
 from wds_load.format.manifest import SPLITS, Manifest
-from wds_load.format.sample import Sample
+from wds_load.format.sample import Sample, payload_mask
 from wds_load.format.spans import TEXT_TO_VISUAL, span_mask
-from wds_load.layout.settings import IMAGE_PAD, VISION_END, VISION_START
+from wds_load.layout.images import image_rule
+from wds_load.layout.images.rule import ImageRule
 
 
 def check_identity(sample: Sample, name: str) -> Sample:
@@ -46,26 +47,48 @@ def broken_invariants(sample: Sample, manifest: Manifest | None) -> Iterator[str
 
 
 def _placeholders(sample: Sample, manifest: Manifest | None) -> Iterator[str]:
-    ids = sample.input_ids
-    payload = span_mask((image.span for image in sample.images), len(ids))
-    held, offset = ids[payload], _inline_offset(sample, manifest)
+    ids, payload = sample.input_ids, payload_mask(sample.images, len(sample))
+    offset = _inline_offset(sample, manifest)
+    if offset is not None and not np.array_equal(
+        ids[payload] - offset, sample.visual_codes.ravel()
+    ):
+        yield "the ids in its images' places are not its codes plus the code offset"
+    rule = image_rule(manifest.vision.geometry) if manifest else None
     control = manifest.tokenizer.control_ids if manifest else {}
-    if offset is not None and len(held):
-        if not np.array_equal(held - offset, sample.visual_codes.ravel()):
-            yield "the ids in its images' places are not its codes plus the code offset"
-    elif len(held) and (held != control.get(IMAGE_PAD, held[0])).any():
-        yield "its images' positions do not all hold the placeholder"
+    rules = [rule, rule.video] if rule else []
+    placeholders = [control.get(each.token, -1) for each in rules if each]
+    for image in sample.images if offset is None else ():
+        held = {token for span in image.spans for token in ids[span.start : span.end].tolist()}
+        if len(held) > 1 or (manifest and not held <= {*placeholders}):
+            yield "its images' positions do not all hold the placeholder"
+            break
     if manifest is None:
         return
-    if stray := int((ids[~payload] == control.get(IMAGE_PAD, -1)).sum()):
+    if stray := int(np.isin(ids[~payload], placeholders).sum()):
         yield f"it has placeholders outside its images, {stray} more than its positions"
     if (highest := int(ids[~payload].max(initial=0))) >= manifest.tokenizer.vocab_size:
         yield f"it has the id {highest}, and the vocabulary only {manifest.tokenizer.vocab_size}"
+    if rule:
+        yield from _markers(sample, rule, control)
+
+
+def _markers(sample: Sample, rule: ImageRule, control: Mapping[str, int]) -> Iterator[str]:
+    """Each image has the runs that its model gives it, between the tokens that it puts there."""
     # One more id, so that the place before the first and the one after the last hold no marker.
-    edged = np.append(ids, -1)
-    markers = control.get(VISION_START), control.get(VISION_END)
-    if any((edged[i.span.start - 1], edged[i.span.end]) != markers for i in sample.images):
-        yield f"an image does not lie between {VISION_START} and {VISION_END}"
+    edged, video = np.append(sample.input_ids, -1), rule.video and control.get(rule.video.token)
+    for image in sample.images:
+        if not image.positions or edged[image.span.start] == video:
+            continue
+        spelling = rule.spell(image.grid)
+        if [span.length for span in image.spans] != [n for n in spelling if isinstance(n, int)]:
+            yield "an image does not have the number of tokens that its model gives its size"
+            return
+        before = [token for token in rule.tokens if str(spelling[0]).endswith(token)]
+        after = [token for token in rule.tokens if str(spelling[-1]).startswith(token)]
+        sides = (before, edged[image.span.start - 1]), (after, edged[image.span.end])
+        if any(control.get(token) != found for tokens, found in sides for token in tokens):
+            yield f"an image does not lie between {' and '.join(before + after)}"
+            return
 
 
 def _inline_offset(sample: Sample, manifest: Manifest | None) -> int | None:
@@ -76,7 +99,7 @@ def _inline_offset(sample: Sample, manifest: Manifest | None) -> int | None:
     if not sample.images or not sample.code_spec.type.startswith("uint"):
         return None
     ids, codes = sample.input_ids, sample.visual_codes.ravel()
-    held = ids[span_mask((image.span for image in sample.images), len(ids))]
+    held = ids[payload_mask(sample.images, len(ids))]
     return int(held[0] - codes[0]) if len(codes) == len(held) and np.ptp(held) else None
 
 
@@ -88,11 +111,11 @@ def _loss(sample: Sample, manifest: Manifest | None) -> Iterator[str]:
         part.kind == "caption" for part in sample.parts
     )
     # Nothing predicts a sequence's first token.
-    if not taught[1:].any() and not uncaptioned:
+    if not (taught[1:].any() or uncaptioned or sample.kind == "prompt"):
         yield "it has no loss"
     if taught[: sample.prefix_length].any():
         yield "it has loss within its prefix"
-    given = span_mask((image.span for image in sample.images if not image.generated), len(sample))
+    given = payload_mask((image for image in sample.images if not image.generated), len(sample))
     if (loss & given).any():
         yield "it has loss on a given image"
     if manifest and (loss[generated] != (_inline_offset(sample, manifest) is not None)).any():

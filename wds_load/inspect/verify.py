@@ -221,7 +221,8 @@ def _rows(table: Table, rows: slice) -> Table:
 
 def _check_tokenizer(store: Store, manifest: Manifest) -> None:
     info, words = manifest.tokenizer, read_vocabulary(store, manifest)
-    same = (words.size, words.control_ids) == (info.vocab_size, info.control_ids)
+    control = words.control_ids | {token: words.added.get(token) for token in info.control_ids}
+    same = (words.size, control) == (info.vocab_size, info.control_ids)
     if not same or not all(0 <= token < words.size for token in (info.pad_id, info.eos_id)):
         raise DatasetError(f"its size or its special ids are not those in {MANIFEST_NAME}")
 

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 
 # Raise this when the same turns and settings would give other ids or spans.
-LAYOUT_VERSION = 1
-TEMPLATES = ("chatml", "raw")
+# Version 1 trimmed every row's text, wrote no BOS, and gave every model Qwen's image tokens.
+LAYOUT_VERSION = 2
+#: `model` is the checkpoint's own Jinja template, and `file` the user's.
+JINJA_TEMPLATES = ("model", "file")
+TEMPLATES = ("chatml", "raw", "plain", *JINJA_TEMPLATES)
 
 IM_START, IM_END = "<|im_start|>", "<|im_end|>"
 VISION_START, VISION_END, IMAGE_PAD = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"
@@ -35,11 +38,6 @@ class LayoutSettings:
         for token in IMAGE_TOKENS:
             if any(token in text for text in free_text):
                 raise ValueError(f"{token} can come only from an image: take it out of the flags")
-
-    @property
-    def required_tokens(self) -> tuple[str, ...]:
-        """A base model's tokenizer need not know ChatML; a thought's tags are checked on use."""
-        return CONTROL_TOKENS if self.template == "chatml" else IMAGE_TOKENS
 
     def scaffold_for(self, rows: int, cols: int) -> str:
         return self.scaffold.replace("{rows}", str(rows)).replace("{cols}", str(cols))

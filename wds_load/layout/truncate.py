@@ -17,16 +17,16 @@ def truncate(laid: Laid, limit: int, vocabulary: Vocabulary) -> Laid | None:
     if len(laid.input_ids) <= limit:
         return laid
     end = limit
-    before = laid.prefix_length
-    for part in laid.parts:
-        is_image = part.kind in ("image", "frame")
-        if is_image and before <= end <= part.span.end:
-            end = before
-        if part.span.start >= laid.prefix_length:
-            # `</think>` and `<|vision_end|>` close their parts.
-            before = part.span.end + (is_image or part.kind == "thought")
+    for extent in laid.image_extents:
+        if extent.start < end < extent.end:
+            end = extent.start
+    images = [
+        (image, extent)
+        for image, extent in zip(laid.images, laid.image_extents, strict=True)
+        if extent.end <= end
+    ]
     taught = [min(span.end, end) for span in laid.loss_spans if span.start < end]
-    taught += [i.span.end + 1 for i in laid.images if i.generated and i.span.end < end]
+    taught += [extent.end for image, extent in images if image.generated]
     if not taught:
         return None
     end = max(taught)
@@ -38,10 +38,12 @@ def truncate(laid: Laid, limit: int, vocabulary: Vocabulary) -> Laid | None:
         if part.span.end <= end:
             return part
         text = vocabulary.decode(laid.input_ids[part.span.start : end].tolist())
+        # A call that is cut is no longer JSON.
+        part = replace(part, kind="answer") if part.kind == "call" else part
         return replace(part, span=Span(part.span.start, end), text=text)
 
-    images = tuple(image for image in laid.images if image.span.end < end)
-    positions = images[-1].code_span.end if images else 0
+    kept = tuple(image for image, extent in images if extent.end <= end)
+    positions = kept[-1].code_span.end if kept else 0
     transitions = tuple(
         replace(
             event,
@@ -52,6 +54,13 @@ def truncate(laid: Laid, limit: int, vocabulary: Vocabulary) -> Laid | None:
         if clip(event.target_sequence_spans)
     )
     parts = tuple(shorten(part) for part in laid.parts if part.span.start < end)
-    cut = len(laid.input_ids) - end
-    loss = clip(laid.loss_spans)
-    return Laid(laid.input_ids[:end], laid.prefix_length, loss, images, parts, transitions, cut)
+    return replace(
+        laid,
+        input_ids=laid.input_ids[:end],
+        loss_spans=clip(laid.loss_spans),
+        images=kept,
+        parts=parts,
+        transitions=transitions,
+        cut=len(laid.input_ids) - end,
+        image_extents=laid.image_extents[: len(kept)],
+    )

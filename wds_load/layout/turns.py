@@ -1,25 +1,59 @@
-"""What the layout takes: turns of texts, thoughts and sized images."""
+"""What the layout takes: turns of texts, thoughts, tool calls and sized images."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
+from wds_load.errors import DatasetError
 from wds_load.format.sample import Grid
 
-Media = TypeVar("Media", covariant=True)
+Picture = TypeVar("Picture", covariant=True)
+
+#: A tool's description, as chat templates take it: a JSON schema of a function.
+Tool = Mapping[str, Any]
+
+
+class LayoutError(DatasetError):
+    """The template or the model has no form for these turns. Reports count it by its `kind`."""
+
+    def __init__(self, cause: str, kind: str = "refused by the template") -> None:
+        super().__init__(cause)
+        self.kind = kind
 
 
 @dataclass(frozen=True)
 class Thought:
-    """Reasoning in an assistant's turn, laid out between `<think>` and `</think>`."""
+    """Reasoning in an assistant's turn. The template decides how it is written.
+
+    `form` says how the row had it, since a model's own template treats those differently:
+    `inline` between `<think>` tags in the text, or in a `field` of the message.
+    """
 
     text: str
+    form: str = ""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """An assistant's call of a tool. `arguments` is a mapping, or the JSON text of one."""
+
+    name: str
+    arguments: Mapping[str, Any] | str = field(default_factory=dict)
+    id: str = ""
 
 
 @dataclass(frozen=True)
 class Markup:
     """Text of the template and not of the data: a token that it spells is that token."""
 
+    text: str
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A text that is tokenised already."""
+
+    ids: Sequence[int]
     text: str
 
 
@@ -33,16 +67,39 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Turn(Generic[Media]):
-    """What `system`, `user` or `assistant` says. An assistant's turn has loss unless told not."""
+class Clip:
+    """A video's frames, which share one size, and their times in seconds if those are known."""
+
+    grid: Grid
+    frames: int
+    times: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Turn(Generic[Picture]):
+    """What `system`, `user`, `assistant` or `tool` says. An assistant's has loss unless told not.
+
+    `fields` are further keys of the message for the template, such as a result's `tool_call_id`.
+    """
 
     role: str
-    parts: Sequence[str | Thought | Media]
+    parts: Sequence[str | Thought | ToolCall | Picture]
     loss: bool = True
+    fields: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def trained(self) -> bool:
         return self.role == "assistant" and self.loss
 
 
-SizedTurn = Turn[Slot | Markup]
+SizedPart = str | Thought | ToolCall | Slot | Clip | Markup | Tokens
+SizedTurn = Turn[Slot | Clip | Markup | Tokens]
+
+
+@dataclass(frozen=True)
+class Chat:
+    """With `awaits_answer`, the template ends on its prompt for the assistant's turn."""
+
+    turns: Sequence[SizedTurn]
+    tools: Sequence[Tool] = ()
+    awaits_answer: bool = False

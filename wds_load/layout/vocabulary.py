@@ -4,6 +4,7 @@
 text goes through a copy of the tokenizer with no added tokens, and control ids go in by number.
 """
 
+import hashlib
 import json
 import re
 from bisect import bisect_left, bisect_right
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models
 
@@ -22,10 +24,13 @@ BUILTIN_PAD = "<|endoftext|>"
 # Stands before a run that is not the first, so that it is tokenised as it would be after a control
 # token: SentencePiece tokenizers put a space before the start of a string.
 _BREAK = "\ufdd0break\ufdd1"
+_STRIPS = ("lstrip", "rstrip")
+# Gemma's vocabulary adds its runs of spaces, and HTML's tags.
+_WORDLIKE = re.compile(r"▁+|</?(?!think>)[a-z][a-z0-9]*>")
 
 
 @dataclass(frozen=True)
-class Run:
+class Encoded:
     """Text tokenised as one piece, with the characters that each token covers."""
 
     ids: list[int]
@@ -47,21 +52,24 @@ class Vocabulary:
             added, words = plain["added_tokens"], plain["model"]["vocab"]
             highest = max(words.values(), default=-1) if isinstance(words, dict) else len(words) - 1
             self.size: int = max([highest, *(token["id"] for token in added)]) + 1
-            # Some vocabularies add runs of white space, which are ordinary text.
-            self.added: dict[str, int] = {
-                t["content"]: t["id"] for t in added if t["content"].strip()
-            }
-            blank = [token for token in added if token["content"].isspace()]
+            ordinary = [token for token in added if _is_ordinary(token, words)]
+            texts = {token["content"] for token in ordinary}
+            control = [token for token in added if token["content"] not in texts]
+            #: The added tokens that users' text must not yield.
+            self.added: dict[str, int] = {token["content"]: token["id"] for token in control}
+            #: Those that swallow the white space on their left, and on their right.
+            self.strips = tuple({t["id"] for t in control if t[side]} for side in _STRIPS)
             plain.update(added_tokens=[], post_processor=None, truncation=None, padding=None)
             self._plain = Tokenizer.from_str(json.dumps(plain))
             self._plain.add_tokens(
-                [AddedToken(t["content"], normalized=t["normalized"]) for t in blank]
+                [AddedToken(t["content"], normalized=t["normalized"]) for t in ordinary]
             )
         self._plain.add_tokens([AddedToken(_BREAK, normalized=False)])
-        self._renumbered = {self._plain.token_to_id(t["content"]): t["id"] for t in blank}
+        self._renumbered = {self._plain.token_to_id(t["content"]): t["id"] for t in ordinary}
         unknown = plain["model"].get("unk_token")
         self._reserved = {self._plain.token_to_id(t) for t in (*self.added, _BREAK) if t != unknown}
         self._reserved.discard(plain["model"].get("unk_id"))
+        self._any_added = any_of(self.added)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _restore, (self.definition, self.pad_id, self.eos_id)
@@ -85,17 +93,14 @@ class Vocabulary:
 
     def split(self, text: str, tokens: Iterable[str]) -> list[str | int]:
         """The text, with each of those added tokens that it spells replaced by its id."""
-        present = sorted((token for token in tokens if token in text), key=len, reverse=True)
-        if not present:
-            return [text] if text else []
-        pieces = re.split(f"({'|'.join(map(re.escape, present))})", text)
+        pieces = (self._any_added if tokens is self.added else any_of(tokens)).split(text)
         return [self.added[p] if i % 2 else p for i, p in enumerate(pieces) if p]
 
     def encode(self, text: str) -> list[int]:
         """The bare ids of a text alone, with no control token among them."""
         return self.encode_runs([text], at_start=True)[0].ids
 
-    def encode_runs(self, texts: Sequence[str], *, at_start: bool) -> list[Run]:
+    def encode_runs(self, texts: Sequence[str], *, at_start: bool) -> list[Encoded]:
         """Tokenise each text alone. `at_start` says that the first one opens its sequence."""
         leads = ["" if at_start and not place else _BREAK for place in range(len(texts))]
         led = [lead + text for lead, text in zip(leads, texts, strict=True)]
@@ -106,18 +111,18 @@ class Vocabulary:
         for text, lead, encoding in zip(texts, leads, encodings, strict=True):
             skip, shift = bool(lead), len(lead)
             offsets = [(start - shift, end - shift) for start, end in encoding.offsets[skip:]]
-            run = Run(encoding.ids[skip:], offsets)
+            run = Encoded(encoding.ids[skip:], offsets)
             if not self._reserved.isdisjoint(run.ids):
                 run = self._spell_out(text, run)
             if self._renumbered:
-                run = Run([self._renumbered.get(i, i) for i in run.ids], run.offsets)
+                run = Encoded([self._renumbered.get(i, i) for i in run.ids], run.offsets)
             runs.append(run)
         return runs
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._whole.decode(ids, skip_special_tokens=False))
 
-    def _spell_out(self, text: str, run: Run) -> Run:
+    def _spell_out(self, text: str, run: Encoded) -> Encoded:
         """A Unigram model finds its control tokens by itself; take those a character at a time."""
         ids, offsets = [], []
         for token, (start, end) in zip(run.ids, run.offsets, strict=True):
@@ -127,7 +132,24 @@ class Vocabulary:
                 spelt = [i for letter in letters for i in letter.ids[1:]]
             ids += spelt
             offsets += [(start, end)] * len(spelt)
-        return Run(ids, offsets)
+        return Encoded(ids, offsets)
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of those texts, as its one group."""
+    ordered = sorted(texts, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, ordered)) or '(?!)'})")
+
+
+def tokenizer_identity(definition: str) -> str:
+    """A hash of all that decides a text's ids. Libraries' versions write the rest differently."""
+    with _reading():
+        # Loading it and saving it again brings the older spellings up to date.
+        parts = json.loads(Tokenizer.from_str(definition).to_str())
+    decisive = [parts[name] for name in ("added_tokens", "normalizer", "pre_tokenizer")]
+    # An empty prefix or suffix of a word is no prefix or suffix.
+    decisive.append({key: value for key, value in parts["model"].items() if value})
+    return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
 
 
 def builtin_vocabulary() -> Vocabulary:
@@ -138,6 +160,13 @@ def builtin_vocabulary() -> Vocabulary:
     tokenizer.add_special_tokens([BUILTIN_PAD, *CONTROL_TOKENS])
     pad_id = len(alphabet)
     return Vocabulary(tokenizer.to_str(), pad_id=pad_id, eos_id=pad_id)
+
+
+def _is_ordinary(token: dict[str, Any], words: Any) -> bool:
+    """Whether an added token is a piece of text like any other, and controls nothing."""
+    text = token["content"]
+    wordlike = not token["special"] and _WORDLIKE.fullmatch(text) and text in words
+    return bool(text.isspace() or wordlike)
 
 
 @contextmanager

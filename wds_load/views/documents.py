@@ -1,6 +1,6 @@
 """Views of documents. They cut the stored ids, so nothing is tokenised again."""
 
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -9,15 +9,12 @@ from wds_load.format.index import Table
 from wds_load.format.record import Laid, make_sample, origin_of
 from wds_load.format.sample import Part, Sample
 from wds_load.format.spans import Ints, Span
-from wds_load.layout.sequence import lay_out
-from wds_load.layout.settings import IMAGE_PAD
-from wds_load.layout.turns import Markup, SizedTurn, Turn
+from wds_load.layout.assemble import assemble
+from wds_load.layout.turns import Chat, SizedTurn, Tokens, Turn
 from wds_load.order.pools import concatenated_ranges
 from wds_load.views.view import Context, Draw, Examples, Mask, choose, of_kind
 from wds_load.views.wordings import TEXT
 
-# Marks where a document's ids go in a chat. Neither a setting nor a wording can give this token.
-_HOLE = Markup(IMAGE_PAD)
 _LEAST_ROOM = 4
 
 
@@ -45,22 +42,20 @@ class ChatText:
     def examples(self, context: Context, rows: Ints) -> Examples:
         counts, window = context.catalog.counts, context.settings.window
         documents = of_kind(counts, rows, "text")
-        frames = [_frame(context, wording) for wording in context.settings.wordings["chat_text"]]
-        template = max(len(frame.input_ids) for frame in frames) - 2
+        template = max(_frame_tokens(context)) if documents.any() else 0
         if documents.any() and window < template + _LEAST_ROOM:
             raise ValueError(
                 f"chat_text's template and wording take {template} tokens, which leaves no room "
                 f"in a window of {window}: raise window and token_budget"
             )
-        # The chat has an end token of its own. Pieces are even, so that the last is no stub.
-        tokens = counts.column("tokens", rows) - documents
+        # The chat has a BOS and an end token of its own. Pieces are even, so the last is no stub.
+        edges = 1 + len(context.catalog.manifest.tokenizer.bos_ids)
+        tokens = counts.column("tokens", rows) - documents * edges
         pieces = np.where(documents, -(-tokens // max(1, window - template)), 1)
         records, places = _pieces(pieces)
         starts, ends = ((places + i) * tokens[records] // pieces[records] for i in (0, 1))
         lengths = ends - starts + template * documents[records]
-        return Examples(
-            rows[records], lengths, partial(_continuation, context, frames, starts, ends)
-        )
+        return Examples(rows[records], lengths, partial(_continuation, context, starts, ends))
 
 
 def _pieces(counts: Ints) -> tuple[Ints, Ints]:
@@ -72,47 +67,39 @@ def _pieces(counts: Ints) -> tuple[Ints, Ints]:
 def _window(context: Context, starts: Ints, record: Sample, number: int, draw: Draw) -> Sample:
     if len(record) <= context.settings.window:
         return record
-    ids = record.stored_ids[starts[number] :][: context.settings.window]
-    text = Span(0, min(len(ids), len(record) - 1 - int(starts[number])))
-    part = Part(0, "none", "text", text, context.vocabulary.decode(ids[: text.end].tolist()))
-    return _sample(record, Laid(ids, 0, (Span(0, len(ids)),), parts=(part,)), "text")
+    start = int(starts[number])
+    ids = record.stored_ids[start:][: context.settings.window]
+    # The BOS is no part of the text, and has no loss.
+    first = max(0, record.prefix_length - start)
+    text = Span(first, min(len(ids), len(record) - 1 - start))
+    words = context.vocabulary.decode(ids[first : text.end].tolist())
+    laid = Laid(ids, first, (Span(first, len(ids)),), parts=(Part(0, "none", "text", text, words),))
+    return _sample(record, laid, "text")
 
 
-def _frame(context: Context, wording: str) -> Laid:
+def _chat(context: Context, wording: str, given: Tokens, reply: Tokens) -> Laid:
     before, _, after = wording.partition(TEXT)
-    turns: list[SizedTurn] = [Turn("user", [before, _HOLE, after]), Turn("assistant", [_HOLE])]
-    return lay_out(turns, context.vocabulary, context.layout)
+    turns: list[SizedTurn] = [Turn("user", [before, given, after]), Turn("assistant", [reply])]
+    return assemble(Chat(turns), context.layout)
+
+
+def _frame_tokens(context: Context) -> Iterator[int]:
+    """For each wording, what its chat takes beside the document's own tokens."""
+    one = Tokens([0], "")
+    for wording in context.settings.wordings["chat_text"]:
+        yield len(_chat(context, wording, one, one).input_ids) - 2
 
 
 def _continuation(
-    context: Context,
-    frames: list[Laid],
-    starts: Ints,
-    ends: Ints,
-    record: Sample,
-    number: int,
-    draw: Draw,
+    context: Context, starts: Ints, ends: Ints, record: Sample, number: int, draw: Draw
 ) -> Sample:
     if record.kind != "text":
         return record
-    frame, vocabulary = choose(frames, draw.wording), context.vocabulary
-    piece = record.stored_ids[starts[number] : ends[number]]
-    given, reply = piece[: len(piece) // 2], piece[len(piece) // 2 :]
-    around = frame.input_ids
-    first, second = np.flatnonzero(around == vocabulary.added[IMAGE_PAD]).tolist()
-    ids = np.concatenate(
-        (around[:first], given, around[first + 1 : second], reply, around[second + 1 :])
-    )
-    shift, turn = len(given) - 1, int(bool(context.layout.system_prompt))
-    asked, answer = Span(0, len(given)).moved(first), Span(0, len(reply)).moved(second + shift)
-    parts = (
-        *(part for part in frame.parts if part.span.start < first),
-        Part(turn, "user", "text", asked, vocabulary.decode(given.tolist())),
-        *(replace(p, span=p.span.moved(shift)) for p in frame.parts if p.span.start > first),
-        Part(turn + 1, "assistant", "answer", answer, vocabulary.decode(reply.tolist())),
-    )
-    laid = Laid(ids, answer.start, (Span(answer.start, len(ids)),), parts=parts)
-    return _sample(record, laid, "trajectory")
+    piece = record.stored_ids[record.prefix_length :][starts[number] : ends[number]].tolist()
+    halves = piece[: len(piece) // 2], piece[len(piece) // 2 :]
+    given, reply = (Tokens(ids, context.vocabulary.decode(ids)) for ids in halves)
+    wording = choose(context.settings.wordings["chat_text"], draw.wording)
+    return _sample(record, _chat(context, wording, given, reply), "trajectory")
 
 
 def _sample(record: Sample, laid: Laid, kind: str) -> Sample:

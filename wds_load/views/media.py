@@ -14,10 +14,11 @@ from wds_load.format.index import Table
 from wds_load.format.record import Laid, make_sample, origin_of
 from wds_load.format.sample import Grid, Sample
 from wds_load.format.spans import Ints
+from wds_load.layout.assemble import assemble
+from wds_load.layout.disassemble import disassemble
 from wds_load.layout.inline_codes import inline_codes
-from wds_load.layout.sequence import lay_out
 from wds_load.layout.settings import LayoutSettings
-from wds_load.layout.turns import Markup, SizedTurn, Slot, Turn
+from wds_load.layout.turns import Chat, Clip, Markup, SizedPart, Slot, Turn
 from wds_load.views.lengths import SLACK, Piecewise, further_digits
 from wds_load.views.view import Context, Draw, Examples, Mask, choose, of_kind
 from wds_load.views.wordings import CAPTION
@@ -47,16 +48,25 @@ class Form:
         one_target = images - self.given(images) == 1 if self.uniar else True
         return (images >= self.fewest_images) & one_target & (self.generates | (captions > 0))
 
-    def turns(
-        self, grids: Sequence[Grid], words: Sequence[str], caption: str, layout: LayoutSettings
-    ) -> list[SizedTurn]:
+    def chat(
+        self,
+        grids: Sequence[Grid],
+        times: tuple[float, ...],
+        words: Sequence[str],
+        caption: str,
+        settings: LayoutSettings,
+    ) -> Chat:
+        count = self.given(len(grids))
         slots = [Slot(grid, self.kind == "video", scaffold=not self.uniar) for grid in grids]
-        given, made = slots[: self.given(len(slots))], slots[self.given(len(slots)) :]
-        prompt: list[str | Slot | Markup] = [*given, *filter(None, words)]
+        given: Sequence[SizedPart] = slots[:count]
+        if self.kind == "video" and count:
+            given = [Clip(grids[0], count, times[:count])]
+        prompt = [*given, *words]
         if self.uniar:
-            marker = Markup(layout.scaffold_for(grids[-1].rows, grids[-1].cols))
-            prompt = [*filter(None, words), *given, marker]
-        return [Turn("user", prompt), Turn("assistant", made if self.generates else [caption])]
+            marker = Markup(settings.scaffold_for(grids[-1].rows, grids[-1].cols))
+            prompt = [*words, *given, marker]
+        response = slots[count:] if self.generates else [caption]
+        return Chat([Turn("user", prompt), Turn("assistant", response)])
 
     def __reduce__(self) -> tuple[object, ...]:
         return _form_named, (self.name,)
@@ -97,21 +107,28 @@ class Media:
 
     def _bounds(self, context: Context, form: Form, rows: Ints) -> Ints:
         layout, vocabulary = context.layout, Piecewise(context.vocabulary)
-        images, positions, caption_tokens = (
+        images, positions, caption_tokens, stored = (
             context.catalog.counts.column(name, rows)
-            for name in ("images", "positions", "caption_tokens")
+            for name in ("images", "positions", "caption_tokens", "tokens")
         )
         digits = vocabulary.digit_tokens()
         side = max(range(1, 10), key=digits.__getitem__)
-        caption = "a" if form.caption else ""
+        caption, rule = "a" if form.caption else "", layout.image_rule()
+        grid = rule.fit_square(side * layout.geometry.step)
+        # The index counts neither the markers between tiles nor merged frames. The stored sample
+        # has all of those markers, and a frame that is drawn is no longer merged with the next.
+        if form.kind == "video" and layout.video_rule("user"):
+            positions = stored * (layout.geometry.temporal_patch if form.generates else 1)
+        elif not rule.fixed_markers:
+            positions = stored
 
         def template(count: int, wording: str) -> int:
             """All the tokens but the payloads and the caption."""
-            turns = form.turns(
-                [Grid(side, side)] * count, _words(wording, caption), caption, layout
-            )
-            length = len(lay_out(turns, vocabulary, layout).input_ids)
-            return length - count * side * side - len(vocabulary.encode(caption))
+            grids = [grid] * count
+            chat = form.chat(grids, (), _words(wording, caption), caption, layout.settings)
+            laid = assemble(chat, layout, vocabulary)
+            payloads = sum(image.positions for image in laid.images)
+            return len(laid.input_ids) - payloads - len(vocabulary.encode(caption))
 
         # Every two further images add the same, also where they are shared between the turns.
         fewest, wordings = form.fewest_images, self._wordings(context, form)
@@ -119,7 +136,7 @@ class Media:
         first = np.array([template(fewest + more, longest) for more in range(3)])
         twos, odd = np.divmod(images - fewest, 2)
         bounds = first[odd] + twos * (first[2] - first[0]) + positions + SLACK
-        uses = max(layout.scaffold.count(number) for number in ("{rows}", "{cols}"))
+        uses = max(layout.settings.scaffold.count(number) for number in ("{rows}", "{cols}"))
         bounds += (images - form.given(images)) * further_digits(positions) * uses * max(digits)
         return np.asarray(bounds + caption_tokens if form.caption else bounds)
 
@@ -142,17 +159,22 @@ class Media:
         unconditional = form.caption == "user" and (dropped or not caption)
         words = [] if unconditional else _words(wording, caption)
 
-        turns = form.turns(grids, ["".join(words)], caption, layout)
-        laid = lay_out(turns, context.vocabulary, layout)
+        times, settings = _frame_times(record), layout.settings
+        laid = assemble(form.chat(grids, times, ["".join(words)], caption, settings), layout)
         if len(laid.input_ids) > bounds[number]:
-            turns = form.turns(grids, words, caption, layout)
-            laid = lay_out(turns, Piecewise(context.vocabulary), layout)
-        return _with_images_of(record, laid, layout)
+            chat = form.chat(grids, times, words, caption, settings)
+            laid = assemble(chat, layout, Piecewise(context.vocabulary))
+        return _with_images_of(record, laid, settings)
 
 
 def _served(form: Form, counts: Table, rows: Ints) -> Mask:
     fits = form.fits(counts.column("images", rows), counts.column("captions", rows))
     return np.asarray(of_kind(counts, rows, form.kind) & fits)
+
+
+def _frame_times(record: Sample) -> tuple[float, ...]:
+    turns = disassemble(record).turns if record.kind == "video" else ()
+    return next((p.times for turn in turns for p in turn.parts if isinstance(p, Clip)), ())
 
 
 def _words(wording: str, caption: str) -> list[str]:

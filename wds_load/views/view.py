@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wds_load.format.index import Table
+from wds_load.format.lazy import cached_property
 from wds_load.format.sample import SAMPLE_KINDS, Sample
 from wds_load.format.spans import Ints
-from wds_load.format.typed_json import from_json
 from wds_load.index.catalog import Catalog
-from wds_load.layout.settings import LayoutSettings
+from wds_load.index.compatible import check_one_layout
+from wds_load.layout.assemble import Layout
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.order.limits import whole_number
 from wds_load.views.wordings import check_wordings
@@ -62,9 +63,10 @@ class Context:
     def vocabulary(self) -> Vocabulary:
         return self.speaker.vocabulary
 
-    @property
-    def layout(self) -> LayoutSettings:
-        return from_json(LayoutSettings, self.catalog.manifest.layout, "the layout in dataset.json")
+    @cached_property
+    def layout(self) -> Layout:
+        check_one_layout(self.catalog.datasets)
+        return Layout.of(self.catalog.manifest, self.vocabulary)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,64 @@
+"""Finding the chat template, in a checkpoint or a user's file, and all that it is rendered with."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from wds_build.encoders.checkpoint import Checkpoint
+from wds_load.errors import DatasetError
+from wds_load.format.manifest import ChatTemplate
+from wds_load.layout.templates.jinja.sandbox import Sandbox
+from wds_load.layout.vocabulary import BUILTIN_PAD
+
+_OF_THE_CHAT = {"messages", "tools", "add_generation_prompt"}
+
+#: A template by its name. `default` serves every chat for which there is no other.
+Sources = Mapping[str, str]
+
+
+def own_sources(checkpoint: Checkpoint, loaded: Any) -> Sources:
+    """A processor's template beats its tokenizer's, in the order in which transformers looks."""
+    configs, found = checkpoint.configs(), None
+    if configs["image"]:
+        found = configs["processor"].get("chat_template")
+        found = found or (checkpoint.json("chat_template.json") or {}).get("chat_template")
+    found = found or loaded.chat_template
+    sources = {"default": found} if isinstance(found, str) else dict(found or {})
+    return sources if "default" in sources else {}
+
+
+def file_sources(path: str) -> Sources:
+    try:
+        return {"default": Path(path).expanduser().read_text(encoding="utf-8-sig")}
+    except (OSError, UnicodeDecodeError) as error:
+        raise DatasetError(
+            f"--template {path} is not model, chatml, raw or plain, nor a Jinja file that can be "
+            f"read: {getattr(error, 'strerror', error)}"
+        ) from None
+
+
+def chat_template(
+    sources: Sources, options: Mapping[str, Any], checkpoint: Checkpoint | None, loaded: Any
+) -> ChatTemplate:
+    """With no checkpoint, for the built-in tokenizer."""
+    used = sources["default"], sources.get("tool_use", "")
+    read = {name for source in used for name in Sandbox(source, {}).reads()}
+    if unread := sorted(options.keys() - (read - _OF_THE_CHAT)):
+        raise DatasetError(f"--template-option {unread[0]}: the chat template has no such option")
+    named = loaded.special_tokens_map if checkpoint else {"eos_token": BUILTIN_PAD, "bos_token": ""}
+    # Only those that matter, since versions of transformers differ in the rest.
+    tokens = {name: token for name, token in named.items() if name in {*read, "bos_token"}}
+    return ChatTemplate(
+        source=used[0],
+        variables=tokens | dict(options),
+        stop_tokens=_stop_tokens(checkpoint, loaded) if checkpoint else (BUILTIN_PAD,),
+        of_processor=bool(checkpoint and checkpoint.configs()["image"]),
+        source_with_tools=used[1],
+    )
+
+
+def _stop_tokens(checkpoint: Checkpoint, loaded: Any) -> tuple[str, ...]:
+    stated = (checkpoint.json("generation_config.json") or {}).get("eos_token_id")
+    ids = [*(stated if isinstance(stated, list) else [stated]), loaded.eos_token_id]
+    tokens = (loaded.backend_tokenizer.id_to_token(i) for i in ids if type(i) is int and i >= 0)
+    return tuple(sorted(set(filter(None, tokens))))

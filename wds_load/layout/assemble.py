@@ -1,0 +1,117 @@
+"""Turns to one token sequence. A pure function: the builder and the views both call it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, replace
+
+from wds_load.format.lazy import cached_property
+from wds_load.format.manifest import ChatTemplate, Geometry, Recipe
+from wds_load.format.record import Laid
+from wds_load.format.sample import Part
+from wds_load.format.typed_json import from_json
+from wds_load.layout.details import details_of
+from wds_load.layout.images import FAMILIES, image_rule
+from wds_load.layout.images.rule import ImageRule, VideoRule
+from wds_load.layout.settings import LayoutSettings
+from wds_load.layout.tape import Tape
+from wds_load.layout.templates import Template, open_template
+from wds_load.layout.turns import (
+    Chat,
+    Clip,
+    LayoutError,
+    SizedPart,
+    SizedTurn,
+    Slot,
+    Thought,
+    Turn,
+)
+from wds_load.layout.vocabulary import Vocabulary
+from wds_load.layout.writer import Writer
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that decides a sequence, apart from its turns. Safe to share between threads."""
+
+    vocabulary: Vocabulary
+    settings: LayoutSettings = field(default_factory=LayoutSettings)
+    geometry: Geometry = field(default_factory=Geometry)
+    chat_template: ChatTemplate | None = None
+    #: What the tokenizer puts before a plain text, if anything.
+    bos_ids: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, recipe: Recipe, vocabulary: Vocabulary) -> "Layout":
+        """The one that a dataset was built with."""
+        settings = from_json(LayoutSettings, recipe.layout, "the layout in dataset.json")
+        geometry, bos_ids = recipe.vision.geometry, recipe.tokenizer.bos_ids
+        return cls(vocabulary, settings, geometry, recipe.chat_template, bos_ids)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # A compiled template cannot be pickled.
+        return Layout, tuple(getattr(self, own.name) for own in fields(self))
+
+    @cached_property
+    def images(self) -> ImageRule | None:
+        return image_rule(self.geometry)
+
+    @cached_property
+    def template(self) -> Template:
+        return open_template(
+            self.settings, self.vocabulary, self.images, self.chat_template, self.bos_ids
+        )
+
+    def image_rule(self) -> ImageRule:
+        """Or the reason why this model can be given no image."""
+        if self.images is None:
+            known = ", ".join(filter(None, FAMILIES))
+            raise LayoutError(
+                f"the row has an image, and the model ({self.geometry.family}) takes none, or "
+                f"none whose tokens are known. Those are known of {known}",
+                "image for a text model",
+            )
+        return self.images
+
+    def video_rule(self, role: str) -> VideoRule | None:
+        """`None` where a video in that role's turn is written as one image for each frame."""
+        return self.template.video if role != "assistant" else None
+
+
+def assemble(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -> Laid:
+    """Raises `LayoutError`. `vocabulary` stands in for the layout's own.
+
+    The prefix ends where loss first begins. A row's own system turn beats the setting's.
+    """
+    settings, template = layout.settings, layout.template
+    system: SizedTurn = Turn("system", [settings.system_prompt])
+    own_system = chat.turns[0].role == "system" and [*chat.turns[0].parts] == system.parts
+    if settings.system_prompt and chat.turns[0].role != "system":
+        chat = replace(chat, turns=[system, *chat.turns])
+    turns = [replace(turn, parts=[*_written(turn, layout)]) for turn in chat.turns]
+    tape = Tape(vocabulary or layout.vocabulary, settings.allow_tokens, template.seamless)
+    writer = Writer(turns, tape, settings, layout.images)
+    template.write(replace(chat, turns=turns), writer)
+    return replace(writer.finish(), details=details_of(chat, own_system))
+
+
+def assemble_document(text: str, layout: Layout) -> Laid:
+    """The tokenizer's BOS, the text and the end token, with no template and loss throughout."""
+    tape = Tape(layout.vocabulary, layout.settings.allow_tokens)
+    tape.open_with(layout.bos_ids)
+    marks = tape.text(text, True)
+    tape.token(layout.vocabulary.eos_id, True)
+    done = tape.finish()
+    part = Part(0, "none", "text", done.span(marks), text)
+    return Laid(done.input_ids, part.span.start, done.loss_spans, parts=(part,))
+
+
+def _written(turn: SizedTurn, layout: Layout) -> Iterator[SizedPart]:
+    """The parts that a template is given: none empty, and no video that it has no form for."""
+    for part in turn.parts:
+        if isinstance(part, Slot | Clip):
+            layout.image_rule()
+        if isinstance(part, Thought) and turn.role != "assistant":
+            raise LayoutError(f"a {turn.role} turn holds a thought: only an assistant's can")
+        if isinstance(part, Clip) and not layout.video_rule(turn.role):
+            yield from [Slot(part.grid, frame=True)] * part.frames
+        elif part not in ("", Thought("")):
+            yield part

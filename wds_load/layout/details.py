@@ -1,0 +1,27 @@
+"""What a sample's parts cannot say of its turns. Most samples have nothing of this.
+
+    {"tools": [...], "own_system": true,
+     "turns": {"2": {"fields": {...}, "thoughts": ["inline"], "clips": [[8, [0.0, 0.5, ...]]]}}}
+
+`own_system` says that the row's own system turn equals the build's system prompt. `thoughts` has
+each thought's form, and `clips` each video's number of frames and their times.
+"""
+
+from typing import Any
+
+from wds_load.layout.turns import Chat, Clip, SizedTurn, Thought
+
+
+def details_of(chat: Chat, own_system: bool) -> dict[str, Any]:
+    turns = {str(number): _of_turn(turn) for number, turn in enumerate(chat.turns)}
+    return _filled({"tools": [*chat.tools], "own_system": own_system, "turns": _filled(turns)})
+
+
+def _of_turn(turn: SizedTurn) -> dict[str, Any]:
+    forms = [part.form for part in turn.parts if isinstance(part, Thought)]
+    clips = [[part.frames, [*part.times]] for part in turn.parts if isinstance(part, Clip)]
+    return _filled({"fields": dict(turn.fields), "thoughts": any(forms) and forms, "clips": clips})
+
+
+def _filled(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value}

@@ -1,0 +1,74 @@
+"""What the layout asks of a family of models about its images and videos."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from wds_load.format.manifest import Geometry
+from wds_load.format.sample import Grid
+from wds_load.layout.turns import Clip
+
+#: Width and height in pixels.
+Size = tuple[int, int]
+#: An image's tokens in order. A string is markup, and a number that many payload tokens.
+Spelling = Sequence[str | int]
+#: The content of a checkpoint's JSON files, by `model`, `processor`, `image`, `video` and
+#: `tokenizer`. One that the checkpoint lacks is empty.
+Configs = Mapping[str, Mapping[str, Any]]
+
+
+class VideoRule(ABC):
+    """A model's own form for a video that is given to it."""
+
+    #: What the model's chat template writes for a video.
+    placeholder: str
+    #: The token of each position.
+    token: str
+
+    @abstractmethod
+    def fit(self, size: Size, frames: int, cap: int | None) -> Grid:
+        """Of each frame."""
+
+    @abstractmethod
+    def spell(self, clip: Clip) -> Spelling:
+        """One number for each frame, which is 0 for a frame merged into the one before."""
+
+
+class ImageRule(ABC):
+    """A pure function of a `Geometry`, so that loading needs neither checkpoint nor processor."""
+
+    #: What the model's chat template writes for an image, and its processor replaces.
+    placeholder: str
+    #: The token of each position.
+    token: str
+    #: Every added token that an image is written with.
+    tokens: tuple[str, ...]
+    #: `None` where a video is given as one image for each frame.
+    video: VideoRule | None = None
+    #: True where the tokens round the payload are the same for every image.
+    fixed_markers: ClassVar[bool] = True
+
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry = geometry
+
+    @classmethod
+    @abstractmethod
+    def read(cls, configs: Configs) -> Geometry:
+        """A checkpoint's settings. A `DatasetError` names any that this rule cannot follow."""
+
+    @abstractmethod
+    def fit(self, size: Size, cap: int | None) -> Grid:
+        """What the model makes of an image of that size, once it is stored under that cap."""
+
+    @abstractmethod
+    def spell(self, grid: Grid) -> Spelling:
+        """What stands in the placeholder's stead."""
+
+    def stored_size(self, size: Size, cap: int) -> Size:
+        """The size to which an image over the cap is shrunk."""
+        width, height = (max(1, round(side * cap / max(size))) for side in size)
+        return width, height
+
+    def fit_square(self, side: int) -> Grid:
+        """Of an image that the build has cropped, or put on a canvas."""
+        return self.fit((side, side), None)

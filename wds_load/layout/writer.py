@@ -1,0 +1,184 @@
+"""What every template writes with. It notes where each part and image goes as that is written.
+
+So spans come from the writing and never from a search of the ids. Within a turn that has loss, the
+writing is also divided into the *pieces* from which `transitions` finds its sources and targets.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+
+from wds_load.format.record import Laid
+from wds_load.format.sample import Grid, Part, PlacedImage
+from wds_load.format.spans import Span
+from wds_load.layout.images.rule import ImageRule, Spelling, VideoRule
+from wds_load.layout.settings import LayoutSettings
+from wds_load.layout.tape import Finished, Mark, Tape
+from wds_load.layout.transitions import Piece, find_transitions
+from wds_load.layout.turns import Clip, Markup, SizedPart, SizedTurn, Slot, Thought, ToolCall
+
+#: A part's turn, and its place in that turn.
+Place = tuple[int, int]
+
+
+@dataclass
+class _Piece:
+    source: list[Mark]
+    target: list[Mark]
+    image: int | None = None
+
+
+@dataclass
+class _Image:
+    place: Place
+    grid: Grid
+    runs: list[list[Mark]]
+    extent: list[Mark]
+
+
+@dataclass
+class Writer:
+    """`images` is `None` only where the turns hold no image."""
+
+    turns: Sequence[SizedTurn]
+    tape: Tape
+    settings: LayoutSettings
+    images: ImageRule | None
+    #: Whether what is written now has loss.
+    loss: bool = False
+    doubts: list[str] = field(default_factory=list)
+    _texts: dict[Place, list[Mark]] = field(default_factory=dict)
+    _images: list[_Image] = field(default_factory=list)
+    _pieces: list[list[_Piece]] = field(default_factory=list)
+    _lead: list[Mark] = field(default_factory=list)
+
+    def set_loss(self, loss: bool) -> None:
+        """Call where an assistant's turn begins and ends. No transition reaches across a call."""
+        self.loss, self._lead = loss, []
+        self._pieces.append([])
+
+    def markup(self, text: str) -> list[Mark]:
+        return self.tape.markup(text, self.loss)
+
+    def lead(self, marks: list[Mark]) -> None:
+        """Those marks open the next piece, as `<think>` does."""
+        self._lead += marks
+
+    def close(self, marks: list[Mark]) -> None:
+        """Those marks end the text before them, as `</think>` does. An image has no such end."""
+        if self._after_text():
+            self._pieces[-1][-1].target += marks
+        else:
+            self.lead(marks)
+
+    def text(self, place: Place, marks: list[Mark]) -> None:
+        """Those marks are the part at that place."""
+        self._texts[place] = marks
+        if self.loss and (self._lead or marks):
+            self._pieces[-1].append(_Piece(marks, self._lead + marks))
+        self._lead = []
+
+    def marker(self, marks: list[Mark]) -> None:
+        """Markup that is a target in itself: it joins the text before it, or has no source."""
+        marks, self._lead = self._lead + marks, []
+        if self.loss and marks:
+            if not self._after_text():
+                self._pieces[-1].append(_Piece([], []))
+            self._pieces[-1][-1].target += marks
+
+    def image(self, place: Place, slot: Slot) -> None:
+        """In an assistant's turn, the scaffold and the opening marker have the turn's loss."""
+        assert self.images is not None
+        spelling, extent = [*self.images.spell(slot.grid)], [*self._lead]
+        announced = self.turns[place[0]].role == "assistant" and slot.scaffold
+        scaffold = self.settings.scaffold_for(slot.grid.rows, slot.grid.cols) if announced else ""
+        opening = self.markup(scaffold)
+        if isinstance(spelling[0], str):
+            opening += self.markup(str(spelling.pop(0)))
+        self.marker(opening)
+        extent += opening
+        runs = self._spell(spelling, self.images.token, extent)
+        if self.loss:
+            payload = [*runs[0], *runs[-1]]
+            self._pieces[-1].append(_Piece(payload, payload, len(self._images)))
+        self._images.append(_Image(place, slot.grid, runs, extent))
+
+    def clip(self, place: Place, clip: Clip, video: VideoRule) -> None:
+        extent: list[Mark] = []
+        runs = self._spell(video.spell(clip), video.token, extent)
+        self._images += [_Image(place, clip.grid, [run], extent) for run in runs]
+
+    def finish(self) -> Laid:
+        done = self.tape.finish()
+        images: list[PlacedImage] = []
+        for image in self._images:
+            first, runs = images[-1].code_span.end if images else 0, map(done.span, image.runs)
+            generated = self.turns[image.place[0]].trained
+            images.append(PlacedImage.of(image.grid, [*runs], first, generated))
+        taught = [*done.loss_spans[:1], *(image.span for image in images if image.generated)]
+        return Laid(
+            input_ids=done.input_ids,
+            prefix_length=min((span.start for span in taught), default=len(done.input_ids)),
+            loss_spans=done.loss_spans,
+            images=tuple(images),
+            parts=tuple(self._parts(done, images)),
+            transitions=find_transitions(_resolved(own, done, images) for own in self._pieces),
+            image_extents=tuple(done.span(image.extent) for image in self._images),
+            doubts=tuple(self.doubts),
+        )
+
+    def _after_text(self) -> bool:
+        return self.loss and bool(self._pieces[-1]) and self._pieces[-1][-1].image is None
+
+    def _spell(self, spelling: Spelling, token: str, extent: list[Mark]) -> list[list[Mark]]:
+        """Write it, add all its marks to `extent`, and return those of each run of the payload."""
+        # With codes in the vocabulary, a generated image is predicted as text is.
+        in_labels = self.loss and self.settings.code_offset is not None
+        runs = []
+        for item in spelling:
+            if isinstance(item, str):
+                extent += self.tape.markup(item, False)
+            else:
+                runs.append(self.tape.token(token, in_labels, item))
+                extent += runs[-1]
+        return runs
+
+    def _parts(self, done: Finished, images: list[PlacedImage]) -> Iterator[Part]:
+        """In the row's order. A part that has no tokens stands, empty, at the end of its turn."""
+        spans = {place: [done.span(marks)] for place, marks in self._texts.items() if marks}
+        for written, image in zip(self._images, images, strict=True):
+            spans.setdefault(written.place, []).append(image.span)
+        end = 1
+        for number, turn in enumerate(self.turns):
+            own = [spans.get((number, place)) for place in range(len(turn.parts))]
+            end = max((found[-1].end for found in own if found), default=end)
+            if not turn.parts:
+                yield Part(number, turn.role, "text", Span(end, end))
+            for part, found in zip(turn.parts, own, strict=True):
+                if not isinstance(part, Markup):
+                    kind, text = describe_part(part, turn.role)
+                    for span in found or [Span(end, end)]:
+                        yield Part(number, turn.role, kind, span, text)
+
+
+def describe_part(part: SizedPart, role: str) -> tuple[str, str]:
+    """The kind and the text under which a sample stores it."""
+    if isinstance(part, Slot | Clip):
+        return "frame" if isinstance(part, Clip) or part.frame else "image", ""
+    if isinstance(part, ToolCall):
+        return "call", json.dumps(asdict(part), ensure_ascii=False)
+    if isinstance(part, Thought):
+        return "thought", part.text
+    return "answer" if role == "assistant" else "text", part if isinstance(part, str) else part.text
+
+
+def _resolved(pieces: list[_Piece], done: Finished, images: list[PlacedImage]) -> list[Piece]:
+    resolved: list[Piece] = []
+    for piece in pieces:
+        target = done.span(piece.target)
+        # A token that holds characters of two pieces is a target only once.
+        start = max(target.start, resolved[-1].target.end) if resolved else target.start
+        source = done.span(piece.source) if piece.source else None
+        codes = None if piece.image is None else images[piece.image].code_span
+        resolved.append(Piece(source, Span(min(start, target.end), target.end), codes))
+    return resolved
