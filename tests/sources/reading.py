@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from tests.making import picture
-from wds_build import BadRow, Image, Thought, Video
+from wds_build import BadRow, Image, Thought, ToolCall, Video
 from wds_build.rows.settings import SourceSettings, add_source_flags
 from wds_build.rows.source import Source
 from wds_build.settings import from_flags
@@ -52,7 +52,7 @@ def spelt(turns):
     def part(each):
         if isinstance(each, Video):
             return [frame.data for frame in each.frames]
-        assert isinstance(each, str | Thought | Image)
+        assert isinstance(each, str | Thought | ToolCall | Image)
         return each.data if isinstance(each, Image) else each
 
     return [

@@ -114,15 +114,19 @@ def test_real_files_build(shared, tmp_path, monkeypatch, file, flags, rows, imag
     assert {s.kind for s in samples} == {"pair" if "dpo" in file else "trajectory"}
 
 
+def tagged(text):
+    return Thought(text, "inline")
+
+
 @pytest.mark.parametrize(
     ("contents", "count", "turns"),
     [
         (["Q", "A"], 0, [["Q"], ["A"]]),
-        ([" Q", "A", "R", "B"], 2, [[A, B, "Q"], ["A"], ["R"], ["B"]]),
+        ([" Q", "A", "R", "B"], 2, [[A, B, " Q"], ["A"], ["R"], ["B"]]),
         (["<image>\nQ", "A"], 1, [[A, "\nQ"], ["A"]]),
         (["<image> or <image>?", "<image>"], 1, [[A, " or <image>?"], ["<image>"]]),
         (["<image> <video>", "A"], 0, [["<image> <video>"], ["A"]]),
-        (["<image>Q", "So: <image> done"], 2, [[A, "Q"], ["So:", B, "done"]]),
+        (["<image>Q", "So: <image> done"], 2, [[A, "Q"], ["So: ", B, " done"]]),
         (["Draw", "<image>"], 1, [["Draw"], [A]]),
         ([[text("<image> is a tag"), IMAGE], "A"], 1, [["<image> is a tag", A], ["A"]]),
         ([[IMAGE | {"index": 1}, IMAGE | {"index": 0}], "A"], 2, [[B, A], ["A"]]),
@@ -133,23 +137,27 @@ def test_real_files_build(shared, tmp_path, monkeypatch, file, flags, rows, imag
         (
             ["<think>Q</think>", " <think>\nT\n</think>\n\nA"],
             0,
-            [["<think>Q</think>"], [Thought("T"), "A"]],
+            [["<think>Q</think>"], [tagged("\nT\n"), "\n\nA"]],
         ),
         (["Q", "A <think>T</think>"], 0, [["Q"], ["A <think>T</think>"]]),
         (["Q", "<think>open"], 0, [["Q"], ["<think>open"]]),
-        (["Q", "<think></think>A</think>"], 0, [["Q"], ["A</think>"]]),
-        (["Q", "<think>T</think><think>U"], 0, [["Q"], [Thought("T"), "<think>U"]]),
+        (["Q", "<think></think>A</think>"], 0, [["Q"], [tagged(""), "A</think>"]]),
+        (["Q", "<think>T</think><think>U"], 0, [["Q"], [tagged("T"), "<think>U"]]),
         (
             ["Q", "<think>T</think><image><think>U</think>A"],
             1,
-            [["Q"], [Thought("T"), A, Thought("U"), "A"]],
+            [["Q"], [tagged("T"), A, tagged("U"), "A"]],
         ),
         (
             ["Q", "<think>T<image><image>U</think>A"],
             2,
-            [["Q"], [Thought("T"), A, B, Thought("U"), "A"]],
+            [["Q"], [tagged("T"), A, B, tagged("U"), "A"]],
         ),
-        (["Q", [{"type": "reasoning", "value": "T"}, text("A")]], 0, [["Q"], [Thought("T"), "A"]]),
+        (
+            ["Q", [{"type": "reasoning", "value": "T"}, text("A")]],
+            0,
+            [["Q"], [Thought("T", "field"), "A"]],
+        ),
     ],
 )
 def test_markers_and_thoughts(tmp_path, contents, count, turns):
@@ -189,7 +197,7 @@ def test_a_turn_of_weight_zero_has_no_loss(tmp_path):
         ("user", "Q"),
         ("context", "A"),
         ("user", "R"),
-        ("assistant", Thought("T"), "B"),
+        ("assistant", Thought("T", "field"), "B"),
     ]
 
 
@@ -234,8 +242,8 @@ def test_pairs_of_images_and_of_bare_texts(tmp_path):
     made = read_one(tmp_path, {"chosen": "The sky is blue.", "rejected": "The sky is black."})
     assert [t.parts for t in made.turns + made.rejected] == [
         ("The sky is",),
-        ("blue.",),
-        ("black.",),
+        (" blue.",),
+        (" black.",),
     ]
 
 
@@ -248,11 +256,11 @@ def with_reply(**message):
     [
         (with_reply() | {"audios": ["a.mp3"]}, "audio", "not supported"),
         (with_reply(content=[{"type": "audio_url", "value": "a.mp3"}]), "audio", "not supported"),
-        (with_reply(role="tool"), "tool call", "--format"),
+        (with_reply(role="tool"), "no response", "--prompts-only"),
         (with_reply(role="function_call"), "tool call", ""),
-        (with_reply(tool_calls=[{"name": "f"}]), "tool call", ""),
+        (with_reply(tool_calls=[{"arguments": "{}"}]), "tool call", "names no tool"),
         (with_reply(content=[{"type": "tool_call", "value": "{}"}]), "tool call", ""),
-        (with_reply() | {"tools": '[{"name": "f"}]'}, "tool call", ""),
+        (with_reply() | {"tools": '["f"]'}, "tool call", "not a JSON object"),
         (with_reply(role="narrator"), "unknown role", "narrator"),
         (with_reply(role=None), "malformed row", "not a message"),
         (with_reply(content=[{"type": "file", "file": "x"}]), "malformed row", "file"),

@@ -103,7 +103,7 @@ def test_zebra_cot_needs_only_a_question_and_an_answer(tmp_path):
 @pytest.mark.parametrize(
     ("row", "kind", "turns", "captions"),
     [
-        ({"text": " A <image> tale ", "url": "u"}, "text", [("user", "A <image> tale")], ()),
+        ({"text": " A <image> tale ", "url": "u"}, "text", [("user", " A <image> tale ")], ()),
         ({"image": A, "id": 1, "width": 32}, "caption", [("user", A)], ()),
         ({"image": A, "caption": None}, "caption", [("user", A)], ()),
         *(
@@ -112,7 +112,7 @@ def test_zebra_cot_needs_only_a_question_and_an_answer(tmp_path):
         ),
         *(
             ({"image": A, "captions": v}, "caption", [("user", A), ("assistant", "x")], ("x", "y"))
-            for v in ([" ", "x", None, "y "], '["x", "y"]')
+            for v in ([" ", "x", None, "y"], '["x", "y"]')
         ),
         *(
             ({s: A, i: "do", t: B}, "edit", [("user", A, "do"), ("assistant", B)], ("do",))

@@ -33,7 +33,7 @@ def test_a_function_of_ones_own(tmp_path, define):
     )
     row = {"p": "a.png", "v": ["b.png", "a.png"], "ask": "Q ", "id": 5}
     made = read_one(tmp_path, row, *FLAGS, "--column", "q=ask")
-    assert spelt(made.turns) == [("user", A, [B, A], "Q"), ("assistant", Thought("t"), B)]
+    assert spelt(made.turns) == [("user", A, [B, A], "Q "), ("assistant", Thought(" t "), B)]
     assert (made.task, made.id) == ("Own", "5")
     source = open_source("rows.jsonl", *FLAGS, "--column", "q=ask")
     assert (source.task(*source.files), source.task(*source.files, row)) == (None, "Own")

@@ -125,8 +125,10 @@ def _typed_part(part: dict[str, Any], column: str) -> Part:
     if kind == "audio":
         raise unsupported_audio()
     if kind in (*_CALLERS, "tool_use"):
-        (call,) = read_calls(_first(part, ("value",)) or part)
-        return call
+        calls = read_calls(_first(part, ("value",)) or part)
+        if len(calls) == 1:
+            return calls[0]
+        raise BadRow(f"{column} has a part that is not one call: {excerpt(part)}", "tool call")
     raise BadRow(f"{column} has a part that is not text, an image or a video: {excerpt(part)}")
 
 

@@ -82,7 +82,7 @@ def unspoken_parts(trajectory: Trajectory) -> tuple[Part, ...]:
     texts = [("caption", caption) for caption in trajectory.captions]
     if trajectory.kind == "prompt" and trajectory.turns[-1].role == "assistant":
         said = (part for part in trajectory.turns[-1].parts if isinstance(part, str | ToolCall))
-        texts += [("reference", describe_part(part, "assistant")[1]) for part in said]
+        texts += [("reference", describe_part(part, "assistant")[1].lstrip("\n")) for part in said]
     return tuple(Part(0, "none", kind, Span(0, 0), text) for kind, text in texts)
 
 

@@ -298,13 +298,15 @@ class Sample:
 
     @property
     def answer(self) -> str:
-        """What the turn that follows the prefix says, without its thoughts or outer white space.
+        """What the turn that follows the prefix says, without its thoughts.
 
         For a prompt, the answer that its row had, if any.
         """
         after = [p for p in self.parts if p.span.end > self.prefix_length or p.kind == "reference"]
         said = (p for p in after if p.turn == after[0].turn and p.kind in ("answer", "reference"))
-        return "\n".join(part.text.strip() for part in said)
+        text = "\n".join(part.text for part in said)
+        # The blank line after a thought's closing tag is no part of the answer.
+        return text.lstrip("\n") if after and after[0].kind == "thought" else text
 
     @cached_property
     def rejected(self) -> "Sample | None":
