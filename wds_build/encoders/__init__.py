@@ -33,9 +33,11 @@ def vision_mode(model: Checkpoint | None, encoder: str | None) -> str:
     return "pixels" if family in FAMILIES else "none"
 
 
-def choose_vision(model: str, encoder: str | None, settings: SampleSettings) -> Vision:
+def choose_vision(
+    checkpoint: Checkpoint | None, encoder: str | None, settings: SampleSettings
+) -> Vision:
     """The vision side for `--model` and `--encoder`."""
-    checkpoint = None if model == "builtin" else Checkpoint(model)
+    model = checkpoint.location if checkpoint else "builtin"
     if settings.vision == "codes":
         vision = _encoder(encoder or model)
     elif encoder:

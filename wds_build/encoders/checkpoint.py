@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -35,18 +36,20 @@ class Checkpoint:
         try:
             return Path(hf_hub_download(self.location, name))
         except Exception as error:  # its HTTP library, and so its errors, differ by version
-            unreached = isinstance(error, errors.LocalEntryNotFoundError)
-            if (
-                self._cache_lacks(name)
-                if unreached
-                else isinstance(error, errors.EntryNotFoundError)
-            ):
+            if not isinstance(error, errors.LocalEntryNotFoundError):
+                absent = isinstance(error, errors.EntryNotFoundError)
+            else:
+                # A mirror answers 404 without the header by which the Hub says what is missing.
+                response = getattr(error.__cause__, "response", None)
+                absent = getattr(response, "status_code", 0) == 404 or self._cache_lacks(name)
+            if absent:
                 return None
             raise DatasetError(
                 f"{self.location} is not a folder, and the Hub did not give its {name} "
                 f"({type(error).__name__}): check the name, the network and `hf auth login`"
             ) from None
 
+    @cached_property
     def configs(self) -> Configs:
         """The settings of the model and its processor, wherever each version has saved them."""
         processor = self.json("processor_config.json") or {}

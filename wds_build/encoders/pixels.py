@@ -16,7 +16,7 @@ def pixels_vision(geometry: Geometry) -> Vision:
 
 
 def family_of(model: Checkpoint) -> str:
-    return str(model.configs()["model"].get("model_type") or "unnamed")
+    return str(model.configs["model"].get("model_type") or "unnamed")
 
 
 def read_geometry(model: Checkpoint, family: str = "") -> Geometry:
@@ -28,6 +28,6 @@ def read_geometry(model: Checkpoint, family: str = "") -> Geometry:
             f"These are: {known}. For text alone, leave out --vision pixels."
         )
     try:
-        return replace(FAMILIES[family].read(model.configs()), family=family)
+        return replace(FAMILIES[family].read(model.configs), family=family)
     except DatasetError as error:
         raise DatasetError(f"{model.location} cannot be given images: {error}") from None

@@ -18,7 +18,7 @@ Sources = Mapping[str, str]
 
 def own_sources(checkpoint: Checkpoint, loaded: Any) -> Sources:
     """A processor's template beats its tokenizer's, in the order in which transformers looks."""
-    configs, found = checkpoint.configs(), None
+    configs, found = checkpoint.configs, None
     if configs["image"]:
         found = configs["processor"].get("chat_template")
         found = found or (checkpoint.json("chat_template.json") or {}).get("chat_template")
@@ -52,7 +52,7 @@ def chat_template(
         source=used[0],
         variables=tokens | dict(options),
         stop_tokens=_stop_tokens(checkpoint, loaded) if checkpoint else (BUILTIN_PAD,),
-        of_processor=bool(checkpoint and checkpoint.configs()["image"]),
+        of_processor=bool(checkpoint and checkpoint.configs["image"]),
         source_with_tools=used[1],
     )
 

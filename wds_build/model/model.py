@@ -56,11 +56,13 @@ def open_model(
     name: str, settings: SampleSettings, encoder: str | None = None, earlier: Earlier | None = None
 ) -> Model:
     checkpoint = None if name == "builtin" else Checkpoint(name)
+    if checkpoint and not (checkpoint.is_local or any(checkpoint.configs.values())):
+        raise DatasetError(f"{name} is not a folder, and the Hub has no model of that name")
     if earlier and earlier.recipe.layout.get("version") == 1:
         settings = _as_released(settings, earlier.recipe)
     released = settings.layout.version == 1
     settings = replace(settings, vision=settings.vision or vision_mode(checkpoint, encoder))
-    vision = choose_vision(name, encoder, settings)
+    vision = choose_vision(checkpoint, encoder, settings)
     loaded, vocabulary = None, builtin_vocabulary()
     if checkpoint:
         loaded = load_tokenizer(checkpoint, hide_model_type=released)

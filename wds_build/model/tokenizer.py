@@ -15,7 +15,7 @@ def load_tokenizer(checkpoint: Checkpoint, hide_model_type: bool = False) -> Any
     """transformers corrects the tokenizer's class by the model's type. Layout 1 hid that type."""
     from transformers import CONFIG_MAPPING, AutoTokenizer, PretrainedConfig
 
-    configs = checkpoint.configs()
+    configs = checkpoint.configs
     # A tokenizer that names its class needs no model config, and UniAR's is unknown there.
     unknown = hide_model_type or configs["model"].get("model_type") not in CONFIG_MAPPING
     named = "tokenizer_class" in configs["tokenizer"]
