@@ -1,6 +1,6 @@
 """What every container says of a file before its rows are read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Survey:
     blocks: tuple[Block, ...]
     fingerprint: str
     container: str = "parquet"
+    #: For each column of class numbers, by its dotted path, the names that they stand for.
+    class_names: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:

@@ -26,6 +26,8 @@ class SourceSettings:
     frames: int | None = None
     fps: float | None = None
     prompts_only: bool = False
+    #: The build's OUT, which is no part of SOURCE even if it lies inside.
+    out: str | None = None
     #: That of the build which this one continues. Under version 1, every text is trimmed.
     layout_version: int = LAYOUT_VERSION
 

@@ -1,16 +1,13 @@
 """SOURCE, opened: its files, their rows, and each row as a trajectory."""
 
-import os
-import posixpath
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from wds_build.containers import json_file, parquet
 from wds_build.containers.cells import Row, as_text, is_empty
-from wds_build.containers.files import PARQUET_ENDINGS, Options, find_files, is_url
-from wds_build.containers.metadata import without_metadata
+from wds_build.containers.files import Options
+from wds_build.containers.source_files import SourceFiles
 from wds_build.containers.survey import Block, Survey
 from wds_build.media.cells import Media
 from wds_build.media.video import FrameChoice
@@ -29,7 +26,7 @@ from wds_build.rows.tidy import as_prompt, tidy
 from wds_build.samples.identity import folder_task
 from wds_build.trajectory import BadRow, Trajectory
 from wds_load.errors import DatasetError
-from wds_load.storage import FileInfo, open_store
+from wds_load.storage import FileInfo
 from wds_load.terminal import printable
 
 DEFAULT_TASK = "default"
@@ -53,30 +50,22 @@ class Source:
         self._asked = settings.format and format_name(settings.format)
         own = self._asked and self._asked not in FORMATS
         self._plugin = plugin_format(self._asked) if self._asked and own else None
-        self._surveys: dict[FileInfo, Survey] = {}
         self._readings: dict[FileInfo, _Reading] = {}
         self._noted: set[str] = set()
-        root = settings.media_root
-        if root and not is_url(root) and not os.path.isdir(os.path.expanduser(root)):
-            raise DatasetError(f"--media-root {root} is not a folder")
-        self._media_store = open_store(root, options) if root else None
-        self.store, files, named = find_files(os.fspath(location), settings.source_root, options)
-        self.files = (
-            files if named else without_metadata(self.store, files, self._survey, self._fits)
-        )
+        self.containers = SourceFiles(location, settings.source_root, settings.media_root, options)
+        self.store = self.containers.store
+        self.files = self.containers.with_rows(self._fits, settings.out)
 
     def survey(self, file: FileInfo) -> Survey:
         """Raises `DatasetError` for a file that is unreadable or in no known format."""
-        survey = self._survey(file)
+        survey = self.containers.survey(file)
         if survey.rows and survey.columns:
             self._reading(file)
         return survey
 
     def rows(self, file: FileInfo, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
         """One item for each row of those neighbouring blocks: the row, or why it is unreadable."""
-        if _is_parquet(file):
-            return parquet.read_rows(self.store, file, blocks)
-        return json_file.read_rows(self.store, file, self._survey(file).container, blocks)
+        return self.containers.rows(file, blocks)
 
     def task(self, file: FileInfo, row: Row | None = None) -> str | None:
         """A row's task, even a bad row's. With no row: that of all the file's rows, if known."""
@@ -108,19 +97,10 @@ class Source:
         made = replace(made, task=task or DEFAULT_TASK, pid=made.pid or pid, id=made.id or row_id)
         return tidy(as_prompt(made) if self.settings.prompts_only else made, reading.context.trim)
 
-    def _survey(self, file: FileInfo) -> Survey:
-        if file not in self._surveys:
-            if not file.size:
-                self.store.size(file.path)  # a broken link is listed as an empty file
-            self._surveys[file] = (parquet if _is_parquet(file) else json_file).survey(
-                self.store, file
-            )
-        return self._surveys[file]
-
     def _reading(self, file: FileInfo) -> _Reading:
         if file not in self._readings:
             settings, name = self.settings, self.store.describe(file.path)
-            columns = self._survey(file).columns
+            columns = self.containers.survey(file).columns
             wanted = [(f"--column {new}={path}", path) for new, path in settings.columns]
             wanted += [(f"--task-column {path}", path) for path in [settings.task_column] if path]
             for flag, path in wanted:
@@ -132,9 +112,8 @@ class Source:
             )
             if not self._asked:
                 self._note(guess_note(row_format, columns, [path for _, path in wanted]))
-            folder = "" if self._media_store else posixpath.dirname(file.path)
             choice = FrameChoice(settings.frames, settings.fps)
-            media = Media(self._media_store or self.store, folder, settings.allow_urls, choice)
+            media = Media(*self.containers.media_folder(file), settings.allow_urls, choice)
             claimed = None if settings.task or settings.task_column else folder_task(file.path)
             names, given = spellings(row_format), dict(settings.columns)
             mapped = frozenset(name for name, spelt in names.items() if given.keys() & spelt)
@@ -164,7 +143,7 @@ class Source:
             return None
         if known := self.settings.task or folder_task(file.path):
             return known
-        survey = self._survey(file)
+        survey = self.containers.survey(file)
         if self._plugin or (survey.rows and survey.columns and "task" in self._reading(file).names):
             return None
         return DEFAULT_TASK
@@ -172,10 +151,6 @@ class Source:
     def _task_cell(self, file: FileInfo, row: Row) -> str:
         column = self.settings.task_column or dict(self.settings.columns).get("task", "task")
         return as_text(cell_at(row, column), column).strip().encode(errors="replace").decode()
-
-
-def _is_parquet(file: FileInfo) -> bool:
-    return file.path.lower().endswith(PARQUET_ENDINGS)
 
 
 def _label(row: Row, column: str) -> str:

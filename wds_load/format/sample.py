@@ -29,7 +29,7 @@ from wds_load.format.spans import (
 
 IGNORE_INDEX = -100
 # Tables store places in these tuples, so names may be appended and never moved.
-SAMPLE_KINDS = ("trajectory", "pair", "text", "caption", "edit", "video", "prompt")
+SAMPLE_KINDS = ("trajectory", "pair", "text", "caption", "edit", "video", "prompt", "document")
 ROLES = ("system", "user", "assistant", "none", "tool")
 PART_KINDS = ("text", "thought", "answer", "image", "frame", "caption", "call", "reference")
 IMAGE_COLUMNS = 6
