@@ -18,11 +18,13 @@ from wds_load.layout.turns import (
     Chat,
     Clip,
     LayoutError,
+    Masked,
     SizedPart,
     SizedTurn,
     Slot,
     Thought,
     Turn,
+    unmasked,
 )
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.layout.writer import Writer
@@ -87,8 +89,16 @@ def assemble(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -
     if settings.system_prompt and chat.turns[0].role != "system":
         chat = replace(chat, turns=[system, *chat.turns])
     turns = [replace(turn, parts=[*_written(turn, layout)]) for turn in chat.turns]
+    masked = {
+        (number, place)
+        for number, turn in enumerate(turns)
+        for place, part in enumerate(turn.parts)
+        if isinstance(part, Masked)
+    }
+    if masked:
+        turns = [replace(turn, parts=[*map(unmasked, turn.parts)]) for turn in turns]
     tape = Tape(vocabulary or layout.vocabulary, settings.allow_tokens, template.seamless)
-    writer = Writer(turns, tape, settings, layout.images)
+    writer = Writer(turns, tape, settings, layout.images, masked)
     template.write(replace(chat, turns=turns), writer)
     return replace(writer.finish(), details=details_of(chat, own_system))
 
@@ -109,9 +119,9 @@ def _written(turn: SizedTurn, layout: Layout) -> Iterator[SizedPart]:
     for part in turn.parts:
         if isinstance(part, Slot | Clip):
             layout.image_rule()
-        if isinstance(part, Thought) and turn.role != "assistant":
+        if isinstance(unmasked(part), Thought) and turn.role != "assistant":
             raise LayoutError(f"a {turn.role} turn holds a thought: only an assistant's can")
         if isinstance(part, Clip) and not layout.video_rule(turn.role):
             yield from [Slot(part.grid, frame=True)] * part.frames
-        elif part not in ("", Thought("")):
+        elif unmasked(part) not in ("", Thought("")):
             yield part

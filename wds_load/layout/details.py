@@ -4,12 +4,14 @@
      "turns": {"2": {"fields": {...}, "thoughts": ["inline"], "clips": [[8, [0.0, 0.5, ...]]]}}}
 
 `own_system` says that the row's own system turn equals the build's system prompt. `thoughts` has
-each thought's form, and `clips` each video's number of frames and their times.
+each thought's form, `clips` each video's number of frames and their times, and `masked` the places
+of the parts that have no loss. An interleaved document has `extents` alone: each image's tokens
+with its markers, as start and end.
 """
 
 from typing import Any
 
-from wds_load.layout.turns import Chat, Clip, SizedTurn, Thought
+from wds_load.layout.turns import Chat, Clip, Masked, SizedTurn, Thought, unmasked
 
 
 def details_of(chat: Chat, own_system: bool) -> dict[str, Any]:
@@ -18,9 +20,17 @@ def details_of(chat: Chat, own_system: bool) -> dict[str, Any]:
 
 
 def _of_turn(turn: SizedTurn) -> dict[str, Any]:
-    forms = [part.form for part in turn.parts if isinstance(part, Thought)]
+    forms = [part.form for part in map(unmasked, turn.parts) if isinstance(part, Thought)]
+    masked = [place for place, part in enumerate(turn.parts) if isinstance(part, Masked)]
     clips = [[part.frames, [*part.times]] for part in turn.parts if isinstance(part, Clip)]
-    return _filled({"fields": dict(turn.fields), "thoughts": any(forms) and forms, "clips": clips})
+    return _filled(
+        {
+            "fields": dict(turn.fields),
+            "thoughts": any(forms) and forms,
+            "clips": clips,
+            "masked": masked,
+        }
+    )
 
 
 def _filled(values: dict[str, Any]) -> dict[str, Any]:

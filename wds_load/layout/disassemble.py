@@ -7,7 +7,17 @@ from typing import Any
 
 from wds_load.format.sample import Part, PlacedImage, Sample
 from wds_load.format.spans import span_mask
-from wds_load.layout.turns import Chat, Clip, SizedPart, SizedTurn, Slot, Thought, ToolCall, Turn
+from wds_load.layout.turns import (
+    Chat,
+    Clip,
+    Masked,
+    SizedPart,
+    SizedTurn,
+    Slot,
+    Thought,
+    ToolCall,
+    Turn,
+)
 
 
 def disassemble(sample: Sample, system_prompt: str = "") -> Chat:
@@ -23,7 +33,12 @@ def disassemble(sample: Sample, system_prompt: str = "") -> Chat:
         parts, own = [*group], details.get("turns", {}).get(str(number), {})
         role = parts[0].role
         loss = role != "assistant" or any(taught[p.span.start : p.span.end].any() for p in parts)
-        turns.append(Turn(role, [*_parts(parts, own, images)], loss, own.get("fields", {})))
+        masked = set(own.get("masked", ()))
+        content = [
+            Masked(part) if place in masked and isinstance(part, str | Thought) else part
+            for place, part in enumerate(_parts(parts, own, images))
+        ]
+        turns.append(Turn(role, content, loss or bool(masked), own.get("fields", {})))
     if turns[:1] == [Turn("system", [system_prompt])] and not details.get("own_system"):
         del turns[0]
     return Chat(turns, details.get("tools", ()), sample.kind == "prompt")

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 from wds_load.errors import DatasetError
 from wds_load.format.sample import Grid
 
+T = TypeVar("T")
 Picture = TypeVar("Picture", covariant=True)
 
 #: A tool's description, as chat templates take it: a JSON schema of a function.
@@ -31,6 +32,13 @@ class Thought:
 
     text: str
     form: str = ""
+
+
+@dataclass(frozen=True)
+class Masked:
+    """A text or a thought that has no loss, though its turn has. Tags and the end token keep it."""
+
+    part: str | Thought
 
 
 @dataclass(frozen=True)
@@ -83,7 +91,7 @@ class Turn(Generic[Picture]):
     """
 
     role: str
-    parts: Sequence[str | Thought | ToolCall | Picture]
+    parts: Sequence[str | Thought | Masked | ToolCall | Picture]
     loss: bool = True
     fields: Mapping[str, str] = field(default_factory=dict, hash=False)
 
@@ -92,8 +100,12 @@ class Turn(Generic[Picture]):
         return self.role == "assistant" and self.loss
 
 
-SizedPart = str | Thought | ToolCall | Slot | Clip | Markup | Tokens
+SizedPart = str | Thought | Masked | ToolCall | Slot | Clip | Markup | Tokens
 SizedTurn = Turn[Slot | Clip | Markup | Tokens]
+
+
+def unmasked(part: T | Masked) -> T | str | Thought:
+    return part.part if isinstance(part, Masked) else part
 
 
 @dataclass(frozen=True)

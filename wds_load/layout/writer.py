@@ -5,7 +5,7 @@ writing is also divided into the *pieces* from which `transitions` finds its sou
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 
 from wds_load.format.record import Laid
@@ -15,7 +15,17 @@ from wds_load.layout.images.rule import ImageRule, Spelling, VideoRule
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.tape import Finished, Mark, Tape
 from wds_load.layout.transitions import Piece, find_transitions
-from wds_load.layout.turns import Clip, Markup, SizedPart, SizedTurn, Slot, Thought, ToolCall
+from wds_load.layout.turns import (
+    Clip,
+    Markup,
+    SizedPart,
+    SizedTurn,
+    Slot,
+    Thought,
+    Tokens,
+    ToolCall,
+    unmasked,
+)
 
 #: A part's turn, and its place in that turn.
 Place = tuple[int, int]
@@ -44,6 +54,8 @@ class Writer:
     tape: Tape
     settings: LayoutSettings
     images: ImageRule | None
+    #: The parts that have no loss, whatever their turn has.
+    masked: Collection[Place] = ()
     #: Whether what is written now has loss.
     loss: bool = False
     doubts: list[str] = field(default_factory=list)
@@ -71,10 +83,15 @@ class Writer:
         else:
             self.lead(marks)
 
-    def text(self, place: Place, marks: list[Mark]) -> None:
-        """Those marks are the part at that place."""
+    def text(self, place: Place, text: str | Tokens) -> None:
+        """Write the part at that place, as the template shows it."""
+        loss = self.loss and place not in self.masked
+        if isinstance(text, Tokens):
+            marks = self.tape.ids(text.ids, loss)
+        else:
+            marks = self.tape.text(text, loss)
         self._texts[place] = marks
-        if self.loss and (self._lead or marks):
+        if loss and (self._lead or marks):
             self._pieces[-1].append(_Piece(marks, self._lead + marks))
         self._lead = []
 
@@ -163,6 +180,7 @@ class Writer:
 
 def describe_part(part: SizedPart, role: str) -> tuple[str, str]:
     """The kind and the text under which a sample stores it."""
+    part = unmasked(part)
     if isinstance(part, Slot | Clip):
         return "frame" if isinstance(part, Clip) or part.frame else "image", ""
     if isinstance(part, ToolCall):

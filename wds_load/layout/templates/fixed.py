@@ -47,11 +47,9 @@ def write_part(writer: Writer, place: Place, part: SizedPart) -> None:
         writer.marker(writer.markup(part.text))
     elif isinstance(part, Slot):
         writer.image(place, part)
-    elif isinstance(part, Tokens):
-        writer.text(place, writer.tape.ids(part.ids, writer.loss))
     else:
-        assert isinstance(part, str)
-        writer.text(place, writer.tape.text(part, writer.loss))
+        assert isinstance(part, str | Tokens)
+        writer.text(place, part)
 
 
 def wrapping(turn: SizedTurn, place: int, settings: LayoutSettings) -> tuple[str, str]:

@@ -89,7 +89,7 @@ class Jinja:
         part = chat.turns[found.place[0]].parts[found.place[1]]
         if isinstance(part, str | Thought | ToolCall):
             shown = "".join(piece for piece, _ in marks.revealed(text[found.start : found.end]))
-            writer.text(found.place, writer.tape.text(shown, writer.loss))
+            writer.text(found.place, shown)
         elif isinstance(part, Clip):
             assert self.video is not None
             writer.clip(found.place, part, self.video)
