@@ -93,3 +93,19 @@ print(sum(len(row["image"]) for row in source.rows(source.files[0], [block])), p
     (tmp_path / "x.parquet").unlink()
     assert int(total) == 300_000_000
     assert int(megabytes) < 150
+
+
+@pytest.mark.slow
+def test_class_names_are_found_at_any_depth(tmp_path):
+    import datasets
+
+    label = datasets.ClassLabel(names=["no", "yes"])
+    features = {"answer": label, "tags": [label], "boxes": [{"feature": label}]}
+    row = {"question": "Is it?", "answer": 1, "tags": [0], "boxes": [{"feature": 1}]}
+    features = datasets.Features(features | {"question": datasets.Value("string")})
+    datasets.Dataset.from_list([row], features).to_parquet(tmp_path / "x.parquet")
+    files = open_source(tmp_path).containers
+    (file,) = files.with_rows(lambda file: True)
+    survey = files.survey(file)
+    assert survey.class_names == dict.fromkeys(["answer", "tags", "boxes.feature"], ("no", "yes"))
+    assert [*files.rows(file, survey.blocks)] == [row]

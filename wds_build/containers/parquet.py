@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from wds_build.containers.arrow_rows import class_names, json_fields, rows_of
 from wds_build.containers.cells import Row
-from wds_build.containers.json_text import parse
 from wds_build.containers.survey import Block, Survey
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
@@ -31,44 +30,18 @@ def survey(store: Store, file: FileInfo) -> Survey:
             first += group.num_rows
         start = 0 if file.size <= _HASHED_WHOLE else file.size - 8 - metadata.serialized_size
         fingerprint = xxhash.xxh3_128_hexdigest(store.read_range(file.path, start, file.size))
-        return Survey(tuple(parquet.schema_arrow.names), tuple(blocks), fingerprint)
+        schema = parquet.schema_arrow
+        return Survey(tuple(schema.names), (*blocks,), fingerprint, "parquet", class_names(schema))
 
 
 def read_rows(store: Store, file: FileInfo, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
     with _opened(store, file) as parquet:
-        with_json = [field for field in parquet.schema_arrow if "arrow.json" in str(field.type)]
+        with_json = json_fields(parquet.schema_arrow)
         for block in blocks:
             # Never many: where a picture repeats, the dictionary makes rows look small.
             rows = max(1, min(64, _BATCH_BYTES * block.rows // max(1, block.size)))
             for batch in parquet.iter_batches(rows, [block.number], use_threads=False):
-                yield from _rows_of(batch, with_json)
-
-
-def _rows_of(batch: pa.RecordBatch, with_json: list[pa.Field]) -> list[Row | BadRow]:
-    try:
-        rows: list[Any] = batch.to_pylist()
-        for row in rows:
-            row.update((f.name, _with_json_parsed(row[f.name], f.type)) for f in with_json)
-        return rows
-    except (ValueError, OverflowError, BadRow) as error:
-        if len(batch) > 1:
-            return [row for n in range(len(batch)) for row in _rows_of(batch[n : n + 1], with_json)]
-        if isinstance(error, UnicodeDecodeError):
-            return [BadRow(f"a text is not UTF-8: {error.reason}", "damaged text")]
-        return [BadRow(f"a cell cannot be read: {error}")]
-
-
-def _with_json_parsed(cell: Any, kind: pa.DataType) -> Any:
-    """`datasets` gives a field of mixed types Arrow's JSON type, in which a string has quotes."""
-    if cell is None:
-        return None
-    if getattr(kind, "extension_name", None) == "arrow.json":
-        return parse(cell.encode(), 1)
-    if pa.types.is_struct(kind):
-        return {field.name: _with_json_parsed(cell[field.name], field.type) for field in kind}
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return [_with_json_parsed(item, kind.value_type) for item in cell]
-    return cell
+                yield from rows_of(batch, with_json)
 
 
 @contextmanager
