@@ -7,7 +7,8 @@ import numpy as np
 
 from wds_load.errors import DatasetError
 from wds_load.format.sample import Sample
-from wds_load.index.catalog import Catalog
+from wds_load.format.spans import Ints
+from wds_load.index.catalog import Catalog, open_catalog
 from wds_load.index.selection import Names, select_rows, validation_rows
 from wds_load.index.subset import Subset
 from wds_load.read.stream import read_samples
@@ -24,7 +25,7 @@ class Dataset:
     """A folder, a URL, a list of those that share a tokenizer and codes, or part of a `Dataset`.
 
     It holds every split unless `split` names some. `subset` is sample ids or a subset file, and
-    `limit={task: n}` keeps that task's first n.
+    `limit={task: n}` keeps that task's first n. `rows` are its samples' numbers in `catalog`.
     """
 
     def __init__(
@@ -37,50 +38,53 @@ class Dataset:
         limit: Mapping[str, int] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._catalog: Catalog
+        self.catalog: Catalog
         if isinstance(source, Dataset):
-            self._catalog, rows = source._catalog, source._rows
+            self.catalog, rows = source.catalog, source.rows
         else:
-            self._catalog, rows = Catalog(source, storage_options), None
-        self._rows: np.ndarray[Any, np.dtype[np.int64]] = select_rows(
-            self._catalog, rows, split=split, tasks=tasks, subset=subset, limit=limit
+            self.catalog, rows = open_catalog(source, storage_options), None
+        self.rows: Ints = select_rows(
+            self.catalog, rows, split=split, tasks=tasks, subset=subset, limit=limit
         )
+        # Now, so that a damaged index is refused at once and copies need not read it again.
+        self.catalog.counts.load(self.rows)
+        self._catalog, self._rows = self.catalog, self.rows
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     def __iter__(self) -> Iterator[Sample]:
-        return read_samples(self._catalog, self._rows)
+        return read_samples(self.catalog, self.rows)
 
     def __contains__(self, sample_id: str) -> bool:
-        (row,), (matches,) = self._catalog.find([sample_id])
-        place = np.searchsorted(self._rows, row)
-        return bool(matches and place < len(self) and self._rows[place] == row)
+        (row,), (matches,) = self.catalog.find([sample_id])
+        place = np.searchsorted(self.rows, row)
+        return bool(matches and place < len(self) and self.rows[place] == row)
 
     def __getitem__(self, sample_id: str) -> Sample:
         """One ranged read, after the first call has fetched the table of ids."""
-        rows, (matches,) = self._catalog.find([sample_id])
+        rows, (matches,) = self.catalog.find([sample_id])
         if matches > 1:
             raise DatasetError(f"{matches} of the datasets have a sample {sample_id}: open one")
         if sample_id not in self:
             raise UnknownSampleError(f"the dataset has no sample with the id {sample_id!r}")
-        (sample,) = read_samples(self._catalog, rows)
+        (sample,) = read_samples(self.catalog, rows)
         return sample
 
     @property
     def sample_ids(self) -> list[str]:
-        return self._catalog.keys.sample_ids(self._rows)
+        return self.catalog.keys.sample_ids(self.rows)
 
     def available_views(self) -> list[str]:
         """The views that a `Mixture` can make of at least one of these samples."""
-        return available_views(self._catalog, self._rows)
+        return available_views(self.catalog, self.rows)
 
     def validation_ids(
         self, count: int, *, splits: Names = "validation", subset: Subset | None = None
     ) -> list[str]:
         """A fixed choice: each task's lowest split score, by task name, then the rest by score."""
-        rows = select_rows(self._catalog, self._rows, split=splits, subset=subset)
-        return self._catalog.keys.sample_ids(validation_rows(self._catalog, rows, count))
+        rows = select_rows(self.catalog, self.rows, split=splits, subset=subset)
+        return self.catalog.keys.sample_ids(validation_rows(self.catalog, rows, count))
 
 
 Source = Location | Sequence[Location] | Dataset

@@ -1,32 +1,35 @@
 """`Mixture`: one rank's endless stream of batches from several sources and views."""
 
 import hashlib
+import itertools
 import json
 import warnings
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from wds_load.batch.batch import Batch
-from wds_load.batch.collation import shape_batch
 from wds_load.dataset import Dataset, Source
-from wds_load.errors import DatasetError
-from wds_load.format.sample import Sample
-from wds_load.frameworks.wrappers import refuse_wrappers
+from wds_load.errors import DatasetError, UsageError
+from wds_load.frameworks.distributed import Rank
+from wds_load.frameworks.wrappers import refuse_workers, refuse_wrappers
 from wds_load.index.selection import Names
 from wds_load.order.epoch import DEFAULT_LANES, DEFAULT_POOL_BYTES, OrderSettings
 from wds_load.order.limits import Limits, whole_number
 from wds_load.order.mixture import Schedule, share_out
-from wds_load.order.position import Position, load_position, order_identity, save_position
-from wds_load.order.ranks import Stint, divide
-from wds_load.read.world import check_rank, find_rank
+from wds_load.order.position import Position, StateFormat, order_identity
+from wds_load.order.ranks import Phase, divide
+from wds_load.read.feed import Feed, items_for
+from wds_load.read.ranges import reader_threads
+from wds_load.read.stream import check_transform, stream
+from wds_load.storage import Transfers
 from wds_load.terminal import table
-from wds_load.views.feed import Feed, items_for
-from wds_load.views.keys import Opened, find_keys, shares_of
+from wds_load.views.keys import find_keys, shares_of
 from wds_load.views.view import ViewSettings
 
 
@@ -58,10 +61,11 @@ class Mixture(IterableDataset[Batch]):
         pool_bytes: int = DEFAULT_POOL_BYTES,
         rank: int | None = None,
         world_size: int | None = None,
+        transform: Callable[[Batch], Any] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.rank, self.world_size = find_rank(rank, world_size)
-        self._asked = rank, world_size
+        self._rank, self._transform = Rank(rank, world_size), check_transform(transform)
+        self.rank, self.world_size = self._rank.found
         self.accumulate = whole_number("accumulate", accumulate)
         self._position = Position(steps=whole_number("start_step", start_step, 0) * self.accumulate)
         self._limits = Limits.of(batch_size, token_budget, pack, buckets)
@@ -71,24 +75,19 @@ class Mixture(IterableDataset[Batch]):
         order = OrderSettings.of(self._limits, seed, True, lanes, pool_bytes)
         self._shares = shares_of(weights)
         if not isinstance(sources, Mapping):
-            raise ValueError("sources maps names to datasets, as in {'cot': 's3://bucket/cot'}")
+            raise UsageError("sources maps names to datasets, as in {'cot': 's3://bucket/cot'}")
         datasets = {n: Dataset(s, storage_options=storage_options) for n, s in sources.items()}
-        opened = {name: Opened(data._catalog, data._rows) for name, data in datasets.items()}
+        opened = {name: (data.catalog, data.rows) for name, data in datasets.items()}
         split = split if split is None or isinstance(split, str) else list(split)
         self._keys = find_keys(opened, list(weights), split)
         self._schedule = Schedule(self._shares, order.seed)
         self._feeds = self._feed(split, self._viewing, order, share_pool=True)
-        self._identity = self._describe(order)
-        self._stamp = f"{self.world_size}x{self.accumulate} {self._identity}"
+        self._states = StateFormat(self.world_size, self.accumulate, self._describe(order))
         self._warn_of_long_examples()
 
     def __iter__(self) -> Generator[Batch, None, None]:
         refuse_wrappers(self)
-        if get_worker_info() is not None:
-            raise ValueError(
-                "a Mixture cannot run in a DataLoader's workers, which would each repeat its "
-                "batches. It reads ahead on threads: iterate it directly, or pass num_workers=0"
-            )
+        refuse_workers(self)
         return self._follow()
 
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
@@ -96,19 +95,20 @@ class Mixture(IterableDataset[Batch]):
 
         Where something reads ahead of the training loop, pass the last batch trained on.
         """
-        stamp, position = getattr(after, "_origin", (None, self._position))
-        if after is not None and stamp != self._stamp:
-            raise ValueError(f"after is {after!r}, which did not come from this mixture")
-        return save_position(position, self.world_size, self.accumulate, self._identity)
+        states = self._states
+        return states.save(
+            self._position if after is None else states.position_after(after, "mixture")
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on with the next batch, on this or any other world size and accumulation."""
-        self._position = load_position(state, self.world_size, self.accumulate, self._identity)
+        self._position = self._states.load(state)
 
     def fixed_batches(self, count: int, *, split: Names = "validation") -> dict[str, list[Batch]]:
         """For each key, this rank's `count` held-out batches, or fewer if the split runs out.
 
-        They do not depend on the seed, the weights or the step, and no caption is dropped.
+        They do not depend on the seed, the weights or the step. No caption is dropped, and no
+        transform is applied.
         """
         wanted = whole_number("count", count) * self.world_size
         split = split if split is None or isinstance(split, str) else list(split)
@@ -122,16 +122,16 @@ class Mixture(IterableDataset[Batch]):
             if not feeds:
                 raise DatasetError(message)
             warnings.warn(message, stacklevel=2)
-        fixed: dict[str, list[Batch]] = {key: [] for key in feeds}
-        for key, feed in feeds.items():
-            batches = feed.planner.epoch(0)
-            first = batches.take(np.arange(min(wanted, len(batches))))
-            division = divide(first, self.world_size, 1, "even", key)
-            mine = division.batches.take(division.grid[self.rank])
-            for step, (_, samples) in enumerate(feed.stream([(0, mine)])):
-                batch = self._batch(key, samples)
-                batch.repeated = bool(division.repeated[self.rank, step])
-                fixed[key].append(batch)
+        fixed: dict[str, list[Batch]] = {}
+        with reader_threads(feed.catalog for feed in feeds.values()) as readers:
+            for key, feed in feeds.items():
+                batches = feed.planner.epoch(0)
+                first = batches.take(np.arange(min(wanted, len(batches))))
+                division = divide(first, self.world_size, 1, "even", key)
+                mine = division.batches.take(division.grid[self.rank])
+                fixed[key] = list(feed.batches([(0, mine)], 0, readers))
+                for step, batch in enumerate(fixed[key]):
+                    batch.epoch, batch.repeated = None, bool(division.repeated[self.rank, step])
         return fixed
 
     def token_shares(self) -> dict[str, float]:
@@ -152,47 +152,39 @@ class Mixture(IterableDataset[Batch]):
         return "\n".join(table(rows))
 
     def _follow(self) -> Generator[Batch, None, None]:
-        """Enters anew when a loaded state or another iterator moves the position."""
-        check_rank((self.rank, self.world_size), *self._asked)
+        """The stream is opened again when a loaded state or another iterator moves the position."""
+        self._rank.check()
+        catalogs = [feed.catalog for feed in self._feeds.values()]
         while True:
             position = self._position
-            with closing(self._batches(position)) as batches:
+            open_at = partial(self._batches, position)
+            with closing(stream(catalogs, open_at, Batch.prepare, self._transform)) as batches:
                 while self._position is position:
                     batch = next(batches)
-                    position = self._position = replace(position, steps=position.steps + 1)
-                    vars(batch)["_origin"] = self._stamp, position
+                    position = self._position = position.after(1)
                     yield batch
 
-    def _batches(self, start: Position) -> Generator[Batch, None, None]:
-        stints = (*start.past, Stint(self.world_size, self.accumulate, start.steps))
-        taken, micro_steps = self._schedule.history(stints), start.steps_before + start.steps
+    def _batches(self, start: Position, skipped: int, readers: Transfers) -> Iterator[Batch]:
+        first, before = start.steps + skipped, start.steps_before
+        taken = self._schedule.history(
+            (*start.past, Phase(self.world_size, self.accumulate, first))
+        )
+        feeds = {k: feed.endless(taken[k], self.rank, readers) for k, feed in self._feeds.items()}
         # An update that a change of world size cut short keeps its number.
-        updates = sum(-(-stint.steps // stint.accumulate) for stint in start.past)
-        done = updates * self.accumulate + start.steps
-        with ExitStack() as stack:
-            streams = {
-                key: stack.enter_context(closing(feed.endless(taken[key], self.rank)))
-                for key, feed in self._feeds.items()
-            }
-            while True:
-                key = self._schedule.key_at(micro_steps)
-                epoch, samples = next(streams[key])
-                batch = self._batch(key, samples)
-                batch.epoch, (batch.step, batch.micro_step) = epoch, divmod(done, self.accumulate)
-                yield batch
-                micro_steps, done = micro_steps + 1, done + 1
-
-    def _batch(self, key: str, samples: Sequence[Sample]) -> Batch:
-        batch = shape_batch(samples, self._limits)
-        batch.key, batch.geometry = key, self._keys[key].source.catalog.manifest.vision.geometry
-        return batch
+        updates = sum(-(-phase.steps // phase.accumulate) for phase in start.past)
+        for step in itertools.count(first):
+            batch = next(feeds[self._schedule.key_at(before + step)])
+            update, batch.micro_step = divmod(step, self.accumulate)
+            batch.step = updates + update
+            batch.origin = self._states, Position(start.epoch, start.past, step + 1)
+            yield batch
 
     def _feed(
         self, split: Names, viewing: ViewSettings, order: OrderSettings, share_pool: bool
     ) -> dict[str, Feed]:
         """A feed for each key that has a weight, and examples in that split."""
         found = {
-            key: (self._keys[key].source.catalog, examples)
+            key: (self._keys[key].catalog, examples)
             for key in self._shares
             if (examples := self._keys[key].examples(split, viewing))
         }

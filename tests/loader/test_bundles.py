@@ -12,7 +12,7 @@ from wds_build.output import shard_writer
 from wds_load import DatasetError, Loader, collate
 from wds_load.format import bundle
 from wds_load.format.sample import Sample
-from wds_load.read import fetch
+from wds_load.read import fetch, stream
 
 
 @pytest.fixture(params=[3, 400], ids=["small", "large"])
@@ -85,6 +85,7 @@ def test_batches_hold_what_tarfile_and_msgpack_read(tmp_path, positions, options
 
 
 def test_no_record_is_decoded_until_the_samples_are_asked_for(tmp_path, monkeypatch, positions):
+    monkeypatch.setattr(stream, "SLOW_STEP_SECONDS", 60)
     decoded, decode = [], bundle.decode_record
     for module in (bundle, fetch):
         monkeypatch.setattr(module, "decode_record", lambda *a: decoded.append(1) or decode(*a))
@@ -155,7 +156,7 @@ def test_a_stored_span_that_is_wrong_is_named(tmp_path, monkeypatch, positions, 
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_damage_to_a_front_that_is_not_yet_checked_is_a_checksum_error(tmp_path, positions, seed):
+def test_damage_to_a_head_that_is_not_yet_checked_is_a_checksum_error(tmp_path, positions, seed):
     (shard,) = write_dataset(tmp_path, made(positions), 64 << 20).rglob("*.tar")
     sound, rng = shard.read_bytes(), np.random.default_rng(seed)
     with tarfile.open(shard) as archive:

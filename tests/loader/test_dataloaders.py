@@ -280,6 +280,13 @@ def test_workers_restored_in_place_follow_a_chosen_epoch(cot, epochs):
 KEPT = []
 
 
+class Mapped(Wrapped):
+    """A stage that starts the loader at once, and so tells it that the last iteration is over."""
+
+    def __iter__(self):
+        return map(copy.copy, self.loader)
+
+
 def keep_the_caller(batch):
     """As a stored exception does, through its traceback."""
     KEPT.append(sys._getframe(1))
@@ -288,15 +295,16 @@ def keep_the_caller(batch):
 
 @pytest.mark.parametrize("chosen", [None, 0, 5])
 @pytest.mark.parametrize("taken", [0, 1])
-def test_a_state_while_an_abandoned_iteration_is_kept_alive(cot, epochs, chosen, taken):
+@pytest.mark.parametrize("wrap", [lambda loader: loader, Mapped], ids=["bare", "wrapped"])
+def test_a_state_while_an_abandoned_iteration_is_kept_alive(cot, epochs, wrap, chosen, taken):
     loader = Loader(cot, **SETTINGS)
     options = workers(persistent=True)
-    stopped = StatefulDataLoader(Wrapped(loader), collate_fn=keep_the_caller, **options)
+    stopped = StatefulDataLoader(wrap(loader), collate_fn=keep_the_caller, **options)
     next(iter(stopped))
     if chosen is not None:
         loader.set_epoch(chosen)
     before = list(islice(stopped, taken))
-    resumed = StatefulDataLoader(Wrapped(Loader(cot, **SETTINGS)), **options)
+    resumed = StatefulDataLoader(wrap(Loader(cot, **SETTINGS)), **options)
     resumed.load_state_dict(stopped.state_dict())
     assert summary([*before, *resumed]) == epochs[1 if chosen is None else chosen]
 

@@ -24,24 +24,14 @@ def test_leaving_a_loop_early_stops_the_threads(cot):
         assert not thread.is_alive()
 
 
-def test_two_live_iterators_are_two_epochs_and_the_state_follows_the_later(cot):
+def test_two_live_iterators_are_two_epochs_and_the_state_follows_the_last_batch(cot):
     loader, alone = Loader(cot), Loader(cot)
     first, second = iter(loader), iter(loader)
     older, newer = [next(first)], [next(second), next(second)]
-    older += first
     assert loader.state_dict() == loader.state_dict(after=newer[-1])
+    older += first
+    assert loader.state_dict() == loader.state_dict(after=older[-1])
     assert (summary(older), summary([*newer, *second])) == (summary(alone), summary(alone))
-
-
-def test_a_live_iterator_does_not_move_a_restored_place(cot):
-    loader = Loader(cot)
-    stale = iter(loader)
-    next(stale)
-    state = loader.state_dict()
-    loader.load_state_dict(state)
-    rest = summary(stale)
-    assert loader.state_dict() == state
-    assert summary(loader) == rest
 
 
 @pytest.mark.parametrize("clone", [lambda x: pickle.loads(pickle.dumps(x)), copy.deepcopy])

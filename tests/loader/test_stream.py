@@ -4,6 +4,7 @@ import errno
 import multiprocessing
 import os
 import threading
+import time
 import tracemalloc
 from itertools import islice
 
@@ -12,7 +13,7 @@ import pytest
 
 from tests.synthetic import random_sample, repeat_shards, write_dataset
 from wds_load import Dataset, DatasetError, Loader
-from wds_load.read import ranges, stream
+from wds_load.read import ranges
 from wds_load.read.fetch import Fetch
 from wds_load.storage.local import LocalStore
 
@@ -155,12 +156,11 @@ def test_a_failed_read_of_a_cached_shard_names_it(cached, monkeypatch):
 
 
 def test_batches_are_made_ahead_in_order_and_through_a_fork(cached, monkeypatch):
-    monkeypatch.setattr(stream, "SLOW_STEP_SECONDS", -1)
     folder, _, made = cached
     makers, bundle = set(), Fetch.bundle
     monkeypatch.setattr(Fetch, "bundle", lambda *a: makers.add(threading.get_ident()) or bundle(*a))
     batches = iter(Loader(folder, batch_size=2, shuffle=False))
-    first = list(islice(batches, 3))
+    first = [batch for batch in islice(batches, 3) if not time.sleep(0.05)]
     assert len(makers) == 2
 
     def finish():

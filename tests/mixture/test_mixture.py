@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from tests.mixture.records import build_rows, content, take, written
 from tests.synthetic import random_sample, repeat_shards, write_dataset
 from wds_load import Dataset, DatasetError, Loader, Mixture
-from wds_load.views import feed
+from wds_load.read import feed
 
 WEIGHTS = {"cot": 2, "docs/text": 3, "photos/t2i": 7, "photos/chat_mm": 2, "clips/v2t": 1}
 WEIGHTS |= {"edits/i2i": 0.3, "two/t2i": 1.7}
@@ -324,18 +324,14 @@ def test_leaving_the_loop_ends_the_threads(mix):
 
 
 def test_keys_share_one_pool_of_memory(sources, monkeypatch):
-    largest, read = {}, feed.read_batches
+    largest, fetch_pools = Counter(), feed.fetch_pools
 
-    def watched(catalog, windows, make):
-        def sizes():
-            for window in windows:
-                size = catalog.counts.column("size", window.rows).sum()
-                largest[id(windows)] = max(size, largest.get(id(windows), 0))
-                yield window
+    def watched(catalog, pools, readers):
+        for pool, fetch in fetch_pools(catalog, pools, readers):
+            largest[pools] = max(catalog.counts.column("size", pool.rows).sum(), largest[pools])
+            yield pool, fetch
 
-        return read(catalog, sizes(), make)
-
-    monkeypatch.setattr(feed, "read_batches", watched)
+    monkeypatch.setattr(feed, "fetch_pools", watched)
     weights = {f"photos/{view}": 1 for view in ("t2i", "i2t", "chat_mm")}
     take(Mixture(sources, weights, batch_size=2, pool_bytes=120_000), 300)
     assert len(largest) == 3

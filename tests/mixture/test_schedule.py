@@ -41,9 +41,9 @@ def dealt(count, taken, rank, turns):
 
 @quick
 @given(st.integers(1, 40), st.lists(st.tuples(st.integers(1, 9), st.integers(0, 12)), max_size=5))
-def test_epochs_are_used_up_in_turn_through_any_changes_of_world_size(count, stints):
+def test_epochs_are_used_up_in_turn_through_any_changes_of_world_size(count, phases):
     past, order = [], []
-    for world_size, turns in [*stints, (3, count)]:
+    for world_size, turns in [*phases, (3, count)]:
         ranks = [dealt(count, [*past, Turns(world_size, 0)], r, turns) for r in range(world_size)]
         for rank, whole in enumerate(ranks):
             entered = dealt(count, [*past, Turns(world_size, turns // 2)], rank, turns - turns // 2)

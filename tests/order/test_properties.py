@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from wds_load.order.epoch import OrderSettings, Planner
 from wds_load.order.limits import Limits
 from wds_load.order.pools import Items
-from wds_load.order.ranks import TAILS, Stint, divide_after
+from wds_load.order.ranks import TAILS, Phase, divide_after
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 worlds = st.tuples(st.sampled_from([1, 2, 3, 8, 50, 400]), st.integers(1, 3))
@@ -97,7 +97,7 @@ def test_each_sample_comes_once_through_any_resizes(planner, stops, last, tail):
     batches, past, seen = planner.epoch(0), [], []
     for world, share in [*stops, (last, 1)]:
         division = divide_after(batches, past, *world, tail, 0)
-        past.append(Stint(*world, int(share * division.steps)))
+        past.append(Phase(*world, int(share * division.steps)))
         seen += delivered(division, past[-1].steps)
     assert len(seen) == len(set(seen))
     left = division.left_after(division.steps)

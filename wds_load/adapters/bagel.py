@@ -2,26 +2,28 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from itertools import count, groupby
 from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from wds_load.adapters.pictures import decode_picture, stored_images
 from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError
 from wds_load.format.sample import IGNORE_INDEX, Part, Sample
+from wds_load.frameworks.distributed import find_rank
+from wds_load.frameworks.workers import worker_place
+from wds_load.index.items import items_of
 from wds_load.index.selection import Names
 from wds_load.order.epoch import PLAN_VERSION, OrderSettings, Planner
 from wds_load.order.limits import Limits
-from wds_load.read.fetch import Fetch, Window
-from wds_load.read.schedule import items_of, windows_of
-from wds_load.read.stream import read_batches
-from wds_load.read.world import find_rank
+from wds_load.order.pools import Pool
+from wds_load.read.fetch import fetch_pools
+from wds_load.read.stream import stream
+from wds_load.storage import Transfers
 
 # Every worker of every rank holds two pools.
 _POOL_BYTES = 64 << 20
@@ -63,7 +65,7 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         chosen = Dataset(data_dir_list, split=split, tasks=tasks, storage_options=storage_options)
-        self._catalog, self._rows = catalog, rows = chosen._catalog, chosen._rows
+        self._catalog, self._rows = catalog, rows = chosen.catalog, chosen.rows
         self._items = items_of(catalog, rows, catalog.counts.column("tokens", rows))
         self._transform, self._vit_transform = transform, vit_transform
         self._rank, self._world_size = find_rank(local_rank, world_size)
@@ -83,8 +85,7 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         # Bagel calls `iter` before it sets the seed or starts workers: this must be a generator.
-        info = get_worker_info()
-        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        worker, workers = worker_place()
         share, shares = self._rank * workers + worker, self._world_size * workers
         order = self._name_order(shares)
         place = self._status.get(worker, [-1, order])
@@ -94,10 +95,12 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
                 "another number of ranks or workers: restore those, or set resume_data_status to "
                 "false in the dataset's config"
             )
-        start = place[0] + 1
-        windows = self._windows(share, shares, start)
-        with closing(read_batches(self._catalog, windows, Fetch.samples)) as stream:
-            for number, (sample,) in enumerate(stream, start):
+
+        def open_at(skipped: int, readers: Transfers) -> Iterator[dict[str, Any]]:
+            start = place[0] + 1 + skipped
+            fetches = fetch_pools(self._catalog, self._pools(share, shares, start), readers)
+            samples = (sample for _, fetch in fetches for (sample,) in fetch.samples())
+            for number, sample in enumerate(samples, start):
                 indexes = {
                     "data_indexes": [number, order],
                     "worker_id": worker,
@@ -106,11 +109,13 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
                 }
                 yield self._convert(sample) | {"data_indexes": indexes}
 
+        yield from stream([self._catalog], open_at)
+
     def _name_order(self, shares: int) -> str:
         decided_by = (self._catalog.fingerprint, PLAN_VERSION, self._seed, self._shuffle, shares)
         return hashlib.sha256(repr(decided_by).encode() + self._rows.tobytes()).hexdigest()[:12]
 
-    def _windows(self, share: int, shares: int, start: int) -> Iterator[Window]:
+    def _pools(self, share: int, shares: int, start: int) -> Iterator[Pool]:
         settings = OrderSettings(Limits(1), self._seed, self._shuffle, pool_bytes=_POOL_BYTES)
         planner, total = Planner(self._items, settings), len(self._rows)
         first = share * total // shares
@@ -118,7 +123,7 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
         size = max(1, (share + 1) * total // shares - first)
         for epoch in count(start // size):
             places = np.arange(first + max(0, start - epoch * size), first + size)
-            yield from windows_of(planner.epoch(epoch).take(places), self._rows)
+            yield from planner.epoch(epoch).take(places).pools(self._rows)
 
     def _convert(self, sample: Sample) -> dict[str, Any]:
         if sample.kind not in ("trajectory", "pair", "text"):

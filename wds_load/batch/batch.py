@@ -6,6 +6,7 @@ once; the rest is made when it is first read, on the batch's device.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -20,11 +21,13 @@ from wds_load.batch.grids import needed_widths, token_grids
 from wds_load.batch.positions import three_axis_positions
 from wds_load.errors import DatasetError
 from wds_load.format.bundle import Bundle, bundle_samples
+from wds_load.format.codes import CodeSpec
 from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import Sample, payload_mask
 from wds_load.format.spans import TEXT_TO_VISUAL, VISUAL_TO_TEXT, Ints, Span, Transition
 from wds_load.order.limits import Limits
+from wds_load.order.position import Position, StateFormat
 
 # A copy to a GPU from memory that is not pinned waits for the GPU, so `to` makes these first.
 _MOVED_TOGETHER = ("generated_sequence_mask", "generated_flat_mask", "image_grid_thw")
@@ -63,12 +66,14 @@ class Batch:
     key: str | None = None
     #: What the dataset's model asks of its images. Set by a loader.
     geometry: Geometry | None = None
+    #: For `state_dict(after=)`: the loader that made it, and that loader's position after it.
+    origin: tuple[StateFormat, Position] | None = None
 
     def __init__(
         self, bundle: Bundle, number: int, starts: Ints, grids: NDArray[np.int64], packed: bool
     ) -> None:
         self.sample_ids = bundle.ids[bundle.bounds[number] : bundle.bounds[number + 1]]
-        self._starts, self.packed, self._spec = starts, packed, bundle.code_spec
+        self._starts, self.packed, self.code_spec = starts, packed, bundle.code_spec
         codes = bundle.codes(number)
         self._source = bundle.samples, number, codes
         self.input_ids = torch.from_numpy(grids[0])
@@ -88,16 +93,31 @@ class Batch:
         arrays = {
             name: value.numpy()
             for name, value in vars(self).items()
-            if isinstance(value, Tensor) and value.is_cpu and not value.is_floating_point()
+            if isinstance(value, Tensor) and _fits_an_array(value)
         }
         # The source has the samples of other batches too.
-        own = {"_arrays": [*arrays], "samples": self.samples, "_source": None}
-        return vars(self) | arrays | own
+        state = (
+            vars(self) | arrays | {"_arrays": [*arrays], "samples": self.samples, "_source": None}
+        )
+        # The samples' codes are cut from the batch's again, unless someone has changed either.
+        codes, packed = [s.record["codes"] for s in self.samples], arrays.get("visual_codes_packed")
+        if packed is not None and b"".join(codes) == packed.tobytes():
+            state["samples"] = [Sample(s.record | {"codes": b""}) for s in self.samples]
+            state["_code_edges"] = [0, *accumulate(map(len, codes))]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fields = vars(self)
         fields.update(state)
         fields.update({name: torch.from_numpy(state[name]) for name in fields.pop("_arrays")})
+        if edges := fields.pop("_code_edges", None):
+            codes = state["visual_codes_packed"].reshape(-1).view(np.uint8).data.toreadonly()
+            for sample, (start, end) in zip(self.samples, pairwise(edges), strict=True):
+                sample.record["codes"] = codes[start:end]
+
+    @property
+    def _spec(self) -> CodeSpec:
+        return self.code_spec
 
     @property
     def rejected(self) -> "Batch | None":
@@ -134,7 +154,7 @@ class Batch:
     @property
     def visual_codes(self) -> Tensor:
         """Unpacked on the batch's device: bits as uint8 zeros and ones, indices as int64."""
-        return unpack_codes(self.visual_codes_packed, self._spec)
+        return unpack_codes(self.visual_codes_packed, self.code_spec)
 
     @cached_property
     def image_grid_thw(self) -> Tensor:
@@ -212,6 +232,12 @@ class Batch:
     def pin_memory(self) -> "Batch":
         return self._mapped(Tensor.pin_memory, True)
 
+    def prepare(self) -> None:
+        """Decode the records, and make what `to` would make. A loader does so ahead of the loop."""
+        # A damaged field raises when it is read, however fast the loop is.
+        with suppress(DatasetError):
+            self._mapped(lambda tensor: tensor, True)
+
     def _mapped(self, change: Callable[[Tensor], Tensor], leaving: bool) -> "Batch":
         for name in _MOVED_TOGETHER if leaving else ():
             getattr(self, name)
@@ -223,7 +249,8 @@ class Batch:
         return other
 
     def _marked(self, other: "Batch") -> "Batch":
-        vars(other).update({name: getattr(self, name) for name in _MARKS})
+        for name in _MARKS:
+            setattr(other, name, getattr(self, name))
         return other
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
@@ -243,10 +270,15 @@ class Batch:
         return grid
 
 
+def _fits_an_array(tensor: Tensor) -> bool:
+    known = not tensor.is_floating_point() or tensor.dtype in (torch.float16, torch.float32)
+    return known and tensor.is_cpu and not tensor.requires_grad
+
+
 def batches_of(
     bundle: Bundle, limits: Limits, *, pair_widths: Ints | None = None, pad_left: bool = False
 ) -> Iterator[Batch]:
-    """In the shapes that `limits` ask for. `pair_widths` serve both sides of pairs."""
+    """A bundle's batches, shaped as `limits` ask. `pair_widths` serve both sides of pairs."""
     sides, widths = (1, needed_widths(bundle, limits)) if pair_widths is None else (2, pair_widths)
     try:
         filled = token_grids(bundle, limits, widths, sides, pad_left)

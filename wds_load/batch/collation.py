@@ -6,7 +6,7 @@ import numpy as np
 
 from wds_load.batch.batch import Batch, batches_of
 from wds_load.batch.grids import needed_widths
-from wds_load.errors import DatasetError
+from wds_load.errors import DatasetError, UsageError
 from wds_load.format.bundle import bundle_samples
 from wds_load.format.sample import Sample
 from wds_load.order.limits import Limits
@@ -18,7 +18,7 @@ def collate(samples: Iterable[Sample]) -> Batch:
     """Rows padded on the right. As a webdataset stage: `.batched(8, collation_fn=collate)`."""
     samples = list(samples)
     if not samples:
-        raise ValueError("a batch needs at least one sample")
+        raise UsageError("a batch needs at least one sample")
     if len({(s.code_spec, s.record["pad_id"]) for s in samples}) > 1:
         raise DatasetError("samples with different tokenizers or codes cannot share a batch")
     return shape_batch(samples, _NO_LIMITS)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 
+from wds_load.errors import UsageError
 from wds_load.format.spans import Transition
 
 
@@ -13,7 +14,7 @@ def select_events(
     chosen = []
     for direction, limit in limits.items():
         if limit is not None and limit < 0:
-            raise ValueError(f"max_{direction} is {limit}: it cannot be negative")
+            raise UsageError(f"max_{direction} is {limit}: it cannot be negative")
         candidates = [event for event in events if event.direction == direction]
         if limit is not None and limit < len(candidates):
             key = f"{seed}\0{candidates[0].sample_id}\0{direction}"

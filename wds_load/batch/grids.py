@@ -18,7 +18,7 @@ _INT64 = np.dtype(np.int64)
 
 
 def needed_widths(bundle: Bundle, limits: Limits) -> Ints:
-    """Of each batch, before it is padded to a fixed shape."""
+    """The width of each batch, before it is padded to a fixed shape."""
     combine = np.add if limits.pack else np.maximum
     return np.asarray(combine.reduceat(bundle.lengths, bundle.bounds[:-1]))
 

@@ -1,7 +1,7 @@
 """The samples of some batches, as the arrays that those are made of.
 
-A stored sample ends with its codes, and its *front* is its member up to there. A loader finds the
-other arrays in many fronts at once, and decodes a record only if its sample is asked for.
+A stored sample ends with its codes, and its *head* is its member up to there. A loader finds the
+other arrays in many heads at once, and decodes a record only if its sample is asked for.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ _TOKENS, _LOSS, _CODES = LEADS["input_ids"], LEADS["loss_spans"], LEADS["codes"]
 # What msgpack puts before the number of a map's keys, and round the record's version.
 _MAP, _VERSION, _ID = b"\xde", msgpack.packb("version"), msgpack.packb("id") + b"\xb8"
 _NO_PAIR = msgpack.packb("rejected") + msgpack.packb([])
-_HEAD = np.dtype(
+_OPENING = np.dtype(
     [
         ("map", "V1"),
         ("keys", ">u2"),
@@ -37,11 +37,11 @@ _HEAD = np.dtype(
     ]
 )
 _ID_START = 4 + len(_VERSION) + len(_ID)
-_OPENING = {"map": _MAP, "before_version": _VERSION, "before_id": _ID, "lead": _TOKENS}
-_LOSS_HEAD, _CODES_HEAD = (
+_EXPECTED = {"map": _MAP, "before_version": _VERSION, "before_id": _ID, "lead": _TOKENS}
+_LOSS_LEAD, _CODES_LEAD = (
     np.dtype([("lead", f"V{len(lead)}"), ("size", ">u4")]) for lead in (_LOSS, _CODES)
 )
-_PAIR_HEAD = np.dtype([("lead", f"V{len(_NO_PAIR)}")])
+_PAIR_LEAD = np.dtype([("lead", f"V{len(_NO_PAIR)}")])
 # Unsigned, so that a damaged number is too large and never an index from the end.
 _EDGE, _SPAN = np.dtype("<u4"), np.dtype("V8")
 
@@ -63,13 +63,13 @@ class Bundle:
     codes: Callable[[int], NDArray[Any]]
     code_spec: CodeSpec
     pad_id: int
-    #: From a batch's number and its codes.
+    #: Decodes a batch's samples, given its number and its codes.
     samples: Callable[[int, NDArray[Any]], list[Sample]]
 
 
 @dataclass(frozen=True)
-class Fronts:
-    """Front `i` is `data[starts[i]:ends[i]]`. `bounds` are as a bundle's."""
+class Heads:
+    """Head `i` is `data[starts[i]:ends[i]]`. `bounds` are as a bundle's."""
 
     data: bytes | bytearray
     starts: Ints
@@ -79,19 +79,22 @@ class Fronts:
     def bundle(
         self, codes: Callable[[int], NDArray[Any]], code_spec: CodeSpec, pad_id: int
     ) -> Bundle | None:
-        """`None` if one is a preference pair, or is not written as `encode_sample` writes."""
+        """Their arrays, or `None` if one is a pair or is not laid out as `encode_sample` does."""
         try:
-            heads = self._read(self.starts + BLOCK, _HEAD, **_OPENING)
-            ids = list(map(bytes.decode, heads["id"].tolist()))
-            tokens, sizes = self.starts + (BLOCK + _HEAD.itemsize), heads["size"].astype(np.int64)
+            openings = self._read(self.starts + BLOCK, _OPENING, **_EXPECTED)
+            ids = list(map(bytes.decode, openings["id"].tolist()))
+            tokens, sizes = (
+                self.starts + (BLOCK + _OPENING.itemsize),
+                openings["size"].astype(np.int64),
+            )
             tokens_end = tokens + sizes
-            loss_sizes = self._read(tokens_end, _LOSS_HEAD, lead=_LOSS)["size"].astype(np.int64)
-            loss = tokens_end + _LOSS_HEAD.itemsize
-            self._read(loss + loss_sizes, _PAIR_HEAD, lead=_NO_PAIR)
-            self._read(self.ends - _CODES_HEAD.itemsize, _CODES_HEAD, lead=_CODES)
+            loss_sizes = self._read(tokens_end, _LOSS_LEAD, lead=_LOSS)["size"].astype(np.int64)
+            loss = tokens_end + _LOSS_LEAD.itemsize
+            self._read(loss + loss_sizes, _PAIR_LEAD, lead=_NO_PAIR)
+            self._read(self.ends - _CODES_LEAD.itemsize, _CODES_LEAD, lead=_CODES)
         except (ValueError, IndexError):
             return None
-        if not 1 <= heads["version"].min() <= heads["version"].max() <= RECORD_VERSION:
+        if not 1 <= openings["version"].min() <= openings["version"].max() <= RECORD_VERSION:
             return None
         # A token takes 4 bytes, and a span 8.
         if np.count_nonzero(sizes & 3 | loss_sizes & 7 | (loss + loss_sizes > self.ends)):
@@ -115,11 +118,11 @@ class Fronts:
         return found
 
     def _samples(self, batch: int, joined: NDArray[Any]) -> list[Sample]:
-        """Their codes are views of the batch's, which saves a copy of most of a sample's bytes."""
+        """Decode a batch's samples. Their codes, most of their bytes, are views of the batch's."""
         own, data, samples = slice(*self.bounds[batch : batch + 2]), memoryview(self.data), []
         codes = joined.reshape(-1).view(np.uint8).data.toreadonly()
         for start, end in zip(self.starts[own].tolist(), self.ends[own].tolist(), strict=True):
-            # With a length of 0 for its codes, a front holds a whole map.
+            # With a length of 0 for its codes, a head holds a whole map.
             whole = b"".join((data[start + BLOCK : end - 4], bytes(4)))
             name = whole[_ID_START : _ID_START + _ID_DIGITS].decode()
             record = decode_record(whole, f"sample {name}")
@@ -130,7 +133,7 @@ class Fronts:
 
 
 def bundle_samples(samples: Sequence[Sample]) -> Bundle:
-    """One batch."""
+    """Decoded samples as a bundle of one batch."""
     records, spans = [sample.record for sample in samples], [s.loss_spans for s in samples]
     edges = [(span.start, span.end) for own in spans for span in own]
     return Bundle(

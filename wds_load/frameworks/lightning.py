@@ -12,6 +12,7 @@ import lightning
 import torch
 
 from wds_load.batch.batch import Batch
+from wds_load.errors import UsageError
 from wds_load.frameworks.totals import with_totals
 from wds_load.loader import Loader
 from wds_load.order.position import StateError
@@ -36,7 +37,7 @@ class DataModule(lightning.LightningDataModule):
             self._loader = self._make_train()
         loader, steps = self._loader, trainer.accumulate_grad_batches
         if trainer.lightning_module.automatic_optimization and loader.accumulate != steps:
-            raise ValueError(
+            raise UsageError(
                 f"accumulate_grad_batches is {steps}, and the loader's accumulate "
                 f"{loader.accumulate}: its totals of targets would be wrong"
             )
@@ -86,7 +87,7 @@ def _follow_resize(trainer: Any, loader: Loader) -> None:
     if progress.is_last_batch:
         # It knows that a saved epoch was over only if its count has reached today's length.
         progress.current.increment_by(len(loader) - progress.current.ready)
-    if len(loader) != loader._timetable.epoch_steps:
+    if len(loader) != loader.epoch_steps:
         trainer.reload_dataloaders_every_n_epochs = 1
 
 

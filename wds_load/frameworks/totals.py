@@ -7,17 +7,23 @@ import torch
 import torch.distributed as dist
 
 from wds_load.batch.batch import Batch
+from wds_load.errors import UsageError
 from wds_load.format.sample import IGNORE_INDEX
 
 
 def with_totals(loader: Any, device: torch.device | str = "cpu") -> Iterator[Batch]:
-    """Its batches, each with `update_text_targets` and `update_visual_targets`.
+    """A loader's batches, each with `update_text_targets` and `update_visual_targets`.
 
     A `Loader`'s pass straight through. A mixture's are fetched an update at a time and summed in
     one collective call on `device`, so its own `state_dict()` is right only between updates.
     """
     update: list[Batch] = []
     for batch in loader:
+        if not isinstance(batch, Batch):
+            raise UsageError(
+                f"the loader's transform returned a {type(batch).__name__}, and the totals of "
+                "targets need a Batch: set your results as attributes of the batch, and return it"
+            )
         if batch.update_text_targets is not None:
             yield batch
             continue
@@ -38,7 +44,7 @@ def _sum_over_ranks(update: list[Batch], world_size: int, device: torch.device |
     if world_size == 1:
         return totals
     if not dist.is_initialized():
-        raise ValueError(f"counting targets on {world_size} ranks needs a process group")
+        raise UsageError(f"counting targets on {world_size} ranks needs a process group")
     shared = torch.tensor(totals, device=device)
     dist.all_reduce(shared)
     # Under tensor parallelism several processes hold each batch.

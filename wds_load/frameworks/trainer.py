@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor
 
 from wds_load.batch.batch import Batch
+from wds_load.errors import UsageError
 from wds_load.frameworks.totals import with_totals
 from wds_load.loader import Loader
 from wds_load.order.position import StateError
@@ -34,11 +35,11 @@ class Trainer(transformers.Trainer):
     ) -> None:
         super().__init__(*args, **kwargs)
         if self.compute_loss_func or self.compute_metrics:
-            raise ValueError(
+            raise UsageError(
                 "compute_loss_func and compute_metrics would never be called: there is batch_loss"
             )
         if self.args.n_gpu > 1:
-            raise ValueError("a batch cannot be split among GPUs: start one process a GPU")
+            raise UsageError("a batch cannot be split among GPUs: start one process a GPU")
         self.args.ignore_data_skip = True
         self._batch_loss = batch_loss
         self.add_callback(_Resume(self.train_dataset))
@@ -47,20 +48,20 @@ class Trainer(transformers.Trainer):
         loader: Any = self.train_dataset
         steps = self.args.gradient_accumulation_steps
         if getattr(loader, "accumulate", None) != steps:
-            raise ValueError(f"train_dataset must be a Loader or a Mixture with accumulate={steps}")
+            raise UsageError(f"train_dataset must be a Loader or a Mixture with accumulate={steps}")
         return _Training(loader, self)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         given: Any = self.eval_dataset
         loader = given if eval_dataset is None else eval_dataset
         loader = given[loader] if isinstance(loader, str) else loader
-        if not isinstance(loader, Loader) or loader._tail == "drop":
-            raise ValueError('eval_dataset must be a Loader, and its tail not "drop"')
+        if not isinstance(loader, Loader) or loader.tail == "drop":
+            raise UsageError('eval_dataset must be a Loader, and its tail not "drop"')
         return _Evaluation(loader, self.args.device)
 
     def num_examples(self, dataloader: Any) -> int:
-        """For its logs, which would multiply the steps by a batch size that is not used."""
-        return len(dataloader.loader._rows)
+        """For the logs. Trainer would multiply the steps by a batch size that is not used."""
+        return len(dataloader.loader.source)
 
     def compute_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Tensor:
         batch = inputs["batch"]
@@ -72,7 +73,7 @@ class Trainer(transformers.Trainer):
 
 
 def _inputs(batch: Batch, device: torch.device, scale: int) -> dict[str, Any]:
-    """`scale` undoes Trainer's averaging. It counts tokens from the two tensors."""
+    """A step's inputs. `scale` undoes Trainer's averaging, and it counts tokens in the tensors."""
     batch = batch.to(device)
     tensors = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
     return {"batch": batch, "scale": scale, **tensors}
@@ -92,7 +93,7 @@ class _Training:
     def __len__(self) -> int:
         if not isinstance(self.loader, Loader):
             raise TypeError("a mixture has no length")
-        return self.loader._timetable.epoch_steps
+        return self.loader.epoch_steps
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if not isinstance(self.loader, Loader):
@@ -117,7 +118,7 @@ class _Evaluation:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         loader = self.loader
         totals = [
-            int(loader._catalog.counts.column(name, loader._rows).sum())
+            int(loader.source.catalog.counts.column(name, loader.source.rows).sum())
             for name in ("text_targets", "visual_targets")
         ]
         scale = loader.world_size * len(loader)
@@ -149,10 +150,10 @@ class _Resume(transformers.TrainerCallback):
         state.stateful_callbacks[_SAVED_AS] = self._loader.state_dict()
         if isinstance(self._loader, Loader):
             # Its own figure starts from the epoch's beginning again after a resume.
-            steps = self._loader._timetable.epoch_steps
+            steps = self._loader.epoch_steps
             state.epoch = state.global_step * self._loader.accumulate / steps
 
     def _in_step(self, updates: int) -> bool:
         loader = self._loader
-        position, steps = loader._cursor.position, loader._timetable.epoch_steps
+        position, steps = loader.position, loader.epoch_steps
         return not position.past and (updates * loader.accumulate - position.steps) % steps == 0

@@ -1,130 +1,211 @@
-"""What a loader and its copies in `DataLoader` workers tell each other.
+"""A loader in `DataLoader` workers, each of which takes every n-th step of the epoch.
 
-Workers get a copy of the loader and give nothing back, so the original would never learn that an
-epoch had been used; and persistent ones never get another copy, so they would miss `set_epoch`.
-A few integers in unnamed shared memory carry both: *orders* go down, and *reports* come up.
-
-A worker never reads a live report, which a quicker sibling may have written for the same epoch.
-It sees the one that stood when it was forked or pickled. Nor does it heed an order that came after
-a sibling began the same iteration: the first to begin *holds* the orders so far for all of them.
-
-A slow worker can be a whole iteration behind, so odd and even iterations use different cells.
-There is no lock: the cell that makes others valid is written last and read first.
+The original and the workers' copies each have a cursor, and keep in step through a `Mailbox`.
 """
 
-import os
-from multiprocessing import RawArray
-from multiprocessing.context import get_spawning_popen
-from typing import Any, NamedTuple
-from weakref import WeakSet
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from torch.utils.data import get_worker_info
 
-#: The order for a place inside an epoch, which does not fit in an integer.
-INSIDE_AN_EPOCH = -1
-_ORDERS, _ORDERED_EPOCH = range(2)
-# Where the even and the odd iterations' cells start, and what each has.
-_HALVES = 2, 9
-_ANSWERS, _SERIAL, _REPORTED_EPOCH, _FINISHED, _HELD_FOR, _HELD_ORDERS, _HELD_EPOCH = range(7)
+from wds_load.frameworks.mailbox import INSIDE_AN_EPOCH, Mailbox, Report
+from wds_load.order.cursor import Cursor
+from wds_load.order.position import Position, StateError
+from wds_load.order.sampler import Sampler
+
+T = TypeVar("T")
+#: From a position and a stride to those steps' batches, up to the epoch's end.
+_Read = Callable[[Position, int], Generator[T, None, None]]
+
+_TOO_LATE = "a state was loaded after the DataLoader's workers had started: make a new DataLoader"
+_FAILED = (
+    "a DataLoader worker failed, and only the training loop knows how many batches it had taken. "
+    "To go on, call loader.load_state_dict(loader.state_dict(after=batch)) with the last of them "
+    "and make a new DataLoader; to start an epoch from its beginning, call loader.set_epoch"
+)
 
 
-class Report(NamedTuple):
-    epoch: int
-    finished: bool
+def worker_place() -> tuple[int, int]:
+    """This process's number among a rank's DataLoader workers, and how many there are."""
+    worker = get_worker_info()
+    return (worker.id, worker.num_workers) if worker else (0, 1)
 
 
-class Noticeboard:
-    """A worker's `iteration` counts those that it has begun before."""
+class WorkerCursor(Cursor):
+    """A cursor that also works in and around workers. `shape` is for messages."""
 
-    def __init__(self) -> None:
-        self._seen = [0, 0] + [-1, 0, 0, 0, 0, 0, 0] * len(_HALVES)
-        self._detach()
-        _BOARDS.add(self)
+    def __init__(self, sampler: Sampler, shape: str) -> None:
+        super().__init__(sampler)
+        self._mailbox, self._shape = Mailbox(), shape
+        # What workers last said, if they have had the loader since it was last moved.
+        self._report: Report | None = None
+        # Raised at the first step: an error in `iter` would kill a persistent worker unexplained.
+        self._refusal = ""
+        # How many a worker has begun. Its first starts where the copy stood, whatever is ordered.
+        self._iterations = 0
+        # Whether the position is one worker's own next step, and not the whole rank's.
+        self._of_worker = False
 
-    def order(self, epoch: int) -> None:
-        """Tell persistent workers their next epoch. Earlier reports are void from now on."""
-        if get_worker_info() is None:
-            self._look()
-            self._cells[_ORDERED_EPOCH] = epoch
-            self._cells[_ORDERS] += 1
+    @property
+    def position(self) -> Position:
+        self._sync()
+        if self._report:
+            raise StateError(
+                "DataLoader workers are reading this loader, and only the training loop knows how "
+                "many batches it has taken: save loader.state_dict(after=batch), or use "
+                "StatefulDataLoader"
+            )
+        return self._position
 
-    def hold_orders(self, iteration: int) -> None:
-        """In a worker that begins that iteration."""
-        at, cells = _HALVES[iteration % 2], self._cells
-        cells[at + _HELD_ORDERS], cells[at + _HELD_EPOCH] = self._orders_for(iteration)
-        cells[at + _HELD_FOR] = self._name(iteration)
+    @property
+    def current(self) -> Position:
+        self._sync()
+        if not self._report:
+            return super().current
+        finished = self._report.finished and not self._mailbox.has_failed()
+        return self._upcoming() if finished else self._position
 
-    def new_order(self, iteration: int) -> int | None:
-        """In a worker: the epoch ordered for that iteration since it last asked."""
-        orders, epoch = self._orders_for(iteration)
-        if orders <= self._seen[_ORDERS]:
-            return None
-        self._seen[_ORDERS] = orders
-        return epoch
+    def choose(self, epoch: int) -> None:
+        self._sync()
+        super().choose(epoch)
 
-    def report(self, iteration: int, epoch: int, finished: bool) -> None:
-        """In a worker: say which epoch it has taken."""
-        serial = self._serial(iteration)
-        at, cells = _HALVES[serial % 2], self._cells
-        cells[at + _REPORTED_EPOCH], cells[at + _FINISHED] = epoch, finished
-        cells[at + _SERIAL], cells[at + _ANSWERS] = serial, self._seen[_ORDERS]
+    def suggest(self, epoch: int) -> None:
+        self._sync()
+        super().suggest(epoch)
 
-    def last_report(self) -> Report | None:
-        """What workers have done since the last order. A worker is told only once."""
-        self._look()
-        seen, report = self._seen, None
-        for at in sorted(_HALVES, key=lambda at: seen[at + _SERIAL]):
-            if seen[at + _ANSWERS] == seen[_ORDERS]:
-                report = Report(seen[at + _REPORTED_EPOCH], bool(seen[at + _FINISHED]))
-            seen[at + _ANSWERS] = -1
-        return report
+    def extra_state(self) -> dict[str, str]:
+        """Names the worker whose position this is: StatefulDataLoader saves one for each."""
+        return {"worker": self._describe()} if self._of_worker else {}
 
-    def _orders_for(self, iteration: int) -> tuple[int, int]:
-        at, cells = _HALVES[iteration % 2], self._cells
-        # Read first: if no sibling has begun even afterwards, these were given in time.
-        live = cells[_ORDERS], cells[_ORDERED_EPOCH]
-        if cells[at + _HELD_FOR] != self._name(iteration):
-            return live
-        return cells[at + _HELD_ORDERS], cells[at + _HELD_EPOCH]
-
-    def _serial(self, iteration: int) -> int:
-        """It counts on from the workers before, which may not have ended yet."""
-        return max(self._seen[at + _SERIAL] for at in _HALVES) + 1 + iteration
-
-    def _name(self, iteration: int) -> int:
-        """The same in siblings alone, whose seeds are one draw plus their own number."""
-        worker = get_worker_info()
-        return hash((worker.seed - worker.id if worker else 0, self._serial(0), iteration))
-
-    def _look(self) -> None:
-        if get_worker_info() is not None:
+    def load(self, position: Position, state: Mapping[str, Any]) -> None:
+        """Check and restore the position that was saved in that state."""
+        worker = state.get("worker")
+        if worker not in (None, self._describe()):
+            raise StateError(
+                f"the saved state is of {worker}, and this is {self._describe()}: to change "
+                "any of these, save loader.state_dict(after=batch) and not the DataLoader's state"
+            )
+        # A worker's next step may lie past the end.
+        self._sampler.check(replace(position, steps=0) if worker else position)
+        self._sync()
+        self._mailbox.report_restore()
+        # StatefulDataLoader restores only once it is iterated, so after any `set_epoch`.
+        if worker and self._chosen_epoch not in (None, position.epoch):
+            self._refusal = (
+                f"set_epoch({self._chosen_epoch}) was called, and the restored workers are still "
+                f"in epoch {position.epoch}: go on from that epoch, even if its last batch has "
+                "been taken"
+            )
             return
-        if self._owner != os.getpid():
-            self._detach()
-        self._seen = list(self._cells)
+        self.restore(position)
+        self._of_worker = bool(worker)
+        # Workers restored to an epoch's end are replaced at once, perhaps before they begin.
+        if worker:
+            self._report_if_last()
 
-    def _detach(self) -> None:
-        """Any copy but a worker's goes its own way."""
-        self._cells: Any = RawArray("q", self._seen)
-        self._owner = os.getpid()
+    def batches(self, read: _Read[T]) -> Iterator[T]:
+        """One iteration, or in a worker its share of one."""
+        if get_worker_info() is None:
+            return self.iterate(lambda start: read(start, 1))
+        # At once, because StatefulDataLoader saves a worker's state before its first batch.
+        refusal = self._begin_share()
+        return self._share(read, self._position, self._iterations, self._mailbox.restores, refusal)
 
-    def __getstate__(self) -> dict[str, Any]:
-        self._look()
-        cells = self._cells if get_spawning_popen() else None
-        return {"_cells": cells, "_seen": self._seen, "_owner": 0}
+    def _begin_share(self) -> str:
+        """Go to this worker's first step, or return the reason why it cannot."""
+        self._leave()
+        self._mailbox.hold_orders(self._iterations)
+        self._sync()
+        failed = self._mailbox.has_failed(before=self._iterations)
+        self._iterations += 1
+        if refusal := self._refusal or (_FAILED if failed else ""):
+            self._refusal = refusal if refusal == _TOO_LATE else ""
+            return refusal
+        if not self._of_worker:
+            self._position = self._upcoming().after(worker_place()[0])
+        self._start, self._pinned, self._of_worker = None, False, True
+        self._report_if_last()
+        return ""
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if self._cells is None:
-            self._detach()
-        _BOARDS.add(self)
+    def _share(
+        self, read: _Read[T], position: Position, iteration: int, restores: int, refusal: str
+    ) -> Iterator[T]:
+        if refusal:
+            raise StateError(refusal)
+        worker, stride = worker_place()
+        if worker == 0:
+            self._tell(position.epoch)
+        try:
+            with closing(read(position, stride)) as batches:
+                for batch in batches:
+                    if self._mailbox.restores != restores:
+                        raise StateError(_TOO_LATE)
+                    position = position.after(stride)
+                    # An abandoned iteration that lives on must not move a later one.
+                    if iteration == self._iterations and self._start is None:
+                        self._position = position
+                    yield batch
+            self._tell(position.epoch, finished=True)
+        except Exception:
+            self._tell(position.epoch)
+            self._mailbox.report_failure(iteration - 1)
+            raise
+        finally:
+            if iteration == self._iterations:
+                self._leave()
 
+    def _leave(self) -> None:
+        """A worker's state between iterations is the next epoch, wherever it stopped."""
+        if self._start is None:
+            self._move(self._upcoming())
 
-def _look_at_all() -> None:
-    for board in list(_BOARDS):
-        board._look()
+    def _tell(self, epoch: int, finished: bool = False) -> None:
+        # A restored worker reports just before its first iteration.
+        self._mailbox.report(max(self._iterations - 1, 0), epoch, finished)
 
+    def _report_if_last(self) -> None:
+        """The last worker is made last, so no sibling is born after its report."""
+        worker = get_worker_info()
+        if worker is not None and worker.id == worker.num_workers - 1:
+            self._tell(self._position.epoch)
 
-_BOARDS: "WeakSet[Noticeboard]" = WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_look_at_all)
+    def _describe(self) -> str:
+        worker = get_worker_info()
+        process = f"worker {worker.id} of {worker.num_workers}" if worker else "the main process"
+        return f"{process} with {self._shape}"
+
+    def _sync(self) -> None:
+        """The main process reads the workers' progress, and an idle worker reads `set_epoch`."""
+        if report := self._mailbox.last_report():
+            if get_worker_info() is not None:
+                self._move(Position(report.epoch + 1))
+                return
+            if report.epoch != self._position.epoch:
+                self._position = Position(report.epoch)
+            self._start, self._pinned, self._restored, self._report = None, False, False, report
+        elif self._iterations and self._start is not None:
+            order = self._mailbox.new_order(self._iterations)
+            if order == INSIDE_AN_EPOCH:
+                self._refusal = _TOO_LATE
+            elif order is not None:
+                self._refusal = ""
+                self._move(Position(order), pinned=True)
+
+    def _begin(self) -> Position:
+        self._sync()
+        if self._mailbox.has_failed():
+            raise StateError(_FAILED)
+        return super()._begin()
+
+    def _take_over(self, position: Position) -> None:
+        super()._take_over(position)
+        self._report = None
+        if self._start is None:
+            self._mailbox.order(position.epoch + 1)
+
+    def _move(self, position: Position, pinned: bool = False, restored: bool = False) -> None:
+        super()._move(position, pinned, restored)
+        self._report, self._of_worker = None, False
+        self._mailbox.order(INSIDE_AN_EPOCH if position.steps or position.past else position.epoch)

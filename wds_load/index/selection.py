@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from wds_load.errors import DatasetError
+from wds_load.errors import DatasetError, UsageError
 from wds_load.format.manifest import SPLITS
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
@@ -62,7 +62,7 @@ def _known(catalog: Catalog, kind: str, names: Iterable[str]) -> set[str]:
 def _limited(catalog: Catalog, rows: Ints, limit: Mapping[str, int], in_source_order: bool) -> Ints:
     """Each named task's first rows: as a subset lists them, or else by source file and row."""
     if not isinstance(limit, Mapping):
-        raise ValueError(f"limit is {limit!r}: give one for each task, as {{'Mazes': 100}}")
+        raise UsageError(f"limit is {limit!r}: give one for each task, as {{'Mazes': 100}}")
     _known(catalog, "task", limit)
     tasks = catalog.shard_tasks[catalog.shard_of(rows)]
     dropped = np.zeros(len(rows), np.bool_)

@@ -13,13 +13,13 @@ import numpy as np
 from wds_load.errors import DatasetError
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
+from wds_load.index.items import items_of
 from wds_load.inspect.output import Answer, emit
 from wds_load.inspect.target import add_selection_flags, open_target
 from wds_load.order.epoch import DEFAULT_LANES, DEFAULT_POOL_BYTES, OrderSettings, Planner
 from wds_load.order.limits import DEFAULT_BATCH_SIZE, Limits
 from wds_load.order.pools import concatenated_ranges
 from wds_load.order.ranks import TAILS, divide
-from wds_load.read.schedule import items_of
 from wds_load.terminal import counted, format_size, parse_size, positive, table
 
 EXAMPLES = (

@@ -29,7 +29,7 @@ _SHARD_PATH = re.compile(r"(.*)/(shards/[^/]+/[^/]+/[^/]+\.tar)")
 
 
 @dataclass(frozen=True)
-class Target:
+class Inspected:
     """A tar that no dataset lists has `tar`, its name in `store`, in place of a manifest."""
 
     url: str
@@ -44,7 +44,7 @@ class Target:
         if self.manifest is None:
             return lone_catalog(self.store, self.tar)
         if self.state == "finished":
-            return Catalog([self.store])
+            return Catalog([(self.store, self.manifest)])
         if not self.manifest.shards:
             raise DatasetError(f"the build in {self.url} has not yet finished any sample")
         return catalog_from_sidecars(self.store, self.manifest)
@@ -59,10 +59,11 @@ class Target:
         rows = select_rows(self.catalog, split=split, tasks=flags.task, subset=flags.subset)
         if not len(rows):
             raise DatasetError("no sample is left: check --split, --task and --subset")
+        self.catalog.counts.load(rows)
         return rows
 
     def samples(self, rows: Ints) -> Iterator[Sample]:
-        """With every check of their structure, which a loader leaves to the checksums."""
+        """Those samples, with every check of their structure. A loader trusts the checksums."""
         shards, starts, _ = self.catalog.members(rows)
         for shard, start, sample in zip(
             shards, starts, read_samples(self.catalog, rows), strict=True
@@ -72,6 +73,9 @@ class Target:
             yield check_identity(sample, name)
 
 
+Target = Inspected
+
+
 def add_selection_flags(parser: argparse.ArgumentParser, usual_split: str = "all") -> None:
     add = parser.add_argument_group("which samples").add_argument
     add("--split", action="append", help=f"may be repeated (default: {usual_split})")
@@ -79,12 +83,12 @@ def add_selection_flags(parser: argparse.ArgumentParser, usual_split: str = "all
     add("--subset", metavar="FILE", help="only the samples that this subset file lists")
 
 
-def open_target(location: str) -> Target:
+def open_target(location: str) -> Inspected:
     if _address(location)[0].endswith(".tar") and not os.path.isdir(location):
         return _open_tar(location)
     store = open_store(location)
     try:
-        return Target(store.url, "finished", store, read_manifest(store))
+        return Inspected(store.url, "finished", store, read_manifest(store))
     except MissingFileError:
         if (progress := read_progress(store)) is None:
             raise
@@ -98,7 +102,7 @@ def open_target(location: str) -> Target:
         statistics={"rejects": dict(Counter(reject.kind for reject in progress.rejects))},
     )
     units = len(progress.markers), len(plan.units)
-    return Target(store.url, "unfinished", store, manifest, units=units)
+    return Inspected(store.url, "unfinished", store, manifest, units=units)
 
 
 def _address(location: str) -> tuple[str, str]:
@@ -109,7 +113,7 @@ def _address(location: str) -> tuple[str, str]:
     return address, mark + query
 
 
-def _open_tar(location: str) -> Target:
+def _open_tar(location: str) -> Inspected:
     store, name = open_parent(location)
     url = store.describe(name)
     address, query = _address(location)
@@ -123,5 +127,5 @@ def _open_tar(location: str) -> Target:
             shards = tuple(s for s in above.manifest.shards if s.tar.path == inside[2])[:1]
             if shards:
                 manifest = replace(above.manifest, shards=shards, rejects=None, statistics={})
-                return Target(url, "tar", above.store, manifest)
-    return Target(url, "tar", store, None, name)
+                return Inspected(url, "tar", above.store, manifest)
+    return Inspected(url, "tar", store, None, name)

@@ -9,16 +9,24 @@ fewer splits its largest batches.
 import hashlib
 import heapq
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.random import PCG64, Generator
 
+from wds_load.format.lazy import cached_property
 from wds_load.format.spans import Ints
 from wds_load.order.batching import cut, packed_rows, sorted_batches
 from wds_load.order.limits import Limits, whole_number
-from wds_load.order.pools import Items, interleave_lanes, place_type, pool_bounds
+from wds_load.order.pools import (
+    Items,
+    Pool,
+    concatenated_ranges,
+    interleave_lanes,
+    place_type,
+    pool_bounds,
+)
 
 # Raise this when the same arguments would give another order: saved states record it.
 PLAN_VERSION = 1
@@ -39,7 +47,7 @@ class OrderSettings:
     def of(
         cls, limits: Limits, seed: int, shuffle: bool, lanes: int, pool_bytes: int
     ) -> "OrderSettings":
-        """From a user's arguments."""
+        """Check a user's arguments, and make the settings from them."""
         return cls(
             limits,
             whole_number("seed", seed, -(1 << 63)),
@@ -64,6 +72,16 @@ class Batches:
     def take(self, which: Ints) -> "Batches":
         return Batches(self.order, self.starts[which], self.ends[which], self.pool_ends)
 
+    def pools(self, rows: Ints | None = None) -> Iterator[Pool]:
+        """These batches, a pool at a time. `rows` gives what stands for each item there."""
+        numbers = np.searchsorted(self.pool_ends, self.starts, "right")
+        for run in np.split(np.arange(len(self)), np.flatnonzero(np.diff(numbers)) + 1):
+            if len(run):
+                starts, ends = self.starts[run], self.ends[run]
+                items = self.order[concatenated_ranges(starts, ends)]
+                bounds = np.append(0, np.cumsum(ends - starts))
+                yield Pool(items if rows is None else rows[items], bounds)
+
     def split_to(self, count: int) -> "Batches":
         """Halve the largest batches until there are `count`, or every sample is alone."""
         extra = count - len(self)
@@ -87,7 +105,7 @@ class Batches:
 
 
 def generator(*key: object) -> Generator:
-    """A stream of its own for each key: neighbouring seeds and epochs share nothing."""
+    """A random generator for each key: neighbouring seeds and epochs share nothing."""
     digest = hashlib.sha256(repr(key).encode()).digest()
     return Generator(PCG64(int.from_bytes(digest, "big")))
 

@@ -7,6 +7,7 @@ from numbers import Integral
 
 import numpy as np
 
+from wds_load.errors import UsageError
 from wds_load.format.spans import Ints
 
 DEFAULT_BATCH_SIZE = 8
@@ -15,7 +16,7 @@ SMALLEST_BUCKET = 128
 
 def whole_number(name: str, value: object, lowest: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < lowest:
-        raise ValueError(f"{name} is {value!r}: it must be a whole number, at least {lowest}")
+        raise UsageError(f"{name} is {value!r}: it must be a whole number, at least {lowest}")
     return int(value)
 
 
@@ -36,21 +37,21 @@ class Limits:
         pack: bool = False,
         buckets: bool | Sequence[int] | None = False,
     ) -> "Limits":
-        """From a user's arguments."""
+        """Check a user's arguments, and make the limits from them."""
         if batch_size is not None:
             batch_size = whole_number("batch_size", batch_size)
         if token_budget is not None:
             token_budget = whole_number("token_budget", token_budget)
         elif pack or buckets:
-            raise ValueError("pack and buckets need a token_budget")
+            raise UsageError("pack and buckets need a token_budget")
         elif batch_size is None:
             batch_size = DEFAULT_BATCH_SIZE
         if pack and buckets:
-            raise ValueError("pack already gives every batch one shape: leave out buckets")
+            raise UsageError("pack already gives every batch one shape: leave out buckets")
         if buckets and buckets is not True:
             lengths = tuple(sorted({whole_number("a bucket", length) for length in buckets}))
             if token_budget and lengths[-1] > token_budget:
-                raise ValueError(f"the bucket {lengths[-1]} is over token_budget={token_budget}")
+                raise UsageError(f"the bucket {lengths[-1]} is over token_budget={token_budget}")
             return cls(batch_size, token_budget, False, lengths)
         return cls(batch_size, token_budget, bool(pack), bool(buckets))
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from wds_load.format.spans import Ints
 from wds_load.order.epoch import generator
-from wds_load.order.ranks import Stint
+from wds_load.order.ranks import Phase
 
 _ONE = 1 << 64
 
@@ -32,15 +32,15 @@ class Turns:
 
 @dataclass(frozen=True)
 class _Fork:
-    """Of the first `n` micro-steps that come here, `floor(n * share + phase)` go left."""
+    """Of the first `n` micro-steps that come here, `floor(n * share + offset)` go left."""
 
     share: int
-    phase: int
+    offset: int
     left: "_Fork | str"
     right: "_Fork | str"
 
     def gone_left(self, count: int) -> int:
-        return (count * self.share + self.phase) // _ONE
+        return (count * self.share + self.offset) // _ONE
 
 
 class Schedule:
@@ -56,8 +56,8 @@ class Schedule:
                 return keys[0]
             left, right = keys[: len(keys) // 2], keys[len(keys) // 2 :]
             part, whole = (sum(Fraction(weights[key]) for key in side) for side in (left, keys))
-            phase = generator("schedule", seed, keys).random()
-            return _Fork(int(_ONE * part / whole), int(_ONE * phase), grow(left), grow(right))
+            offset = generator("schedule", seed, keys).random()
+            return _Fork(int(_ONE * part / whole), int(_ONE * offset), grow(left), grow(right))
 
         self._root = grow(sorted(weights))
 
@@ -82,12 +82,12 @@ class Schedule:
                 turns[node] = count
         return turns
 
-    def history(self, stints: Sequence[Stint]) -> dict[str, list[Turns]]:
-        """Each key's turns in each of those stints."""
-        edges = [self.turns(n) for n in accumulate((stint.steps for stint in stints), initial=0)]
+    def history(self, phases: Sequence[Phase]) -> dict[str, list[Turns]]:
+        """Each key's turns in each of those phases."""
+        edges = [self.turns(n) for n in accumulate((phase.steps for phase in phases), initial=0)]
         return {
             key: [
-                Turns(s.world_size, edges[i + 1][key] - edges[i][key]) for i, s in enumerate(stints)
+                Turns(s.world_size, edges[i + 1][key] - edges[i][key]) for i, s in enumerate(phases)
             ]
             for key in edges[0]
         }

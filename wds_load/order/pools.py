@@ -27,6 +27,14 @@ class Items:
         return len(self.lengths)
 
 
+@dataclass(frozen=True)
+class Pool:
+    """A rank's batches from one pool. Batch `i` is `rows[bounds[i]:bounds[i + 1]]`."""
+
+    rows: Ints
+    bounds: Ints
+
+
 def place_type(count: int) -> type[Any]:
     """Half the memory of a plan goes on arrays of places, so they are int32 where that will do."""
     return np.int32 if count < 1 << 31 else np.int64
@@ -67,5 +75,5 @@ def pool_bounds(sizes: Ints, pool_bytes: int, multiple: int) -> Ints:
 
 
 def shuffled(count: int, rng: np.random.Generator) -> Ints:
-    """From uniform doubles alone, which numpy keeps the same across versions."""
+    """A permutation, from uniform doubles alone, which numpy keeps the same across versions."""
     return np.argsort(rng.random(count))

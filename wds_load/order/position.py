@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from wds_load.errors import DatasetError
+from wds_load.errors import DatasetError, UsageError
 from wds_load.format import STATE_VERSION, check_version
 from wds_load.order.epoch import PLAN_VERSION, OrderSettings
 from wds_load.order.limits import whole_number
-from wds_load.order.ranks import Stint
+from wds_load.order.ranks import Phase
 
-_STINT = re.compile(r"([1-9]\d{0,6})(?:x([1-9]\d{0,6}))?:(\d{1,12})")
+_PHASE = re.compile(r"([1-9]\d{0,6})(?:x([1-9]\d{0,6}))?:(\d{1,12})")
 # A division has a cell for every batch of an update, so a damaged state could exhaust memory.
 _LARGEST_UPDATE = 1 << 24
 _LAST_EPOCH = 1 << 62
@@ -23,20 +23,23 @@ class StateError(DatasetError, ValueError):
 
 @dataclass(frozen=True)
 class Position:
-    """`past` stints of this epoch had another world size or accumulation than the one under way."""
+    """`steps` into an epoch, after `past` phases of it on another world size or accumulation."""
 
     epoch: int = 0
-    past: tuple[Stint, ...] = ()
+    past: tuple[Phase, ...] = ()
     steps: int = 0
 
     @property
     def steps_before(self) -> int:
-        return sum(stint.steps for stint in self.past)
+        return sum(phase.steps for phase in self.past)
+
+    def after(self, steps: int) -> "Position":
+        return Position(self.epoch, self.past, self.steps + steps)
 
 
 def epoch_number(name: str, value: object) -> int:
     if (epoch := whole_number(name, value, 0)) > _LAST_EPOCH:
-        raise ValueError(f"{name} is {epoch}: it must be at most {_LAST_EPOCH}")
+        raise UsageError(f"{name} is {epoch}: it must be at most {_LAST_EPOCH}")
     return epoch
 
 
@@ -56,54 +59,57 @@ def order_identity(settings: OrderSettings) -> dict[str, Any]:
     }
 
 
-def save_position(
-    position: Position, world_size: int, accumulate: int, identity: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Stints are words such as `8x2:120`, which keeps a hundred of them under 2 KB."""
-    stints = (*position.past, Stint(world_size, accumulate, position.steps))
-    words = [
-        f"{s.world_size}{f'x{s.accumulate}' if s.accumulate > 1 else ''}:{s.steps}"
-        for s in stints
-        if s.steps
-    ]
-    return {
-        "version": STATE_VERSION,
-        **identity,
-        "epoch": position.epoch,
-        "taken": " ".join(words),
-    }
+@dataclass(frozen=True)
+class StateFormat:
+    """How one loader saves positions. `identity` is all else that decides its batches."""
 
+    world_size: int
+    accumulate: int
+    identity: Mapping[str, Any]
 
-def check_identity(state: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
-    if not isinstance(state, Mapping):
-        raise StateError(f"a state is a mapping, not {type(state).__name__}")
-    check_version(state.get("version"), STATE_VERSION, "the saved state")
-    differing = [
-        f"{name} was {state.get(name)!r} and is now {value!r}"
-        for name, value in identity.items()
-        if state.get(name) != value
-    ]
-    if differing:
-        raise StateError(
-            f"the saved state is of another dataset or other settings: {'; '.join(differing)}. "
-            "Use the saved values, or start without the state."
-        )
+    def save(self, position: Position) -> dict[str, Any]:
+        """Phases are words such as `8x2:120`, which keeps a hundred of them under 2 KB."""
+        phases = (*position.past, Phase(self.world_size, self.accumulate, position.steps))
+        words = [
+            f"{p.world_size}{f'x{p.accumulate}' if p.accumulate > 1 else ''}:{p.steps}"
+            for p in phases
+            if p.steps
+        ]
+        place = {"epoch": position.epoch, "taken": " ".join(words)}
+        return {"version": STATE_VERSION, **self.identity, **place}
 
+    def load(self, state: Mapping[str, Any]) -> Position:
+        self._check_identity(state)
+        taken = state.get("taken")
+        matches = [*map(_PHASE.fullmatch, taken.split())] if isinstance(taken, str) else [None]
+        phases = [Phase(int(m[1]), int(m[2] or 1), int(m[3])) for m in matches if m]
+        if len(phases) < len(matches) or any(
+            p.world_size * p.accumulate > _LARGEST_UPDATE for p in phases
+        ):
+            raise StateError(f"the saved state is damaged: taken is {taken!r}")
+        epoch = epoch_number("the saved epoch", state.get("epoch"))
+        if phases and phases[-1] == Phase(self.world_size, self.accumulate, phases[-1].steps):
+            return Position(epoch, tuple(phases[:-1]), phases[-1].steps)
+        return Position(epoch, tuple(phases))
 
-def load_position(
-    state: Mapping[str, Any], world_size: int, accumulate: int, identity: Mapping[str, Any]
-) -> Position:
-    check_identity(state, identity)
-    taken = state.get("taken")
-    matches = (
-        [_STINT.fullmatch(word) for word in taken.split()] if isinstance(taken, str) else [None]
-    )
-    stints = [Stint(int(m[1]), int(m[2] or 1), int(m[3])) for m in matches if m]
-    if len(stints) < len(matches) or any(
-        s.world_size * s.accumulate > _LARGEST_UPDATE for s in stints
-    ):
-        raise StateError(f"the saved state is damaged: taken is {taken!r}")
-    epoch = epoch_number("the saved epoch", state.get("epoch"))
-    if stints and (stints[-1].world_size, stints[-1].accumulate) == (world_size, accumulate):
-        return Position(epoch, tuple(stints[:-1]), stints[-1].steps)
-    return Position(epoch, tuple(stints))
+    def position_after(self, batch: object, maker: str) -> Position:
+        """The position after that batch, which a `maker` with this format must have made."""
+        origin: tuple[StateFormat, Position] | None = getattr(batch, "origin", None)
+        if origin is None or origin[0] != self:
+            raise UsageError(f"after is {batch!r:.200}, which did not come from this {maker}")
+        return origin[1]
+
+    def _check_identity(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping):
+            raise StateError(f"a state is a mapping, not {type(state).__name__}")
+        check_version(state.get("version"), STATE_VERSION, "the saved state")
+        differing = [
+            f"{name} was {state.get(name)!r} and is now {value!r}"
+            for name, value in self.identity.items()
+            if state.get(name) != value
+        ]
+        if differing:
+            raise StateError(
+                f"the saved state is of another dataset or other settings: {'; '.join(differing)}. "
+                "Use the saved values, or start without the state."
+            )

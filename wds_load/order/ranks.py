@@ -1,6 +1,6 @@
 """Dividing an epoch's batches among ranks, with equal steps.
 
-A rank takes one contiguous stretch, so it reads only its own run of shards. A *stint* is some
+A rank takes one contiguous stretch, so it reads only its own run of shards. A *phase* is some
 steps taken at one world size and accumulation; after each, what is left is divided anew.
 """
 
@@ -18,7 +18,7 @@ TAILS = ("even", "drop", "repeat")
 
 
 @dataclass(frozen=True)
-class Stint:
+class Phase:
     world_size: int
     accumulate: int
     steps: int
@@ -72,16 +72,16 @@ def divide(batches: Batches, world_size: int, accumulate: int, tail: str, key: o
 
 def divide_after(
     batches: Batches,
-    past: Sequence[Stint],
+    past: Sequence[Phase],
     world_size: int,
     accumulate: int,
     tail: str,
     key: object,
 ) -> Division:
-    """The division of what earlier stints left."""
-    for stint in past:
-        division = divide(batches, stint.world_size, stint.accumulate, tail, key)
-        if stint.steps > division.steps:
-            raise ValueError(f"the state counts {stint.steps} steps of only {division.steps}")
-        batches = division.left_after(stint.steps)
+    """The division of what earlier phases left."""
+    for phase in past:
+        division = divide(batches, phase.world_size, phase.accumulate, tail, key)
+        if phase.steps > division.steps:
+            raise ValueError(f"the state counts {phase.steps} steps of only {division.steps}")
+        batches = division.left_after(phase.steps)
     return divide(batches, world_size, accumulate, tail, key)

@@ -1,1 +1,8 @@
-"""The engine: planned steps to byte ranges, checked samples and batches."""
+"""The engine. `Loader`, `Mixture`, `Dataset` and the adapters differ only in what they plan.
+
+ranges    a pool's samples as large forward reads, on the reader threads
+fetch     those bytes checked, as samples or as a batch's arrays; two pools at a time
+batches   a pool's stored samples as batches
+feed      a mixture key's examples as batches
+stream    any of those made ahead of the training loop, and opened again after a fork
+"""

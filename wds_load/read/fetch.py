@@ -1,58 +1,70 @@
-"""One window's samples, checked and copied out of their ranges a *group* of batches at a time.
+"""One pool's samples, checked and copied out of their ranges a *group* of batches at a time.
 
 A group shares the cost of each call to numpy, and is small enough to stay in a core's cache. What
 is kept of it holds on to no buffer that is used again.
+
+A small member is copied whole, in one call. A large one is read in two parts, so that its codes go
+straight to their place in the batch. Either way is markedly slower for the other size.
 """
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wds_load.errors import DatasetError, StoreError
 from wds_load.format import tar
-from wds_load.format.bundle import Bundle, Fronts
+from wds_load.format.bundle import Bundle, Heads
 from wds_load.format.encoding import decode_record
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
-from wds_load.read.ranges import BUFFER, Ranges, Readers
+from wds_load.order.pools import Pool
+from wds_load.read.ranges import BUFFER, Ranges
+from wds_load.storage import Transfers
 
-# Of fronts. Codes count for much less, since they are only copied, and a batch at a time.
+P = TypeVar("P", bound=Pool)
+
+# A group's heads. Codes count for much less, since they are only copied, and a batch at a time.
 GROUP_BYTES, _CODES_DISCOUNT = 1 << 20, 32
 # Padded to a fixed shape, a batch may be far larger than its samples.
 MAX_GROUP_BATCHES = 64
 # From here on, copying a sample's codes twice costs more than reading it in two pieces.
 LARGE_SAMPLE_BYTES = 32 << 10
 
-# Members or their fronts, end to end; the bytes of each; and the codes of a stretch of them.
+# Members or their heads, end to end; the bytes of each; and the codes of a stretch of them.
 _Taken = tuple[bytes | bytearray, Ints, Callable[[int, int], bytearray | memoryview]]
 
 
-@dataclass(frozen=True)
-class Window:
-    """Batch `i` is `rows[bounds[i]:bounds[i + 1]]`. A row may come more than once."""
-
-    rows: Ints
-    bounds: Ints
+def fetch_pools(
+    catalog: Catalog, pools: Iterable[P], readers: Transfers
+) -> Iterator[tuple[P, "Fetch"]]:
+    """While one pool is used the next is read. Asking for that one gives up the first's buffer."""
+    before: tuple[P, Fetch] | None = None
+    spare = memoryview(b"")
+    for pool in pools:
+        fetch = Fetch(catalog, pool, readers, spare)
+        if before:
+            yield before
+            spare = before[1].ranges.buffer
+        before = pool, fetch
+    if before:
+        yield before
 
 
 class Fetch:
-    """Reading begins at once. Any thread may take a group, and waits until its bytes are here."""
+    """Reading begins at once. Taking a group waits until its bytes are here."""
 
-    def __init__(
-        self, catalog: Catalog, window: Window, readers: Readers, spare: memoryview
-    ) -> None:
-        self._catalog, self._window = catalog, window
+    def __init__(self, catalog: Catalog, pool: Pool, readers: Transfers, spare: memoryview) -> None:
+        self._catalog, self._pool = catalog, pool
         self._spec, self._pad_id = catalog.manifest.vision.codes, catalog.manifest.tokenizer.pad_id
-        self.ranges = Ranges(catalog, window.rows, readers, spare)
+        self.ranges = Ranges(catalog, pool.rows, readers, spare)
 
         sizes, positions, self._checksums = (
-            catalog.counts.column(name, window.rows) for name in ("size", "positions", "checksum")
+            catalog.counts.column(name, pool.rows) for name in ("size", "positions", "checksum")
         )
         # An index that claims more codes than a sample has bytes must not size an allocation.
         if width := self._spec.position_bytes:
@@ -62,15 +74,32 @@ class Fetch:
         self._content_ends, self._ends = tar.BLOCK + sizes, tar.member_bytes(sizes)
         self._code_starts = self._content_ends - codes
 
-        costs = np.append(0, np.cumsum(self._code_starts + codes // _CODES_DISCOUNT))[window.bounds]
-        self._groups = _group_edges(costs)
+        costs = np.append(0, np.cumsum(self._code_starts + codes // _CODES_DISCOUNT))[pool.bounds]
+        #: Each is the edges of some batches in the pool's rows.
+        self.groups = [pool.bounds[a : b + 1] for a, b in pairwise(_group_edges(costs))]
 
-    def __len__(self) -> int:
-        return len(self._groups) - 1
+    def samples(self, groups: Iterable[Ints] | None = None) -> Iterator[list[Sample]]:
+        """The decoded samples of each batch in those groups, or in the whole pool."""
+        for group in self.groups if groups is None else groups:
+            samples = self._decode(slice(int(group[0]), int(group[-1])))
+            yield from (samples[a:b] for a, b in pairwise((group - group[0]).tolist()))
 
-    def samples(self, group: int) -> list[list[Sample]]:
-        """Those of each of its batches."""
-        own, bounds = self._bounds(group)
+    def bundle(self, group: Ints) -> Bundle | None:
+        """A group's arrays with no record decoded, or `None` if its records do not allow that."""
+        own, spec = slice(int(group[0]), int(group[-1])), self._spec
+        sources, edges = self._sources(own), (group - group[0]).tolist()
+        small = self._ends[own].sum() < LARGE_SAMPLE_BYTES * edges[-1]
+        data, kept, joined = (self._take_whole if small else self._take_apart)(own, sources)
+        starts, positions = kept.cumsum() - kept, self._positions[group].tolist()
+
+        def codes(batch: int) -> NDArray[Any]:
+            count = positions[batch + 1] - positions[batch]
+            return spec.view(joined(edges[batch], edges[batch + 1]), count)
+
+        heads = Heads(data, starts, starts + self._code_starts[own], edges)
+        return heads.bundle(codes, spec, self._pad_id)
+
+    def _decode(self, own: slice) -> list[Sample]:
         samples: list[Sample] = []
         members = self._members(own, self._sources(own))
         try:
@@ -78,36 +107,13 @@ class Fetch:
                 samples.append(Sample(decode_record(member[tar.BLOCK : end], "it")))
         except DatasetError as error:
             raise self._failure(own.start + len(samples), error) from None
-        return [samples[first:last] for first, last in pairwise(bounds.tolist())]
-
-    def bundle(self, group: int) -> Bundle | None:
-        """Its batches with no record decoded, or `None` if they cannot be had so.
-
-        Use it up before the window's buffer is passed on.
-        """
-        (own, bounds), spec = self._bounds(group), self._spec
-        sources, edges = self._sources(own), bounds.tolist()
-        small = self._ends[own].sum() < LARGE_SAMPLE_BYTES * edges[-1]
-        data, kept, joined = (self._take_whole if small else self._take_apart)(own, sources)
-        starts, positions = kept.cumsum() - kept, self._positions[own.start + bounds].tolist()
-
-        def codes(batch: int) -> NDArray[Any]:
-            count = positions[batch + 1] - positions[batch]
-            return spec.view(joined(edges[batch], edges[batch + 1]), count)
-
-        fronts = Fronts(data, starts, starts + self._code_starts[own], edges)
-        return fronts.bundle(codes, spec, self._pad_id)
-
-    def _bounds(self, group: int) -> tuple[slice, Ints]:
-        """A group's stretch of the window's rows, and its batches' edges within that."""
-        bounds = self._window.bounds[self._groups[group] : self._groups[group + 1] + 1]
-        return slice(int(bounds[0]), int(bounds[-1])), bounds - bounds[0]
+        return samples
 
     def _sources(self, own: slice) -> list[int]:
         return list(map(self.ranges.__getitem__, self.ranges.numbers[own].tolist()))
 
     def _members(self, own: slice, sources: list[int]) -> list[bytes | memoryview]:
-        """Checked. Those in the buffer are views of it."""
+        """Whole members, with their checksums verified. Those in the buffer are views of it."""
         ranges, buffer = self.ranges, self.ranges.buffer
         columns = (c[own].tolist() for c in (self._ends, ranges.in_buffer, ranges.in_file))
         members: list[bytes | memoryview] = []
@@ -128,13 +134,13 @@ class Fetch:
         return b"".join(members), self._ends[own], lambda a, b: bytearray().join(codes[a:b])
 
     def _take_apart(self, own: slice, sources: list[int]) -> _Taken:
-        """Fronts now. A batch's codes go straight to their place later, when both are checked."""
+        """Read the heads now, and a batch's codes when it is made. Both are checked then."""
         starts, ends = self._code_starts[own].tolist(), self._content_ends[own].tolist()
         data, spare = bytearray(sum(starts)), memoryview(bytearray(tar.BLOCK))
         view = memoryview(data)
-        fronts = [view[a:b] for a, b in pairwise(accumulate(starts, initial=0))]
-        for i, front in enumerate(fronts):
-            self._read(own.start + i, sources[i], 0, front)
+        heads = [view[a:b] for a, b in pairwise(accumulate(starts, initial=0))]
+        for i, head in enumerate(heads):
+            self._read(own.start + i, sources[i], 0, head)
 
         def joined(first: int, last: int) -> memoryview:
             codes = room = np.empty(sum(ends[first:last]) - sum(starts[first:last]), np.uint8).data
@@ -143,14 +149,14 @@ class Fetch:
                 size = ends[i] - starts[i]
                 mine, padding, room = room[:size], spare[: -ends[i] % tar.BLOCK], room[size:]
                 self._read(own.start + i, sources[i], starts[i], mine, padding)
-                checksums.append(tar.pieces_checksum(fronts[i], mine, padding))
+                checksums.append(tar.pieces_checksum(heads[i], mine, padding))
             self._check(own.start + first, checksums)
             return codes
 
         return data, self._code_starts[own], joined
 
     def _read(self, place: int, source: int, start: int, *pieces: memoryview) -> None:
-        """From that byte of a member on. Of a file cut meanwhile, the checksum finds out."""
+        """Fill `pieces` from that byte of a member on. A short read fails the checksum later."""
         if source == BUFFER:
             start += self.ranges.in_buffer.item(place)
             for piece in pieces:
@@ -167,7 +173,7 @@ class Fetch:
             raise self._failure(first + wrong, DatasetError("it does not match its checksum"))
 
     def _failure(self, place: int, error: Exception) -> DatasetError:
-        (shard,), (start,), _ = self._catalog.members(self._window.rows[place : place + 1])
+        (shard,), (start,), _ = self._catalog.members(self._pool.rows[place : place + 1])
         name = self._catalog.describe(shard)
         if isinstance(error, OSError):
             return StoreError(f"{name}: {error.strerror}")
@@ -178,7 +184,7 @@ class Fetch:
 
 
 def _group_edges(costs: Ints) -> list[int]:
-    """From the cost so far at each edge of a batch. The first groups wait for few ranges."""
+    """The batches at which groups begin. The first are small, so they wait for few ranges."""
     edges = [0]
     while (first := edges[-1]) < len(costs) - 1:
         fitting = int(costs.searchsorted(costs[first] + GROUP_BYTES, "right")) - 1

@@ -4,9 +4,8 @@ A range of a local file that the system has cached is not read: its members can 
 from the cache, and its part of the buffer is never touched.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from concurrent.futures import Future
-from functools import partial
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.storage.memory import untouched
 from wds_load.storage.store import Resident
-from wds_load.storage.threads import PerProcess, Transfers
+from wds_load.storage.threads import Transfers
 
 # A lane's slice of a default pool. Every request costs the store and its client some CPU.
 RANGE_BYTES = 16 << 20
@@ -27,14 +26,11 @@ MAX_REQUESTS, MAX_LONG_BODIES = 6, 3
 #: In place of a file's descriptor, for a range that was read.
 BUFFER = -1
 
-Readers = PerProcess[Transfers]
-_Read = Callable[[], Resident | None]
 
-
-def make_readers(catalog: Catalog) -> Readers:
-    """The threads of one stream. They start on first use, and again after a fork."""
-    threads = min(MAX_REQUESTS, max(store.concurrency for store, _ in catalog.datasets))
-    return PerProcess(partial(Transfers, threads, long_bodies=MAX_LONG_BODIES))
+def reader_threads(catalogs: Iterable[Catalog]) -> Transfers:
+    """One set for all of a stream's datasets. Each thread starts when it is first needed."""
+    most = max(store.concurrency for catalog in catalogs for store, _ in catalog.datasets)
+    return Transfers(min(MAX_REQUESTS, most), long_bodies=MAX_LONG_BODIES)
 
 
 class Ranges(dict[int, int]):
@@ -45,10 +41,10 @@ class Ranges(dict[int, int]):
     `spare` is used as the buffer if it is large enough.
     """
 
-    def __init__(self, catalog: Catalog, rows: Ints, readers: Readers, spare: memoryview) -> None:
+    def __init__(self, catalog: Catalog, rows: Ints, readers: Transfers, spare: memoryview) -> None:
         stored, places = np.unique(rows, return_inverse=True)
         shards, starts, ends = catalog.members(stored)
-        firsts = _range_openers(shards, starts, ends)
+        firsts = _range_starts(shards, starts, ends)
         lasts = np.append(firsts[1:], len(stored))
         numbers = np.repeat(np.arange(len(firsts)), lasts - firsts)
 
@@ -65,32 +61,23 @@ class Ranges(dict[int, int]):
 
         first_uses = np.full(len(firsts), len(rows))
         np.minimum.at(first_uses, self.numbers, np.arange(len(rows)))
-        self._open: list[Resident | None] = []
-        self._unread: dict[int, _Read] = {}
+        # Their results keep cached files open for as long as this object lives.
+        self._requests: dict[int, Future[Resident | None]] = {}
         for number in np.argsort(first_uses).tolist():
             own = slice(firsts[number], lasts[number])
             into = self.buffer[edges[own.start] : edges[own.stop]]
             shard = int(shards[own.start])
-            self._unread[number] = partial(_read, catalog, shard, starts[own], ends[own], into)
-        # A forked child has none of its parent's threads, so it asks again for what is unread.
-        self._requests = PerProcess(partial(_submit, readers, self._unread))
-        self._requests.get()
+            read = readers.submit(_read, catalog, shard, starts[own], ends[own], into)
+            self._requests[number] = read
 
     def __missing__(self, number: int) -> int:
-        file = self._requests.get()[number].result()
-        # Only this keeps it open in a forked child, whose requests are new ones.
-        self._open.append(file)
+        file = self._requests[number].result()
         self[number] = source = file.descriptor if file else BUFFER
-        self._unread.pop(number, None)
         return source
 
 
-def _submit(readers: Readers, reads: dict[int, _Read]) -> dict[int, Future[Resident | None]]:
-    return {number: readers.get().submit(read) for number, read in reads.items()}
-
-
-def _range_openers(shards: Ints, starts: Ints, ends: Ints) -> Ints:
-    """The members, of some in stored order, with which a new request begins."""
+def _range_starts(shards: Ints, starts: Ints, ends: Ints) -> Ints:
+    """For members in stored order, the indices at which a new request begins."""
     apart = np.append(True, (np.diff(shards) != 0) | (starts[1:] - ends[:-1] > GAP_BYTES))
     within_run = starts - starts[np.flatnonzero(apart)][np.cumsum(apart) - 1]
     return np.flatnonzero(apart | (np.diff(within_run // RANGE_BYTES, prepend=0) != 0))
@@ -99,14 +86,15 @@ def _range_openers(shards: Ints, starts: Ints, ends: Ints) -> Ints:
 def _read(
     catalog: Catalog, shard: int, starts: Ints, ends: Ints, into: memoryview
 ) -> Resident | None:
-    """If `into` is shorter than the range, it takes the members back to back."""
-    store, file = catalog.shard_stores[shard], catalog.shards[shard].tar
+    """Read one range, unless it is cached. A shorter `into` takes the members without the gaps."""
+    store, path = catalog.shard_stores[shard], catalog.shard_paths[shard]
+    file = catalog.shards[shard].tar
     first, span = int(starts[0]), int(ends[-1] - starts[0])
-    resident = store.resident(file.path, first, first + span)
+    resident = store.resident(path, first, first + span)
     if resident and resident.size == file.size:
         return resident
     data = into if len(into) == span else untouched(span)
-    size = store.read_into(file.path, first, data)
+    size = store.read_into(path, first, data)
     if size != file.size:
         raise DatasetError(
             f"{catalog.describe(shard)} is cut or replaced: it has {size} bytes, not {file.size}"

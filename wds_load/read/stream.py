@@ -1,82 +1,105 @@
-"""From planned rows to batches, with the reading done ahead in bounded memory.
+"""Prefetching: a stream's items, made ahead of the loop that takes them.
 
-A *window* is a run of batches whose samples lie close together, about a pool of them. While one
-window is consumed the next is fetched, into two buffers that take turns. Threads fetch, and one
-makes the next batches while the consumer is busy with a step. A consumer that is never busy makes
-them itself, which is faster than a hand-over.
+A stream is a plain iterator that can be opened at any item. It hands its requests to the *reader*
+threads, and is itself advanced by one *prefetch* thread while the loop is busy with a step. A loop
+that is never busy advances the stream itself, which is faster than a hand-over.
 """
 
+import math
 import os
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
-from functools import partial
-from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from wds_load.errors import UsageError
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
-from wds_load.read.fetch import Fetch, Window
-from wds_load.read.ranges import make_readers
-from wds_load.storage.threads import PerProcess, Transfers
+from wds_load.order.pools import Pool
+from wds_load.read.fetch import fetch_pools
+from wds_load.read.ranges import reader_threads
+from wds_load.storage import Transfers
 
 T = TypeVar("T")
 
+PREFETCH_DEPTH, TRANSFORM_THREADS = 8, 4
 SLOW_STEP_SECONDS = 0.005
-_WINDOW_BYTES = 32 << 20
+_SCAN_POOL_BYTES = 32 << 20
+_END: Any = object()
 
 
-def read_batches(
-    catalog: Catalog, windows: Iterable[Window], make: Callable[[Fetch, int], Iterable[T]]
-) -> Generator[T, None, None]:
-    """The batches of `make(fetch, group)`, such as `Fetch.samples`, for each window's groups.
+def stream(
+    catalogs: Iterable[Catalog],
+    open_at: Callable[[int, Transfers], Iterator[T]],
+    prepare: Callable[[T], None] | None = None,
+    transform: Callable[[T], Any] | None = None,
+) -> Generator[Any, None, None]:
+    """The items of `open_at(items to skip, reader threads)`, or what `transform` makes of them.
 
-    The generator survives a fork, and closing it ends the threads.
+    `prepare` does an item's lazy work, and is called only where that is ahead of the loop. An error
+    is raised in its item's turn. Closing the generator ends the threads.
     """
-    readers, maker = make_readers(catalog), PerProcess(partial(Transfers, 1))
+    catalogs, taken = list(catalogs), 0
     # A generator that lives until Python ends is closed when modules are already empty.
     ending = sys.is_finalizing
-    try:
-        fetching: deque[Fetch] = deque()
-        spare = memoryview(b"")
-        for window in windows:
-            fetching.append(Fetch(catalog, window, readers, spare))
-            if len(fetching) == 2:
-                yield from _batches(fetching[0], make, maker)
-                spare = fetching.popleft().ranges.buffer
-        while fetching:
-            yield from _batches(fetching.popleft(), make, maker)
-    finally:
-        if not ending():
-            for threads in (maker, readers):
-                threads.get().shutdown(wait=False, cancel_futures=True)
+    while True:
+        process, readers = os.getpid(), reader_threads(catalogs)
+        prefetcher, transformers = Transfers(1), Transfers(TRANSFORM_THREADS)
+        try:
+            items, queue = open_at(taken, readers), deque[Future[Any]]()
+            prefetch_until = 0.0 if transform is None else math.inf
+            # A forked child has none of these threads, so it opens the stream again.
+            while process == os.getpid():
+                while taken < prefetch_until and len(queue) < PREFETCH_DEPTH:
+                    made = prefetcher.submit(_prepared, items, prepare)
+                    if transform is not None:
+                        made = transformers.submit(_apply, transform, made)
+                    queue.append(made)
+                item = queue.popleft().result() if queue else next(items, _END)
+                if item is _END:
+                    return
+                taken, handed_out = taken + 1, time.monotonic()
+                yield item
+                # Trainers may take a whole update's batches at once, and only then be busy.
+                if (busy := time.monotonic() - handed_out) > SLOW_STEP_SECONDS:
+                    prefetch_until = max(prefetch_until, taken + busy / SLOW_STEP_SECONDS)
+        finally:
+            for threads in () if ending() else (transformers, prefetcher, readers):
+                threads.shutdown(wait=False, cancel_futures=True)
+
+
+def check_transform(transform: Callable[[T], Any] | None) -> Callable[[T], Any] | None:
+    if transform is not None and not callable(transform):
+        raise UsageError(f"transform is {transform!r}: it must be a function of a batch")
+    return transform
 
 
 def read_samples(catalog: Catalog, rows: Ints) -> Iterator[Sample]:
-    """Those rows, in the order given."""
-    held = np.cumsum(catalog.counts.column("size", rows)) // _WINDOW_BYTES
-    runs = np.split(rows, np.flatnonzero(np.diff(held)) + 1) if len(rows) else []
-    windows = (Window(run, np.arange(len(run) + 1)) for run in runs)
-    return read_batches(catalog, windows, lambda fetch, group: chain(*fetch.samples(group)))
+    """The samples at those rows, in the order given."""
+
+    def open_at(skipped: int, readers: Transfers) -> Iterator[Sample]:
+        rest = rows[skipped:]
+        held = np.cumsum(catalog.counts.column("size", rest)) // _SCAN_POOL_BYTES
+        runs = np.split(rest, np.flatnonzero(np.diff(held)) + 1) if len(rest) else []
+        pools = (Pool(run, np.arange(len(run) + 1)) for run in runs)
+        for _, fetch in fetch_pools(catalog, pools, readers):
+            yield from (sample for (sample,) in fetch.samples())
+
+    return stream([catalog], open_at)
 
 
-def _batches(
-    fetch: Fetch, make: Callable[[Fetch, int], Iterable[T]], maker: PerProcess[Transfers]
-) -> Iterator[T]:
-    ahead: Future[list[T]] | None = None
-    process, slow = os.getpid(), False
-    for group in range(len(fetch)):
-        batches = ahead.result() if ahead and process == os.getpid() else make(fetch, group)
-        ahead, process = None, os.getpid()
-        if slow and group + 1 < len(fetch):
-            ahead = maker.get().submit(lambda later: list(make(fetch, later)), group + 1)
-        started, count = time.monotonic(), 0
-        for batch in batches:
-            count += 1
-            yield batch
-        slow = time.monotonic() - started > count * SLOW_STEP_SECONDS
+def _prepared(items: Iterator[T], prepare: Callable[[T], None] | None) -> T:
+    item: T = next(items, _END)
+    if prepare and item is not _END:
+        prepare(item)
+    return item
+
+
+def _apply(transform: Callable[[T], Any], made: Future[T]) -> Any:
+    item = made.result()
+    return item if item is _END else transform(item)

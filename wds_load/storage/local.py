@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import resource
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -18,8 +19,8 @@ from wds_load.storage.store import FileInfo, Resident, Store
 PARTIAL_SUFFIX = ".partial"
 # Enough that a range whose ends were cached with its neighbours is not taken for whole.
 _PROBES, _MIN_PROBE_GAP = 8, 128 << 10
-# Far below the usual limit of 1,024, which a trainer also needs.
-_MAX_OPEN_FILES = 128
+# Cached shards are held open, up to this many and this share of the process's limit.
+_MAX_OPEN_FILES, _SHARE_OF_LIMIT = 128, 1 / 8
 
 _open_files: WeakValueDictionary[tuple[int, int, int], Resident] = WeakValueDictionary()
 
@@ -58,12 +59,15 @@ class LocalStore(Store):
 
     def resident(self, path: str, start: int, end: int) -> Resident | None:
         # A read that may not wait fails if its page is not cached, or its file system cannot tell.
-        if hasattr(os, "RWF_NOWAIT") and len(_open_files) < _MAX_OPEN_FILES:
+        if hasattr(os, "RWF_NOWAIT"):
             with suppress(OSError):
                 status, probe = (self.root / path).stat(), [bytearray(1)]
                 key = status.st_dev, status.st_ino, status.st_size
-                file = _open_files.get(key) or Resident(os.open(self.root / path, os.O_RDONLY))
-                _open_files[key] = file
+                if (file := _open_files.get(key)) is None:
+                    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+                    if len(_open_files) >= min(_MAX_OPEN_FILES, limit * _SHARE_OF_LIMIT):
+                        return None
+                    file = _open_files[key] = Resident(os.open(self.root / path, os.O_RDONLY))
                 gap = max(_MIN_PROBE_GAP, (end - start) // _PROBES)
                 places = (end - 1, *range(start, end, gap))
                 if all(os.preadv(file.descriptor, probe, at, os.RWF_NOWAIT) for at in places):

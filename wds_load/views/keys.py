@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 
-from wds_load.errors import DatasetError
+from wds_load.errors import DatasetError, UsageError
+from wds_load.format.manifest import SPLITS
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.index.compatible import check_compatible
@@ -16,55 +17,46 @@ from wds_load.views.view import Context, Examples, View, ViewSettings
 
 
 @dataclass(frozen=True)
-class Opened:
-    """A source, with its rows of every split."""
+class Key:
+    """A view of a source's `rows`, of every split. `speaker` lends its copy of the tokenizer."""
 
     catalog: Catalog
     rows: Ints
-
-    def rows_of(self, split: Names) -> Ints:
-        """None, and no error, where the dataset lacks the split."""
-        present = {shard.split for shard in self.catalog.shards}
-        wanted = present if split is None else {split} if isinstance(split, str) else set(split)
-        return select_rows(self.catalog, self.rows, split=wanted & present)
-
-
-@dataclass(frozen=True)
-class Key:
-    source: Opened
     view: View
     speaker: Catalog
 
     def examples(self, split: Names, settings: ViewSettings) -> Examples | None:
-        catalog, rows = self.source.catalog, self.source.rows_of(split)
-        rows = rows[self.view.serves(catalog.counts, rows)]
-        context = Context(catalog, self.speaker, settings)
+        rows = _rows_in(self.catalog, self.rows, split)
+        rows = rows[self.view.serves(self.catalog.counts, rows)]
+        context = Context(self.catalog, self.speaker, settings)
         return self.view.examples(context, rows) if len(rows) else None
 
 
 def shares_of(weights: Mapping[str, float]) -> dict[str, float]:
     """The weights above 0, as shares. Rounded, so that their scale and order do not matter."""
     if not isinstance(weights, Mapping):
-        raise ValueError("weights maps keys to numbers, as in {'cot': 1, 'photos/t2i': 3}")
+        raise UsageError("weights maps keys to numbers, as in {'cot': 1, 'photos/t2i': 3}")
     for key, weight in weights.items():
         if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
-            raise ValueError(f"the weight of {key!r} is {weight!r}: it must be a number, 0 or more")
+            raise UsageError(f"the weight of {key!r} is {weight!r}: it must be a number, 0 or more")
     if not (total := math.fsum(weights.values())):
-        raise ValueError("no key has a weight above 0")
+        raise UsageError("no key has a weight above 0")
     return {key: float(f"{float(w) / total:.12g}") for key, w in weights.items() if w}
 
 
-def find_keys(sources: Mapping[str, Opened], wanted: list[str], split: Names) -> dict[str, Key]:
-    """Refuses a key that has no example in that split, and sources of different models."""
+def find_keys(
+    sources: Mapping[str, tuple[Catalog, Ints]], wanted: list[str], split: Names
+) -> dict[str, Key]:
+    """The wanted keys. It refuses one with no example in that split, and a mix of models."""
     known: dict[str, tuple[str, View]] = {
         f"{name}/{view}": (name, VIEWS[view]) for name in sources for view in VIEWS
     }
     known |= {name: (name, Stored()) for name in sources}
-    rows = {name: source.rows_of(split) for name, source in sources.items()}
+    rows = {name: _rows_in(*source, split) for name, source in sources.items()}
 
     def served(key: str) -> bool:
         name, view = known[key]
-        return bool(view.serves(sources[name].catalog.counts, rows[name]).any())
+        return bool(view.serves(sources[name][0].counts, rows[name]).any())
 
     keys: dict[str, Key] = {}
     speakers: dict[int, Catalog] = {}
@@ -75,8 +67,17 @@ def find_keys(sources: Mapping[str, Opened], wanted: list[str], split: Names) ->
             others = ", ".join(sorted(filter(served, known))) or "none"
             raise DatasetError(f"the key {key!r} cannot be served{cause}. These can: {others}")
         name, view = known[key]
-        catalog = sources[name].catalog
+        catalog = sources[name][0]
         speaker = speakers.setdefault(catalog.manifest.tokenizer.eos_id, catalog)
         check_compatible(next(iter(speakers.values())).datasets[0], catalog.datasets[0])
-        keys[key] = Key(sources[name], view, speaker)
+        keys[key] = Key(*sources[name], view, speaker)
     return keys
+
+
+def _rows_in(catalog: Catalog, rows: Ints, split: Names) -> Ints:
+    """The rows in that split. A source may lack it, but a name that is no split's is refused."""
+    if split is None:
+        return rows
+    absent = set(SPLITS) - {shard.split for shard in catalog.shards}
+    wanted = {split} if isinstance(split, str) else set(split)
+    return select_rows(catalog, rows, split=wanted - absent)

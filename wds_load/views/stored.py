@@ -1,4 +1,4 @@
-"""A source's samples as they are. Media with no caption teach nothing so, and are left out."""
+"""A source's samples as they are. Media with no caption have no loss, and are left out."""
 
 import numpy as np
 
@@ -14,8 +14,8 @@ class Stored:
         return np.asarray(targets > 0)
 
     def examples(self, context: Context, rows: Ints) -> Examples:
-        return Examples(rows, None, _unchanged)
+        return Examples(rows, None, unchanged)
 
 
-def _unchanged(record: Sample, number: int, draw: Draw) -> Sample:
+def unchanged(record: Sample, number: int, draw: Draw) -> Sample:
     return record

@@ -1,6 +1,4 @@
-"""Between a catalog and the planner: rows to items, and a rank's batches to windows."""
-
-from collections.abc import Iterator
+"""A catalog's samples as the planner sees them: lengths, bytes, and the runs that shards hold."""
 
 import numpy as np
 
@@ -8,13 +6,11 @@ from wds_load.errors import DatasetError
 from wds_load.format import tar
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
-from wds_load.order.epoch import Batches
-from wds_load.order.pools import Items, concatenated_ranges
-from wds_load.read.fetch import Window
+from wds_load.order.pools import Items
 
 
 def items_of(catalog: Catalog, rows: Ints, lengths: Ints | None = None) -> Items:
-    """Rows in rising order, as the planner sees them. `lengths` replace their stored ones."""
+    """`rows` must be in rising order. `lengths` replace their stored ones."""
     if not len(rows):
         raise DatasetError("no sample is left to load: check split, tasks, subset and limit")
     pairs = 0
@@ -35,13 +31,3 @@ def items_of(catalog: Catalog, rows: Ints, lengths: Ints | None = None) -> Items
     sizes = tar.member_bytes(catalog.counts.column("size", rows))
     sizes = sizes.clip(None, (1 << 31) - 1, sizes).astype(np.int32)
     return Items(lengths, sizes, runs, catalog.shard_tasks[filled], 2 if pairs else 1)
-
-
-def windows_of(batches: Batches, rows: Ints) -> Iterator[Window]:
-    """Those batches, a pool at a time. `rows` gives each item's row in the catalog."""
-    pools = np.searchsorted(batches.pool_ends, batches.starts, "right")
-    for run in np.split(np.arange(len(batches)), np.flatnonzero(np.diff(pools)) + 1):
-        if len(run):
-            starts, ends = batches.starts[run], batches.ends[run]
-            items = batches.order[concatenated_ranges(starts, ends)]
-            yield Window(rows[items], np.append(0, np.cumsum(ends - starts)))
