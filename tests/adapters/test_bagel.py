@@ -78,6 +78,7 @@ def mazes(tmp_path_factory):
     return build(source, folder / "out", "--vision", "pixels", "--shard-size", "60KB")
 
 
+@pytest.mark.slow
 def test_the_interleaved_trajectory(tmp_path, checkpoint):
     from transformers import Qwen2TokenizerFast
 
@@ -212,6 +213,7 @@ class Packer(IterableDataset):
         return (sample["data_indexes"] for sample in self.samples)
 
 
+@pytest.mark.slow
 def test_workers_of_two_ranks_hold_each_sample_once_and_resume(mazes):
     def run(rank, count, status=None):
         packer = Packer(endless(mazes, local_rank=rank, world_size=2, data_status=status))

@@ -128,6 +128,7 @@ def test_a_batch_survives_pickling_with_what_was_done_to_it(spec, protocol):
         assert batch.labels[0, 0] == 7
 
 
+@pytest.mark.slow
 def test_a_batch_comes_whole_from_a_worker_process():
     batches = [packed_pairs(spec) for spec in SPECS]
     received = DataLoader(batches, batch_size=None, num_workers=1)

@@ -10,6 +10,7 @@ from wds_load import Loader
 
 
 @pytest.mark.parametrize("options", [{}, {"pack": True}, {"buckets": True}])
+@pytest.mark.slow
 def test_positions_are_those_of_each_sample_alone(photo_dataset, options):
     model = qwen3_vl(real_tokens=True).model
 

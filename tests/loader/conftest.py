@@ -1,5 +1,6 @@
 import pytest
 
+from tests.loader.looking import made_here as made_here
 from tests.making import build, thinkmorph_source
 from wds_load import Dataset
 

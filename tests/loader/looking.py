@@ -1,8 +1,25 @@
 """What tests want to know of batches."""
 
 import json
+import threading
 
-from wds_load import Loader
+import pytest
+
+from wds_load import Batch, Loader, Sample
+
+
+@pytest.fixture
+def made_here(monkeypatch):
+    """The class of each batch and each sample that the test's own thread makes."""
+    made, here = [], threading.get_ident()
+    for kind in (Batch, Sample):
+
+        def watched(self, *arguments, init=kind.__init__):
+            made.extend([type(self)] * (threading.get_ident() == here))
+            init(self, *arguments)
+
+        monkeypatch.setattr(kind, "__init__", watched)
+    return made
 
 
 def ranks(source, world_size, state=None, **settings):

@@ -143,6 +143,20 @@ def test_a_batchs_samples_are_like_any_others(tmp_path, positions):
     assert not batch.samples[0].visual_codes_packed.flags.writeable
 
 
+@pytest.mark.parametrize("remake", [lambda batch: batch, lambda batch: collate(batch.samples)])
+def test_a_pickled_batch_carries_its_codes_once(tmp_path, remake):
+    samples = made(400)
+    (batch,) = map(remake, Loader(write_dataset(tmp_path, samples), batch_size=12, shuffle=False))
+    codes, data = batch.visual_codes_packed, pickle.dumps(batch)
+    assert data.count(samples[1].record["codes"][:64]) == 1
+    copy = pickle.loads(pickle.dumps(pickle.loads(data)))
+    assert copy.samples == samples and copy.visual_codes_packed.equal(codes)
+
+    batch.visual_codes_packed = ~codes
+    copy = pickle.loads(pickle.dumps(batch))
+    assert copy.samples == samples and copy.visual_codes_packed.equal(~codes)
+
+
 @pytest.mark.parametrize("edges", [[0, 9999], [-4, 2], [5, 7, 1, 2], [3, 2], [1]], ids=str)
 def test_a_stored_span_that_is_wrong_is_named(tmp_path, monkeypatch, positions, edges):
     """The checksum is right: it was written so."""

@@ -1,5 +1,6 @@
 import copy
 import multiprocessing
+import shutil
 import sys
 import traceback
 from contextlib import contextmanager
@@ -12,7 +13,10 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from tests.loader.looking import ranks, seen, summary
 from wds_load import DatasetError, Loader
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'"),
+]
 SETTINGS = {"batch_size": 4, "limit": {"Mazes": 36, "Charts": 16}, "rank": 1, "world_size": 3}
 
 
@@ -315,3 +319,60 @@ def test_loaders_made_inside_workers_share_the_steps(cot, epochs):
             return iter(Loader(cot, **SETTINGS))
 
     assert summary(DataLoader(Making(), **workers())) == epochs[0]
+
+
+@pytest.fixture
+def flaky(cot, tmp_path):
+    """A loader that lacks a shard, one that does not, and a function that puts the shard back."""
+    folder = shutil.copytree(cot, tmp_path / "copy")
+    shard = max(folder.rglob("train/*/Mazes*.tar"), key=lambda path: path.stat().st_size)
+    shard.rename(tmp_path / "away")
+    settings = {"shuffle": False, "batch_size": 2}
+    return (
+        Loader(folder, **settings),
+        Loader(cot, **settings),
+        lambda: (tmp_path / "away").rename(shard),
+    )
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("remedy", ["state", "set_epoch"])
+def test_after_a_workers_failed_read_nothing_is_skipped(flaky, persistent, remedy):
+    loader, sound, mend = flaky
+    batches, taken = DataLoader(loader, **workers(2, persistent)), []
+    with refused(DatasetError, "does not exist"):
+        taken.extend(batches)
+    mend()
+    for again in (batches, batches, loader):
+        with refused(DatasetError, r"state_dict\(after=batch\)\) with the last"):
+            next(iter(again))
+    assert loader.epoch == 0
+    if remedy == "state":
+        loader.load_state_dict(loader.state_dict(after=taken[-1]))
+        batches = DataLoader(loader, **workers(2, persistent))
+    else:
+        loader.set_epoch(0)
+        taken.clear()
+    assert [summary([*taken, *batches]), summary(batches)] == [summary(sound), summary(sound)]
+
+
+def test_stateful_dataloader_goes_on_from_its_state_after_a_failed_read(flaky):
+    loader, sound, mend = flaky
+    batches, taken = StatefulDataLoader(loader, **workers()), []
+    with refused(DatasetError, "does not exist"):
+        for batch in batches:
+            taken.append(batch)
+            state = batches.state_dict()
+    mend()
+    batches.load_state_dict(state)
+    assert [summary([*taken, *batches]), summary(batches)] == [summary(sound), summary(sound)]
+
+
+def test_running_workers_do_not_go_on_past_a_loaded_state(cot):
+    loader = Loader(cot, batch_size=2)
+    with refused(DatasetError, "make a new DataLoader"):
+        for batch in DataLoader(loader, **workers()):
+            if batch.step == 3:
+                loader.load_state_dict(loader.state_dict(after=batch))
+    rest = summary(DataLoader(loader, **workers()))
+    assert rest == summary(Loader(cot, batch_size=2))[4:]

@@ -18,6 +18,7 @@ SHAPES = [
 ]
 
 
+@pytest.mark.slow
 def test_two_ranks_load_each_photograph_once(photo_dataset):
     first, second = (list(loader) for loader in ranks(photo_dataset, 2))
     assert len(first) == len(second)
@@ -131,6 +132,7 @@ def test_a_list_of_datasets_loads_as_one(cot, train_ids, tmp_path):
     assert set(tasks) == {"Mazes", "Charts", "Jigsaws"}
 
 
+@pytest.mark.slow
 def test_datasets_of_different_models_are_refused_by_name(cot, photo_dataset):
     with pytest.raises(DatasetError, match="tokenizer") as refusal:
         Loader([cot, photo_dataset])

@@ -48,6 +48,7 @@ def test_a_copy_does_what_the_original_would_and_leaves_it_alone(cot, clone):
     assert summary([*taken, *batches]) == epochs[0]
 
 
+@pytest.mark.slow
 def test_a_forked_child_goes_on_with_a_live_iterator(cot):
     loader, alone = Loader(cot, **SMALL_POOLS), Loader(cot, **SMALL_POOLS)
     epochs = summary(alone), summary(alone)
@@ -69,6 +70,7 @@ def place(loader):
     return loader.rank, loader.world_size
 
 
+@pytest.mark.slow
 def test_arguments_beat_the_process_group_which_beats_the_environment(cot, monkeypatch):
     assert place(Loader(cot)) == (0, 1)
     monkeypatch.setenv("RANK", "2")

@@ -12,7 +12,7 @@ from tests.loader.looking import ranks, targets
 from tests.loader.recipes import EPOCHS, RECIPES, SETTINGS, STOPS, VALIDATION, Watched
 from wds_load import Dataset, DatasetError, Loader, collate
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")]
 
 
 def mean_loss(toy, samples):

@@ -68,6 +68,7 @@ def test_another_epoch_than_the_restored_one_starts_whole(cot, train_ids):
 
 @pytest.mark.parametrize("tail", ["even", "repeat", "drop"])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.slow
 def test_resizing_again_and_again_keeps_each_sample_once(cot, train_ids, shape, tail):
     dataset, rng = Dataset(cot), random.Random(str((shape, tail)))
     for _ in range(4):
@@ -117,6 +118,7 @@ def many(tmp_path_factory):
     return write_dataset(tmp_path_factory.mktemp("many"), samples)
 
 
+@pytest.mark.slow
 def test_a_state_stays_small_through_a_hundred_resizes(many):
     dataset, state = Dataset(many), None
     for resize in range(100):
@@ -128,6 +130,7 @@ def test_a_state_stays_small_through_a_hundred_resizes(many):
     assert len(json.dumps(state)) < 2000
 
 
+@pytest.mark.slow
 def test_a_resume_does_not_read_what_came_before(many, monkeypatch, uncached):
     def counting(self, path, start, buffer):
         read.append(len(buffer))
@@ -179,6 +182,7 @@ def test_other_settings_are_refused_with_both_values(cot, change, message):
     assert next(iter(loader)).step == 0
 
 
+@pytest.mark.slow
 def test_another_dataset_is_refused_with_both_fingerprints(cot, many):
     saved, now = Loader(cot).state_dict(), Loader(many)
     message = f"dataset was '{saved['dataset']}' and is now '{now.state_dict()['dataset']}'"
@@ -225,3 +229,46 @@ def test_after_a_failed_read_iterating_again_goes_on(cot, tmp_path):
     assert batches
     (tmp_path / "away").rename(shard)
     assert summary([*batches, *loader]) == summary(Loader(cot, shuffle=False, batch_size=2))
+
+
+@pytest.mark.parametrize("back", [1, 7, 8, 10], ids=["an epoch", "an end", "a start", "a step"])
+def test_a_state_loaded_inside_a_loop_takes_effect_at_the_next_batch(cot, back):
+    settings = {"split": ["train", "validation"], "batch_size": 10}
+    loader, alone = Loader(cot, **settings), Loader(cot, **settings)
+    whole = [batch for _ in range(3) for batch in alone]
+    assert len(whole) == 24
+    loader.set_epoch(1)
+    running = iter(loader)
+    list(islice(running, 5))
+    loader.load_state_dict(alone.state_dict(after=whole[back]))
+    rest = [next(running)]
+    assert loader.state_dict() == alone.state_dict(after=whole[back + 1])
+    rest += [*running, *loader]
+    assert summary(rest) == summary(whole[back + 1 : 16 if back < 7 else 24])
+
+
+def test_a_loop_ends_when_the_end_of_its_own_epoch_is_loaded(cot):
+    loader, alone = Loader(cot), Loader(cot)
+    list(alone)
+    running = iter(loader)
+    next(running)
+    loader.load_state_dict(alone.state_dict())
+    assert (list(running), summary(loader)) == ([], summary(alone))
+
+
+def test_after_a_peek_the_state_is_that_of_the_running_loop(cot):
+    loader, alone = Loader(cot), Loader(cot)
+    for batch in loader:
+        assert loader.state_dict() == loader.state_dict(after=batch)
+        if batch.step == 2:
+            assert next(iter(loader)).epoch == 1
+    assert [loader.epoch, summary(loader)] == [1, summary(second_epoch(alone))]
+
+
+def test_an_epoch_chosen_inside_a_loop_is_the_next_one(cot):
+    loader = Loader(cot)
+    for batch in loader:
+        assert (batch.epoch, loader.state_dict()) == (0, loader.state_dict(after=batch))
+        if batch.step == 2:
+            loader.set_epoch(5)
+    assert loader.epoch == next(iter(loader)).epoch == 5

@@ -3,6 +3,7 @@
 import errno
 import multiprocessing
 import os
+import resource
 import threading
 import time
 import tracemalloc
@@ -13,7 +14,7 @@ import pytest
 
 from tests.synthetic import random_sample, repeat_shards, write_dataset
 from wds_load import Dataset, DatasetError, Loader
-from wds_load.read import ranges
+from wds_load.read import ranges, stream
 from wds_load.read.fetch import Fetch
 from wds_load.storage.local import LocalStore
 
@@ -33,6 +34,7 @@ def stored(tmp_path_factory):
 
 
 @pytest.mark.parametrize("share", [1, 0.93, 0.5, 0.02])
+@pytest.mark.slow
 def test_any_share_of_the_samples_comes_back_as_written(stored, monkeypatch, any_cache, share):
     """Dense ranges are read in place and sparse ones compacted, into buffers that are reused."""
     monkeypatch.setattr(ranges, "RANGE_BYTES", 100_000)
@@ -60,7 +62,11 @@ def test_a_rank_reads_little_more_than_its_share(stored, monkeypatch, uncached):
         assert total / 5 < sum(sizes) < 1.05 * total / 4 + 2 * POOL
 
 
-def test_memory_is_flat_over_an_epoch_ten_times_as_long(tmp_path, uncached):
+@pytest.mark.slow
+def test_memory_is_flat_over_an_epoch_ten_times_as_long(tmp_path, monkeypatch, uncached):
+    # On a crowded machine this loop would at times count as busy, and get batches made ahead.
+    monkeypatch.setattr(stream, "SLOW_STEP_SECONDS", 60)
+
     def peak(times):
         folder = repeat_shards(write_dataset(tmp_path / str(times), samples(1000)), times)
         loader = Loader(folder, pool_bytes=4 * POOL)
@@ -76,6 +82,7 @@ def test_memory_is_flat_over_an_epoch_ten_times_as_long(tmp_path, uncached):
     assert long < 1.25 * short
 
 
+@pytest.mark.slow
 def test_few_batches_are_held_however_small_their_samples_are(tmp_path):
     rng = np.random.default_rng(0)
     write_dataset(tmp_path, [random_sample(number, rng, 4) for number in range(1500)])
@@ -88,6 +95,7 @@ def test_few_batches_are_held_however_small_their_samples_are(tmp_path):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_an_iterator_goes_on_in_a_forked_child(stored, monkeypatch, any_cache):
     parent, forked, read_into = os.getpid(), threading.Event(), LocalStore.read_into
 
@@ -155,6 +163,7 @@ def test_a_failed_read_of_a_cached_shard_names_it(cached, monkeypatch):
         list(Loader(cached[0]))
 
 
+@pytest.mark.slow
 def test_batches_are_made_ahead_in_order_and_through_a_fork(cached, monkeypatch):
     folder, _, made = cached
     makers, bundle = set(), Fetch.bundle
@@ -176,9 +185,17 @@ def test_batches_are_made_ahead_in_order_and_through_a_fork(cached, monkeypatch)
     assert child.exitcode == 0
 
 
+@pytest.mark.slow
 def test_many_cached_shards_do_not_use_up_the_open_files(cached):
     rng = np.random.default_rng(0)
     made = [random_sample(number, rng, 20, [300]) for number in range(300)]
     folder, before = write_dataset(cached[0] / "many", made, 1), len(os.listdir("/proc/self/fd"))
     held = [len(os.listdir("/proc/self/fd")) - before for _ in Loader(folder)]
     assert 0 < max(held) < 150
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (before + 100, limits[1]))
+    try:
+        assert sum(map(len, Loader(folder))) == 300
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -11,6 +11,7 @@ from tests.loader.launching import run, started
 from wds_load import Dataset
 from wds_load.storage import open_store
 
+pytestmark = pytest.mark.slow
 SCRIPT = "scripts/train_example.py"
 
 

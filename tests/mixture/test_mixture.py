@@ -1,4 +1,5 @@
 import copy
+import gc
 import json
 import os
 import pickle
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from tests.mixture.records import build_rows, content, take, written
 from tests.synthetic import random_sample, repeat_shards, write_dataset
-from wds_load import Dataset, DatasetError, Loader, Mixture
+from wds_load import Dataset, DatasetError, Loader, Mixture, Sample
 from wds_load.read import feed
 
 WEIGHTS = {"cot": 2, "docs/text": 3, "photos/t2i": 7, "photos/chat_mm": 2, "clips/v2t": 1}
@@ -48,6 +49,7 @@ def long_run(sources):
     return take(Mixture(sources, WEIGHTS, **OPTIONS), 5000)
 
 
+@pytest.mark.slow
 def test_over_5000_steps_shares_and_dropout_are_as_asked(long_run):
     keys = Counter(batch.key for batch in long_run)
     for key, weight in WEIGHTS.items():
@@ -59,11 +61,13 @@ def test_over_5000_steps_shares_and_dropout_are_as_asked(long_run):
     assert max(batch.input_ids.numel() for batch in long_run) <= 512
 
 
+@pytest.mark.slow
 def test_start_step_gives_the_batches_of_an_unbroken_run(mix, long_run):
     entered = mix(start_step=4000)
     assert contents(entered, 1000) == contents(long_run[4000:], 1000)
 
 
+@pytest.mark.slow
 def test_the_reported_shares_of_tokens_are_those_of_a_run(mix, long_run):
     tokens = Counter()
     for batch in long_run:
@@ -76,6 +80,7 @@ def test_the_reported_shares_of_tokens_are_those_of_a_run(mix, long_run):
 
 
 @pytest.mark.parametrize("shape", [{}, {"pack": True}, {"buckets": True}, {"batch_size": 2}])
+@pytest.mark.slow
 def test_ranks_share_keys_and_use_each_source_up_before_it_repeats(mix, sources, shape):
     weights = {"photos/t2i": 4, "cot": 2, "two/i2t": 1}
     steps = across(
@@ -104,6 +109,7 @@ def test_all_ranks_of_chat_mm_generate_or_all_describe(mix):
     assert {tuple(kind) for kind in kinds} == {(False,), (True,)}
 
 
+@pytest.mark.slow
 def test_two_samples_beside_a_million_at_a_late_step(sources, tmp_path):
     rng = np.random.default_rng(0)
     many = write_dataset(tmp_path, (random_sample(n, rng, 20 + n % 50) for n in range(1000)))
@@ -123,6 +129,7 @@ def test_batches_depend_on_the_seed_and_not_on_the_scale_or_order_of_weights(mix
 
 @pytest.mark.parametrize("taken", [0, 1, 4, 77])
 @pytest.mark.parametrize("shape", [{}, {"pack": True}])
+@pytest.mark.slow
 def test_a_state_or_a_pickle_goes_on_with_the_next_batch(mix, taken, shape):
     options = {"accumulate": 3, "world_size": 2, "start_step": 5, **shape}
     whole = contents(mix(rank=1, **options), taken + 30)
@@ -147,6 +154,7 @@ def test_iterators_share_one_place_and_follow_a_loaded_state(mix):
         mix(seed=1).state_dict(after=batches[0])
 
 
+@pytest.mark.slow
 def test_on_other_world_sizes_no_sample_is_lost_or_repeated(mix, sources):
     state, seen, numbers = None, [], []
     for world_size, accumulate, count in [(3, 1, 5), (2, 2, 3), (5, 1, 4), (1, 1, 200)]:
@@ -183,6 +191,7 @@ def test_a_loaders_state_is_refused(mix, sources):
         mix().load_state_dict(Loader(sources["cot"]).state_dict())
 
 
+@pytest.mark.slow
 def test_packed_and_bucketed_batches_have_their_few_shapes(mix):
     packed = take(mix(pack=True), 150)
     assert {batch.input_ids.shape for batch in packed} == {(1, 512)}
@@ -254,6 +263,7 @@ def test_preference_pairs_are_served_as_they_are(tmp_path):
         assert {sample.answer for sample in batch.rejected.samples} == {"No."}
 
 
+@pytest.mark.slow
 def test_sources_of_different_models_are_refused(sources, photo_dataset):
     with pytest.raises(DatasetError, match="tokenizer"):
         Mixture({"a": sources["cot"], "b": photo_dataset}, {"a": 1, "b": 1})
@@ -285,6 +295,7 @@ def test_examples_over_the_budget_are_announced_and_come_alone(mix):
         assert {len(batch) for batch in take(mix({"cot": 1}, token_budget=64, window=64), 5)} == {1}
 
 
+@pytest.mark.slow
 def test_a_dataloader_passes_batches_through_and_workers_are_refused(mix):
     assert contents(DataLoader(mix(), batch_size=None), 5) == contents(mix(), 5)
     with pytest.raises(ValueError, match="num_workers=0"):
@@ -293,6 +304,7 @@ def test_a_dataloader_passes_batches_through_and_workers_are_refused(mix):
         next(iter(DataLoader(mix())))
 
 
+@pytest.mark.slow
 def test_a_running_mixture_goes_on_in_a_fork(mix):
     whole, running = contents(mix(), 150), iter(mix())
     take(running, 20)
@@ -338,6 +350,52 @@ def test_keys_share_one_pool_of_memory(sources, monkeypatch):
     assert 40_000 < sum(largest.values()) <= 120_000
 
 
+def test_views_are_made_ahead_of_a_busy_loop(mix, made_here):
+    keys = set()
+    for batch in islice(mix({"photos/chat_mm": 1, "docs/text": 1}), 6):
+        assert batch.to("meta").samples and bool(made_here) == (batch.step == 0)
+        keys.add(batch.key)
+        made_here.clear()
+        time.sleep(0.03)
+    assert len(keys) == 2
+
+
+def test_stored_samples_are_not_decoded_for_a_loop_that_does_not_ask(mix, made_here):
+    assert len(next(iter(mix({"cot": 1})))) and Sample not in made_here
+
+
+@pytest.mark.parametrize("split", ["trian", ["train", "valdiation"]])
+def test_a_misspelt_split_is_refused(mix, split):
+    with pytest.raises(DatasetError, match=r"no split '(trian|valdiation)': it has"):
+        mix(split=split)
+    with pytest.raises(DatasetError, match=r"no split '(trian|valdiation)': it has"):
+        mix({"cot": 1}).fixed_batches(1, split=split)
+
+
+def most_held(count, location, counter):
+    """The most that `counter` grows by, while a mixture of that many sources goes round them."""
+    gc.collect()
+    names, before = [f"s{number}" for number in range(count)], counter()
+    mixture = Mixture(dict.fromkeys(names, location), dict.fromkeys(names, 1), batch_size=1)
+    return max(counter() - before for _ in islice(mixture, 3 * count))
+
+
+def open_files():
+    return len(os.listdir("/proc/self/fd"))
+
+
+@pytest.mark.slow
+def test_threads_do_not_grow_with_the_sources(sources, s3, s3_server):
+    assert most_held(30, s3_server.put_folder(sources["cot"], s3), threading.active_count) <= 8
+
+
+@pytest.mark.slow
+@pytest.mark.xfail(reason="each store keeps idle connections of its own")
+def test_connections_do_not_grow_with_the_sources(sources, s3, s3_server):
+    assert most_held(30, s3_server.put_folder(sources["cot"], s3), open_files) <= 12
+
+
+@pytest.mark.slow
 def test_a_mixture_streams_from_s3(sources, s3, s3_server):
     s3_server.put_folder(sources["photos"], s3)
     remote, local = (Mixture({"p": p}, {"p/t2i": 1}, **OPTIONS) for p in (s3, sources["photos"]))

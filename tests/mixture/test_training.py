@@ -1,11 +1,14 @@
 import json
 from statistics import mean
 
+import pytest
+
 from scripts.train_example import main
 from tests.mixture.records import build_real_videos
 from wds_load import Dataset
 
 
+@pytest.mark.slow
 def test_the_training_examples_loss_falls_on_a_mixture_of_every_view(sources, shared, tmp_path):
     sources = sources | {"clips": build_real_videos(tmp_path / "clips", shared)}
     keys = [f"{name}/{v}" for name, url in sources.items() for v in Dataset(url).available_views()]
