@@ -5,6 +5,8 @@ import io
 import os
 import sys
 
+import numpy as np
+
 _LIBC = ctypes.CDLL(None)
 _MADV_POPULATE_WRITE = 23
 _WORTH_POPULATING = 1 << 20
@@ -16,7 +18,9 @@ def untouched(size: int) -> memoryview:
     A `bytearray` is zeroed here, under the GIL. numpy asks for huge pages, whose first use can take
     three times as long in a virtual machine.
     """
-    return io.BytesIO(bytes(size)).getbuffer()
+    # The array hides the BytesIO from the cycle collector, which would close it while it is in use
+    # by a view in the same cycle. Newer Pythons print a BufferError for that.
+    return np.frombuffer(io.BytesIO(bytes(size)).getbuffer(), np.uint8).data
 
 
 def populate(buffer: memoryview) -> None:

@@ -1,0 +1,28 @@
+import gc
+import sys
+import tracemalloc
+
+import pytest
+
+from wds_load.storage.memory import untouched
+
+
+@pytest.mark.parametrize("size", [0, 5, 1 << 22])
+def test_a_buffer_is_writable_bytes(size):
+    buffer = untouched(size)
+    buffer[:] = b"x" * size
+    assert (buffer.format, bytes(buffer)) == ("B", b"x" * size)
+
+
+def test_a_buffer_in_a_reference_cycle_is_freed_quietly(monkeypatch):
+    complaints = []
+    gc.collect()
+    monkeypatch.setattr(sys, "unraisablehook", complaints.append)
+    tracemalloc.start()
+    cycle = [untouched(1 << 24)[5:]]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 1 << 24 <= peak and not complaints
