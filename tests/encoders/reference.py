@@ -70,7 +70,10 @@ class ReferenceEncoder(nn.Module):
         frames = patches.expand(-1, -1, self.sizes["temporal_patch_size"], -1, -1).flatten(1)
         like = self.tower.pos_embed.weight
         found = self.tower(frames.to(like), torch.tensor([[1, rows, cols]], device=like.device))
-        states = [found.last_hidden_state, *found.deepstack_features]
+        # transformers 4 returns a pair.
+        if not isinstance(found, tuple):
+            found = found.last_hidden_state, found.deepstack_features
+        states = [found[0], *found[1]]
         bits = [level(x) > 0 for level, x in zip(self.levels.values(), states, strict=True)]
         return torch.stack([b.view(-1, merge**2, b.shape[-1]) for b in bits], 1).to(torch.uint8)
 
