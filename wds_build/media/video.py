@@ -40,12 +40,18 @@ _UPRIGHT = {
 
 @dataclass(frozen=True)
 class FrameChoice:
-    """`--frames` and `--fps`. No frame is taken twice, so a short video gives fewer."""
+    """`--frames` and `--fps`. No frame is taken twice, so a short video gives fewer.
+
+    With neither, a model's `chooser` takes a file's number of frames and their rate, and decides.
+    """
 
     frames: int | None = None
     fps: float | None = None
+    chooser: Callable[[int, float], list[int]] | None = None
 
-    def of_times(self, seconds: Sequence[float]) -> list[int]:
+    def of_times(self, seconds: Sequence[float], rate: float | None = None) -> list[int]:
+        if self.chooser and rate and self.frames is None and self.fps is None:
+            return self.chooser(len(seconds), rate)
         if self.fps is None:
             return _spread(len(seconds), self.frames or DEFAULT_FRAMES)
         chosen: dict[int, int] = {}
@@ -77,7 +83,8 @@ def video_of_file(data: bytes, name: str, choice: FrameChoice) -> Video:
             indexed = container.format.name.split(",")[0] in _INDEXED
             stamps, keys = (_index if indexed else _play_through)(container, stream, name)
             seconds = [float(stamp * stream.time_base) for stamp in stamps]
-        chosen = _within_limit(choice.of_times(seconds), name)
+            rate = float(stream.average_rate or 0) or _mean_rate(seconds)
+        chosen = _within_limit(choice.of_times(seconds, rate), name)
         with _open(data, name) as container:
             stream = container.streams.video[0]
             if indexed:
@@ -94,7 +101,13 @@ def video_of_file(data: bytes, name: str, choice: FrameChoice) -> Video:
         raise _damaged(name, error.strerror) from None
     if not chosen or len(video.frames) < len(chosen):
         raise _damaged(name, "frames are missing")
-    return video
+    # As models' processors count time: a container's own stamps are rounded, and may be uneven.
+    return Video(video.frames, tuple(number / rate for number in chosen) if rate else ())
+
+
+def _mean_rate(seconds: Sequence[float]) -> float | None:
+    length = seconds[-1] - seconds[0] if seconds else 0
+    return (len(seconds) - 1) / length if length else None
 
 
 def _spread(available: int, wanted: int) -> list[int]:

@@ -1,6 +1,8 @@
 """A sample's stored images, for trainers that take pixels."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from PIL import Image
 
@@ -8,7 +10,14 @@ from wds_load.errors import DatasetError
 from wds_load.format.image_files import open_picture
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import Grid, Sample
+from wds_load.layout.images import image_rule
+from wds_load.layout.images.rule import ImageRule
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+INLINE_CODES = "; if --code-offset put the codes in input_ids, pass text_only=True"
+_DECODING_THREADS = 8
 # What the published Qwen3-VL checkpoints ask, for samples that come without their dataset.
 _QWEN3_VL = Geometry(min_pixels=65536)
 
@@ -36,6 +45,21 @@ def geometry_for(samples: Iterable[Sample], known: Geometry | None) -> Geometry:
             "settings: take the batch from a Loader or a Mixture"
         )
     return _QWEN3_VL
+
+
+def rule_for(samples: Iterable[Sample], known: Geometry | None) -> ImageRule:
+    geometry = geometry_for(samples, known)
+    if (rule := image_rule(geometry)) is None:
+        raise DatasetError(
+            f"this dataset's images are for a {geometry.family} model, which this version of "
+            "wds-interleaved does not know: upgrade it"
+        )
+    return rule
+
+
+def in_threads(decode: Callable[[T], R], images: Iterable[T]) -> list[R]:
+    with ThreadPoolExecutor(_DECODING_THREADS, "wds-decode") as threads:
+        return list(threads.map(decode, images))
 
 
 def decode_picture(data: bytes, size: tuple[int, int] | None = None) -> Image.Image:

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from wds_load.adapters.pictures import decode_picture, geometry_for, stored_images
+from wds_load.adapters.pictures import decode_picture, geometry_for, rule_for, stored_images
 from wds_load.batch.batch import Batch
 from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError
 from wds_load.format.image_files import open_picture
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import IGNORE_INDEX, Grid, Sample
-from wds_load.layout.images.grid import fit_grid
+from wds_load.layout.images.grid import GridRule, fit_grid
+from wds_load.layout.images.videos import own_videos
 
 if TYPE_CHECKING:
     from tinker.types import Datum, ImageChunk, ModelInputChunk
@@ -59,6 +60,7 @@ def tinker_totals(dataset: Source) -> TinkerTotals:
 def _datum(sample: Sample, geometry: Geometry, weight: float) -> "Datum":
     from tinker import types
 
+    _check_media(sample, geometry)
     ids, trained = sample.input_ids.tolist(), (weight * (sample.labels != IGNORE_INDEX)).tolist()
     chunks: list[ModelInputChunk] = []
     targets: list[int] = []
@@ -81,6 +83,20 @@ def _datum(sample: Sample, geometry: Geometry, weight: float) -> "Datum":
             "weights": types.TensorData(data=weights, dtype="float32", shape=[len(weights)]),
         },
     )
+
+
+def _check_media(sample: Sample, geometry: Geometry) -> None:
+    """The service puts one run of tokens in an image's place, and has no chunk for a video."""
+    if sample.images and not isinstance(rule_for([sample], geometry), GridRule):
+        raise DatasetError(
+            f"sample {sample.sample_id} has images for a {geometry.family} model, and Tinker's "
+            "count of tokens is known only for Qwen-VL's: build with the served model as --model"
+        )
+    if own_videos(sample):
+        raise DatasetError(
+            f"sample {sample.sample_id} has a video, and Tinker takes only images: build with "
+            "--template chatml, which gives each frame as an image"
+        )
 
 
 def _image_chunk(sample: Sample, data: bytes, grid: Grid, geometry: Geometry) -> "ImageChunk":

@@ -14,7 +14,7 @@ from wds_load.format.index import Table
 from wds_load.format.record import Laid, make_sample, origin_of
 from wds_load.format.sample import Grid, Sample
 from wds_load.format.spans import Ints
-from wds_load.layout.assemble import assemble
+from wds_load.layout.assemble import Layout, assemble
 from wds_load.layout.disassemble import disassemble
 from wds_load.layout.inline_codes import inline_codes
 from wds_load.layout.settings import LayoutSettings
@@ -54,16 +54,19 @@ class Form:
         times: tuple[float, ...],
         words: Sequence[str],
         caption: str,
-        settings: LayoutSettings,
+        layout: Layout,
     ) -> Chat:
         count = self.given(len(grids))
         slots = [Slot(grid, self.kind == "video", scaffold=not self.uniar) for grid in grids]
         given: Sequence[SizedPart] = slots[:count]
-        if self.kind == "video" and count:
+        if self.kind == "video" and count == 1 and layout.video_rule("user"):
+            # A model's own form of a video needs two frames.
+            given = [Slot(grids[0])]
+        elif self.kind == "video" and count:
             given = [Clip(grids[0], count, times[:count])]
         prompt = [*given, *words]
         if self.uniar:
-            marker = Markup(settings.scaffold_for(grids[-1].rows, grids[-1].cols))
+            marker = Markup(layout.settings.scaffold_for(grids[-1].rows, grids[-1].cols))
             prompt = [*words, *given, marker]
         response = slots[count:] if self.generates else [caption]
         return Chat([Turn("user", prompt), Turn("assistant", response)])
@@ -125,7 +128,7 @@ class Media:
         def template(count: int, wording: str) -> int:
             """All the tokens but the payloads and the caption."""
             grids = [grid] * count
-            chat = form.chat(grids, (), _words(wording, caption), caption, layout.settings)
+            chat = form.chat(grids, (), _words(wording, caption), caption, layout)
             laid = assemble(chat, layout, vocabulary)
             payloads = sum(image.positions for image in laid.images)
             return len(laid.input_ids) - payloads - len(vocabulary.encode(caption))
@@ -159,12 +162,12 @@ class Media:
         unconditional = form.caption == "user" and (dropped or not caption)
         words = [] if unconditional else _words(wording, caption)
 
-        times, settings = _frame_times(record), layout.settings
-        laid = assemble(form.chat(grids, times, ["".join(words)], caption, settings), layout)
+        times = _frame_times(record)
+        laid = assemble(form.chat(grids, times, ["".join(words)], caption, layout), layout)
         if len(laid.input_ids) > bounds[number]:
-            chat = form.chat(grids, times, words, caption, settings)
+            chat = form.chat(grids, times, words, caption, layout)
             laid = assemble(chat, layout, Piecewise(context.vocabulary))
-        return _with_images_of(record, laid, settings)
+        return _with_images_of(record, laid, layout.settings)
 
 
 def _served(form: Form, counts: Table, rows: Ints) -> Mask:

@@ -18,12 +18,16 @@ Configs = Mapping[str, Mapping[str, Any]]
 
 
 class VideoRule(ABC):
-    """A model's own form for a video that is given to it."""
+    """A model's own form for a video that is given to it. It merges neighbouring frames."""
 
     #: What the model's chat template writes for a video.
     placeholder: str
     #: The token of each position.
     token: str
+
+    @abstractmethod
+    def choose_frames(self, count: int, rate: float) -> list[int]:
+        """Those that the model's processor takes of a file with `rate` frames a second."""
 
     @abstractmethod
     def fit(self, size: Size, frames: int, cap: int | None) -> Grid:
@@ -32,6 +36,14 @@ class VideoRule(ABC):
     @abstractmethod
     def spell(self, clip: Clip) -> Spelling:
         """One number for each frame, which is 0 for a frame merged into the one before."""
+
+    def seconds_per_step(self, clip: Clip) -> float | None:
+        """The time from one merged frame to the next, for a model that must be told it."""
+        return None
+
+    def time_positions(self, clip: Clip) -> list[int] | None:
+        """Each merged frame's rotary position in time. `None` if each is placed as an image is."""
+        return None
 
 
 class ImageRule(ABC):
