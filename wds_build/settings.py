@@ -26,6 +26,7 @@ class SampleSettings:
     template: str | None = None
     template_options: tuple[tuple[str, Any], ...] = ()
     keep_images: bool = False
+    store_as: str | None = None
     add_control_tokens: bool = False
     max_long_edge: int | None = None
     max_sequence_length: int = 32768
@@ -54,7 +55,9 @@ def from_flags(kind: type[T], flags: argparse.Namespace, **given: Any) -> T:
 
 def sample_settings(flags: argparse.Namespace) -> SampleSettings:
     layout = from_flags(LayoutSettings, flags, template=LayoutSettings.template)
-    return from_flags(SampleSettings, flags, layout=layout)
+    # Naming the default is no change to a build.
+    store_as = None if flags.store_as == "png" else flags.store_as
+    return from_flags(SampleSettings, flags, layout=layout, store_as=store_as)
 
 
 def add_sample_flags(parser: argparse.ArgumentParser) -> None:
@@ -65,6 +68,11 @@ def add_sample_flags(parser: argparse.ArgumentParser) -> None:
         help="store images as codes, as PNG and JPEG bytes, or refuse them (default: the model's)",
     )
     add("--keep-images", action="store_true", help="store the images beside their codes")
+    add(
+        "--store-as",
+        choices=("png", "jpeg"),
+        help="how to store an image that the build has changed: png (default), or the smaller jpeg",
+    )
     add(
         "--max-long-edge",
         type=positive,

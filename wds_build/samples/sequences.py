@@ -11,8 +11,8 @@ from wds_build.trajectory import BadRow, Image, MediaTurn, Trajectory, Video
 from wds_load.format.record import Laid
 from wds_load.format.sample import Grid, Part
 from wds_load.format.spans import Span
-from wds_load.layout.assemble import Layout, assemble
-from wds_load.layout.turns import Chat, Clip, SizedPart, SizedTurn, Slot, ToolCall, Turn
+from wds_load.layout.assemble import Layout, assemble, assemble_interleaved
+from wds_load.layout.turns import Chat, Clip, SizedPart, SizedTurn, Slot, ToolCall, Turn, unmasked
 from wds_load.layout.writer import describe_part
 
 # How far back from its end a prompt's tokens may depend on the text that follows it.
@@ -72,6 +72,8 @@ def lay_out(trajectory: Trajectory, grids: Sequence[Grid], layout: Layout) -> li
     sequences = []
     for turns, places in zip(_branches(trajectory), media_of(trajectory)[1], strict=True):
         sized = _sized(turns, (grids[place] for place in places))
+        if trajectory.kind == "document":
+            return [assemble_interleaved(sized[0], layout)]
         chat = Chat(sized, trajectory.tools, awaits_answer=trajectory.kind == "prompt")
         sequences.append(assemble(chat, layout))
     return _with_one_prefix(sequences) if trajectory.rejected else sequences
@@ -81,7 +83,8 @@ def unspoken_parts(trajectory: Trajectory) -> tuple[Part, ...]:
     """What a sample keeps as text and not as tokens: captions, and the answer to a prompt."""
     texts = [("caption", caption) for caption in trajectory.captions]
     if trajectory.kind == "prompt" and trajectory.turns[-1].role == "assistant":
-        said = (part for part in trajectory.turns[-1].parts if isinstance(part, str | ToolCall))
+        parts = map(unmasked, trajectory.turns[-1].parts)
+        said = (part for part in parts if isinstance(part, str | ToolCall))
         texts += [("reference", describe_part(part, "assistant")[1].lstrip("\n")) for part in said]
     return tuple(Part(0, "none", kind, Span(0, 0), text) for kind, text in texts)
 

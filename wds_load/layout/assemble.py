@@ -3,17 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 
+import numpy as np
+
 from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import ChatTemplate, Geometry, Recipe
 from wds_load.format.record import Laid
 from wds_load.format.sample import Part
+from wds_load.format.spans import Span
 from wds_load.format.typed_json import from_json
 from wds_load.layout.details import details_of
 from wds_load.layout.images import FAMILIES, image_rule
 from wds_load.layout.images.rule import ImageRule, VideoRule
+from wds_load.layout.long_text import ids_in_pieces
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.tape import Tape
 from wds_load.layout.templates import Template, open_template
+from wds_load.layout.templates.fixed import write_part
 from wds_load.layout.turns import (
     Chat,
     Clip,
@@ -105,13 +110,38 @@ def assemble(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -
 
 def assemble_document(text: str, layout: Layout) -> Laid:
     """The tokenizer's BOS, the text and the end token, with no template and loss throughout."""
+    vocabulary, arrays = layout.vocabulary, [np.array(layout.bos_ids, np.int32)]
+    for place, piece in enumerate(vocabulary.split(text, layout.settings.allow_tokens)):
+        pieces = (
+            [([piece], 0)]
+            if isinstance(piece, int)
+            else ids_in_pieces(vocabulary, piece, not place)
+        )
+        arrays += [np.array(ids, np.int32) for ids, _ in pieces]
+    input_ids = np.concatenate([*arrays, np.array([vocabulary.eos_id], np.int32)])
+    first, length = len(layout.bos_ids), len(input_ids)
+    part = Part(0, "none", "text", Span(first, length - 1), text)
+    return Laid(input_ids, first, (Span(first, length),), parts=(part,))
+
+
+def assemble_interleaved(turn: SizedTurn, layout: Layout) -> Laid:
+    """A document with images among its texts. They are generated if the turn is an assistant's."""
+    turn = replace(turn, parts=[*_written(replace(turn, role="assistant"), layout)])
     tape = Tape(layout.vocabulary, layout.settings.allow_tokens)
+    writer = Writer([turn], tape, layout.settings, layout.images)
     tape.open_with(layout.bos_ids)
-    marks = tape.text(text, True)
-    tape.token(layout.vocabulary.eos_id, True)
-    done = tape.finish()
-    part = Part(0, "none", "text", done.span(marks), text)
-    return Laid(done.input_ids, part.span.start, done.loss_spans, parts=(part,))
+    writer.set_loss(True)
+    for place, part in enumerate(turn.parts):
+        given = isinstance(part, Slot) and not turn.trained
+        if given:
+            writer.set_loss(False)
+        write_part(writer, (0, place), part)
+        if given:
+            writer.set_loss(True)
+    writer.close(tape.token(layout.vocabulary.eos_id, True))
+    laid = writer.finish()
+    extents = [[extent.start, extent.end] for extent in laid.image_extents]
+    return replace(laid, details={"extents": extents} if extents else {})
 
 
 def _written(turn: SizedTurn, layout: Layout) -> Iterator[SizedPart]:

@@ -20,17 +20,15 @@ def details_of(chat: Chat, own_system: bool) -> dict[str, Any]:
 
 
 def _of_turn(turn: SizedTurn) -> dict[str, Any]:
-    forms = [part.form for part in map(unmasked, turn.parts) if isinstance(part, Thought)]
-    masked = [place for place, part in enumerate(turn.parts) if isinstance(part, Masked)]
-    clips = [[part.frames, [*part.times]] for part in turn.parts if isinstance(part, Clip)]
-    return _filled(
-        {
-            "fields": dict(turn.fields),
-            "thoughts": any(forms) and forms,
-            "clips": clips,
-            "masked": masked,
-        }
-    )
+    parts = turn.parts
+    forms = [part.form for part in map(unmasked, parts) if isinstance(part, Thought)]
+    details = {
+        "fields": dict(turn.fields),
+        "thoughts": any(forms) and forms,
+        "clips": [[part.frames, [*part.times]] for part in parts if isinstance(part, Clip)],
+        "masked": [place for place, part in enumerate(parts) if isinstance(part, Masked)],
+    }
+    return _filled(details)
 
 
 def _filled(values: dict[str, Any]) -> dict[str, Any]:

@@ -96,6 +96,10 @@ class Vocabulary:
         pieces = (self._any_added if tokens is self.added else any_of(tokens)).split(text)
         return [self.added[p] if i % 2 else p for i, p in enumerate(pieces) if p]
 
+    def spelt_in(self, text: str) -> set[str]:
+        """The control tokens that a text spells."""
+        return {match[0] for match in self._any_added.finditer(text)}
+
     def encode(self, text: str) -> list[int]:
         """The bare ids of a text alone, with no control token among them."""
         return self.encode_runs([text], at_start=True)[0].ids

@@ -5,11 +5,13 @@ from functools import partial
 
 import numpy as np
 
+from wds_load.errors import UsageError
 from wds_load.format.index import Table
 from wds_load.format.record import Laid, make_sample, origin_of
-from wds_load.format.sample import Part, Sample
+from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints, Span
 from wds_load.layout.assemble import assemble
+from wds_load.layout.excerpt import excerpt
 from wds_load.layout.turns import Chat, SizedTurn, Tokens, Turn
 from wds_load.order.pools import concatenated_ranges
 from wds_load.views.view import Context, Draw, Examples, Mask, choose, of_kind
@@ -19,17 +21,31 @@ _LEAST_ROOM = 4
 
 
 class Windows:
-    """Each window opens with the last token of the one before, since nothing predicts the first."""
+    """Each window opens with the last token of the one before, since nothing predicts the first.
+
+    The order is planned from the index, which knows only a document's longest image. So windows
+    are shorter by that much, and a cut that would fall in an image moves back to its start.
+    """
 
     def serves(self, counts: Table, rows: Ints) -> Mask:
-        return of_kind(counts, rows, "text") & (counts.column("tokens", rows) > 1)
+        return of_kind(counts, rows, "text", "document") & (counts.column("tokens", rows) > 1)
 
     def examples(self, context: Context, rows: Ints) -> Examples:
-        window, tokens = context.settings.window, context.catalog.counts.column("tokens", rows)
-        records, places = _pieces(-(-(tokens - 1) // (window - 1)))
-        starts = places * (window - 1)
-        lengths = np.minimum(window, tokens[records] - starts)
-        return Examples(rows[records], lengths, partial(_window, context, starts))
+        window, counts = context.settings.window, context.catalog.counts
+        tokens = counts.column("tokens", rows)
+        longest = np.where(tokens > window, counts.column("caption_tokens", rows), 0)
+        if (needed := 2 * int(longest.max()) + 2) > window:
+            raise UsageError(
+                f"a document has an image of {longest.max()} tokens, for which the text view needs "
+                f"a window of {needed}: raise window and token_budget, or build with a lower "
+                "--max-long-edge"
+            )
+        strides = window - 1 - longest
+        records, places = _pieces(-(-(tokens - 1) // strides))
+        starts = places * strides[records]
+        lengths = np.minimum(window, tokens[records] - np.maximum(0, starts - longest[records]))
+        ends = starts + strides[records] + 1
+        return Examples(rows[records], lengths, partial(_window, context, starts, ends))
 
 
 class ChatText:
@@ -44,7 +60,7 @@ class ChatText:
         documents = of_kind(counts, rows, "text")
         template = max(_frame_tokens(context)) if documents.any() else 0
         if documents.any() and window < template + _LEAST_ROOM:
-            raise ValueError(
+            raise UsageError(
                 f"chat_text's template and wording take {template} tokens, which leaves no room "
                 f"in a window of {window}: raise window and token_budget"
             )
@@ -64,17 +80,17 @@ def _pieces(counts: Ints) -> tuple[Ints, Ints]:
     return records, concatenated_ranges(np.zeros_like(counts), counts)
 
 
-def _window(context: Context, starts: Ints, record: Sample, number: int, draw: Draw) -> Sample:
+def _window(
+    context: Context, starts: Ints, ends: Ints, record: Sample, number: int, draw: Draw
+) -> Sample:
     if len(record) <= context.settings.window:
         return record
-    start = int(starts[number])
-    ids = record.stored_ids[start:][: context.settings.window]
-    # The BOS is no part of the text, and has no loss.
-    first = max(0, record.prefix_length - start)
-    text = Span(first, min(len(ids), len(record) - 1 - start))
-    words = context.vocabulary.decode(ids[first : text.end].tolist())
-    laid = Laid(ids, first, (Span(first, len(ids)),), parts=(Part(0, "none", "text", text, words),))
-    return _sample(record, laid, "text")
+    start, end = int(starts[number]), min(int(ends[number]), len(record))
+    for first, last in record.details.get("extents", ()):
+        # The window after opens with the last token of this one, which must be no image's.
+        start = first if first <= start < last else start
+        end = first if first < end <= last and end < len(record) else end
+    return excerpt(record, Span(start, end), context.vocabulary)
 
 
 def _chat(context: Context, wording: str, given: Tokens, reply: Tokens) -> Laid:
@@ -99,9 +115,5 @@ def _continuation(
     halves = piece[: len(piece) // 2], piece[len(piece) // 2 :]
     given, reply = (Tokens(ids, context.vocabulary.decode(ids)) for ids in halves)
     wording = choose(context.settings.wordings["chat_text"], draw.wording)
-    return _sample(record, _chat(context, wording, given, reply), "trajectory")
-
-
-def _sample(record: Sample, laid: Laid, kind: str) -> Sample:
-    pad_id, spec = record.record["pad_id"], record.code_spec
-    return make_sample(origin_of(record), laid, pad_id=pad_id, code_spec=spec, kind=kind)
+    laid, pad_id = _chat(context, wording, given, reply), record.record["pad_id"]
+    return make_sample(origin_of(record), laid, pad_id=pad_id, code_spec=record.code_spec)

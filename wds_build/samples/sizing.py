@@ -1,0 +1,101 @@
+"""A row's images at the sizes that the model and the settings ask for."""
+
+import io
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import PIL.Image
+
+from wds_build.encoders import Pixels
+from wds_build.media.images import (
+    FORMATS,
+    _our_limits,
+    centre_square,
+    decode_image,
+    on_canvas,
+    png_bytes,
+    resize,
+)
+from wds_build.model.model import Model
+from wds_build.samples.sequences import Use
+from wds_load.format.sample import Grid
+from wds_load.layout.images.rule import Size
+
+JPEG_QUALITY = 95
+# Of 255. A 10-bit scan read as 16 bits spans 4 levels.
+_BLANK_LEVELS = 8
+
+
+@dataclass(frozen=True)
+class Picture:
+    """One image: its upright size, its pixels if they are to be encoded, and any file to store."""
+
+    original: Size
+    pixels: Pixels | None = None
+    stored: bytes | None = None
+    is_blank: bool = False
+
+
+def header_size(image: Use) -> Size:
+    """Without decoding, and so before any turn that the file's EXIF asks for."""
+    PIL.Image.init()
+    with suppress(Exception), _our_limits:
+        formats = [name for name in FORMATS if name in PIL.Image.OPEN]
+        size = PIL.Image.open(io.BytesIO(image.file.data), formats=formats).size
+        if min(size) > 0:
+            return size
+    # This says what is wrong with the file.
+    return decode_image(image.file.data, image.file.name).picture.size
+
+
+def grid_of(image: Use, size: Size, cap: int | None, model: Model) -> Grid:
+    square = (image.generated and model.settings.canvas) or model.settings.crop
+    if image.frames and (video := model.layout.video_rule(image.role)):
+        size, cap = ((square, square), None) if square else (size, cap)
+        return video.fit(size, image.frames, cap)
+    rule = model.layout.image_rule()
+    return rule.fit_square(square) if square else rule.fit(size, cap)
+
+
+def prepare(image: Use, cap: int | None, model: Model) -> Picture:
+    settings, encoded = model.settings, model.vision.load is not None
+    decoded = decode_image(image.file.data, image.file.name)
+    picture = sized = decoded.picture
+    resized = True
+    if image.generated and settings.canvas:
+        sized = on_canvas(picture, settings.canvas, settings.canvas_background)
+    elif settings.crop:
+        sized = centre_square(picture, settings.crop)
+    elif cap and max(picture.size) > cap:
+        sized = resize(picture, model.layout.image_rule().stored_size(picture.size, cap))
+    else:
+        resized = False
+        if encoded:
+            sized = resize(picture, grid_of(image, picture.size, cap, model).size)
+    stored = None
+    # An image within the cap is stored at its own size, so that it is resampled once.
+    if settings.stores_pixels and decoded.plain and not resized:
+        stored = image.file.data
+    elif settings.stores_pixels:
+        save = _jpeg_bytes if settings.store_as == "jpeg" else png_bytes
+        stored = save(sized if resized else picture)
+    # Videos fade to black.
+    is_blank = not image.frames and _is_blank(picture)
+    return Picture(picture.size, np.asarray(sized) if encoded else None, stored, is_blank)
+
+
+def _jpeg_bytes(picture: PIL.Image.Image) -> bytes:
+    if max(picture.size) > 65_500:  # JPEG's limit
+        return png_bytes(picture)
+    buffer = io.BytesIO()
+    picture.info = {}
+    picture.save(buffer, "JPEG", quality=JPEG_QUALITY)
+    return buffer.getvalue()
+
+
+def _is_blank(picture: PIL.Image.Image) -> bool:
+    """A few of its pixels clear most images, without a pass over all of them."""
+    few = picture.resize((8, 8), PIL.Image.Resampling.NEAREST)
+    spreads = (np.ptp(np.array(each.getextrema()), axis=-1).max() for each in (few, picture))
+    return all(spread <= _BLANK_LEVELS for spread in spreads)
