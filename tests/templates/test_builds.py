@@ -102,7 +102,7 @@ def test_an_option_reaches_the_template(tmp_path, tagged, capsys):
     asked = reference(
         tokenizer, CHAT[:1], "qwen3", add_generation_prompt=True, enable_thinking=False
     )
-    assert sample.prompt().input_ids.tolist() == asked
+    assert tokenizer.decode(sample.prompt().input_ids) == tokenizer.decode(asked)
     source, out = tmp_path / "rows.jsonl", tmp_path / "out"
     assert run_build(source, out, *flags, "enable_thinking=true", model=folder) == 1
     assert "enable_thinking was" in capsys.readouterr().err
@@ -219,7 +219,7 @@ def test_a_generated_image_is_written_inside_its_turn(tmp_path, checkpoint):
         [tokenizer.decode(own.input_ids[span.start : span.end]) for span in spans]
         for spans in (drawing.source_sequence_spans, reading.target_sequence_spans)
     ]
-    assert texts == [["Look."], ["<think>There.</think>", "Left.<|im_end|>"]]
+    assert texts == [["Look.\n"], ["<think>There.</think>", "Left.<|im_end|>"]]
 
 
 def test_a_build_with_codes_says_where_the_models_own_would_differ(

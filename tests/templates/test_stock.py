@@ -45,7 +45,6 @@ ENDS = (
     *("<|im_end|>", "</s>", "<|eot_id|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|return|>"),
     *("<|call|>", "<|tool_response>", "<|END_OF_TURN_TOKEN|>", "<end_of_utterance>", "<|eot|>"),
     *("</assistant>", "<|content_model_end_sampling|>", "<\uff5cend▁of▁sentence\uff5c>"),
-    "<\uff5ctool▁call▁end\uff5c>",
 )
 
 
@@ -69,20 +68,17 @@ def has_calls(messages):
 def forms(messages):
     """As given, and then in each other form that some templates need."""
 
-    def rewritten(typed, null, spelt):
+    def rewritten(typed, spelt):
         for message in json.loads(json.dumps(messages)):
             for each in message.get("tool_calls", ()) if spelt else ():
                 each["function"]["arguments"] = json.dumps(each["function"]["arguments"])
             # Before version 5, transformers passed a thought only under the key that it had.
             message |= {"thinking": text} if (text := message.get("reasoning_content")) else {}
-            if null and not message["content"]:
-                message["content"] = None
-            elif typed:
+            if typed:
                 message["content"] = [{"type": "text", "text": message["content"]}]
             yield message
 
-    choices = [(t, n, s) for t in (False, True) for n in (False, True) for s in (False, True)]
-    return [[*rewritten(*choice)] for choice in choices]
+    return [[*rewritten(typed, spelt)] for typed in (False, True) for spelt in (False, True)]
 
 
 def accepted(tokenizer, source, messages):

@@ -27,7 +27,7 @@ def pieces(tmp_path_factory):
     core = Tokenizer(models.BPE(byte_fallback=True))
     core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
-    core.decoder = decoders.Sequence(steps)
+    core.decoder = decoders.Sequence([*steps])
     alphabet = ["<s>", "</s>", "<b>", *(f"<0x{byte:02X}>" for byte in range(256))]
     trainer = trainers.BpeTrainer(vocab_size=310, special_tokens=alphabet, show_progress=False)
     core.train_from_iterator([WORDS.replace("<b>", "")] * 3, trainer)

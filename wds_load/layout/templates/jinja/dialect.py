@@ -86,26 +86,16 @@ class Dialect:
         return False
 
     @cached_property
-    def calls_need_null(self) -> bool:
-        """Whether a call is written only if its message's content is null, and not empty."""
-        forms = ({"key": _VALUE}, f'{{"key": "{_VALUE}"}}')
-        empty, null = (
-            any(_VALUE in self._try(self._calling(form, null)) for form in forms)
-            for null in (False, True)
-        )
-        return null and not empty
-
-    @cached_property
     def takes_objects(self) -> bool:
         """As a call's arguments. Python's own spelling of a dict does not count."""
-        text = self._try(self._calling({"key": _VALUE}, self.calls_need_null))
+        text = self._try(self._calling({"key": _VALUE}))
         return _VALUE in text and "{'key'" not in text
 
     @cached_property
     def takes_strings(self) -> bool:
         """As a call's arguments. Quoting the string a second time does not count."""
         spelt = f'{{"key":"{_VALUE}"}}'
-        return spelt in self._try(self._calling(spelt, self.calls_need_null))
+        return spelt in self._try(self._calling(spelt))
 
     @cached_property
     def prompt(self) -> str:
@@ -133,7 +123,7 @@ class Dialect:
 
     @cached_property
     def call_ends(self) -> tuple[str, ...]:
-        calling = self._calling(self._arguments, self.calls_need_null)
+        calling = self._calling(self._arguments)
         last = self._after(self._try(calling), _VALUE)
         between = self._after(self._try([*calling, self._result()]), _VALUE).partition(_RESULT)[0]
         return tuple(self._tags(self.common_start(last, between))[-1:])
@@ -169,15 +159,14 @@ class Dialect:
     def _with_turn_of(self, role: str) -> list[Message]:
         if role == "system":
             return [self.message("system", _RESULT), *self._exchange()]
-        return [*self._calling(self._arguments, self.calls_need_null), self._result()]
+        return [*self._calling(self._arguments), self._result()]
 
     def _exchange(self, *later: str) -> list[Message]:
         said = [self.message("user", _ASKED), self.message("assistant", _SAID)]
         return [*said, *(self.message("user", text) for text in later)]
 
-    def _calling(self, arguments: Any, null: bool) -> list[Message]:
-        message = self.message("assistant", tool_calls=_calls(arguments))
-        return [*self._asked, message | ({"content": None} if null else {})]
+    def _calling(self, arguments: Any) -> list[Message]:
+        return [*self._asked, self.message("assistant", tool_calls=_calls(arguments))]
 
     def _result(self) -> Message:
         return self.message("tool", _RESULT, name=_NAME, tool_call_id=_CALL_ID)

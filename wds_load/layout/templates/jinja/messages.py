@@ -72,12 +72,8 @@ class Messages:
                 items += [marks.markup(before), opening, text, closing]
         more |= {"tool_calls": calls} if calls else {}
         if key and thought is not None:
-            message = self.dialect.thinking(key, thought, *_joined(items), **more)
-        else:
-            message = self.dialect.message("assistant", *_joined(items), **more)
-        if calls and not message["content"] and self.dialect.calls_need_null:
-            message["content"] = None
-        return message
+            return self.dialect.thinking(key, thought, *_joined(items), **more)
+        return self.dialect.message("assistant", *_joined(items), **more)
 
     def _call(self, place: Place, call: ToolCall) -> Message:
         dialect, arguments = self.dialect, call.arguments
