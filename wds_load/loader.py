@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -161,15 +162,16 @@ class Loader(IterableDataset[Batch]):
             for name in ("text_targets", "visual_targets")
         )
         repeated, before = division.repeated[self.rank].tolist(), start.steps_before
+        geometry = catalog.manifest.vision.geometry
         pools = division.batches.take(division.grid[self.rank, first::stride]).pools(rows)
         fetches = fetch_pools(catalog, pools, readers)
-        batches = (batch for _, fetch in fetches for batch in stored_batches(fetch, self._planner))
+        batches = chain.from_iterable(stored_batches(fetch, self._planner) for _, fetch in fetches)
         for step, batch in zip(range(first, division.steps, stride), batches, strict=True):
             update, batch.micro_step = divmod(step, accumulate)
             batch.epoch, batch.step, batch.repeated = start.epoch, before + step, repeated[step]
             batch.update_text_targets, batch.update_visual_targets = text[update], visual[update]
-            batch.geometry = catalog.manifest.vision.geometry
-            batch.origin = self._states, Position(start.epoch, start.past, step + 1)
+            batch.geometry = geometry
+            batch.origin = self._states, start, step + 1 - start.steps
             yield batch
 
     def _refuse_longer(self, limit: int) -> None:

@@ -176,7 +176,7 @@ class Mixture(IterableDataset[Batch]):
             batch = next(feeds[self._schedule.key_at(before + step)])
             update, batch.micro_step = divmod(step, self.accumulate)
             batch.step = updates + update
-            batch.origin = self._states, Position(start.epoch, start.past, step + 1)
+            batch.origin = self._states, start, step + 1 - start.steps
             yield batch
 
     def _feed(

@@ -11,7 +11,7 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from itertools import islice
+from itertools import islice, takewhile
 from operator import itemgetter
 from pathlib import Path
 
@@ -24,7 +24,7 @@ from litdata import StreamingDataLoader, StreamingDataset
 from litdata.streaming.cache import Cache
 
 from tests.synthetic import random_sample, write_dataset
-from wds_load import Loader
+from wds_load import Loader, Mixture
 from wds_load.storage import open_store
 
 BATCH = 8
@@ -106,8 +106,13 @@ def in_batches(rows):
         yield collate(batch)
 
 
-def ours(url, **settings):
-    for batch in Loader(url, batch_size=BATCH, **settings):
+def ours(url, mixture=False, **settings):
+    if mixture:
+        endless = Mixture({"stored": url}, {"stored": 1}, batch_size=BATCH, **settings)
+        batches = takewhile(lambda batch: batch.epoch == 0, endless)
+    else:
+        batches = Loader(url, batch_size=BATCH, **settings)
+    for batch in batches:
         tensors = batch.input_ids, batch.labels, batch.attention_mask, batch.visual_codes_packed
         yield batch.sample_ids, *tensors
 
@@ -190,6 +195,7 @@ LOADERS = {
     "ours": (ours, "ours", [{}], [{}]),
     # About as much shuffling as the peers do, in place of the default 256 MiB.
     "ours, small pool": (ours, "ours", *[[{"pool_bytes": 32 << 20}]] * 2),
+    "ours, mixture": (ours, "ours", *[[{"mixture": True}]] * 2),
     "webdataset": (
         stock_webdataset,
         "webdataset",

@@ -66,8 +66,8 @@ class Batch:
     key: str | None = None
     #: What the dataset's model asks of its images. Set by a loader.
     geometry: Geometry | None = None
-    #: For `state_dict(after=)`: the loader that made it, and that loader's position after it.
-    origin: tuple[StateFormat, Position] | None = None
+    #: For `state_dict(after=)`: its loader's format, a position, and the steps taken since that.
+    origin: tuple[StateFormat, Position, int] | None = None
 
     def __init__(
         self, bundle: Bundle, number: int, starts: Ints, grids: NDArray[np.int64], packed: bool

@@ -5,7 +5,6 @@ The original and the workers' copies each have a cursor, and keep in step throug
 
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch.utils.data import get_worker_info
@@ -88,7 +87,7 @@ class WorkerCursor(Cursor):
                 "any of these, save loader.state_dict(after=batch) and not the DataLoader's state"
             )
         # A worker's next step may lie past the end.
-        self._sampler.check(replace(position, steps=0) if worker else position)
+        self._sampler.check(position._replace(steps=0) if worker else position)
         self._sync()
         self._mailbox.report_restore()
         # StatefulDataLoader restores only once it is iterated, so after any `set_epoch`.

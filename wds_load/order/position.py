@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format import STATE_VERSION, check_version
@@ -21,8 +21,7 @@ class StateError(DatasetError, ValueError):
     """A saved state is damaged, or belongs to another dataset or other settings."""
 
 
-@dataclass(frozen=True)
-class Position:
+class Position(NamedTuple):
     """`steps` into an epoch, after `past` phases of it on another world size or accumulation."""
 
     epoch: int = 0
@@ -94,10 +93,10 @@ class StateFormat:
 
     def position_after(self, batch: object, maker: str) -> Position:
         """The position after that batch, which a `maker` with this format must have made."""
-        origin: tuple[StateFormat, Position] | None = getattr(batch, "origin", None)
+        origin: tuple[StateFormat, Position, int] | None = getattr(batch, "origin", None)
         if origin is None or origin[0] != self:
             raise UsageError(f"after is {batch!r:.200}, which did not come from this {maker}")
-        return origin[1]
+        return origin[1].after(origin[2])
 
     def _check_identity(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping):

@@ -86,15 +86,15 @@ class Fetch:
 
     def bundle(self, group: Ints) -> Bundle | None:
         """A group's arrays with no record decoded, or `None` if its records do not allow that."""
-        own, spec = slice(int(group[0]), int(group[-1])), self._spec
+        own, spec, dtype = slice(int(group[0]), int(group[-1])), self._spec, self._spec.dtype
         sources, edges = self._sources(own), (group - group[0]).tolist()
         small = self._ends[own].sum() < LARGE_SAMPLE_BYTES * edges[-1]
         data, kept, joined = (self._take_whole if small else self._take_apart)(own, sources)
         starts, positions = kept.cumsum() - kept, self._positions[group].tolist()
 
         def codes(batch: int) -> NDArray[Any]:
-            count = positions[batch + 1] - positions[batch]
-            return spec.view(joined(edges[batch], edges[batch + 1]), count)
+            shape = positions[batch + 1] - positions[batch], *spec.packed_shape
+            return np.ndarray(shape, dtype, joined(edges[batch], edges[batch + 1]))
 
         heads = Heads(data, starts, starts + self._code_starts[own], edges)
         return heads.bundle(codes, spec, self._pad_id)
@@ -129,8 +129,8 @@ class Fetch:
 
     def _take_whole(self, own: slice, sources: list[int]) -> _Taken:
         members = self._members(own, sources)
-        cuts = map(slice, self._code_starts[own].tolist(), self._content_ends[own].tolist())
-        codes = [member[cut] for member, cut in zip(members, cuts, strict=True)]
+        starts, ends = self._code_starts[own].tolist(), self._content_ends[own].tolist()
+        codes = [member[a:b] for member, a, b in zip(members, starts, ends, strict=True)]
         return b"".join(members), self._ends[own], lambda a, b: bytearray().join(codes[a:b])
 
     def _take_apart(self, own: slice, sources: list[int]) -> _Taken:

@@ -31,6 +31,8 @@ PREFETCH_DEPTH, TRANSFORM_THREADS = 8, 4
 SLOW_STEP_SECONDS = 0.005
 _SCAN_POOL_BYTES = 32 << 20
 _END: Any = object()
+# Cheaper to look at for every item than the process id, which is a system call.
+_forks = 0
 
 
 def stream(
@@ -48,13 +50,13 @@ def stream(
     # A generator that lives until Python ends is closed when modules are already empty.
     ending = sys.is_finalizing
     while True:
-        process, readers = os.getpid(), reader_threads(catalogs)
+        forks, readers = _forks, reader_threads(catalogs)
         prefetcher, transformers = Transfers(1), Transfers(TRANSFORM_THREADS)
         try:
             items, queue = open_at(taken, readers), deque[Future[Any]]()
             prefetch_until = 0.0 if transform is None else math.inf
             # A forked child has none of these threads, so it opens the stream again.
-            while process == os.getpid():
+            while forks == _forks:
                 while taken < prefetch_until and len(queue) < PREFETCH_DEPTH:
                     made = prefetcher.submit(_prepared, items, prepare)
                     if transform is not None:
@@ -103,3 +105,12 @@ def _prepared(items: Iterator[T], prepare: Callable[[T], None] | None) -> T:
 def _apply(transform: Callable[[T], Any], made: Future[T]) -> Any:
     item = made.result()
     return item if item is _END else transform(item)
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_count_fork)
