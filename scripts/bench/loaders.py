@@ -195,7 +195,10 @@ LOADERS = {
     "ours": (ours, "ours", [{}], [{}]),
     # About as much shuffling as the peers do, in place of the default 256 MiB.
     "ours, small pool": (ours, "ours", *[[{"pool_bytes": 32 << 20}]] * 2),
+    # A mixture never ends, so it also reads a pool of the next epoch, which these times count
+    # against it. With the default pool that is half as many bytes again.
     "ours, mixture": (ours, "ours", *[[{"mixture": True}]] * 2),
+    "ours, mixture, small pool": (ours, "ours", *[[{"mixture": True, "pool_bytes": 32 << 20}]] * 2),
     "webdataset": (
         stock_webdataset,
         "webdataset",
