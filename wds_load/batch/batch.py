@@ -178,7 +178,8 @@ class Batch:
     @cached_property
     def position_ids(self) -> Tensor:
         """Qwen3-VL's three axes, `[3, rows, length]`. They restart with every sample."""
-        return self._placed(np.tile(self._padding_positions(), (3, 1, 1)), three_axis_positions)
+        grid = np.tile(self._padding_positions(), (3, 1, 1))
+        return self._placed(grid, lambda sample: three_axis_positions(sample, self.geometry))
 
     @cached_property
     def text_position_ids(self) -> Tensor:
