@@ -49,7 +49,7 @@ def script_of(page, replacements):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if script_of(p, {})], ids=lambda page: page.stem)
-def test_snippets_run(page, given, checkpoint, s3, s3_server, tmp_path):
+def test_snippets_run(page, given, checkpoint, smollm2, s3, s3_server, tmp_path):
     shutil.copytree(given, tmp_path, dirs_exist_ok=True)
     (tmp_path / "scripts").symlink_to(ROOT / "scripts")
     s3_server.put_folder(given / "cot", f"{s3}/cot")

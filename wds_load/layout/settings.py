@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from wds_load.errors import UsageError
+
 # Raise this when the same turns and settings would give other ids or spans.
 # Version 1 trimmed every row's text, wrote no BOS, and gave every model Qwen's image tokens.
 LAYOUT_VERSION = 2
@@ -29,15 +31,19 @@ class LayoutSettings:
 
     def __post_init__(self) -> None:
         if self.template not in TEMPLATES:
-            raise ValueError(f"template is {self.template!r}: choose from {', '.join(TEMPLATES)}")
+            raise UsageError(f"template is {self.template!r}: choose from {', '.join(TEMPLATES)}")
         if self.answer_wrapper.count("{answer}") != 1:
-            raise ValueError(f"the answer wrapper {self.answer_wrapper!r} needs {{answer}} once")
+            raise UsageError(f"the answer wrapper {self.answer_wrapper!r} needs {{answer}} once")
         if self.code_offset is not None and self.code_offset < 0:
-            raise ValueError(f"the code offset is {self.code_offset}: it cannot be negative")
+            raise UsageError(f"the code offset is {self.code_offset}: it cannot be negative")
         free_text = (self.scaffold, self.separator, self.answer_wrapper, *self.allow_tokens)
+        if any(
+            "\ud800" <= letter <= "\udfff" for letter in "".join([self.system_prompt, *free_text])
+        ):
+            raise UsageError("a flag's text is not UTF-8: check the terminal's encoding")
         for token in IMAGE_TOKENS:
             if any(token in text for text in free_text):
-                raise ValueError(f"{token} can come only from an image: take it out of the flags")
+                raise UsageError(f"{token} can come only from an image: take it out of the flags")
 
     def scaffold_for(self, rows: int, cols: int) -> str:
         return self.scaffold.replace("{rows}", str(rows)).replace("{cols}", str(cols))
