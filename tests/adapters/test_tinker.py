@@ -112,7 +112,7 @@ def test_pairs_give_chosen_and_rejected_by_turns_and_a_repeat_has_no_weight():
 def test_the_service_would_count_the_expected_tokens(checkpoint, tmp_path, flags):
     model = tmp_path / "model"
     model.mkdir()
-    for name in ("merges.txt", "vocab.json", "tokenizer_config.json"):
+    for name in ("config.json", "merges.txt", "vocab.json", "tokenizer_config.json"):
         (model / name).write_bytes((checkpoint / name).read_bytes())
     (model / "preprocessor_config.json").write_text('{"size": {"shortest_edge": 65536}}')
     sizes = [(200, 150), (31, 639), (5000, 9), (1, 1), (336, 368), (1650, 700), (15, 2000)]

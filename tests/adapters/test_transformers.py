@@ -128,7 +128,7 @@ def test_ids_equal_the_chat_templates(checkpoint, conversations):
         )
         counts = processed(checkpoint, images)["image_grid_thw"].prod(1) // 4 if images else []
         whole = first + "".join("<|image_pad|>" * n + s for n, s in zip(counts, rest, strict=True))
-        assert sample.input_ids.tolist() == tokenizer.encode(whole.removesuffix("\n"))
+        assert sample.input_ids.tolist() == tokenizer.encode(whole)
 
 
 def assert_pixels_are_the_processors(dataset, checkpoint):
@@ -146,7 +146,7 @@ def test_pixel_values_equal_the_image_processors(checkpoint, conversations):
 def test_pixel_values_follow_another_processors_settings(checkpoint, tmp_path):
     other = tmp_path / "model"
     other.mkdir()
-    for name in ("merges.txt", "vocab.json", "tokenizer_config.json"):
+    for name in ("config.json", "merges.txt", "vocab.json", "tokenizer_config.json"):
         (other / name).write_bytes((checkpoint / name).read_bytes())
     settings = json.loads((checkpoint / "preprocessor_config.json").read_text()) | {
         "patch_size": 14,

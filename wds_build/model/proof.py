@@ -4,6 +4,7 @@ A difference stops the build, since a model trained on other ids than it is late
 error.
 """
 
+import inspect
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,16 +14,20 @@ from typing import Any
 
 import numpy as np
 import PIL.Image
+from numpy.typing import NDArray
 
+from wds_build.media.images import png_bytes
 from wds_build.model.chat_template import chat_template, own_sources
 from wds_build.model.model import Model
 from wds_load.errors import DatasetError
+from wds_load.format.sample import Grid
 from wds_load.layout.assemble import Layout, assemble, assemble_document
-from wds_load.layout.images.rule import Size
+from wds_load.layout.images.rule import ImageRule, Size
+from wds_load.layout.images.tiles import TileRule
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.templates.jinja import Jinja
 from wds_load.layout.templates.jinja.sandbox import TODAY
-from wds_load.layout.turns import Chat, LayoutError, SizedTurn, Slot, Thought, ToolCall, Turn
+from wds_load.layout.turns import Chat, Clip, LayoutError, SizedTurn, Slot, Thought, ToolCall, Turn
 
 # Scripts with combining marks, digits and runs of white space are where tokenizers go apart.
 _TEXT = "Add 1234 to नमस्ते, สวัสดี, 你好 and café:\n\n    if x:  return 'y'"
@@ -44,7 +49,10 @@ _CHATS = {
     ),
 }
 _IMAGE_SIZES = ((333, 250), (90, 700))
+_VIDEO_SIZE, _VIDEO_RATE, _VIDEO_FRAMES = (333, 250), 10, (0, 6, 12, 18)
 _SHOWN_TOKENS = 12
+# On average, once normalised. Pillow and torchvision resample a little differently.
+_PIXEL_TOLERANCE = 0.01
 
 
 def prove(model: Model) -> list[str]:
@@ -64,10 +72,12 @@ def prove(model: Model) -> list[str]:
         ours = assemble_document(_TEXT, layout).input_ids.tolist()[:-1]
         _require_equal(layout, "a plain text", ours, model.reference(_TEXT).input_ids[: len(ours)])
         compared.append("the tokenizer on a plain text")
-    if isinstance(layout.template, Jinja):
-        with _quiet():
-            compared += _Reference(model, layout, layout.template).compare()
+    with _quiet():
+        reference = _Reference(model, layout)
+        compared += reference.compare()
     lines.append(f"equal to the model's own code: {'; '.join(compared) or 'nothing was compared'}")
+    if reference.left_out:
+        lines.append(f"not compared: {'; '.join(reference.left_out)}")
     if layout.chat_template is None and (differing := _own_template_differs(model)):
         lines.append(
             f"notice: the model's own chat template gives other tokens than {settings.template} "
@@ -77,76 +87,184 @@ def prove(model: Model) -> list[str]:
 
 
 class _Reference:
-    """`apply_chat_template`: the processor's if one loads, else the tokenizer's."""
+    """As much of the model's processor as loads, and else its tokenizer."""
 
-    def __init__(self, model: Model, layout: Layout, jinja: Jinja) -> None:
-        assert model.checkpoint and layout.chat_template
-        self._layout, self._jinja, self._template = layout, jinja, layout.chat_template
-        self._tokenizer, self._processor, self._unloaded = model.reference, None, ""
-        if self._template.of_processor:
-            from transformers import AutoProcessor
-
-            try:
-                location = model.checkpoint.location
-                loaded = AutoProcessor.from_pretrained(location, trust_remote_code=False)
-                self._processor = loaded if hasattr(loaded, "image_processor") else None
-            except Exception as error:  # mostly for want of torchvision
-                self._unloaded = f" ({type(error).__name__})"
+    def __init__(self, model: Model, layout: Layout) -> None:
+        assert model.checkpoint
+        self._layout, self._checkpoint, self._tokenizer = layout, model.checkpoint, model.reference
+        # Codes, and the images of layout 1, are not for the model's own processor.
+        self._rule = layout.images if layout.geometry.family else None
+        #: What was not compared, and why.
+        self.left_out: list[str] = []
+        self._whole = self._images = self._for_images = None
+        if self._rule or (layout.chat_template and layout.chat_template.of_processor):
+            self._whole = self._for_images = _attempt(self._load_whole)
+        if self._rule and self._whole is None:
+            self._images = _attempt(self._load_image_processor)
+            self._for_images = self._images and _attempt(self._load_without_video)
 
     def compare(self) -> Iterator[str]:
-        names = [name for name, chat in _CHATS.items() if self._equal(name, chat)]
-        if not names:
-            raise DatasetError("transformers could apply the chat template to none of the probes")
-        owner = "processor" if self._processor else "tokenizer"
-        yield f"the {owner}'s apply_chat_template on {', '.join(names)}"
-        rule = self._layout.images
-        if rule is None:
-            return
-        sizes = [
-            size
-            for size in (_IMAGE_SIZES if self._processor else ())
-            if self._equal(
-                f"an image of {size[0]}x{size[1]}", _about(Slot(rule.fit(size, None))), size
-            )
-        ]
-        if sizes:
-            yield f"the processor on {len(sizes)} images"
-        else:
-            yield f"no image, since no processor loads that takes one{self._unloaded}"
+        if isinstance(self._layout.template, Jinja):
+            names = [name for name, chat in _CHATS.items() if self._same_ids(name, chat)]
+            if not names:
+                raise DatasetError(
+                    "transformers could apply the chat template to none of the probes"
+                )
+            owner = "processor" if self._whole else "tokenizer"
+            yield f"the {owner}'s apply_chat_template on {', '.join(names)}"
+        if self._rule:
+            yield from self._compare_images(self._rule)
+            yield from self._compare_video(self._rule)
 
-    def _equal(self, name: str, chat: Chat, size: Size | None = None) -> bool:
+    def _compare_images(self, rule: ImageRule) -> Iterator[str]:
+        ids = pixels = 0
+        for size in _IMAGE_SIZES:
+            name, picture, grid = (
+                f"an image of {size[0]}x{size[1]}",
+                _picture(size),
+                rule.fit(size, None),
+            )
+            given = {"images": [[picture]]}
+            ids += self._same_ids(name, _about(Slot(grid)), **given)
+            pixels += self._same_pixels(name, [picture], grid, rule.placeholder, **given)
+        owner = "processor" if self._for_images else "image processor"
+        for what, count in (("ids", ids), ("pixels", pixels)):
+            if count:
+                yield f"the {owner}'s {what} for {count} images"
+            else:
+                self.left_out.append(f"images' {what}, since {self._why_not(what)}")
+
+    def _why_not(self, what: str) -> str:
+        if what == "ids" and not isinstance(self._layout.template, Jinja):
+            return f"the template is {self._layout.settings.template}"
+        if not (self._for_images or (what == "pixels" and self._images)):
+            return "the model's processor does not load"
+        return "the template or the processor refuses the probes"
+
+    def _compare_video(self, rule: ImageRule) -> Iterator[str]:
+        if (video := self._layout.template.video) is None:
+            self.left_out.append("videos, whose frames are given as images")
+            return
+        if self._whole is None:
+            self.left_out.append(
+                "videos, since their processor does not load: it needs torchvision"
+            )
+            return
+        frames = [_picture(_VIDEO_SIZE, shade) for shade in _VIDEO_FRAMES]
+        grid = video.fit(_VIDEO_SIZE, len(frames), None)
+        clip = Clip(grid, len(frames), tuple(number / _VIDEO_RATE for number in _VIDEO_FRAMES))
+        facts = {"fps": _VIDEO_RATE, "frames_indices": [*_VIDEO_FRAMES], "total_num_frames": 24}
+        given = {"videos": [np.stack(frames)], "video_metadata": [facts], "do_sample_frames": False}
+        if self._same_ids("a video", _about(clip), **given) and self._same_pixels(
+            "a video", frames, grid, video.placeholder, **given
+        ):
+            yield "the processor's ids and pixels for a video"
+        else:
+            self.left_out.append("videos, since the template or the processor refuses the probe")
+
+    def _same_ids(self, name: str, chat: Chat, **media: Any) -> bool:
         """False if either side refuses the chat. A row like it is then refused too."""
+        if not isinstance(jinja := self._layout.template, Jinja):
+            return False
         try:
             ours = assemble(chat, self._layout).input_ids.tolist()
         except LayoutError:
             return False
-        try:
-            theirs = self._ids(chat, size)
-        except Exception:  # a template and a processor can raise anything
+        if (theirs := _attempt(lambda: self._ids(jinja, chat, media))) is None:
             return False
         _require_equal(self._layout, name, ours, theirs)
         return True
 
-    def _ids(self, chat: Chat, size: Size | None) -> list[int]:
-        template, writing = self._template, self._jinja.messages(chat)
+    def _ids(self, jinja: Jinja, chat: Chat, media: dict[str, Any]) -> list[int] | None:
+        template, writing = self._layout.chat_template, jinja.messages(chat)
+        assert template
         messages = writing.marks.unbounded([writing.of(*turn) for turn in enumerate(chat.turns)])
         options = {name: value for name, value in template.variables.items() if name != TODAY}
         options |= {"tools": chat.tools or None, "add_generation_prompt": chat.awaits_answer}
         # The checkpoint's own is left for transformers to find, so that the choice is proved too.
-        unloaded = template.of_processor and self._processor is None
+        unloaded = template.of_processor and self._whole is None
         if unloaded or self._layout.settings.template == "file":
             with_tools = template.source_with_tools if chat.tools else ""
             options["chat_template"] = with_tools or template.source
-        apply: Callable[..., Any] = (self._processor or self._tokenizer).apply_chat_template
+        apply: Callable[..., Any] = (self._whole or self._tokenizer).apply_chat_template
         text = apply(messages, tokenize=False, **options)
         has_bos = text.startswith(self._tokenizer.bos_token or "\0")
         special = {"add_special_tokens": template.of_processor and not has_bos}
-        if self._processor is None:
-            return list(self._tokenizer(text, **special).input_ids)
-        images = {"images": [[_picture(size)]]} if size else {}
-        return list(
-            np.ravel(self._processor(text=[text], **images, **special)["input_ids"]).tolist()
+        if (encode := self._for_images if media else self._whole or self._tokenizer) is None:
+            return None
+        return list(np.ravel(encode(text=[text], **media, **special)["input_ids"]).tolist())
+
+    def _same_pixels(
+        self, name: str, frames: list[PIL.Image.Image], grid: Grid, text: str, **media: Any
+    ) -> bool:
+        """Those that `transformers_inputs` gives. False if no processor takes the probe."""
+        processor, key = (
+            self._images,
+            "pixel_values_videos" if "videos" in media else "pixel_values",
         )
+        if self._for_images:
+            processor, media = self._for_images, media | {"text": [text]}
+        if processor is None or (made := _attempt(lambda: processor(**media)[key])) is None:
+            return False
+        assert self._rule
+        _require_alike(name, _our_pixels(frames, grid, self._rule), np.asarray(made))
+        return True
+
+    def _load_whole(self) -> Any:
+        from transformers import AutoProcessor
+
+        loaded = AutoProcessor.from_pretrained(self._checkpoint.location, trust_remote_code=False)
+        return loaded if hasattr(loaded, "image_processor") else None
+
+    def _load_image_processor(self) -> Any:
+        import transformers
+
+        location, options = self._checkpoint.location, {}
+        size = self._checkpoint.configs["image"].get("size")
+        # There, Qwen's processor on Pillow forgets the checkpoint's `size`.
+        if transformers.__version__ < "5" and not isinstance(self._rule, TileRule) and size:
+            names = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+            stated = self._checkpoint.configs["image"]
+            options = {old: stated.get(old) or size.get(new) for old, new in names.items()}
+        load: Callable[..., Any] = transformers.AutoImageProcessor.from_pretrained
+        return load(location, trust_remote_code=False, **options)
+
+    def _load_without_video(self) -> Any:
+        """The processor's own class, let off the video processor that needs torchvision."""
+        import transformers
+        from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+        configs = self._checkpoint.configs
+        named = (config.get("processor_class") for config in configs.values())
+        name = (
+            next(filter(None, named), None) or PROCESSOR_MAPPING_NAMES[self._layout.geometry.family]
+        )
+        own = getattr(transformers, name)
+        lenient = type(name, (own,), {"check_argument_for_proper_class": lambda *_: None})
+        taken = inspect.signature(own.__init__).parameters
+        settings = {key: value for key, value in configs["processor"].items() if key in taken}
+        parts = {"image_processor": self._images, "tokenizer": self._tokenizer}
+        return lenient(**settings | parts | {"video_processor": None})
+
+
+def _attempt(step: Callable[[], Any]) -> Any:
+    """`None` if it fails. A template and a processor can raise anything."""
+    with suppress(Exception):
+        return step()
+    return None
+
+
+def _our_pixels(frames: list[PIL.Image.Image], grid: Grid, rule: ImageRule) -> NDArray[np.float32]:
+    import torch
+
+    from wds_load.adapters.patches import pixel_values
+    from wds_load.adapters.tiles import cut_tiles
+
+    stored, geometry = [(png_bytes(frame), grid) for frame in frames], rule.geometry
+    if isinstance(rule, TileRule):
+        return cut_tiles(stored, rule)[0].numpy()
+    merged = min(len(frames), geometry.temporal_patch)
+    return pixel_values(stored, merged, geometry, torch.device("cpu")).numpy()
 
 
 def _own_template_differs(model: Model) -> list[str]:
@@ -170,12 +288,15 @@ def _text(layout: Layout, chat: Chat) -> str:
     return layout.vocabulary.decode(assemble(chat, layout).input_ids.tolist())
 
 
-def _about(image: Slot) -> Chat:
+def _about(image: Slot | Clip) -> Chat:
     return Chat([Turn("user", [image, "What is this?"]), _SAID])
 
 
-def _picture(size: Size) -> PIL.Image.Image:
-    return PIL.Image.new("RGB", size, "grey")
+def _picture(size: Size, shade: int = 0) -> PIL.Image.Image:
+    """Smooth, and unlike itself when cropped, turned or taken out of order."""
+    ramp = PIL.Image.linear_gradient("L")
+    bands = ramp, ramp.rotate(90), PIL.Image.new("L", ramp.size, 10 * shade)
+    return PIL.Image.merge("RGB", bands).resize(size)
 
 
 def _require_equal(layout: Layout, name: str, ours: Sequence[int], theirs: Sequence[int]) -> None:
@@ -184,19 +305,29 @@ def _require_equal(layout: Layout, name: str, ours: Sequence[int], theirs: Seque
     pairs = enumerate(zip(ours, theirs, strict=False))
     first = next((place for place, (a, b) in pairs if a != b), min(len(ours), len(theirs)))
     near = slice(max(0, first - _SHOWN_TOKENS), first + _SHOWN_TOKENS)
-    shown = [
-        f"  {whose}, {len(ids):,} tokens: {layout.vocabulary.decode(ids[near])!r} {ids[near]}"
-        for whose, ids in (("this build", ours), ("the model's own code", theirs))
+    sides = [
+        f"{len(ids):,} tokens: {layout.vocabulary.decode(ids[near])!r} {ids[near]}"
+        for ids in (ours, theirs)
     ]
-    raise DatasetError(
-        "\n".join(
-            [
-                f"for {name}, this build would not give the ids that the model's own code gives. "
-                f"They part at token {first}:",
-                *shown,
-                "Nothing was built. Please report this, with the model's name.",
-            ]
-        )
+    raise _difference(name, "ids", f"They part at token {first}", sides)
+
+
+def _require_alike(name: str, ours: NDArray[Any], theirs: NDArray[Any]) -> None:
+    ours, theirs = np.squeeze(ours), np.squeeze(theirs)
+    if ours.shape != theirs.shape or np.abs(ours - theirs).mean() > _PIXEL_TOLERANCE:
+        sides = [
+            f"shape {list(values.shape)}, mean {values.mean():.3f}, spread {values.std():.3f}"
+            for values in (ours, theirs)
+        ]
+        raise _difference(name, "pixels", "They are", sides)
+
+
+def _difference(name: str, what: str, how: str, sides: Sequence[str]) -> DatasetError:
+    return DatasetError(
+        f"for {name}, this build would not give the {what} that the model's own code gives. "
+        f"{how}:\n  this build, {sides[0]}\n"
+        f"  the model's own code, {sides[1]}\n"
+        "Nothing was built. Please report this, with the model's name."
     )
 
 

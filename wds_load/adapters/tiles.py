@@ -55,6 +55,12 @@ def _flat(batch: Batch, tiles: list[Tensor]) -> dict[str, Any]:
 
 def _with_token_types(batch: Batch, tiles: list[Tensor]) -> dict[str, Any]:
     """Without those, the tokens of an image would not attend to its later ones."""
+    # In a packed row, its sliding layers look those up by a token's place in its own sample.
+    if batch.packed:
+        raise DatasetError(
+            "in a packed row, Gemma 3 takes the wrong tokens for its images and lets them see "
+            "ahead: load with buckets=True instead of pack=True"
+        )
     return _flat(batch, tiles) | {"token_type_ids": batch.image_sequence_mask.long()}
 
 
