@@ -10,11 +10,16 @@ import pytest
 
 from tests.builder import encoders
 from tests.builder.running import FLAGS, contents, manifest, rejects
+from tests.format import test_stored
 from tests.making import build, run_build, thinkmorph_row, write_parquet
+from tests.sources.reading import write_jsonl
+from wds_build.containers import json_file, survey
 from wds_build.rows.source import Source
 from wds_build.settings import sample_settings
 from wds_load import Dataset, Loader
+from wds_load.index.build_files import read_plan
 from wds_load.layout.vocabulary import Vocabulary, builtin_vocabulary
+from wds_load.storage import open_store
 
 FAKE = ("--encoder", encoders.NAME, "--device", "cpu")
 
@@ -225,3 +230,37 @@ def test_an_append_can_be_given_up(source, tmp_path):
     write_rows(more / "Mazes/c.parquet", "mended")
     results = [contents(build(more, folder, *FLAGS, "--append")) for folder in (out, clean)]
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.json"])
+def test_json_is_surveyed_once_unless_it_is_written_again(name, tmp_path, monkeypatch, capsys):
+    rows = [{"text": f"row {n:04}"} for n in range(200)]
+    source, surveyed = write_jsonl(tmp_path / "source" / name, rows).parent, []
+    monkeypatch.setattr(survey, "_BLOCK_ROWS", 1)
+    whole = contents(build(source, tmp_path / "whole"))
+    monkeypatch.setattr(
+        json_file, "BlockCutter", lambda: surveyed.append(1) or survey.BlockCutter()
+    )
+    for part in ("0/3", "1/3"):
+        build(source, tmp_path / "out", "--part", part)
+    assert len(surveyed) == 1
+    plan = read_plan(open_store(tmp_path / "out"), 0)
+    assert len(plan.surveys[0].blocks) == len(plan.units) < 200
+    assert contents(build(source, shutil.copytree(tmp_path / "out", tmp_path / "copy"))) == whole
+    assert len(surveyed) == 1
+
+    dated = (source / name).stat()
+    write_jsonl(source / name, [*rows[:-1], {"text": "row edit"}])
+    os.utime(source / name, ns=(dated.st_atime_ns, dated.st_mtime_ns))
+    assert run_build(source, tmp_path / "out", "--part", "2/3") == 1
+    assert f"{name} has changed" in capsys.readouterr().err
+
+
+def test_a_released_build_resumes_beside_files_that_it_passed_over(tmp_path, capsys):
+    stored = shutil.copytree(test_stored.STORED / "v1", tmp_path / "v1")
+    write_jsonl(stored / "rows/state.json", [{"text": "Ohio"}, {"text": "Utah"}])
+    out = build(stored / "rows", stored / "unfinished", *test_stored.FLAGS)
+    assert test_stored.contents(out) == test_stored.expected("v1")["samples"]
+    assert "state.json is no part of this build" in capsys.readouterr().err
+    before = len(Dataset(out))
+    assert len(Dataset(build(stored / "rows", out, *test_stored.FLAGS, "--append"))) == before + 2

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 from pathlib import Path
@@ -143,6 +144,20 @@ def test_no_child_outlives_the_command(victim, source, tmp_path):
     output = parent.communicate()[0]
     if victim == "child":
         assert parent.returncode == 1 and "was killed by signal 9" in output
+        assert re.search(r"It had in hand \w+/a\.parquet, rows \d+ to \d+", output)
+
+
+@pytest.mark.slow
+def test_a_child_that_exits_with_0_in_mid_work_fails_the_command(tmp_path, monkeypatch, capsys):
+    (tmp_path / "leaving.py").write_text("import os\ndef convert(row):\n    os._exit(0)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in "ab":
+        write_parquet(tmp_path / f"rows/{name}.parquet", [{"n": 1}, {"n": 2}])
+    flags = "--format", "leaving:convert", "--device", "cpu,cpu"
+    assert run_build(tmp_path / "rows", tmp_path / "out", *flags) == 1
+    assert re.search(
+        r"status 0\. It had in hand [ab]\.parquet, rows 0 to 1", capsys.readouterr().err
+    )
 
 
 def test_a_child_s_bad_row_fails_the_command(source, tmp_path, capfd):

@@ -1,4 +1,5 @@
 import json
+import lzma
 import os
 
 import pytest
@@ -13,6 +14,11 @@ FILES = ["Charts/data/train-00000.parquet", "Mazes/data/train-00000.parquet"]
 
 def paths(location, *flags):
     return [file.path for file in open_source(location, *flags).files]
+
+
+def noticed(location, *flags):
+    notices = open_source(location, *flags).containers.notices
+    return {n.kind.removeprefix("file passed over: "): (n.count, n.file) for n in notices}
 
 
 @pytest.fixture
@@ -83,14 +89,14 @@ def test_a_dataset_on_the_hub(root, hub):
 def test_other_kinds_of_file_are_named(tmp_path):
     with pytest.raises(DatasetError, match="has no parquet"):
         open_source(tmp_path)
-    (tmp_path / "rows.csv").write_text("a,b")
-    with pytest.raises(DatasetError, match=r"only \.csv"):
+    (tmp_path / "rows.xlsx").write_text("a,b")
+    with pytest.raises(DatasetError, match=r"only \.xlsx"):
         open_source(tmp_path)
     with pytest.raises(DatasetError, match=r"must end in .*\.jsonl"):
-        open_source(tmp_path / "rows.csv")
+        open_source(tmp_path / "rows.xlsx")
 
 
-def test_hidden_files_and_metadata_are_not_rows(root, capsys):
+def test_hidden_files_and_metadata_are_not_rows(root):
     for hidden in (".cache/x.parquet", "Mazes/data/._train-00000.parquet", "__MACOSX/x.parquet"):
         write_parquet(root / hidden, [thinkmorph_row(0)])
     write_parquet(root / "picked/Mazes.parquet", [thinkmorph_row(0)])
@@ -103,7 +109,7 @@ def test_hidden_files_and_metadata_are_not_rows(root, capsys):
     (root / "stats.json").write_text('{"rows": 5}')
     (root / "ids.json").write_text('["a", "b"]')
     assert paths(root) == FILES
-    assert "ids.json, picked/Mazes.parquet, picked/subset.json, stats" in capsys.readouterr().err
+    assert noticed(root) == {"not rows of this folder's layout": (4, "ids.json")}
     assert paths(root / "picked") == ["Mazes.parquet"]
     assert paths(root / ".cache") == ["x.parquet"]
 
@@ -121,6 +127,63 @@ def test_a_dataset_built_inside_its_source_is_not_rows(root):
     write_jsonl(root / "unfinished/build/0/plan.json", [{"text": "x"}])
     write_jsonl(root / "unfinished/tokenizer.json", [{"text": "x"}])
     assert paths(root) == FILES
+    assert [*noticed(root)] == ["part of a built dataset"]
+
+
+def test_a_stray_index_does_not_make_its_folder_a_dataset(root):
+    (root / "Mazes/shards").mkdir()
+    (root / "Mazes/shards/x.index").write_text("mine")
+    assert paths(root) == FILES
+    assert noticed(root) == {"unknown kind": (1, "Mazes/shards/x.index")}
+
+
+@pytest.mark.parametrize("name", ["state.json", "dataset_info.json", "rejects.jsonl"])
+def test_rows_under_the_name_of_a_tool_s_file_are_rows(root, name):
+    write_jsonl(root / name, [{"text": "Ohio"}, {"text": "Utah"}])
+    assert paths(root) == [*FILES, name]
+    write_jsonl(root / name, [{"step": 1}, {"step": 2}])
+    assert paths(root) == FILES
+    assert noticed(root) == {"not rows of this folder's layout": (1, name)}
+
+
+def test_out_may_match_the_glob(tmp_path):
+    write_jsonl(tmp_path / "a/rows.jsonl", [{"text": "one"}, {"text": ""}])
+    for _ in range(2):
+        build(f"{tmp_path}/**/*.json*", tmp_path / "out", "--on-error", "skip")
+    assert len(Dataset(tmp_path / "out")) == 1
+
+
+def test_what_lies_beside_parquet_is_noticed_and_never_rows(root):
+    (root / "README.md").write_text("# Mazes")
+    (root / ".gitattributes").write_text("*")
+    assert noticed(root) == {}
+    for name in ("scores.csv", "notes.txt", "teaser.txt", "more.tar", "x.arrow", "run.py"):
+        (root / name).write_text("text\nhello")
+    (root / "teaser.png").write_bytes(A)
+    assert paths(root) == FILES
+    assert noticed(root) == {
+        "not rows of this folder's layout": (5, "more.tar"),
+        "unknown kind": (1, "run.py"),
+        "media that no row names": (1, "teaser.png"),
+    }
+
+
+def test_only_the_media_that_no_row_names_is_noticed(tmp_path):
+    for name in ("in/a b.png", "in/tag.png", "in/spare.png", "clip/0.png", "clip/1.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(A)
+    rows = [{"image": None, "text": "none yet"}] * 1200
+    rows += [{"image": "in/a b.png"}, {"text": '<img src="in/tag.png">'}, {"video": "clip/"}]
+    write_jsonl(tmp_path / "rows.jsonl", rows)
+    assert noticed(tmp_path) == {"media that no row names": (1, "in/spare.png")}
+
+
+def test_a_packed_copy_is_not_more_rows(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": "one"}])
+    for name in ("a.jsonl.xz", "b.jsonl.xz"):
+        (tmp_path / name).write_bytes(lzma.compress(path.read_bytes()))
+    assert paths(tmp_path) == ["a.jsonl", "b.jsonl.xz"]
+    assert noticed(tmp_path) == {"not rows of this folder's layout": (1, "a.jsonl.xz")}
 
 
 @pytest.mark.parametrize("name", ["x.jsonl", "x.parquet"])

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.sources.reading import assert_bad, open_source, read
-from wds_build.containers import json_file
+from tests.sources.reading import assert_bad, open_source, read, said, spelt
+from wds_build.containers import json_file, survey
 from wds_load.errors import DatasetError
 
 ROWS = [{"text": f'{n} "é" \\ ],[{{ \u2028 x\\', "more": [{"n": n}]} for n in range(600)]
@@ -77,7 +77,7 @@ def test_rows_are_found_wherever_the_reads_end(tmp_path_factory, values, piece, 
     text = text if array else "\n".join(json.dumps(row, indent=indent) for row in rows)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_file, "_PIECE", piece)
-        patch.setattr(json_file, "_BLOCK_ROWS", 2)
+        patch.setattr(survey, "_BLOCK_ROWS", 2)
         assert rows_of(saved(tmp_path_factory.getbasetemp(), text.encode())) == rows
 
 
@@ -146,7 +146,7 @@ def test_brackets_in_a_text_are_not_nesting(tmp_path):
 
 
 def test_gzip_has_few_blocks_since_each_is_reached_from_the_start(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_file, "_BLOCK_ROWS", 1)
+    monkeypatch.setattr(survey, "_BLOCK_ROWS", 1)
     path = saved(tmp_path, gzip.compress(LINES), "x.jsonl.gz")
     source = open_source(path)
     assert len(source.survey(source.files[0]).blocks) == 32
@@ -169,3 +169,13 @@ def test_a_file_cut_after_its_survey_loses_no_row_quietly(tmp_path):
     saved(tmp_path, LINES[:500].ljust(len(LINES)))
     with pytest.raises(DatasetError, match="changed"):
         list(source.rows(file, blocks))
+
+
+@pytest.mark.parametrize("form", ["{}\n{}\n", "[{},\n{}]"])
+def test_a_row_may_be_a_bare_list_of_messages(tmp_path, form):
+    chats = [said("a", "b"), [{"from": "human", "value": "c"}, {"from": "gpt", "value": "d"}]]
+    data = form.format(*map(json.dumps, chats)).encode()
+    assert [spelt(made.turns) for made in read(saved(tmp_path, data))] == [
+        [("user", "a"), ("assistant", "b")],
+        [("user", "c"), ("assistant", "d")],
+    ]

@@ -1,12 +1,16 @@
 import base64
 import errno
+import io
 import os
+import zipfile
 
 import pytest
+from PIL import Image
 
-from tests.making import run_build, write_parquet
-from tests.sources.reading import A, B, assert_bad, read, read_one, spelt, write_jsonl
+from tests.making import picture, run_build, write_parquet
+from tests.sources.reading import A, B, C, assert_bad, read, read_one, spelt, write_jsonl
 from wds_build.media import cells as media
+from wds_build.media.images import decode_image
 from wds_load.errors import DatasetError, StoreError
 
 ENCODED = base64.b64encode(A).decode()
@@ -137,3 +141,98 @@ def test_paths_in_a_bucket(tmp_path, s3, s3_server):
     assert_bad(outside, "path outside the media root")
     assert_bad(missing, "missing image")
     assert spelt(read(tmp_path, "--media-root", s3)[0].turns) == [("user", B)]
+
+
+def images(results):
+    return [spelt(result.turns)[0][1] for result in results]
+
+
+def write_zip(path, members):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return path
+
+
+@pytest.mark.parametrize("place", ["disk", "s3"])
+def test_images_in_zips(tmp_path, place, request):
+    write_zip(tmp_path / "images.zip", {"00453/a.png": A})
+    write_zip(tmp_path / "coco/train2017.zip", {"train2017/b.png": B})
+    write_zip(tmp_path / "other.zip", {"c.png": C})
+    named = ["00453/a.png", "coco/train2017/b.png", "other.zip/c.png", "c.png", "00453/no.png"]
+    write_jsonl(tmp_path / "x.jsonl", [{"image": path} for path in named])
+    source = tmp_path
+    if place == "s3":
+        source = request.getfixturevalue("s3")
+        request.getfixturevalue("s3_server").put_folder(tmp_path, source)
+    *found, missing = read(source)
+    assert images(found) == [A, B, C, C]
+    assert_bad(missing, "missing image")
+    assert images(read(f"{source}/x.jsonl", "--media-root", f"{source}/other.zip")[3:4]) == [C]
+
+
+def test_a_damaged_zip_is_named_and_a_linked_one_is_not_opened(tmp_path):
+    path = write_zip(tmp_path / "set/images.zip", {"z.png": A})
+    data = path.read_bytes()
+    path.write_bytes(data[:80] + bytes(20) + data[100:])
+    assert_bad(read_one(path.parent, {"image": "z.png"}), "damaged zip")
+    path.write_bytes(data[:-30])
+    with pytest.raises(DatasetError, match=r"images\.zip is cut"):
+        read_one(path.parent, {"image": "z.png"})
+    path.unlink()
+    path.symlink_to(write_zip(tmp_path / "private.zip", {"z.png": A}))
+    assert_bad(read_one(path.parent, {"image": "z.png"}), "missing image")
+
+
+def test_a_snapshot_in_the_hub_s_cache(tmp_path):
+    repository = tmp_path / "datasets--owner--name"
+    snapshot = repository / "snapshots/abc123"
+    write_jsonl(repository / "blobs/1", [{"image": "in/a.png"}, {"image": "in/b.png"}])
+    (repository / "blobs/2").write_bytes(A)
+    (tmp_path / "private.png").write_bytes(B)
+    (snapshot / "in").mkdir(parents=True)
+    os.symlink("../../blobs/1", snapshot / "x.jsonl")
+    os.symlink("../../../blobs/2", snapshot / "in/a.png")
+    os.symlink(tmp_path / "private.png", snapshot / "in/b.png")
+    for source in (snapshot, snapshot / "x.jsonl"):
+        found, outside = read(source)
+        assert images([found]) == [A]
+        assert_bad(outside, "path outside the media root")
+
+
+def test_the_media_root_says_where_links_may_lead(tmp_path):
+    source = write_jsonl(tmp_path / "set/x.jsonl", [{"image": "a.png"}, {"image": "b.png"}])
+    (tmp_path / "pool").mkdir()
+    for link, name in (("a.png", "pool/1.png"), ("b.png", "2.png")):
+        (tmp_path / name).write_bytes(A)
+        os.symlink(tmp_path / name, tmp_path / "set" / link)
+    assert "--media-root" in read(source)[0].detail
+    found, outside = read(source, "--media-root", tmp_path / "pool")
+    assert images([found]) == [A]
+    assert_bad(outside, "path outside the media root")
+
+
+@pytest.mark.parametrize("place", ["disk", "s3"])
+def test_a_folder_s_images_are_frames_in_natural_order(tmp_path, place, request):
+    (tmp_path / "clip").mkdir()
+    for name, data in {"f10.png": C, "f2.png": B, "f1.png": A, "notes.txt": b"x"}.items():
+        (tmp_path / "clip" / name).write_bytes(data)
+    write_jsonl(tmp_path / "x.jsonl", [{"video": cell} for cell in ("clip", "clip/", "none/")])
+    source = tmp_path
+    if place == "s3":
+        source = request.getfixturevalue("s3")
+        request.getfixturevalue("s3_server").put_folder(tmp_path, source)
+    *found, missing = read(source)
+    assert images(found) == [[A, B, C]] * 2
+    assert_bad(missing, "missing video")
+
+
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("exif", [b"not a TIFF header", b"II*\0\x08"])
+def test_damaged_exif_does_not_spoil_a_sound_image(form, exif):
+    def saved(**options):
+        Image.open(io.BytesIO(picture(48, 32))).save(buffer := io.BytesIO(), form, **options)
+        return decode_image(buffer.getvalue()).picture.tobytes()
+
+    assert saved(exif=b"Exif\0\0" + exif, dpi=(72, 72)) == saved()

@@ -1,9 +1,10 @@
-"""SOURCE to a root and the data files under it: a folder, a file or a glob, here or at a URL."""
+"""SOURCE to a root and the files under it: a folder, a file or a glob, here or at a URL."""
 
 import glob
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any
@@ -11,61 +12,115 @@ from typing import Any
 from wds_load.errors import DatasetError, MissingFileError
 from wds_load.storage import FileInfo, Store, open_parent, open_store, redact, scheme_of
 
-PARQUET_ENDINGS = (".parquet", ".pq")
-ENDINGS = (*PARQUET_ENDINGS, *(e + z for z in ("", ".gz") for e in (".jsonl", ".ndjson", ".json")))
-
-_METADATA = frozenset(
-    ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "rejects.jsonl")
+_MEDIA_ENDINGS = {
+    "image": "jpg jpeg jfif png webp gif bmp tif tiff avif ppm pgm pbm jp2",
+    "video": "mp4 m4v mov mkv webm avi mpg mpeg flv ogv wmv",
+}
+_MEDIA_KINDS = {each: kind for kind, endings in _MEDIA_ENDINGS.items() for each in endings.split()}
+_PAPERWORK = re.compile(
+    r"(.*/)?((readme|licen[cs]e|copying|notice|citation)([-_.][a-z]{2})?(\.(md|txt|rst|cff))?"
+    r"|thumbs\.db|desktop\.ini)",
+    re.IGNORECASE,
 )
-# Not dataset.json, which is also what people call their rows.
-_OF_A_BUILD = re.compile(r"(.+?/)(build/\d+/(plan\.json$|units/)|shards/.+\.index$)")
+# Names that only a build gives. Not dataset.json, which is also what people call their rows.
+_OF_A_BUILD = re.compile(
+    r"(.+?/)(build/\d+/(plan|units/\d+/\d+)\.json|shards/\w+/[0-9a-f]{2}/\w+-[0-9a-f]{20}\.\w+)"
+)
 _WILDCARD = re.compile(r"[*?\[]")
 
 Options = Mapping[str, Any] | None
 
 
+@dataclass(frozen=True)
+class Listing:
+    """The files that are not hidden, in path order. `named` says that SOURCE is just that file."""
+
+    store: Store
+    root: str
+    files: list[FileInfo]
+    named: bool
+    #: SOURCE as messages show it, and its folder's path from the root, with a last slash.
+    shown: str
+    prefix: str
+
+    def apart_from_datasets(self, out: str | None) -> tuple[list[FileInfo], list[FileInfo]]:
+        """The source's own files, and those of datasets built inside it. OUT's are in neither."""
+        if self.named:
+            return self.files, []
+        inside = _way_down(out, self.root) if out else None
+        own = (inside,) if inside and not self.prefix.startswith(inside) else ()
+        files = [file for file in self.files if not file.path.startswith(own)]
+        marks = (_OF_A_BUILD.fullmatch(file.path) for file in files)
+        built = tuple({mark[1] for mark in marks if mark} - {self.prefix})
+        return (
+            [file for file in files if not file.path.startswith(built)],
+            [file for file in files if file.path.startswith(built)],
+        )
+
+
 def find_files(
-    location: str, source_root: str | None, options: Options
-) -> tuple[Store, list[FileInfo], bool]:
-    """The store at the root, the files in path order, and whether SOURCE named just that file."""
+    location: str, source_root: str | None, options: Options, endings: tuple[str, ...], said: str
+) -> Listing:
+    """A file that SOURCE names must have one of `endings`, which messages give as `said`."""
     location = location if is_url(location) else os.path.expanduser(location)
-    named = _is_file(location, options)
+    is_web = scheme_of(location) in ("http", "https")
+    if is_web and not location.partition("?")[0].lower().endswith(endings):
+        raise DatasetError(
+            f"{redact(location)}: a web server cannot be listed, so name one file that ends "
+            f"in {said}"
+        )
+    named = is_web or _is_file(location, options, endings)
     if named:
         store, name = open_parent(location, options)
-        if not name.lower().endswith(ENDINGS):
-            raise DatasetError(f"{store.describe(name)} must end in one of {', '.join(ENDINGS)}")
+        shown = store.describe(name)
+        if not name.lower().endswith(endings):
+            raise DatasetError(f"{shown} must end in {said}")
         files = [FileInfo(name, store.size(name))]
         folder = location.partition("?")[0] if is_url(location) else location
         folder = folder.rpartition("/")[0] or ("/" if folder.startswith("/") else ".")
     else:
         folder, pattern = _split(location, options)
+        if not is_url(folder) and not os.path.exists(folder):
+            raise MissingFileError(f"{folder} does not exist")
         store = open_store(folder, options)
-        found = _matching(store, folder, pattern)
-        built = _built_datasets(found)
-        files = [f for f in found if _is_data(f.path, pattern) and not f.path.startswith(built)]
-        if not files:
-            raise _nothing_at(store.describe("/".join(pattern)), folder, found)
-    if source_root is not None:
-        store, prefix = open_store(source_root, options), _below(folder, source_root)
-        files = [FileInfo(prefix + file.path, file.size) for file in files]
-    return store, files, named
+        shown = store.describe("/".join(pattern)).rstrip("/")
+        files = [f for f in _matching(store, folder, pattern) if not _is_hidden(f.path, pattern)]
+    if source_root is None:
+        return Listing(store, folder, files, named, shown, "")
+    if (prefix := _way_down(folder, source_root)) is None:
+        raise DatasetError("--source-root must be SOURCE's folder or one above it")
+    files = [FileInfo(prefix + file.path, file.size) for file in files]
+    return Listing(open_store(source_root, options), source_root, files, named, shown, prefix)
+
+
+def nothing_at(listing: Listing) -> DatasetError:
+    endings = sorted({PurePosixPath(file.path).suffix for file in listing.files} - {""})
+    others = f", only {', '.join(endings[:10])}" if endings else ""
+    if any(map(media_kind, endings)):
+        others += ". Images need a metadata.csv with file_name, or a .txt beside each"
+    return DatasetError(
+        f"{listing.shown} has no parquet, JSON, Arrow, tar, CSV or text file of rows{others}"
+    )
+
+
+def media_kind(name: str) -> str | None:
+    """`image` or `video`, for a file's name or its bare ending."""
+    return _MEDIA_KINDS.get(name.rpartition(".")[2].lower())
+
+
+def is_paperwork(path: str) -> bool:
+    """Whether it is a README, a licence or the like, which any folder may have."""
+    return _PAPERWORK.fullmatch(path) is not None
 
 
 def is_url(location: str) -> bool:
     return bool(scheme_of(location))
 
 
-def _is_file(location: str, options: Options) -> bool:
+def _is_file(location: str, options: Options, endings: tuple[str, ...]) -> bool:
     if not is_url(location):
         return os.path.isfile(location)
-    if scheme_of(location) in ("http", "https"):
-        if not location.partition("?")[0].lower().endswith(ENDINGS):
-            raise DatasetError(
-                f"{redact(location)}: a web server cannot be listed, so name one file that ends "
-                f"in one of {', '.join(ENDINGS)}"
-            )
-        return True
-    if "*" in location or "?" in location or not location.lower().endswith(ENDINGS):
+    if "*" in location or "?" in location or not location.lower().endswith(endings):
         return False
     store, name = open_parent(location, options)
     return store.exists(name)
@@ -109,32 +164,16 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
 
 
-def _is_data(path: str, pattern: Sequence[str]) -> bool:
-    parts = path.split("/")
-    hidden = any(p.startswith((".", "__MACOSX")) and p not in pattern for p in parts)
-    return path.lower().endswith(ENDINGS) and not hidden and parts[-1] not in _METADATA
+def _is_hidden(path: str, pattern: Sequence[str]) -> bool:
+    hidden = (".", "__MACOSX", "__pycache__")
+    return any(part.startswith(hidden) and part not in pattern for part in path.split("/"))
 
 
-def _built_datasets(files: list[FileInfo]) -> tuple[str, ...]:
-    """The subfolders that are some build's OUT, finished or not."""
-    marks = (_OF_A_BUILD.match(f.path) for f in files)
-    return tuple({mark[1] for mark in marks if mark})
-
-
-def _nothing_at(shown: str, folder: str, found: list[FileInfo]) -> DatasetError:
-    shown = shown.rstrip("/")
-    if not is_url(folder) and not os.path.exists(folder):
-        return MissingFileError(f"{folder} does not exist")
-    endings = sorted({PurePosixPath(file.path).suffix for file in found} - {""})
-    others = f", only {', '.join(endings[:10])}" if endings else ""
-    return DatasetError(f"{shown} has no parquet, JSONL or JSON file of rows{others}")
-
-
-def _below(folder: str, root: str) -> str:
-    """The way from the root down to the folder, with its last slash."""
+def _way_down(folder: str, root: str) -> str | None:
+    """The path from the root down to the folder, with its last slash. `None` if there is none."""
     forms: list[Callable[[str], str]] = [os.path.abspath, os.path.realpath]
     for form in [redact] if is_url(folder) or is_url(root) else forms:
         low, high = (form(os.path.expanduser(each)).rstrip("/") + "/" for each in (folder, root))
         if low.startswith(high):
             return low[len(high) :]
-    raise DatasetError("--source-root must be SOURCE's folder or one above it")
+    return None

@@ -5,34 +5,28 @@ block can be read from its first byte.
 """
 
 import codecs
-import gzip
-import io
-import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import xxhash
 
 from wds_build.containers.cells import Row
+from wds_build.containers.compression import is_packed, open_stream
 from wds_build.containers.json_text import Brackets, parse
-from wds_build.containers.survey import Block, Survey
+from wds_build.containers.survey import MAX_ROW_BYTES, Block, BlockCutter, Survey
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
 from wds_load.storage import FileInfo, Store
-from wds_load.storage.reader import StoreFile
 
-MAX_ROW_BYTES = 256 << 20
 NOT_AN_OBJECT = "not a JSON object"
 
 _HEAD = _PIECE = 1 << 20
-_BLOCK_ROWS, _BLOCK_BYTES = 256, 16 << 20
-# A block of gzip is reached by unpacking all that is before it.
-_MAX_GZIP_BLOCKS = 32
 _ROWS_FOR_COLUMNS = 1000
 _BLANK = b" \t\r\n"
+# A row may be a bare list of messages, each with one of these pairs of keys.
+_MESSAGE_KEYS = (("role", "content"), ("from", "value"))
 
 
 @dataclass(frozen=True)
@@ -49,50 +43,36 @@ def survey(store: Store, file: FileInfo) -> Survey:
     """Reads the whole file once. Its columns are those of its first rows, and of each block's."""
     name, digest = store.describe(file.path), xxhash.xxh3_128()
     columns: dict[str, None] = {}
-    blocks: list[Block] = []
-    with _opened(store, file) as stream:
+    cutter, parsed = BlockCutter(), 0
+    with open_stream(store, file) as stream:
         container, start, line = _recognise(stream, name)
-        parsed = rows = first = 0
-        opening = None
         for text in _texts(stream, container, start, line, name):
             digest.update(b"%d\n%s" % (text.end - text.start, text.data or b""))
-            sampled = parsed < _ROWS_FOR_COLUMNS or not opening
+            sampled = parsed < _ROWS_FOR_COLUMNS or cutter.at_start
             if sampled and not isinstance(row := _row(text), BadRow):
                 columns |= dict.fromkeys(row)
                 parsed += 1
-            opening, rows = opening or text, rows + 1
-            if rows - first == _BLOCK_ROWS or text.end - opening.start >= _BLOCK_BYTES:
-                blocks.append(_block(len(blocks), first, rows, opening, text))
-                opening, first = None, rows
-        if opening:
-            blocks.append(_block(len(blocks), first, rows, opening, text))
-        if isinstance(stream, gzip.GzipFile):
-            blocks = _joined(blocks, _MAX_GZIP_BLOCKS)
-    return Survey(tuple(columns), tuple(blocks), digest.hexdigest(), container)
+            cutter.add(text.start, text.end, text.line)
+        blocks = cutter.blocks(is_packed(stream))
+    return Survey(tuple(columns), blocks, digest.hexdigest(), container)
 
 
 def read_rows(
-    store: Store, file: FileInfo, container: str, blocks: Sequence[Block]
+    store: Store, file: FileInfo, found: Survey, blocks: Sequence[Block]
 ) -> Iterator[Row | BadRow]:
-    if not blocks:
-        return
-    name, left = store.describe(file.path), sum(block.rows for block in blocks)
-    with _opened(store, file) as stream:
-        texts = _texts(stream, container, blocks[0].start, blocks[0].line, name)
-        for text in islice(texts, left):
-            left -= 1
-            yield _row(text)
-    if left:
-        raise DatasetError(f"{name} changed while it was being read")
+    name, first = store.describe(file.path), blocks[0]
+    with open_stream(store, file) as stream:
+        texts = _texts(stream, found.container, first.start, first.line, name)
+        yield from map(_row, islice(texts, sum(block.rows for block in blocks)))
 
 
-@contextmanager
-def _opened(store: Store, file: FileInfo) -> Iterator[Any]:
-    try:
-        with io.BufferedReader(StoreFile(store, file.path, file.size), 4 << 20) as stream:
-            yield gzip.GzipFile(fileobj=stream) if stream.peek(2)[:2] == b"\x1f\x8b" else stream
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise DatasetError(f"{store.describe(file.path)} is not sound gzip: {error}") from None
+def first_row(store: Store, file: FileInfo) -> tuple[bool, Row | BadRow | None]:
+    """Whether the file is one value that is no array, and its first row. Little of it is read."""
+    name = store.describe(file.path)
+    with open_stream(store, file) as stream:
+        container, start, line = _recognise(stream, name)
+        texts = [*islice(_texts(stream, container, start, line, name), 2)]
+    return len(texts) == 1 and container != "json array", _row(texts[0]) if texts else None
 
 
 def _recognise(stream: Any, name: str) -> tuple[str, int, int]:
@@ -103,7 +83,7 @@ def _recognise(stream: Any, name: str) -> tuple[str, int, int]:
     body = head.removeprefix(codecs.BOM_UTF8).lstrip(_BLANK)
     start = len(head) - len(body)
     line = 1 + head.count(b"\n", 0, start)
-    if body.startswith(b"["):
+    if body.startswith(b"[") and not _is_line_of_messages(body):
         return "json array", start + 1, line
     # An indented object has its second line indented too, where JSONL has a new row.
     first, _, rest = body.partition(b"\n")
@@ -189,20 +169,26 @@ def _row(text: _Text) -> Row | BadRow:
         row = parse(text.data, text.line)
     except BadRow as error:
         return error
+    if _is_chat(row):
+        return {"messages": row}
     if not isinstance(row, dict):
         return BadRow(f"line {text.line} is not a JSON object with named columns", NOT_AN_OBJECT)
     return row
 
 
-def _block(number: int, first_row: int, end_row: int, first: _Text, last: _Text) -> Block:
-    size = last.end - first.start
-    return Block(number, first_row, end_row - first_row, size, first.start, first.line)
+def _is_line_of_messages(body: bytes) -> bool:
+    """Whether more rows follow a first line that is a chat. Alone, it is an array of rows."""
+    first, _, rest = body.partition(b"\n")
+    try:
+        return bool(rest.strip()) and _is_chat(parse(first, 1))
+    except BadRow:
+        return False
 
 
-def _joined(blocks: list[Block], most: int) -> list[Block]:
-    step = max(1, -(-len(blocks) // most))
-    runs = (blocks[start : start + step] for start in range(0, len(blocks), step))
-    return [
-        replace(run[0], number=n, rows=sum(b.rows for b in run), size=sum(b.size for b in run))
-        for n, run in enumerate(runs)
-    ]
+def _is_chat(value: Any) -> bool:
+    messages = value if isinstance(value, list) else []
+    return bool(messages) and all(
+        isinstance(message, dict)
+        and any(speaker in message and said in message for speaker, said in _MESSAGE_KEYS)
+        for message in messages
+    )

@@ -1,56 +1,124 @@
-"""JSON files that lie beside the data and describe it. They are left out, and that is said."""
+"""Files that have a container's ending, but only describe the data that they lie beside."""
 
 import posixpath
-import sys
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from wds_build.containers import json_file
 from wds_build.containers.cells import Row
 from wds_build.containers.survey import Survey
 from wds_build.trajectory import BadRow
+from wds_load.errors import DatasetError, StoreError
 from wds_load.storage import FileInfo, Store
-from wds_load.terminal import printable
+
+# Names that tools give their own files, and a key that tells theirs from a user's rows.
+# With no key, theirs is any single object.
+_TOOLS_FILES = {
+    "state.json": "_data_files",
+    "dataset_dict.json": "splits",
+    "dataset_info.json": None,
+    "dataset_infos.json": None,
+    "rejects.jsonl": "cause",
+}
+_MAP_CACHE = re.compile(r"(.*/)?cache-[0-9a-f]+[^/]*\.arrow")
+
+
+@dataclass(frozen=True)
+class Probe:
+    """How to look into a file. `fits` says whether its columns are those of a row format."""
+
+    store: Store
+    survey: Callable[[FileInfo], Survey]
+    fits: Callable[[FileInfo], bool]
 
 
 def without_metadata(
-    store: Store,
-    files: list[FileInfo],
-    survey: Callable[[FileInfo], Survey],
-    fits: Callable[[FileInfo], bool],
-) -> list[FileInfo]:
-    """Without each `.json` that is one object in no row format, or a list that holds no object.
+    files: Sequence[FileInfo], listing: Sequence[FileInfo], probe: Probe
+) -> tuple[list[FileInfo], set[str], list[FileInfo]]:
+    """The files of rows; the paths that a known tool wrote beside those; and the doubtful files.
 
-    A subset file's copies of rows go with it, unless they are all that there is.
+    Doubtful is a `.json` that is one object in no row format, or a list that holds no object.
     """
-    left_out: set[str] = set()
+    paths = {file.path for file in listing}
+    expected = {*_of_img2dataset(files, paths, probe), *filter(_MAP_CACHE.fullmatch, paths)}
+    doubtful: list[FileInfo] = []
+    strays: set[str] = set()
     copies: set[str] = set()
     for file in files:
-        if not file.path.lower().endswith(".json"):
+        folder, name = posixpath.split(file.path)
+        if file.path in expected:
             continue
-        found = survey(file)
-        if found.container == "json array":
-            if not found.columns and _holds_plain_values(store, file, found):
-                left_out.add(file.path)
-        elif found.rows == 1:
-            (row,) = json_file.read_rows(store, file, found.container, found.blocks)
-            if not isinstance(row, BadRow) and (_is_subset(row) or not fits(file)):
-                left_out.add(file.path)
-                copies |= _copies(row, posixpath.dirname(file.path))
+        if name in _TOOLS_FILES:
+            own = _tools_own(file, probe)
+            if own is not None:
+                expected.add(file.path)
+                _check_saved_files(own, folder, probe.store)
+            elif not probe.fits(file):
+                strays.add(file.path)
+        elif name.lower().endswith(".json"):
+            single, first = json_file.first_row(probe.store, file)
+            if first is None or isinstance(first, BadRow):
+                if _holds_plain_values(file, probe):
+                    doubtful.append(file)
+            elif single and (_is_subset(first) or not probe.fits(file)):
+                doubtful.append(file)
+                copies |= _copies(first, folder)
+    left_out = expected | strays | {file.path for file in doubtful}
     kept = [file for file in files if file.path not in left_out]
-    kept = [file for file in kept if file.path not in copies] or kept
-    if not kept:
-        # Then they were meant as data, and surveying one will say what is wrong with it.
-        return files
-    if len(kept) < len(files):
-        names = sorted({file.path for file in files} - {file.path for file in kept})
-        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-        print(printable(f"not taken as rows: {', '.join(names[:5])}{more}"), file=sys.stderr)
-    return kept
+    # A subset file's copies of rows go with it, unless they are all that there is.
+    return [file for file in kept if file.path not in copies] or kept, expected, doubtful
 
 
-def _holds_plain_values(store: Store, file: FileInfo, found: Survey) -> bool:
+def _of_img2dataset(files: Sequence[FileInfo], paths: set[str], probe: Probe) -> Iterator[str]:
+    """Beside each shard, a tar or a folder, it lists the same rows again and counts them."""
+    folders = {posixpath.dirname(path) for path in paths}
+    for file in files:
+        stem = file.path.removesuffix(".parquet").removesuffix("_stats.json")
+        if stem == file.path or not (f"{stem}.tar" in paths or stem in folders):
+            continue
+        counted = f"{stem}_stats.json" in paths and stem[-1].isdecimal()
+        if counted or (
+            file.path.endswith(".parquet")
+            and f"{stem}.tar" in paths
+            and "key" in probe.survey(file).columns
+            and not probe.fits(file)
+        ):
+            yield file.path
+
+
+def _tools_own(file: FileInfo, probe: Probe) -> Row | None:
+    """The first object of a file that has a tool's name, if that tool wrote it."""
+    key = _TOOLS_FILES[posixpath.basename(file.path)]
+    try:
+        single, first = json_file.first_row(probe.store, file)
+    except StoreError:
+        raise
+    except DatasetError:
+        return None
+    if isinstance(first, BadRow):
+        return None
+    return (first or {}) if first is None or (key in first if key else single) else None
+
+
+def _check_saved_files(state: Row, folder: str, store: Store) -> None:
+    """`datasets` lists its files, so one that a copy has lost need not go unnoticed."""
+    for name in _listed(state.get("_data_files"), "filename"):
+        path = posixpath.join(folder, posixpath.basename(name))
+        if not store.exists(path):
+            raise DatasetError(
+                f"{store.describe(path)} is missing, though state.json lists it: fetch it, or "
+                "delete state.json to build without it"
+            )
+
+
+def _holds_plain_values(file: FileInfo, probe: Probe) -> bool:
     """As a list of ids does. Rows that are all broken JSON are bad rows instead."""
-    rows = json_file.read_rows(store, file, found.container, found.blocks[:1])
+    found = probe.survey(file)
+    if found.container != "json array" or found.columns:
+        return False
+    rows = json_file.read_rows(probe.store, file, found, found.blocks[:1]) if found.rows else ()
     return all(isinstance(row, BadRow) and row.kind == json_file.NOT_AN_OBJECT for row in rows)
 
 
@@ -59,10 +127,10 @@ def _is_subset(row: Row) -> bool:
 
 
 def _copies(row: Row, folder: str) -> set[str]:
-    configs = row.get("configs") if _is_subset(row) else None
-    names = (
-        [c.get("output_file") for c in configs if isinstance(c, dict)]
-        if isinstance(configs, list)
-        else []
-    )
-    return {posixpath.normpath(posixpath.join(folder, n)) for n in names if isinstance(n, str)}
+    names = _listed(row.get("configs") if _is_subset(row) else None, "output_file")
+    return {posixpath.normpath(posixpath.join(folder, name)) for name in names}
+
+
+def _listed(entries: Any, key: str) -> list[str]:
+    entries = entries if isinstance(entries, list) else []
+    return [e[key] for e in entries if isinstance(e, dict) and isinstance(e.get(key), str)]

@@ -9,14 +9,13 @@ import xxhash
 
 from wds_build.containers.arrow_rows import class_names, json_fields, rows_of
 from wds_build.containers.cells import Row
-from wds_build.containers.survey import Block, Survey
+from wds_build.containers.survey import HASHED_WHOLE, Block, Survey
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
 from wds_load.storage import FileInfo, Store
 from wds_load.storage.reader import StoreFile
 
 _BATCH_BYTES = 8 << 20
-_HASHED_WHOLE = 4 << 20
 
 
 def survey(store: Store, file: FileInfo) -> Survey:
@@ -28,13 +27,15 @@ def survey(store: Store, file: FileInfo) -> Survey:
             if group.num_rows:
                 blocks.append(Block(number, first, group.num_rows, group.total_byte_size))
             first += group.num_rows
-        start = 0 if file.size <= _HASHED_WHOLE else file.size - 8 - metadata.serialized_size
+        start = 0 if file.size <= HASHED_WHOLE else file.size - 8 - metadata.serialized_size
         fingerprint = xxhash.xxh3_128_hexdigest(store.read_range(file.path, start, file.size))
         schema = parquet.schema_arrow
         return Survey(tuple(schema.names), (*blocks,), fingerprint, "parquet", class_names(schema))
 
 
-def read_rows(store: Store, file: FileInfo, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
+def read_rows(
+    store: Store, file: FileInfo, found: Survey, blocks: Sequence[Block]
+) -> Iterator[Row | BadRow]:
     with _opened(store, file) as parquet:
         with_json = json_fields(parquet.schema_arrow)
         for block in blocks:

@@ -2,17 +2,31 @@
 
 import os
 import posixpath
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields, replace
+from functools import cached_property
+from itertools import islice
 
-from wds_build.containers import json_file, parquet
+from wds_build.containers import folders
 from wds_build.containers.cells import Row
-from wds_build.containers.files import PARQUET_ENDINGS, Options, find_files, is_url
-from wds_build.containers.metadata import without_metadata
-from wds_build.containers.survey import Block, Survey
+from wds_build.containers.choice import choose
+from wds_build.containers.files import Options, find_files, nothing_at
+from wds_build.containers.metadata import Probe
+from wds_build.containers.passed_over import BUILT, notices_of
+from wds_build.containers.survey import Block, Survey, joined_at
+from wds_build.containers.table import CONTAINERS, ENDINGS, Container, container_of
+from wds_build.media.media_files import MediaFiles
+from wds_build.notices import merge_notices
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
-from wds_load.format.progress import NoticeCount
-from wds_load.storage import FileInfo, Store, open_store
+from wds_load.format.progress import NoticeCount, SavedSurvey, Unit
+from wds_load.storage import FileInfo
+
+_EXPECTED = (
+    ", ".join(ending for container in CONTAINERS for ending in container.endings)
+    + " (packed or not), .txt or .md"
+)
 
 
 class SourceFiles:
@@ -21,41 +35,106 @@ class SourceFiles:
     def __init__(
         self, location: str, source_root: str | None, media_root: str | None, options: Options
     ) -> None:
-        root = media_root
-        if root and not is_url(root) and not os.path.isdir(os.path.expanduser(root)):
-            raise DatasetError(f"--media-root {root} is not a folder")
-        self._media_store = open_store(root, options) if root else None
-        self.store, self._found, self._named = find_files(os.fspath(location), source_root, options)
+        endings = (*ENDINGS, *folders.DOCUMENT_ENDINGS)
+        self._listing = find_files(os.fspath(location), source_root, options, endings, _EXPECTED)
+        self._store = self._listing.store
+        zips = [file.path for file in self._listing.files if file.path.lower().endswith(".zip")]
+        self._media = MediaFiles(self._store, media_root, options, zips)
+        #: Has a size and a stamp for each path that `with_rows` gives.
+        self.store = folders.FolderStore(self._store)
         self._surveys: dict[FileInfo, Survey] = {}
-        #: Of the files that `with_rows` passed over.
-        self.notices: list[NoticeCount] = []
+        self._stamps: dict[FileInfo, str] = {}
+        self._saved: dict[FileInfo, SavedSurvey] = {}
+        self._folders: folders.Folders = {}
+        self._chosen: list[FileInfo] = []
+        self._others: list[FileInfo] = []
+        self._built: list[FileInfo] = []
 
     def with_rows(self, fits: Callable[[FileInfo], bool], out: str | None = None) -> list[FileInfo]:
         """The files to build. `fits` says whether one's columns are those of a row format."""
-        if self._named:
-            return list(self._found)
-        return list(without_metadata(self.store, self._found, self.survey, fits))
+        files, self._built = self._listing.apart_from_datasets(out)
+        if self._listing.named:
+            chosen, expected = [file for file in files if container_of(file.path)], set[str]()
+            entries = [] if chosen else [*map(folders.Entry, files)]
+            self._folders = {entry.text: [entry] for entry in entries}
+        else:
+            chosen, entries, expected = choose(files, Probe(self._store, self.survey, fits))
+            self._folders = folders.gather(entries)
+            self.store.folder_sizes = {file.path: file.size for file in self._folders}
+        self._chosen = chosen or [*self._folders]
+        if not self._chosen:
+            raise nothing_at(self._listing)
+        used = {*chosen, *(file for entry in entries for file in entry.files)}
+        self._others = [file for file in files if file not in used and file.path not in expected]
+        return list(self._chosen)
+
+    @cached_property
+    def notices(self) -> list[NoticeCount]:
+        """Of the files passed over. Where some are media, the rows are read to see if named."""
+        surveys = ((file, self.survey(file)) for file in self._chosen if not self._folders)
+        readings = ((found.columns, self.rows(file, found.blocks)) for file, found in surveys)
+        built = merge_notices(BUILT.at(file.path, 0) for file in self._built)
+        return [*notices_of(self._others, readings), *built]
 
     def survey(self, file: FileInfo) -> Survey:
         if file not in self._surveys:
-            if not file.size:
-                self.store.size(file.path)  # a broken link is listed as an empty file
-            container = parquet if _is_parquet(file) else json_file
-            self._surveys[file] = container.survey(self.store, file)
+            self._surveys[file] = self._survey(file)
         return self._surveys[file]
 
     def rows(self, file: FileInfo, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
         """One item for each row of those neighbouring blocks: the row, or why it is unreadable."""
-        if _is_parquet(file):
-            return parquet.read_rows(self.store, file, blocks)
-        return json_file.read_rows(self.store, file, self.survey(file).container, blocks)
+        if not blocks:
+            return
+        if file in self._folders:
+            rows = folders.read_rows(self._store, self._folders[file], blocks)
+        else:
+            rows = _container(file).read_rows(self._store, file, self.survey(file), blocks)
+        left = sum(block.rows for block in blocks)
+        for row in islice(rows, left):
+            left -= 1
+            yield row
+        if left:
+            raise DatasetError(f"{self._store.describe(file.path)} changed while it was being read")
 
-    def media_folder(self, file: FileInfo) -> tuple[Store, str]:
-        """Where the paths in that file's rows start."""
-        if self._media_store:
-            return self._media_store, ""
-        return self.store, posixpath.dirname(file.path)
+    def media_folder(self, file: FileInfo) -> tuple[MediaFiles, str]:
+        """What finds the files that rows name, and the folder of that file's rows."""
+        media = self._media.beside() if file in self._folders else self._media
+        return media, posixpath.dirname(file.path)
+
+    def saved_surveys(self, units: Sequence[Unit]) -> tuple[SavedSurvey, ...]:
+        """For the plan: the surveys of streams, with only the blocks in which a unit starts."""
+        starts: dict[str, list[int]] = {}
+        for unit in units:
+            starts.setdefault(unit.file, []).append(unit.start)
+        saved = []
+        for file in self._chosen:
+            if self._stamps.get(file) and file.path in starts:
+                found = self.survey(file)
+                firsts = [block.first_row for block in found.blocks]
+                kept = {firsts[bisect_right(firsts, row) - 1] for row in starts[file.path]}
+                values = vars(replace(found, blocks=joined_at(found.blocks, kept)))
+                saved.append(SavedSurvey(file.path, file.size, self._stamps[file], **values))
+        return tuple(saved)
+
+    def recall(self, saved: Sequence[SavedSurvey]) -> None:
+        """Use a plan's surveys, for the files that have not been written since."""
+        self._saved = {FileInfo(each.path, each.size): each for each in saved}
+
+    def _survey(self, file: FileInfo) -> Survey:
+        if file in self._folders:
+            return folders.survey(self._folders[file])
+        if not file.size:
+            self._store.size(file.path)  # a broken link is listed as an empty file
+        container = _container(file)
+        if container.stream:
+            # Taken first, so that an edit during the survey makes it stale.
+            stamp = self._stamps[file] = self._store.stamp(file.path)
+            if (saved := self._saved.get(file)) and stamp == saved.stamp:
+                return Survey(**{each.name: getattr(saved, each.name) for each in fields(Survey)})
+        return container.survey(self._store, file)
 
 
-def _is_parquet(file: FileInfo) -> bool:
-    return file.path.lower().endswith(PARQUET_ENDINGS)
+def _container(file: FileInfo) -> Container:
+    container = container_of(file.path)
+    assert container is not None
+    return container

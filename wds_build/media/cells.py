@@ -1,22 +1,18 @@
 """Cells to images and videos: bytes in the row, a path that stays in its folder, or a URL."""
 
 import base64
-import errno
-import os
-import posixpath
 import re
-import stat
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
 from wds_build.containers.cells import as_list, excerpt, is_empty
+from wds_build.media.media_files import MediaFiles, read_file
 from wds_build.media.video import FrameChoice, video_of_file, video_of_frames
 from wds_build.trajectory import BadRow, Image, Video
-from wds_load.errors import DatasetError, MissingFileError, StoreError
+from wds_load.errors import MissingFileError
 from wds_load.storage import Store, open_parent, open_store, redact, scheme_of
-from wds_load.storage.local import LocalStore
 
 MAX_FILE_BYTES = 2 << 30
 
@@ -26,14 +22,13 @@ _FETCHED = ("http", "https", "s3", "hf")
 _BASE64 = re.compile(r"data:[^,]{0,200};base64,|(?=(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[^.]{40,}$)")
 _MAX_PATH = 8192
 _NEVER_IN_A_PATH = re.compile("[\0-\x1f\ud800-\udfff]")
-_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
 @dataclass(frozen=True)
 class Media:
-    """The media of one data file's rows. Their paths start at `folder` of `store`."""
+    """The media of one data file's rows. `folder` is that file's, from the source root."""
 
-    store: Store
+    files: MediaFiles
     folder: str
     allow_urls: bool
     choice: FrameChoice
@@ -42,8 +37,8 @@ class Media:
         return Image(*self._content(cell, name, "image"))
 
     def video(self, cell: Any, name: str) -> Video:
-        """From a video file, or from a list of image cells."""
-        cells = as_list(cell)
+        """From a video file, a list of image cells, or a folder of images."""
+        cells = self._frames_in(cell) or as_list(cell)
         if cells and cells[0] is not cell:
             return video_of_frames(
                 len(cells), lambda n: self.image(cells[n], f"{name}[{n}]"), self.choice
@@ -66,50 +61,23 @@ class Media:
             raise BadRow(f"{name} is not one {noun}'s bytes or path: it holds {excerpt(cell)}")
         if encoded := _BASE64.match(cell):
             return _decoded(cell[encoded.end() :], name, noun), name
-        store, path, shown = self._locate(cell, noun)
+        if (path := _path(cell, noun)) is not None:
+            return self.files.read(self.folder, path, noun, MAX_FILE_BYTES), path
+        store, path, shown = self._remote(cell)
         try:
-            return store.read(path, MAX_FILE_BYTES), shown
+            return read_file(store, path, shown, noun, MAX_FILE_BYTES), shown
         except MissingFileError:
-            raise self._missing(store, path, shown, noun) from None
-        except StoreError:
-            raise
-        except DatasetError:
-            limit = f"{MAX_FILE_BYTES >> 30} GiB"
-            raise BadRow(f"{shown} is larger than {limit}", f"{noun} too large") from None
+            raise BadRow(f"the {noun} {shown} does not exist", f"missing {noun}") from None
 
-    def _locate(self, named: str, noun: str) -> tuple[Store, str, str]:
-        """The store, the path in it, and the name for messages, which tells nothing of the root."""
-        if len(named) > _MAX_PATH or _NEVER_IN_A_PATH.search(named):
-            raise BadRow(f"{excerpt(named)} is not a path to any {noun}", f"missing {noun}")
-        if scheme_of(named) == "file":
-            named = unquote(named.partition("://")[2]).replace("\0", "%00")
-        elif scheme_of(named):
-            return self._remote(named)
-        named = named.replace("\\", "/")
-        if isinstance(self.store, LocalStore):
-            return self.store, self._on_disk(self.store, named, noun), named
-        path = posixpath.normpath(named)
-        if path.split("/")[0] in ("", ".."):
-            raise self._outside(named)
-        return self.store, posixpath.join(self.folder, path), named
-
-    def _on_disk(self, store: LocalStore, named: str, noun: str) -> str:
-        root = os.path.realpath(store.root / self.folder)
-        real = os.path.realpath(os.path.join(root, named))
-        if os.path.commonpath([root, real]) != root:
-            raise self._outside(named)
-        path = os.path.join(self.folder, os.path.relpath(real, root))
-        try:
-            # Opening a pipe would wait for ever.
-            if not stat.S_ISREG(os.stat(real).st_mode):
-                raise BadRow(f"the {noun} {named} is not a file", f"missing {noun}")
-            # Resolving gives up at a circle of links, and leaves those after it unresolved.
-            os.stat(os.path.join(root, named))
-        except OSError as error:
-            if error.errno in _NO_SUCH_FILE:
-                raise self._missing(store, path, named, noun) from None
-            raise StoreError(f"{store.describe(path)}: {error.strerror}") from error
-        return path
+    def _frames_in(self, cell: Any) -> list[str]:
+        if isinstance(cell, list) and len(cell) == 1:
+            cell = cell[0]
+        if isinstance(cell, dict) and not cell.get("bytes"):
+            cell = cell.get("path")
+        if not isinstance(cell, str) or not cell or _BASE64.match(cell):
+            return []
+        path = _path(cell, "video")
+        return self.files.frames(self.folder, path) if path else []
 
     def _remote(self, url: str) -> tuple[Store, str, str]:
         url = url.partition("#")[0]
@@ -125,17 +93,16 @@ class Media:
             raise BadRow(f"{shown} is not a well-formed URL") from None
         return store if "?" in url else _kept_open(url.rpartition("/")[0]), name, shown
 
-    def _missing(self, store: Store, path: str, shown: str, noun: str) -> BadRow:
-        tried = f"Tried {store.describe(path)}; --media-root says where paths start."
-        detail = tried if store is self.store else ""
-        return BadRow(f"the {noun} {shown} does not exist", f"missing {noun}", detail)
 
-    def _outside(self, named: str) -> BadRow:
-        return BadRow(
-            f"the path {named} leads outside the media root, by .., an absolute path or a link",
-            "path outside the media root",
-            f"The root is {self.store.describe(self.folder)}; --media-root names another.",
-        )
+def _path(named: str, noun: str) -> str | None:
+    """The path that a cell spells, with forward slashes. `None` for the URL of another host."""
+    if len(named) > _MAX_PATH or _NEVER_IN_A_PATH.search(named):
+        raise BadRow(f"{excerpt(named)} is not a path to any {noun}", f"missing {noun}")
+    if scheme_of(named) == "file":
+        named = unquote(named.partition("://")[2]).replace("\0", "%00")
+    elif scheme_of(named):
+        return None
+    return named.replace("\\", "/")
 
 
 @lru_cache(maxsize=64)

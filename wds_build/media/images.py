@@ -1,6 +1,7 @@
 """Decoding users' image files to upright 8-bit RGB, and resizing the result."""
 
 import io
+import struct
 import threading
 from dataclasses import dataclass
 
@@ -73,7 +74,8 @@ def decode_image(data: bytes, name: str = "an image") -> Decoded:
             # Loading forgets how deep a PNG's samples were, which its transparent colour needs.
             raw_mode = image.tile[0][3] if image.format == "PNG" and image.tile else None
             image.load()
-            turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+            orientation = _orientation(image)
+        turn = _UPRIGHT.get(orientation or 1)
         picture = _flatten(image, raw_mode)
     except (BadRow, MemoryError):
         raise
@@ -88,6 +90,7 @@ def decode_image(data: bytes, name: str = "an image") -> Decoded:
     plain = (
         image.format in ("JPEG", "PNG")
         and image.mode in ("RGB", "L", "P", "1")
+        and orientation is not None
         and not (turn is not None or image.has_transparency_data)
         and not getattr(image, "is_animated", False)
     )
@@ -115,6 +118,15 @@ def png_bytes(picture: Image.Image) -> bytes:
     picture.info = {}
     picture.save(buffer, "PNG", compress_level=3)
     return buffer.getvalue()
+
+
+def _orientation(image: Image.Image) -> int | None:
+    """EXIF's number for it, or `None` where the EXIF is damaged: viewers then show it as stored."""
+    try:
+        found = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, ValueError, TypeError, OSError, struct.error):
+        return None
+    return found if found in _UPRIGHT else 1
 
 
 def _flatten(image: Image.Image, raw_mode: object) -> Image.Image:

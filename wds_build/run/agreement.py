@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import re
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -22,8 +23,12 @@ from wds_load.format.progress import BUILD_FOLDER, BuildPlan, Unit, generation_a
 from wds_load.format.typed_json import decode_versioned, dump_json
 from wds_load.index.build_files import read_plan
 from wds_load.index.dataset_files import read_file
-from wds_load.storage import Store, Transfers
+from wds_load.storage import FileInfo, Store, Transfers
 from wds_load.terminal import printable
+
+_NOT_READ_BY_VERSION_1 = re.compile(
+    r".*\.(zstd?|bz2|xz)|(.*/)?(state\.json|dataset_(infos?|dict)\.json|rejects\.jsonl)"
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Base:
             raise DatasetError(f"{store.url} is not empty, and {error}") from None
 
     def is_replaced(self, store: Store) -> bool:
-        """One cheap request: a manifest that lists more sources is longer."""
+        """Whether another worker has written a manifest since. One with more sources is longer."""
         try:
             return store.size(MANIFEST_NAME) != len(self.data or b"")
         except MissingFileError:
@@ -64,12 +69,15 @@ def read_earlier(out: Store) -> Earlier | None:
         return Earlier(recipe, None)
 
 
-def survey_sources(source: Source) -> tuple[SourceFile, ...]:
+def survey_sources(
+    source: Source, files: Sequence[FileInfo] | None = None
+) -> tuple[SourceFile, ...]:
+    files = source.files if files is None else files
     with Transfers(source.store.concurrency) as pool:
-        surveys = pool.map(source.survey, source.files)
+        surveys = pool.map(source.survey, files)
         return tuple(
             SourceFile(file.path, file.size, survey.rows, survey.fingerprint)
-            for file, survey in zip(source.files, surveys, strict=True)
+            for file, survey in zip(files, surveys, strict=True)
         )
 
 
@@ -88,6 +96,9 @@ def plan_units(job: Job, sources: Sequence[SourceFile]) -> tuple[Unit, ...]:
 def agree_on_plan(job: Job, check: ContentCheck | None) -> tuple[Base, BuildPlan | None]:
     """The dataset in OUT, and the plan that adds to it: `None` if it has all of the source."""
     model = job.drafter.model
+    finished = Base.read(job.out).manifest
+    if begun := read_plan(job.out, generation_after(finished)):
+        job.source.containers.recall(begun.surveys)
     ours = BuildPlan(
         model=model.name,
         fingerprint="",
@@ -96,7 +107,7 @@ def agree_on_plan(job: Job, check: ContentCheck | None) -> tuple[Base, BuildPlan
         layout=dataclasses.asdict(job.drafter.settings.layout),
         chat_template=model.layout.chat_template,
         settings={},
-        sources=survey_sources(job.source),
+        sources=survey_sources(job.source, _files_to_agree_on(job, finished, begun)),
         units=(),
     )
     # Each further turn follows a step of another worker's: its plan, or its manifest.
@@ -140,6 +151,24 @@ def start_again(out: Store, plan: BuildPlan) -> str:
     return f"Undo that to resume, or start again: delete {out.url}, or name another OUT."
 
 
+def _files_to_agree_on(
+    job: Job, finished: Manifest | None, begun: BuildPlan | None
+) -> list[FileInfo]:
+    """SOURCE's files, without those that an older build in OUT passed over, so that it resumes."""
+    earlier = begun or (None if job.append else finished)
+    if earlier is None or earlier.layout.get("version") != 1:
+        return job.source.files
+    known = {file.path for each in (finished, begun) if each for file in each.sources}
+    files = []
+    for file in job.source.files:
+        if file.path in known or not _NOT_READ_BY_VERSION_1.fullmatch(file.path):
+            files.append(file)
+        else:
+            warning = f"{file.path} is no part of this build: add it afterwards with --append"
+            print(f"warning: {printable(warning)}", file=sys.stderr)
+    return files
+
+
 def _added_sources(
     job: Job, manifest: Manifest, wanted: BuildPlan, check: ContentCheck | None
 ) -> tuple[SourceFile, ...]:
@@ -161,7 +190,10 @@ def _added_sources(
 
 
 def _is_empty(out: Store) -> bool:
-    """False only if another worker has just begun there. Anybody else's files are an error."""
+    """Whether OUT is free for a new plan: not if another worker has just begun a build there.
+
+    Files that are no build's are an error.
+    """
     foreign = next((file for file in out.list() if not is_work_file(file.path)), None)
     if foreign is None:
         return True
@@ -179,13 +211,15 @@ def _with_units(job: Job, plan: BuildPlan, base: Manifest | None) -> BuildPlan:
         _warn_of_twins(base.sources, plan.sources)
     described = dump_json(replace(plan, model="")) + (base.fingerprint if base else "").encode()
     fingerprint = hashlib.sha256(described).hexdigest()
-    plan = replace(plan, units=plan_units(job, plan.sources), fingerprint=fingerprint)
+    units = plan_units(job, plan.sources)
+    surveys = job.source.containers.saved_surveys(units)
+    plan = replace(plan, units=units, surveys=surveys, fingerprint=fingerprint)
     _check_enough_rows(job, plan, base)
     return plan
 
 
 def _check_enough_rows(job: Job, plan: BuildPlan, base: Manifest | None) -> None:
-    """A file that is missing from the source should not take a whole build to notice."""
+    """Check `--expect` against the source's row counts, so a missing file fails at the start."""
     tasks = {file.path: job.source.task(file) for file in job.source.files if job.expect}
     rows: Counter[str | None] = Counter()
     for shard in base.shards if base else ():

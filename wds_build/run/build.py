@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 
 from wds_build.output.report import describe
 from wds_build.output.sweep import sweep
@@ -62,6 +63,7 @@ def serve(job: Job, child: Child) -> None:
     base, plan = Base.read(job.out), read_plan(job.out, child.generation)
     if plan is None or generation_after(base.manifest) != plan.generation:
         return
+    job.source.containers.recall(plan.surveys)
     try:
         units = child.units()
         work(job, base, plan, units, name=child.name, device=child.device, workers=child.workers)
@@ -87,12 +89,21 @@ def _do_part(
     meter = Meter(job.out, plan, done)
     with nullcontext() if local_rank() else meter.showing():
         if len(devices) > 1:
-            run_children(arguments, name, devices, units, plan.generation, workers)
+            in_hand = partial(_unfinished_rows, job, plan)
+            run_children(arguments, name, devices, units, plan.generation, workers, in_hand)
             return
         work(job, base, plan, units, name=name, device=devices[0], workers=workers, meter=meter)
 
 
+def _unfinished_rows(job: Job, plan: BuildPlan, numbers: Sequence[int]) -> str:
+    """The rows of those of the units that have no marker, in words."""
+    done = set(done_units(job.out, plan))
+    units = [plan.units[number] for number in numbers if number not in done]
+    return "; ".join(f"{unit.file}, rows {unit.start} to {unit.end - 1}" for unit in units)
+
+
 def _is_overtaken(job: Job, base: Base) -> bool:
+    """Whether another worker has finished the dataset since `base` was read."""
     with suppress(StoreError):
         return base.is_replaced(job.out)
     return False

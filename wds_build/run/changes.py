@@ -29,7 +29,7 @@ def setting_changes(old: Recipe, new: Recipe) -> list[str]:
 
 
 def source_changes(old: Sequence[SourceFile], new: Sequence[SourceFile], whole: bool) -> list[str]:
-    """With `whole`, a file that only one side has is a change too."""
+    """The source files that differ, in words. With `whole`, those that are new or gone too."""
     before, after = (
         {file.path: (file.size, file.rows, file.fingerprint) for file in files}
         for files in (old, new)
@@ -67,7 +67,10 @@ class ContentCheck:
         return self._stamps[path]
 
     def of_units(self, plan: BuildPlan, markers: Iterable[Marker], strict: bool) -> list[str]:
-        """With `strict`, the files of a store that gives no stamps are read again too."""
+        """The files whose rows have changed since these units were built.
+
+        With `strict`, a file that has no stamp is read again too.
+        """
         self._stamps.clear()
         changed: dict[str, None] = {}
         for marker in markers:
@@ -83,7 +86,7 @@ class ContentCheck:
         return [_changed(path) for path in changed]
 
     def of_sizes(self, files: Sequence[SourceFile]) -> list[str]:
-        """A file that has grown during the build has rows that are in no unit."""
+        """The files whose size has changed. One that has grown has rows that are in no unit."""
         store = self._source.store
         with Transfers(store.concurrency) as pool:
             sizes = pool.map(store.size, [file.path for file in files])
@@ -94,6 +97,7 @@ class ContentCheck:
     def of_files(
         self, files: Iterable[SourceFile], units: Sequence[Unit], stamps: Mapping[str, str]
     ) -> list[str]:
+        """The files of a finished dataset whose rows are no longer those that it was built from."""
         by_file: dict[str, list[Unit]] = {}
         for unit in units:
             by_file.setdefault(unit.file, []).append(unit)
@@ -125,7 +129,7 @@ def _changed(path: str) -> str:
 
 
 def _named(build: Recipe) -> dict[str, str]:
-    """Every value as JSON, which is how the older side has come back from its file."""
+    """Each setting by its name in messages. As JSON, so that a tuple equals a stored list."""
     tokenizer, vision = build.tokenizer, build.vision
     values: dict[str, Any] = {
         "the tokenizer": f"{tokenizer.file.sha256[:12]}, pad {tokenizer.pad_id}, "

@@ -37,7 +37,7 @@ def choose_devices(job: Job, rows: int = 0) -> list[str]:
 
 
 def choose_dtype(job: Job, recorded: str | None) -> str | None:
-    """A build keeps the dtype that it began with, wherever it is resumed."""
+    """The encoder's dtype: the flag's, else that of the build so far, else the device's."""
     if not job.drafter.model.vision.uses_torch:
         return None
     if chosen := job.dtype or recorded:

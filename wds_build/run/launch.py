@@ -12,7 +12,10 @@ from wds_load.format.progress import Unit
 
 @dataclass(frozen=True)
 class Part:
-    """With `gaps`, some parts may have no process, so each goes on to whatever is left."""
+    """One of `count` shares of a build's units.
+
+    With `gaps`, some shares may have no process, so each process goes on to the others' units.
+    """
 
     index: int = 0
     count: int = 1
@@ -22,7 +25,7 @@ class Part:
         return f"{self.index}/{self.count}"
 
     def units(self, units: Sequence[Unit]) -> list[int]:
-        """Each unit goes to the least loaded part.
+        """The numbers of this part's units. Each unit goes to the least loaded part.
 
         Dealt in order, every part has some of every file, so errors in the costs cancel out, and
         what a killed build leaves divides evenly among any other number of parts.
@@ -39,7 +42,7 @@ class Part:
 
 
 def parse_part(text: str) -> Part:
-    """An argparse type."""
+    """An argparse type: `I/N`, with I counted from 0."""
     index, _, count = text.partition("/")
     if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a part such as 0/4 to 3/4")

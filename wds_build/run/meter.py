@@ -16,7 +16,7 @@ _LIST_SECONDS = 5
 
 
 class Meter:
-    """Safe to call from many threads."""
+    """Counts the rows that are done, for the progress bar. Safe to call from many threads."""
 
     def __init__(self, store: Store, plan: BuildPlan, done: Iterable[int]) -> None:
         self._store, self._plan, self._done = store, plan, set(done)

@@ -95,7 +95,7 @@ def _parts(block: Unit, target: int) -> list[Unit]:
 
 
 def _first_rows(source: Source, blocks: list[Unit], limit: int) -> Iterator[Unit]:
-    """A file whose rows name their own tasks has to be read through; no other is read at all."""
+    """The first `limit` rows of each task. Only a file whose rows name their tasks is read."""
     reader = UnitReader(source)
     taken: Counter[str | None] = Counter()
     for block in blocks:

@@ -73,6 +73,8 @@ def verify(source: Source, out: str, subset: str | None) -> None:
         print(f"verified: the subset's {copies.count:,} copied rows equal the source's")
     if others := [path for path in files if path not in claims]:
         print(f"{len(others):,} files of SOURCE are not in it, such as {printable(others[0])}")
+    for notice in source.containers.notices:
+        print(printable(f"{notice.kind}: {notice.count:,}, such as {notice.file}"))
 
 
 def _read_claims(dataset: Dataset, claims: dict[str, _Claims]) -> Iterator[str]:

@@ -32,12 +32,42 @@ class Unit:
 
 
 @dataclass(frozen=True)
+class Block:
+    """Rows that can be read without reading those before: a row group, or a run of a stream's.
+
+    In a stream, `start` and `line` are the byte and the line at which the first row begins.
+    """
+
+    number: int
+    first_row: int
+    rows: int
+    size: int
+    start: int = 0
+    line: int = 1
+
+
+@dataclass(frozen=True)
+class SavedSurvey:
+    """What a pass over a source file found. It holds while the file has that size and stamp."""
+
+    path: str
+    size: int
+    stamp: str
+    columns: tuple[str, ...]
+    blocks: tuple[Block, ...]
+    fingerprint: str
+    container: str
+    class_names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class BuildPlan(Recipe):
     """`sources` are this build's own, without those of a dataset that it adds to."""
 
     sources: tuple[SourceFile, ...]
     units: tuple[Unit, ...]
     generation: int = 0
+    surveys: tuple[SavedSurvey, ...] = ()
     format_version: int = FORMAT_VERSION
 
     @property
