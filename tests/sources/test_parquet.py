@@ -9,6 +9,7 @@ import pytest
 from tests.making import write_parquet
 from tests.sources.reading import assert_bad, open_source, read, said, spelt, write_jsonl
 from wds_load.errors import DatasetError, StoreError
+from wds_load.storage.local import LocalStore
 
 
 def test_invalid_utf8_is_the_fault_of_its_row_alone(tmp_path):
@@ -54,7 +55,7 @@ def test_a_fault_of_the_machine_comes_through_as_it_is(tmp_path, monkeypatch, wr
     def fail(*arguments):
         raise fault
 
-    monkeypatch.setattr(source.store, "read_into", fail)
+    monkeypatch.setattr(LocalStore, "read_into", fail)
     with pytest.raises(type(fault)):
         list(source.rows(file, blocks))
 
