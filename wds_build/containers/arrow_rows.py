@@ -53,12 +53,22 @@ def rows_of(batch: pa.RecordBatch, with_json: list[pa.Field]) -> list[Row | BadR
         return [BadRow(f"a cell cannot be read: {error}")]
 
 
+class _JsonObject(dict[str, Any]):
+    """Not a plain dict, by which row formats know that its nulls are not a struct's padding."""
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_as_json(item) for item in value]
+    return _JsonObject(value) if isinstance(value, dict) else value
+
+
 def _with_json_parsed(cell: Any, kind: pa.DataType) -> Any:
     """`datasets` gives a field of mixed types Arrow's JSON type, in which a string has quotes."""
     if cell is None:
         return None
     if getattr(kind, "extension_name", None) == "arrow.json":
-        return parse(cell.encode(), 1)
+        return _as_json(parse(cell.encode(), 1))
     if pa.types.is_struct(kind):
         return {field.name: _with_json_parsed(cell[field.name], field.type) for field in kind}
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
