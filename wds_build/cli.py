@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from wds_build.model.model import open_model
 from wds_build.model.proof import prove
+from wds_build.notices import refuse_notices
 from wds_build.rows.settings import SourceSettings, add_source_flags
 from wds_build.rows.source import Source
 from wds_build.run.agreement import read_earlier
@@ -20,6 +21,7 @@ from wds_build.run.launch import find_part, parse_part
 from wds_build.run.verify import verify
 from wds_build.samples.draft import Drafter
 from wds_build.samples.identity import SplitSettings
+from wds_build.samples.split_names import SPLIT_NAMES
 from wds_build.settings import add_sample_flags, from_flags, sample_settings
 from wds_load.errors import DatasetError
 from wds_load.storage import open_store
@@ -64,8 +66,10 @@ def _run(flags: argparse.Namespace, arguments: Sequence[str]) -> None:
         out = open_store(flags.out)
         earlier = None if flags.dry_run else read_earlier(out)
         if earlier and earlier.recipe.layout.get("version") == 1:
-            rows = replace(rows, layout_version=1)
+            rows, splits = replace(rows, layout_version=1), replace(splits, layout_version=1)
         source = Source(flags.source, rows)
+        if flags.strict and not flags.dry_run:
+            refuse_notices(source.containers.notices, rows.ignore)
         model = open_model(flags.model, settings, flags.encoder, earlier)
         job = from_flags(
             Job,
@@ -84,6 +88,12 @@ def _run(flags: argparse.Namespace, arguments: Sequence[str]) -> None:
             serve(job, child)
         else:
             build(job, find_part(flags.part), arguments)
+    except SystemExit as error:
+        # It would otherwise end the command with any status, even 0, and no dataset.
+        raise DatasetError(
+            f"a plug-in called sys.exit({error.code!r}), so the build is not finished: "
+            "WDS_DEBUG=1 shows where"
+        ) from error
     except MemoryError:
         raise DatasetError(
             "the machine ran out of memory: run the command again with fewer --workers, a lower "
@@ -127,6 +137,7 @@ def _add_check_flags(parser: argparse.ArgumentParser) -> None:
         choices=("stop", "skip"),
         help="at a bad row: stop (default), or list it in OUT/rejects.jsonl and go on",
     )
+    add("--strict", action="store_true", help="a row with a notice is a bad row")
     add(
         "--expect",
         type=_counts,
@@ -148,6 +159,12 @@ def _add_split_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("splits").add_argument
     add("--validation-fraction", type=float, metavar="F", help="of the groups (default 0)")
     add("--test-fraction", type=float, metavar="F", help="of the groups (default 0)")
+    add(
+        "--split",
+        type=_split,
+        metavar="NAME",
+        help="train, validation or test: every file's split (default: as its name says)",
+    )
     add("--split-seed", type=int, metavar="N", help="default 0")
     add(
         "--group-by",
@@ -182,6 +199,12 @@ def _add_hardware_flags(parser: argparse.ArgumentParser) -> None:
         metavar="I/N",
         help="do only part I (from 0) of N (default: as a Slurm job array says, or all)",
     )
+
+
+def _split(text: str) -> str:
+    if text.lower() not in SPLIT_NAMES:
+        raise argparse.ArgumentTypeError(f"{text!r} is not train, validation or test")
+    return SPLIT_NAMES[text.lower()]
 
 
 def _counts(text: str) -> list[tuple[str, int]]:

@@ -1,9 +1,19 @@
 """Notices: what a build left out or doubts, though it made a sample. Reports count them by kind."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 
+from wds_load.errors import DatasetError
 from wds_load.format.progress import NoticeCount
+from wds_load.index.statistics import notice_line
+from wds_load.terminal import printable
+
+#: How many unused columns are counted by name. Rows may use ids or dates as keys.
+MAX_COLUMNS = 50
+
+_COLUMN = "unused column "
+_MAX_NAME = 100
 
 
 @dataclass(frozen=True)
@@ -17,10 +27,52 @@ class Notice:
         return NoticeCount(self.kind, 1, file, row, self.remedy)
 
 
-def merge_notices(notices: Iterable[NoticeCount]) -> tuple[NoticeCount, ...]:
-    """One of each kind, with the place of its first."""
-    merged: dict[str, NoticeCount] = {}
-    for notice in notices:
-        first = merged.get(notice.kind)
-        merged[notice.kind] = replace(first, count=first.count + notice.count) if first else notice
-    return tuple(merged.values())
+_OTHER_COLUMNS = Notice("other unused columns", "--ignore those above to see the rest by name")
+
+
+def unused_column(path: str) -> Notice:
+    """For a column, or a key inside one, by its dotted path."""
+    name = printable(path if len(path) <= _MAX_NAME else f"{path[:_MAX_NAME]}*")
+    return Notice(_COLUMN + name, "read it with --column or your own --format, or --ignore it")
+
+
+def is_ignored(kind: str, ignore: Collection[str]) -> bool:
+    """Whether `--ignore` names that kind of notice, or its column, or the last key of that."""
+    if not ignore:
+        return False
+    names = [kind]
+    if kind.startswith(_COLUMN):
+        steps = kind.removeprefix(_COLUMN).split(".")
+        names = [kind, steps[-1], *(".".join(steps[: n + 1]) for n in range(len(steps)))]
+    return any(name == given or fnmatchcase(name, given) for name in names for given in ignore)
+
+
+class NoticeCounter:
+    """Counts by kind, in bounded memory, and keeps the place of each kind's first."""
+
+    def __init__(self, ignore: Collection[str] = ()) -> None:
+        self._ignore, self._columns = ignore, 0
+        self._counts: dict[str, NoticeCount] = {}
+
+    def add(self, notices: Iterable[NoticeCount]) -> "NoticeCounter":
+        for notice in notices:
+            if notice.kind not in self._counts:
+                if is_ignored(notice.kind, self._ignore):
+                    continue
+                self._columns += notice.kind.startswith(_COLUMN)
+                if notice.kind.startswith(_COLUMN) and self._columns > MAX_COLUMNS:
+                    notice = replace(notice, kind=_OTHER_COLUMNS.kind, remedy=_OTHER_COLUMNS.remedy)
+            if seen := self._counts.get(notice.kind):
+                notice = replace(seen, count=seen.count + notice.count)
+            self._counts[notice.kind] = notice
+        return self
+
+    def counts(self) -> tuple[NoticeCount, ...]:
+        return tuple(self._counts.values())
+
+
+def refuse_notices(notices: Iterable[NoticeCount], ignore: Collection[str]) -> None:
+    """`--strict`, for notices that are not of a row in hand, which could be made a bad row."""
+    if left := NoticeCounter(ignore).add(notices).counts():
+        lines = ["--strict allows no notice, and there are these:", *map(notice_line, left)]
+        raise DatasetError("\n  ".join(lines) + "\nTo accept one, give its name to --ignore.")

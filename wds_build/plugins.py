@@ -17,6 +17,11 @@ def load_function(name: str, flag: str) -> Callable[..., Any]:
         function: Callable[..., Any] = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise DatasetError(f"{flag} {name} cannot be imported: {error}") from None
+    except SystemExit as error:
+        raise DatasetError(
+            f"{flag} {name} called sys.exit({error.code!r}) while it was imported: put the "
+            "module's own script under `if __name__ == '__main__':`"
+        ) from None
     if not callable(function):
         raise DatasetError(f"{flag} {name} is not a function")
     return function

@@ -46,6 +46,7 @@ class Trajectory:
     The other kinds keep `captions` for views: `caption` and `video` (the media in a user's turn),
     `edit` (source, then target) and `text` (one turn that holds the document). A `prompt` has no
     loss, and keeps a last turn of the assistant's as text alone. `tools` are JSON schemas.
+    A `document` is one turn of texts and images: an assistant's if those are generated.
     """
 
     turns: Sequence[MediaTurn]

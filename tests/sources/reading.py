@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from tests.making import picture
-from wds_build import BadRow, Image, Thought, ToolCall, Video
+from wds_build import BadRow, Image, Masked, Thought, ToolCall, Video
 from wds_build.rows.settings import SourceSettings, add_source_flags
 from wds_build.rows.source import Source
 from wds_build.settings import from_flags
@@ -26,7 +26,7 @@ def read(location, *flags):
         for block in source.survey(file).blocks:
             for row in source.rows(file, [block]):
                 try:
-                    results.append(row if isinstance(row, BadRow) else source.trajectory(file, row))
+                    results.append(row if isinstance(row, BadRow) else source.read(file, row)[0])
                 except BadRow as error:
                     results.append(error)
     return results
@@ -52,7 +52,7 @@ def spelt(turns):
     def part(each):
         if isinstance(each, Video):
             return [frame.data for frame in each.frames]
-        assert isinstance(each, str | Thought | ToolCall | Image)
+        assert isinstance(each, str | Thought | Masked | ToolCall | Image)
         return each.data if isinstance(each, Image) else each
 
     return [

@@ -155,7 +155,7 @@ def test_the_message_lists_the_columns_found_and_expected(tmp_path):
     [
         (NO_REASONING_IMAGE, "chat", "problem_image_0"),
         ({"question": "q", "answer": "a", "image_1": A}, "chat", "image_1"),
-        ({"question": "q", "answer": "a", "choices": ["a"]}, "chat", "choices"),
+        ({"question": "q", "answer": "a", "Choices": ["a"]}, "chat", "Choices"),
         ({"image": A, "alt": "a cat"}, "caption", "alt"),
         ({"image": A, "prompt": "q", "rejected": "r"}, "caption", "rejected"),
         ({"text": "t", "audio": b"RIFF"}, "text", "audio"),

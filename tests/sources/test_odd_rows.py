@@ -7,8 +7,8 @@ import pytest
 from tests.making import build
 from tests.sources.reading import A, read, said, write_jsonl
 from wds_build import BadRow, Trajectory
-from wds_build.rows.columns import spellings
 from wds_build.rows.formats import FORMATS
+from wds_build.rows.row_format import spellings
 from wds_load import Dataset
 
 KEYS = [

@@ -5,9 +5,9 @@ from typing import Any
 
 from wds_build.output.timings import WorkerTiming
 from wds_load.format.manifest import SPLITS
+from wds_load.index.statistics import PERCENTILES, notice_line, stored_notices
 from wds_load.terminal import format_size, printable, table
 
-_NOTICE = "notice: {kind}: {count:,}, first in {file}, row {row}; {remedy}"
 _LIMITS = {
     "encoder": "the encoder",
     "images": "the image workers",
@@ -35,12 +35,15 @@ def describe(
             f"groups: {statistics['groups']:,}, of which "
             f"{statistics['groups_in_two_splits']:,} are in more than one split"
         )
+    for split, named in statistics.get("split_by_name", {}).items():
+        left = named["count"] - len(named["files"])
+        files = ", ".join(named["files"]) + (f" and {left:,} more" if left else "")
+        lines.append(printable(f"in {split} by name (--split overrides): {files}"))
     if rejects:
         causes = sorted(rejects.items(), key=lambda item: (-item[1], item[0]))
         lines += ["", *table([["rejected for", "rows"], *([k, f"{n:,}"] for k, n in causes)])]
     lines += ["", *proof]
-    for notice in statistics.get("notices", ()):
-        lines.append(printable(_NOTICE.format(**notice)))
+    lines += [f"notice: {notice_line(notice)}" for notice in stored_notices(statistics)]
     if workers:
         lines += ["", *_workers(workers)]
     return "\n".join(lines)
@@ -55,7 +58,7 @@ def _tasks(tasks: Mapping[str, Mapping[str, int]]) -> Iterator[str]:
 
 
 def _lengths(statistics: Mapping[str, Any]) -> Iterator[str]:
-    columns = ("min", "median", "p90", "p99", "max", "total")
+    columns = (*PERCENTILES, "total")
     body = [[n, *(f"{statistics[n][c]:,}" for c in columns)] for n in ("tokens", "positions")]
     return table([["length", *columns], *body])
 

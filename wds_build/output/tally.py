@@ -8,22 +8,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_build.notices import merge_notices
+from wds_build.samples.identity import SplitSettings
 from wds_load.errors import DatasetError
-from wds_load.format import tar
 from wds_load.format.index import Table
 from wds_load.format.progress import NoticeCount
+from wds_load.index.statistics import measure, occurrences, percentiles
 
-_QUANTILES = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
+_SUMMED = ("images", "bytes", "tokens", "positions")
+_MAX_NAMED = 20
 
 
 class Tally:
-    """Keeps 20 bytes a sample. Lengths are counted by value."""
+    """Adds up shards' indexes into the manifest's statistics, in 20 bytes of memory a sample."""
 
     def __init__(self) -> None:
         self.tasks: dict[str, Counter[str]] = {}
         self._values: dict[str, Counter[int]] = {
-            name: Counter() for name in ("tokens", "positions", "cap")
+            name: Counter() for name in ("length", "positions", "cap")
         }
         self._totals: Counter[str] = Counter()
         self._ids: list[NDArray[Any]] = []
@@ -32,13 +33,11 @@ class Tally:
     def add(self, task: str, split: str, table: Table) -> None:
         self.tasks.setdefault(task, Counter())[split] += len(table)
         for name, counter in self._values.items():
-            values, counts = np.unique(table.column(name), return_counts=True)
-            counter.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+            counter.update(occurrences(measure(name, table.column)))
+        self._totals.update({name: int(measure(name, table.column).sum()) for name in _SUMMED})
         self._totals.update(
             samples=len(table),
-            images=int(table.column("images").sum()),
             truncated=int(np.count_nonzero(table.column("cut"))),
-            bytes=int(tar.member_bytes(table.column("size")).sum()),
         )
         self._ids.append(table.column("id").view("S12").copy())
         # Among a hundred million groups, two share their first 8 bytes once in 4,000 builds.
@@ -51,18 +50,21 @@ class Tally:
         by_split = [np.unique(np.concatenate(groups)) for groups in self._groups.values()]
         _, splits = np.unique(np.concatenate([np.empty(0, "<u8"), *by_split]), return_counts=True)
         return {
-            **dict.fromkeys(("samples", "images", "truncated", "bytes"), 0),
-            **self._totals,
+            **{name: self._totals[name] for name in ("samples", "images", "truncated", "bytes")},
             "rows": rows,
             "rejects": dict(rejects),
-            "notices": [asdict(notice) for notice in merge_notices(notices)],
+            "notices": [asdict(notice) for notice in notices],
             "tasks": {task: dict(counts) for task, counts in self.tasks.items()},
-            "tokens": _spread(self._values["tokens"]),
-            "positions": _spread(self._values["positions"]),
+            "tokens": self._spread("length", "tokens"),
+            "positions": self._spread("positions", "positions"),
             "caps": {str(cap): count for cap, count in self._values["cap"].items() if cap},
             "groups": len(splits),
             "groups_in_two_splits": int(np.count_nonzero(splits > 1)),
         }
+
+    def _spread(self, name: str, summed: str) -> dict[str, int]:
+        found = percentiles(self._values[name])
+        return found and found | {"total": self._totals[summed]}
 
     def check(self, statistics: Mapping[str, Any], expect: Mapping[str, int]) -> None:
         samples, rejects = statistics["samples"], sum(statistics["rejects"].values())
@@ -95,10 +97,13 @@ def check_expected(tasks: Mapping[str, Mapping[str, int]], expect: Mapping[str, 
         raise DatasetError(f"--expect is not met: {details}{names}")
 
 
-def _spread(counter: Counter[int]) -> dict[str, int]:
-    if not counter:
-        return {}
-    values = sorted(counter)
-    reached = np.cumsum([counter[value] for value in values])
-    spread = {k: values[np.searchsorted(reached, q * reached[-1])] for k, q in _QUANTILES.items()}
-    return spread | {"total": sum(value * count for value, count in counter.items())}
+def split_by_name(
+    files: Iterable[str], splits: SplitSettings, before: Mapping[str, Any]
+) -> dict[str, Any]:
+    """For each held-out split, how many files went there by their names, and the first of them."""
+    found = dict(before)
+    for file in () if splits.split else files:
+        if split := splits.held_out(file):
+            old = found.get(split, {"count": 0, "files": []})
+            found[split] = {"count": old["count"] + 1, "files": [*old["files"], file][:_MAX_NAMED]}
+    return found

@@ -5,22 +5,19 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from wds_build.containers.cells import Row, as_list, as_text, excerpt, is_empty
-from wds_build.containers.json_text import embedded
-from wds_build.rows.columns import names_media
+from wds_build.containers.cells import as_text, excerpt
+from wds_build.rows.columns import Columns, names_media
+from wds_build.rows.interleaved import interleaved, is_interleaved
 from wds_build.rows.markers import place_media
-from wds_build.rows.messages import (
-    Message,
-    read_messages,
-    read_parts,
-    spells_messages,
-    structured,
-    unsupported_audio,
-)
+from wds_build.rows.masks import truth
+from wds_build.rows.messages import Message, read_messages, spells_messages, unsupported_audio
+from wds_build.rows.options import OPTION_COLUMNS, with_options
+from wds_build.rows.placeholders import ANY_PLACEHOLDER
 from wds_build.rows.row_format import Context, RowFormat
 from wds_build.rows.tools import read_tools
+from wds_build.rows.tracking import listed, parsed, peek
 from wds_build.trajectory import BadRow, Trajectory
-from wds_load.layout.turns import Turn
+from wds_load.layout.turns import Turn, unmasked
 
 # A column given by `--column` is read even beside those that would otherwise come first.
 _OUTRANKS = {
@@ -29,25 +26,30 @@ _OUTRANKS = {
     "texts": ("messages",),
     "answer": ("chosen", "rejected"),
 }
+_PROMPT_COLUMNS = ("messages", "texts", "question", "instruction", "input", "history")
 _TRANSCRIPT = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
-def convert(row: Row, context: Context) -> Trajectory:
+def convert(row: Columns, context: Context) -> Trajectory:
     outranked = {name for given in context.mapped for name in _OUTRANKS.get(given, ())}
-    row = {**row, **dict.fromkeys(outranked - context.mapped)}
+    row.hide(outranked - context.mapped)
+    if not row.has("messages") and is_interleaved(row):
+        return interleaved(row, context)
     if _listed(row, "audios"):
         raise unsupported_audio()
-    if row.get("kto_tag") is False:
-        raise BadRow("the response is labelled undesirable, and would be trained on", "no response")
+    # Only true agrees with what is built. False stays unused, which makes a bad row.
+    label = row.get("kto_tag")
+    if not (truth(label) if row.own_name("kto_tag") == "kto_tag" else label is True):
+        row.put_back("kto_tag")
     rejected: list[Message] = []
-    if is_empty(row.get("chosen")) and is_empty(row.get("rejected")):
-        messages = _with_system(row, _conversation(row, context))
+    if row.has("chosen") or row.has("rejected"):
+        prompt, answer, rejected = _pair(row)
+        prompt = [_without_loss(message) for message in prompt]
     else:
-        prompt, chosen, rejected = _pair(row)
-        prompt = [replace(message, loss=False) for message in _with_system(row, prompt)]
-        messages = prompt + chosen
+        prompt, answer = _conversation(row, context)
+    messages = _with_system(row, with_options(row, prompt, answer)) + answer
     cells = {"image": _listed(row, "images"), "video": _videos(row)}
-    cauldron = not is_empty(row.get("texts"))
+    cauldron = row.has("texts")
     turns = place_media(
         messages + rejected, cells, context.media, user_only=cauldron, trim=context.trim
     )
@@ -56,55 +58,66 @@ def convert(row: Row, context: Context) -> Trajectory:
     )
 
 
-def _conversation(row: Row, context: Context) -> list[Message]:
-    """Beside messages that end in a response, an answer column repeats it, unless it is mapped."""
+def _conversation(row: Columns, context: Context) -> tuple[list[Message], list[Message]]:
+    """The prompt and its answer. An answer column replaces that of the messages only if mapped."""
     messages = _prompt(row)
-    whole = not is_empty(row.get("messages")) or not is_empty(row.get("texts"))
+    whole = row.has("messages") or row.has("texts")
     if whole and messages and messages[-1].role == "assistant":
         if "answer" not in context.mapped:
-            return messages
+            return messages[:-1], messages[-1:]
         messages, whole = messages[:-1], False
     answer = read_messages(row.get("answer"), "answer", "assistant")
     if not (whole or answer or context.prompts_only):
         raise BadRow("the answer is empty", "empty text")
     if not messages:
         raise BadRow("the question is empty", "empty text")
-    return messages + answer
+    return messages, answer
 
 
-def _prompt(row: Row) -> list[Message]:
-    if not is_empty(row.get("messages")):
-        return read_messages(row["messages"], "messages")
-    if not is_empty(row.get("texts")):
-        return _exchanges(row["texts"], "texts")
-    question = row.get("instruction" if is_empty(row.get("question")) else "question")
-    if isinstance(question := spells_messages(question), str):
-        # Alpaca's `input` follows the instruction, unless a prompt was already made of both.
-        more = as_text(row.get("input"), "input").strip()
-        made = more in question and not is_empty(row.get("question"))
-        question = question if made or not more else f"{question.rstrip()}\n{more}"
-    asked = read_messages(question, "question", "user")
-    return _exchanges(row.get("history"), "history") + asked
+def _prompt(row: Columns) -> list[Message]:
+    for column in ("messages", "texts"):
+        if row.has(column):
+            return read_messages(row.get(column), column)
+    asked = read_messages(_question(row), "question", "user")
+    return read_messages(row.get("history"), "history") + asked
 
 
-def _exchanges(cell: Any, column: str) -> list[Message]:
-    messages: list[Message] = []
-    for item in as_list(structured(cell, column)):
-        if isinstance(item, list) and len(item) == 2:
-            item = dict(zip(("user", "assistant"), item, strict=True))
-        if isinstance(item, dict) and ("user" in item or "assistant" in item):
-            messages += [Turn(r, read_parts(item.get(r), column)) for r in ("user", "assistant")]
-        else:
-            messages += read_messages([item], column)
+def _question(row: Columns) -> Any:
+    """Messages, or one text of Alpaca's `instruction`, the question and Alpaca's `input`."""
+    names = [name for name in ("question", "instruction", "input") if row.has(name)]
+    if not names:
+        return None
+    main = spells_messages(row.get(names[0]))
+    if isinstance(main, list | dict):
+        return main
+    text = as_text(main, names[0])
+    for name in names[1:]:
+        more = as_text(row.get(name), name).strip()
+        # A `prompt` column has often been made of the other two.
+        if more and not (names[0] == "question" and _has_words(text, more)):
+            text = f"{more}\n{text}" if name == "instruction" else f"{text.rstrip()}\n{more}"
+    return text
+
+
+def _has_words(text: str, words: str) -> bool:
+    before, found, after = text.partition(words)
+    return bool(found) and not (before[-1:].isalnum() or after[:1].isalnum())
+
+
+def _with_system(row: Columns, messages: list[Message]) -> list[Message]:
+    system = read_messages(row.get("system"), "system", "system")
+    if not any(message.role == "system" for message in messages[:1]):
+        return system + messages
+    if system != messages[:1]:
+        row.put_back("system")
     return messages
 
 
-def _with_system(row: Row, messages: list[Message]) -> list[Message]:
-    system = read_messages(row.get("system"), "system", "system")
-    return messages if any(m.role == "system" for m in messages[:1]) else system + messages
+def _without_loss(message: Message) -> Message:
+    return replace(message, parts=[*map(unmasked, message.parts)], loss=False)
 
 
-def _pair(row: Row) -> tuple[list[Message], list[Message], list[Message]]:
+def _pair(row: Columns) -> tuple[list[Message], list[Message], list[Message]]:
     """The prompt, and the two continuations, each of which starts with an assistant's turn."""
     prompt = _prompt(row)
     chosen, rejected = (read_messages(row.get(n), n, "assistant") for n in ("chosen", "rejected"))
@@ -125,12 +138,21 @@ def _pair(row: Row) -> tuple[list[Message], list[Message], list[Message]]:
             shared += 1
         if prompt and prompt[-1].role == "assistant" and prompt[len(before)] != chosen[0]:
             before = prompt
+        if not _texts(prompt) <= _texts([*before, *chosen]):
+            for name in _PROMPT_COLUMNS:
+                row.put_back(name)
         prompt, chosen, rejected = before + chosen[:shared], chosen[shared:], rejected[shared:]
     elif prompt[-len(chosen) :] == chosen:
         prompt = prompt[: -len(chosen)]
     if not (prompt and chosen[0].trained and rejected[0].trained):
         raise BadRow("chosen and rejected do not continue one prompt with an assistant's turn each")
     return prompt, chosen, rejected
+
+
+def _texts(messages: list[Message]) -> set[str]:
+    """What they say, without the markers and white space in which two copies of it may differ."""
+    said = ("".join(p for p in message.parts if isinstance(p, str)) for message in messages)
+    return {ANY_PLACEHOLDER.sub("", text).strip() for text in said}
 
 
 def _from_whole_texts(chosen: str, rejected: str) -> tuple[list[Message], list[Message]]:
@@ -151,14 +173,14 @@ def _transcript(text: str) -> list[Message]:
     return [Turn("user" if who == "Human" else "assistant", [words]) for who, words in said]
 
 
-def _listed(row: Row, column: str) -> list[Any]:
-    return as_list(embedded(row.get(column), lambda item: True))
+def _listed(row: Columns, column: str) -> list[Any]:
+    return listed(parsed(row.get(column)))
 
 
-def _videos(row: Row) -> list[Any]:
+def _videos(row: Columns) -> list[Any]:
     """A flat list of picture files is one video's frames, as LLaVA-Video and Qwen-VL write it."""
     cells = _listed(row, "videos")
-    paths = (cell.get("path") if isinstance(cell, dict) else cell for cell in cells)
+    paths = (peek(cell, "path") if isinstance(cell, dict) else cell for cell in cells)
     pictures = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
     flat = cells and all(isinstance(p, str) and p.lower().endswith(pictures) for p in paths)
     return [cells] if flat else cells
@@ -187,6 +209,7 @@ CHAT = RowFormat(
         "history": (),
         "tools": ("functions",),
         "kto_tag": ("label",),
+        **OPTION_COLUMNS,
     },
     lambda column: names_media(column) or column.lower() in ("choices", "options"),
 )

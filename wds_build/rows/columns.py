@@ -1,12 +1,12 @@
 """A row's own column names to those that its format expects."""
 
+import copy
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from wds_build.containers.cells import Row, is_empty
-from wds_build.containers.json_text import embedded
-from wds_build.rows.row_format import RowFormat
+from wds_build.rows.tracking import Tracked, UsersRow, filled, parsed, put_back
 
 _MEDIA = re.compile(
     r"(?!(num|n|has|is|total|max|start|end)_)(.*[_ ])?"
@@ -31,7 +31,7 @@ def cell_at(row: Row, path: str) -> Any:
         return row[path]
     cell: Any = row
     for step in path.split("."):
-        cell = embedded(cell, lambda item: True)
+        cell = parsed(cell)
         if isinstance(cell, Mapping):
             cell = cell.get(step)
         elif isinstance(cell, list) and step.isdecimal():
@@ -43,25 +43,91 @@ def cell_at(row: Row, path: str) -> Any:
     return cell
 
 
-def spellings(row_format: RowFormat) -> dict[str, tuple[str, ...]]:
-    """Each column that a format reads, and its names in the order in which they are tried."""
-    names = dict.fromkeys(name for needed in row_format.needs for name in needed)
-    return {
-        name: others if name in others else (name, *others)
-        for name, others in (dict.fromkeys(names, ()) | dict(row_format.aliases)).items()
-    }
+def with_class_names(row: Row, class_names: Mapping[str, Sequence[str]]) -> Row:
+    """A copy in which class numbers are their names. -1, for a row with no label, is a null."""
+
+    def named(cell: Any, steps: list[str], names: Sequence[str]) -> Any:
+        if isinstance(cell, list):
+            return [named(item, steps, names) for item in cell]
+        if steps and isinstance(cell, dict) and steps[0] in cell:
+            return cell | {steps[0]: named(cell[steps[0]], steps[1:], names)}
+        if not steps and type(cell) is int:
+            return names[cell] if 0 <= cell < len(names) else None
+        return cell
+
+    for path, names in class_names.items():
+        row = named(row, [path] if path in row else path.split("."), names)
+    return row
 
 
-def renamed(
-    row: Row, names: Mapping[str, Sequence[str]], mapping: Sequence[tuple[str, str]]
-) -> dict[str, Any]:
-    """The row with `--column` applied, and each of `names` from its first filled spelling."""
-    given = {name: cell_at(row, path) for name, path in mapping}
-    moved = {path for _, path in mapping}
-    cells = {name: cell for name, cell in row.items() if name not in moved} | given
-    result = dict(row) | given
-    for name, spelt in names.items():
-        tried = [other for other in spelt if other in given] or spelt
-        if any(other in row or other in given for other in spelt):
-            result[name] = next((cells[o] for o in tried if not is_empty(cells.get(o))), None)
-    return result
+class Columns(Mapping[str, Any]):
+    """A row under its format's names: `--column` applied, and each from its first filled spelling.
+
+    Getting a value counts as using it, and `peek` and `has` do not.
+    """
+
+    def __init__(
+        self, row: Row, padded: bool, names: Mapping[str, Sequence[str]], given: Mapping[str, str]
+    ) -> None:
+        self.tracked = Tracked(row, padded)
+        self._row, self._names, self._given = row, names, given
+        self._hidden: Collection[str] = ()
+
+    def own_name(self, name: str) -> str | None:
+        """The row's column, or dotted path, from which that name is read."""
+        if name in self._hidden:
+            return None
+        if name not in self._names:
+            return self._given.get(name, name)
+        spelt = self._names[name]
+        if self._given:
+            if paths := [self._given[other] for other in spelt if other in self._given]:
+                return next((p for p in paths if not is_empty(cell_at(self._row, p))), None)
+            spelt = [other for other in spelt if other not in self._given.values()]
+        return filled(self._row, spelt)
+
+    def peek(self, name: str) -> Any:
+        return self._cell(self._row, name)
+
+    def has(self, name: str) -> bool:
+        return not is_empty(self.peek(name))
+
+    def put_back(self, name: str) -> None:
+        if own := self.own_name(name):
+            put_back(self.tracked, top_column(own, self._row))
+
+    def hide(self, names: Collection[str]) -> None:
+        """From now on those read as empty."""
+        self._hidden = names
+
+    def for_user(self) -> UsersRow:
+        """The row as a dict. It is hashed afterwards, so a user's function gets a deep copy."""
+        row = self.tracked = UsersRow(copy.deepcopy(self._row))
+        row.update({name: cell_at(row, path) for name, path in self._given.items()})
+        row.read.update(self._given)
+        return row
+
+    def get(self, name: str, default: Any = None) -> Any:
+        cell = self._cell(self.tracked, name)
+        return default if cell is None else cell
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise KeyError(name)
+        return self.get(name)
+
+    def __contains__(self, name: object) -> bool:
+        spelt = self._names.get(str(name), (name,))
+        return any(other in self._row or other in self._given for other in spelt)
+
+    def __iter__(self) -> Iterator[str]:
+        return filter(self.__contains__, dict.fromkeys([*self._row, *self._given, *self._names]))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def _cell(self, row: Row, name: str) -> Any:
+        own = self.own_name(name)
+        if own is None:
+            return None
+        return cell_at(row, own) if own in self._given.values() else row.get(own)

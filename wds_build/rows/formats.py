@@ -4,9 +4,10 @@ import re
 from collections.abc import Collection, Sequence
 
 from wds_build.rows.chat import CHAT
-from wds_build.rows.columns import spellings, top_column
+from wds_build.rows.columns import top_column
+from wds_build.rows.interleaved import INTERLEAVED
 from wds_build.rows.records import CAPTION, EDIT, TEXT, VIDEO
-from wds_build.rows.row_format import RowFormat
+from wds_build.rows.row_format import RowFormat, spellings
 from wds_build.rows.thinkmorph import THINKMORPH, THINKMORPH_TEXT
 from wds_build.rows.zebra import ZEBRA_COT
 from wds_load.errors import DatasetError
@@ -17,6 +18,7 @@ FORMATS = {
     "thinkmorph-text": THINKMORPH_TEXT,
     "zebra-cot": ZEBRA_COT,
     "chat": CHAT,
+    "interleaved": INTERLEAVED,
     "edit": EDIT,
     "video": VIDEO,
     "caption": CAPTION,
@@ -28,7 +30,8 @@ SHARED_COLUMNS = ("id", "pid")
 _PROMPTS_NOTE = "For prompts that have no answer, add --prompts-only."
 _ALIASES = {"zebra": "zebra-cot"}
 # A file that has lost its reasoning images must not quietly become another dataset.
-_NEVER_GUESSED = ("thinkmorph-text",)
+# Interleaved documents have Cauldron's columns, so `chat` tells them by each row's content.
+_NEVER_GUESSED = ("thinkmorph-text", "interleaved")
 _BOOKKEEPING = re.compile(r"(.*_)?(id|key|index|name|path|url|width|height|split|task)(__)?")
 
 
@@ -51,6 +54,7 @@ def choose_format(
     mapping: Sequence[tuple[str, str]],
     asked: str | None,
     prompts_only: bool = False,
+    ignored: Collection[str] = (),
 ) -> RowFormat:
     """A guess is refused where it would leave out media or text that the rows seem to hold."""
     mapped = [name for name, _ in mapping]
@@ -66,7 +70,9 @@ def choose_format(
         if unknown := [column for column in unread if column in mapped and not _open_ended(name)]:
             known = ", ".join(spellings(row_format))
             notes.append(f"--column {unknown[0]}: {name} has no such column, only {known}.")
-        elif not asked and (lost := _lost(row_format, names, unread)):
+        elif not asked and (
+            lost := [c for c in _lost(row_format, names, unread) if c not in ignored]
+        ):
             notes.append(f"{name} would leave out {_listed(lost)}: --format {name} accepts that.")
         else:
             return row_format
@@ -91,7 +97,7 @@ def choose_format(
 
 
 def guess_note(row_format: RowFormat, columns: Sequence[str], used: Collection[str]) -> str:
-    """What to tell the user of a guess that leaves columns unread, or nothing."""
+    """A warning, before the build starts, that a guessed format leaves columns unread."""
     taken = {top_column(path, columns) for path in used}
     unread = [name for name in unread_columns(row_format, columns) if name not in taken]
     if not unread or row_format in (THINKMORPH, ZEBRA_COT):

@@ -1,4 +1,4 @@
-"""A row's images and videos, put where its messages' markers say; `<think>` made a thought."""
+"""A row's images and videos, put where its messages' markers say."""
 
 import re
 from collections import deque
@@ -7,14 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from wds_build.media.cells import Media
+from wds_build.rows.inline_media import at_own_markers, with_numbered_markers, with_tagged_files
+from wds_build.rows.masks import masked
 from wds_build.rows.messages import Message, Placeholder
+from wds_build.rows.placeholders import MARKERS
+from wds_build.rows.thoughts import with_thoughts
+from wds_build.rows.tracking import peek
 from wds_build.trajectory import BadRow, Image, MediaTurn, Video
-from wds_load.layout.turns import Thought, ToolCall, Turn
+from wds_load.layout.turns import Masked, Thought, ToolCall, Turn
 
-_MARKER = re.compile(r"<(image|video)>")
-_OPEN, _CLOSE = re.compile(r"\s*<think>"), "</think>"
-
-_Part = str | Thought | ToolCall | Image | Video
+_Part = str | Thought | Masked | ToolCall | Image | Video
 
 
 class _Supply:
@@ -25,11 +27,13 @@ class _Supply:
         self.unplaced = deque(range(len(cells)))
         self.taken: set[int] = set()
         # A typed part is certainly a marker, so text that may only mention one comes second.
-        self.spare = len(cells) - sum(
-            isinstance(part, Placeholder) and part.kind == kind and part.cell is None
-            for message in messages
-            for part in message.parts
-        )
+        self.spare = len(cells) - sum(part.cell is None for part in _placeholders(messages, kind))
+        # Other spellings than the first are looked for only in what users say.
+        usual, *others = MARKERS[kind]
+        texts = [(m.role, part) for m in messages for part in m.parts if isinstance(part, str)]
+        found = (other for other in others for role, t in texts if role == "user" and other in t)
+        has_usual = not cells or any(usual in text for _, text in texts)
+        self.marker = usual if has_usual else next(found, usual)
 
     def next_place(self) -> int | None:
         while self.unplaced and self.unplaced[0] in self.taken:
@@ -51,8 +55,7 @@ class _Supply:
             return self.take(place if part.index is None else part.index)
         # Some rows name a file in the message and list it, or hold its bytes, in the column too.
         listed = None if place is None else self.cells[place]
-        path = listed.get("path") if isinstance(listed, dict) else None
-        if part.cell in (listed, path) and self.spare > 0:
+        if _names(part, listed) and self.spare > 0:
             self.spare -= 1
             return self.take(place)
         return self._load(part.cell, f"a message's {self.kind}")
@@ -70,6 +73,7 @@ def place_media(
     trim: bool = False,
 ) -> list[MediaTurn]:
     """Every cell gets a place, or the row is bad. `cells` has the keys `image` and `video`."""
+    messages = _with_own_media_placed(messages, cells)
     supplies = {kind: _Supply(kind, listed, messages, media) for kind, listed in cells.items()}
     turns: list[MediaTurn] = []
     for message in messages:
@@ -79,19 +83,18 @@ def place_media(
                 parts.append(supplies[part.kind].fill(part))
             elif isinstance(part, str) and (message.role == "user" or not user_only):
                 parts += _split(part, supplies)
+            elif isinstance(part, Masked) and isinstance(part.part, str) and not user_only:
+                parts += map(masked, _split(part.part, supplies))
             else:
                 parts.append(part)
         if message.role == "assistant":
-            parts = [*_with_thoughts(parts)]
+            parts = [*with_thoughts(parts)]
         turns.append(Turn(message.role, parts, message.loss, message.fields))
 
     leading: list[_Part] = []
     for kind, supply in supplies.items():
         count, placed = len(supply.cells), len(supply.taken)
-        inline = any(
-            isinstance(p, Placeholder) and p.kind == kind for m in messages for p in m.parts
-        )
-        if placed < count and (placed or inline):
+        if placed < count and (placed or _placeholders(messages, kind)):
             raise BadRow(
                 f"the row has {count} {kind}s and its messages place {placed} of them",
                 f"unplaced {kind}",
@@ -106,10 +109,36 @@ def place_media(
     return turns
 
 
+def _with_own_media_placed(
+    messages: Sequence[Message], cells: Mapping[str, list[Any]]
+) -> Sequence[Message]:
+    """Markers go to the row's media first, and to a message's own only if none of those is left."""
+    messages = [with_tagged_files(message) for message in messages]
+    for kind, listed in cells.items():
+        own = _placeholders(messages, kind)
+        taken = sum(p.cell is None or any(_names(p, cell) for cell in listed) for p in own)
+        if own and taken >= len(listed):
+            messages = [at_own_markers(message, kind) for message in messages]
+        elif listed and not own and kind == "image":
+            texts = (part for m in messages for part in m.parts if isinstance(part, str))
+            if not any(MARKERS[kind][0] in text for text in texts):
+                messages = with_numbered_markers(messages, len(listed))
+    return messages
+
+
+def _placeholders(messages: Sequence[Message], kind: str) -> list[Placeholder]:
+    return [p for m in messages for p in m.parts if isinstance(p, Placeholder) and p.kind == kind]
+
+
+def _names(part: Placeholder, cell: Any) -> bool:
+    """Whether a message's own file is that cell of the row's."""
+    return part.cell in (cell, peek(cell, "path") if isinstance(cell, dict) else None)
+
+
 def _split(text: str, supplies: Mapping[str, _Supply]) -> Iterator[_Part]:
-    done = 0
-    for marker in _MARKER.finditer(text):
-        supply = supplies[marker[1]]
+    done, by_marker = 0, {s.marker: s for s in supplies.values() if s.spare > 0}
+    for marker in re.finditer("|".join(map(re.escape, by_marker)), text) if by_marker else ():
+        supply = by_marker[marker[0]]
         if supply.spare > 0:
             supply.spare -= 1
             yield text[done : marker.start()]
@@ -121,26 +150,3 @@ def _split(text: str, supplies: Mapping[str, _Supply]) -> Iterator[_Part]:
 def _trimmed(parts: Sequence[_Part]) -> list[_Part]:
     """The turn's leading white space would be inner white space once media stand before it."""
     return [p.lstrip() if n == 0 and isinstance(p, str) else p for n, p in enumerate(parts)]
-
-
-def _with_thoughts(parts: list[_Part]) -> Iterator[_Part]:
-    """A text that starts with `<think>` opens a thought, if a `</think>` follows anywhere."""
-    closing = [n for n, part in enumerate(parts) if isinstance(part, str) and _CLOSE in part]
-    last, thinking = max(closing, default=-1), False
-    for number, part in enumerate(parts):
-        if not isinstance(part, str):
-            yield part
-            continue
-        done = 0
-        while thinking or (opening := _OPEN.match(part, done)):
-            start = done if thinking or not opening else opening.end()
-            end = part.find(_CLOSE, start)
-            if end < 0 and number >= last:
-                break
-            # A thought that holds an image goes on after it.
-            thinking = end < 0
-            yield Thought(part[start:] if thinking else part[start:end], "inline")
-            done = len(part) if thinking else end + len(_CLOSE)
-            if thinking:
-                break
-        yield part[done:]

@@ -1,6 +1,5 @@
 """`--format package.module:function`: a user's own function from a row to a `Trajectory`."""
 
-import copy
 import hashlib
 import inspect
 import os
@@ -10,29 +9,38 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from wds_build.containers.cells import Row
 from wds_build.media.cells import Media
 from wds_build.plugins import load_function
+from wds_build.rows import tracking
+from wds_build.rows.columns import Columns
 from wds_build.rows.row_format import Context, RowFormat
 from wds_build.trajectory import BadRow, Image, Trajectory, Video
 from wds_load.errors import DatasetError
 from wds_load.layout.turns import Turn
 
 
+class FormatFailure(DatasetError):
+    """The user's function failed, and not through the row's fault: the build stops."""
+
+
 def plugin_format(name: str) -> RowFormat:
     function = load_function(name, "--format")
 
-    def convert(row: Row, context: Context) -> Trajectory:
+    def convert(row: Columns, context: Context) -> Trajectory:
         try:
-            # The row is hashed afterwards, so the function may change only a copy.
-            trajectory = function(copy.deepcopy(row))
+            trajectory = function(row.for_user())
+        except SystemExit as error:
+            raise FormatFailure(
+                f"{name} called sys.exit({error.code!r}): raise BadRow to reject a row"
+            ) from None
         except FileNotFoundError as error:
             cause = f"{name} found no file {os.path.basename(str(error.filename))}"
             raise BadRow(cause, "missing file", f"Tried {error.filename}.") from None
         except (DatasetError, MemoryError):
             raise
         except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
+            frames = traceback.extract_tb(error.__traceback__)
+            frame = next(f for f in reversed(frames) if f.filename != tracking.__file__)
             where = f"{os.path.basename(frame.filename)}, line {frame.lineno}"
             # An object's address differs from run to run, and the dataset stores the cause.
             said = re.sub(r" at 0x[0-9a-f]+", "", str(error))[:500]
@@ -40,7 +48,7 @@ def plugin_format(name: str) -> RowFormat:
             # Pillow's complaints about a picture are OSErrors too, of no system call.
             by_pillow = "PIL" in Path(frame.filename).parts and not getattr(error, "errno", None)
             if isinstance(error, OSError | ImportError) and not by_pillow:
-                raise DatasetError(cause) from error
+                raise FormatFailure(cause) from error
             raise BadRow(cause, "error in the format function") from None
         if not isinstance(trajectory, Trajectory):
             raise BadRow(f"{name} returned {type(trajectory).__name__}, not a Trajectory")
@@ -49,7 +57,7 @@ def plugin_format(name: str) -> RowFormat:
         )
         return replace(trajectory, turns=turns, rejected=rejected)
 
-    return RowFormat(((),), convert, {})
+    return RowFormat(((),), convert, {}, guarded=False)
 
 
 def code_digest(name: str) -> str | None:

@@ -1,9 +1,12 @@
 """Records, from which views make examples: documents, captioned images, edits and videos."""
 
-from wds_build.containers.cells import Row, as_list, as_text
-from wds_build.containers.json_text import embedded
-from wds_build.rows.columns import names_media
+from typing import Any
+
+from wds_build.containers.cells import as_text
+from wds_build.rows.columns import Columns, names_media
+from wds_build.rows.lists import list_of_texts
 from wds_build.rows.row_format import Context, RowFormat
+from wds_build.rows.tracking import listed, parsed, whole
 from wds_build.trajectory import BadRow, Image, MediaTurn, Trajectory, Video
 from wds_load.layout.turns import Turn
 
@@ -27,40 +30,59 @@ _SPOKEN = frozenset(
 )
 
 
-def document(row: Row, context: Context) -> Trajectory:
+def document(row: Columns, context: Context) -> Trajectory:
     text = as_text(row.get("text"), "text")
     if not text.strip():
         raise BadRow("text is empty", "empty text")
     return Trajectory((Turn("user", (text,)),), kind="text")
 
 
-def captioned_image(row: Row, context: Context) -> Trajectory:
+def captioned_image(row: Columns, context: Context) -> Trajectory:
     return _captioned("caption", context.media.image(row.get("image"), "image"), row)
 
 
-def captioned_video(row: Row, context: Context) -> Trajectory:
+def captioned_video(row: Columns, context: Context) -> Trajectory:
     return _captioned("video", context.media.video(row.get("video"), "video"), row)
 
 
-def edit(row: Row, context: Context) -> Trajectory:
-    wordings = _texts(row, "instruction")
+def edit(row: Columns, context: Context) -> Trajectory:
+    """BAGEL's rows list the source and the target, and have a list of wordings for each step."""
+    cells = {name: row.get(name) for name in ("source", "target")}
+    if not (row.has("source") or row.has("target")) and row.has("image_list"):
+        if len(images := listed(parsed(row.get("image_list")))) != 2:
+            raise BadRow(
+                f"image_list has {len(images)} images, and an edit has two: choose them with "
+                "--column source=image_list.0 --column target=image_list.1 "
+                "--column instruction=instruction_list.0"
+            )
+        cells = {f"image_list[{n}]": image for n, image in enumerate(images)}
+    steps = listed(row.get("instruction"))
+    wordings = _texts(steps[0] if len(steps) == 1 else steps, "instruction")
     if not wordings:
         raise BadRow("instruction is empty", "empty text")
-    source, target = (context.media.image(row.get(name), name) for name in ("source", "target"))
+    source, target = (context.media.image(cell, name) for name, cell in cells.items())
     turns = (Turn("user", (source, wordings[0])), Turn("assistant", (target,)))
     return Trajectory(turns, kind="edit", captions=wordings)
 
 
-def _captioned(kind: str, media: Image | Video, row: Row) -> Trajectory:
-    captions = _texts(row, "caption")
+def _captioned(kind: str, media: Image | Video, row: Columns) -> Trajectory:
+    captions = _captions(row)
     turns: list[MediaTurn] = [Turn("user", (media,))]
     if captions:
         turns.append(Turn("assistant", captions[:1]))
     return Trajectory(turns, kind=kind, captions=captions)
 
 
-def _texts(row: Row, column: str) -> tuple[str, ...]:
-    cells = as_list(embedded(row.get(column), lambda item: isinstance(item, str)))
+def _captions(row: Columns) -> tuple[str, ...]:
+    """An object holds captions by their style. In one `caption`, its JSON may be the caption."""
+    cell = row.get("caption")
+    if row.own_name("caption") == "captions":
+        cell = parsed(cell, lambda item: isinstance(item, dict))
+    return _texts([*whole(cell).values()] if isinstance(cell, dict) else cell, "caption")
+
+
+def _texts(cell: Any, column: str) -> tuple[str, ...]:
+    cells = listed(list_of_texts(cell))
     return tuple(text for cell in cells if (text := as_text(cell, column)).strip())
 
 
@@ -69,7 +91,7 @@ def _telltale(column: str) -> bool:
 
 
 EDIT = RowFormat(
-    (("source", "instruction", "target"),),
+    (("source", "instruction", "target"), ("image_list", "instruction")),
     edit,
     {
         # `source` alone often says where a row came from, so the plainer names are tried first.
@@ -77,7 +99,7 @@ EDIT = RowFormat(
             *("source_image", "input_image", "original_image", "source_img", "src_img"),
             *("source", "image"),
         ),
-        "instruction": ("edit_instruction", "edit_prompt", "edit", "prompt"),
+        "instruction": ("edit_instruction", "edit_prompt", "edit", "prompt", "instruction_list"),
         "target": (
             *("target_image", "edited_image", "output_image", "target_img", "edited_img"),
             "target",

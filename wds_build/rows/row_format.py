@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from wds_build.containers.cells import Row
 from wds_build.media.cells import Media
+from wds_build.rows.columns import Columns
 from wds_build.trajectory import Trajectory
 
 
@@ -17,6 +17,7 @@ class Context:
     mapped: frozenset[str]
     prompts_only: bool = False
     trim: bool = False
+    generate_images: bool = False
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,21 @@ class RowFormat:
     """
 
     needs: tuple[tuple[str, ...], ...]
-    convert: Callable[[Row, Context], Trajectory]
+    convert: Callable[[Columns, Context], Trajectory]
     aliases: Mapping[str, tuple[str, ...]]
     telltale: Callable[[str], object] = lambda column: False
     #: Whether its texts lose their outer white space. Those of most formats stay as written.
     trims: bool = False
+    #: Columns that say the same in another form, so that leaving them out loses nothing.
+    spare: tuple[str, ...] = ()
+    #: Whether a row is bad if it has an unused value that would change what is learnt from it.
+    guarded: bool = True
+
+
+def spellings(row_format: RowFormat) -> dict[str, tuple[str, ...]]:
+    """Each column that a format reads, and its names in the order in which they are tried."""
+    names = dict.fromkeys(name for needed in row_format.needs for name in needed)
+    return {
+        name: others if name in others else (name, *others)
+        for name, others in (dict.fromkeys(names, ()) | dict(row_format.aliases)).items()
+    }

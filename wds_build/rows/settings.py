@@ -26,13 +26,18 @@ class SourceSettings:
     frames: int | None = None
     fps: float | None = None
     prompts_only: bool = False
+    generate_images: bool = False
+    #: Columns and kinds of notice. Like `--on-error`, it changes no sample, and is not recorded.
+    ignore: tuple[str, ...] = ()
+    #: The column of `--group-by`, which no format reads and which is used all the same.
+    group_by: str | None = None
     #: The build's OUT, which is no part of SOURCE even if it lies inside.
     out: str | None = None
-    #: That of the build which this one continues. Under version 1, every text is trimmed.
+    #: The layout version of the build that this one continues. Version 1 trims every text.
     layout_version: int = LAYOUT_VERSION
 
     def recorded(self) -> dict[str, Any]:
-        """Those that decide a sample's bytes. Paths of this machine are left out."""
+        """The settings that decide a sample's bytes, without paths of this machine."""
         name = self.format and format_name(self.format)
         return {
             "format": name,
@@ -43,6 +48,7 @@ class SourceSettings:
             "frames": self.frames,
             "fps": self.fps,
             "prompts_only": self.prompts_only or None,
+            "generate_images": self.generate_images or None,
         }
 
 
@@ -65,6 +71,18 @@ def add_source_flags(parser: argparse.ArgumentParser) -> None:
         "--prompts-only",
         action="store_true",
         help="for RL and evaluation: end each chat on its prompt, and keep any answer as text",
+    )
+    add(
+        "--generate-images",
+        action="store_true",
+        help="the images of interleaved documents are generated, with loss (default: given)",
+    )
+    add(
+        "--ignore",
+        action="append",
+        type=_name,
+        metavar="NAME",
+        help="give no notice for this unused column, or of this kind; may be repeated",
     )
     add("--source-root", metavar="FOLDER", help="the folder from which ids take their paths")
     task = group.add_mutually_exclusive_group().add_argument

@@ -11,7 +11,9 @@ from wds_build.containers.source_files import SourceFiles
 from wds_build.containers.survey import Block, Survey
 from wds_build.media.cells import Media
 from wds_build.media.video import FrameChoice
-from wds_build.rows.columns import cell_at, renamed, spellings, top_column
+from wds_build.notices import Notice, is_ignored, unused_column
+from wds_build.rows.columns import Columns, cell_at, top_column, with_class_names
+from wds_build.rows.doubts import doubts
 from wds_build.rows.formats import (
     FORMATS,
     choose_format,
@@ -19,10 +21,12 @@ from wds_build.rows.formats import (
     guess_note,
     unread_columns,
 )
+from wds_build.rows.leftovers import Leftover, judge
 from wds_build.rows.plugin import plugin_format
-from wds_build.rows.row_format import Context, RowFormat
+from wds_build.rows.row_format import Context, RowFormat, spellings
 from wds_build.rows.settings import SourceSettings
 from wds_build.rows.tidy import as_prompt, tidy
+from wds_build.rows.tracking import unused, whole
 from wds_build.samples.identity import folder_task
 from wds_build.trajectory import BadRow, Trajectory
 from wds_load.errors import DatasetError
@@ -30,6 +34,8 @@ from wds_load.storage import FileInfo
 from wds_load.terminal import printable
 
 DEFAULT_TASK = "default"
+# Containers that give every struct of a column the same keys, with nulls for those it lacks.
+_PADDING = ("parquet", "arrow")
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,8 @@ class _Reading:
     format: RowFormat
     names: dict[str, tuple[str, ...]]
     columns: frozenset[str]
+    class_names: dict[str, tuple[str, ...]]
+    padded: bool
     context: Context
 
 
@@ -79,28 +87,54 @@ class Source:
         return DEFAULT_TASK
 
     def trajectory(self, file: FileInfo, row: Row) -> Trajectory:
-        """Tidy, and with its task set. Raises `BadRow`."""
+        """The row as a tidy trajectory, with its task set. Raises `BadRow`."""
+        return self._convert(file, row)[0]
+
+    def read(self, file: FileInfo, row: Row) -> tuple[Trajectory, list[Notice]]:
+        """The row's trajectory, and its notices. Raises `BadRow`, for a vital unused value too."""
+        made, cells = self._convert(file, row)
+        row_format, settings = self._reading(file).format, self.settings
+        for column in filter(None, (settings.task_column, settings.group_by)):
+            whole(cell_at(cells.tracked, column))
+        notices = [
+            notice for notice in doubts(made) if not is_ignored(notice.kind, settings.ignore)
+        ]
+        for path, value in unused(cells.tracked):
+            if path[0] not in row_format.spare:
+                left = Leftover(path, value, row, made, accepted=bool(self._asked))
+                notices += judge(left, settings.ignore, row_format.guarded)
+        return made, notices
+
+    def _convert(self, file: FileInfo, row: Row) -> tuple[Trajectory, Columns]:
         reading, column = self._reading(file), self.settings.task_column
         # Columns are told from some of a JSON file's rows, and another may have more.
         late = [name for name in row if name not in reading.columns and not is_empty(row[name])]
+        late = [name for name in late if not self._ignores(name)]
         if late and not self._asked:
             for name in filter(reading.format.telltale, unread_columns(reading.format, late)):
                 raise BadRow(
                     f"it has {name}, which the file's first rows and their format have not"
                 )
-        cells = renamed(row, reading.names, self.settings.columns)
+        named = with_class_names(row, reading.class_names)
+        cells = Columns(named, reading.padded, reading.names, dict(self.settings.columns))
         made = reading.format.convert(cells, reading.context)
         task = self._task_cell(file, row) if column else self._file_task(file) or made.task
         if column and not task:
             raise BadRow(f"{column}, which names the task, is empty", "wrong task")
-        pid, row_id = (_label(cells, name) for name in ("pid", "id"))
-        made = replace(made, task=task or DEFAULT_TASK, pid=made.pid or pid, id=made.id or row_id)
-        return tidy(as_prompt(made) if self.settings.prompts_only else made, reading.context.trim)
+        pid, row_id = made.pid or _label(cells, "pid"), made.id or _label(cells, "id")
+        made = replace(made, task=task or DEFAULT_TASK, pid=pid, id=row_id)
+        made = as_prompt(made) if self.settings.prompts_only else made
+        return tidy(made, reading.context.trim), cells
+
+    def _ignores(self, column: str) -> bool:
+        return is_ignored(unused_column(column).kind, self.settings.ignore)
 
     def _reading(self, file: FileInfo) -> _Reading:
         if file not in self._readings:
             settings, name = self.settings, self.store.describe(file.path)
-            columns = self.containers.survey(file).columns
+            survey = self.containers.survey(file)
+            columns = survey.columns
+            ignored = [*filter(self._ignores, columns)]
             wanted = [(f"--column {new}={path}", path) for new, path in settings.columns]
             wanted += [(f"--task-column {path}", path) for path in [settings.task_column] if path]
             for flag, path in wanted:
@@ -108,21 +142,30 @@ class Source:
                     found = ", ".join(columns[:60])
                     raise DatasetError(f"{flag}: {name} has no column {top}, only {found}")
             row_format = self._plugin or choose_format(
-                name, columns, settings.columns, self._asked, settings.prompts_only
+                name, columns, settings.columns, self._asked, settings.prompts_only, ignored
             )
             if not self._asked:
-                self._note(guess_note(row_format, columns, [path for _, path in wanted]))
+                used = [*(path for _, path in wanted), *ignored, *filter(None, [settings.group_by])]
+                self._note(guess_note(row_format, columns, used))
             choice = FrameChoice(settings.frames, settings.fps)
             media = Media(*self.containers.media_folder(file), settings.allow_urls, choice)
             claimed = None if settings.task or settings.task_column else folder_task(file.path)
             names, given = spellings(row_format), dict(settings.columns)
             mapped = frozenset(name for name, spelt in names.items() if given.keys() & spelt)
             trim = row_format.trims or settings.layout_version == 1
+            # A user's function may count on the numbers, and sample ids depend on the task.
+            classes = {
+                k: v for k, v in survey.class_names.items() if k != given.get("task", "task")
+            }
             self._readings[file] = _Reading(
                 row_format,
                 names,
                 frozenset(columns),
-                Context(claimed, media, mapped, settings.prompts_only, trim),
+                {} if self._plugin else classes,
+                survey.container.startswith(_PADDING),
+                Context(
+                    claimed, media, mapped, settings.prompts_only, trim, settings.generate_images
+                ),
             )
         return self._readings[file]
 
@@ -155,7 +198,7 @@ class Source:
 
 def _label(row: Row, column: str) -> str:
     """A row's own id is only a note on its sample, so an odd one does not make the row bad."""
-    cell = row.get(column)
+    cell = whole(row.get(column))
     if isinstance(cell, bytes):
         return cell.hex()
     # pandas makes floats of a column of integers that has a gap.

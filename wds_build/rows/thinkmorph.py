@@ -51,7 +51,14 @@ THINKMORPH = RowFormat(
     interleaved,
     {"task": ()} | {f"resoning_thought_{n}": (f"reasoning_thought_{n}",) for n in (0, 1)},
     trims=True,
+    spare=("full_text_only_thought",),
+    guarded=False,
 )
 THINKMORPH_TEXT = RowFormat(
-    ((*_COMMON, "full_text_only_thought"),), text_only, {"task": ()}, trims=True
+    ((*_COMMON, "full_text_only_thought"),),
+    text_only,
+    {"task": ()},
+    trims=True,
+    spare=("reasoning_image_0", *(f"re{a}soning_thought_{n}" for a in ("", "a") for n in (0, 1))),
+    guarded=False,
 )

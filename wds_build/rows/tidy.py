@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from wds_build.trajectory import BadRow, Image, MediaTurn, Trajectory, Video
 from wds_load.format.sample import SAMPLE_KINDS
-from wds_load.layout.turns import Thought, ToolCall, Turn
+from wds_load.layout.turns import Masked, Thought, ToolCall, Turn, unmasked
 
 MAX_PARTS = 100_000
 MAX_NESTING = 64
@@ -21,7 +21,7 @@ _RECORD_MEDIA: dict[str, list[type]] = {
 }
 
 T = TypeVar("T")
-AnyPart = str | Thought | ToolCall | Image | Video
+AnyPart = str | Thought | Masked | ToolCall | Image | Video
 
 
 def as_prompt(trajectory: Trajectory) -> Trajectory:
@@ -30,11 +30,16 @@ def as_prompt(trajectory: Trajectory) -> Trajectory:
         raise BadRow(
             f"--prompts-only takes chats, and this is a record of the kind {trajectory.kind}"
         )
-    return replace(trajectory, kind="prompt", rejected=())
+    *asked, last = _listed(trajectory.turns) or [None]
+    # Rows for evaluation often hold an empty place for the answer.
+    blank = isinstance(last, Turn) and last.role == "assistant" and not _tidy_parts(last, False)
+    return replace(
+        trajectory, turns=asked if blank else trajectory.turns, kind="prompt", rejected=()
+    )
 
 
 def tidy(trajectory: Trajectory, trim: bool = False) -> Trajectory:
-    """Checked, and without empty parts; a `BadRow` if nothing can be learnt from it.
+    """The trajectory checked and without its empty parts. Raises `BadRow` if it teaches nothing.
 
     With `trim`, texts lose their outer white space.
     """
@@ -81,7 +86,7 @@ def images_of(turns: Sequence[MediaTurn]) -> Iterator[tuple[Image, bool]]:
 
 
 def joined_texts(parts: Iterable[T]) -> list[T]:
-    """With each run of strings made one."""
+    """The parts, with neighbouring strings joined into one."""
     joined: list[Any] = []
     for are_texts, run in groupby(parts, lambda part: isinstance(part, str)):
         items: list[Any] = [*run]
@@ -90,7 +95,11 @@ def joined_texts(parts: Iterable[T]) -> list[T]:
 
 
 def _check_record(kind: str, turns: Sequence[MediaTurn], rejected: Sequence[MediaTurn]) -> None:
-    """Views find a record's media by its kind."""
+    """Refuse a record that does not hold what views expect of its kind."""
+    if kind == "document":
+        plain = all(isinstance(part, str | Image) for turn in turns for part in turn.parts)
+        if rejected or not plain or [t.role for t in turns] not in (["user"], ["assistant"]):
+            raise BadRow("a document must be one turn of texts and images, and nothing rejected")
     if kind not in _RECORD_MEDIA:
         return
     media = [type(p) for turn in turns for p in turn.parts if isinstance(p, Image | Video)]
@@ -130,9 +139,9 @@ def _tidy_parts(turn: MediaTurn, trim: bool) -> tuple[AnyPart, ...]:
         if isinstance(part, str):
             parts.append(_checked(part))
         elif isinstance(part, Thought) and responding:
-            # An empty pair of tags is how rows say that a model should not think.
-            if _checked(part.text).strip() or (part.form == "inline" and not trim):
-                parts.append(Thought(part.text.strip()) if trim else part)
+            parts += _tidy_thought(part, trim)
+        elif isinstance(part, Masked) and responding and isinstance(part.part, str | Thought):
+            parts += map(Masked, _tidy_masked(part.part, trim))
         elif isinstance(part, ToolCall) and responding:
             parts.append(_tidy_call(part))
         elif isinstance(part, Image) or (isinstance(part, Video) and part.frames):
@@ -144,14 +153,30 @@ def _tidy_parts(turn: MediaTurn, trim: bool) -> tuple[AnyPart, ...]:
         return ()
     for place, part in enumerate(parts):
         # A prompt keeps the white space beside its images; a response's pieces are each trimmed.
+        beside = parts[max(0, place - 1) : place + 2]
+        if any(isinstance(other, Masked) and isinstance(other.part, str) for other in beside):
+            continue
         if isinstance(part, str) and (trim or (responding and part.isspace())):
             part = part.lstrip() if responding or place == 0 else part
             parts[place] = part.rstrip() if responding or place + 1 == len(parts) else part
     return tuple(part for part in parts if part != "")
 
 
+def _tidy_thought(thought: Thought, trim: bool) -> list[Thought]:
+    # An empty pair of tags is how rows say that a model should not think.
+    if _checked(thought.text).strip() or (thought.form == "inline" and not trim):
+        return [Thought(thought.text.strip()) if trim else thought]
+    return []
+
+
+def _tidy_masked(part: str | Thought, trim: bool) -> Sequence[str | Thought]:
+    if isinstance(part, Thought):
+        return _tidy_thought(part, trim)
+    return [part] if _checked(part) else []
+
+
 def _is_blank(part: AnyPart) -> bool:
-    text = part.text if isinstance(part, Thought) else part
+    text = said.text if isinstance(said := unmasked(part), Thought) else said
     return isinstance(text, str) and not text.strip()
 
 

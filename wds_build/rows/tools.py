@@ -2,15 +2,18 @@
 
 from typing import Any
 
-from wds_build.containers.cells import as_list, as_text, excerpt, is_empty
-from wds_build.containers.json_text import embedded
+from wds_build.containers.cells import as_text, excerpt, is_empty
+from wds_build.rows.tracking import first, listed, parsed, peek, whole
 from wds_build.trajectory import BadRow
 from wds_load.layout.turns import Tool, ToolCall
+
+_ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
+_ID_KEYS = ("id", "call_id", "tool_call_id")
 
 
 def read_tools(cell: Any) -> list[Tool]:
     """As chat templates take them. ShareGPT's rows list bare functions."""
-    tools = _objects(cell, "tools")
+    tools = map(whole, _objects(cell, "tools"))
     return [
         t if {"function", "type"} & {*t} else {"type": "function", "function": t} for t in tools
     ]
@@ -19,27 +22,24 @@ def read_tools(cell: Any) -> list[Tool]:
 def read_calls(cell: Any) -> list[ToolCall]:
     calls = []
     for item in _objects(cell, "a call of a tool"):
-        function = _parsed(item.get("function")) or item
+        function = parsed(first(item, ("function",))) or item
         if not isinstance(function, dict):
             raise BadRow(f"{excerpt(item)} is not a call with a name and arguments", "tool call")
-        given = (function.get(key) for key in ("arguments", "parameters", "input", "args"))
-        arguments: Any = next((value for value in given if value not in (None, "")), {})
+        if peek(item, "type") == "function":
+            item.get("type")
+        # Not `first`, to which arguments that are all null would be no arguments.
+        given = (whole(function.get(key)) for key in _ARGUMENT_KEYS)
+        arguments: Any = next((value for value in given if value not in (None, "", {})), {})
         name, call_id = (
-            as_text(value, "a call") for value in (function.get("name"), item.get("id"))
+            as_text(value, "a call") for value in (function.get("name"), first(item, _ID_KEYS))
         )
         calls.append(ToolCall(name, arguments, call_id))
     return calls
 
 
 def _objects(cell: Any, name: str) -> list[dict[str, Any]]:
-    value = _parsed(cell)
-    # A lone object whose values are all lists is a struct of lists.
-    items = [_parsed(item) for item in as_list(value) if not is_empty(item)]
+    items = [parsed(item) for item in listed(parsed(cell)) if not is_empty(item)]
     for item in items:
         if not isinstance(item, dict):
             raise BadRow(f"{name} holds {excerpt(item)}, not a JSON object", "tool call")
     return items
-
-
-def _parsed(cell: Any) -> Any:
-    return embedded(cell, lambda item: True)

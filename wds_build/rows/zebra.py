@@ -25,4 +25,6 @@ def convert(row: Row, context: Context) -> Trajectory:
     return Trajectory((Turn("user", prompt), Turn("assistant", response)))
 
 
-ZEBRA_COT = RowFormat((("Question", _TRACE, "Final Answer"),), convert, {}, trims=True)
+ZEBRA_COT = RowFormat(
+    (("Question", _TRACE, "Final Answer"),), convert, {}, trims=True, guarded=False
+)

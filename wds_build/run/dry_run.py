@@ -9,15 +9,15 @@ from itertools import count
 import numpy as np
 
 from wds_build.encoders import Pixels
+from wds_build.notices import NoticeCounter, refuse_notices
 from wds_build.output.report import describe
 from wds_build.output.shard_writer import PackedShard
-from wds_build.output.tally import Tally
+from wds_build.output.tally import Tally, split_by_name
 from wds_build.run.agreement import plan_units, survey_sources
 from wds_build.run.devices import CPU_PATCH_BUDGET, choose_workers
 from wds_build.run.job import Job
 from wds_build.run.worker import build_units
 from wds_build.samples.pipeline import Pipeline
-from wds_load.format.progress import NoticeCount
 from wds_load.terminal import Progress, format_size, printable
 
 
@@ -31,7 +31,8 @@ def dry_run(job: Job) -> None:
     units = plan_units(job, survey_sources(job.source))
     rows, seen, tally = sum(unit.rows for unit in units), count(1), Tally()
     kinds: Counter[str] = Counter()
-    notices: list[NoticeCount] = []
+    ignore, of_files = job.source.settings.ignore, job.source.containers.notices
+    notices = NoticeCounter(ignore).add(of_files)
     pipeline = Pipeline(job.drafter, zeros, choose_workers(job, 1), CPU_PATCH_BUDGET)
     # Only the sidecars are wanted, and shards this small never reach a temporary file.
     trial = replace(job, skip_bad_rows=True, shard_size=min(job.shard_size, 1 << 20))
@@ -50,10 +51,14 @@ def dry_run(job: Job) -> None:
                 tally.add(item.task, item.split, item.table)
             else:
                 kinds.update(reject.kind for reject in item.rejects)
-                notices += item.notices
-    statistics = tally.statistics(rows, kinds, notices)
+                notices.add(item.notices)
+    statistics = tally.statistics(rows, kinds, notices.counts())
+    files = (file.path for file in job.source.files)
+    statistics["split_by_name"] = split_by_name(files, job.splits, {})
     print(describe(statistics, job.proof))
     print(f"\ndry run: nothing was written. Expect {format_size(statistics['bytes'])} of shards.")
     if kinds and not job.skip_bad_rows:
         print("Without --on-error skip, a build would stop at the first bad row.")
     tally.check(statistics, job.expect)
+    if job.strict:
+        refuse_notices(of_files, ignore)

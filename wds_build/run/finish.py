@@ -11,8 +11,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from wds_build.notices import NoticeCounter, refuse_notices
 from wds_build.output.join import join_pieces
-from wds_build.output.tally import Tally
+from wds_build.output.tally import Tally, split_by_name
 from wds_build.output.timings import Timings, by_worker, read_timings
 from wds_build.run.agreement import Base, start_again, unfinished
 from wds_build.run.changes import ContentCheck, refuse
@@ -30,9 +31,10 @@ from wds_load.format.manifest import (
     SourceFile,
 )
 from wds_load.format.progress import BuildPlan, BuildProgress, NoticeCount
-from wds_load.format.typed_json import dump_json, from_json
+from wds_load.format.typed_json import dump_json
 from wds_load.index.build_files import read_markers
 from wds_load.index.dataset_files import read_file, read_sidecar
+from wds_load.index.statistics import stored_notices
 from wds_load.storage import Store, Transfers
 
 
@@ -48,6 +50,7 @@ def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
     changes = check.of_sizes(plan.sources) or check.of_units(plan, done.markers, strict=False)
     refuse(changes, unfinished(out), start_again(out, plan))
 
+    notices = _notices(job, old, done)
     rejects = _write_rejects(out, old, done)
     shards = [*(old.shards if old else ()), *join_pieces(out, done.shards, job.shard_size)]
     shards.sort(key=lambda shard: (shard.task, shard.split))
@@ -55,9 +58,9 @@ def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
     tables = _gather(out, shards, tally)
     before = old.statistics if old else {}
     kinds = Counter(before.get("rejects", {})) + Counter(reject.kind for reject in done.rejects)
-    notices = [from_json(NoticeCount, n, MANIFEST_NAME) for n in before.get("notices", ())]
-    notices += [notice for marker in done.markers for notice in marker.notices]
     statistics = tally.statistics(before.get("rows", 0) + plan.rows, kinds, notices)
+    files = (file.path for file in plan.sources)
+    statistics["split_by_name"] = split_by_name(files, job.splits, before.get("split_by_name", {}))
     tally.check(statistics, job.expect)
     del tally
 
@@ -76,6 +79,21 @@ def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
     out.swap(MANIFEST_NAME, dump_json(manifest), base.data)
 
 
+def _notices(job: Job, old: Manifest | None, done: BuildProgress) -> Sequence[NoticeCount]:
+    """The notices of the dataset that is added to, of this build's rows, and of SOURCE's files."""
+    ignore, of_files = job.source.settings.ignore, job.source.containers.notices
+    of_rows = [notice for marker in done.markers for notice in marker.notices]
+    if job.strict:
+        # Units may have been built by an earlier run, without the flag.
+        refuse_notices(of_rows, ignore)
+    # An append passes over the same files again, which must not be counted twice.
+    again = {(notice.kind, notice.file) for notice in of_files}
+    before = [
+        n for n in stored_notices(old.statistics if old else {}) if (n.kind, n.file) not in again
+    ]
+    return NoticeCounter(ignore).add([*before, *of_files, *of_rows]).counts()
+
+
 def _check_pieces(out: Store, done: BuildProgress, listed: set[tuple[str, int]]) -> None:
     for marker in done.markers:
         for file in (file for shard in marker.shards for file in (shard.tar, shard.index)):
@@ -87,7 +105,7 @@ def _check_pieces(out: Store, done: BuildProgress, listed: set[tuple[str, int]])
 
 
 def _write_rejects(out: Store, old: Manifest | None, done: BuildProgress) -> FileRef | None:
-    """Written before any check that can fail, since the causes are then what the user needs."""
+    """Write the list of rejects. It comes before the checks, since it explains why one fails."""
     data = read_file(out, old.rejects) if old and old.rejects else b""
     data += "".join(f"{json.dumps(dataclasses.asdict(r))}\n" for r in done.rejects).encode()
     if not data:
@@ -99,7 +117,7 @@ def _write_rejects(out: Store, old: Manifest | None, done: BuildProgress) -> Fil
 
 
 def _gather(out: Store, shards: Sequence[Shard], tally: Tally) -> list[Table]:
-    """The gathered files' columns, under 50 bytes a sample. Few whole sidecars are held at once."""
+    """Tally each shard's index, and keep its counts and keys: under 50 bytes a sample."""
     tables = []
     with Transfers(out.concurrency) as pool:
         for start in range(0, len(shards), out.concurrency):

@@ -1,4 +1,4 @@
-"""What a command line asks for, opened."""
+"""A build as the command line asks for it, with its source, model and OUT opened."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -22,6 +22,7 @@ class Job:
     limit: int | None = None
     append: bool = False
     skip_bad_rows: bool = False
+    strict: bool = False
     expect: dict[str, int] = field(default_factory=dict)
     device: str | None = None
     dtype: str | None = None
@@ -34,6 +35,7 @@ class Job:
         settings = dataclasses.asdict(self.drafter.settings) | dataclasses.asdict(self.splits)
         # The plan has these as they came out: as its layout, and its chat template.
         del settings["layout"], settings["template"], settings["template_options"]
+        del settings["layout_version"]
         # Naming the default cap is no change.
         settings["max_long_edge"] = self.drafter.settings.cap
         own = {"shard_size": self.shard_size, "limit": self.limit, "dtype": dtype}

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from wds_build.containers.cells import Row
-from wds_build.notices import merge_notices
+from wds_build.notices import NoticeCounter, is_ignored
 from wds_build.output.shard_writer import PackedShard, ShardPacker
+from wds_build.rows.plugin import FormatFailure
 from wds_build.run.agreement import Base
 from wds_build.run.devices import choose_patch_budget, load_encoder, peak_gpu_bytes
 from wds_build.run.job import Job
@@ -22,7 +23,7 @@ from wds_build.samples.pipeline import Boundary, Pipeline
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Shard
-from wds_load.format.progress import BuildPlan, Marker, NoticeCount, Reject, Timing, Unit
+from wds_load.format.progress import BuildPlan, Marker, Reject, Timing, Unit
 from wds_load.format.record import origin_of
 from wds_load.format.typed_json import dump_json
 from wds_load.storage import FileInfo
@@ -52,7 +53,7 @@ def work(
     workers: int,
     meter: Meter | None = None,
 ) -> None:
-    """Build those of the units that nobody has built by the time that their turn comes."""
+    """Build the numbered units in order, and skip any that another worker has finished."""
 
     def still_to_do() -> Iterator[tuple[int, Unit]]:
         for number in numbers:
@@ -84,7 +85,7 @@ def work(
 def build_units(
     job: Job, pipeline: Pipeline, units: Iterable[tuple[int, Unit]], on_row: Callable[[str], None]
 ) -> Generator[PackedShard | Marker, None, None]:
-    """Each unit's shards, then a marker that lacks them. Nothing is stored here.
+    """Yield each unit's shards and then its marker, which does not list them yet. Store nothing.
 
     The next unit's rows are on their way while the caller stores this one's shards. `on_row` is
     called on another thread, with what is wrong with the row if anything is.
@@ -104,14 +105,14 @@ def build_units(
     def packed() -> Iterator[PackedShard | Marker]:
         packer, content = ShardPacker(job.shard_size), ContentHash()
         rejects: list[Reject] = []
-        notices: list[NoticeCount] = []
+        notices = NoticeCounter()
         with closing(pipeline.run(steps())) as results:
             for result in results:
                 made: list[PackedShard | Marker] = []
                 if isinstance(result, _UnitEnd):
                     marker = Marker(result.unit, "", (), (*rejects,), content.hex(), result.stamp)
-                    made = [*packer.finish(), replace(marker, notices=merge_notices(notices))]
-                    content, rejects, notices = ContentHash(), [], []
+                    made = [*packer.finish(), replace(marker, notices=notices.counts())]
+                    content, rejects, notices = ContentHash(), [], NoticeCounter()
                 elif isinstance(result, _Refused):
                     rejects.append(result.reject)
                     content.add(result.reject.row, result.row_hash)
@@ -120,7 +121,7 @@ def build_units(
                     origin = origin_of(result.sample)
                     made += packer.add(result.sample)
                     content.add(origin.row, origin.row_hash)
-                    notices += [notice.at(origin.file, origin.row) for notice in result.notices]
+                    notices.add(notice.at(origin.file, origin.row) for notice in result.notices)
                     on_row("")
                 if made:
                     with pipeline.clock.timing("writing"):
@@ -139,10 +140,14 @@ def _prepare(job: Job, file: FileInfo, number: int, row: Row | BadRow) -> Draft 
     try:
         if isinstance(row, BadRow):
             raise row
-        trajectory = job.source.trajectory(file, row)
-        return job.drafter.draft(
-            trajectory, identify(file.path, number, row, trajectory, job.splits)
-        )
+        trajectory, notices = job.source.read(file, row)
+        origin = identify(file.path, number, row, trajectory, job.splits)
+        draft = job.drafter.draft(trajectory, origin)
+        notices += [n for n in draft.notices if not is_ignored(n.kind, job.source.settings.ignore)]
+        if notices and job.strict:
+            cause = f"--strict refuses its notice, {notices[0].kind}: {notices[0].remedy}"
+            raise BadRow(cause, "notice under --strict")
+        return replace(draft, notices=tuple(dict.fromkeys(notices)))
     except BadRow as error:
         message = ". ".join(filter(None, (f"{file.path}, row {number}: {error}", error.detail)))
         if job.skip_bad_rows:
@@ -152,6 +157,8 @@ def _prepare(job: Job, file: FileInfo, number: int, row: Row | BadRow) -> Draft 
             f"{message}\n"
             "To list bad rows and go on, add --on-error skip. To see them all first, --dry-run."
         ) from None
+    except FormatFailure as error:
+        raise DatasetError(f"{file.path}, row {number}: {error}") from error.__cause__
     except MemoryError:
         raise DatasetError(
             f"the machine ran out of memory at {file.path}, row {number}: "

@@ -1,26 +1,19 @@
 """A row's id, task, group and split: pure functions of where it is and what it holds."""
 
 import hashlib
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 from typing import Any
 
 import msgpack
 
 from wds_build.rows.columns import cell_at
 from wds_build.rows.tidy import images_of
+from wds_build.samples.split_names import FIRST_SPLIT_NAMES, first_named_split, named_split
 from wds_build.trajectory import BadRow, Trajectory
+from wds_load.errors import UsageError
 from wds_load.format.record import Origin
-
-_SPLIT_NAMES = {
-    "train": "train",
-    "validation": "validation",
-    "valid": "validation",
-    "val": "validation",
-    "test": "test",
-}
+from wds_load.layout.settings import LAYOUT_VERSION
 
 
 @dataclass(frozen=True)
@@ -29,23 +22,33 @@ class SplitSettings:
     test_fraction: float = 0.0
     split_seed: int = 0
     group_by: str | None = None
+    #: The split of every file, whatever its name says.
+    split: str | None = None
+    #: The layout version of the build that this one continues, which decides how names are read.
+    layout_version: int = LAYOUT_VERSION
 
     def __post_init__(self) -> None:
         validation, test = self.validation_fraction, self.test_fraction
         if not (validation >= 0 and test >= 0 and validation + test <= 1):
-            raise ValueError(
+            raise UsageError(
                 f"--validation-fraction is {validation:g} and --test-fraction {test:g}: they are "
                 "fractions, as 0.01 for 1%, and together at most 1"
             )
 
-    def split(self, score: float) -> str:
+    def held_out(self, file: str) -> str | None:
+        """The split that takes all of a file's rows, or None if the fractions divide them."""
+        by_name = first_named_split if self.layout_version == 1 else named_split
+        split = self.split or by_name(file)
+        return None if split == "train" else split
+
+    def by_score(self, score: float) -> str:
         if score < self.test_fraction:
             return "test"
         return "validation" if score < self.test_fraction + self.validation_fraction else "train"
 
 
 class ContentHash:
-    """Of some rows of one file. It is a sum, so it is the same however they are cut into units."""
+    """A hash of some rows of one file. As a sum, it is the same however they are cut into units."""
 
     def __init__(self) -> None:
         self._sum = 0
@@ -67,18 +70,11 @@ def sample_id(task: str, file: str, row: int) -> str:
 def folder_task(file: str) -> str | None:
     """The first folder of a source file's path, unless it only says `data` or names a split."""
     first, slash, _ = file.partition("/")
-    return first if slash and first.lower() not in ("data", *_SPLIT_NAMES) else None
-
-
-def named_split(file: str) -> str | None:
-    """The split that a folder's whole name, or else a word of the file's name, stands for."""
-    path = PurePosixPath(file.lower())
-    words = (*reversed(path.parts[:-1]), *re.split(r"[^a-z]+", path.name))
-    return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), None)
+    return first if slash and first.lower() not in ("data", *FIRST_SPLIT_NAMES) else None
 
 
 def row_hash(row: Mapping[str, Any] | BadRow) -> bytes:
-    """Of the row's content alone: the order of its columns and null cells make no difference."""
+    """A hash of the row's content. The order of its columns and null cells make no difference."""
     if isinstance(row, BadRow):
         return bytes(16)
     cells = sorted((name, cell) for name, cell in row.items() if cell is not None)
@@ -86,7 +82,7 @@ def row_hash(row: Mapping[str, Any] | BadRow) -> bytes:
 
 
 def column_group(row: Mapping[str, Any], column: str) -> bytes:
-    """Of a text or a number as it is written, or of an image's bytes."""
+    """The `--group-by` group: a hash of a text or number as written, or of an image's bytes."""
     cell = cell_at(row, column)
     if isinstance(cell, Mapping) and cell.keys() <= {"bytes", "path"}:
         cell = cell.get("bytes") or cell.get("path")
@@ -102,7 +98,9 @@ def column_group(row: Mapping[str, Any], column: str) -> bytes:
 
 def group_of(trajectory: Trajectory) -> bytes:
     """Rows that share their first given image, or with none their prompt, share a split."""
-    given = next((image for image, generated in images_of(trajectory.turns) if not generated), None)
+    # A document keeps its group under `--generate-images`.
+    images, any_kind = images_of(trajectory.turns), trajectory.kind == "document"
+    given = next((image for image, generated in images if any_kind or not generated), None)
     if given:
         return hashlib.sha256(given.data).digest()
     prompt = next((turn for turn in trajectory.turns if turn.role == "user"), trajectory.turns[0])
@@ -120,11 +118,10 @@ def identify(
 ) -> Origin:
     group = column_group(row, splits.group_by) if splits.group_by else group_of(trajectory)
     task, score = trajectory.task or "default", split_score(group, splits.split_seed)
-    named = named_split(file)
     return Origin(
         sample_id=sample_id(task, file, number),
         task=task,
-        split=named if named and named != "train" else splits.split(score),
+        split=splits.held_out(file) or splits.by_score(score),
         file=file,
         row=number,
         pid=trajectory.pid,

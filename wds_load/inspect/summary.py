@@ -1,4 +1,4 @@
-"""What is this? Counts, lengths, loss, settings and rejects.
+"""What is this? Counts, lengths, loss, settings, rejects and notices.
 
 It reads the indexes and no shard.
 """
@@ -11,11 +11,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from wds_load.format import tar
 from wds_load.format.manifest import SPLITS
 from wds_load.format.sample import SAMPLE_KINDS
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
+from wds_load.index.statistics import (
+    PERCENTILES,
+    measure,
+    notice_line,
+    occurrences,
+    percentiles,
+    stored_notices,
+)
 from wds_load.inspect.output import Answer, emit
 from wds_load.inspect.target import Target, add_selection_flags, open_target
 from wds_load.terminal import counted, format_size, table
@@ -23,7 +30,6 @@ from wds_load.terminal import counted, format_size, table
 EXAMPLES = ("summary s3://bucket/cot", "summary cot --split validation --json")
 
 _TOTALS = ("tokens", "text_targets", "visual_targets", "images", "positions", "bytes")
-_PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 _BAR = 40
 
 
@@ -38,7 +44,7 @@ def run(flags: argparse.Namespace) -> None:
 
 
 def describe(target: Target) -> Answer:
-    """What is known before any sample is."""
+    """The part of the summary that comes from the manifest alone."""
     manifest, units = target.manifest, target.units
     rejects = manifest.statistics.get("rejects") if manifest else None
     rejects = rejects if isinstance(rejects, dict) else {}
@@ -52,6 +58,9 @@ def describe(target: Target) -> Answer:
         "layout": manifest.layout if manifest else {},
         "settings": manifest.settings if manifest else {},
         "rejects": {cause: count for cause, count in rejects.items() if type(count) is int},
+        "notices": [
+            *map(dataclasses.asdict, stored_notices(manifest.statistics if manifest else {}))
+        ],
         "samples": 0,
     }
 
@@ -60,7 +69,7 @@ def summarise(target: Target, rows: Ints, bins: int = 12) -> Answer:
     catalog, counts = target.catalog, target.catalog.counts
     groups = _groups(catalog, rows)
     totals = {name: sum(g[name] for g in groups) for name in ("samples", "shards", *_TOTALS)}
-    lengths = np.maximum(counts.column("tokens", rows), counts.column("rejected_tokens", rows))
+    lengths = measure("length", lambda name: counts.column(name, rows))
     kinds = np.bincount(counts.column("kind", rows)).tolist()
     return describe(target) | {
         **totals,
@@ -79,13 +88,11 @@ def _groups(catalog: Catalog, rows: Ints) -> list[Answer]:
     edges = np.searchsorted(rows, catalog.shard_starts)
     filled = np.flatnonzero(np.diff(edges))
 
-    def by_shard(column: str) -> Ints:
-        values = catalog.counts.column(column, rows)
-        values = tar.member_bytes(values) if column == "size" else values
+    def by_shard(name: str) -> Ints:
+        values = measure(name, lambda column: catalog.counts.column(column, rows))
         return np.asarray(np.add.reduceat(values, edges[filled]))
 
-    sums = {name: by_shard("size" if name == "bytes" else name) for name in _TOTALS}
-    sums["tokens"] += by_shard("rejected_tokens")
+    sums = {name: by_shard(name) for name in _TOTALS}
     sums |= {"samples": np.diff(edges)[filled], "shards": np.ones_like(filled)}
     places: dict[tuple[str, int], list[int]] = {}
     for place, number in enumerate(filled.tolist()):
@@ -115,8 +122,7 @@ def _samples_by(groups: list[Answer], key: str) -> dict[str, int]:
 
 def _distribution(values: Ints, bins: int) -> Answer:
     """Percentiles, and about that many bins of a round width. The last takes in far outliers."""
-    marks = np.percentile(values, list(_PERCENTILES.values()), method="inverted_cdf")
-    found: Answer = dict(zip(_PERCENTILES, map(int, marks), strict=True))
+    found: Answer = {**percentiles(occurrences(values))}
     top = min(found["max"], 2 * found["p99"])
     least = max(1, (top - found["min"] + 1) / bins)
     power = 10 ** math.floor(math.log10(least))
@@ -162,6 +168,9 @@ def _lines(answer: Answer) -> Iterator[str]:
         yield from ("", f"{counted(sum(answer['rejects'].values()), 'row')} rejected")
         causes = sorted(answer["rejects"].items(), key=lambda item: -item[1])
         yield from table(((f"  {cause}", f"{count:,}") for cause, count in causes), 1)
+    if answer["notices"]:
+        yield from ("", "notices")
+        yield from (f"  {notice_line(notice)}" for notice in stored_notices(answer))
 
 
 def _group_lines(answer: Answer) -> Iterator[str]:
@@ -183,7 +192,7 @@ def _group_lines(answer: Answer) -> Iterator[str]:
 
 def _histogram_lines(title: str, spread: Answer) -> Iterator[str]:
     yield ""
-    yield f"{title}: " + ", ".join(f"{name} {spread[name]:,}" for name in _PERCENTILES)
+    yield f"{title}: " + ", ".join(f"{name} {spread[name]:,}" for name in PERCENTILES)
     bins = spread["histogram"]
     most = max(entry["samples"] for entry in bins)
     rows = [(f"  {b['start']:,} to {b['end'] - 1:,}", f"{b['samples']:,}") for b in bins]

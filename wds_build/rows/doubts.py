@@ -1,0 +1,58 @@
+"""What looks like a mistake in a row that can be built all the same."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from wds_build.notices import Notice
+from wds_build.rows.placeholders import ANY_PLACEHOLDER
+from wds_build.trajectory import Image, MediaTurn, Trajectory
+from wds_load.layout.turns import Thought, unmasked
+
+_PLACEHOLDER = Notice(
+    "placeholders that place nothing",
+    "one such as <image> stays text: give the row that image, or take the placeholder out",
+)
+_SAVED_AS_TEXT = Notice(
+    "lists or chats saved as a string",
+    "they are learnt with their brackets and quotes: save them as lists, not as their text",
+)
+_EQUAL_SIDES = Notice(
+    "pairs whose chosen equals rejected", "they teach no preference: take those rows out"
+)
+# How a list of texts, of messages or of typed parts begins, in JSON or as Python prints it.
+_LIST = re.compile(
+    r"""\s*(\[\s*['"]|\[\s*\{\s*['"](role|from|content|value)['"]\s*:"""
+    r"""|\[\s*\{\s*['"]type['"]\s*:\s*['"](text|image)|\{\s*'(role|from|content)':)"""
+)
+
+
+def doubts(trajectory: Trajectory) -> Iterator[Notice]:
+    texts = [*texts_of(trajectory)]
+    if any(ANY_PLACEHOLDER.search(text) for text in texts):
+        yield _PLACEHOLDER
+    lists = (_LIST.match(text) and text.rstrip().endswith(("]", "}")) for text in texts)
+    objects = (text.startswith(("{'", '{"')) and text.endswith("}") for text in trajectory.captions)
+    if any(lists) or any(objects):
+        yield _SAVED_AS_TEXT
+    if trajectory.rejected:
+        fork = next(place for place, turn in enumerate(trajectory.turns) if turn.trained)
+        if _said(trajectory.turns[fork:]) == _said(trajectory.rejected):
+            yield _EQUAL_SIDES
+
+
+def texts_of(trajectory: Trajectory) -> Iterator[str]:
+    """Its texts, thoughts and captions. What a tool returned may hold anything, and is left out."""
+    yield from trajectory.captions
+    for turn in (*trajectory.turns, *trajectory.rejected):
+        for part in map(unmasked, turn.parts if turn.role != "tool" else ()):
+            if isinstance(part, str | Thought):
+                yield part if isinstance(part, str) else part.text
+
+
+def _said(turns: Sequence[MediaTurn]) -> list[Any]:
+    """Without the names of images, which differ where their bytes do not."""
+    return [
+        (turn.role, [part.data if isinstance(part, Image) else part for part in turn.parts])
+        for turn in turns
+    ]

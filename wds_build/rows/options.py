@@ -1,0 +1,86 @@
+"""The options of a multiple-choice question, lettered and written after it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from string import ascii_uppercase
+
+from wds_build.containers.cells import as_text, excerpt
+from wds_build.rows.columns import Columns
+from wds_build.rows.lists import list_of_texts
+from wds_build.rows.messages import Message
+from wds_build.rows.tidy import joined_texts
+from wds_build.rows.tracking import first, listed, parsed, whole
+from wds_build.trajectory import BadRow
+
+_LETTERS = "ABCDEFGHIJ"
+_SPELLINGS = (
+    *("option_{a}", "option_{A}", "option{A}", "op{a}", "option_{n}", "option{n}"),
+    *("choice_{a}", "choice_{A}", "choice{A}", "choice_{n}", "choice{n}", "answer_{a}"),
+)
+#: A chat's columns for options: one that lists them, or one for each letter.
+OPTION_COLUMNS = {
+    "options": ("choices", "answer_choices"),
+    **{
+        letter: tuple(name.format(A=letter, a=letter.lower(), n=n) for name in _SPELLINGS)
+        for n, letter in enumerate(_LETTERS, 1)
+    },
+}
+_KIND = "answer options"
+
+
+def with_options(row: Columns, prompt: list[Message], answer: Sequence[Message]) -> list[Message]:
+    """The prompt, with the options after its last turn unless that has them already."""
+    if not prompt or prompt[-1].role != "user" or not (options := _read(row)):
+        return prompt
+    said = "".join(p for turn in answer for p in turn.parts if isinstance(p, str)).strip()
+    if said.isdecimal() and said not in (*options, *options.values()):
+        raise BadRow(
+            f"the answer {said[:20]} is a number, which may count the options from 0 or from 1: "
+            "give the letter or the option's text, with --column answer=YOURS or your own --format",
+            _KIND,
+        )
+    asked = "".join(part for part in prompt[-1].parts if isinstance(part, str))
+    if all(_is_lettered(asked, *option) for option in options.items()):
+        return prompt
+    lines = "\n".join(f"{letter}. {text}" for letter, text in options.items())
+    parts = [*prompt[-1].parts, lines if asked.endswith("\n") else f"\n{lines}"]
+    return [*prompt[:-1], replace(prompt[-1], parts=joined_texts(parts))]
+
+
+def _read(row: Columns) -> dict[str, str]:
+    if row.has("options"):
+        options = _from_list(row)
+    elif row.has("A") and row.has("B"):
+        options = {letter: as_text(row.get(letter), letter) for letter in _LETTERS}
+    else:
+        return {}
+    # Some rows have written the letters into the options.
+    bare = {k: re.sub(rf"^\(?{re.escape(k)}[.):]\s+", "", v) for k, v in options.items() if v}
+    lettered = all(text != options[letter] for letter, text in bare.items())
+    return {letter: text if lettered else options[letter] for letter, text in bare.items()}
+
+
+def _from_list(row: Columns) -> dict[str, str]:
+    """From texts, from objects with a `label` and a `text`, or from an object of letters."""
+    cell = list_of_texts(parsed(row.get("options")))
+    items = listed(cell)
+    if items and items[0] is cell:
+        if not isinstance(cell, dict):
+            raise BadRow(f"the options are not a list: {excerpt(cell)}", _KIND)
+        return {letter: as_text(text, "an option") for letter, text in whole(cell).items()}
+    if len(items) > len(ascii_uppercase):
+        raise BadRow(f"the row has {len(items)} options, more than there are letters", _KIND)
+    options = {}
+    for letter, item in zip(ascii_uppercase, items, strict=False):
+        if isinstance(item, dict) and "text" in item:
+            letter, item = as_text(first(item, ("label",)), "a label") or letter, item["text"]
+        if letter in options:
+            raise BadRow(f"two options have the label {excerpt(letter)}", _KIND)
+        options[letter] = as_text(item, "an option")
+    return options
+
+
+def _is_lettered(question: str, letter: str, text: str) -> bool:
+    marks = (". ", ") ", ": ", ".", ")", ":")
+    return any(f"{letter}{mark}{text.strip()}" in question for mark in marks)
