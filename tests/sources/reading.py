@@ -46,6 +46,13 @@ def read_one(folder, row, *flags):
     return result
 
 
+def noticed(folder, row, *flags):
+    """The kinds of notice that one JSONL row gives."""
+    assert not isinstance(made := read_one(folder, row, *flags), BadRow), made
+    source = open_source(folder / "rows.jsonl", *flags)
+    return sorted({notice.kind for notice in source.read(*source.files, row)[1]})
+
+
 def spelt(turns):
     """`(role, *parts)` for each turn, with an image as its bytes. `context` is without loss."""
 

@@ -2,7 +2,17 @@ import sys
 
 import pytest
 
-from tests.sources.reading import A, B, assert_bad, open_source, read_one, spelt
+from tests.making import run_build
+from tests.sources.reading import (
+    A,
+    B,
+    assert_bad,
+    noticed,
+    open_source,
+    read_one,
+    spelt,
+    write_jsonl,
+)
 from wds_build import Thought
 from wds_load.errors import DatasetError
 
@@ -97,3 +107,43 @@ def test_its_code_is_recorded(tmp_path, define):
         recorded.append(open_source(tmp_path, *FLAGS, "--media-root", tmp_path).settings.recorded())
     assert recorded[0] == recorded[1] != recorded[2]
     assert str(tmp_path) not in str(recorded)
+
+
+@pytest.mark.parametrize(
+    ("text", "unused"),
+    [
+        ("row['q']", ["loss_mask", "meta"]),
+        ("row.get('meta')['a'][0]['b']", ["loss_mask", "meta.a.c", "meta.d", "q"]),
+        ("row.pop('q') + row.setdefault('loss_mask')", ["meta"]),
+        ("str(row['meta'])", ["loss_mask", "q"]),
+        ("__import__('json').dumps(row)", []),
+        ("'{q}'.format(**row)", ["meta.a", "meta.d"]),
+        ("row.copy()['meta']['d']", ["meta.a"]),
+        ("str('meta' in row and sorted(row))", ["loss_mask", "meta", "q"]),
+    ],
+)
+def test_what_it_does_not_read_is_a_notice(tmp_path, define, text, unused):
+    define(f"return Trajectory([Turn('assistant', 'Is: ' + {text})])")
+    row = {"q": "Q", "meta": {"a": [{"b": "B", "c": 0}], "d": "D"}, "loss_mask": "0", "e": None}
+    assert noticed(tmp_path, row, *FLAGS) == [f"unused column {name}" for name in unused]
+
+
+def test_a_column_that_a_mapping_covers_is_a_notice(tmp_path, define):
+    define("return Trajectory([Turn('assistant', row['q'])])")
+    kinds = noticed(tmp_path, {"q": "old", "ask": "Q"}, *FLAGS, "--column", "q=ask")
+    assert kinds == ["unused column q"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--on-error", "skip"], ["--dry-run"]])
+def test_an_exit_fails_the_build_and_names_the_row(tmp_path, define, capsys, flags):
+    define("row['n'] == 2 and __import__('sys').exit(); return Trajectory(Turn('assistant', 'A'))")
+    source = write_jsonl(tmp_path / "x.jsonl", [{"n": n} for n in range(4)])
+    assert run_build(source, tmp_path / "out", *FLAGS, *flags) == 1
+    assert "x.jsonl, row 2: own_rows:convert called sys.exit(None)" in capsys.readouterr().err
+    assert not (tmp_path / "out" / "dataset.json").exists()
+
+
+def test_an_exit_on_import_fails_the_build(tmp_path, define, capsys):
+    define("pass\nraise SystemExit(0)")
+    assert run_build(write_jsonl(tmp_path / "x.jsonl", [{"n": 0}]), tmp_path / "out", *FLAGS) == 1
+    assert "sys.exit(0) while it was imported" in capsys.readouterr().err

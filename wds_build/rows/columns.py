@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from wds_build.containers.cells import Row, is_empty
-from wds_build.rows.tracking import Tracked, UsersRow, filled, parsed, put_back
+from wds_build.rows.tracking import KeyPath, Tracked, UsersRow, filled, parsed, put_back, unused
 
 _MEDIA = re.compile(
     r"(?!(num|n|has|is|total|max|start|end)_)(.*[_ ])?"
@@ -72,6 +72,7 @@ class Columns(Mapping[str, Any]):
         self.tracked = Tracked(row, padded)
         self._row, self._names, self._given = row, names, given
         self._hidden: Collection[str] = ()
+        self._covered: Row = {}
 
     def own_name(self, name: str) -> str | None:
         """The row's column, or dotted path, from which that name is read."""
@@ -103,9 +104,17 @@ class Columns(Mapping[str, Any]):
     def for_user(self) -> UsersRow:
         """The row as a dict. It is hashed afterwards, so a user's function gets a deep copy."""
         row = self.tracked = UsersRow(copy.deepcopy(self._row))
-        row.update({name: cell_at(row, path) for name, path in self._given.items()})
-        row.read.update(self._given)
+        mapped = {name: cell_at(row, path) for name, path in self._given.items()}
+        self._covered = {name: self._row.get(name) for name in mapped if name not in row.read}
+        row.update(mapped)
+        row.read.update(mapped)
         return row
+
+    def unused(self) -> Iterator[tuple[KeyPath, Any]]:
+        """Each key of the row that has a value and was not used, with that value."""
+        yield from unused(self.tracked)
+        if self._covered:
+            yield from unused(Tracked(self._covered))
 
     def get(self, name: str, default: Any = None) -> Any:
         cell = self._cell(self.tracked, name)

@@ -78,7 +78,9 @@ def _is_range(left: Leftover) -> bool:
 
 
 def _is_options(left: Leftover) -> bool:
-    # The eleventh column of letters.
+    if left.accepted and not left.nested and left.key in ("choices", "options"):
+        return False
+    # `K` is the first letter that no column is read for.
     return left.in_chat and bool(
         _OPTIONS.fullmatch(left.key) or (left.path == ("K",) and "J" in left.row)
     )

@@ -26,7 +26,7 @@ from wds_build.rows.plugin import plugin_format
 from wds_build.rows.row_format import Context, RowFormat, spellings
 from wds_build.rows.settings import SourceSettings
 from wds_build.rows.tidy import as_prompt, tidy
-from wds_build.rows.tracking import unused, whole
+from wds_build.rows.tracking import whole
 from wds_build.samples.identity import folder_task
 from wds_build.trajectory import BadRow, Trajectory
 from wds_load.errors import DatasetError
@@ -99,7 +99,7 @@ class Source:
         notices = [
             notice for notice in doubts(made) if not is_ignored(notice.kind, settings.ignore)
         ]
-        for path, value in unused(cells.tracked):
+        for path, value in cells.unused():
             if path[0] not in row_format.spare:
                 left = Leftover(path, value, row, made, accepted=bool(self._asked))
                 notices += judge(left, settings.ignore, row_format.guarded)

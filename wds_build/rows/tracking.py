@@ -19,7 +19,10 @@ _FILE_KEYS = frozenset(("bytes", "path", "url"))
 
 
 class Tracked(dict[str, Any]):
-    """`padded` says that it is an Arrow struct, whose nulls only stand for keys that it lacks."""
+    """`padded` says that it is an Arrow struct, whose nulls only stand for keys that it lacks.
+
+    So are the plain dicts in it. Arrow's cells of JSON come as a subclass, and have real nulls.
+    """
 
     __slots__ = ("opened", "padded", "read")
 
@@ -41,8 +44,8 @@ class Tracked(dict[str, Any]):
         return self[key] if key in self else default  # noqa: SIM401
 
     def _wrapped(self, cell: Any) -> Any:
-        if type(cell) is dict:
-            return type(self)(cell, self.padded)
+        if isinstance(cell, dict) and not isinstance(cell, Tracked):
+            return type(self)(cell, self.padded and type(cell) is dict)
         if type(cell) is list:
             return [self._wrapped(item) for item in cell]
         return self._text(cell) if type(cell) is str else cell
@@ -69,6 +72,11 @@ class UsersRow(Tracked):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
 
     def items(self) -> Any:
         return dict(self).items()
@@ -133,8 +141,8 @@ def whole(cell: Any, padded: bool = False) -> Any:
     """Use all of a value, such as a tool's schema. It comes as plain JSON, without padding."""
     if isinstance(cell, Tracked):
         cell.read.update(cell)
-        padded = cell.padded
     if isinstance(cell, dict):
+        padded = cell.padded if isinstance(cell, Tracked) else padded and type(cell) is dict
         return {k: whole(v, padded) for k, v in dict.items(cell) if v is not None or not padded}
     if isinstance(cell, list):
         return [whole(item, padded) for item in cell]
