@@ -71,6 +71,11 @@ class NoticeCounter:
         return tuple(self._counts.values())
 
 
+def merge_notices(notices: Iterable[NoticeCount]) -> tuple[NoticeCount, ...]:
+    """One of each kind, with the place of its first."""
+    return NoticeCounter().add(notices).counts()
+
+
 def refuse_notices(notices: Iterable[NoticeCount], ignore: Collection[str]) -> None:
     """`--strict`, for notices that are not of a row in hand, which could be made a bad row."""
     if left := NoticeCounter(ignore).add(notices).counts():

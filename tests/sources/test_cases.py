@@ -72,7 +72,8 @@ def test_turns_and_notices(shared, tmp_path, name):
     found = [spelt(made.turns + made.rejected) for made in read(folder)]
     shown = [[tuple(IMAGE if type(p) is bytes else p for p in t) for t in row] for row in found]
     assert shown == TURNS[name]
-    assert len(Dataset(build(folder, tmp_path))) == len(found)
+    # Their pictures are of one colour.
+    assert len(Dataset(build(folder, tmp_path, "--ignore", "*blank"))) == len(found)
     assert notices(tmp_path) == NOTICES.get(name, {})
 
 
@@ -94,3 +95,17 @@ def test_grounding_objects(shared):
 
 def test_split_from_name(shared, tmp_path):
     assert len(Dataset(build(shared / "cases/split-from-name/d", tmp_path), split="train")) == 1
+
+
+def test_dark_16bit(shared, tmp_path):
+    out = build(shared / "cases" / "dark-16bit", tmp_path)
+    assert notices(out) == {"images that are nearly blank": (1, 0)}
+
+
+@pytest.mark.slow
+def test_box_tokens(shared, checkpoint, tmp_path, capsys):
+    out = build(shared / "cases" / "box-tokens", tmp_path, "--vision", "pixels", model=checkpoint)
+    assert "--allow-token" in capsys.readouterr().out
+    (sample,) = Dataset(out)
+    # As tokens, the two tags would be one label each.
+    assert (sample.labels != -100).sum() > len("(4,4),(40,40)") + 3

@@ -53,6 +53,6 @@ def stored_notices(statistics: Mapping[str, Any]) -> list[NoticeCount]:
 
 
 def notice_line(notice: NoticeCount) -> str:
-    """A notice of whole files has no row, which it says by a negative one."""
-    place = f"{notice.file}, row {notice.row}" if notice.row >= 0 else notice.file
-    return printable(f"{notice.kind}: {notice.count:,}, first in {place}; {notice.remedy}")
+    of_files = notice.kind.startswith("file passed over")
+    place = notice.file if of_files else f"in {notice.file}, row {notice.row}"
+    return printable(f"{notice.kind}: {notice.count:,}, first {place}; {notice.remedy}")
