@@ -53,6 +53,10 @@ TURNS = {
     ],
     "oumi-image-content": [[("user", IMAGE, "Colour?"), RED]] * 2,
     "bagel-edit": [[("user", IMAGE, "Make it blue."), ("assistant", IMAGE)]],
+    "jsonl-of-arrays": [
+        [("user", "Hi"), ("assistant", "Hello")],
+        [("user", "Bye"), ("assistant", "Farewell")],
+    ],
     "human-assistant-pairs": [[("user", "Hi"), ("assistant", "Hello")]],
 }
 NOTICES = {
@@ -109,3 +113,14 @@ def test_box_tokens(shared, checkpoint, tmp_path, capsys):
     (sample,) = Dataset(out)
     # As tokens, the two tags would be one label each.
     assert (sample.labels != -100).sum() > len("(4,4),(40,40)") + 3
+
+
+def test_bad_exif(shared, tmp_path):
+    assert len(Dataset(build(shared / "cases" / "bad-exif", tmp_path))) == 3
+
+
+def test_frames_folder(shared):
+    folder = shared / "cases" / "frames-folder"
+    frames = [path.read_bytes() for path in sorted(folder.glob("clip/*"))]
+    (made,) = read(folder)
+    assert spelt(made.turns) == [("user", frames, "What colour?"), RED]

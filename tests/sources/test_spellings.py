@@ -16,6 +16,7 @@ from tests.sources.reading import (
     read_one,
     said,
     spelt,
+    write_jsonl,
 )
 from wds_build import Masked, Thought
 from wds_load import Dataset
@@ -197,6 +198,11 @@ def test_a_thought_that_is_only_closed(tmp_path, content, parts):
 def test_exchanges(tmp_path, row):
     turns = [("system", "S"), ("user", "Q"), ("assistant", "A")]
     assert (spelt(read_one(tmp_path, row).turns), noticed(tmp_path, row)) == (turns, [])
+
+
+def test_lines_that_are_lists_of_messages(tmp_path):
+    made = read(write_jsonl(tmp_path / "x.jsonl", [said("Q", "A"), said("R", "B")]))
+    assert [spelt(m.turns)[1] for m in made] == [("assistant", "A"), ("assistant", "B")]
 
 
 def test_every_piece_of_a_question_is_in_the_prompt(tmp_path):

@@ -93,7 +93,7 @@ NULLS = {"name": "f", "arguments": {"unit": None, "more": {"x": None}}}
 DEFAULTED = {"type": "function", "function": {"name": "f", "parameters": {"default": None}}}
 
 
-@pytest.mark.parametrize("form", ["jsonl", "strings"])
+@pytest.mark.parametrize("form", ["jsonl", "strings", "arrow.json"])
 def test_a_null_that_json_has_stays(tmp_path, form):
     row = {"messages": with_calls([NULLS]), "tools": [DEFAULTED]}
     if form == "jsonl":
