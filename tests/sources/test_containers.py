@@ -165,6 +165,13 @@ def test_csv_as_people_save_it(tmp_path, text, monkeypatch):
     ]
 
 
+def test_csv_with_a_space_after_each_comma(tmp_path):
+    (tmp_path / "x.csv").write_text('question, answer\nWhy?, Because\nHow?, "So"\n')
+    plain, quoted = rows_of(tmp_path)
+    assert plain == {"question": "Why?", "answer": "Because"}
+    assert_bad(quoted, "broken CSV", "line 3 has a space before a quote")
+
+
 def test_a_broken_line_of_csv_is_one_bad_row(tmp_path):
     (tmp_path / "x.csv").write_bytes(CSV.encode() + b"a,b,c\ncaf\xe9,b\nlast,one")
     _, _, ragged, latin, last = rows_of(tmp_path)
@@ -178,6 +185,8 @@ def test_a_broken_line_of_csv_is_one_bad_row(tmp_path):
     [
         (b'id,text\n1,"open\n2,two\n', "line 2: a cell starts with a quote"),
         (b'id\ttext\n1\t"Hi" he said\n', "line 2: a cell starts with a quote"),
+        (b"My report,\nid,text\n1,a\n", "'My report'. If that is a title"),
+        (b"sep=;\nid;text\n1;a\n", "If that is a title"),
         (b"text,text\na,b\n", "names a column twice"),
         (CSV.encode("utf-16"), "save it again as CSV in UTF-8"),
     ],

@@ -71,7 +71,7 @@ def read_rows(
             reader.read_next_batch()
         for batch in reader:
             # Unlike parquet's, these offsets come from the file unchecked.
-            batch.validate()
+            batch.validate(full=True)
             for first in range(0, len(batch), _ROWS_AT_ONCE):
                 yield from rows_of(batch[first : first + _ROWS_AT_ONCE], with_json)
 

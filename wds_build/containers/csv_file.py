@@ -35,25 +35,34 @@ class _Text(NamedTuple):
 
 
 def survey(store: Store, file: FileInfo) -> Survey:
-    """Reads the whole file once. The survey's `container` is the delimiter."""
+    """Reads the whole file once. The survey's `container` is the delimiter, with any space."""
     name, digest, cutter = store.describe(file.path), xxhash.xxh3_128(), BlockCutter()
     with open_stream(store, file) as stream:
         head = stream.read(64 << 10)
         if b"\0" in head:
-            raise DatasetError(f"{name} is not UTF-8 text: save it again as CSV in UTF-8")
+            raise DatasetError(
+                f"{name} has zero bytes, as UTF-16 has: save it again as CSV in UTF-8"
+            )
         body = head.removeprefix(codecs.BOM_UTF8)
         first = re.sub(rb'"[^"]*"', b"", re.split(rb"[\r\n]", body.lstrip())[0])
         usual = "\t" if ".tsv" in file.path.lower() else ","
         delimiter = max(usual + _DELIMITERS, key=lambda each: first.count(each.encode()))
+        spaced = first.count(delimiter.encode()) == first.count(f"{delimiter} ".encode()) > 0
         packed = is_packed(stream)
         columns: tuple[str, ...] = ()
-        for text in _texts(stream, delimiter, len(head) - len(body), 1, name):
+        for number, text in enumerate(_texts(stream, delimiter, len(head) - len(body), 1, name)):
             digest.update(text.data)
+            if number == 1 and _follows_a_title(text, delimiter, columns):
+                raise DatasetError(
+                    f"{name}, line {text.line} has several cells, and the line before it one name, "
+                    f"{excerpt(columns[0])}. If that is a title, delete it: the column names come "
+                    f"first. If not, put quotes round each cell that holds {delimiter!r}"
+                )
             if columns:
                 cutter.add(text.start, text.start + len(text.data), text.line)
             else:
                 columns = _column_names(text, delimiter, name)
-    return Survey(columns, cutter.blocks(packed), digest.hexdigest(), delimiter)
+    return Survey(columns, cutter.blocks(packed), digest.hexdigest(), delimiter + " " * spaced)
 
 
 def read_rows(
@@ -61,7 +70,7 @@ def read_rows(
 ) -> Iterator[Row | BadRow]:
     name, first = store.describe(file.path), blocks[0]
     with open_stream(store, file) as stream:
-        texts = _texts(stream, found.container, first.start, first.line, name)
+        texts = _texts(stream, found.container[0], first.start, first.line, name)
         held: list[_Text] = []
         for text in islice(texts, sum(block.rows for block in blocks)):
             held.append(text)
@@ -116,10 +125,28 @@ def _column_names(text: _Text, delimiter: str, name: str) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _follows_a_title(text: _Text, delimiter: str, columns: Sequence[str]) -> bool:
+    if any(name != f"column_{n}" for n, name in enumerate(columns[1:], 2)):
+        return False
+    return any(
+        _table(text.data.decode(errors="replace").encode(), delimiter, None).column_names[1:]
+    )
+
+
+def _unspaced(row: Row, line: int) -> Row | BadRow:
+    """Where a space follows each delimiter of the names, it is no part of a cell either."""
+    if any(cell.startswith(' "') for cell in row.values()):
+        cause = f"line {line} has a space before a quote, which then quotes nothing"
+        return BadRow(cause, "broken CSV", "Delete the spaces after the delimiters.")
+    return {name: cell.removeprefix(" ") for name, cell in row.items()}
+
+
 def _rows(texts: Sequence[_Text], found: Survey) -> list[Row | BadRow]:
     data = b"".join(text.data for text in texts)
     try:
-        rows: list[Any] = _table(data, found.container, found.columns).to_pylist()
+        rows: list[Any] = _table(data, found.container[0], found.columns).to_pylist()
+        if len(found.container) > 1:
+            return [_unspaced(row, text.line) for row, text in zip(rows, texts, strict=True)]
         return rows
     except pa.ArrowInvalid as error:
         if len(texts) > 1:

@@ -76,16 +76,15 @@ def _of_img2dataset(files: Sequence[FileInfo], paths: set[str], probe: Probe) ->
     folders = {posixpath.dirname(path) for path in paths}
     for file in files:
         stem = file.path.removesuffix(".parquet").removesuffix("_stats.json")
-        if stem == file.path or not (f"{stem}.tar" in paths or stem in folders):
-            continue
-        counted = f"{stem}_stats.json" in paths and stem[-1].isdecimal()
-        if counted or (
-            file.path.endswith(".parquet")
-            and f"{stem}.tar" in paths
-            and "key" in probe.survey(file).columns
-            and not probe.fits(file)
-        ):
-            yield file.path
+        counted = f"{stem}_stats.json" in paths and posixpath.basename(stem).isdecimal()
+        in_tar = f"{stem}.tar" in paths
+        if file.path == f"{stem}_stats.json":
+            if counted and (in_tar or f"{stem}.parquet" in paths):
+                yield file.path
+        elif file.path == f"{stem}.parquet" and (in_tar or stem in folders):
+            keyed = in_tar and not counted and "key" in probe.survey(file).columns
+            if counted or (keyed and not probe.fits(file)):
+                yield file.path
 
 
 def _tools_own(file: FileInfo, probe: Probe) -> Row | None:

@@ -145,7 +145,8 @@ def _row(sample: _Sample, columns: Sequence[str]) -> Row | BadRow:
             return BadRow(f"{excerpt(f'{sample.key}.{ending}')}: {error}", "unreadable member")
         if captioned and kind in _TEXTS:
             cell = cell.rstrip("\r\n")
-        usual = media_kind(kind) or {"txt": "caption" if captioned else "text"}.get(kind, kind)
+        text = "caption" if captioned else "text"
+        usual = media_kind(kind) or (text if kind in ("txt", "md") else kind)
         column = f"{usual}_{label}" if label.isdecimal() else label or usual
         row[ending if column in row else column] = cell
     if isinstance(row.get("json"), dict):
