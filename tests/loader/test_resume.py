@@ -247,6 +247,21 @@ def test_a_state_loaded_inside_a_loop_takes_effect_at_the_next_batch(cot, back):
     assert summary(rest) == summary(whole[back + 1 : 16 if back < 7 else 24])
 
 
+@pytest.mark.parametrize(
+    ("between", "following"),
+    [(lambda loader: next(iter(loader)), 1), (lambda loader: loader.set_epoch(5), 5)],
+    ids=["a peek", "set_epoch"],
+)
+def test_nothing_between_a_rollback_and_the_next_batch_undoes_it(cot, between, following):
+    loader = Loader(cot)
+    running = iter(loader)
+    first, *_ = islice(running, 4)
+    loader.load_state_dict(loader.state_dict(after=first))
+    between(loader)
+    assert summary(running) == summary(Loader(cot))[1:]
+    assert next(iter(loader)).epoch == following
+
+
 def test_a_loop_ends_when_the_end_of_its_own_epoch_is_loaded(cot):
     loader, alone = Loader(cot), Loader(cot)
     list(alone)

@@ -183,7 +183,7 @@ class WorkerCursor(Cursor):
                 return
             if report.epoch != self._position.epoch:
                 self._position = Position(report.epoch)
-            self._start, self._pinned, self._restored, self._report = None, False, False, report
+            self._start, self._pinned, self._report = None, False, report
         elif self._iterations and self._start is not None:
             order = self._mailbox.new_order(self._iterations)
             if order == INSIDE_AN_EPOCH:
@@ -204,7 +204,7 @@ class WorkerCursor(Cursor):
         if self._start is None:
             self._mailbox.order(position.epoch + 1)
 
-    def _move(self, position: Position, pinned: bool = False, restored: bool = False) -> None:
-        super()._move(position, pinned, restored)
+    def _move(self, position: Position, pinned: bool = False) -> None:
+        super()._move(position, pinned)
         self._report, self._of_worker = None, False
         self._mailbox.order(INSIDE_AN_EPOCH if position.steps or position.past else position.epoch)

@@ -21,8 +21,8 @@ class Cursor:
         # Where the next iteration starts, if that was set, and whether it must stay in that epoch.
         self._start: Position | None = self._position
         self._pinned = False
-        # Whether a running iteration must go to `_start` too.
-        self._restored = False
+        # The latest restored position. Iterations that began before it go there too.
+        self._restored = self._position
 
     @property
     def position(self) -> Position:
@@ -36,10 +36,8 @@ class Cursor:
 
     def choose(self, epoch: int) -> None:
         """Set the next iteration's epoch. A position in it that was just restored is kept."""
-        if self._start is not None and self._start.epoch == epoch:
-            self._move(self._start, pinned=True, restored=self._restored)
-        else:
-            self._move(Position(epoch), pinned=True)
+        start = self._start
+        self._move(start if start and start.epoch == epoch else Position(epoch), pinned=True)
 
     def suggest(self, epoch: int) -> None:
         """Choose an epoch, unless the loader has already moved or been restored."""
@@ -47,16 +45,17 @@ class Cursor:
             self.choose(epoch_number("epoch", epoch))
 
     def restore(self, position: Position) -> None:
-        self._move(position, pinned=self._chosen_epoch == position.epoch, restored=True)
+        self._move(position, pinned=self._chosen_epoch == position.epoch)
+        self._restored = position
 
     def iterate(
         self, read: Callable[[Position], Generator[T, None, None]]
     ) -> Generator[T, None, None]:
         """One iteration. `read` gives the rest of an epoch from a position."""
-        position = self._begin()
+        position, restored = self._begin(), self._restored
         while True:
             with closing(read(position)) as batches:
-                while not self._restored:
+                while self._restored is restored:
                     # An iteration that has no batch left does not claim the state.
                     if self._position is not position and not self._sampler.is_end(position):
                         self._take_over(position)
@@ -70,10 +69,13 @@ class Cursor:
                         raise
                     position = self._position = position.after(1)
                     yield batch
-            if self._position.epoch == position.epoch and self._sampler.is_end(self._position):
-                self._restored = False
-                return
-            position = self._begin()
+            epoch, position = position.epoch, (restored := self._restored)
+            if self._start is restored:
+                self._start, self._pinned = None, False
+            # The end of its own epoch ends the iteration. That of another leads into the next.
+            if position.epoch != epoch and self._sampler.is_end(position):
+                position = Position(position.epoch + 1)
+            self._take_over(position)
 
     @property
     def _chosen_epoch(self) -> int | None:
@@ -87,7 +89,7 @@ class Cursor:
 
     def _begin(self) -> Position:
         start = self._upcoming()
-        self._start, self._pinned, self._restored = None, False, False
+        self._start, self._pinned = None, False
         self._take_over(start)
         return start
 
@@ -95,6 +97,6 @@ class Cursor:
         """An iteration begins, or goes on after another has had the loader."""
         self._position = position
 
-    def _move(self, position: Position, pinned: bool = False, restored: bool = False) -> None:
+    def _move(self, position: Position, pinned: bool = False) -> None:
         self._position = self._start = position
-        self._pinned, self._restored = pinned, restored
+        self._pinned = pinned
