@@ -129,3 +129,19 @@ def test_files_split_by_name_are_listed_and_the_flag_overrides(tmp_path, capsys)
     assert "by name" not in capsys.readouterr().out
     assert run_build(tmp_path / "rows", tmp_path / "test") == 1
     assert '--split was "test", and is now unset' in capsys.readouterr().err
+
+
+def test_a_file_that_is_passed_over(hinted, tmp_path, capsys):
+    (hinted / "more.xlsx").write_bytes(b"rows")
+    line = "file passed over: unknown kind: 1, first more.xlsx; "
+    for flags in ([], ["--dry-run"]):
+        assert run_build(hinted, tmp_path / "out", "--ignore=hint", "--strict", *flags) == 1
+        assert line in capsys.readouterr().err and not (tmp_path / "out").exists()
+    out = build(hinted, tmp_path / "out", "--ignore=hint")
+    assert line in capsys.readouterr().out
+    write_jsonl(hinted / "b.jsonl", chats(1))
+    build(hinted, out, "--ignore=hint", "--append")
+    assert counts(out) == {"file passed over: unknown kind": 1}
+    assert (
+        counts(build(hinted, tmp_path / "b", "--strict", "--ignore=hint", "--ignore=file*")) == {}
+    )

@@ -119,6 +119,9 @@ def _message(name: str, item: dict[str, Any], column: str) -> Message:
     if name not in _ROLES:
         raise BadRow(f"the role {excerpt(name)} is not one of {', '.join(_ROLES)}", "unknown role")
     role, content = _ROLES[name], first(item, _CONTENT_KEYS)
+    if len(item) == 2 and isinstance(content, str) and name not in _CALLERS:
+        # Most messages have no other key, and looking for each would double the cost of a row.
+        return Turn(role, [str(content)])
     if role == "tool":
         content = _result(item.get("content") if content is None else content)
     thought = as_text(first(item, _THOUGHT_KEYS), "a thought")

@@ -153,10 +153,10 @@ def _tidy_parts(turn: MediaTurn, trim: bool) -> tuple[AnyPart, ...]:
         return ()
     for place, part in enumerate(parts):
         # A prompt keeps the white space beside its images; a response's pieces are each trimmed.
-        beside = parts[max(0, place - 1) : place + 2]
-        if any(isinstance(other, Masked) and isinstance(other.part, str) for other in beside):
-            continue
         if isinstance(part, str) and (trim or (responding and part.isspace())):
+            beside = parts[max(0, place - 1) : place + 2]
+            if any(isinstance(other, Masked) and isinstance(other.part, str) for other in beside):
+                continue  # The two are pieces of one text.
             part = part.lstrip() if responding or place == 0 else part
             parts[place] = part.rstrip() if responding or place + 1 == len(parts) else part
     return tuple(part for part in parts if part != "")
@@ -194,6 +194,8 @@ def _json_object(value: Any, name: str) -> dict[str, Any]:
     """A mapping as plain JSON values, which is how a sample stores it."""
     if not isinstance(value, Mapping):
         raise BadRow(f"{name} must be a mapping, not {type(value).__name__}", "tool call")
+    if not value:
+        return {}
     level: list[Any] = [value]
     for _ in range(MAX_NESTING):
         nested = (

@@ -129,6 +129,8 @@ def parsed(cell: Any, accept: Callable[[Any], object] = lambda item: True) -> An
 
 def listed(cell: Any) -> list[Any]:
     """`as_list` for a tracked cell."""
+    if cell is None:
+        return []
     items = as_list(cell)
     if not isinstance(cell, Tracked) or not items or items[0] is cell:
         return items
