@@ -86,6 +86,8 @@ def test_a_masked_thought(tmp_path):
         (reply([text("A", image="a.png")]), "unused media", "messages.content.image"),
         (reply() | {"video": ["a.png", "b.png"], "start_time": 2}, "unused range", "start_time"),
         (reply([{"video": ["a.png"], "video_end": 3.5}]), "unused range", "video_end"),
+        (reply() | {"options": {"temperature": 0.7}}, "answer options", "options"),
+        (reply() | {"options": "x or y"}, "answer options", "options"),
         (reply(choices=["x", "y"]), "answer options", "choices"),
         ({"question": "Q", "answer": "A", "option0": "x"}, "answer options", "option0"),
         (reply("<bbox>") | {"objects": {"bbox": [[1, 2, 3, 4]]}}, "unused objects", "objects"),
@@ -133,6 +135,11 @@ def test_options_are_lettered_in_the_prompt(tmp_path, more):
     row = {"question": "Q", "answer": "B"} | more
     assert spelt(read_one(tmp_path, row).turns) == [("user", "Q\nA. x\nB. y"), ("assistant", "B")]
     assert noticed(tmp_path, row) == []
+
+
+def test_options_that_an_earlier_turn_has_are_not_repeated(tmp_path):
+    row = {"messages": said("Q (A) x (B) y", "B", "Why?", "So."), "choices": ["x", "y"]}
+    assert spelt(read_one(tmp_path, row).turns)[2] == ("user", "Why?")
 
 
 def test_an_answer_by_number_needs_its_class_names(tmp_path):
@@ -243,6 +250,16 @@ def test_interleaved_documents(tmp_path, flags, role):
         first, second = read(source, *flags, *named)
         assert (first.kind, spelt(first.turns)) == ("document", [(role, A, " One\nTwo ", B)])
         assert (second.kind, spelt(second.turns)) == ("document", [(role, "Alone")])
+
+
+@pytest.mark.parametrize("generated", [False, True])
+def test_a_document_builds_with_loss_on_its_text(tmp_path, generated):
+    row = {"texts": ["One", None, "Two"], "images": [None, A, None]}
+    flags = ["--strict", *(["--generate-images"] if generated else [])]
+    (sample,) = Dataset(build(write_parquet(tmp_path / "x.parquet", [row]), tmp_path / "o", *flags))
+    assert (sample.kind, bool(sample.generated_sequence_mask.any())) == ("document", generated)
+    learnt = bytes(n for n in sample.labels.tolist() if 0 <= n < 256)
+    assert b"ne" in learnt and learnt.endswith(b"Two") and b"user" not in learnt
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,9 @@ def with_options(row: Columns, prompt: list[Message], answer: Sequence[Message])
             _KIND,
         )
     asked = "".join(part for part in prompt[-1].parts if isinstance(part, str))
-    if all(_is_lettered(asked, *option) for option in options.items()):
+    earlier = (p for turn in prompt if turn.role == "user" for p in turn.parts)
+    everything = "".join(part for part in earlier if isinstance(part, str))
+    if all(_is_lettered(everything, *option) for option in options.items()):
         return prompt
     lines = "\n".join(f"{letter}. {text}" for letter, text in options.items())
     parts = [*prompt[-1].parts, lines if asked.endswith("\n") else f"\n{lines}"]
@@ -66,8 +68,10 @@ def _from_list(row: Columns) -> dict[str, str]:
     cell = list_of_texts(parsed(row.get("options")))
     items = listed(cell)
     if items and items[0] is cell:
-        if not isinstance(cell, dict):
-            raise BadRow(f"the options are not a list: {excerpt(cell)}", _KIND)
+        # A text, or an object of other keys, may be options of another kind, such as a sampler's.
+        if not isinstance(cell, dict) or any(len(key) != 1 for key in cell):
+            row.put_back("options")
+            return {}
         return {letter: as_text(text, "an option") for letter, text in whole(cell).items()}
     if len(items) > len(ascii_uppercase):
         raise BadRow(f"the row has {len(items)} options, more than there are letters", _KIND)

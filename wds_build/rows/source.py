@@ -22,7 +22,7 @@ from wds_build.rows.formats import (
     unread_columns,
 )
 from wds_build.rows.leftovers import Leftover, judge
-from wds_build.rows.plugin import plugin_format
+from wds_build.rows.plugin import FormatFailure, plugin_format
 from wds_build.rows.row_format import Context, RowFormat, spellings
 from wds_build.rows.settings import SourceSettings
 from wds_build.rows.tidy import as_prompt, tidy
@@ -82,7 +82,10 @@ class Source:
             return known
         with suppress(BadRow):
             if self._plugin and not self.settings.task_column:
-                return self.trajectory(file, row).task
+                try:
+                    return self.trajectory(file, row).task
+                except FormatFailure as error:
+                    raise DatasetError(f"in a row of {file.path}: {error}") from error
             return self._task_cell(file, row) or DEFAULT_TASK
         return DEFAULT_TASK
 
