@@ -10,7 +10,7 @@ Row = Mapping[str, Any]
 
 
 def is_empty(cell: Any) -> bool:
-    """Arrow pads with nulls and pandas with NaN, so a cell that is there may say nothing."""
+    """Whether a cell has no value. Arrow pads with nulls and pandas with NaN, so both count."""
     if cell is None:
         return True
     if isinstance(cell, (str, bytes, list)):
@@ -21,7 +21,7 @@ def is_empty(cell: Any) -> bool:
 
 
 def as_text(cell: Any, name: str) -> str:
-    """Numbers count as text, and so do the bytes that some writers store for it."""
+    """A cell as text. Numbers count, and so do the bytes that some writers store for text."""
     if is_empty(cell):
         return ""
     if isinstance(cell, dict | list):
@@ -41,7 +41,7 @@ def text_cell(row: Row, column: str) -> str:
 
 
 def as_list(cell: Any) -> list[Any]:
-    """From a list, a single value, or a struct of lists, as `datasets` writes a list of structs."""
+    """A cell as a list. A struct of lists, as `datasets` writes one, becomes a list of structs."""
     if is_empty(cell):
         return []
     if isinstance(cell, dict) and all(isinstance(each, list | None) for each in cell.values()):

@@ -113,7 +113,7 @@ def _check_saved_files(state: Row, folder: str, store: Store) -> None:
 
 
 def _holds_plain_values(file: FileInfo, probe: Probe) -> bool:
-    """As a list of ids does. Rows that are all broken JSON are bad rows instead."""
+    """Whether a file is an array of strings or numbers, as a list of ids is, and not broken."""
     found = probe.survey(file)
     if found.container != "json array" or found.columns:
         return False

@@ -19,7 +19,7 @@ _BATCH_BYTES = 8 << 20
 
 
 def survey(store: Store, file: FileInfo) -> Survey:
-    """A large file is known by its footer, which holds every column chunk's size and statistics."""
+    """Reads the footer. Its sizes and statistics of each chunk are a large file's fingerprint."""
     with _opened(store, file) as parquet:
         metadata, blocks, first = parquet.metadata, [], 0
         for number in range(metadata.num_row_groups):

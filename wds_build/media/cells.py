@@ -37,7 +37,7 @@ class Media:
         return Image(*self._content(cell, name, "image"))
 
     def video(self, cell: Any, name: str) -> Video:
-        """From a video file, a list of image cells, or a folder of images."""
+        """A video from a file, a list of image cells, or a folder of images."""
         cells = self._frames_in(cell) or as_list(cell)
         if cells and cells[0] is not cell:
             return video_of_frames(
@@ -107,7 +107,7 @@ def _path(named: str, noun: str) -> str | None:
 
 @lru_cache(maxsize=64)
 def _kept_open(folder: str) -> Store:
-    """Rows' URLs mostly share a few folders, and a store keeps its connections."""
+    """The store of a URL's folder. Rows mostly share a few, and a store keeps its connections."""
     return open_store(folder)
 
 

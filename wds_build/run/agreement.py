@@ -58,7 +58,7 @@ class Base:
 
 
 def read_earlier(out: Store) -> Earlier | None:
-    """What OUT holds, since a build that continues it must keep its layout and its tokenizer."""
+    """The recipe and tokenizer of the build in OUT, which a run that continues it must keep."""
     # In this order: a plan is removed only after the manifest is written.
     plan = read_plan(out, 0)
     if (recipe := Base.read(out).manifest or plan) is None:

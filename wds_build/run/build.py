@@ -26,7 +26,7 @@ from wds_load.terminal import format_size, printable
 
 
 def build(job: Job, part: Part, arguments: Sequence[str]) -> None:
-    """`arguments` are the command's own, for the processes that it may start."""
+    """Do this part of the build. `arguments` are the command's, for the processes it starts."""
     out, check = job.out, ContentCheck(job.source)
     if job.device:
         choose_devices(job)  # to refuse a wrong one before anything is written
