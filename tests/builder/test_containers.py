@@ -4,10 +4,9 @@ import signal
 
 import pytest
 
-from tests.builder.running import command, contents, start, wait_until
+from tests.builder.running import command, contents, manifest, start, wait_until
 from tests.making import build, run_build
 from tests.sources import writing
-from tests.sources.reading import open_source
 from wds_build.containers import survey
 from wds_load import Dataset
 
@@ -36,8 +35,8 @@ def test_every_container_gives_the_same_samples(
     source = tmp_path / "source"
     writing.WRITERS[name](source)
     (source / "README.md").write_text("# Captions")
-    assert open_source(source).containers.notices == []
     whole = build(source, tmp_path / "whole")
+    assert not manifest(whole)["statistics"].get("notices")
     assert samples(whole) == from_parquet
     assert run_build(source, whole, "--verify") == 0
 
@@ -68,3 +67,18 @@ def test_an_edited_caption_is_refused_on_resuming(caption, tmp_path, monkeypatch
     (source / "0.txt").write_text(caption)
     assert run_build(source, tmp_path / "out") == 1
     assert "the source file * has changed" in capsys.readouterr().err
+
+
+def test_files_named_for_a_split_keep_it_and_strays_reach_the_manifest(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    for name in ("wiki.train.txt", "wiki.valid.txt", "wiki.test.txt", "more.txt", "sheet.xlsx"):
+        (source / name).write_text(name)
+    out = build(source, tmp_path / "out")
+    splits = {sample.source["id"]: sample.split for sample in Dataset(out)}
+    assert splits == {
+        "wiki.train.txt": "train",
+        "wiki.valid.txt": "validation",
+        "wiki.test.txt": "test",
+        "more.txt": "train",
+    }
+    assert [notice["file"] for notice in manifest(out)["statistics"]["notices"]] == ["sheet.xlsx"]

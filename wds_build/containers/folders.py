@@ -13,7 +13,7 @@ import xxhash
 
 from wds_build.containers.cells import Row, excerpt
 from wds_build.containers.survey import MAX_ROW_BYTES, Block, BlockCutter, Survey
-from wds_build.samples.identity import named_split
+from wds_build.samples.split_names import named_split
 from wds_build.trajectory import BadRow
 from wds_load.storage import FileInfo, Store, Transfers
 
