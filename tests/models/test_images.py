@@ -1,0 +1,221 @@
+"""Each family's ids, pixels and logits against its own processor's, through a real build."""
+
+import dataclasses
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from tests.making import build, run_build
+from tests.models.chats import IMAGE, about, own_inputs, turn, write_chats
+from tests.models.families import FAMILIES
+from wds_build.encoders.checkpoint import Checkpoint
+from wds_build.encoders.pixels import read_geometry
+from wds_load import DatasetError, Loader, collate
+from wds_load.adapters import tinker_datum, tinker_datums, transformers_inputs
+from wds_load.inspect.cli import main as inspect
+from wds_load.layout.images import image_rule
+
+pytestmark = pytest.mark.slow
+
+SIZES = [
+    *[(1, 1), (4, 9), (27, 28), (32, 32), (33, 32), (42, 70), (45, 45), (48, 80), (64, 64)],
+    *[(64, 32), (97, 31), (100, 100), (110, 64), (111, 65), (5, 600), (700, 4), (224, 224)],
+    *[(250, 333), (333, 250), (512, 128), (513, 511), (640, 480), (90, 700), (1025, 767)],
+    (2100, 1300),
+]
+CHATS = [about((70, 45)), about(), about((30, 90), (64, 64)), about((20, 20))]
+LONG = (
+    [
+        turn("system", "Be brief."),
+        turn("user", IMAGE, IMAGE, "\nCompare them.\n"),
+        turn("assistant", "左边更亮"),
+        turn("user", "And\n", IMAGE, "\nthis?"),
+        turn("assistant", "Alike."),
+    ],
+    [(50, 40), (40, 120), (77, 77)],
+)
+SHAPES = {
+    "padded": {},
+    "bucketed": {"token_budget": 4096, "buckets": True},
+    "packed": {"token_budget": 2048, "pack": True},
+}
+PIXEL_ARGUMENTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tiny):
+    return tiny(request.param)
+
+
+@pytest.fixture(scope="module")
+def chats(family, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chats")
+    return build(write_chats(folder, CHATS), folder / "out", model=family.folder)
+
+
+def assert_equal_to_the_processors(processor, checkpoint, chats, folder):
+    dataset = build(write_chats(folder, chats), folder / "out", model=checkpoint)
+    rows = []
+    for batch in Loader(dataset, batch_size=1):
+        rows.append(batch.samples[0].source["row"])
+        ours, theirs = transformers_inputs(batch), own_inputs(processor, chats[rows[-1]])
+        assert ours["input_ids"].tolist() == theirs["input_ids"].tolist(), chats[rows[-1]][1]
+        for name in PIXEL_ARGUMENTS:
+            torch.testing.assert_close(ours.get(name), theirs.get(name), atol=1e-6, rtol=0)
+    assert sorted(rows) == [*range(len(chats))]
+    assert inspect(["verify", str(dataset)]) == 0
+
+
+def test_ids_and_pixels_equal_the_processors_on_25_sizes(family, tmp_path):
+    assert len(set(SIZES)) == 25
+    chats = [*map(about, SIZES), LONG]
+    assert_equal_to_the_processors(family.processor, family.folder, chats, tmp_path)
+
+
+def test_the_published_smolvlm(smolvlm, tmp_path):
+    processor = transformers.AutoProcessor.from_pretrained(smolvlm)
+    on_pillow = getattr(transformers, "Idefics3ImageProcessorPil", None)
+    processor.image_processor = (on_pillow or transformers.Idefics3ImageProcessor).from_pretrained(
+        smolvlm
+    )
+    assert_equal_to_the_processors(processor, smolvlm, [*map(about, SIZES[::6])], tmp_path)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_sample_has_the_logits_that_the_processors_inputs_give_it(family, chats, shape):
+    (batch,) = Loader(chats, **SHAPES[shape])
+    if (family.name, shape) == ("gemma3", "packed"):
+        with pytest.raises(DatasetError, match="buckets=True"):
+            transformers_inputs(batch)
+        return
+    inputs = transformers_inputs(batch)
+    if shape == "packed" and family.name.startswith("qwen3_5"):
+        with pytest.raises(ValueError, match="can't keep packed sequences apart"):
+            family.model(**inputs)
+        return
+    with torch.no_grad():
+        logits = family.model(**inputs).logits
+        for sample, (row, column) in zip(batch.samples, batch.places, strict=True):
+            alone = family.model(**own_inputs(family.processor, CHATS[sample.source["row"]]))
+            ours = logits[row, column : column + len(sample)]
+            torch.testing.assert_close(ours, alone.logits[0], atol=2e-4, rtol=0)
+    assert transformers_inputs(batch, model=family.model).keys() == inputs.keys()
+
+
+def test_the_vision_tower_has_gradients(family, chats):
+    (batch,) = Loader(chats)
+    loss = family.model(**transformers_inputs(batch)).loss
+    named = family.model.named_parameters()
+    first = [value for name, value in named if "vis" in name and "patch_embed" in name]
+    assert first and loss.isfinite()
+    assert all(grad.isfinite().all() and grad.any() for grad in torch.autograd.grad(loss, first))
+
+
+def test_prompts_generate_what_the_processors_inputs_do(family, chats):
+    options = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    (batch,) = Loader(chats, **SHAPES["packed"])
+    together = family.model.generate(**transformers_inputs(batch.prompts()), **options).logits
+    for sample, logits in zip(batch.samples, torch.stack(together, 1), strict=True):
+        alone = own_inputs(family.processor, CHATS[sample.source["row"]], prompt=True)
+        assert sample.prompt().input_ids.tolist() == alone["input_ids"][0].tolist()
+        expected = torch.cat(family.model.generate(**alone, **options).logits)
+        torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
+
+
+def test_tinker_takes_only_qwens_images(family, chats):
+    pytest.importorskip("tinker")
+    (batch,) = Loader(chats)
+    if family.name.startswith("qwen"):
+        lengths = [datum.model_input.length for datum in tinker_datums(batch)]
+        rows = [CHATS[sample.source["row"]] for sample in batch.samples]
+        assert lengths == [own_inputs(family.processor, c)["input_ids"].numel() - 1 for c in rows]
+        return
+    with pytest.raises(DatasetError, match=f"images for a {family.name.split()[0]} model"):
+        tinker_datums(batch)
+    for sample in batch.samples:
+        if sample.images:
+            with pytest.raises(DatasetError, match="from a Loader"):
+                tinker_datum(sample)
+            with pytest.raises(DatasetError, match="from a Loader"):
+                transformers_inputs(collate([sample]))
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "internvl"])
+def test_under_a_cap_the_tiles_are_those_of_the_stored_image(tiny, name, tmp_path):
+    source = write_chats(tmp_path, [*map(about, SIZES)])
+    dataset = build(source, tmp_path / "out", "--max-long-edge", 50, model=tiny(name).folder)
+    (batch,) = Loader(dataset, token_budget=1 << 14, pack=True)
+    tiles = transformers_inputs(batch)["pixel_values"].shape[-4]
+    assert 4 * tiles == (batch.input_ids == tiny(name).model.config.image_token_id).sum()
+
+
+def changed(tiny, name, folder, **settings):
+    """A copy of the checkpoint, with other settings for its image processor."""
+    shutil.copytree(tiny(name).folder, folder)
+    for file in folder.glob("p*_config.json"):
+        config = json.loads(file.read_text())
+        own = (
+            config if file.name == "preprocessor_config.json" else config.get("image_processor", {})
+        )
+        own.update(settings)
+        file.write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize(("edge", "tile"), [(2048, 512), (1456, 364), (1536, 384), (5120, 512)])
+def test_smolvlms_tiles_on_a_thousand_sizes(tiny, tmp_path, edge, tile):
+    settings = {"size": {"longest_edge": edge}, "max_image_size": {"longest_edge": tile}}
+    folder = changed(tiny, "idefics3", tmp_path / "model", **settings)
+    rule = image_rule(read_geometry(Checkpoint(str(folder)), "idefics3"))
+    own = type(tiny("idefics3").processor.image_processor)(**settings)
+    for width, height in np.random.default_rng(0).integers(4, 3000, (1000, 2)).tolist():
+        assert (
+            rule.tiling((width, height)) == own.get_number_of_image_patches(height, width, {})[1:]
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "named"),
+    [
+        ("gemma3", {"do_pan_and_scan": True}, "do_pan_and_scan=True"),
+        ("gemma3", {"size": {"height": 32, "width": 64}}, "size={"),
+        ("qwen3_vl", {"do_resize": False}, "do_resize=False"),
+        ("qwen3_vl", {"resample": 2}, "resample=2"),
+        ("qwen2_vl", {"patch_size": 16}, "video processor has patch_size=14"),
+        ("idefics3", {"do_normalize": False}, "do_normalize=False"),
+        ("internvl", {"rescale_factor": 1}, "rescale_factor=1"),
+        ("llava", {"do_center_crop": False}, "do_center_crop=False"),
+        ("llava", {"image_processor_type": "PixtralImageProcessor"}, "PixtralImageProcessor"),
+    ],
+)
+def test_a_setting_that_is_not_followed_is_refused(tiny, tmp_path, capsys, name, settings, named):
+    folder = changed(tiny, name, tmp_path / "model", **settings)
+    assert run_build(write_chats(tmp_path, CHATS), tmp_path / "out", model=folder) != 0
+    assert named in capsys.readouterr().err
+
+
+def test_smolvlm_without_tiles(tiny, tmp_path):
+    folder = changed(tiny, "idefics3", tmp_path / "model", do_image_splitting=False)
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    processor.image_processor = type(tiny("idefics3").processor.image_processor).from_pretrained(
+        folder
+    )
+    assert_equal_to_the_processors(processor, folder, CHATS, tmp_path)
+
+
+def test_a_dataset_cannot_name_any_class_or_miscount_its_tiles(tiny, tmp_path):
+    dataset = build(write_chats(tmp_path, CHATS), tmp_path / "out", model=tiny("internvl").folder)
+    (batch,) = Loader(dataset)
+    geometry = batch.geometry
+    fewer = geometry.processor["arguments"] | {"max_patches": 1}
+    for change, message in [({"class": "Trainer"}, "'Trainer'"), ({"arguments": fewer}, "1 tiles")]:
+        batch.geometry = dataclasses.replace(geometry, processor=geometry.processor | change)
+        with pytest.raises(DatasetError, match=message):
+            transformers_inputs(batch)
+    with pytest.raises(DatasetError, match="no three-axis positions"):
+        batch.position_ids  # noqa: B018
