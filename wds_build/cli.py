@@ -68,7 +68,7 @@ def _run(flags: argparse.Namespace, arguments: Sequence[str]) -> None:
         if earlier and earlier.recipe.layout.get("version") == 1:
             rows, splits = replace(rows, layout_version=1), replace(splits, layout_version=1)
         source = Source(flags.source, rows)
-        if flags.strict and not flags.dry_run:
+        if flags.strict and not flags.dry_run and not child:
             refuse_notices(source.containers.notices, rows.ignore)
         model = open_model(flags.model, settings, flags.encoder, earlier)
         job = from_flags(
@@ -112,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="a folder, file, glob or URL of parquet, JSON or JSONL")
+    add("source", metavar="SOURCE", help="a folder, file, glob or URL of parquet, JSON, tars, CSV")
     add("out", metavar="OUT", help="a new folder or s3:// URL, or one that holds this build")
     add("--model", help="a Hub name or a folder; or builtin, which needs no download")
     add(
