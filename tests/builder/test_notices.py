@@ -145,3 +145,12 @@ def test_a_file_that_is_passed_over(hinted, tmp_path, capsys):
     assert (
         counts(build(hinted, tmp_path / "b", "--strict", "--ignore=hint", "--ignore=file*")) == {}
     )
+
+
+def test_a_held_out_file_can_be_appended(tmp_path):
+    out = build(write_jsonl(tmp_path / "a.jsonl", chats(1)), tmp_path / "out")
+    build(write_jsonl(tmp_path / "b.jsonl", chats(1)), out, "--append", "--split", "dev")
+    assert {r["file"]: r["split"] for r in records(out)} == {
+        "a.jsonl": "train",
+        "b.jsonl": "validation",
+    }

@@ -176,6 +176,11 @@ def _added_sources(
     remedy = "Undo that, or name another OUT."
     known = {file.path for file in manifest.sources}
     added = tuple(file for file in wanted.sources if file.path not in known)
+    if added and job.append:
+        # `--split` is of the files that a build adds, so that a held-out file can join later.
+        wanted = replace(
+            wanted, settings=wanted.settings | {"split": manifest.settings.get("split")}
+        )
     refuse(
         setting_changes(manifest, wanted)
         + source_changes(manifest.sources, wanted.sources, whole=not job.append),
