@@ -71,7 +71,7 @@ def ask(model: Any, name: str, image: str, question: str) -> str:
 
 
 def freeze(tower: torch.nn.Module, remember: bool) -> None:
-    """With `remember`, a batch's images pass through it only once. On a CPU it is most of a step."""
+    """With `remember`, a batch's images pass through it once. On a CPU it is most of a step."""
     tower.requires_grad_(False)
     forward, seen = tower.forward, {}
 

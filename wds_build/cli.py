@@ -71,6 +71,8 @@ def _run(flags: argparse.Namespace, arguments: Sequence[str]) -> None:
         if flags.strict and not flags.dry_run and not child:
             refuse_notices(source.containers.notices, rows.ignore)
         model = open_model(flags.model, settings, flags.encoder, earlier)
+        if video := model.layout.template.video:
+            source.take_frames_by(video.choose_frames)
         job = from_flags(
             Job,
             flags,

@@ -76,8 +76,7 @@ def test_turns_and_notices(shared, tmp_path, name):
     found = [spelt(made.turns + made.rejected) for made in read(folder)]
     shown = [[tuple(IMAGE if type(p) is bytes else p for p in t) for t in row] for row in found]
     assert shown == TURNS[name]
-    # Their pictures are of one colour.
-    assert len(Dataset(build(folder, tmp_path, "--ignore", "*blank"))) == len(found)
+    assert len(Dataset(build(folder, tmp_path))) == len(found)
     assert notices(tmp_path) == NOTICES.get(name, {})
 
 

@@ -103,7 +103,7 @@ def add_source_flags(parser: argparse.ArgumentParser) -> None:
         "--frames",
         type=positive,
         metavar="N",
-        help=f"frames to take from a video, spread evenly (default {DEFAULT_FRAMES})",
+        help=f"a video's frames, spread evenly (default: Qwen-VL's own, else {DEFAULT_FRAMES})",
     )
     add("--fps", type=_rate, help="take frames at this rate from the start, up to --frames")
 

@@ -1,7 +1,7 @@
 """SOURCE, opened: its files, their rows, and each row as a trajectory."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -60,9 +60,15 @@ class Source:
         self._plugin = plugin_format(self._asked) if self._asked and own else None
         self._readings: dict[FileInfo, _Reading] = {}
         self._noted: set[str] = set()
+        self._frames = FrameChoice(settings.frames, settings.fps)
         self.containers = SourceFiles(location, settings.source_root, settings.media_root, options)
         self.store = self.containers.store
         self.files = self.containers.with_rows(self._fits, settings.out)
+
+    def take_frames_by(self, chooser: Callable[[int, float], list[int]]) -> None:
+        """Use a model's own choice of a video's frames, where the flags make none."""
+        self._frames = replace(self._frames, chooser=chooser)
+        self._readings.clear()
 
     def survey(self, file: FileInfo) -> Survey:
         """Raises `DatasetError` for a file that is unreadable or in no known format."""
@@ -150,8 +156,7 @@ class Source:
             if not self._asked:
                 used = [*(path for _, path in wanted), *ignored, *filter(None, [settings.group_by])]
                 self._note(guess_note(row_format, columns, used))
-            choice = FrameChoice(settings.frames, settings.fps)
-            media = Media(*self.containers.media_folder(file), settings.allow_urls, choice)
+            media = Media(*self.containers.media_folder(file), settings.allow_urls, self._frames)
             claimed = None if settings.task or settings.task_column else folder_task(file.path)
             names, given = spellings(row_format), dict(settings.columns)
             mapped = frozenset(name for name, spelt in names.items() if given.keys() & spelt)

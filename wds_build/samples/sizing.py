@@ -95,7 +95,6 @@ def _jpeg_bytes(picture: PIL.Image.Image) -> bytes:
 
 
 def _is_blank(picture: PIL.Image.Image) -> bool:
-    """A few of its pixels clear most images, without a pass over all of them."""
+    """Black, white or grey throughout. A few pixels clear most images without a pass over all."""
     few = picture.resize((8, 8), PIL.Image.Resampling.NEAREST)
-    spreads = (np.ptp(np.array(each.getextrema()), axis=-1).max() for each in (few, picture))
-    return all(spread <= _BLANK_LEVELS for spread in spreads)
+    return all(np.ptp(np.array(each.getextrema())) <= _BLANK_LEVELS for each in (few, picture))
