@@ -390,7 +390,6 @@ def test_threads_do_not_grow_with_the_sources(sources, s3, s3_server):
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(reason="each store keeps idle connections of its own")
 def test_connections_do_not_grow_with_the_sources(sources, s3, s3_server):
     assert most_held(30, s3_server.put_folder(sources["cot"], s3), open_files) <= 12
 

@@ -18,6 +18,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
+from weakref import WeakValueDictionary
 
 from wds_load.storage.forks import setting_up
 from wds_load.storage.reply import Reply
@@ -90,9 +91,16 @@ class _Route:
             connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
         return connection
 
-    def __del__(self) -> None:
-        for connection in self.idle:
+    def close_idle(self) -> None:
+        idle, self.idle = self.idle, deque()
+        for connection in idle.copy():
             connection.close()
+
+    __del__ = close_idle
+
+
+# Stores share routes, or a mixture would keep idle connections for every source.
+_shared: WeakValueDictionary[tuple[object, ...], _Route] = WeakValueDictionary()
 
 
 class Connections:
@@ -156,7 +164,7 @@ class Connections:
                         raise
                     except TimeoutError:
                         # The idle ones are probably dead too, as when a NAT has dropped them.
-                        self._routes.get().pop(route.origin, None)
+                        route.close_idle()
                         raise
                     with response:
                         reply = Reply(response, connection.sock)
@@ -190,7 +198,8 @@ class Connections:
             bundle = next(filter(None, map(os.environ.get, names)), True)
             verify = bundle if network.verify is True else network.verify
             tls = _tls(verify, network.client_cert, os.getpid())
-        return routes.setdefault(origin, _Route(origin, proxy, tls))
+        route = _shared.setdefault((os.getpid(), origin, proxy, tls), _Route(origin, proxy, tls))
+        return routes.setdefault(origin, route)
 
 
 def basic_auth(url: SplitResult, prefix: str = "") -> dict[str, str]:
