@@ -41,7 +41,7 @@ def run_command(name: str, command: Callable[[], int | None]) -> int:
         # The reader has gone, as after `| head`. Python flushes once more at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (DatasetError, ValueError, OSError) as error:
+    except (DatasetError, OSError) as error:
         _report(name, str(error))
         return 1
     except KeyboardInterrupt:

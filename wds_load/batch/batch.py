@@ -19,7 +19,7 @@ from wds_load.batch.codes import unpack_codes
 from wds_load.batch.events import select_events
 from wds_load.batch.grids import needed_widths, token_grids
 from wds_load.batch.positions import three_axis_positions
-from wds_load.errors import DatasetError
+from wds_load.errors import DatasetError, UsageError
 from wds_load.format.bundle import Bundle, bundle_samples
 from wds_load.format.codes import CodeSpec
 from wds_load.format.lazy import cached_property
@@ -219,7 +219,7 @@ class Batch:
         """The prefixes with their images, padded on the left, for generation."""
         prompts = [sample.prompt() for sample in self.samples]
         if empty := [prompt.sample_id for prompt in prompts if not len(prompt)]:
-            raise ValueError(f"sample {empty[0]} has no prompt: its loss starts at its first token")
+            raise UsageError(f"sample {empty[0]} has no prompt: its loss starts at its first token")
         (batch,) = batches_of(bundle_samples(prompts), Limits(), pad_left=True)
         self._marked(batch)
         batch.for_generation = True

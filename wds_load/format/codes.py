@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from wds_load.errors import UsageError
+
 STORED_TYPES: dict[str, np.dtype[Any]] = {
     "none": np.dtype("u1"),
     "bits": np.dtype("u1"),
@@ -39,7 +41,7 @@ class CodeSpec:
             or math.prod(size or 1 for size in self.shape) > MAX_CODE_VALUES
             or (self.type == "bits" and not self.shape)
         ):
-            raise ValueError(f"codes of type {self.type!r} and shape {self.shape} cannot be stored")
+            raise UsageError(f"codes of type {self.type!r} and shape {self.shape} cannot be stored")
 
     @classmethod
     def for_indices(cls, codebook_size: int, shape: tuple[int, ...] = ()) -> "CodeSpec":

@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from wds_load.errors import UsageError
 from wds_load.format.index import Table
 from wds_load.format.lazy import cached_property
 from wds_load.format.sample import SAMPLE_KINDS, Sample
@@ -43,11 +44,11 @@ class ViewSettings:
     ) -> "ViewSettings":
         """From a user's arguments."""
         if not isinstance(caption_dropout, Real) or not 0 <= float(caption_dropout) <= 1:
-            raise ValueError(f"caption_dropout is {caption_dropout!r}: it must be from 0 to 1")
+            raise UsageError(f"caption_dropout is {caption_dropout!r}: it must be from 0 to 1")
         if window is None:
             window = max(2, min(DEFAULT_WINDOW, budget or DEFAULT_WINDOW))
         elif whole_number("window", window, 2) > (budget or window):
-            raise ValueError(f"window={window} is over token_budget={budget}")
+            raise UsageError(f"window={window} is over token_budget={budget}")
         return cls(int(window), float(caption_dropout), check_wordings(wordings))
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from wds_load.errors import UsageError
+
 CAPTION, TEXT = "{caption}", "{text}"
 
 WORDINGS: dict[str, tuple[str, ...]] = {
@@ -53,18 +55,18 @@ WORDINGS: dict[str, tuple[str, ...]] = {
 def check_wordings(own: Mapping[str, Sequence[str]] | None) -> dict[str, tuple[str, ...]]:
     """The defaults, with a user's lists in place of those that they name."""
     if own is not None and not isinstance(own, Mapping):
-        raise ValueError("wordings maps a view to its list, as in {'t2i': ['Draw {caption}']}")
+        raise UsageError("wordings maps a view to its list, as in {'t2i': ['Draw {caption}']}")
     wordings = dict(WORDINGS)
     for view, given in (own or {}).items():
         if view not in WORDINGS:
-            raise ValueError(f"wordings names {view!r}: choose from {', '.join(WORDINGS)}")
+            raise UsageError(f"wordings names {view!r}: choose from {', '.join(WORDINGS)}")
         texts = (given,) if isinstance(given, str) else given
         if not (isinstance(texts, Sequence) and texts and all(isinstance(t, str) for t in texts)):
-            raise ValueError(f"the wordings of {view} are {given!r}: give a list of strings")
+            raise UsageError(f"the wordings of {view} are {given!r}: give a list of strings")
         for text in texts:
             for hole in (CAPTION, TEXT):
                 if text.count(hole) != (wanted := WORDINGS[view][0].count(hole)):
                     rule = f"needs {hole} once" if wanted else f"cannot hold {hole}"
-                    raise ValueError(f"the wording {text!r} of {view} {rule}")
+                    raise UsageError(f"the wording {text!r} of {view} {rule}")
         wordings[view] = tuple(texts)
     return wordings
