@@ -7,7 +7,7 @@ import numpy as np
 from wds_build.output.shard_writer import ShardPacker
 from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, encode_table, join_tables
 from wds_load.format.manifest import FileRef, Manifest, TokenizerInfo
-from wds_load.format.record import Laid, Origin, make_sample
+from wds_load.format.record import Origin, TokenSequence, make_sample
 from wds_load.format.sample import Grid, Part, PlacedImage
 from wds_load.format.spans import Span
 from wds_load.format.typed_json import dump_json
@@ -43,7 +43,7 @@ def random_sample(number, rng, text_tokens, positions=(), task="default", vocabu
     )
     pieces = [*(Piece(i.span, i.span, i.code_span) for i in images[-1:]), Piece(answer, answer)]
     prefix = images[-1].span.start if images else start
-    laid = Laid(ids, prefix, (answer,), tuple(images), parts, find_transitions([pieces]))
+    laid = TokenSequence(ids, prefix, (answer,), tuple(images), parts, find_transitions([pieces]))
     origin = Origin(f"{number:024x}", task, file="random.parquet", row=number)
     return make_sample(
         origin, laid, pad_id=256, code_spec=BUILTIN.codes, codes=rng.bytes(128 * first)

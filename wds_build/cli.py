@@ -9,8 +9,8 @@ from dataclasses import replace
 from wds_build.model.model import open_model
 from wds_build.model.proof import prove
 from wds_build.notices import refuse_notices
-from wds_build.rows.settings import SourceSettings, add_source_flags
 from wds_build.rows.source import Source
+from wds_build.rows.source_settings import SourceSettings, add_source_flags
 from wds_build.run.agreement import read_earlier
 from wds_build.run.build import build, serve
 from wds_build.run.children import become_child
@@ -19,10 +19,10 @@ from wds_build.run.dry_run import dry_run
 from wds_build.run.job import Job
 from wds_build.run.launch import find_part, parse_part
 from wds_build.run.verify import verify
+from wds_build.sample_settings import add_sample_flags, from_flags, sample_settings
 from wds_build.samples.draft import Drafter
 from wds_build.samples.identity import SplitSettings
 from wds_build.samples.split_names import SPLIT_NAMES
-from wds_build.settings import add_sample_flags, from_flags, sample_settings
 from wds_load.errors import DatasetError
 from wds_load.storage import open_store
 from wds_load.terminal import parse_size, positive, run_command

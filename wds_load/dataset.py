@@ -48,7 +48,6 @@ class Dataset:
         )
         # Now, so that a damaged index is refused at once and copies need not read it again.
         self.catalog.counts.load(self.rows)
-        self._catalog, self._rows = self.catalog, self.rows
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -21,7 +21,7 @@ from tests.builder.running import (
     wait_until,
 )
 from tests.making import build, run_build, thinkmorph_row, write_parquet
-from wds_build.run.launch import Part, find_part
+from wds_build.run.launch import BuildPart, find_part
 from wds_load import Dataset
 from wds_load.format.progress import Unit
 from wds_load.index.build_files import read_progress
@@ -62,15 +62,15 @@ def test_a_slurm_array_whose_tasks_run_one_after_another(
 @pytest.mark.parametrize(
     ("environment", "part"),
     [
-        ("", Part(0, 1)),
-        ("RANK=5 WORLD_SIZE=8", Part(5, 8)),
-        ("SLURM_NTASKS=4 SLURM_PROCID=0", Part(0, 1)),
-        ("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3", Part(3, 4)),
-        ("SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1 RANK=9 WORLD_SIZE=16", Part(9, 16)),
-        ("@ID=2 @COUNT=4", Part(2, 4)),
-        ("@ID=7 @COUNT=1 @MIN=7 @MAX=7", Part(0, 1)),
-        ("@ID=2 @COUNT=2 @MIN=1 @MAX=2 RANK=1 WORLD_SIZE=4", Part(5, 8)),
-        ("@ID=5 @COUNT=3 @MIN=1 @MAX=7 @STEP=1", Part(4, 7, gaps=True)),
+        ("", BuildPart(0, 1)),
+        ("RANK=5 WORLD_SIZE=8", BuildPart(5, 8)),
+        ("SLURM_NTASKS=4 SLURM_PROCID=0", BuildPart(0, 1)),
+        ("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3", BuildPart(3, 4)),
+        ("SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1 RANK=9 WORLD_SIZE=16", BuildPart(9, 16)),
+        ("@ID=2 @COUNT=4", BuildPart(2, 4)),
+        ("@ID=7 @COUNT=1 @MIN=7 @MAX=7", BuildPart(0, 1)),
+        ("@ID=2 @COUNT=2 @MIN=1 @MAX=2 RANK=1 WORLD_SIZE=4", BuildPart(5, 8)),
+        ("@ID=5 @COUNT=3 @MIN=1 @MAX=7 @STEP=1", BuildPart(4, 7, gaps=True)),
     ],
 )
 def test_the_part_that_a_launcher_means(environment, part, monkeypatch):
@@ -82,11 +82,11 @@ def test_the_part_that_a_launcher_means(environment, part, monkeypatch):
 @pytest.mark.parametrize("count", [1, 2, 7, 64, 500])
 def test_parts_hold_every_unit_once_and_are_level(count):
     units = [Unit("a", 0, 1, 10 + number * 37 % 90) for number in range(200)]
-    parts = [Part(index, count).units(units) for index in range(count)]
+    parts = [BuildPart(index, count).units(units) for index in range(count)]
     assert sorted(number for part in parts for number in part) == [*range(200)]
     loads = [sum(units[number].cost for number in part) for part in parts]
     assert max(loads) - min(loads) <= 99
-    assert sorted(Part(count - 1, count, gaps=True).units(units)) == [*range(200)]
+    assert sorted(BuildPart(count - 1, count, gaps=True).units(units)) == [*range(200)]
 
 
 def test_one_command_runs_a_process_for_each_device(source, unbroken, tmp_path):

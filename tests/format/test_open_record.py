@@ -9,7 +9,7 @@ from tests.format.test_stored import STORED
 from wds_load import Dataset, DatasetError, Loader, collate, decode
 from wds_load.format.codes import CodeSpec
 from wds_load.format.encoding import encode_sample
-from wds_load.format.record import Laid, Origin, make_sample
+from wds_load.format.record import Origin, TokenSequence, make_sample
 from wds_load.format.sample import Grid, Part, PlacedImage
 from wds_load.format.spans import Span
 from wds_load.layout.inline_codes import inline_codes
@@ -17,7 +17,7 @@ from wds_load.layout.inline_codes import inline_codes
 # Two rows of two positions, with a marker after each row.
 IMAGE = PlacedImage.of(Grid(2, 2), [Span(1, 3), Span(4, 6)], 0, True)
 PART = Part(0, "assistant", "image", IMAGE.span)
-LAID = Laid(np.array([9, 7, 7, 8, 7, 7, 8], np.int32), 0, (Span(0, 1),), (IMAGE,), (PART,))
+LAID = TokenSequence(np.array([9, 7, 7, 8, 7, 7, 8], np.int32), 0, (Span(0, 1),), (IMAGE,), (PART,))
 
 
 def stored(spec, codes, **more):

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.making import build, lay_out, run_build, thinkmorph_row, write_parquet
 from wds_build.model.model import open_model
-from wds_build.settings import SampleSettings
+from wds_build.sample_settings import SampleSettings
 from wds_load import Dataset
 from wds_load.format.sample import Grid
 from wds_load.layout.settings import CONTROL_TOKENS, LayoutSettings
@@ -74,7 +74,7 @@ def test_they_stay_text_through_a_build_unless_allowed(request, tmp_path, model)
     source = write_parquet(tmp_path / "rows.parquet", [row])
     for out, flags, closes in (("a", [], 2), ("b", ["--allow-token", "</think>"], 5)):
         dataset = Dataset(build(source, tmp_path / out, *flags, model=model))
-        (sample,), control = dataset, dataset._catalog.manifest.tokenizer.control_ids
+        (sample,), control = dataset, dataset.catalog.manifest.tokenizer.control_ids
         ids = sample.input_ids.tolist()
         assert ids.count(control["</think>"]) == closes
         assert ids.count(control["<|im_end|>"]) == 2

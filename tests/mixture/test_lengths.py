@@ -68,8 +68,8 @@ def rows():
 def spare_tokens(dataset, view):
     """Each example's bound less its length, under many draws."""
     dataset = Dataset(dataset)
-    catalog, records = dataset._catalog, list(dataset)
-    served = dataset._rows[VIEWS[view].serves(catalog.counts, dataset._rows)]
+    catalog, records = dataset.catalog, list(dataset)
+    served = dataset.rows[VIEWS[view].serves(catalog.counts, dataset.rows)]
     context = Context(catalog, catalog, ViewSettings.of(128, 0.2, None, None))
     planned, rng = VIEWS[view].examples(context, served), np.random.default_rng(0)
     return [

@@ -11,7 +11,7 @@ from tests.models.chats import IMAGE, VIDEO, own_inputs, turn, write_images, wri
 from wds_load import Dataset, Loader, Mixture
 from wds_load.adapters import transformers_inputs
 from wds_load.inspect.cli import main as inspect
-from wds_load.views.media import Media
+from wds_load.views.media import MediaView
 
 pytestmark = pytest.mark.slow
 
@@ -22,14 +22,14 @@ every_form = pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "smolvlm
 @pytest.fixture(autouse=True)
 def within_bounds(monkeypatch):
     """A view plans its batches by a bound on each example's length, which none may pass."""
-    make = Media._make
+    make = MediaView._make
 
     def checked(view, context, bounds, record, number, draw):
         sample = make(view, context, bounds, record, number, draw)
         assert len(sample) <= bounds[number]
         return sample
 
-    monkeypatch.setattr(Media, "_make", checked)
+    monkeypatch.setattr(MediaView, "_make", checked)
 
 
 def build_rows(family, folder, rows, *flags):

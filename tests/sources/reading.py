@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tests.making import picture
 from wds_build import BadRow, Image, Masked, Thought, ToolCall, Video
-from wds_build.rows.settings import SourceSettings, add_source_flags
 from wds_build.rows.source import Source
-from wds_build.settings import from_flags
+from wds_build.rows.source_settings import SourceSettings, add_source_flags
+from wds_build.sample_settings import from_flags
 
 A, B, C = (picture(32, 32, seed) for seed in range(3))
 

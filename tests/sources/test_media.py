@@ -9,7 +9,7 @@ from PIL import Image
 
 from tests.making import picture, run_build, write_parquet
 from tests.sources.reading import A, B, C, assert_bad, read, read_one, spelt, write_jsonl
-from wds_build.media import cells as media
+from wds_build.media import locating as media
 from wds_build.media.images import decode_image
 from wds_load.errors import DatasetError, StoreError
 

@@ -3,6 +3,7 @@
 import io
 import struct
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ from wds_build.trajectory import BadRow
 MAX_PIXELS = 250_000_000
 # Not every format that Pillow knows: EPS, for one, runs Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+_JPEG_QUALITY, _MAX_JPEG_SIDE = 95, 65_500
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -97,6 +99,17 @@ def decode_image(data: bytes, name: str = "an image") -> Decoded:
     return Decoded(picture if turn is None else picture.transpose(turn), plain)
 
 
+def header_size(data: bytes, name: str) -> tuple[int, int]:
+    """Without decoding, and so before any turn that the file's EXIF asks for."""
+    Image.init()
+    with suppress(Exception), _our_limits:
+        size = Image.open(io.BytesIO(data), formats=[f for f in FORMATS if f in Image.OPEN]).size
+        if 0 < size[0] * size[1] <= MAX_PIXELS:
+            return size
+    # This says what is wrong with the file.
+    return decode_image(data, name).picture.size
+
+
 def resize(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
     return picture if picture.size == size else picture.resize(size, Image.Resampling.BICUBIC)
 
@@ -127,6 +140,15 @@ def _orientation(image: Image.Image) -> int | None:
     except (SyntaxError, ValueError, TypeError, OSError, struct.error):
         return None
     return found if found in _UPRIGHT else 1
+
+
+def jpeg_bytes(picture: Image.Image) -> bytes:
+    if max(picture.size) > _MAX_JPEG_SIDE:
+        return png_bytes(picture)
+    buffer = io.BytesIO()
+    picture.info = {}
+    picture.save(buffer, "JPEG", quality=_JPEG_QUALITY)
+    return buffer.getvalue()
 
 
 def _flatten(image: Image.Image, raw_mode: object) -> Image.Image:

@@ -7,7 +7,7 @@ from wds_build.encoders import Vision, choose_vision, vision_mode
 from wds_build.encoders.checkpoint import Checkpoint
 from wds_build.model.chat_template import Sources, chat_template, file_sources, own_sources
 from wds_build.model.tokenizer import bos_ids_of, load_tokenizer, vocabulary_of
-from wds_build.settings import SampleSettings
+from wds_build.sample_settings import SampleSettings
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import TOKENIZER_NAME, FileRef, Recipe, TokenizerInfo
 from wds_load.layout.assemble import Layout

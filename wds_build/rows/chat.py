@@ -13,7 +13,7 @@ from wds_build.rows.masks import truth
 from wds_build.rows.messages import Message, read_messages, spells_messages, unsupported_audio
 from wds_build.rows.options import OPTION_COLUMNS, with_options
 from wds_build.rows.placeholders import ANY_PLACEHOLDER
-from wds_build.rows.row_format import Context, RowFormat
+from wds_build.rows.row_format import RowContext, RowFormat
 from wds_build.rows.tools import read_tools
 from wds_build.rows.tracking import listed, parsed, peek
 from wds_build.trajectory import BadRow, Trajectory
@@ -30,7 +30,7 @@ _PROMPT_COLUMNS = ("messages", "texts", "question", "instruction", "input", "his
 _TRANSCRIPT = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
-def convert(row: Columns, context: Context) -> Trajectory:
+def convert(row: Columns, context: RowContext) -> Trajectory:
     outranked = {name for given in context.mapped for name in _OUTRANKS.get(given, ())}
     row.hide(outranked - context.mapped)
     if not row.has("messages") and is_interleaved(row):
@@ -58,7 +58,7 @@ def convert(row: Columns, context: Context) -> Trajectory:
     )
 
 
-def _conversation(row: Columns, context: Context) -> tuple[list[Message], list[Message]]:
+def _conversation(row: Columns, context: RowContext) -> tuple[list[Message], list[Message]]:
     """The prompt and its answer. An answer column replaces that of the messages only if mapped."""
     messages = _prompt(row)
     whole = row.has("messages") or row.has("texts")

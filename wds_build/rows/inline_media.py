@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from wds_build.rows.messages import Message, Part, Placeholder
+from wds_build.rows.messages import Message, MessagePart, Placeholder
 from wds_build.rows.placeholders import FILE_TAGS, MARKERS, NUMBERED
 from wds_build.trajectory import BadRow
 
@@ -35,7 +35,7 @@ def with_numbered_markers(messages: Sequence[Message], images: int) -> Sequence[
     if not numbers or numbers != set(range(start, start + images)):
         return messages
 
-    def split(text: str) -> Iterator[Part]:
+    def split(text: str) -> Iterator[MessagePart]:
         done = 0
         for marker in NUMBERED.finditer(text):
             if (number := int(marker["number"])) in numbers:
@@ -44,7 +44,7 @@ def with_numbered_markers(messages: Sequence[Message], images: int) -> Sequence[
                 done = marker.end()
         yield text[done:]
 
-    def placed(message: Message) -> list[Part]:
+    def placed(message: Message) -> list[MessagePart]:
         return [
             p for part in message.parts for p in (split(part) if isinstance(part, str) else [part])
         ]
@@ -76,7 +76,7 @@ def at_own_markers(message: Message, kind: str) -> Message:
     if not attached and count != len(own):
         return message
     waiting, moved = moving[::-1], {id(part) for part in moving}
-    parts: list[Part] = []
+    parts: list[MessagePart] = []
     for part in message.parts:
         if isinstance(part, str):
             head, *rest = pattern.split(part, len(waiting)) if waiting else [part]

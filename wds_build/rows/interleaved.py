@@ -2,7 +2,7 @@
 
 from wds_build.containers.cells import as_text, is_empty
 from wds_build.rows.columns import Columns, names_media
-from wds_build.rows.row_format import Context, RowFormat
+from wds_build.rows.row_format import RowContext, RowFormat
 from wds_build.rows.tracking import listed, parsed
 from wds_build.trajectory import BadRow, Image, Trajectory
 from wds_load.layout.turns import Turn
@@ -16,7 +16,7 @@ def is_interleaved(row: Columns) -> bool:
     return None in texts or not all(isinstance(parsed(text), dict | list) for text in texts)
 
 
-def interleaved(row: Columns, context: Context) -> Trajectory:
+def interleaved(row: Columns, context: RowContext) -> Trajectory:
     texts, images = (listed(parsed(row.get(name))) for name in ("texts", "images"))
     if images and len(texts) != len(images):
         raise BadRow(

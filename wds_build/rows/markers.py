@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from wds_build.media.cells import Media
+from wds_build.media.locating import Media
 from wds_build.rows.inline_media import at_own_markers, with_numbered_markers, with_tagged_files
 from wds_build.rows.masks import masked
 from wds_build.rows.messages import Message, Placeholder

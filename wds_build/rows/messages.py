@@ -51,7 +51,7 @@ class Placeholder:
 
 
 Message = Turn[Placeholder]
-Part = str | Thought | Masked | ToolCall | Placeholder
+MessagePart = str | Thought | Masked | ToolCall | Placeholder
 
 
 def unsupported_audio() -> BadRow:
@@ -125,7 +125,7 @@ def _message(name: str, item: dict[str, Any], column: str) -> Message:
     if role == "tool":
         content = _result(item.get("content") if content is None else content)
     thought = as_text(first(item, _THOUGHT_KEYS), "a thought")
-    before: list[Part] = [Thought(thought, "field")] if thought else []
+    before: list[MessagePart] = [Thought(thought, "field")] if thought else []
     for kind in _MEDIA_KINDS:
         cells = listed(first(item, _ATTACHED_KEYS[kind]))
         before += [Placeholder(kind, cell, attached=True) for cell in cells]
@@ -146,8 +146,8 @@ def _turn(
     message: Mapping[str, Any],
     content: Any,
     column: str,
-    before: Sequence[Part] = (),
-    after: Sequence[Part] = (),
+    before: Sequence[MessagePart] = (),
+    after: Sequence[MessagePart] = (),
 ) -> Message:
     """`message` has the turn's masks. Those of a part, or of a range of the text, beat them."""
     items = listed(content)
@@ -171,7 +171,7 @@ def _as_one(*turns: Message) -> Message:
     return Turn("assistant", parts, loss, turns[0].fields)
 
 
-def _typed_part(part: dict[str, Any], column: str) -> Part:
+def _typed_part(part: dict[str, Any], column: str) -> MessagePart:
     # Qwen's own examples leave the type out, and name it by the key.
     named = as_text(part.get("type"), "a part's type").lower() or filled(part, _KEYED_TYPES) or ""
     kind = named.removeprefix("input_").removeprefix("output_")

@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from wds_build.media.cells import Media
+from wds_build.media.locating import Media
 from wds_build.plugins import load_function
 from wds_build.rows import tracking
 from wds_build.rows.columns import Columns
-from wds_build.rows.row_format import Context, RowFormat
+from wds_build.rows.row_format import RowContext, RowFormat
 from wds_build.trajectory import BadRow, Image, Trajectory, Video
 from wds_load.errors import DatasetError
 from wds_load.layout.turns import Turn
@@ -26,7 +26,7 @@ class FormatFailure(DatasetError):
 def plugin_format(name: str) -> RowFormat:
     function = load_function(name, "--format")
 
-    def convert(row: Columns, context: Context) -> Trajectory:
+    def convert(row: Columns, context: RowContext) -> Trajectory:
         try:
             trajectory = function(row.for_user())
         except SystemExit as error:

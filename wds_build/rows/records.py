@@ -5,7 +5,7 @@ from typing import Any
 from wds_build.containers.cells import as_text
 from wds_build.rows.columns import Columns, names_media
 from wds_build.rows.lists import list_of_texts
-from wds_build.rows.row_format import Context, RowFormat
+from wds_build.rows.row_format import RowContext, RowFormat
 from wds_build.rows.tracking import listed, parsed, whole
 from wds_build.trajectory import BadRow, Image, MediaTurn, Trajectory, Video
 from wds_load.layout.turns import Turn
@@ -30,22 +30,22 @@ _SPOKEN = frozenset(
 )
 
 
-def document(row: Columns, context: Context) -> Trajectory:
+def document(row: Columns, context: RowContext) -> Trajectory:
     text = as_text(row.get("text"), "text")
     if not text.strip():
         raise BadRow("text is empty", "empty text")
     return Trajectory((Turn("user", (text,)),), kind="text")
 
 
-def captioned_image(row: Columns, context: Context) -> Trajectory:
+def captioned_image(row: Columns, context: RowContext) -> Trajectory:
     return _captioned("caption", context.media.image(row.get("image"), "image"), row)
 
 
-def captioned_video(row: Columns, context: Context) -> Trajectory:
+def captioned_video(row: Columns, context: RowContext) -> Trajectory:
     return _captioned("video", context.media.video(row.get("video"), "video"), row)
 
 
-def edit(row: Columns, context: Context) -> Trajectory:
+def edit(row: Columns, context: RowContext) -> Trajectory:
     """BAGEL's rows list the source and the target, and have a list of wordings for each step."""
     cells = {name: row.get(name) for name in ("source", "target")}
     if not (row.has("source") or row.has("target")) and row.has("image_list"):

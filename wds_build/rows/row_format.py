@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from wds_build.media.cells import Media
+from wds_build.media.locating import Media
 from wds_build.rows.columns import Columns
 from wds_build.trajectory import Trajectory
 
 
 @dataclass(frozen=True)
-class Context:
+class RowContext:
     """What a format may need beside the row. `mapped` has its columns that `--column` gives."""
 
     folder_task: str | None
@@ -29,7 +29,7 @@ class RowFormat:
     """
 
     needs: tuple[tuple[str, ...], ...]
-    convert: Callable[[Columns, Context], Trajectory]
+    convert: Callable[[Columns, RowContext], Trajectory]
     aliases: Mapping[str, tuple[str, ...]]
     telltale: Callable[[str], object] = lambda column: False
     #: Whether its texts lose their outer white space. Those of most formats stay as written.

@@ -9,7 +9,7 @@ from wds_build.containers.cells import Row, as_text, is_empty
 from wds_build.containers.files import Options
 from wds_build.containers.source_files import SourceFiles
 from wds_build.containers.survey import Block, Survey
-from wds_build.media.cells import Media
+from wds_build.media.locating import Media
 from wds_build.media.video import FrameChoice
 from wds_build.notices import Notice, is_ignored, unused_column
 from wds_build.rows.columns import Columns, cell_at, top_column, with_class_names
@@ -23,8 +23,8 @@ from wds_build.rows.formats import (
 )
 from wds_build.rows.leftovers import Leftover, judge
 from wds_build.rows.plugin import FormatFailure, plugin_format
-from wds_build.rows.row_format import Context, RowFormat, spellings
-from wds_build.rows.settings import SourceSettings
+from wds_build.rows.row_format import RowContext, RowFormat, spellings
+from wds_build.rows.source_settings import SourceSettings
 from wds_build.rows.tidy import as_prompt, tidy
 from wds_build.rows.tracking import whole
 from wds_build.samples.identity import folder_task
@@ -47,7 +47,7 @@ class _Reading:
     columns: frozenset[str]
     class_names: dict[str, tuple[str, ...]]
     padded: bool
-    context: Context
+    context: RowContext
 
 
 class Source:
@@ -171,7 +171,7 @@ class Source:
                 frozenset(columns),
                 {} if self._plugin else classes,
                 survey.container.startswith(_PADDING),
-                Context(
+                RowContext(
                     claimed, media, mapped, settings.prompts_only, trim, settings.generate_images
                 ),
             )

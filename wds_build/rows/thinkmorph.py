@@ -1,14 +1,14 @@
 """ThinkMorph: a question and its image, then a thought, an image, a thought and the answer."""
 
 from wds_build.containers.cells import Row, as_text, text_cell
-from wds_build.rows.row_format import Context, RowFormat
+from wds_build.rows.row_format import RowContext, RowFormat
 from wds_build.trajectory import BadRow, MediaTurn, Trajectory
 from wds_load.layout.turns import Thought, Turn
 
 _COMMON = ("pid", "question", "answer", "problem_image_0")
 
 
-def interleaved(row: Row, context: Context) -> Trajectory:
+def interleaved(row: Row, context: RowContext) -> Trajectory:
     task = _task(row, context)
     problem, reasoning = (
         context.media.image(row.get(column), column)
@@ -23,7 +23,7 @@ def interleaved(row: Row, context: Context) -> Trajectory:
     return Trajectory(turns, task=task, pid=text_cell(row, "pid"))
 
 
-def text_only(row: Row, context: Context) -> Trajectory:
+def text_only(row: Row, context: RowContext) -> Trajectory:
     """Visual-OPSD's student, which sees the image before the question and reasons in words."""
     task = _task(row, context)
     problem = context.media.image(row.get("problem_image_0"), "problem_image_0")
@@ -35,7 +35,7 @@ def text_only(row: Row, context: Context) -> Trajectory:
     return Trajectory(turns, task=task, pid=text_cell(row, "pid"))
 
 
-def _task(row: Row, context: Context) -> str | None:
+def _task(row: Row, context: RowContext) -> str | None:
     task = as_text(row.get("task"), "task").strip()
     if context.folder_task and "task" in row and task != context.folder_task:
         raise BadRow(

@@ -3,7 +3,7 @@
 import re
 
 from wds_build.containers.cells import Row, as_text, text_cell
-from wds_build.rows.row_format import Context, RowFormat
+from wds_build.rows.row_format import RowContext, RowFormat
 from wds_build.trajectory import Image, Trajectory
 from wds_load.layout.turns import Thought, Turn
 
@@ -12,7 +12,7 @@ _IMAGE = re.compile(r"<image_start>\[([^\[\]]{1,200})\]<image_end>")
 _LABEL = re.compile(r"THOUGHT\s*\d+:\s*")
 
 
-def convert(row: Row, context: Context) -> Trajectory:
+def convert(row: Row, context: RowContext) -> Trajectory:
     def place_images(text: str) -> list[str | Image]:
         pieces = enumerate(_IMAGE.split(text))
         return [context.media.image(row.get(p), p) if i % 2 else p for i, p in pieces]

@@ -15,7 +15,7 @@ from wds_build.run.children import Child, run_children
 from wds_build.run.devices import choose_devices, choose_workers
 from wds_build.run.finish import finish
 from wds_build.run.job import Job
-from wds_build.run.launch import Part, local_rank
+from wds_build.run.launch import BuildPart, local_rank
 from wds_build.run.meter import Meter
 from wds_build.run.worker import work
 from wds_load.errors import DatasetError, StoreError
@@ -25,7 +25,7 @@ from wds_load.index.build_files import done_units, read_markers, read_plan
 from wds_load.terminal import format_size, printable
 
 
-def build(job: Job, part: Part, arguments: Sequence[str]) -> None:
+def build(job: Job, part: BuildPart, arguments: Sequence[str]) -> None:
     """Do this part of the build. `arguments` are the command's, for the processes it starts."""
     out, check = job.out, ContentCheck(job.source)
     if job.device:
@@ -73,7 +73,12 @@ def serve(job: Job, child: Child) -> None:
 
 
 def _do_part(
-    job: Job, base: Base, plan: BuildPlan, part: Part, arguments: Sequence[str], check: ContentCheck
+    job: Job,
+    base: Base,
+    plan: BuildPlan,
+    part: BuildPart,
+    arguments: Sequence[str],
+    check: ContentCheck,
 ) -> None:
     done = done_units(job.out, plan)
     if done and part.index == 0:

@@ -11,7 +11,7 @@ from wds_load.format.progress import Unit
 
 
 @dataclass(frozen=True)
-class Part:
+class BuildPart:
     """One of `count` shares of a build's units.
 
     With `gaps`, some shares may have no process, so each process goes on to the others' units.
@@ -41,15 +41,15 @@ class Part:
         return own + others[turn:] + others[:turn] if self.gaps else own
 
 
-def parse_part(text: str) -> Part:
+def parse_part(text: str) -> BuildPart:
     """An argparse type: `I/N`, with I counted from 0."""
     index, _, count = text.partition("/")
     if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a part such as 0/4 to 3/4")
-    return Part(int(index), int(count))
+    return BuildPart(int(index), int(count))
 
 
-def find_part(given: Part | None) -> Part:
+def find_part(given: BuildPart | None) -> BuildPart:
     """A job array, or `given`, divides the build; the ranks of a launcher divide each part."""
     outer = given or _array_task()
     if "WORLD_SIZE" in os.environ:
@@ -60,7 +60,7 @@ def find_part(given: Part | None) -> Part:
         rank = _number("SLURM_PROCID", 0) if world > 1 else 0
     if rank >= world:
         raise DatasetError(f"the environment gives this process rank {rank} of only {world}")
-    return Part(outer.index * world + rank, outer.count * world, outer.gaps)
+    return BuildPart(outer.index * world + rank, outer.count * world, outer.gaps)
 
 
 def local_rank() -> int | None:
@@ -71,18 +71,18 @@ def local_rank() -> int | None:
     return _number("SLURM_LOCALID", 0) if several else None
 
 
-def _array_task() -> Part:
+def _array_task() -> BuildPart:
     count = _number("SLURM_ARRAY_TASK_COUNT", 1)
     if count < 2:
-        return Part()
+        return BuildPart()
     first, step = _number("SLURM_ARRAY_TASK_MIN", 0), _number("SLURM_ARRAY_TASK_STEP", 1) or 1
     last = _number("SLURM_ARRAY_TASK_MAX", first + step * (count - 1))
     task = _number("SLURM_ARRAY_TASK_ID", first)
     if not first <= task <= last:
         raise DatasetError(f"SLURM_ARRAY_TASK_ID is {task}, outside {first} to {last}: use --part")
     if last - first == step * (count - 1):
-        return Part((task - first) // step, count)
-    return Part(task - first, last - first + 1, gaps=True)
+        return BuildPart((task - first) // step, count)
+    return BuildPart(task - first, last - first + 1, gaps=True)
 
 
 def _number(name: str, default: int) -> int:

@@ -34,7 +34,7 @@ class _Claims:
 
 def verify(source: Source, out: str, subset: str | None) -> None:
     dataset = Dataset(out)
-    manifest = dataset._catalog.manifest
+    manifest = dataset.catalog.manifest
     files = {file.path: file for file in source.files}
     if absent := [file.path for file in manifest.sources if file.path not in files]:
         raise DatasetError(
@@ -93,7 +93,7 @@ def _read_claims(dataset: Dataset, claims: dict[str, _Claims]) -> Iterator[str]:
                 yield f"{origin.file}, row {origin.row}: {origin.sample_id} is not this row's id"
             yield from claim(origin.file, origin.row, _SAMPLE, origin.row_hash)
             progress.update(done)
-    store, manifest = dataset._catalog.datasets[0]
+    store, manifest = dataset.catalog.datasets[0]
     if manifest.rejects:
         name = store.describe(manifest.rejects.path)
         for line in read_file(store, manifest.rejects).splitlines():
@@ -138,7 +138,7 @@ class _Copies:
                         raise DatasetError(f"the subset lists {_named(key)} twice")
                     self._copied[key] = f"{task.output_file}, row {place}", hashes[place]
         elif location:
-            subset_rows(dataset._catalog, location)
+            subset_rows(dataset.catalog, location)
         self.count = len(self._copied)
 
     def meet(self, task: str, path: str, row: int, content: bytes) -> None:

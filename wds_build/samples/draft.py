@@ -4,14 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from wds_build.encoders import Pixels
+from wds_build.media.images import header_size
 from wds_build.model.model import Model
 from wds_build.notices import Notice
 from wds_build.samples.fitting import Fit, fit
 from wds_build.samples.sequences import media_of, template_notices, unspoken_parts
 from wds_build.samples.shortening import texts_of
-from wds_build.samples.sizing import Picture, header_size, prepare
+from wds_build.samples.sizing import Picture, prepare
 from wds_build.trajectory import BadRow, Trajectory
-from wds_load.format.record import Laid, Origin, make_pair, make_sample
+from wds_load.format.record import Origin, TokenSequence, make_pair, make_sample
 from wds_load.format.sample import Sample
 from wds_load.layout.assemble import assemble_document
 from wds_load.layout.inline_codes import inline_codes
@@ -33,7 +34,7 @@ class Draft:
 
     origin: Origin
     kind: str
-    sequences: tuple[Laid, ...]
+    sequences: tuple[TokenSequence, ...]
     uses: tuple[tuple[int, ...], ...]
     pictures: tuple[Picture, ...]
     cap: int | None = None
@@ -67,7 +68,7 @@ class Drafter:
 
         images, uses = media_of(trajectory)
         # Headers give the sizes, so a row that cannot fit is refused with no image decoded.
-        pictures = [Picture(header_size(image)) for image in images]
+        pictures = [Picture(header_size(image.file.data, image.file.name)) for image in images]
         sizes = None
         # An image that its EXIF turns on its side has another size than its header gave.
         while sizes != (sizes := [picture.original for picture in pictures]):

@@ -8,7 +8,7 @@ from wds_build.samples.sequences import Use, lay_out
 from wds_build.samples.shortening import shortened, tokens_lost
 from wds_build.samples.sizing import grid_of
 from wds_build.trajectory import BadRow, Trajectory
-from wds_load.format.record import Laid
+from wds_load.format.record import TokenSequence
 from wds_load.layout.images.grid import smaller_caps
 from wds_load.layout.images.rule import Size
 from wds_load.layout.truncate import truncate
@@ -21,7 +21,7 @@ MAX_DOCUMENT_PIXELS = 300_000_000
 class Fit:
     """One sequence, or two for a pair, and the cap on the images' long edge that gave them."""
 
-    sequences: list[Laid]
+    sequences: list[TokenSequence]
     cap: int | None
 
     @property

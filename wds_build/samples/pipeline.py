@@ -59,7 +59,7 @@ class StageClock:
 
 
 @dataclass(frozen=True)
-class Finished:
+class BuiltSample:
     sample: Sample
     notices: tuple[Notice, ...]
 
@@ -84,7 +84,7 @@ class Pipeline:
 
     def run(
         self, steps: Iterable[Callable[[], Draft | T] | B]
-    ) -> Generator[Finished | T | B, None, None]:
+    ) -> Generator[BuiltSample | T | B, None, None]:
         """Calls each step on an image worker. Drafts become samples; all else keeps its place."""
         with ThreadPoolExecutor(self._workers, "wds-images") as pool:
             futures = (s if isinstance(s, Boundary) else pool.submit(s) for s in steps)
@@ -98,7 +98,7 @@ class Pipeline:
                     for item in done.complete:
                         if isinstance(item, Draft):
                             own = [codes.popleft() for _ in item.to_encode]
-                            item = Finished(self._drafter.finish(item, own), item.notices)
+                            item = BuiltSample(self._drafter.finish(item, own), item.notices)
                         yield item
 
     def _results(self, submitted: Iterator[Any]) -> Iterator[Any]:

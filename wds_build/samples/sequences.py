@@ -8,7 +8,7 @@ import numpy as np
 
 from wds_build.notices import Notice
 from wds_build.trajectory import BadRow, Image, MediaTurn, Trajectory, Video
-from wds_load.format.record import Laid
+from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Grid, Part
 from wds_load.format.spans import Span
 from wds_load.layout.assemble import Layout, assemble, assemble_interleaved
@@ -17,7 +17,7 @@ from wds_load.layout.writer import describe_part
 
 # How far back from its end a prompt's tokens may depend on the text that follows it.
 _MERGED_TOKENS = 8
-# By the names in `Laid.doubts`.
+# By the names in `TokenSequence.doubts`.
 _NOTICES = {
     "thought": Notice(
         "thoughts that the template drops",
@@ -67,7 +67,7 @@ def media_of(trajectory: Trajectory) -> tuple[list[Use], list[tuple[int, ...]]]:
     return images, places
 
 
-def lay_out(trajectory: Trajectory, grids: Sequence[Grid], layout: Layout) -> list[Laid]:
+def lay_out(trajectory: Trajectory, grids: Sequence[Grid], layout: Layout) -> list[TokenSequence]:
     """`grids` are those of `media_of`'s images."""
     sequences = []
     for turns, places in zip(_branches(trajectory), media_of(trajectory)[1], strict=True):
@@ -89,7 +89,7 @@ def unspoken_parts(trajectory: Trajectory) -> tuple[Part, ...]:
     return tuple(Part(0, "none", kind, Span(0, 0), text) for kind, text in texts)
 
 
-def template_notices(sequences: Sequence[Laid]) -> tuple[Notice, ...]:
+def template_notices(sequences: Sequence[TokenSequence]) -> tuple[Notice, ...]:
     return tuple(_NOTICES[doubt] for laid in sequences for doubt in laid.doubts)
 
 
@@ -130,13 +130,13 @@ def _sized(turns: Sequence[MediaTurn], grids: Iterator[Grid]) -> list[SizedTurn]
     return sized
 
 
-def _with_one_prefix(sides: list[Laid]) -> list[Laid]:
+def _with_one_prefix(sides: list[TokenSequence]) -> list[TokenSequence]:
     """The prompt's last token may have merged with the start of one answer and not the other's."""
     end = min(side.prefix_length for side in sides)
     chosen, rejected = (side.input_ids[:end] for side in sides)
     end = int(np.append(chosen != rejected, True).argmax())
 
-    def parts_before(side: Laid) -> list[Part]:
+    def parts_before(side: TokenSequence) -> list[Part]:
         return [*takewhile(lambda part: part.span.end <= end, side.parts)]
 
     while parts_before(sides[0]) != parts_before(sides[1]):

@@ -1,7 +1,5 @@
 """A row's images at the sizes that the model and the settings ask for."""
 
-import io
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +7,9 @@ import PIL.Image
 
 from wds_build.encoders import Pixels
 from wds_build.media.images import (
-    FORMATS,
-    _our_limits,
     centre_square,
     decode_image,
+    jpeg_bytes,
     on_canvas,
     png_bytes,
     resize,
@@ -22,7 +19,6 @@ from wds_build.samples.sequences import Use
 from wds_load.format.sample import Grid
 from wds_load.layout.images.rule import Size
 
-JPEG_QUALITY = 95
 # Of 255. A 10-bit scan read as 16 bits spans 4 levels.
 _BLANK_LEVELS = 8
 
@@ -35,18 +31,6 @@ class Picture:
     pixels: Pixels | None = None
     stored: bytes | None = None
     is_blank: bool = False
-
-
-def header_size(image: Use) -> Size:
-    """Without decoding, and so before any turn that the file's EXIF asks for."""
-    PIL.Image.init()
-    with suppress(Exception), _our_limits:
-        formats = [name for name in FORMATS if name in PIL.Image.OPEN]
-        size = PIL.Image.open(io.BytesIO(image.file.data), formats=formats).size
-        if min(size) > 0:
-            return size
-    # This says what is wrong with the file.
-    return decode_image(image.file.data, image.file.name).picture.size
 
 
 def grid_of(image: Use, size: Size, cap: int | None, model: Model) -> Grid:
@@ -78,20 +62,11 @@ def prepare(image: Use, cap: int | None, model: Model) -> Picture:
     if settings.stores_pixels and decoded.plain and not resized:
         stored = image.file.data
     elif settings.stores_pixels:
-        save = _jpeg_bytes if settings.store_as == "jpeg" else png_bytes
+        save = jpeg_bytes if settings.store_as == "jpeg" else png_bytes
         stored = save(sized if resized else picture)
     # Videos fade to black.
     is_blank = not image.frames and _is_blank(picture)
     return Picture(picture.size, np.asarray(sized) if encoded else None, stored, is_blank)
-
-
-def _jpeg_bytes(picture: PIL.Image.Image) -> bytes:
-    if max(picture.size) > 65_500:  # JPEG's limit
-        return png_bytes(picture)
-    buffer = io.BytesIO()
-    picture.info = {}
-    picture.save(buffer, "JPEG", quality=JPEG_QUALITY)
-    return buffer.getvalue()
 
 
 def _is_blank(picture: PIL.Image.Image) -> bool:

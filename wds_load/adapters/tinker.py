@@ -49,7 +49,7 @@ def tinker_totals(dataset: Source) -> TinkerTotals:
     """From the index alone, so no shard is read."""
     dataset = Dataset(dataset)
     tokens, rejected, positions, targets = (
-        dataset._catalog.counts.column(name, dataset._rows)
+        dataset.catalog.counts.column(name, dataset.rows)
         for name in ("tokens", "rejected_tokens", "positions", "text_targets")
     )
     datums = len(dataset) + int(np.count_nonzero(rejected))

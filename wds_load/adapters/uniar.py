@@ -30,7 +30,7 @@ class UniARInputs:
 
 def uniar_inputs(batch: Batch) -> UniARInputs:
     """On the batch's device, for padded, bucketed and packed batches alike."""
-    spec = batch._spec
+    spec = batch.code_spec
     if spec.type != "bits" or spec.shape[-1] > 64:
         raise DatasetError(
             f"UniAR takes codes of up to 64 bits, and these are {spec.type} of shape {spec.shape}: "

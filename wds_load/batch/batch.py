@@ -21,7 +21,6 @@ from wds_load.batch.grids import needed_widths, token_grids
 from wds_load.batch.positions import three_axis_positions
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format.bundle import Bundle, bundle_samples
-from wds_load.format.codes import CodeSpec
 from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import Sample, payload_mask
@@ -114,10 +113,6 @@ class Batch:
             codes = state["visual_codes_packed"].reshape(-1).view(np.uint8).data.toreadonly()
             for sample, (start, end) in zip(self.samples, pairwise(edges), strict=True):
                 sample.record["codes"] = codes[start:end]
-
-    @property
-    def _spec(self) -> CodeSpec:
-        return self.code_spec
 
     @property
     def rejected(self) -> "Batch | None":

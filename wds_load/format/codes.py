@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wds_load.errors import UsageError
+from wds_load.format.lazy import cached_property
 
 STORED_TYPES: dict[str, np.dtype[Any]] = {
     "none": np.dtype("u1"),

@@ -74,7 +74,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Laid:
+class TokenSequence:
     """A laid-out token sequence and where everything is in it: all of a sample but its codes.
 
     The last two fields serve the build and are not stored.
@@ -98,7 +98,7 @@ class Laid:
 
 def make_sample(
     origin: Origin,
-    laid: Laid,
+    laid: TokenSequence,
     *,
     pad_id: int,
     code_spec: CodeSpec,

@@ -21,7 +21,7 @@ from wds_load.format.spans import Ints, Span
 from wds_load.inspect.fields import identity_fields, sequence_fields
 from wds_load.inspect.output import Answer
 from wds_load.inspect.segments import Segment, segments_of, within
-from wds_load.inspect.target import Target, add_selection_flags, open_target
+from wds_load.inspect.target import Inspected, add_selection_flags, open_target
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.terminal import counted, printable
 
@@ -70,7 +70,7 @@ def run(flags: argparse.Namespace) -> None:
         print(f"\x1b[{_STYLES[style]}m{safe}\x1b[0m" if coloured and style else safe)
 
 
-def _find(target: Target, flags: argparse.Namespace) -> Ints:
+def _find(target: Inspected, flags: argparse.Namespace) -> Ints:
     catalog, rows = target.catalog, target.select(flags)
     asked = []
     if flags.sample_id is not None:

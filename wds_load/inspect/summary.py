@@ -24,7 +24,7 @@ from wds_load.index.statistics import (
     stored_notices,
 )
 from wds_load.inspect.output import Answer, emit
-from wds_load.inspect.target import Target, add_selection_flags, open_target
+from wds_load.inspect.target import Inspected, add_selection_flags, open_target
 from wds_load.terminal import counted, format_size, table
 
 EXAMPLES = ("summary s3://bucket/cot", "summary cot --split validation --json")
@@ -43,7 +43,7 @@ def run(flags: argparse.Namespace) -> None:
     emit(flags, describe(target) if empty else summarise(target, target.select(flags)), _lines)
 
 
-def describe(target: Target) -> Answer:
+def describe(target: Inspected) -> Answer:
     """The part of the summary that comes from the manifest alone."""
     manifest, units = target.manifest, target.units
     rejects = manifest.statistics.get("rejects") if manifest else None
@@ -65,7 +65,7 @@ def describe(target: Target) -> Answer:
     }
 
 
-def summarise(target: Target, rows: Ints, bins: int = 12) -> Answer:
+def summarise(target: Inspected, rows: Ints, bins: int = 12) -> Answer:
     catalog, counts = target.catalog, target.catalog.counts
     groups = _groups(catalog, rows)
     totals = {name: sum(g[name] for g in groups) for name in ("samples", "shards", *_TOTALS)}

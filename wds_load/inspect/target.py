@@ -73,9 +73,6 @@ class Inspected:
             yield check_identity(sample, name)
 
 
-Target = Inspected
-
-
 def add_selection_flags(parser: argparse.ArgumentParser, usual_split: str = "all") -> None:
     add = parser.add_argument_group("which samples").add_argument
     add("--split", action="append", help=f"may be repeated (default: {usual_split})")

@@ -29,7 +29,7 @@ from wds_load.inspect.shard_check import (
     named_hash,
     size_problem,
 )
-from wds_load.inspect.target import Target, open_target
+from wds_load.inspect.target import Inspected, open_target
 from wds_load.layout.settings import LayoutSettings
 from wds_load.storage import Store, Transfers
 from wds_load.storage.reader import StoreFile
@@ -184,7 +184,7 @@ def _check_shard(
     return own, checked
 
 
-def _check_lone(found: _Findings, target: Target, size: int, quick: bool, repair: bool) -> None:
+def _check_lone(found: _Findings, target: Inspected, size: int, quick: bool, repair: bool) -> None:
     index = sidecar_of(target.tar)
     sidecar = found.attempt(index, lambda: read_lone_sidecar(target.store, target.tar))
     if quick:

@@ -7,7 +7,7 @@ import numpy as np
 
 from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import ChatTemplate, Geometry, Recipe
-from wds_load.format.record import Laid
+from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Part
 from wds_load.format.spans import Span
 from wds_load.format.typed_json import from_json
@@ -83,7 +83,7 @@ class Layout:
         return self.template.video if role != "assistant" else None
 
 
-def assemble(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -> Laid:
+def assemble(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -> TokenSequence:
     """Raises `LayoutError`. `vocabulary` stands in for the layout's own.
 
     The prefix ends where loss first begins. A row's own system turn beats the setting's.
@@ -108,7 +108,7 @@ def assemble(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -
     return replace(writer.finish(), details=details_of(chat, own_system))
 
 
-def assemble_document(text: str, layout: Layout) -> Laid:
+def assemble_document(text: str, layout: Layout) -> TokenSequence:
     """The tokenizer's BOS, the text and the end token, with no template and loss throughout."""
     vocabulary, arrays = layout.vocabulary, [np.array(layout.bos_ids, np.int32)]
     for place, piece in enumerate(vocabulary.split(text, layout.settings.allow_tokens)):
@@ -121,10 +121,10 @@ def assemble_document(text: str, layout: Layout) -> Laid:
     input_ids = np.concatenate([*arrays, np.array([vocabulary.eos_id], np.int32)])
     first, length = len(layout.bos_ids), len(input_ids)
     part = Part(0, "none", "text", Span(first, length - 1), text)
-    return Laid(input_ids, first, (Span(first, length),), parts=(part,))
+    return TokenSequence(input_ids, first, (Span(first, length),), parts=(part,))
 
 
-def assemble_interleaved(turn: SizedTurn, layout: Layout) -> Laid:
+def assemble_interleaved(turn: SizedTurn, layout: Layout) -> TokenSequence:
     """A document with images among its texts. They are generated if the turn is an assistant's."""
     turn = replace(turn, parts=[*_written(replace(turn, role="assistant"), layout)])
     tape = Tape(layout.vocabulary, layout.settings.allow_tokens)

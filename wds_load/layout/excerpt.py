@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from wds_load.format.record import Laid, make_sample, origin_of
+from wds_load.format.record import TokenSequence, make_sample, origin_of
 from wds_load.format.sample import Part, PlacedImage, Sample
 from wds_load.format.spans import Span, Transition
 from wds_load.layout.vocabulary import Vocabulary
@@ -41,7 +41,7 @@ def excerpt(record: Sample, window: Span, vocabulary: Vocabulary) -> Sample:
     prefix = loss[0].start if loss else len(ids)
     return make_sample(
         origin_of(record),
-        Laid(ids, prefix, loss, images, tuple(parts), tuple(transitions)),
+        TokenSequence(ids, prefix, loss, images, tuple(parts), tuple(transitions)),
         pad_id=record.record["pad_id"],
         code_spec=record.code_spec,
         codes=record.record["codes"][codes.start * width : codes.end * width],

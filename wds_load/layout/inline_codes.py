@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 from wds_load.format.codes import CodeSpec
-from wds_load.format.record import Laid
+from wds_load.format.record import TokenSequence
 from wds_load.format.sample import payload_mask
 
 
-def inline_codes(laid: Laid, codes: bytes, spec: CodeSpec, offset: int | None) -> Laid:
+def inline_codes(
+    laid: TokenSequence, codes: bytes, spec: CodeSpec, offset: int | None
+) -> TokenSequence:
     """Replace each placeholder by its code plus `offset`. With no offset, change nothing."""
     if offset is None or not laid.images:
         return laid

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from wds_load.format.record import Laid
+from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Part
 from wds_load.format.spans import Span
 from wds_load.layout.vocabulary import Vocabulary
 
 
-def truncate(laid: Laid, limit: int, vocabulary: Vocabulary) -> Laid | None:
+def truncate(laid: TokenSequence, limit: int, vocabulary: Vocabulary) -> TokenSequence | None:
     """At most `limit` tokens, or `None` if nothing with loss would remain.
 
     An image stays whole or goes with its marker, no end token is added, and the result ends on

@@ -11,12 +11,12 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models
 
 from wds_load.errors import DatasetError
+from wds_load.format.lazy import cached_property
 from wds_load.format.spans import Span
 from wds_load.layout.settings import CONTROL_TOKENS
 

@@ -8,7 +8,7 @@ import json
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 
-from wds_load.format.record import Laid
+from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Grid, Part, PlacedImage
 from wds_load.format.spans import Span
 from wds_load.layout.images.rule import ImageRule, Spelling, VideoRule
@@ -125,7 +125,7 @@ class Writer:
         runs = self._spell(video.spell(clip), video.token, extent)
         self._images += [_Image(place, clip.grid, [run], extent) for run in runs]
 
-    def finish(self) -> Laid:
+    def finish(self) -> TokenSequence:
         done = self.tape.finish()
         images: list[PlacedImage] = []
         for image in self._images:
@@ -133,7 +133,7 @@ class Writer:
             generated = self.turns[image.place[0]].trained
             images.append(PlacedImage.of(image.grid, [*runs], first, generated))
         taught = [*done.loss_spans[:1], *(image.span for image in images if image.generated)]
-        return Laid(
+        return TokenSequence(
             input_ids=done.input_ids,
             prefix_length=min((span.start for span in taught), default=len(done.input_ids)),
             loss_spans=done.loss_spans,

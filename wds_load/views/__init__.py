@@ -6,21 +6,20 @@ lengths    bounds on their lengths that hold for any tokenizer
 documents  windows of text, plain and as chat
 stored     samples as they are
 wordings   the instructions of the chat views
-feed       one key's endless stream of examples
 keys       a mixture's weights, checked against its sources
 """
 
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.views.documents import ChatText, Windows
-from wds_load.views.media import FORMS, Media
+from wds_load.views.media import FORMS, MediaView
 from wds_load.views.view import View
 
 VIEWS: dict[str, View] = {
     "text": Windows(),
-    **{form.name: Media((form,)) for form in FORMS},
+    **{form.name: MediaView((form,)) for form in FORMS},
     "chat_text": ChatText(),
-    "chat_mm": Media(FORMS, worded=True),
+    "chat_mm": MediaView(FORMS, worded=True),
 }
 
 

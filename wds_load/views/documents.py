@@ -7,7 +7,7 @@ import numpy as np
 
 from wds_load.errors import UsageError
 from wds_load.format.index import Table
-from wds_load.format.record import Laid, make_sample, origin_of
+from wds_load.format.record import TokenSequence, make_sample, origin_of
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints, Span
 from wds_load.layout.assemble import assemble
@@ -93,7 +93,7 @@ def _window(
     return excerpt(record, Span(start, end), context.vocabulary)
 
 
-def _chat(context: Context, wording: str, given: Tokens, reply: Tokens) -> Laid:
+def _chat(context: Context, wording: str, given: Tokens, reply: Tokens) -> TokenSequence:
     before, _, after = wording.partition(TEXT)
     turns: list[SizedTurn] = [Turn("user", [before, given, after]), Turn("assistant", [reply])]
     return assemble(Chat(turns), context.layout)

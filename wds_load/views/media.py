@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from wds_load.format.index import Table
-from wds_load.format.record import Laid, make_sample, origin_of
+from wds_load.format.record import TokenSequence, make_sample, origin_of
 from wds_load.format.sample import Grid, Sample
 from wds_load.format.spans import Ints
 from wds_load.layout.assemble import Layout, assemble
@@ -87,7 +87,7 @@ FORMS = (
 
 
 @dataclass(frozen=True)
-class Media:
+class MediaView:
     """One example a record, in one of those forms that fit it."""
 
     forms: tuple[Form, ...]
@@ -185,7 +185,7 @@ def _words(wording: str, caption: str) -> list[str]:
     return [before, caption if hole else "", after]
 
 
-def _with_images_of(record: Sample, laid: Laid, layout: LayoutSettings) -> Sample:
+def _with_images_of(record: Sample, laid: TokenSequence, layout: LayoutSettings) -> Sample:
     codes, spec = record.record["codes"], record.code_spec
     return make_sample(
         origin_of(record),

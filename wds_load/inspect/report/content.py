@@ -15,7 +15,7 @@ from wds_load.index.catalog import Catalog
 from wds_load.inspect.output import Answer
 from wds_load.inspect.segments import Segment, segments_of, within
 from wds_load.inspect.summary import summarise
-from wds_load.inspect.target import Target
+from wds_load.inspect.target import Inspected
 from wds_load.inspect.thumbnails import thumbnail
 from wds_load.order.epoch import generator
 from wds_load.order.pools import shuffled
@@ -37,7 +37,7 @@ _FIGURES = ("state", "units", "samples", "shards", "tokens", "images", "bytes", 
 _SUMS = ("samples", "tokens", "text_targets", "visual_targets")
 
 
-def page_content(target: Target, rows: Ints, count: int) -> Answer:
+def page_content(target: Inspected, rows: Ints, count: int) -> Answer:
     summary = summarise(target, rows, bins=48)
     vision = summary["vision"]
     about = {"model": summary["model"], "images": vision["encoder"]} if vision else {}
@@ -87,7 +87,7 @@ def _spread(catalog: Catalog, rows: Ints, count: int) -> Ints:
     return rows[order[np.argsort(turns, kind="stable")[:count]]]
 
 
-def _gallery(target: Target, rows: Ints) -> Iterator[Answer]:
+def _gallery(target: Inspected, rows: Ints) -> Iterator[Answer]:
     room = GALLERY_BYTES
     for sample in target.samples(rows):
         captions = (part.text for part in sample.parts if part.kind == "caption")
@@ -107,7 +107,7 @@ def _gallery(target: Target, rows: Ints) -> Iterator[Answer]:
         yield card
 
 
-def _sequence(target: Target, sample: Sample) -> Answer:
+def _sequence(target: Inspected, sample: Sample) -> Answer:
     segments: list[Segment] = []
     shown: list[Answer] = []
     characters = pictures = 0

@@ -40,7 +40,7 @@ class Rendering:
         self.found = sorted([*found, *self._find_media()])
         if any(a.end > b.start for a, b in zip(self.found, self.found[1:], strict=False)):
             raise LayoutError("the chat template writes an image inside one of the row's texts")
-        #: What the template has left out or has no form for, by the names in `Laid.doubts`.
+        #: What the template has left out or has no form for: see `TokenSequence.doubts`.
         self.doubts = [*self._left_out()]
         # For each turn, the user's turn and the assistant's turn that last came before it.
         self._latest: list[tuple[int | None, int | None]] = []
