@@ -4,6 +4,7 @@ Nothing here uses this project's code.
 """
 
 import json
+import sys
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -247,8 +248,8 @@ def new_processor(name, tokenizer):
     own = getattr(transformers, family.processor_class)
     with (
         mock.patch.object(own, "check_argument_for_proper_class"),
-        # Only videos need that package.
-        mock.patch("transformers.models.smolvlm.processing_smolvlm.num2words", str),
+        # SmolVLM's asks for that package, and only its videos use it.
+        mock.patch.object(sys.modules[own.__module__], "num2words", str, create=True),
     ):
         template = chat_template(family.template)
         return own(tokenizer=tokenizer, chat_template=template, **parts, **family.processor)
@@ -259,6 +260,8 @@ def write_checkpoint(name, folder):
     family, kind = FAMILIES[name], name.split()[0]
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {kind}")
+    if kind == "smolvlm" and transformers.__version__ < "5" and not HAS_TORCHVISION:
+        pytest.skip("this transformers cannot import SmolVLM's processor without torchvision")
     tokenizer = new_tokenizer(family)
     ids = {key: tokenizer.convert_tokens_to_ids(token) for key, token in family.ids.items()}
     settings = json.loads(json.dumps(family.config)) | ids
