@@ -179,7 +179,9 @@ class _Reference:
         template, writing = self._layout.chat_template, jinja.messages(chat)
         assert template
         messages = writing.marks.unbounded([writing.of(*turn) for turn in enumerate(chat.turns)])
-        options = {name: value for name, value in template.variables.items() if name != TODAY}
+        # transformers adds the tokenizer's own, and 4.57 refuses to be given one twice.
+        own = self._tokenizer.special_tokens_map | {TODAY: template.variables.get(TODAY)}
+        options = {k: v for k, v in template.variables.items() if k not in own or own[k] != v}
         options |= {"tools": chat.tools or None, "add_generation_prompt": chat.awaits_answer}
         # The checkpoint's own is left for transformers to find, so that the choice is proved too.
         unloaded = template.of_processor and self._whole is None

@@ -26,7 +26,9 @@ def cut_tiles(images: Sequence[tuple[bytes, Grid]], rule: TileRule) -> list[Tens
     processor = _image_processor(rule)
 
     def cut(image: tuple[bytes, Grid]) -> Tensor:
-        values = np.asarray(processor(images=[decode_picture(image[0])])["pixel_values"])
+        # transformers 4 would take the rows of an image a few pixels high for its channels.
+        made = processor(images=[decode_picture(image[0])], input_data_format="channels_last")
+        values = np.asarray(made["pixel_values"])
         tiles = torch.from_numpy(values.reshape(-1, *values.shape[-3:]))
         if len(tiles) != rule.count_tiles(image[1]):
             raise DatasetError(
