@@ -1,7 +1,8 @@
 """Every command and snippet of the manual runs, and every link leads somewhere.
 
 A page's `sh` and `python` blocks run in order in a scratch folder. Python in a `<!-- setup -->`
-comment runs too, and a block after `<!-- not run: REASON -->` does not.
+comment runs too, and a block after `<!-- not run: REASON -->` does not. Each page asserts
+something. Large models are replaced by the built-in one, or by a tiny one of their family.
 """
 
 import os
@@ -15,10 +16,11 @@ import pytest
 
 from scripts.draw_mazes import draw_source
 from tests.making import build
+from tests.models.families import write_checkpoint
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-MODELS = ("ShareLab-SII/UniAR-SFT", "Qwen/Qwen3-VL-8B-Instruct")
+UNIAR, QWEN = "ShareLab-SII/UniAR-SFT", "Qwen/Qwen3-VL-8B-Instruct"
 BLOCK = re.compile(
     r"^(?P<skip><!-- not run: [^\n]+ -->\n+)?```(?P<kind>\w*)\n(?P<code>.*?)^```"
     r"|^<!-- setup\n(?P<setup>.*?)^-->",
@@ -31,6 +33,13 @@ def given(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     draw_source(folder / "ThinkMorph", 24)
     build(folder / "ThinkMorph", folder / "cot", "--validation-fraction", 0.2)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen")
+    write_checkpoint("qwen3_vl", folder)
     return folder
 
 
@@ -48,13 +57,17 @@ def script_of(page, replacements):
     return "\n".join(lines) if len(lines) > 1 else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if script_of(p, {})], ids=lambda page: page.stem)
-def test_snippets_run(page, given, checkpoint, smollm2, s3, s3_server, tmp_path):
+def test_snippets_run(page, given, qwen, s3, s3_server, tmp_path, request):
     shutil.copytree(given, tmp_path, dirs_exist_ok=True)
     (tmp_path / "scripts").symlink_to(ROOT / "scripts")
     s3_server.put_folder(given / "cot", f"{s3}/cot")
-    replacements = {"s3://bucket": s3} | dict.fromkeys(MODELS, str(checkpoint))
-    (tmp_path / "page.py").write_text(script_of(page, replacements))
+    script = script_of(page, {"s3://bucket": s3, UNIAR: "builtin", QWEN: str(qwen)})
+    assert re.search(r"^ *assert ", script, re.MULTILINE), "the page checks no result"
+    if "SmolLM2" in script:
+        request.getfixturevalue("smollm2")
+    (tmp_path / "page.py").write_text(script)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": path, "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
     done = subprocess.run(
