@@ -14,7 +14,6 @@ from tests.models.chats import IMAGE, THOUGHT, VIDEO, turn, write_images, write_
 from tests.models.families import HAS_TORCHVISION
 from wds_build.encoders.checkpoint import Checkpoint
 from wds_build.encoders.pixels import read_geometry
-from wds_build.media.video import FrameChoice
 from wds_load import Dataset, DatasetError, Loader
 from wds_load.adapters import tinker_datum, tinker_datums, transformers_inputs
 from wds_load.inspect.cli import main as inspect
@@ -52,12 +51,9 @@ def build_rows(rows, family, files, folder, *flags):
 
 @pytest.fixture(scope="module")
 def each_file(family, files, tmp_path_factory):
-    """Each file's inputs, with the frames that the model's rule chooses."""
-    choice, of_times = FrameChoice(chooser=video_rule(family).choose_frames), FrameChoice.of_times
+    """Each file's inputs, built with neither --frames nor --fps."""
     rows = [{"messages": clips.MESSAGES, "videos": [name]} for name in clips.FILES]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(FrameChoice, "of_times", lambda _, *given: of_times(choice, *given))
-        dataset = build_rows(rows, family, files, tmp_path_factory.mktemp("each"))
+    dataset = build_rows(rows, family, files, tmp_path_factory.mktemp("each"))
     names = [*clips.FILES]
     batches = Loader(dataset, batch_size=1)
     return {names[b.samples[0].source["row"]]: transformers_inputs(b) for b in batches}

@@ -154,7 +154,11 @@ class _Reference:
         grid = video.fit(_VIDEO_SIZE, len(frames), None)
         clip = Clip(grid, len(frames), tuple(number / _VIDEO_RATE for number in _VIDEO_FRAMES))
         facts = {"fps": _VIDEO_RATE, "frames_indices": [*_VIDEO_FRAMES], "total_num_frames": 24}
-        given = {"videos": [np.stack(frames)], "video_metadata": [facts], "do_sample_frames": False}
+        given = {
+            "videos": [np.stack([*map(np.asarray, frames)])],
+            "video_metadata": [facts],
+            "do_sample_frames": False,
+        }
         if self._same_ids("a video", _about(clip), **given) and self._same_pixels(
             "a video", frames, grid, video.placeholder, **given
         ):
@@ -234,15 +238,16 @@ class _Reference:
     def _load_without_video(self) -> Any:
         """The processor's own class, let off the video processor that needs torchvision."""
         import transformers
-        from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
         configs = self._checkpoint.configs
         named = (config.get("processor_class") for config in configs.values())
-        name = (
-            next(filter(None, named), None) or PROCESSOR_MAPPING_NAMES[self._layout.geometry.family]
-        )
-        own = getattr(transformers, name)
-        lenient = type(name, (own,), {"check_argument_for_proper_class": lambda *_: None})
+        own: Any
+        if name := next(filter(None, named), None):
+            own = getattr(transformers, name)
+        else:
+            config = transformers.CONFIG_MAPPING[self._layout.geometry.family]
+            own = transformers.PROCESSOR_MAPPING[config]
+        lenient = type(own.__name__, (own,), {"check_argument_for_proper_class": lambda *_: None})
         taken = inspect.signature(own.__init__).parameters
         settings = {key: value for key, value in configs["processor"].items() if key in taken}
         parts = {"image_processor": self._images, "tokenizer": self._tokenizer}
