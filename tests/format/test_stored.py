@@ -20,7 +20,7 @@ from wds_load.inspect.cli import main as inspect
 
 STORED = Path(__file__).parent / "stored"
 FLAGS = "--max-long-edge", 64, "--keep-images", "--on-error", "skip", "--validation-fraction", 0.25
-versions = pytest.mark.parametrize("version", [f"v{n}" for n in range(1, FORMAT_VERSION)])
+versions = pytest.mark.parametrize("version", [f"v{n}" for n in range(1, FORMAT_VERSION + 1)])
 
 
 def content(sample):
