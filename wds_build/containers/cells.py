@@ -9,6 +9,14 @@ from wds_build.trajectory import BadRow
 Row = Mapping[str, Any]
 
 
+class FileRow(dict[str, Any]):
+    """A row made of files. `origin` is their key in a tar, or their name in a folder."""
+
+    def __init__(self, origin: str, cells: Row) -> None:
+        super().__init__(cells)
+        self.origin = origin
+
+
 def is_empty(cell: Any) -> bool:
     """Whether a cell has no value. Arrow pads with nulls and pandas with NaN, so both count."""
     if cell is None:
@@ -25,7 +33,9 @@ def as_text(cell: Any, name: str) -> str:
     if is_empty(cell):
         return ""
     if isinstance(cell, dict | list):
-        raise BadRow(f"{name} holds a {type(cell).__name__}, not text")
+        raise BadRow(
+            f"{name} holds {'a list' if isinstance(cell, list) else 'an object'}, not text"
+        )
     try:
         return cell.decode() if isinstance(cell, bytes) else str(cell)
     except UnicodeDecodeError:

@@ -18,7 +18,7 @@ from wds_load.storage import FileInfo
 
 def choose(files: Sequence[FileInfo], probe: Probe) -> tuple[list[FileInfo], list[Entry], set[str]]:
     """The containers or else the files that are a row each, and the paths that describe them."""
-    candidates = _without_packed_copies([file for file in files if container_of(file.path)])
+    candidates = _without_packed_copies([file for file in files if container_of(file.path)], probe)
     kept, expected, doubtful = without_metadata(candidates, files, probe)
 
     def of(*containers: Container) -> list[FileInfo]:
@@ -40,15 +40,16 @@ def choose(files: Sequence[FileInfo], probe: Probe) -> tuple[list[FileInfo], lis
     return [], documents, expected
 
 
-def _without_packed_copies(files: list[FileInfo]) -> list[FileInfo]:
-    """`unzstd` keeps the packed file. `gunzip` does not, so a `.gz` is always rows of its own."""
-    paths = {file.path for file in files}
+def _without_packed_copies(files: list[FileInfo], probe: Probe) -> list[FileInfo]:
+    """One form of each file, unpacked if there is that. A build that has a copy keeps it."""
+    paths, forms = {file.path for file in files}, ("", *compression.ENDINGS)
 
     def is_copy(path: str) -> bool:
-        stem, ending = posixpath.splitext(path)
-        return ending.lower() in compression.ENDINGS[1:] and bool({stem, f"{stem}.gz"} & paths)
+        stem, ending = posixpath.splitext(f"{path[:-4]}.tar.gz" if path.endswith(".tgz") else path)
+        before = forms[: forms.index(ending.lower())] if ending.lower() in forms else ()
+        return any(stem + form in paths for form in before)
 
-    return [file for file in files if not is_copy(file.path)]
+    return [file for file in files if not is_copy(file.path) or probe.built(file)]
 
 
 def _entries(files: Sequence[FileInfo]) -> tuple[list[Entry], list[Entry]]:

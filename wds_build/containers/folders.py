@@ -11,7 +11,7 @@ from functools import partial
 
 import xxhash
 
-from wds_build.containers.cells import Row, excerpt
+from wds_build.containers.cells import FileRow, Row, excerpt
 from wds_build.containers.survey import MAX_ROW_BYTES, Block, BlockCutter, Survey
 from wds_build.samples.split_names import named_split
 from wds_build.trajectory import BadRow
@@ -78,9 +78,9 @@ def _row(store: Store, entry: Entry) -> Row | BadRow:
     except UnicodeDecodeError:
         return BadRow(f"{excerpt(name)} is not UTF-8 text", "damaged text")
     if not entry.image:
-        return {"id": name, "text": text}
+        return FileRow(name, {"id": name, "text": text})
     image = posixpath.basename(entry.image.path)
-    return {"id": image, "image": image, "caption": text.rstrip("\r\n")}
+    return FileRow(image, {"id": image, "image": image, "caption": text.rstrip("\r\n")})
 
 
 class FolderStore(Store):

@@ -32,6 +32,8 @@ class Probe:
     store: Store
     survey: Callable[[FileInfo], Survey]
     fits: Callable[[FileInfo], bool]
+    #: Whether the build in OUT has that file.
+    built: Callable[[FileInfo], bool]
 
 
 def without_metadata(
@@ -46,6 +48,7 @@ def without_metadata(
     doubtful: list[FileInfo] = []
     strays: set[str] = set()
     copies: set[str] = set()
+    saved: dict[str, Row] = {}
     for file in files:
         folder, name = posixpath.split(file.path)
         if file.path in expected:
@@ -54,7 +57,7 @@ def without_metadata(
             own = _tools_own(file, probe)
             if own is not None:
                 expected.add(file.path)
-                _check_saved_files(own, folder, probe.store)
+                saved[file.path] = own
             elif not probe.fits(file):
                 strays.add(file.path)
         elif name.lower().endswith(".json"):
@@ -65,6 +68,10 @@ def without_metadata(
             elif single and (_is_subset(first) or not probe.fits(file)):
                 doubtful.append(file)
                 copies |= _copies(first, folder)
+    for path, own in saved.items():
+        if not _is_old_split(posixpath.dirname(path), saved):
+            _check_saved_files(own, posixpath.dirname(path), probe.store)
+    strays |= {file.path for file in files if _is_stale(file.path, saved)}
     left_out = expected | strays | {file.path for file in doubtful}
     kept = [file for file in files if file.path not in left_out]
     # A subset file's copies of rows go with it, unless they are all that there is.
@@ -99,6 +106,22 @@ def _tools_own(file: FileInfo, probe: Probe) -> Row | None:
     if isinstance(first, BadRow):
         return None
     return (first or {}) if first is None or (key in first if key else single) else None
+
+
+def _is_old_split(folder: str, saved: dict[str, Row]) -> bool:
+    parent, name = posixpath.split(folder)
+    splits = saved.get(posixpath.join(parent, "dataset_dict.json"), {}).get("splits")
+    return bool(name) and isinstance(splits, list) and name not in splits
+
+
+def _is_stale(path: str, saved: dict[str, Row]) -> bool:
+    """`save_to_disk` leaves the shards and splits of an earlier save, and only lists its own."""
+    folder, name = posixpath.split(path)
+    state = saved.get(posixpath.join(folder, "state.json"))
+    if not state or not name.endswith(".arrow"):
+        return False
+    listed = map(posixpath.basename, _listed(state.get("_data_files"), "filename"))
+    return name not in listed or _is_old_split(folder, saved)
 
 
 def _check_saved_files(state: Row, folder: str, store: Store) -> None:

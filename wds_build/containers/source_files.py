@@ -4,8 +4,9 @@ import os
 import posixpath
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 
 from wds_build.containers import folders
@@ -16,12 +17,15 @@ from wds_build.containers.metadata import Probe
 from wds_build.containers.passed_over import BUILT, notices_of
 from wds_build.containers.survey import Block, Survey, joined_at
 from wds_build.containers.table import CONTAINERS, ENDINGS, Container, container_of
+from wds_build.containers.tar_file import DOWNLOAD_NOTES
 from wds_build.media.media_files import MediaFiles
-from wds_build.notices import merge_notices
+from wds_build.notices import merge_notices, unused_column
 from wds_build.trajectory import BadRow
-from wds_load.errors import DatasetError
-from wds_load.format.progress import NoticeCount, SavedSurvey, Unit
-from wds_load.storage import FileInfo
+from wds_load.errors import DatasetError, MissingFileError
+from wds_load.format.progress import NoticeCount, SavedSurvey, Unit, generation_after
+from wds_load.index.build_files import read_plan
+from wds_load.index.dataset_files import read_manifest
+from wds_load.storage import FileInfo, open_store
 
 _EXPECTED = (
     ", ".join(ending for container in CONTAINERS for ending in container.endings)
@@ -49,6 +53,7 @@ class SourceFiles:
         self._chosen: list[FileInfo] = []
         self._others: list[FileInfo] = []
         self._built: list[FileInfo] = []
+        self._listings: list[FileInfo] = []
 
     def with_rows(self, fits: Callable[[FileInfo], bool], out: str | None = None) -> list[FileInfo]:
         """The files to build. `fits` says whether one's columns are those of a row format."""
@@ -58,7 +63,9 @@ class SourceFiles:
             entries = [] if chosen else [*map(folders.Entry, files)]
             self._folders = {entry.text: [entry] for entry in entries}
         else:
-            chosen, entries, expected = choose(files, Probe(self._store, self.survey, fits))
+            built = cache(lambda: _sources_of(out))
+            probe = Probe(self._store, self.survey, fits, lambda file: file.path in built())
+            chosen, entries, expected = choose(files, probe)
             self._folders = folders.gather(entries)
             self.store.folder_sizes = {file.path: file.size for file in self._folders}
         self._chosen = chosen or [*self._folders]
@@ -66,15 +73,29 @@ class SourceFiles:
             raise nothing_at(self._listing)
         used = {*chosen, *(file for entry in entries for file in entry.files)}
         self._others = [file for file in files if file not in used and file.path not in expected]
+        self._listings = [f for f in files if f.path in expected and f.path.endswith(".parquet")]
         return list(self._chosen)
 
     @cached_property
     def notices(self) -> list[NoticeCount]:
         """Of the files passed over. Where some are media, the rows are read to see if named."""
         surveys = ((file, self.survey(file)) for file in self._chosen if not self._folders)
-        readings = ((found.columns, self.rows(file, found.blocks)) for file, found in surveys)
+        readings = ((f.path, found.columns, self.rows(f, found.blocks)) for f, found in surveys)
         built = merge_notices(BUILT.at(file.path, 0) for file in self._built)
-        return [*notices_of(self._others, readings), *built]
+        passed = notices_of(self._others, readings, self._media.members)
+        return [*passed, *built, *merge_notices(self._added_columns())]
+
+    def _added_columns(self) -> Iterator[NoticeCount]:
+        """Those of img2dataset's parquet files that its shards have not."""
+        chosen = self._chosen if self._listings else ()
+        known = {name for file in chosen for name in self.survey(file).columns}
+        for file in self._listings:
+            # Nothing else needs the file, so a damaged one does not stop the build.
+            with suppress(DatasetError):
+                for name in self.survey(file).columns:
+                    if name not in known and not DOWNLOAD_NOTES.fullmatch(name):
+                        remedy = "only the shards are read: put it in each KEY.json, or --ignore it"
+                        yield replace(unused_column(name), remedy=remedy).at(file.path, 0)
 
     def survey(self, file: FileInfo) -> Survey:
         if file not in self._surveys:
@@ -132,6 +153,17 @@ class SourceFiles:
             if (saved := self._saved.get(file)) and stamp == saved.stamp:
                 return Survey(**{each.name: getattr(saved, each.name) for each in fields(Survey)})
         return container.survey(self._store, file)
+
+
+def _sources_of(out: str | None) -> set[str]:
+    """The source files of the dataset in OUT, and of the build that is under way there."""
+    if not out:
+        return set()
+    store, manifest = open_store(out), None
+    with suppress(MissingFileError):
+        manifest = read_manifest(store)
+    plan = read_plan(store, generation_after(manifest))
+    return {file.path for each in (manifest, plan) if each for file in each.sources}
 
 
 def _container(file: FileInfo) -> Container:

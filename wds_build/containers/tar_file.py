@@ -12,7 +12,7 @@ from typing import Any
 
 import xxhash
 
-from wds_build.containers.cells import Row, excerpt
+from wds_build.containers.cells import FileRow, Row, excerpt
 from wds_build.containers.compression import is_packed, open_stream
 from wds_build.containers.files import media_kind
 from wds_build.containers.json_text import parse
@@ -27,7 +27,7 @@ MAX_SAMPLE_BYTES = 2 << 30
 _TEXTS = ("txt", "text", "md", "cls", "caption")
 _ROWS_FOR_COLUMNS = 1000
 # What img2dataset notes of a download. Columns that its user asked for are not among these.
-_DOWNLOAD_NOTES = re.compile(
+DOWNLOAD_NOTES = re.compile(
     r"key|url|status|error_message|(original_)?(width|height)|exif|md5|sha256|sha512"
 )
 # Added by macOS, and by webdataset for notes on a whole tar.
@@ -151,7 +151,7 @@ def _row(sample: _Sample, columns: Sequence[str]) -> Row | BadRow:
         row[ending if column in row else column] = cell
     if isinstance(row.get("json"), dict):
         row |= _fields(row.pop("json"), row, sample, columns)
-    return {"id": sample.key} | row
+    return FileRow(sample.key, {"id": sample.key} | row)
 
 
 def _fields(notes: Row, row: Row, sample: _Sample, columns: Sequence[str]) -> Row:
@@ -160,7 +160,7 @@ def _fields(notes: Row, row: Row, sample: _Sample, columns: Sequence[str]) -> Ro
     names = [f"{posixpath.basename(sample.key)}.{ending}".lower() for ending in sample.members]
     fields = {}
     for name, cell in notes.items():
-        if downloaded and _DOWNLOAD_NOTES.fullmatch(name):
+        if downloaded and DOWNLOAD_NOTES.fullmatch(name):
             continue
         repeats = isinstance(cell, str) and (
             cell.rstrip("\r\n") == row.get(name) or posixpath.basename(cell).lower() in names

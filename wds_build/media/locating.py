@@ -54,7 +54,7 @@ class Media:
                 return _decoded(cell["bytes"], name, noun), name
             cell = cell.get("bytes") or cell.get("path") or cell.get("url") or cell
         if is_empty(cell):
-            raise BadRow(f"the {noun} {name} is missing", f"missing {noun}")
+            raise BadRow(f"the {noun}{f' {name}' * (name != noun)} is missing", f"missing {noun}")
         if isinstance(cell, bytes):
             return cell, name
         if not isinstance(cell, str):
@@ -98,6 +98,8 @@ def _path(named: str, noun: str) -> str | None:
     """The path that a cell spells, with forward slashes. `None` for the URL of another host."""
     if len(named) > _MAX_PATH or _NEVER_IN_A_PATH.search(named):
         raise BadRow(f"{excerpt(named)} is not a path to any {noun}", f"missing {noun}")
+    if named.startswith(("['", '["', "[{")) and named.endswith("]"):
+        raise BadRow(f"{excerpt(named)} is a list saved as a string, not one {noun}'s path")
     if scheme_of(named) == "file":
         named = unquote(named.partition("://")[2]).replace("\0", "%00")
     elif scheme_of(named):

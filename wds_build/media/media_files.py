@@ -7,6 +7,7 @@ import posixpath
 import re
 import stat
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -108,6 +109,16 @@ class MediaFiles:
 
         return self._first(folder, named, noun, read_at)
 
+    def members(self, path: str) -> list[str]:
+        """The names in a zip of SOURCE. One that is damaged, or a link out, shows none."""
+        start = _Start(self._store, "", self._linked)
+        try:
+            return self._zips.names(self._store, start.resolve(path))
+        except StoreError:
+            raise
+        except (DatasetError, _Outside):
+            return []
+
     def frames(self, folder: str, named: str) -> list[str]:
         """The paths of the images in a folder, in natural order. Empty if it is no folder."""
 
@@ -162,13 +173,22 @@ class MediaFiles:
     def _from_zip(
         self, start: _Start, places: list[tuple[str, str]], limit: int, resolved: bool = False
     ) -> bytes:
+        found = {}
         for name, member in places:
-            try:
+            with suppress(MissingFileError, _Outside):
                 path = name if resolved else start.resolve(name)
-                return self._zips.read(start.store, path, name, member, limit)
-            except (MissingFileError, _Outside):
-                continue
-        raise MissingFileError("in no zip")
+                if info := self._zips.find(start.store, path, name, member):
+                    found[info.CRC, info.file_size] = name, path, info
+        if not found:
+            raise MissingFileError("in no zip")
+        (name, path, info), *others = found.values()
+        if others:
+            raise BadRow(
+                f"{name} and {others[0][0]} hold different files for {places[-1][1]}: name the zip "
+                f"in the row, as {name}/{info.filename}, or give it as --media-root",
+                "ambiguous path",
+            )
+        return self._zips.read(start.store, path, info, limit)
 
 
 def read_file(store: Store, path: str, shown: str, noun: str, limit: int) -> bytes:

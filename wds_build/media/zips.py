@@ -25,13 +25,20 @@ class Zips:
         self._open: dict[tuple[Store, str], zipfile.ZipFile | None] = {}
         self._lock = threading.Lock()
 
-    def read(self, store: Store, path: str, shown: str, member: str, limit: int) -> bytes:
-        """The member may lie in a folder of the zip's own name. Raises `MissingFileError`."""
+    def names(self, store: Store, path: str) -> list[str]:
+        archive = self._archive(store, path)
+        return archive.namelist() if archive else []
+
+    def find(self, store: Store, path: str, shown: str, member: str) -> zipfile.ZipInfo | None:
+        """The member may lie in a folder of the zip's own name."""
         archive = self._archive(store, path)
         member, stem = posixpath.normpath(member), posixpath.basename(shown)[: -len(".zip")]
         members = archive.NameToInfo if archive else {}
-        info = members.get(member) or members.get(f"{stem}/{member}")
-        if archive is None or info is None:
+        return members.get(member) or members.get(f"{stem}/{member}")
+
+    def read(self, store: Store, path: str, info: zipfile.ZipInfo, limit: int) -> bytes:
+        archive, member = self._archive(store, path), info.filename
+        if archive is None:
             raise MissingFileError(member)
         if info.file_size > limit:
             raise BadRow(f"{member} is larger than {limit >> 30} GiB", "file too large")

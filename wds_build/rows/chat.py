@@ -8,12 +8,13 @@ from typing import Any
 from wds_build.containers.cells import as_text, excerpt
 from wds_build.rows.columns import Columns, names_media
 from wds_build.rows.interleaved import interleaved, is_interleaved
+from wds_build.rows.lists import list_of_texts
 from wds_build.rows.markers import place_media
 from wds_build.rows.masks import truth
 from wds_build.rows.messages import Message, read_messages, spells_messages, unsupported_audio
 from wds_build.rows.options import OPTION_COLUMNS, with_options
 from wds_build.rows.placeholders import ANY_PLACEHOLDER
-from wds_build.rows.row_format import RowContext, RowFormat
+from wds_build.rows.row_format import RowContext, RowFormat, spellings
 from wds_build.rows.tools import read_tools
 from wds_build.rows.tracking import listed, parsed, peek
 from wds_build.trajectory import BadRow, Trajectory
@@ -47,7 +48,12 @@ def convert(row: Columns, context: RowContext) -> Trajectory:
         prompt = [_without_loss(message) for message in prompt]
     else:
         prompt, answer = _conversation(row, context)
-    messages = _with_system(row, with_options(row, prompt, answer)) + answer
+    # A `prompt` beside the messages often only repeats a user's turn.
+    if isinstance(asked := row.peek("question"), str) and _texts([Turn("user", [asked])]) <= _texts(
+        [m for m in prompt if m.role == "user"]
+    ):
+        row.get("question")
+    messages = _with_system(row, with_options(row, prompt, answer, context.typed)) + answer
     cells = {"image": _listed(row, "images"), "video": _videos(row)}
     cauldron = row.has("texts")
     turns = place_media(
@@ -92,7 +98,7 @@ def _question(row: Columns) -> Any:
         return main
     text = as_text(main, names[0])
     for name in names[1:]:
-        more = as_text(row.get(name), name).strip()
+        more = as_text(row.get(name), row.own_name(name) or name).strip()
         # A `prompt` column has often been made of the other two.
         if more and not (names[0] == "question" and _has_words(text, more)):
             text = f"{more}\n{text}" if name == "instruction" else f"{text.rstrip()}\n{more}"
@@ -174,7 +180,7 @@ def _transcript(text: str) -> list[Message]:
 
 
 def _listed(row: Columns, column: str) -> list[Any]:
-    return listed(parsed(row.get(column)))
+    return listed(parsed(list_of_texts(row.get(column))))
 
 
 def _videos(row: Columns) -> list[Any]:
@@ -212,4 +218,11 @@ CHAT = RowFormat(
         **OPTION_COLUMNS,
     },
     lambda column: names_media(column) or column.lower() in ("choices", "options"),
+)
+#: The columns that a chat can do without, and that `--ignore` therefore keeps from being read.
+OPTIONAL_COLUMNS = frozenset(
+    own
+    for name, spelt in spellings(CHAT).items()
+    if not any(name in needed for needed in CHAT.needs)
+    for own in spelt
 )

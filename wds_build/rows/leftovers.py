@@ -93,9 +93,12 @@ def _fills_placeholders(left: Leftover) -> bool:
 
 
 def _is_undesirable(left: Leftover) -> bool:
-    """KTO's label. A `no` is more likely the answer to a question."""
-    false = truth(left.value) is False and str(left.value).strip().lower() != "no"
-    return false and left.path in (("label",), ("kto_tag",)) and left.made.kind == "trajectory"
+    """KTO's label, of a row or a message. A number or a `no` is more likely a class."""
+    false = (
+        truth(left.value) is False if left.key == "kto_tag" else str(left.value).lower() == "false"
+    )
+    kinds = ("trajectory", "pair") if left.nested else ("trajectory",)
+    return false and left.key in ("label", "kto_tag") and left.made.kind in kinds
 
 
 # Whether it changes the target, the bad row's kind, and what would go wrong.

@@ -29,22 +29,37 @@ OPTION_COLUMNS = {
 _KIND = "answer options"
 
 
-def with_options(row: Columns, prompt: list[Message], answer: Sequence[Message]) -> list[Message]:
-    """The prompt, with the options after its last turn unless that has them already."""
+def with_options(
+    row: Columns, prompt: list[Message], answer: Sequence[Message], typed: bool
+) -> list[Message]:
+    """The prompt, with the options after its last turn unless that has them already.
+
+    `typed` is whether the file tells numbers from texts.
+    """
     if not prompt or prompt[-1].role != "user" or not (options := _read(row)):
         return prompt
     said = "".join(p for turn in answer for p in turn.parts if isinstance(p, str)).strip()
-    if said.isdecimal() and said not in (*options, *options.values()):
+    number = re.fullmatch(r"(-?\d{1,99})(\.0)?", said)
+    may_count = not typed or isinstance(row.peek("answer"), int | float)
+    is_index = number and may_count and 0 <= int(number[1]) <= len(options)
+    if number and said not in options and (is_index or said not in options.values()):
         raise BadRow(
             f"the answer {said[:20]} is a number, which may count the options from 0 or from 1: "
-            "give the letter or the option's text, with --column answer=YOURS or your own --format",
+            "give the letter or the option's text, with --column answer=YOURS or your own --format"
+            "; or --ignore the columns that are not options",
             _KIND,
         )
+    letter = re.fullmatch(r"\(?([A-Z])[.)]?", said)
+    if letter and letter[1] not in map(str.upper, options) and said not in options.values():
+        raise BadRow(f"the answer {said} is none of the options {', '.join(options)}", _KIND)
     asked = "".join(part for part in prompt[-1].parts if isinstance(part, str))
     earlier = (p for turn in prompt if turn.role == "user" for p in turn.parts)
-    everything = "".join(part for part in earlier if isinstance(part, str))
+    everything = "\n".join(part for part in earlier if isinstance(part, str))
     if all(_is_lettered(everything, *option) for option in options.items()):
         return prompt
+    if all(re.search(rf"(?m)^\(?{re.escape(each)}[.):] ", asked) for each in options):
+        cause = "the question has other options than the row's: --ignore their column to keep its"
+        raise BadRow(f"{cause} own", _KIND)
     lines = "\n".join(f"{letter}. {text}" for letter, text in options.items())
     parts = [*prompt[-1].parts, lines if asked.endswith("\n") else f"\n{lines}"]
     return [*prompt[:-1], replace(prompt[-1], parts=joined_texts(parts))]
@@ -53,7 +68,7 @@ def with_options(row: Columns, prompt: list[Message], answer: Sequence[Message])
 def _read(row: Columns) -> dict[str, str]:
     if row.has("options"):
         options = _from_list(row)
-    elif row.has("A") and row.has("B"):
+    elif ("A" in row or "B" in row) and sum(letter in row for letter in _LETTERS) > 1:
         options = {letter: as_text(row.get(letter), letter) for letter in _LETTERS}
     else:
         return {}
@@ -86,5 +101,7 @@ def _from_list(row: Columns) -> dict[str, str]:
 
 
 def _is_lettered(question: str, letter: str, text: str) -> bool:
-    marks = (". ", ") ", ": ", ".", ")", ":")
-    return any(f"{letter}{mark}{text.strip()}" in question for mark in marks)
+    """The option's text must end there too, so that `A. 10` is not taken for `A. 1`."""
+    end = r"[ \t]*($|[\r\n<]|[,;.?!](?!\d)|((or|and) )?\(?\w[.):](?!\d))"
+    option = rf"{re.escape(letter)}[.):]\s*{re.escape(text.strip())}"
+    return re.search(option + end, question) is not None

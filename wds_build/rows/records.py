@@ -6,7 +6,7 @@ from wds_build.containers.cells import as_text
 from wds_build.rows.columns import Columns, names_media
 from wds_build.rows.lists import list_of_texts
 from wds_build.rows.row_format import RowContext, RowFormat
-from wds_build.rows.tracking import listed, parsed, whole
+from wds_build.rows.tracking import filled, listed, parsed, peek, whole
 from wds_build.trajectory import BadRow, Image, MediaTurn, Trajectory, Video
 from wds_load.layout.turns import Turn
 
@@ -78,7 +78,11 @@ def _captions(row: Columns) -> tuple[str, ...]:
     cell = row.get("caption")
     if row.own_name("caption") == "captions":
         cell = parsed(cell, lambda item: isinstance(item, dict))
-    return _texts([*whole(cell).values()] if isinstance(cell, dict) else cell, "caption")
+    if isinstance(cell, dict):
+        own = filled(cell, ("text", "caption"))
+        styles = [key for key in cell if not isinstance(peek(cell, key), int | float)]
+        cell = cell[own] if own else [whole(cell[key]) for key in styles]
+    return _texts(cell, row.own_name("caption") or "caption")
 
 
 def _texts(cell: Any, column: str) -> tuple[str, ...]:

@@ -18,6 +18,8 @@ class RowContext:
     prompts_only: bool = False
     trim: bool = False
     generate_images: bool = False
+    #: Whether the file tells numbers from texts, as CSV does not.
+    typed: bool = True
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from wds_build.containers.cells import Row, as_text, is_empty
+from wds_build.containers.cells import FileRow, Row, as_text, is_empty
 from wds_build.containers.files import Options
 from wds_build.containers.source_files import SourceFiles
 from wds_build.containers.survey import Block, Survey
+from wds_build.containers.table import CSV, container_of
 from wds_build.media.locating import Media
 from wds_build.media.video import FrameChoice
 from wds_build.notices import Notice, is_ignored, unused_column
+from wds_build.rows.chat import CHAT
 from wds_build.rows.columns import Columns, cell_at, top_column, with_class_names
 from wds_build.rows.doubts import doubts
 from wds_build.rows.formats import (
@@ -25,9 +27,10 @@ from wds_build.rows.leftovers import Leftover, judge
 from wds_build.rows.plugin import FormatFailure, plugin_format
 from wds_build.rows.row_format import RowContext, RowFormat, spellings
 from wds_build.rows.source_settings import SourceSettings
-from wds_build.rows.tidy import as_prompt, tidy
+from wds_build.rows.tidy import as_prompt, images_of, tidy
 from wds_build.rows.tracking import whole
 from wds_build.samples.identity import folder_task
+from wds_build.samples.split_names import SPLIT_NAMES, named_split
 from wds_build.trajectory import BadRow, Trajectory
 from wds_load.errors import DatasetError
 from wds_load.storage import FileInfo
@@ -36,6 +39,11 @@ from wds_load.terminal import printable
 DEFAULT_TASK = "default"
 # Containers that give every struct of a column the same keys, with nulls for those it lacks.
 _PADDING = ("parquet", "arrow")
+_SPLIT_FOLDER = Notice(
+    "rows from a held-out folder that are not held out",
+    "only the data file's own path names a split: give each split a file or tar of its own, "
+    "such as test.tar or test/metadata.csv, or accept this with --split train",
+)
 
 
 @dataclass(frozen=True)
@@ -101,13 +109,19 @@ class Source:
 
     def read(self, file: FileInfo, row: Row) -> tuple[Trajectory, list[Notice]]:
         """The row's trajectory, and its notices. Raises `BadRow`, for a vital unused value too."""
-        made, cells = self._convert(file, row)
+        try:
+            made, cells = self._convert(file, row)
+        except BadRow as error:
+            if isinstance(row, FileRow) and row.origin not in str(error):
+                raise BadRow(f"{row.origin}: {error}", error.kind, error.detail) from None
+            raise
         row_format, settings = self._reading(file).format, self.settings
         for column in filter(None, (settings.task_column, settings.group_by)):
             whole(cell_at(cells.tracked, column))
-        notices = [
-            notice for notice in doubts(made) if not is_ignored(notice.kind, settings.ignore)
-        ]
+        notices = [*doubts(made)]
+        if not settings.split and _in_held_out_folder(row, made) and not named_split(file.path):
+            notices.append(_SPLIT_FOLDER)
+        notices = [notice for notice in notices if not is_ignored(notice.kind, settings.ignore)]
         for path, value in cells.unused():
             if path[0] not in row_format.spare:
                 left = Leftover(path, value, row, made, accepted=bool(self._asked))
@@ -159,6 +173,8 @@ class Source:
             media = Media(*self.containers.media_folder(file), settings.allow_urls, self._frames)
             claimed = None if settings.task or settings.task_column else folder_task(file.path)
             names, given = spellings(row_format), dict(settings.columns)
+            unread = {*settings.unread} - given.keys() if row_format is CHAT else set()
+            names = {name: tuple(n for n in own if n not in unread) for name, own in names.items()}
             mapped = frozenset(name for name, spelt in names.items() if given.keys() & spelt)
             trim = row_format.trims or settings.layout_version == 1
             # A user's function may count on the numbers, and sample ids depend on the task.
@@ -172,7 +188,13 @@ class Source:
                 {} if self._plugin else classes,
                 survey.container.startswith(_PADDING),
                 RowContext(
-                    claimed, media, mapped, settings.prompts_only, trim, settings.generate_images
+                    claimed,
+                    media,
+                    mapped,
+                    settings.prompts_only,
+                    trim,
+                    settings.generate_images,
+                    container_of(file.path) is not CSV,
                 ),
             )
         return self._readings[file]
@@ -202,6 +224,14 @@ class Source:
     def _task_cell(self, file: FileInfo, row: Row) -> str:
         column = self.settings.task_column or dict(self.settings.columns).get("task", "task")
         return as_text(cell_at(row, column), column).strip().encode(errors="replace").decode()
+
+
+def _in_held_out_folder(row: Row, made: Trajectory) -> bool:
+    paths = [image.name for image, _ in images_of(made.turns)]
+    paths += [row.origin] if isinstance(row, FileRow) else []
+    inside = (path.lower() for path in paths if not path.startswith("/") and "://" not in path)
+    folders = (folder for path in inside for folder in path.split("/")[:-1])
+    return any(SPLIT_NAMES.get(folder, "train") != "train" for folder in folders)
 
 
 def _label(row: Row, column: str) -> str:

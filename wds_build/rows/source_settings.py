@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from wds_build.media.video import DEFAULT_FRAMES
+from wds_build.rows.chat import OPTIONAL_COLUMNS
 from wds_build.rows.formats import FORMATS, format_name
 from wds_build.rows.plugin import code_digest
 from wds_load.layout.settings import LAYOUT_VERSION
 from wds_load.terminal import positive
+
+_NEVER_USED = ("label", "kto_tag", "audio", "audios")
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class SourceSettings:
     fps: float | None = None
     prompts_only: bool = False
     generate_images: bool = False
-    #: Columns and kinds of notice. Like `--on-error`, it changes no sample, and is not recorded.
+    #: Columns and kinds of notice. Only those that are `unread` change a sample.
     ignore: tuple[str, ...] = ()
     #: The column of `--group-by`, which no format reads and which is used all the same.
     group_by: str | None = None
@@ -35,6 +38,13 @@ class SourceSettings:
     out: str | None = None
     #: The layout version of the build that this one continues. Version 1 trims every text.
     layout_version: int = LAYOUT_VERSION
+    #: The split of every file, under which no folder's name is a notice.
+    split: str | None = None
+
+    @property
+    def unread(self) -> list[str]:
+        """The optional columns of a chat that `--ignore` names in full. A `*` drops none."""
+        return sorted(OPTIONAL_COLUMNS.intersection(self.ignore))
 
     def recorded(self) -> dict[str, Any]:
         """The settings that decide a sample's bytes, without paths of this machine."""
@@ -48,6 +58,9 @@ class SourceSettings:
             "frames": self.frames,
             "fps": self.fps,
             "prompts_only": self.prompts_only or None,
+            # A label or audio only ever makes a row bad. Version 1 read no options.
+            "ignore": [n for n in self.unread if self.layout_version > 1 and n not in _NEVER_USED]
+            or None,
             "generate_images": self.generate_images or None,
         }
 
