@@ -268,3 +268,54 @@ def test_a_list_refuses_another_pixel_normalisation(tmp_path, checkpoint):
         built(tmp_path / name, [CHAT], model, "--vision", "pixels")
     with pytest.raises(DatasetError, match="pixel normalisation"):
         Dataset([tmp_path / name / "out" for name in "ab"])
+
+
+@pytest.mark.parametrize("flags", [(), ("--answer-wrapper", "{answer}</s>")])
+def test_a_wrapper_can_bring_the_end_token_that_a_template_lacks(tmp_path, tagged, capsys, flags):
+    (sample,) = built(tmp_path, [CHAT[:2]], tagged[0], *under("glm4moe"), *flags)
+    assert taught(tagged[1], sample)[0].endswith("Hello.</s>" if flags else "Hello.")
+    assert ("no end token" in capsys.readouterr().out) != bool(flags)
+
+
+def test_an_empty_system_message_turns_the_default_prompt_off(tmp_path, smollm2, smol_tokenizer):
+    chat = [{"role": "system", "content": ""}, *CHAT]
+    (sample,) = built(tmp_path / "a", [chat], smollm2)
+    assert sample.input_ids.tolist() == reference(smol_tokenizer, chat)
+    with_it, without = built(tmp_path / "b", [chat, CHAT], "builtin")
+    assert with_it.input_ids.tolist() == without.input_ids.tolist()
+
+
+def test_a_second_template_for_tools(tmp_path, tagged):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tagged[0])
+    plain, calling = (STOCK[name].read_text() for name in ("smollm2", "qwen2_5"))
+    needs_tools = "{% for tool in tools %}#{% endfor %}"
+    tokenizer.chat_template = {"default": plain, "tool_use": needs_tools + calling}
+    tokenizer.save_pretrained(tmp_path / "model")
+    bare = [TOOLS[0]["function"]]
+    rows = [
+        {"messages": CHAT},
+        {"messages": CHAT, "tools": TOOLS},
+        {"messages": CHAT, "tools": bare},
+    ]
+    for sample, row in zip(built(tmp_path, rows, tmp_path / "model"), rows, strict=True):
+        assert sample.input_ids.tolist() == reference(tokenizer, CHAT, tools=row.get("tools"))
+
+
+def test_a_result_that_is_an_object_is_not_quoted_twice(tmp_path, tagged):
+    found = {"rain": True, "note": "<|eot_id|"}
+    chat = [CHAT[0], assistant("", tool_calls=[call("Oslo")]), result(found), CHAT[1]]
+    (sample,) = built(tmp_path, [{"messages": chat, "tools": TOOLS}], tagged[0], *under("llama3_1"))
+    assert sample.input_ids.tolist() == reference(tagged[1], chat, "llama3_1", tools=TOOLS)
+    assert taught(tagged[1], sample)[1] == "Hello.<|eot_id|>"
+
+
+def test_masked_parts_have_no_loss_and_are_no_part_of_the_prompt(tmp_path, tagged):
+    def part(kind, text, weight):
+        return {"type": kind, kind: text, "weight": weight}
+
+    said = [part("thinking", "Secret", 0), part("text", "yes ", 1), part("text", "no", 0)]
+    (sample,) = built(tmp_path, [[CHAT[0], assistant(said)]], tagged[0], *under("qwen3_5_think"))
+    assert taught(tagged[1], sample) == ["yes", "<|im_end|>"] and sample.answer == "yes no"
+    assert tagged[1].decode(sample.prompt().input_ids).endswith("assistant\n<think>\n")

@@ -134,3 +134,9 @@ def test_a_cached_model_builds_offline(tmp_path, smollm2, smol_tokenizer):
     assert done.returncode == 0, done.stderr
     (sample,) = Dataset(tmp_path / "out")
     assert sample.input_ids.tolist() == reference(smol_tokenizer, chat)
+
+
+def test_a_base_model_writes_a_thoughts_tags_as_text(tmp_path, pieces):
+    row = {"prompt": "the", "completion": "<think>a</think>b"}
+    (sample,) = built(tmp_path, [row], pieces[0])
+    assert taught(pieces[1], sample) == ["<think>a</think>b</s>"]

@@ -7,7 +7,7 @@ training step pays only for the fields that it reads. Each is checked as it is r
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 import msgspec
@@ -303,8 +303,9 @@ class Sample:
         For a prompt, the answer that its row had, if any.
         """
         after = [p for p in self.parts if p.span.end > self.prefix_length or p.kind == "reference"]
-        said = (p for p in after if p.turn == after[0].turn and p.kind in ("answer", "reference"))
-        text = "\n".join(part.text for part in said)
+        own = (part for part in after if part.turn == after[0].turn)
+        runs = groupby(own, lambda part: part.kind in ("answer", "reference"))
+        text = "\n".join("".join(part.text for part in run) for said, run in runs if said)
         # The blank line after a thought's closing tag is no part of the answer.
         return text.lstrip("\n") if after and after[0].kind == "thought" else text
 

@@ -89,6 +89,9 @@ def assemble(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -
     The prefix ends where loss first begins. A row's own system turn beats the setting's.
     """
     settings, template = layout.settings, layout.template
+    # An empty system turn is how a row turns off the default prompt of a model's own template.
+    if chat.turns[0] == Turn("system", ()) and (settings.system_prompt or not layout.chat_template):
+        chat = replace(chat, turns=chat.turns[1:])
     system: SizedTurn = Turn("system", [settings.system_prompt])
     own_system = chat.turns[0].role == "system" and [*chat.turns[0].parts] == system.parts
     if settings.system_prompt and chat.turns[0].role != "system":

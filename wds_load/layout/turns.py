@@ -12,6 +12,8 @@ Picture = TypeVar("Picture", covariant=True)
 
 #: A tool's description, as chat templates take it: a JSON schema of a function.
 Tool = Mapping[str, Any]
+#: A field of a tool's turn, and its value where the text is an object that the row held as one.
+CONTENT_TYPE, JSON_OBJECT = "content_type", "json object"
 
 
 class LayoutError(DatasetError):
@@ -36,7 +38,7 @@ class Thought:
 
 @dataclass(frozen=True)
 class Masked:
-    """A text or a thought that has no loss, though its turn has. Tags and the end token keep it."""
+    """A text, or a thought with its tags, that has no loss though its turn has."""
 
     part: str | Thought
 

@@ -5,12 +5,13 @@ writing is also divided into the *pieces* from which `transitions` finds its sou
 """
 
 import json
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 
 from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Grid, Part, PlacedImage
-from wds_load.format.spans import Span
+from wds_load.format.spans import Span, merge_spans
 from wds_load.layout.images.rule import ImageRule, Spelling, VideoRule
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.tape import Finished, Mark, Tape
@@ -63,6 +64,8 @@ class Writer:
     _images: list[_Image] = field(default_factory=list)
     _pieces: list[list[_Piece]] = field(default_factory=list)
     _lead: list[Mark] = field(default_factory=list)
+    _masked_marks: list[Mark] = field(default_factory=list)
+    _in_masked_thought: bool = False
 
     def set_loss(self, loss: bool) -> None:
         """Call where an assistant's turn begins and ends. No transition reaches across a call."""
@@ -78,7 +81,10 @@ class Writer:
 
     def close(self, marks: list[Mark]) -> None:
         """Those marks end the text before them, as `</think>` does. An image has no such end."""
-        if self._after_text():
+        if self._in_masked_thought:
+            self._masked_marks += marks
+            self._in_masked_thought = False
+        elif self._after_text():
             self._pieces[-1][-1].target += marks
         else:
             self.lead(marks)
@@ -91,6 +97,12 @@ class Writer:
         else:
             marks = self.tape.text(text, loss)
         self._texts[place] = marks
+        if self.loss and not loss:
+            parts = self.turns[place[0]].parts
+            # The markup after a turn's last part holds the end token.
+            tagged = isinstance(parts[place[1]], Thought) and place[1] + 1 < len(parts)
+            self._masked_marks += self._lead + marks if tagged else marks
+            self._in_masked_thought = tagged
         if loss and (self._lead or marks):
             self._pieces[-1].append(_Piece(marks, self._lead + marks))
         self._lead = []
@@ -132,11 +144,13 @@ class Writer:
             first, runs = images[-1].code_span.end if images else 0, map(done.span, image.runs)
             generated = self.turns[image.place[0]].trained
             images.append(PlacedImage.of(image.grid, [*runs], first, generated))
-        taught = [*done.loss_spans[:1], *(image.span for image in images if image.generated)]
+        # A token that holds any of a masked part has no loss, whatever else it holds.
+        masked = merge_spans(done.span([mark]) for mark in self._masked_marks)
+        answering = [*done.loss_spans[:1], *masked[:1], *(i.span for i in images if i.generated)]
         return TokenSequence(
             input_ids=done.input_ids,
-            prefix_length=min((span.start for span in taught), default=len(done.input_ids)),
-            loss_spans=done.loss_spans,
+            prefix_length=min((span.start for span in answering), default=len(done.input_ids)),
+            loss_spans=_without(done.loss_spans, masked),
             images=tuple(images),
             parts=tuple(self._parts(done, images)),
             transitions=find_transitions(_resolved(own, done, images) for own in self._pieces),
@@ -188,6 +202,21 @@ def describe_part(part: SizedPart, role: str) -> tuple[str, str]:
     if isinstance(part, Thought):
         return "thought", part.text
     return "answer" if role == "assistant" else "text", part if isinstance(part, str) else part.text
+
+
+def _without(spans: Sequence[Span], holes: Sequence[Span]) -> tuple[Span, ...]:
+    """Both are in order."""
+    kept, left = [], deque(holes)
+    for span in spans:
+        start = span.start
+        while left and left[0].start < span.end:
+            kept.append(Span(start, max(start, left[0].start)))
+            start = max(start, min(left[0].end, span.end))
+            if left[0].end > span.end:
+                break
+            left.popleft()
+        kept.append(Span(start, span.end))
+    return merge_spans(kept)
 
 
 def _resolved(pieces: list[_Piece], done: Finished, images: list[PlacedImage]) -> list[Piece]:

@@ -60,17 +60,16 @@ def wrapping(turn: SizedTurn, place: int, settings: LayoutSettings) -> tuple[str
 
 
 def write_response(writer: Writer, number: int, turn: SizedTurn, end_token: int | str) -> None:
-    tape = writer.tape
     writer.set_loss(turn.trained)
     for place, part in enumerate(turn.parts):
         before, after = wrapping(turn, place, writer.settings)
         writer.lead(writer.markup(before))
         if isinstance(part, Thought):
-            writer.lead(tape.token(THINK_START, writer.loss))
+            writer.lead(writer.markup(THINK_START))
             write_part(writer, (number, place), part.text)
-            writer.close(tape.token(THINK_END, writer.loss))
+            writer.close(writer.markup(THINK_END))
         else:
             write_part(writer, (number, place), part)
             writer.close(writer.markup(after))
-    writer.close(tape.token(end_token, writer.loss))
+    writer.close(writer.tape.token(end_token, writer.loss))
     writer.set_loss(False)

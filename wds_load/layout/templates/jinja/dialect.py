@@ -31,9 +31,11 @@ _TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,30}\]"
 
 
 class Dialect:
-    def __init__(self, sandbox: Sandbox, tokens: Iterable[str], prefers_parts: bool) -> None:
+    def __init__(
+        self, sandbox: Sandbox, tokens: Iterable[str], prefers_parts: bool, needs_tools: bool
+    ) -> None:
         """`tokens` are the added tokens that the template may write."""
-        self.sandbox = sandbox
+        self.sandbox, self._tools = sandbox, _TOOLS if needs_tools else []
         self._forms = (True, False) if prefers_parts else (False, True)
         self._tag = re.compile(f"{any_of(tokens).pattern}|{_TAG}")
         self._atom = re.compile(f"{self._tag.pattern}|.", re.DOTALL)
@@ -98,6 +100,11 @@ class Dialect:
         return spelt in self._try(self._calling(spelt))
 
     @cached_property
+    def quotes_results(self) -> bool:
+        """Whether it writes a tool's result as JSON, so that JSON text would be quoted again."""
+        return f'"{_RESULT}"' in self._try(self._with_turn_of("tool"))
+
+    @cached_property
     def prompt(self) -> str:
         """What the generation prompt adds to a user's turn."""
         bare, prompted = (self._try(self._asked, prompt=prompt) for prompt in (False, True))
@@ -142,7 +149,7 @@ class Dialect:
         for typed in self._forms:
             self._typed["user"] = typed
             try:
-                if _shows(self.sandbox.render(self._exchange()), _ASKED, _SAID):
+                if _shows(self.sandbox.render(self._exchange(), self._tools), _ASKED, _SAID):
                     break
             except LayoutError as error:
                 refusal = str(error).partition(": ")[2]
@@ -193,7 +200,7 @@ class Dialect:
 
     def _try(self, messages: Sequence[Message], prompt: bool = False) -> str:
         """Empty if the template refuses."""
-        tools = _TOOLS if any("tool_calls" in message for message in messages) else ()
+        tools = _TOOLS if any("tool_calls" in message for message in messages) else self._tools
         with suppress(LayoutError):
             return self.sandbox.render(messages, tools, prompt)
         return ""

@@ -102,6 +102,11 @@ class Marks:
         holes = self._holes.finditer(plain)
         return found + [Found(*hole.span(), self._values[int(hole[1])]) for hole in holes]
 
+    def opening_markup(self, text: str) -> tuple[int, str]:
+        """Where our own markup at a text's start ends, white space aside, and what it is."""
+        match = self._hidden.match(text, len(text) - len(text.lstrip()))
+        return (match.end(), self._values[int(match[2])]) if match else (0, "")
+
     def revealed(self, text: str) -> Iterator[tuple[str, bool]]:
         """A stretch of the plain rendering in pieces, and whether each must stay text."""
         pieces = self._hidden.split(text)

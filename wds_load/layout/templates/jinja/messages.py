@@ -12,6 +12,8 @@ from wds_load.layout.templates.jinja.dialect import Dialect
 from wds_load.layout.templates.jinja.marks import Marks
 from wds_load.layout.templates.jinja.sandbox import Message
 from wds_load.layout.turns import (
+    CONTENT_TYPE,
+    JSON_OBJECT,
     Clip,
     LayoutError,
     Markup,
@@ -37,8 +39,16 @@ class Messages:
         more = self.marks.shield(turn.fields)
         if turn.role == "assistant":
             return self._response(number, turn, more)
+        if turn.fields.get(CONTENT_TYPE) == JSON_OBJECT and self.dialect.quotes_results:
+            return {"role": turn.role, "content": self._object(number, turn), **more}
         items = [self._item((number, place), part, True) for place, part in enumerate(turn.parts)]
         return self.dialect.message(turn.role, *_joined(items), **more)
+
+    def _object(self, number: int, turn: SizedTurn) -> dict[str, Any]:
+        """A result that its row had as an object. Its first key shows where it is written."""
+        (key, value), *others = json.loads(str(turn.parts[0])).items()
+        shield = self.marks.shield
+        return {self.marks.text((number, 0), key): shield(value), **shield(dict(others))}
 
     def _item(self, place: Place, part: SizedPart, given: bool) -> str | Message:
         if isinstance(part, str):

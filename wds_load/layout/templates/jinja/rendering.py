@@ -142,10 +142,12 @@ class Rendering:
         if match := any_of(self._dialect.answer_ends).search(after):
             return match.end()
         match = any_of(self._dialect.call_ends if calls else ()).search(after)
-        end = match.end() if match else 0
+        # The answer's wrapper is the turn's too, and may bring the end token.
+        wrapped, wrapper = self._marks.opening_markup(after)
+        end = match.end() if match else wrapped
         # Some models stop on the token that opens the next turn.
         stop = any_of(self._stop_tokens).match(after, end or len(after) - len(after.lstrip()))
-        if trained and not (end or stop):
+        if trained and not (match or stop or any(token in wrapper for token in self._stop_tokens)):
             self.doubts.append("end token")
         return stop.end() if stop else end
 

@@ -37,7 +37,12 @@ class Jinja:
         spelt = "".join([*sources.values(), *map(str, template.variables.values())])
         tokens = [token for token in vocabulary.added if token in spelt]
         dialects = {
-            source: Dialect(Sandbox(source, template.variables), tokens, template.of_processor)
+            source: Dialect(
+                Sandbox(source, template.variables),
+                tokens,
+                prefers_parts=template.of_processor,
+                needs_tools=source != template.source,
+            )
             for source in set(sources.values())
         }
         #: By whether a chat has tools.
