@@ -15,9 +15,11 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from tests.making import build, write_parquet
 from tests.mixture.records import build_rows, content, take, written
 from tests.synthetic import random_sample, repeat_shards, write_dataset
 from wds_load import Dataset, DatasetError, Loader, Mixture, Sample
+from wds_load.frameworks.totals import with_totals
 from wds_load.read import feed
 
 WEIGHTS = {"cot": 2, "docs/text": 3, "photos/t2i": 7, "photos/chat_mm": 2, "clips/v2t": 1}
@@ -399,3 +401,13 @@ def test_a_mixture_streams_from_s3(sources, s3, s3_server):
     s3_server.put_folder(sources["photos"], s3)
     remote, local = (Mixture({"p": p}, {"p/t2i": 1}, **OPTIONS) for p in (s3, sources["photos"]))
     assert contents(remote, 60) == contents(local, 60)
+
+
+def test_a_rollback_drops_the_rest_of_a_counted_update(tmp_path):
+    rows = [{"question": f"{number}?", "answer": "yes"} for number in range(40)]
+    out = build(write_parquet(tmp_path / "rows.parquet", rows), tmp_path / "out")
+    mixture = Mixture({"a": out}, {"a": 1}, batch_size=2, accumulate=3)
+    start, batches = mixture.state_dict(), with_totals(mixture)
+    first = [next(batches).sample_ids for _ in range(4)]
+    mixture.load_state_dict(start)
+    assert [next(batches).sample_ids for _ in range(4)] == first

@@ -30,9 +30,13 @@ def with_totals(loader: Any, device: torch.device | str = "cpu") -> Iterator[Bat
         update.append(batch)
         if batch.micro_step == loader.accumulate - 1:
             totals = _sum_over_ranks(update, loader.world_size, device)
+            state = loader.state_dict()
             for counted in update:
                 counted.update_text_targets, counted.update_visual_targets = totals
                 yield counted
+                # A state was loaded, so the rest of this update no longer follows.
+                if loader.state_dict() != state:
+                    break
             update = []
 
 
