@@ -99,6 +99,7 @@ def test_only_frameworks_know_of_dataloader_workers():
         ("wds_build", (), ("torchvision", "pickle")),
     ],
 )
+@pytest.mark.slow
 def test_banned_imports(folder, without, banned):
     assert [found for found in imports(folder, without) if within(found[1], banned)] == []
 

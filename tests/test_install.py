@@ -26,6 +26,7 @@ def run(*words, cwd):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_copy_builds_and_loads(tmp_path, origin):
     project = tmp_path / "project"
     for name in ("wds_load", "wds_build"):

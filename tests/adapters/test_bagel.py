@@ -180,6 +180,7 @@ def test_it_repeats_for_ever_in_a_new_order_each_time(mazes):
 
 
 @pytest.mark.parametrize("world_size", [5, 30])
+@pytest.mark.slow
 def test_ranks_share_an_epoch_and_none_is_left_empty(mazes, world_size):
     seen = []
     for rank in range(world_size):
@@ -191,6 +192,7 @@ def test_ranks_share_an_epoch_and_none_is_left_empty(mazes, world_size):
 
 
 @pytest.mark.parametrize("taken", [1, 7, 8, 20])
+@pytest.mark.slow
 def test_it_resumes_after_any_sample(mazes, monkeypatch, taken):
     monkeypatch.setattr(bagel, "_POOL_BYTES", 100_000)
     options = {"local_rank": 1, "world_size": 3}

@@ -109,6 +109,7 @@ def test_pairs_give_chosen_and_rejected_by_turns_and_a_repeat_has_no_weight():
     ],
     ids=["no cap", "a cap under the minimum", "cap and canvas"],
 )
+@pytest.mark.slow
 def test_the_service_would_count_the_expected_tokens(checkpoint, tmp_path, flags):
     model = tmp_path / "model"
     model.mkdir()

@@ -118,6 +118,7 @@ def alone(model, sample):
     return inputs
 
 
+@pytest.mark.slow
 def test_ids_equal_the_chat_templates(checkpoint, conversations):
     tokenizer = transformers.Qwen2TokenizerFast.from_pretrained(checkpoint)
     samples = sorted(Dataset(conversations), key=lambda sample: sample.source["row"])
@@ -143,6 +144,7 @@ def test_pixel_values_equal_the_image_processors(checkpoint, conversations):
     assert_pixels_are_the_processors(conversations, checkpoint)
 
 
+@pytest.mark.slow
 def test_pixel_values_follow_another_processors_settings(checkpoint, tmp_path):
     other = tmp_path / "model"
     other.mkdir()
@@ -162,6 +164,7 @@ def test_pixel_values_follow_another_processors_settings(checkpoint, tmp_path):
         transformers_inputs(collate(Dataset(dataset)))
 
 
+@pytest.mark.slow
 def test_qwen3_vl_has_a_finite_loss_and_gradients_in_its_vision_tower(conversations):
     model = qwen3_vl(real_tokens=True).train()
     loader = DataLoader(
@@ -178,6 +181,7 @@ def test_qwen3_vl_has_a_finite_loss_and_gradients_in_its_vision_tower(conversati
 @every_model
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("limits", SHAPES.values(), ids=SHAPES)
+@pytest.mark.slow
 def test_each_sample_has_the_logits_and_the_loss_that_it_has_alone(case, attention, limits):
     model, samples = cases(attention)[case]()
     batch = shape_batch(samples, limits)
@@ -260,6 +264,7 @@ def test_a_mixtures_views_keep_their_pixels(tmp_path):
     assert keys == set(weights)
 
 
+@pytest.mark.slow
 def test_real_preference_rows_reach_a_text_model_packed(shared, tmp_path):
     rows = shared / "data" / "chat" / "llamafactory" / "data" / "v1_dpo_demo.jsonl"
     flags = ["--max-sequence-length", 1500, "--overflow", "truncate", "--on-error", "skip"]
@@ -299,6 +304,7 @@ def test_a_patch_is_repeated_as_often_as_the_model_asks(frames):
     assert transformers_inputs(batch)["pixel_values"].shape == (4, 3 * frames * 256)
 
 
+@pytest.mark.slow
 def test_any_stored_png_loads_where_neither_the_builder_nor_a_trainer_is_imported(tmp_path):
     notes = PngImagePlugin.PngInfo()
     notes.add_text("workflow", "node " * 1_000_000, zip=True)

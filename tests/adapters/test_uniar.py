@@ -101,6 +101,7 @@ def counted(samples, limits, total=None):
 
 
 @pytest.mark.parametrize("limits", [Limits(), Limits(token_budget=2048, buckets=True)])
+@pytest.mark.slow
 def test_the_documented_step_sums_over_samples_and_learns(uniar_loss, limits):
     model, samples = stand_in(), varied()
     batch = counted(samples, limits)

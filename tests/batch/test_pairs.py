@@ -68,6 +68,7 @@ def test_the_prompts_image_is_stored_once():
 
 
 @pytest.mark.parametrize("options", [{}, {"pack": True}, {"buckets": [64, 128]}])
+@pytest.mark.slow
 def test_the_budget_and_the_targets_count_both_sides(tmp_path, options):
     lengths = np.random.default_rng(0).integers(1, 100, (60, 2))
     pairs = drafted(*(talk([image(), "?"], ["a" * a], ["b" * b]) for a, b in lengths))

@@ -130,6 +130,7 @@ def test_a_file_that_grows_during_the_build_fails_it(tmp_path, monkeypatch, caps
     assert "a.jsonl has changed" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_source_that_has_only_moved_is_the_same(source, unbroken, tmp_path):
     build(source, tmp_path / "out", *FLAGS, "--part", "0/2")
     moved = shutil.copytree(source, tmp_path / "moved")
@@ -176,6 +177,7 @@ def test_out_may_lie_inside_the_source(source, unbroken, tmp_path):
 
 
 @pytest.mark.parametrize("old_files_stay", [True, False])
+@pytest.mark.slow
 def test_append_rewrites_nothing_and_readers_keep_their_dataset(
     old_files_stay, source, tmp_path, capsys
 ):
@@ -221,6 +223,7 @@ def test_append_refuses_other_settings_and_an_altered_old_file(tmp_path, capsys)
     assert contents(out) == before
 
 
+@pytest.mark.slow
 def test_an_append_can_be_given_up(source, tmp_path):
     out, more = build(source, tmp_path / "out", *FLAGS), tmp_path / "more"
     clean = shutil.copytree(out, tmp_path / "clean")
@@ -233,6 +236,7 @@ def test_an_append_can_be_given_up(source, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.json"])
+@pytest.mark.slow
 def test_json_is_surveyed_once_unless_it_is_written_again(name, tmp_path, monkeypatch, capsys):
     rows = [{"text": f"row {n:04}"} for n in range(200)]
     source, surveyed = write_jsonl(tmp_path / "source" / name, rows).parent, []

@@ -11,6 +11,7 @@ from wds_build.cli import main
 
 
 @pytest.mark.parametrize("flags", [(), ("--vision", "pixels"), ("--dry-run",)])
+@pytest.mark.slow
 def test_a_build_with_no_network_to_run_imports_no_torch(flags, source, tmp_path):
     (output,) = succeed(start(["-X", "importtime", *command(source, tmp_path, *FLAGS, *flags)]))
     imported = set(re.findall(r"\| +(\w+)$", output, re.MULTILINE))
@@ -58,6 +59,7 @@ def test_every_flag_is_in_the_manual(capsys):
     assert [flag for flag in flags if flag not in manual] == []
 
 
+@pytest.mark.slow
 def test_progress_counts_the_whole_build(source, tmp_path, monkeypatch, capsys):
     flags = (*FLAGS, "--encoder", encoders.NAME, "--device", "cpu")
     build(source, tmp_path, *flags, "--part", "0/3")

@@ -30,6 +30,7 @@ def wait_for_files(store, before, count, workers):
 
 
 @pytest.mark.parametrize("place", ["folder", "s3"])
+@pytest.mark.slow
 def test_killed_at_random_and_resumed_on_other_workers(place, source, unbroken, tmp_path, request):
     root = request.getfixturevalue("s3") if place == "s3" else tmp_path
     rng, killed_unfinished = random.Random(4), 0
@@ -83,6 +84,7 @@ def small_file(path, numbers):
 
 
 @pytest.mark.parametrize("append", [False, True])
+@pytest.mark.slow
 def test_every_state_on_the_way_resumes_to_the_same_bytes(append, tmp_path, monkeypatch):
     source, out = tmp_path / "source", tmp_path / "out"
     flags = ("--shard-size", "60KB", "--on-error", "skip", *["--append"] * append)
@@ -104,6 +106,7 @@ def test_every_state_on_the_way_resumes_to_the_same_bytes(append, tmp_path, monk
 
 
 @pytest.mark.parametrize("writes", [0, 1, 30, -12, -1])
+@pytest.mark.slow
 def test_a_full_disk_is_said_and_recovered_from(
     writes, source, unbroken, tmp_path, monkeypatch, capsys
 ):
@@ -126,6 +129,7 @@ def test_a_full_disk_is_said_and_recovered_from(
     assert contents(build(source, tmp_path / "out", *FLAGS)) == unbroken
 
 
+@pytest.mark.slow
 def test_a_really_full_disk(source, unbroken, tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
@@ -161,6 +165,7 @@ def test_shards_that_pass_through_temporary_files_are_the_same(
     assert contents(build(source, tmp_path, *FLAGS)) == unbroken
 
 
+@pytest.mark.slow
 def test_ctrl_c_is_one_line_and_loses_nothing(source, tmp_path):
     flags = (*FLAGS, "--encoder", "tests.builder.encoders:Fake")
     process = start(command(source, tmp_path / "out", *flags), FAKE_SECONDS=0.3)

@@ -24,6 +24,7 @@ def patches(images):
     return sum(image.size for image in images) // (3 * 32 * 32)
 
 
+@pytest.mark.slow
 def test_bits_that_depend_on_the_pass_do_not_depend_on_the_workers(source, tmp_path, monkeypatch):
     passes = []
 
@@ -39,6 +40,7 @@ def test_bits_that_depend_on_the_pass_do_not_depend_on_the_workers(source, tmp_p
     assert max(map(patches, passes)) <= 40 < sum(map(patches, passes)) / len(passes) * 1.5
 
 
+@pytest.mark.slow
 def test_out_of_gpu_memory_halves_the_pass_and_goes_on(source, tmp_path, monkeypatch, capsys):
     expected, failures = contents(build(source, tmp_path / "roomy", *FAKE)), []
 
@@ -82,6 +84,7 @@ def test_the_encoder_goes_on_while_a_unit_is_stored(source, tmp_path, monkeypatc
     ("owner", "method", "seconds", "limit"),
     [(encoders.Fake, "encode", 2, "the encoder"), (Drafter, "draft", 0.5, "the image workers")],
 )
+@pytest.mark.slow
 def test_the_report_names_the_slow_stage(
     owner, method, seconds, limit, source, tmp_path, monkeypatch, capsys
 ):
@@ -103,6 +106,7 @@ def test_one_large_row_group_divides_and_a_worker_reads_it_once(tmp_path, monkey
     assert [(r["row"], r["pid"]) for r in records(out)] == [(n, f"p{n}") for n in range(50)]
 
 
+@pytest.mark.slow
 def test_joined_shards_are_those_that_one_unit_would_write(source, tmp_path, monkeypatch):
     flags = ("--on-error", "skip", "--validation-fraction", 0.2)
     joined = manifest(build(source, tmp_path / "joined", *flags))

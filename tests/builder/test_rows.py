@@ -83,6 +83,7 @@ def test_a_build_that_keeps_nothing_fails(faulty, tmp_path, capsys):
         (LocalStore, "read_into", StoreError("the network is down")),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_of_the_machine_is_no_bad_row(
     owner, method, error, source, unbroken, tmp_path, monkeypatch, capsys
 ):
@@ -110,6 +111,7 @@ def test_rows_that_a_marker_has_lost_fail_the_build(source, tmp_path, capsys):
     assert "do not add up to the source's 120 rows" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_expect(source, unbroken, tmp_path, capsys):
     assert run_build(source, tmp_path, *FLAGS, "--expect", "Mazes=97,A, b=1") == 1
     assert "Mazes has 96 rows, not 97; A, b has 0 rows" in capsys.readouterr().err
@@ -121,6 +123,7 @@ def test_expect(source, unbroken, tmp_path, capsys):
     assert run_build(source, tmp_path, *FLAGS, "--expect", "Charts=24") == 1
 
 
+@pytest.mark.slow
 def test_duplicate_ids_fail_the_build(source, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(
         "wds_build.samples.identity.sample_id", lambda task, file, row: f"{row:022x}00"

@@ -18,6 +18,7 @@ def splits_by(key, out):
 
 
 @pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.slow
 def test_no_photograph_lands_in_two_splits(seed, shared, tmp_path, capsys):
     source = shared / "data" / "thinkmorph-like"
     fractions = ("--validation-fraction", 0.33, "--test-fraction", 0.33, "--split-seed", seed)
@@ -45,6 +46,7 @@ def write_chats(path, count, **columns):
     return path
 
 
+@pytest.mark.slow
 def test_one_percent_of_25_000_rows_is_one_shard_a_task(tmp_path):
     for task in "ABCD":
         rows = [{"text": f"{task} {n}"} for n in range(6250)]
@@ -59,6 +61,7 @@ def test_one_percent_of_25_000_rows_is_one_shard_a_task(tmp_path):
     assert max(small.values()) == 1
 
 
+@pytest.mark.slow
 def test_the_lowest_scores_are_test_and_the_next_validation(tmp_path):
     source = write_chats(tmp_path / "rows/train.jsonl", 400)
     flags = ("--test-fraction", 0.1, "--validation-fraction", 0.3)

@@ -32,6 +32,7 @@ from wds_load.storage.local import LocalStore
 FAKE = (*FLAGS, "--encoder", encoders.NAME)
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_as_two_nodes(source, unbroken, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -89,6 +90,7 @@ def test_parts_hold_every_unit_once_and_are_level(count):
     assert sorted(BuildPart(count - 1, count, gaps=True).units(units)) == [*range(200)]
 
 
+@pytest.mark.slow
 def test_one_command_runs_a_process_for_each_device(source, unbroken, tmp_path):
     assert contents(build(source, tmp_path, *FLAGS, "--device", "cpu,cpu,cpu")) == unbroken
 
@@ -115,6 +117,7 @@ def test_a_long_build_with_no_network_takes_several_processes(source, tmp_path, 
     assert calls == [(["cpu"] * 3, 4)]
 
 
+@pytest.mark.slow
 def test_a_source_on_the_hub(source, unbroken, hub, tmp_path):
     url = hub.put_folder("owner/rows", source)
     for part in ("1/2", "0/2", "0/1"):
@@ -131,6 +134,7 @@ def is_running(pid):
 
 @pytest.mark.skipif(not os.path.isdir("/proc"), reason="needs /proc")
 @pytest.mark.parametrize("victim", ["parent", "child"])
+@pytest.mark.slow
 def test_no_child_outlives_the_command(victim, source, tmp_path):
     pids = tmp_path / "pids"
     pids.mkdir()
@@ -160,6 +164,7 @@ def test_a_child_that_exits_with_0_in_mid_work_fails_the_command(tmp_path, monke
     )
 
 
+@pytest.mark.slow
 def test_a_child_s_bad_row_fails_the_command(source, tmp_path, capfd):
     assert run_build(source, tmp_path, "--device", "cpu,cpu") == 1
     assert "a.parquet, row 13: answer is empty" in capfd.readouterr().err
@@ -174,6 +179,7 @@ def assert_sound(source, out):
     assert run_build(source, out, "--verify") == 0
 
 
+@pytest.mark.slow
 def test_two_copies_whose_bits_differ(source, tmp_path):
     arguments = command(source, tmp_path, *FAKE, "--device", "cpu", "--dtype", "float32")
     succeed(*(start(arguments, FAKE_NOISE=noise, FAKE_SECONDS=0.05) for noise in (0, 1000)))
@@ -204,6 +210,7 @@ def run_with_rival(monkeypatch, step, run, rival):
 
 
 @pytest.mark.parametrize("rival_appends", [False, True])
+@pytest.mark.slow
 def test_a_copy_that_is_overtaken_at_any_step(rival_appends, tmp_path, monkeypatch):
     """The rival has other bits, and finishes and sweeps; then it may also begin an append."""
     source, more = tmp_path / "source", tmp_path / "more"
@@ -235,6 +242,7 @@ def test_a_copy_that_is_overtaken_at_any_step(rival_appends, tmp_path, monkeypat
         attempt(step)
 
 
+@pytest.mark.slow
 def test_a_worker_that_starts_after_the_end_writes_nothing(source, tmp_path, monkeypatch, capsys):
     build(source, tmp_path, *FLAGS)
     for name in ("write", "swap", "delete"):
@@ -244,6 +252,7 @@ def test_a_worker_that_starts_after_the_end_writes_nothing(source, tmp_path, mon
         assert "is already finished: 117 samples" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_source_and_an_out_on_s3(source, unbroken, s3, s3_server):
     s3_server.put_folder(source, f"{s3}/source")
     for part in ("1/2", "0/2"):

@@ -45,12 +45,14 @@ def png(width, height, depth, colour, rows, **chunks):
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
+@pytest.mark.slow
 def test_every_real_file_builds(shared, tmp_path):
     files = [f for f in sorted((shared / "data" / "images").glob("*/*")) if f.suffix != ".txt"]
     assert len(files) > 50
     assert len(built(tmp_path, [file.read_bytes() for file in files])) == len(files)
 
 
+@pytest.mark.slow
 def test_the_eight_orientations_come_out_upright(shared, tmp_path):
     files = sorted((shared / "data" / "images" / "exif_orientation").glob("*.jpg"))
     pictures = [seen(sample) for sample in built(tmp_path, [file.read_bytes() for file in files])]
@@ -112,6 +114,7 @@ def test_a_cut_image_is_a_bad_row(form):
 
 
 @pytest.mark.parametrize("side", [16_000, 60_000])
+@pytest.mark.slow
 def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
     row = thinkmorph_row(0, problem_image_0=cell(png(side, side, 8, 2, [bytes(99)])))
     source = write_parquet(tmp_path / "rows.parquet", [row])

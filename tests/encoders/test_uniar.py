@@ -113,7 +113,7 @@ def test_a_missing_weight_is_named(tmp_path):
 def test_a_model_with_no_encoder_is_refused_with_the_remedy(tmp_path, capsys):
     source = write_parquet(tmp_path / "rows.parquet", [thinkmorph_row(0)])
     (tmp_path / "model").mkdir()
-    assert run_build(source, tmp_path / "out", model=tmp_path / "model") == 1
+    assert run_build(source, tmp_path / "out", "--vision", "codes", model=tmp_path / "model") == 1
     assert "--vision pixels" in capsys.readouterr().err
     assert run_build(source, tmp_path / "out", model=tmp_path / "absent") == 1
     assert "not a folder" in capsys.readouterr().err

@@ -14,6 +14,7 @@ def lines_of(path):
 
 
 @pytest.mark.parametrize("store", ["bits", "pixels", "inline"])
+@pytest.mark.slow
 def test_ids_labels_and_codes_are_the_datasets(inspect, kinds, tmp_path, store):
     inspect("export", kinds[store], "-o", tmp_path, "--codes")
     for line, sample in zip(

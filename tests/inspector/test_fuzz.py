@@ -11,6 +11,7 @@ from wds_load.inspect.cli import main
 
 
 @pytest.mark.parametrize("store", ["bits", "inline"])
+@pytest.mark.slow
 def test_damage_gives_dataset_errors_quickly_and_in_bounded_memory(kinds, store):
     command = [sys.executable, "-m", "tests.inspector.fuzzing", kinds[store], "12", store]
     root = Path(__file__).parents[2]

@@ -58,6 +58,7 @@ def compare(inspect, dataset, options):
 
 
 @pytest.mark.parametrize("options", CASES, ids=str)
+@pytest.mark.slow
 def test_the_plan_is_what_the_loader_does(inspect, cot, options):
     compare(inspect, cot, options)
 

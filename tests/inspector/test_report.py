@@ -57,6 +57,7 @@ def background(locator):
     return locator.evaluate("element => getComputedStyle(element).backgroundColor")
 
 
+@pytest.mark.slow
 def test_plots_and_pictures(open_report, cot):
     page = open_report(cot)
     expect(page.locator("#figures dd").first).to_have_text("47")
@@ -69,6 +70,7 @@ def test_plots_and_pictures(open_report, cot):
     assert background(asked) != background(answered)
 
 
+@pytest.mark.slow
 def test_filters(open_report, cot):
     page = open_report(cot)
     shown = page.locator("article:visible")
@@ -84,6 +86,7 @@ def test_filters(open_report, cot):
     expect(page.locator("#nothing")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_pointing_at_a_transition_lights_up_its_source_and_target(open_report, kinds):
     page = open_report(kinds["bits"], "--task", "trajectory")
     source, target = (page.locator(f".tokens .{end}") for end in ("source", "target"))
@@ -104,6 +107,7 @@ def test_pointing_at_a_transition_lights_up_its_source_and_target(open_report, k
 
 
 @pytest.mark.parametrize(("store", "pictures"), [("kept", 22), ("pixels", 22), ("inline", 0)])
+@pytest.mark.slow
 def test_every_kind(open_report, kinds, store, pictures):
     page = open_report(kinds[store])
     expect(page.locator("article")).to_have_count(13)
@@ -119,6 +123,7 @@ def test_a_lone_tar_on_a_phone(open_report, cot, tmp_path):
     assert page.evaluate("document.documentElement.scrollWidth") == 375
 
 
+@pytest.mark.slow
 def test_hostile_text_stays_text_in_the_page(open_report, hostile, tmp_path):
     named = shutil.copytree(hostile, tmp_path / "<u>$style")
     page = open_report(named)
@@ -141,6 +146,7 @@ def test_users_text_adds_no_angle_bracket_to_the_file(inspect, hostile, cot, tmp
     assert HOSTILE_TEXTS[0] in [task["name"] for task in json.loads(embedded(files[0]))["tasks"]]
 
 
+@pytest.mark.slow
 def test_the_policy_refuses_requests_and_foreign_scripts(open_report, cot, faulty_http):
     page, url = open_report(cot), faulty_http.serve(cot)
     outcome = page.evaluate(
@@ -157,6 +163,7 @@ def test_the_policy_refuses_requests_and_foreign_scripts(open_report, cot, fault
     open_report.noise.clear()
 
 
+@pytest.mark.slow
 def test_the_size_is_bounded(inspect, tmp_path):
     (tmp_path / "rows").mkdir()
     noise = np.random.default_rng(0).integers(0, 256, (384, 384, 3), np.uint8)

@@ -86,6 +86,7 @@ def test_a_sample_that_is_not_there(inspect, cot, how, message):
     assert message in inspect.error("show", cot, *how)
 
 
+@pytest.mark.slow
 def test_segments_are_the_real_tokenizers_text_and_the_labels(inspect, photo_dataset):
     tokenizer = Tokenizer.from_file(str(photo_dataset / "tokenizer.json"))
     shown = inspect.json("show", photo_dataset, "--position", 5)

@@ -35,6 +35,7 @@ def assert_counts(answers, samples):
     assert [answers[n]["samples"] for n in ("summary", "verify", "export")] == [samples] * 3
 
 
+@pytest.mark.slow
 def test_on_s3(inspect, cot, s3, s3_server, tmp_path):
     s3_server.put_folder(cot, s3)
     answers = run_all(inspect, s3, tmp_path)
@@ -47,6 +48,7 @@ def test_on_s3(inspect, cot, s3, s3_server, tmp_path):
     assert inspect.json("verify", s3, "--repair-index")["repaired"] == [shard["index"]["path"]]
 
 
+@pytest.mark.slow
 def test_over_http(inspect, cot, faulty_http, tmp_path):
     url = faulty_http.serve(cot)
     assert_counts(run_all(inspect, url, tmp_path), 47)
@@ -138,6 +140,7 @@ def test_a_hostile_name_in_a_tar_stays_text(inspect, cot, tmp_path):
     assert r"sample \x1b[2J\nOK: " in inspect("verify", tmp_path / "a.tar", status=1)
 
 
+@pytest.mark.slow
 def test_every_subcommand_runs_where_the_heavy_packages_cannot_be_imported(cot, tmp_path):
     script = """
 import json, sys

@@ -40,6 +40,7 @@ def test_sound_datasets_pass(inspect, cot, kinds, hostile):
         assert inspect.json("verify", dataset)["faults"] == []
 
 
+@pytest.mark.slow
 def test_real_photographs_pass(inspect, photo_dataset):
     assert inspect.json("verify", photo_dataset)["samples"] == 44
 
@@ -58,6 +59,7 @@ def tiny(tmp_path):
     return dataset, shard["tar"]["path"], shard["index"]["path"]
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_any_byte_of_a_tar_is_found_and_its_sample_named(inspect, tiny):
     dataset, path, _ = tiny
     data, records = (dataset / path).read_bytes(), records_of(dataset / path)
@@ -71,6 +73,7 @@ def test_a_flipped_bit_in_any_byte_of_a_tar_is_found_and_its_sample_named(inspec
         assert named(found, "sample_id") == set(owners[place : place + 1]), place
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_any_byte_of_a_sidecar_is_found(inspect, tiny, tmp_path):
     dataset, path, index = tiny
     data = (dataset / index).read_bytes()
@@ -84,6 +87,7 @@ def test_a_flipped_bit_in_any_byte_of_a_sidecar_is_found(inspect, tiny, tmp_path
 
 
 @pytest.mark.parametrize("keeps", ["sidecar", "name"])
+@pytest.mark.slow
 def test_a_lone_tar_is_checked_by_its_sidecar_or_its_name(inspect, tiny, tmp_path, keeps):
     dataset, path, index = tiny
     data = (dataset / path).read_bytes()

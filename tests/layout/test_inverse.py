@@ -52,6 +52,7 @@ def stored(chat, layout):
 @pytest.mark.parametrize("name", LAYOUTS)
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(chat=chats())
+@pytest.mark.slow
 def test_a_sample_gives_its_turns_back(name, chat):
     found = disassemble(stored(chat, LAYOUTS[name]), "S")
     if name == "raw":

@@ -57,6 +57,7 @@ def unigram():
     return tokenizer
 
 
+@pytest.mark.slow
 def test_control_tokens_in_text_stay_text(words):
     turns = [Turn("user", [HOSTILE, IMAGE]), Turn("assistant", [Thought(HOSTILE), HOSTILE])]
     laid = lay_out(turns, words, LayoutSettings(system_prompt=HOSTILE))
@@ -68,6 +69,7 @@ def test_control_tokens_in_text_stay_text(words):
 
 
 @pytest.mark.parametrize("model", ["builtin", "checkpoint"])
+@pytest.mark.slow
 def test_they_stay_text_through_a_build_unless_allowed(request, tmp_path, model):
     model = model if model == "builtin" else request.getfixturevalue(model)
     row = thinkmorph_row(0, question=HOSTILE, resoning_thought_0=HOSTILE, answer=HOSTILE)
@@ -115,6 +117,7 @@ def test_ids_equal_the_tokenizers_for_the_whole_string(qwen, theirs):
     ]
 
 
+@pytest.mark.slow
 def test_real_rows_equal_the_tokenizers_ids(shared, photo_dataset, theirs):
     import pyarrow.parquet as pq
 

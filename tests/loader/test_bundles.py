@@ -77,6 +77,7 @@ def assert_as_stored(folder, pool_bytes=30_000, **options):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_batches_hold_what_tarfile_and_msgpack_read(tmp_path, positions, options):
     rng = np.random.default_rng(1)
     write_dataset(tmp_path, [with_random_loss(s, rng) for s in made(positions, 90)])
@@ -170,6 +171,7 @@ def test_a_stored_span_that_is_wrong_is_named(tmp_path, monkeypatch, positions, 
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_damage_to_a_head_that_is_not_yet_checked_is_a_checksum_error(tmp_path, positions, seed):
     (shard,) = write_dataset(tmp_path, made(positions), 64 << 20).rglob("*.tar")
     sound, rng = shard.read_bytes(), np.random.default_rng(seed)

@@ -28,6 +28,7 @@ def test_two_ranks_load_each_photograph_once(photo_dataset):
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize(("world_size", "accumulate"), [(1, 1), (3, 1), (2, 3), (70, 1)])
+@pytest.mark.slow
 def test_equal_steps_and_each_sample_once(cot, train_ids, shape, world_size, accumulate):
     loaders = ranks(Dataset(cot), world_size, accumulate=accumulate, **shape)
     steps = len(loaders[0])

@@ -19,6 +19,7 @@ def state_after(loader, steps):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.slow
 def test_a_resume_at_any_step_of_two_epochs_gives_the_rest(cot, shape):
     def fresh():
         return Loader(dataset, rank=1, world_size=3, accumulate=2, **shape)

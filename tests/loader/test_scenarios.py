@@ -76,6 +76,7 @@ def play(fresh, epochs, seed, most_workers):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_without_workers(fresh, epochs, seed):
     play(fresh, epochs, seed, 0)
 

@@ -14,6 +14,7 @@ def test_windows_share_one_token_so_that_each_is_a_target_once(tmp_path):
 
 @pytest.mark.parametrize("pack", [False, True])
 @pytest.mark.parametrize("window", [2, 7, 16])
+@pytest.mark.slow
 def test_every_token_but_a_documents_first_is_a_target_once_an_epoch(tmp_path, window, pack):
     texts = ["".join(chr(33 + (n + i * i) % 90) for i in range(n)) for n in range(1, 40)]
     dataset = build_rows(tmp_path, [{"text": text} for text in texts], "--shard-size", "10KB")

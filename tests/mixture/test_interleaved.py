@@ -42,6 +42,7 @@ def test_text_has_loss_and_given_images_have_none(tmp_path):
 
 @pytest.mark.parametrize("flags", [(), ("--generate-images",)])
 @pytest.mark.parametrize("window", [34, 47, 100])
+@pytest.mark.slow
 def test_windows_hold_every_image_once_and_whole(tmp_path, flags, window):
     out = documents(tmp_path, *flags)
     assert inspect(["verify", str(out)]) == 0

@@ -81,6 +81,7 @@ def spare_tokens(dataset, view):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("tokenizer", [None, sentence_piece, unsplit_bpe])
+@pytest.mark.slow
 def test_no_example_passes_its_bound(tmp_path, tokenizer, layout):
     model = saved(tmp_path / "model", tokenizer()) if tokenizer else "builtin"
     for kind in ("photos", "edits", "clips", "docs"):

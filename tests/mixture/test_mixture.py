@@ -145,6 +145,7 @@ def test_a_state_or_a_pickle_goes_on_with_the_next_batch(mix, taken, shape):
     assert whole[0][1:3] == (5, 0)
 
 
+@pytest.mark.slow
 def test_iterators_share_one_place_and_follow_a_loaded_state(mix):
     whole, mixture = contents(mix(), 12), mix()
     running = iter(mixture)
@@ -337,6 +338,7 @@ def test_leaving_the_loop_ends_the_threads(mix):
     assert not any(thread.is_alive() for thread in started)
 
 
+@pytest.mark.slow
 def test_keys_share_one_pool_of_memory(sources, monkeypatch):
     largest, fetch_pools = Counter(), feed.fetch_pools
 

@@ -93,6 +93,7 @@ def test_chat_mm_gives_each_media_view_in_the_users_wording(one, name):
     assert texts(one[name], "chat_mm", 60, wordings=WORDINGS) == CHATS[name]
 
 
+@pytest.mark.slow
 def test_the_default_wordings_vary_and_can_be_replaced_one_view_at_a_time(one):
     assert len(texts(one["photos"], "chat_mm", 200)) == 8
     assert len(texts(one["photos"], "chat_mm", 200, wordings={"i2t": "Well?"})) == 5
@@ -222,6 +223,7 @@ def qwen(checkpoint):
     return AutoTokenizer.from_pretrained(checkpoint)
 
 
+@pytest.mark.slow
 def test_t2i_and_i2i_are_uniars_own_prompts_under_its_tokenizer(tmp_path, checkpoint, qwen):
     size = (320, 256)
     rows = {

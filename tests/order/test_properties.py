@@ -3,6 +3,7 @@
 from collections import Counter
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -48,6 +49,7 @@ def delivered(division, steps=None):
 
 @seeded
 @given(planners(), st.integers(0, 3))
+@pytest.mark.slow
 def test_batches_hold_each_sample_once_within_the_limits(planner, epoch):
     batches, items, limits = planner.epoch(epoch), planner.items, planner.settings.limits
     assert len(batches) == len(planner.epoch(0)) == planner.count
@@ -68,6 +70,7 @@ def test_batches_hold_each_sample_once_within_the_limits(planner, epoch):
 
 @seeded
 @given(planners(), worlds, st.sampled_from(TAILS))
+@pytest.mark.slow
 def test_ranks_take_equal_steps_and_the_tail_does_what_it_says(planner, world, tail):
     batches, update = planner.epoch(1), world[0] * world[1]
     division = divide_after(batches, (), *world, tail, 0)
@@ -93,6 +96,7 @@ def test_ranks_take_equal_steps_and_the_tail_does_what_it_says(planner, world, t
     worlds,
     st.sampled_from(TAILS),
 )
+@pytest.mark.slow
 def test_each_sample_comes_once_through_any_resizes(planner, stops, last, tail):
     batches, past, seen = planner.epoch(0), [], []
     for world, share in [*stops, (last, 1)]:

@@ -18,6 +18,7 @@ def test_padding_mixing_and_reading(seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_packed_rows_are_98_percent_full(seed):
     settings = OrderSettings(Limits(None, 32768, pack=True), seed)
     found = figures(Planner(thinkmorph_items(seed), settings))
@@ -26,6 +27,7 @@ def test_packed_rows_are_98_percent_full(seed):
 
 
 @pytest.mark.parametrize("limits", [Limits(None, 32768), Limits(None, 32768, pack=True)])
+@pytest.mark.slow
 def test_a_fixed_number_of_steps_still_gives_every_epoch_its_own_order(limits):
     planner = Planner(thinkmorph_items(), OrderSettings(limits))
     epochs = [planner.epoch(epoch) for epoch in range(20)]

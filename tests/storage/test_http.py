@@ -28,6 +28,7 @@ def either(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", FAULTS + TIMEOUTS)
+@pytest.mark.slow
 def test_each_fault_is_retried(either, fault, waits, monkeypatch):
     server, url = either
     if fault in TIMEOUTS:

@@ -72,6 +72,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
+@pytest.mark.slow
 def test_damage_gives_an_error_that_names_the_shard(dataset, tmp_path, publish, kind, waits):
     copy = shutil.copytree(dataset, tmp_path / "copy")
     shard, other = sorted(copy.rglob("*.tar"))[:2]

@@ -73,7 +73,7 @@ def test_smolvlm_trains_from_s3_on_what_its_processor_gives(
             assert (theirs["labels"] >= 0).any()
             for key in ("input_ids", "labels", "pixel_values"):
                 torch.testing.assert_close(ours[key], theirs[key], rtol=0, atol=1e-6)
-    assert "the processor on" in capsys.readouterr().out
+    assert "the processor's ids for 2 images" in capsys.readouterr().out
 
     steps = []
     for last in (1, 2):

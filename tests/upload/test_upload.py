@@ -96,6 +96,7 @@ def test_after_an_append_only_the_new_files_go(tmp_path, capsys):
 
 @pytest.mark.parametrize("harm", ["flip", "cut", "grow", "remove"])
 @pytest.mark.parametrize("place", ["folder", "s3", "hub"])
+@pytest.mark.slow
 def test_a_damaged_shard_is_neither_sent_nor_published(
     dataset, tmp_path, request, place, harm, capsys
 ):
