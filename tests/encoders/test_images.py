@@ -94,6 +94,8 @@ def test_a_transparent_pixel_is_white_and_its_black_neighbour_black(data):
 @pytest.mark.parametrize("form", ["PNG", "TIFF", "PPM"])
 def test_16_bit_grey_keeps_its_range(form):
     deep = Image.fromarray(np.array([[0, 257, 32896, 65535]], np.uint16))
+    # Older versions of Pillow write a 16-bit PPM only from this mode.
+    deep = deep.convert("I") if form == "PPM" else deep
     assert np.asarray(decode_image(saved(deep, form)).picture)[0, :, 0].tolist() == [0, 1, 128, 255]
 
 

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
 from transformers import (
     ChameleonConfig,
     ChameleonForConditionalGeneration,
-    ChameleonImageProcessorPil,
 )
 
 from tests.making import build, cell, picture, run_build, thinkmorph_row, write_parquet
@@ -47,7 +47,10 @@ def chameleon(tmp_path_factory):
 
 
 def its_own_codes(quantiser, data):
-    processor = ChameleonImageProcessorPil(do_resize=False, do_center_crop=False)
+    on_pillow = getattr(transformers, "ChameleonImageProcessorPil", None)
+    processor = (on_pillow or transformers.ChameleonImageProcessor)(
+        do_resize=False, do_center_crop=False
+    )
     pixels = processor(Image.open(io.BytesIO(data)), return_tensors="pt").pixel_values
     with torch.no_grad():
         return quantiser.encode(pixels).image_tokens.tolist()

@@ -99,6 +99,8 @@ def test_a_null_that_json_has_stays(tmp_path, form):
     if form == "jsonl":
         source = write(tmp_path, "jsonl", [row])
     else:
+        if form == "arrow.json" and not hasattr(pa, "json_"):
+            pytest.skip("pyarrow has a JSON type from version 19 on")
         kind = pa.string() if form == "strings" else pa.json_()
         table = pa.table({name: pa.array([json.dumps(cell)], kind) for name, cell in row.items()})
         pq.write_table(table, source := tmp_path / "x.parquet")

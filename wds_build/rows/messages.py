@@ -11,7 +11,15 @@ from wds_build.rows.tidy import joined_texts
 from wds_build.rows.tools import read_calls
 from wds_build.rows.tracking import filled, first, listed, parsed, peek, put_back, whole
 from wds_build.trajectory import BadRow
-from wds_load.layout.turns import Masked, Thought, ToolCall, Turn, unmasked
+from wds_load.layout.turns import (
+    CONTENT_TYPE,
+    JSON_OBJECT,
+    Masked,
+    Thought,
+    ToolCall,
+    Turn,
+    unmasked,
+)
 
 # Roles whose content is a call.
 _CALLERS = ("function_call", "tool_call")
@@ -122,8 +130,12 @@ def _message(name: str, item: dict[str, Any], column: str) -> Message:
     if len(item) == 2 and isinstance(content, str) and name not in _CALLERS:
         # Most messages have no other key, and looking for each would double the cost of a row.
         return Turn(role, [str(content)])
+    form = {}
     if role == "tool":
-        content = _result(item.get("content") if content is None else content)
+        given = item.get("content") if content is None else content
+        content = _result(given)
+        if isinstance(given, dict) and content not in (given, "{}"):
+            form = {CONTENT_TYPE: JSON_OBJECT}
     thought = as_text(first(item, _THOUGHT_KEYS), "a thought")
     before: list[MessagePart] = [Thought(thought, "field")] if thought else []
     for kind in _MEDIA_KINDS:
@@ -138,7 +150,7 @@ def _message(name: str, item: dict[str, Any], column: str) -> Message:
         for key in fields:
             put_back(item, key)
     turn = _turn(role, item, content, column, before, calls)
-    return Turn(role, turn.parts, turn.loss, fields)
+    return Turn(role, turn.parts, turn.loss, fields | form)
 
 
 def _turn(

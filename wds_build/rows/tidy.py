@@ -48,7 +48,9 @@ def tidy(trajectory: Trajectory, trim: bool = False) -> Trajectory:
     turns, rejected = (_tidy_turns(each, trim) for each in (trajectory.turns, trajectory.rejected))
     written = (caption for caption in _listed(trajectory.captions) if _checked(caption).strip())
     captions = tuple(caption.strip() if trim else caption for caption in written)
-    if not turns or (trajectory.kind == "prompt" and all(t.role != "user" for t in turns)):
+    if not any(turn.parts for turn in turns) or (
+        trajectory.kind == "prompt" and all(t.role != "user" for t in turns)
+    ):
         raise BadRow("the row is empty", "empty text")
     if (rejected or trajectory.kind in ("trajectory", "pair")) and not any(
         t.trained for t in turns
@@ -115,15 +117,15 @@ def _listed(items: Any) -> Sequence[Any]:
 
 
 def _tidy_turns(turns: Sequence[MediaTurn], trim: bool) -> tuple[MediaTurn, ...]:
-    kept = []
+    kept: list[MediaTurn] = []
     for turn in _listed(turns):
         if not isinstance(turn, Turn):
             raise BadRow(f"a Turn was expected, not {type(turn).__name__}")
         if turn.role not in ("system", "user", "assistant", "tool"):
             raise BadRow(f"the role {turn.role!r} is not system, user, assistant or tool")
         parts = _tidy_parts(turn, trim)
-        # A tool may well return nothing.
-        if parts or turn.role == "tool":
+        # A tool may well return nothing, and an empty system turn overrides a template's own.
+        if parts or turn.role == "tool" or (turn.role == "system" and not (kept or trim)):
             kept.append(
                 replace(turn, parts=parts, fields=_json_object(turn.fields, "a turn's fields"))
             )

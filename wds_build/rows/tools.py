@@ -12,8 +12,10 @@ _ID_KEYS = ("id", "call_id", "tool_call_id")
 
 
 def read_tools(cell: Any) -> list[Tool]:
-    """As chat templates take them. ShareGPT's rows list bare functions."""
-    tools = map(whole, _objects(cell, "tools"))
+    """As they are given. ShareGPT's JSON text lists bare functions, which its trainers wrap."""
+    tools = [*map(whole, _objects(cell, "tools"))]
+    if not isinstance(cell, str):
+        return tools
     return [
         t if {"function", "type"} & {*t} else {"type": "function", "function": t} for t in tools
     ]

@@ -90,7 +90,8 @@ def assemble(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -
     """
     settings, template = layout.settings, layout.template
     # An empty system turn is how a row turns off the default prompt of a model's own template.
-    if chat.turns[0] == Turn("system", ()) and (settings.system_prompt or not layout.chat_template):
+    is_empty = chat.turns[0].role == "system" and not chat.turns[0].parts
+    if is_empty and (settings.system_prompt or not layout.chat_template):
         chat = replace(chat, turns=chat.turns[1:])
     system: SizedTurn = Turn("system", [settings.system_prompt])
     own_system = chat.turns[0].role == "system" and [*chat.turns[0].parts] == system.parts

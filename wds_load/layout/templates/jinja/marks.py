@@ -71,7 +71,7 @@ class Marks:
         if isinstance(value, str):
             return self._bounds.sub("", value)
         if isinstance(value, dict):
-            return {key: self.unbounded(item) for key, item in value.items()}
+            return {self.unbounded(key): self.unbounded(item) for key, item in value.items()}
         return [*map(self.unbounded, value)] if isinstance(value, list) else value
 
     def after_last(self, marked: str) -> str:
