@@ -60,6 +60,7 @@ def graph():
     }
 
 
+@pytest.mark.slow
 def test_imports_point_down_the_layers(graph):
     depths = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 

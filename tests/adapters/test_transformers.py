@@ -140,6 +140,7 @@ def assert_pixels_are_the_processors(dataset, checkpoint):
     torch.testing.assert_close(ours["pixel_values"], theirs["pixel_values"], atol=1e-6, rtol=0)
 
 
+@pytest.mark.slow
 def test_pixel_values_equal_the_image_processors(checkpoint, conversations):
     assert_pixels_are_the_processors(conversations, checkpoint)
 

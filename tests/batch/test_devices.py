@@ -87,6 +87,7 @@ def test_the_unpacking_for_accelerators_undoes_numpys_packing(positions, width):
 
 @every_code
 @pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.slow
 def test_every_tensor_follows_to_a_device_and_the_original_stays(spec, device):
     batch, expected = packed_pairs(spec), packed_pairs(spec)
     assert_same(batch.to(device), expected, device)

@@ -34,6 +34,7 @@ def sides(**settings):
     [{}, {"keep_images": True}, {"overflow": "truncate", "max_sequence_length": 64}],
     ids=["codes", "pixels too", "truncated"],
 )
+@pytest.mark.slow
 def test_both_sides_are_aligned_and_equal_their_own_samples(limits, settings):
     pairs, *alone = sides(**settings)
     batch = shape_batch(pairs, limits)

@@ -51,6 +51,7 @@ def refusal(request, tmp_path, capsys):
     return refused
 
 
+@pytest.mark.slow
 def test_a_changed_flag_is_refused_by_name(refusal):
     for flag, value in {
         "--max-long-edge": 64,
@@ -88,6 +89,7 @@ def test_a_new_version_of_the_layout_is_refused(refusal, monkeypatch):
     assert "the layout's version was" in refusal()
 
 
+@pytest.mark.slow
 def test_a_changed_new_or_missing_file_is_refused_by_name(refusal, tmp_path):
     folder = tmp_path / "source/Mazes"
     write_rows(folder / "a.parquet", "another answer")
@@ -97,6 +99,7 @@ def test_a_changed_new_or_missing_file_is_refused_by_name(refusal, tmp_path):
         assert f"Mazes/{change}" in message
 
 
+@pytest.mark.slow
 def test_an_edit_that_keeps_the_size_the_footer_and_the_date_is_refused(refusal, tmp_path):
     path = tmp_path / "source/Mazes/a.parquet"
     before, dated = path.read_bytes(), path.stat()
@@ -138,6 +141,7 @@ def test_a_source_that_has_only_moved_is_the_same(source, unbroken, tmp_path):
     assert contents(build(source, tmp_path / "out", *FLAGS)) == unbroken
 
 
+@pytest.mark.slow
 def test_an_untouched_source_is_not_read_again(source, tmp_path, monkeypatch):
     read, rows = [], Source.rows
 
@@ -151,6 +155,7 @@ def test_an_untouched_source_is_not_read_again(source, tmp_path, monkeypatch):
     assert len(read) == len(set(read)) == 15
 
 
+@pytest.mark.slow
 def test_a_build_keeps_its_dtype_unless_told(source, tmp_path, monkeypatch):
     loaded = []
     monkeypatch.setattr(encoders.Fake, "load", lambda s, _, dtype: loaded.append(dtype) or s.encode)
@@ -169,6 +174,7 @@ def test_somebody_else_s_folder_is_left_alone(name, source, tmp_path, capsys):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_out_may_lie_inside_the_source(source, unbroken, tmp_path):
     copy = shutil.copytree(source, tmp_path / "copy")
     for part in ("0/2", "0/1", "0/1"):

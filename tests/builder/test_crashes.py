@@ -158,6 +158,7 @@ def test_a_full_temporary_folder_is_named(source, tmp_path, monkeypatch, capsys)
     assert "TMPDIR" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_shards_that_pass_through_temporary_files_are_the_same(
     source, unbroken, tmp_path, monkeypatch
 ):
@@ -177,6 +178,7 @@ def test_ctrl_c_is_one_line_and_loses_nothing(source, tmp_path):
     assert contents(tmp_path / "out") == contents(build(source, tmp_path / "whole", *flags))
 
 
+@pytest.mark.slow
 def test_a_lost_piece_is_named_with_its_remedy(source, unbroken, tmp_path, capsys):
     build(source, tmp_path, *FLAGS, "--part", "0/2")
     progress = read_progress(open_store(tmp_path))

@@ -80,6 +80,7 @@ def test_a_huge_document_builds_in_bounded_memory(tmp_path):
     assert "documents over --max-sequence-length: 1" in report and "text view" in report
 
 
+@pytest.mark.slow
 def test_a_huge_answer_is_truncated_like_any_other(tmp_path):
     answer = prose(400_000)
     source = write_jsonl(tmp_path / "rows.jsonl", [{"messages": said("Q", answer)}])

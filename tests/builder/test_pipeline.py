@@ -61,6 +61,7 @@ def test_out_of_gpu_memory_halves_the_pass_and_goes_on(source, tmp_path, monkeyp
     assert "going on with --patch-budget" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_encoder_goes_on_while_a_unit_is_stored(source, tmp_path, monkeypatch):
     passes, write = threading.Semaphore(0), LocalStore.write
     waited = []
@@ -114,6 +115,7 @@ def test_joined_shards_are_those_that_one_unit_would_write(source, tmp_path, mon
     assert manifest(build(source, tmp_path / "whole", *flags)) == joined
 
 
+@pytest.mark.slow
 def test_finishing_reads_only_the_small_pieces(source, tmp_path, monkeypatch):
     read, read_file = [], join.read_file
     monkeypatch.setattr(join, "read_file", lambda s, f: read.append(f.size) or read_file(s, f))

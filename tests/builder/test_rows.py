@@ -47,6 +47,7 @@ def test_every_kind_of_bad_row_is_listed_and_the_rest_build(faulty, tmp_path, ca
     assert copy.read_bytes() == (out / "rejects.jsonl").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_bad_row_stops_the_build_and_the_policy_may_then_change(
     source, unbroken, tmp_path, capsys
 ):
@@ -103,6 +104,7 @@ def test_a_fault_of_the_machine_is_no_bad_row(
     assert contents(build(source, tmp_path, *FLAGS)) == unbroken
 
 
+@pytest.mark.slow
 def test_rows_that_a_marker_has_lost_fail_the_build(source, tmp_path, capsys):
     build(source, tmp_path, *FLAGS, "--part", "1/2")
     path = tmp_path / "build/0/units/0/1.json"
@@ -133,6 +135,7 @@ def test_duplicate_ids_fail_the_build(source, tmp_path, monkeypatch, capsys):
     assert not (tmp_path / "dataset.json").exists()
 
 
+@pytest.mark.slow
 def test_limit_takes_each_task_s_first_rows_across_files(source, tmp_path):
     build(source, tmp_path, *FLAGS, "--limit", 67)
     built = [(r["file"], r["row"]) for r in records(tmp_path) + rejects(tmp_path)]
@@ -169,6 +172,7 @@ def test_a_dry_run_foretells_the_build_with_no_weights_and_no_writing(
     assert f"Expect {format_size(shard.stat().st_size - 1024)}" in foretold
 
 
+@pytest.mark.slow
 def test_the_report_agrees_with_the_samples(source, tmp_path, capsys):
     samples = [*Dataset(build(source, tmp_path, *FLAGS))]
     report, lengths = capsys.readouterr().out, sorted(map(len, samples))

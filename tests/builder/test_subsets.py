@@ -40,6 +40,7 @@ def write_subset(folder, selected, source=None):
     return folder / "subset.json"
 
 
+@pytest.mark.slow
 def test_a_subset_in_every_form(out, tmp_path):
     ids = [id_of(task, *row) for task, rows in SELECTED.items() for row in rows]
     (tmp_path / "ids.json").write_text(json.dumps(ids), encoding="utf-8-sig")

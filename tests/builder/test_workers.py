@@ -46,6 +46,7 @@ def test_two_torchrun_agents_as_two_nodes(source, unbroken, tmp_path):
     assert sorted(worker["rows"] for worker in workers) == [56, 64]
 
 
+@pytest.mark.slow
 def test_a_slurm_array_whose_tasks_run_one_after_another(
     source, unbroken, tmp_path, monkeypatch, capsys
 ):
@@ -261,6 +262,7 @@ def test_a_source_and_an_out_on_s3(source, unbroken, s3, s3_server):
     assert run_build(f"{s3}/source", f"{s3}/out", "--verify") == 0
 
 
+@pytest.mark.slow
 def test_the_manifest_has_no_path_of_this_machine(source, tmp_path):
     text = json.dumps(manifest(build(source, tmp_path, *FLAGS)))
     assert source.name not in text.replace('"sources"', "") and str(tmp_path.parent) not in text

@@ -56,6 +56,7 @@ def its_own_codes(quantiser, data):
         return quantiser.encode(pixels).image_tokens.tolist()
 
 
+@pytest.mark.slow
 def test_codes_equal_chameleons_own(chameleon, source, tmp_path):
     folder, quantiser = chameleon
     out = build(source, tmp_path / "out", "--encoder", folder, "--dtype", "float32")

@@ -31,6 +31,7 @@ def test_ids_labels_and_codes_are_the_datasets(inspect, kinds, tmp_path, store):
                     assert np.array_equal(np.concatenate(codes), side.visual_codes)
 
 
+@pytest.mark.slow
 def test_stored_images_come_out_byte_for_byte(inspect, kinds, tmp_path):
     inspect("export", kinds["kept"], "-o", tmp_path / "edits.jsonl", "--task", "edit")
     ((source, target),) = (line["images"] for line in lines_of(tmp_path / "edits.jsonl"))
@@ -53,6 +54,7 @@ def test_other_codes_have_no_picture_and_it_says_so(inspect, kinds, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_count_and_no_overwriting(inspect, cot, tmp_path):
     assert inspect.json("export", cot, "-o", tmp_path, "--count", 3)["images"] == 6
     assert "exists" in inspect.error("export", cot, "-o", tmp_path)

@@ -116,6 +116,7 @@ def test_every_kind(open_report, kinds, store, pictures):
     expect(page.locator("h3", has_text="Rejected")).to_have_count(7)
 
 
+@pytest.mark.slow
 def test_a_lone_tar_on_a_phone(open_report, cot, tmp_path):
     page = open_report(shutil.copy(cot / manifest_of(cot)["shards"][0]["tar"]["path"], tmp_path))
     expect(page.locator("#notice")).to_contain_text("no tokenizer")

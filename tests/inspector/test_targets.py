@@ -93,6 +93,7 @@ def stopped_build(folder, **sound):
     return folder / "out"
 
 
+@pytest.mark.slow
 def test_an_unfinished_build(inspect, tmp_path):
     out = stopped_build(tmp_path, Charts=6, Mazes=9)
     answers = run_all(inspect, out, tmp_path)

@@ -46,6 +46,7 @@ def test_real_photographs_pass(inspect, photo_dataset):
 
 
 @pytest.mark.parametrize("limit", [100, 112, 125, 150, 200, 260])
+@pytest.mark.slow
 def test_truncated_samples_pass(inspect, tmp_path, limit):
     rows = [drawing("why?" * n, "漢字" * (8 - n), "so" * 40) for n in range(8)]
     flags = ("--overflow", "truncate", "--max-sequence-length", limit)
@@ -216,6 +217,7 @@ def whole_loss(record):
         ("pixels", "edit", lambda r: {"pixels": [b"<svg>", b""]}, "neither PNG nor JPEG"),
     ],
 )
+@pytest.mark.slow
 def test_each_invariant(inspect, kinds, tmp_path, store, task, change, problem):
     dataset = shutil.copytree(kinds[store], tmp_path / "copy")
     shard = [shard["task"] for shard in manifest_of(dataset)["shards"]].index(task)

@@ -87,6 +87,7 @@ def test_they_stay_text_through_a_build_unless_allowed(request, tmp_path, model)
         ]
 
 
+@pytest.mark.slow
 def test_ids_equal_the_tokenizers_for_the_whole_string(qwen, theirs):
     settings = LayoutSettings(
         system_prompt="Be brief.", separator="\n", answer_wrapper="<answer>{answer}</answer>"

@@ -96,6 +96,7 @@ def test_no_record_is_decoded_until_the_samples_are_asked_for(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("order", [list, sorted, reversed])
+@pytest.mark.slow
 def test_another_writers_order_and_widths_give_the_same(tmp_path, monkeypatch, positions, order):
     ours = shard_writer.encode_sample
 
@@ -109,6 +110,7 @@ def test_another_writers_order_and_widths_give_the_same(tmp_path, monkeypatch, p
 
 
 @pytest.mark.parametrize("error", [-1, 1, 1 << 30])
+@pytest.mark.slow
 def test_an_index_that_miscounts_the_codes_shifts_nothing(tmp_path, monkeypatch, positions, error):
     entry = shard_writer.sidecar_entry
 
@@ -121,6 +123,7 @@ def test_an_index_that_miscounts_the_codes_shifts_nothing(tmp_path, monkeypatch,
 
 
 @pytest.mark.parametrize("where", ["header", "tokens", "codes", "padding"])
+@pytest.mark.slow
 def test_a_changed_bit_anywhere_in_a_member_is_found(tmp_path, positions, where):
     (shard,) = write_dataset(tmp_path, made(positions), 64 << 20).rglob("*.tar")
     with tarfile.open(shard) as archive:
@@ -159,6 +162,7 @@ def test_a_pickled_batch_carries_its_codes_once(tmp_path, remake):
 
 
 @pytest.mark.parametrize("edges", [[0, 9999], [-4, 2], [5, 7, 1, 2], [3, 2], [1]], ids=str)
+@pytest.mark.slow
 def test_a_stored_span_that_is_wrong_is_named(tmp_path, monkeypatch, positions, edges):
     """The checksum is right: it was written so."""
     samples, ours = made(positions), shard_writer.encode_sample

@@ -44,6 +44,7 @@ def test_equal_steps_and_each_sample_once(cot, train_ids, shape, world_size, acc
             assert all(b.input_ids.numel() <= shape.get("token_budget", 1e9) for b in run)
 
 
+@pytest.mark.slow
 def test_batches_hold_the_stored_samples(cot):
     stored = {sample.sample_id: sample for sample in Dataset(cot)}
     batches = list(Loader(cot))
@@ -73,6 +74,7 @@ def test_repeat_fills_the_last_update_with_marked_copies(cot, train_ids):
 
 
 @pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.slow
 def test_drop_drops_another_remainder_each_epoch(cot, train_ids, shuffle):
     loaders = ranks(Dataset(cot), len(train_ids) - 5, batch_size=1, tail="drop", shuffle=shuffle)
     kept = [seen(*loaders) for _ in range(3)]
@@ -87,6 +89,7 @@ def test_dropping_everything_is_refused(cot):
 
 @pytest.mark.parametrize("tail", ["even", "drop", "repeat"])
 @pytest.mark.parametrize("shape", SHAPES[:4], ids=str)
+@pytest.mark.slow
 def test_an_update_knows_its_targets_on_all_ranks(cot, shape, tail):
     runs = [list(loader) for loader in ranks(cot, 3, accumulate=2, tail=tail, **shape)]
     for first in range(0, len(runs[0]), 2):

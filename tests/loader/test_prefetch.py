@@ -24,6 +24,7 @@ def make(request, cot):
 
 
 @pytest.mark.parametrize("at_once", [1, 4])
+@pytest.mark.slow
 def test_a_busy_loop_decodes_and_collates_nothing_itself(make, made_here, at_once):
     batches = iter(make())
     for update in range(4):

@@ -42,6 +42,7 @@ def test_a_resume_at_any_step_of_two_epochs_gives_the_rest(cot, shape):
 
 @pytest.mark.parametrize("taken", [0, 3, 8])
 @pytest.mark.parametrize("first", ["set_epoch", "load_state_dict"])
+@pytest.mark.slow
 def test_a_loop_over_epochs_sees_no_batch_twice(cot, taken, first):
     def epochs(loader, start):
         for epoch in range(start, 3):

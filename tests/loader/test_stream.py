@@ -46,6 +46,7 @@ def test_any_share_of_the_samples_comes_back_as_written(stored, monkeypatch, any
     assert {s.sample_id: s for s in Dataset(folder, subset=list(wanted))} == wanted
 
 
+@pytest.mark.slow
 def test_a_rank_reads_little_more_than_its_share(stored, monkeypatch, uncached):
     sizes, read_into = [], LocalStore.read_into
 

@@ -102,6 +102,7 @@ def test_ranks_share_keys_and_use_each_source_up_before_it_repeats(mix, sources,
         assert key == "two/i2t" or len(set(map(tuple, epochs))) == len(epochs)
 
 
+@pytest.mark.slow
 def test_all_ranks_of_chat_mm_generate_or_all_describe(mix):
     ranks = [mix({"photos/chat_mm": 1, "clips/chat_mm": 1}, rank=r, world_size=3) for r in range(3)]
     kinds = [
@@ -124,6 +125,7 @@ def test_two_samples_beside_a_million_at_a_late_step(sources, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_batches_depend_on_the_seed_and_not_on_the_scale_or_order_of_weights(mix):
     scaled = {key: weight / 7 for key, weight in reversed(WEIGHTS.items())} | {"two/i2t": 0}
     assert contents(mix(), 30) == contents(mix(scaled), 30) != contents(mix(seed=1), 30)
@@ -205,6 +207,7 @@ def test_packed_and_bucketed_batches_have_their_few_shapes(mix):
     assert listed == {(5, 100), (3, 170), (1, 512)}
 
 
+@pytest.mark.slow
 def test_fixed_batches_are_held_out_whole_and_always_the_same(mix, sources):
     weights = {"photos/t2i": 1, "photos/chat_mm": 1, "docs/text": 1, "cot": 1}
     mixture, unbroken = mix(weights, caption_dropout=1), mix(weights, caption_dropout=1)

@@ -15,6 +15,7 @@ quick = settings(max_examples=60, deadline=None, derandomize=True, database=None
 
 @quick
 @given(st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=16), st.integers(-5, 5))
+@pytest.mark.slow
 def test_turns_count_the_keys_and_never_stray_from_the_shares(weights, seed):
     weights = {f"k{number}": weight for number, weight in enumerate(weights)}
     schedule, seen = Schedule(weights, seed), Counter()

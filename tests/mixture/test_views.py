@@ -89,6 +89,7 @@ def test_a_view_gives_the_example_written_out(one, key):
 
 
 @pytest.mark.parametrize("name", CHATS)
+@pytest.mark.slow
 def test_chat_mm_gives_each_media_view_in_the_users_wording(one, name):
     assert texts(one[name], "chat_mm", 60, wordings=WORDINGS) == CHATS[name]
 
@@ -262,6 +263,7 @@ def test_with_a_code_offset_codes_are_ids_and_generated_ones_are_labels(tmp_path
     assert sample.labels[sample.labels != -100].tolist() == [259, *codes[2:], 258]
 
 
+@pytest.mark.slow
 def test_real_videos(tmp_path, shared):
     dataset = build_real_videos(tmp_path, shared)
     records = Dataset(dataset)

@@ -71,6 +71,7 @@ def notices(out):
 
 
 @pytest.mark.parametrize("name", TURNS)
+@pytest.mark.slow
 def test_turns_and_notices(shared, tmp_path, name):
     folder = shared / "cases" / name
     found = [spelt(made.turns + made.rejected) for made in read(folder)]

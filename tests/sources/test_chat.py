@@ -105,6 +105,7 @@ def test_one_conversation_in_each_family_gives_the_same_ids_and_labels(tmp_path)
         ),
     ],
 )
+@pytest.mark.slow
 def test_real_files_build(shared, tmp_path, monkeypatch, file, flags, rows, images):
     if "video" in file:
         pytest.importorskip("av")

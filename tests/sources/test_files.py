@@ -35,6 +35,7 @@ def place(request, root):
     return url
 
 
+@pytest.mark.slow
 def test_a_folder_a_file_and_globs(place):
     for tail in ("", "/", "/*", "/*/data/*.parquet", "/**/*.parquet", "/**", "/[CM]*/data"):
         assert paths(place + tail) == FILES, tail
@@ -44,6 +45,7 @@ def test_a_folder_a_file_and_globs(place):
     assert [t.pid for t in read(place)] == ["p0", "p1", "p0", "p1", "p2"]
 
 
+@pytest.mark.slow
 def test_a_source_root_gives_a_part_its_paths_in_the_whole(place):
     for part in ("Mazes", FILES[1], "Mazes/data/*.parquet"):
         assert paths(f"{place}/{part}", "--source-root", place) == FILES[1:]

@@ -54,6 +54,7 @@ def saved(folder, data, name="x.json"):
     ],
     ids=["clean", "no last newline", "BOM", "CRLF", "blank lines", "gzip", "two gzip members"],
 )
+@pytest.mark.slow
 def test_the_way_a_file_was_saved_changes_nothing(tmp_path, data, save):
     path = saved(tmp_path, save(data))
     assert rows_of(path) == ROWS
@@ -71,6 +72,7 @@ _VALUES = st.recursive(
 
 @settings(max_examples=80, derandomize=True, deadline=None, database=None)
 @given(st.lists(_VALUES, max_size=6), st.integers(1, 9), st.sampled_from([None, 1]), st.booleans())
+@pytest.mark.slow
 def test_rows_are_found_wherever_the_reads_end(tmp_path_factory, values, piece, indent, array):
     rows = [{"text": value} for value in values]
     text = json.dumps(rows, indent=indent)
@@ -95,6 +97,7 @@ def test_rows_are_found_wherever_the_reads_end(tmp_path_factory, values, piece, 
     ],
     ids=["cut", "quotes", "two", "latin-1", "list", "deep", "digits"],
 )
+@pytest.mark.slow
 def test_a_broken_line_is_one_bad_row_with_its_number(tmp_path, line, kind, ending):
     lines = [b"", *LINES.split(b"\n")[:300], b"", line, *LINES.split(b"\n")[300:]]
     rows = rows_of(saved(tmp_path, ending.join(lines), "x.jsonl"))

@@ -43,6 +43,7 @@ def odd(rng, depth=3):
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.slow
 def test_odd_rows(tmp_path, name):
     rng, row_format = random.Random(0), FORMATS[name]
     rows = [

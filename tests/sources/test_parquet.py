@@ -71,6 +71,7 @@ def test_one_changed_letter_changes_the_fingerprint(tmp_path, write):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_a_large_row_group_is_read_in_little_memory(tmp_path):
     """300 MB in one row group, in pages of 3 MB."""
     table = pa.table({"image": [os.urandom(200_000) for _ in range(100)]})

@@ -34,6 +34,7 @@ def reply(content="A", **more):
     "key", ["weight", "loss_weight", "loss", "loss_mask", "loss_scale", "train", "trainable"]
 )
 @pytest.mark.parametrize(("no", "yes"), [(0, 1), (False, True), ("False", "true"), ("0.00", 1.0)])
+@pytest.mark.slow
 def test_turn_masks(tmp_path, key, no, yes):
     for mask in ({key: no}, {key: yes}), ({"masked": yes}, {"masked": no}):
         messages = said("Q", "A", "R", "B")
@@ -243,6 +244,7 @@ def test_an_edit_as_lists(tmp_path):
 
 
 @pytest.mark.parametrize(("flags", "role"), [([], "user"), (["--generate-images"], "assistant")])
+@pytest.mark.slow
 def test_interleaved_documents(tmp_path, flags, role):
     row = {"texts": [None, " One", "Two ", None], "images": [A, None, None, B]}
     source = write_parquet(tmp_path / "x.parquet", [row, {"texts": ["Alone"], "images": [None]}])

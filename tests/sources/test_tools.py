@@ -77,6 +77,7 @@ def write(folder, ending, rows):
 
 @pytest.mark.parametrize("ending", ["jsonl", "parquet"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_each_family_gives_the_same_calls(tmp_path, family, ending):
     source = write(tmp_path, ending, [FAMILIES[family]])
     (made,) = read(source)
@@ -140,6 +141,7 @@ def shared(*contents):
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, {"prompt": "Q"}),
     ],
 )
+@pytest.mark.slow
 def test_prompts_only(tmp_path, answered, open_ended, ending):
     (tmp_path / "a.png").write_bytes(A)
     ids = []

@@ -67,6 +67,7 @@ def with_json_written(value, texts):
 
 
 @pytest.mark.parametrize("name", ROWS)
+@pytest.mark.slow
 def test_a_key_added_anywhere_is_used_or_named(tmp_path, name):
     rng, row = random.Random(name), ROWS[name]
     for file, data in (("a.png", A), ("b.png", B), ("c.png", B + b"c")):

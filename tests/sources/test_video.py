@@ -47,6 +47,7 @@ def numbers(made):
         ("v.ts", "libx264"),
     ],
 )
+@pytest.mark.slow
 def test_which_frames_are_taken(tmp_path, name, codec):
     row = {"video": write_video(tmp_path / name, codec=codec), "caption": "x"}
     for flags, expected in [

@@ -124,6 +124,7 @@ def test_writes_and_deletes(url):
 
 
 @writable
+@pytest.mark.slow
 def test_a_failed_write_leaves_the_old_file(url):
     class Failing(io.BytesIO):
         def read(self, size=-1):

@@ -245,6 +245,7 @@ def test_an_untrusted_certificate_fails_at_once(tmp_path, waits):
 
 
 @pytest.mark.parametrize(("patience", "most"), [(60, 2), (0.01, 5)])
+@pytest.mark.slow
 def test_long_tls_bodies_take_turns_unless_those_are_slow(tmp_path, monkeypatch, patience, most):
     data, reading, seen = bytes(range(256)) * 12_000, set(), []
     (tmp_path / "file").write_bytes(data)

@@ -14,6 +14,7 @@ def test_a_buffer_is_writable_bytes(size):
     assert (buffer.format, bytes(buffer)) == ("B", b"x" * size)
 
 
+@pytest.mark.slow
 def test_a_buffer_in_a_reference_cycle_is_freed_quietly(monkeypatch):
     complaints = []
     gc.collect()

@@ -52,6 +52,7 @@ def test_from_s3_to_a_folder_on_a_new_branch_of_a_public_repository(hub, dataset
     assert len(list(Dataset(f"{URL}@v2/small"))) == 40
 
 
+@pytest.mark.slow
 def test_an_edited_card_is_kept(hub, dataset, capsys):
     assert upload(dataset, URL) == 0
     repo = hub.repos["me/data"]
