@@ -79,7 +79,9 @@ def test_a_path_may_not_leave_its_root(tmp_path, path):
     os.symlink("..", tmp_path / "set/folder")
     os.symlink("loop", tmp_path / "set/loop")
     result = read_one(tmp_path / "set", {"image": path.format(top=tmp_path)})
-    assert_bad(result, "missing image" if "loop" in path else "path outside the media root")
+    # Newer versions of Python go on resolving a path after a circle of links.
+    stuck = "loop" in path and os.path.realpath(tmp_path / "set" / path).endswith("file.png")
+    assert_bad(result, "missing image" if stuck else "path outside the media root")
 
 
 @pytest.mark.parametrize("path", ["no.png", "a.png/x", ".", "pipe", "a\0", "\ud800", "x" * 5000])

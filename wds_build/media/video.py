@@ -148,7 +148,10 @@ def _open(data: bytes, name: str) -> Any:
     import av
 
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
-    container = av.open(io.BytesIO(data), "r", container_options=options, metadata_errors="ignore")
+    # Before version 19, which has no such argument, PyAV refuses a title that is not UTF-8.
+    old = int(av.__version__.partition(".")[0]) < 19
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if old else {}
+    container = av.open(io.BytesIO(data), "r", container_options=options, **lenient)
     streams = container.streams.video
     if not streams or streams[0].codec_context is None:
         container.close()
