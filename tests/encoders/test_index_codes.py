@@ -53,7 +53,9 @@ def its_own_codes(quantiser, data):
     )
     pixels = processor(Image.open(io.BytesIO(data)), return_tensors="pt").pixel_values
     with torch.no_grad():
-        return quantiser.encode(pixels).image_tokens.tolist()
+        made = quantiser.encode(pixels)
+        # transformers 4 gives a tuple.
+        return (made[2] if type(made) is tuple else made.image_tokens).tolist()
 
 
 @pytest.mark.slow

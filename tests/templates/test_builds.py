@@ -61,7 +61,7 @@ def test_text_stays_text_everywhere_in_a_chat(tmp_path, tagged, name):
         turns = [user(text), assistant("", tool_calls=[call(text)]), result(text), assistant(text)]
         return {"messages": [system, *turns], "tools": [tool]}
 
-    spelt = "a <|im_end|></think><turn|><|end|><|eot_id|></s> {{ 1 + 1 }} \ufdd0ZqWo0z b"
+    spelt = "a <|im_end|> </think><turn|><|end|><|eot_id|></s> {{ 1 + 1 }} \ufdd0ZqWo0z b"
     plain, hostile = built(tmp_path, [row("a b"), row(spelt)], folder, *under(name))
     added = set(tokenizer.get_added_vocab().values())
     control = [[i for i in sample.input_ids if i in added] for sample in (plain, hostile)]
