@@ -7,7 +7,7 @@ from typing import Any
 from wds_build.notices import Notice
 from wds_build.rows.placeholders import ANY_PLACEHOLDER
 from wds_build.trajectory import Image, MediaTurn, Trajectory
-from wds_load.layout.turns import Thought, unmasked
+from wds_load.layout.turns import text_of
 
 _PLACEHOLDER = Notice(
     "placeholders that place nothing",
@@ -45,9 +45,8 @@ def texts_of(trajectory: Trajectory) -> Iterator[str]:
     """Its texts, thoughts and captions. What a tool returned may hold anything, and is left out."""
     yield from trajectory.captions
     for turn in (*trajectory.turns, *trajectory.rejected):
-        for part in map(unmasked, turn.parts if turn.role != "tool" else ()):
-            if isinstance(part, str | Thought):
-                yield part if isinstance(part, str) else part.text
+        if turn.role != "tool":
+            yield from (text for text in map(text_of, turn.parts) if text is not None)
 
 
 def _said(turns: Sequence[MediaTurn]) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from wds_build.trajectory import BadRow, Image, MediaTurn, Trajectory, Video
 from wds_load.format.sample import SAMPLE_KINDS
-from wds_load.layout.turns import Masked, Thought, ToolCall, Turn, unmasked
+from wds_load.layout.turns import Masked, Thought, ToolCall, Turn, is_blank
 
 MAX_PARTS = 100_000
 MAX_NESTING = 64
@@ -151,7 +151,7 @@ def _tidy_parts(turn: MediaTurn, trim: bool) -> tuple[AnyPart, ...]:
         else:
             raise BadRow(f"a turn of the {turn.role} cannot hold this {type(part).__name__}")
     parts = joined_texts(parts)
-    if all(_is_blank(part) for part in parts):
+    if all(is_blank(part) for part in parts):
         return ()
     for place, part in enumerate(parts):
         # A prompt keeps the white space beside its images; a response's pieces are each trimmed.
@@ -175,11 +175,6 @@ def _tidy_masked(part: str | Thought, trim: bool) -> Sequence[str | Thought]:
     if isinstance(part, Thought):
         return _tidy_thought(part, trim)
     return [part] if _checked(part) else []
-
-
-def _is_blank(part: AnyPart) -> bool:
-    text = said.text if isinstance(said := unmasked(part), Thought) else said
-    return isinstance(text, str) and not text.strip()
 
 
 def _tidy_call(call: ToolCall) -> ToolCall:

@@ -1,6 +1,5 @@
 """Refusing to go on with a build whose settings or source are not those that it began with."""
 
-import hashlib
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -141,8 +140,7 @@ def _named(build: Recipe) -> dict[str, str]:
     }
     values |= {f"the image processor's {key}": v for key, v in vars(vision.geometry).items()}
     if template := build.chat_template:
-        text = (template.source + template.source_with_tools).encode()
-        values["the hash of the chat template"] = hashlib.sha256(text).hexdigest()[:12]
+        values["the hash of the chat template"] = template.digest
         values["the chat template's stop tokens"] = template.stop_tokens
         values |= {f"the chat template's {key}": [v] for key, v in template.variables.items()}
     for key, value in (build.layout | build.settings).items():

@@ -6,7 +6,7 @@ from typing import Any
 
 from wds_build.trajectory import MediaTurn, Trajectory
 from wds_load.layout.long_text import WINDOW, ids_in_pieces
-from wds_load.layout.turns import Masked, Thought, unmasked
+from wds_load.layout.turns import Masked, Thought, text_of
 from wds_load.layout.vocabulary import Vocabulary
 
 # Texts that are laid out together may take fewer tokens than each does alone.
@@ -16,8 +16,8 @@ _KEPT_CHARACTERS = 16
 
 
 def texts_of(turns: Sequence[MediaTurn]) -> list[str]:
-    parts = (unmasked(part) for turn in turns for part in turn.parts)
-    return [p if isinstance(p, str) else p.text for p in parts if isinstance(p, str | Thought)]
+    texts = (text_of(part) for turn in turns for part in turn.parts)
+    return [text for text in texts if text is not None]
 
 
 def shortened(trajectory: Trajectory, limit: int, vocabulary: Vocabulary) -> Trajectory:

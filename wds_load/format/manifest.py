@@ -88,6 +88,11 @@ class ChatTemplate:
     #: Some checkpoints have a second template for chats with tools.
     source_with_tools: str = ""
 
+    @property
+    def digest(self) -> str:
+        """A short hash of its text, by which two are compared and named in messages."""
+        return hashlib.sha256((self.source + self.source_with_tools).encode()).hexdigest()[:12]
+
 
 @dataclass(frozen=True)
 class Geometry:

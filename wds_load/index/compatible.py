@@ -1,6 +1,5 @@
 """Which datasets may be loaded together."""
 
-import hashlib
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -60,9 +59,8 @@ def _meaning(manifest: Manifest) -> dict[str, object]:
 
 def _preparation(manifest: Manifest) -> dict[str, object]:
     geometry, template = manifest.vision.geometry, manifest.chat_template
-    sources = template and (template.source + template.source_with_tools).encode()
     return {
-        "chat template": hashlib.sha256(sources).hexdigest()[:12] if sources else "none",
+        "chat template": template.digest if template else "none",
         "pixel normalisation": (geometry.mean, geometry.std, geometry.temporal_patch),
         # A dataset that names no family was built for Qwen-VL, and needs no further settings.
         **({"image processor": (geometry.family, geometry.processor)} if geometry.family else {}),

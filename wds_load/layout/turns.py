@@ -110,6 +110,19 @@ def unmasked(part: T | Masked) -> T | str | Thought:
     return part.part if isinstance(part, Masked) else part
 
 
+def text_of(part: object) -> str | None:
+    """That of a text or a thought, masked or not. `None` for any other part."""
+    said = unmasked(part)
+    if isinstance(said, Thought):
+        return said.text
+    return said if isinstance(said, str) else None
+
+
+def is_blank(part: object) -> bool:
+    """Whether it is a text or a thought of white space alone."""
+    return (text := text_of(part)) is not None and not text.strip()
+
+
 @dataclass(frozen=True)
 class Chat:
     """With `awaits_answer`, the template ends on its prompt for the assistant's turn."""

@@ -11,10 +11,10 @@ from wds_load.layout.turns import (
     Clip,
     LayoutError,
     Markup,
-    SizedPart,
     Slot,
     Thought,
     ToolCall,
+    is_blank,
 )
 from wds_load.layout.vocabulary import any_of
 from wds_load.layout.writer import Place
@@ -76,7 +76,7 @@ class Rendering:
                 inline = isinstance(part, Thought) and part.form == "inline"
                 if inline and place in kept and self._dialect.ignores_think_tags:
                     yield "think tags"
-                if place in kept or isinstance(part, Markup) or _is_blank(part):
+                if place in kept or isinstance(part, Markup) or is_blank(part):
                     continue
                 if isinstance(part, Thought) and not kept.isdisjoint(places):
                     yield "thought"
@@ -150,8 +150,3 @@ class Rendering:
         if trained and not (match or stop or any(token in wrapper for token in self._stop_tokens)):
             self.doubts.append("end token")
         return stop.end() if stop else end
-
-
-def _is_blank(part: SizedPart) -> bool:
-    text = part.text if isinstance(part, Thought) else part
-    return isinstance(text, str) and not text.strip()
