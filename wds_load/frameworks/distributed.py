@@ -2,18 +2,36 @@
 
 import os
 from multiprocessing.context import get_spawning_popen
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed
 
 from wds_load.errors import UsageError
 from wds_load.order.limits import whole_number
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+# Names of a mesh's dimensions. Along the first kind ranks take different batches, and along the
+# second the same ones.
+_DATA_PARALLEL = (
+    *("dp", "dp_replicate", "dp_shard", "ddp", "fsdp"),
+    *("replicate", "shard", "batch", "data", "data_parallel"),
+)
+_MODEL_PARALLEL = ("tp", "cp", "sp", "pp", "model", "tensor_parallel")
+
 
 class Rank:
     """The `rank` and `world_size` that a loader was made for."""
 
-    def __init__(self, rank: int | None, world_size: int | None) -> None:
+    def __init__(
+        self, rank: int | None, world_size: int | None, mesh: "DeviceMesh | None" = None
+    ) -> None:
+        if mesh is not None:
+            if rank is not None or world_size is not None:
+                raise UsageError("mesh= gives the rank and the world size: leave those two out")
+            # The mesh is not kept, since a loader may be pickled.
+            rank, world_size = data_parallel_rank(mesh)
         self._asked, self.found = (rank, world_size), find_rank(rank, world_size)
 
     def check(self) -> None:
@@ -48,6 +66,31 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if whole_number("rank", rank, 0) >= world_size:
         raise UsageError(f"rank is {rank}, and world_size only {world_size}")
     return int(rank), world_size
+
+
+def data_parallel_rank(mesh: "DeviceMesh") -> tuple[int, int]:
+    """This process's rank over the data-parallel dimensions of `mesh`, and their joint size."""
+    if not hasattr(mesh, "mesh_dim_names"):
+        raise UsageError(f"mesh is a {type(mesh).__name__}: give a DeviceMesh")
+    if (place := mesh.get_coordinate()) is None:
+        raise UsageError(f"this process is not in {mesh}: give a mesh that holds it")
+    names = mesh.mesh_dim_names or (("dp",) if mesh.ndim == 1 else ("",) * mesh.ndim)
+    rank, world_size = 0, 1
+    for name, index, size in zip(names, place, mesh.shape, strict=True):
+        if name in _DATA_PARALLEL:
+            rank, world_size = rank * size + index, world_size * size
+        elif name not in _MODEL_PARALLEL and size > 1:
+            raise UsageError(
+                f"the mesh has a dimension named {name!r}, which may or may not be data-parallel: "
+                f"name it as one that is ({', '.join(_DATA_PARALLEL)}) or is not "
+                f"({', '.join(_MODEL_PARALLEL)}), or pass rank= and world_size= instead"
+            )
+    if not set(names) & set(_DATA_PARALLEL) and mesh.size() < torch.distributed.get_world_size():
+        raise UsageError(
+            f"the mesh has only {', '.join(names)}, so every process would load the same samples: "
+            "give the whole mesh, or its data-parallel dimensions"
+        )
+    return rank, world_size
 
 
 def _process_group() -> tuple[int, int] | None:
