@@ -1,4 +1,4 @@
-"""The recipes of docs/loading.md, for one process or, run as a module under torchrun, for two.
+"""The recipes of docs/trainers.md, for one process or, run as a module under torchrun, for two.
 
 Each trains `Toy` with plain SGD, saves a checkpoint after every update, and can start from one.
 """
