@@ -45,6 +45,17 @@ listable = pytest.mark.parametrize("url", ["folder", "s3", "memory", "hub"], ind
 writable = pytest.mark.parametrize("url", ["folder", "s3", "memory"], indirect=True)
 
 
+def test_traffic_is_counted_in_each_process_alone(url):
+    store = open_store(url)
+    store.read_range("big.bin", 0, 10)
+    before = store.traffic.totals()
+    with ThreadPoolExecutor(4) as pool:
+        [*pool.map(lambda at: store.read_range("big.bin", at, at + 1000), range(8))]
+    grown = {name: count - before[name] for name, count in store.traffic.totals().items()}
+    assert grown == {"bytes": 8000, "requests": 8, "retries": 0, "cache_hits": 0}
+    assert not any(pickle.loads(pickle.dumps(store)).traffic.totals().values())
+
+
 def test_reads(url):
     store = open_store(url + "/")
     for path, data in FILES.items():

@@ -28,7 +28,6 @@ class _Driver:
 
         self.fs, root = url_to_fs(url, **options)
         self.prefix = f"{root.rstrip('/')}/" if root else ""
-        self.sizes: dict[str, int] = {}
 
 
 _swapping = PerProcess(threading.Lock)
@@ -45,6 +44,7 @@ class DriverStore(Store):
             except (ImportError, ValueError) as error:
                 raise StoreError(f"{self.url} needs an fsspec driver: {error}") from None
         self._driver = PerProcess(partial(_Driver, url, dict(options)))
+        self._sizes: PerProcess[dict[str, int]] = PerProcess(dict)
         secrets = re.findall(r"://[^/@:]*:([^@]+)@", url) + re.findall(
             r"[?&][^=&]*=([^&]{4,})", url
         )
@@ -56,7 +56,7 @@ class DriverStore(Store):
             info = fs.info(file)
             if info["type"] == "directory":
                 raise FileNotFoundError
-            self._driver.get().sizes[path] = int(info["size"])
+            self._sizes.get()[path] = int(info["size"])
             return int(info["size"])
 
         return self._do(path, ask)
@@ -73,7 +73,7 @@ class DriverStore(Store):
 
     def read_into(self, path: str, start: int, buffer: memoryview) -> int:
         end, done = start + len(buffer), 0
-        size = self._do(path, lambda *_: self._driver.get().sizes.get(path, -1))
+        size = self._sizes.get().get(path, -1)
         if size < end and (size := self.size(path)) < end:
             raise self._cut(path, size, end)
 
@@ -89,6 +89,7 @@ class DriverStore(Store):
 
         if end > start:
             self._do(path, fill)
+        self.traffic.add(bytes=len(buffer))
         return size
 
     def list(self, folder: str = "") -> list[FileInfo]:
@@ -121,7 +122,7 @@ class DriverStore(Store):
                 with suppress(Exception):
                     fs.rm_file(staged)
                 raise
-            self._driver.get().sizes.pop(path, None)
+            self._sizes.get().pop(path, None)
 
         self._do(path, put)
 
@@ -136,7 +137,7 @@ class DriverStore(Store):
     def delete(self, path: str) -> None:
         if self.exists(path):
             self._do(path, lambda fs, file: fs.rm_file(file))
-            self._driver.get().sizes.pop(path, None)
+            self._sizes.get().pop(path, None)
 
     def _do(self, path: str, action: Callable[[Any, str], T]) -> T:
         name = self.describe(path)
@@ -161,4 +162,4 @@ class DriverStore(Store):
                 failure = Transient(text) if passing else StoreError(f"{name}: {text}")
             raise failure
 
-        return retrying(name, attempt)
+        return retrying(name, attempt, traffic=self.traffic)

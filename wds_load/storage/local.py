@@ -50,6 +50,7 @@ class LocalStore(Store):
             populate(buffer)
             if file.readinto(buffer) < len(buffer):
                 raise self._cut(path, size, start + len(buffer))
+            self.traffic.add(requests=1, bytes=len(buffer))
             return size
 
     def stamp(self, path: str) -> str:
@@ -71,6 +72,7 @@ class LocalStore(Store):
                 gap = max(_MIN_PROBE_GAP, (end - start) // _PROBES)
                 places = (end - 1, *range(start, end, gap))
                 if all(os.preadv(file.descriptor, probe, at, os.RWF_NOWAIT) for at in places):
+                    self.traffic.add(requests=1, bytes=end - start)
                     return file
         return None
 

@@ -150,13 +150,14 @@ class RangedStore(Store):
             size = self.size(path)
             if end > start:
                 raise self._cut(path, size, end)
+        self.traffic.add(bytes=buffer.nbytes)
         return size
 
     def _retrying(
         self, path: str, attempt: Callable[[], T], progress: Callable[[], int] = int
     ) -> T:
         try:
-            return retrying(self.describe(path), attempt, progress)
+            return retrying(self.describe(path), attempt, progress, self.traffic)
         except Refused as error:
             failure: DatasetError = StoreError(f"{self.describe(path)}: {error}")
         raise failure

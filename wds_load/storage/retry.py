@@ -13,6 +13,7 @@ from typing import TypeVar
 from wds_load.errors import StoreError
 from wds_load.storage.forks import mark_thread
 from wds_load.storage.threads import pause
+from wds_load.storage.traffic import Traffic
 
 T = TypeVar("T")
 
@@ -41,12 +42,19 @@ def timeout_seconds() -> float:
     return max(0.01, _seconds("WDS_TIMEOUT_SECONDS", 30))
 
 
-def retrying(name: str, attempt: Callable[[], T], progress: Callable[[], int] = int) -> T:
+def retrying(
+    name: str,
+    attempt: Callable[[], T],
+    progress: Callable[[], int] = int,
+    traffic: Traffic | None = None,
+) -> T:
     """Retry `attempt` while it raises `Transient`. The time limit restarts if `progress` grows."""
     failures, since, reached = 0, 0.0, progress()
     mark_thread()
     while True:
         pause(0)
+        if traffic:
+            traffic.add(requests=1, retries=int(failures > 0))
         try:
             return attempt()
         except Transient as error:

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from typing import IO
 
 from wds_load.errors import DatasetError, MissingFileError, StoreError
+from wds_load.format.lazy import cached_property
+from wds_load.storage.traffic import Traffic
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Store(ABC):
     #: How many reads are worth having under way at once.
     concurrency: int = 16
 
+    @cached_property
+    def traffic(self) -> Traffic:
+        return Traffic()
+
     def describe(self, path: str) -> str:
         return f"{self.url.rstrip('/')}/{path}"
 
@@ -51,6 +57,10 @@ class Store(ABC):
     def resident(self, path: str, start: int, end: int) -> Resident | None:
         """The file, if the system already holds that range in memory: a copy would gain nothing."""
         return None
+
+    def forget(self, path: str, start: int, end: int) -> bool:
+        """Drop any cached copy of a range that proved wrong. True if reading again may help."""
+        return False
 
     def read_range(self, path: str, start: int, end: int) -> bytearray:
         data = bytearray(end - start)
