@@ -154,6 +154,16 @@ class Sample:
         return str(self.record["split"])
 
     @property
+    def split_score(self) -> float:
+        """The number in `[0, 1)`, made from `group`, that chose its split."""
+        return float(self.record["split_score"])
+
+    @property
+    def group(self) -> str:
+        """A hash, in hex, that samples share if a build must keep them in one split."""
+        return bytes(self.record["group"]).hex()
+
+    @property
     def kind(self) -> str:
         return str(self.record["kind"])
 

@@ -40,13 +40,16 @@ _Taken = tuple[bytes | bytearray, Ints, Callable[[int, int], bytearray | memoryv
 
 
 def fetch_pools(
-    catalog: Catalog, pools: Iterable[P], readers: Transfers
+    catalog: Catalog | Callable[[P], Catalog], pools: Iterable[P], readers: Transfers
 ) -> Iterator[tuple[P, "Fetch"]]:
-    """While one pool is used the next is read. Asking for that one gives up the first's buffer."""
+    """While one pool is used the next is read. Asking for that one gives up the first's buffer.
+
+    `catalog` may be a function that gives each pool's own.
+    """
     before: tuple[P, Fetch] | None = None
     spare = memoryview(b"")
     for pool in pools:
-        fetch = Fetch(catalog, pool, readers, spare)
+        fetch = Fetch(catalog(pool) if callable(catalog) else catalog, pool, readers, spare)
         if before:
             yield before
             spare = before[1].ranges.buffer
