@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from wds_load.inspect import epoch, export, report, show, subset, summary, verify
+from wds_load.inspect.destination import check_destination
 from wds_load.terminal import run_command
 
 COMMANDS: dict[str, ModuleType] = {
@@ -32,6 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
 
     def command() -> int | None:
+        if getattr(flags, "output", None):
+            check_destination(flags.output)
         status: int | None = COMMANDS[flags.command].run(flags)
         sys.stdout.flush()
         return status
