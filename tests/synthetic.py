@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
+from wds_build.output.gather import read_sidecars, write_index
 from wds_build.output.shard_writer import ShardPacker
-from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, encode_table, join_tables
 from wds_load.format.manifest import FileRef, Manifest, TokenizerInfo
 from wds_load.format.record import Origin, TokenSequence, make_sample
 from wds_load.format.sample import Grid, Part, PlacedImage
@@ -61,8 +61,8 @@ def write_dataset(out, samples, shard_size=1 << 20):
     store.write(file.path, words.definition.encode())
     tokenizer = TokenizerInfo(file, words.size, words.pad_id, words.eos_id, words.control_ids)
     layout = dataclasses.asdict(LayoutSettings())
-    gathered = _gather(store, [read_sidecar(store, shard) for shard in shards])
-    manifest = Manifest("builtin", "random", tokenizer, BUILTIN, layout, {}, shards, **gathered)
+    index = write_index(store, read_sidecars(store, shards))
+    manifest = Manifest("builtin", "random", tokenizer, BUILTIN, layout, {}, shards, index)
     store.write("dataset.json", dump_json(manifest))
     return out
 
@@ -73,7 +73,7 @@ def repeat_shards(dataset, times):
     manifest = read_manifest(store)
     sidecars = [table for s in manifest.shards for table in [read_sidecar(store, s)] * times]
     shards = tuple(shard for shard in manifest.shards for _ in range(times))
-    repeated = dataclasses.replace(manifest, shards=shards, **_gather(store, sidecars))
+    repeated = dataclasses.replace(manifest, shards=shards, index=write_index(store, sidecars))
     store.write("dataset.json", dump_json(repeated))
     return dataset
 
@@ -90,12 +90,3 @@ def thinkmorph_items(seed=0, shard_bytes=256 << 20):
         starts = first + np.flatnonzero(np.diff(shards, prepend=-1))
         runs, run_tasks, first = [*runs, *starts], run_tasks + [task] * len(starts), first + rows
     return Items(lengths, sizes, np.array([*runs, first]), np.array(run_tasks))
-
-
-def _gather(store, sidecars):
-    files = {}
-    for name, columns in (("counts", COUNT_COLUMNS), ("keys", KEY_COLUMNS)):
-        data = encode_table(join_tables(sidecars, columns))
-        files[name] = FileRef.of(f"index/{name}-{{hash}}.table", data)
-        store.write(files[name].path, data)
-    return files

@@ -1,7 +1,8 @@
-"""`Dataset`: a dataset's samples, in stored order or by id."""
+"""`Dataset`: a dataset's samples, in stored order, by position or by id."""
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -9,8 +10,10 @@ from wds_load.errors import DatasetError
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog, open_catalog
-from wds_load.index.selection import Names, select_rows, validation_rows
+from wds_load.index.selection import Names, Selection, select_rows, validation_rows
 from wds_load.index.subset import Subset
+from wds_load.index.where import Where
+from wds_load.order import eras
 from wds_load.read.stream import read_samples
 from wds_load.storage import Location
 from wds_load.views import available_views
@@ -24,8 +27,9 @@ class UnknownSampleError(DatasetError, KeyError):
 class Dataset:
     """A folder, a URL, a list of those that share a tokenizer and codes, or part of a `Dataset`.
 
-    It holds every split unless `split` names some. `subset` is sample ids or a subset file, and
-    `limit={task: n}` keeps that task's first n. `rows` are its samples' numbers in `catalog`.
+    It holds every split unless `split` names some. `subset` is sample ids or a subset file,
+    `where=[("difficulty", ">=", 3)]` chooses by kept columns, and `limit={task: n}` then keeps that
+    task's first n.
     """
 
     def __init__(
@@ -35,40 +39,60 @@ class Dataset:
         split: Names = None,
         tasks: Names = None,
         subset: Subset | None = None,
+        where: Where | None = None,
         limit: Mapping[str, int] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.catalog: Catalog
         if isinstance(source, Dataset):
-            self.catalog, rows = source.catalog, source.rows
+            given = source.selection
         else:
-            self.catalog, rows = open_catalog(source, storage_options), None
-        self.rows: Ints = select_rows(
-            self.catalog, rows, split=split, tasks=tasks, subset=subset, limit=limit
+            given = Selection.of(open_catalog(source, storage_options))
+        self.selection: Selection = given.narrowed(
+            split=split, tasks=tasks, subset=subset, where=where, limit=limit
         )
+        self.catalog: Catalog = given.catalog
         # Now, so that a damaged index is refused at once and copies need not read it again.
-        self.catalog.counts.load(self.rows)
+        if len(self) <= eras.ERA_SAMPLES:
+            self.catalog.counts.load(self.rows)
+
+    @property
+    def rows(self) -> Ints:
+        """Its samples' numbers in `catalog`."""
+        return self.selection.rows
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.selection)
 
     def __iter__(self) -> Iterator[Sample]:
-        return read_samples(self.catalog, self.rows)
+        for catalog, rows in self.selection.stretches():
+            yield from read_samples(catalog, rows)
 
     def __contains__(self, sample_id: str) -> bool:
-        (row,), (matches,) = self.catalog.find([sample_id])
-        place = np.searchsorted(self.rows, row)
-        return bool(matches and place < len(self) and self.rows[place] == row)
+        return bool(len(self._rows_with(sample_id)))
 
-    def __getitem__(self, sample_id: str) -> Sample:
-        """One ranged read, after the first call has fetched the table of ids."""
-        rows, (matches,) = self.catalog.find([sample_id])
-        if matches > 1:
-            raise DatasetError(f"{matches} of the datasets have a sample {sample_id}: open one")
-        if sample_id not in self:
-            raise UnknownSampleError(f"the dataset has no sample with the id {sample_id!r}")
-        (sample,) = read_samples(self.catalog, rows)
+    def __getitem__(self, key: str | SupportsIndex) -> Sample:
+        """By position or by id: one ranged read, once the first id has fetched the table of ids."""
+        (sample,) = self.__getitems__([key])
         return sample
+
+    def __getitems__(self, keys: Sequence[str | SupportsIndex]) -> list[Sample]:
+        """Several samples, read side by side. `DataLoader` calls it for a batch."""
+        return list(read_samples(self.catalog, np.array([*map(self._row, keys)], np.int64)))
+
+    def _row(self, key: str | SupportsIndex) -> int:
+        if not isinstance(key, str):
+            if not -len(self) <= (place := operator.index(key)) < len(self):
+                raise IndexError(f"the dataset has {len(self)} samples, and none at {place}")
+            return int(self.selection.rows_at(np.array([place % len(self)]))[0])
+        if not len(rows := self._rows_with(key)):
+            raise UnknownSampleError(f"the dataset has no sample with the id {key!r}")
+        if len(rows) > 1:
+            raise DatasetError(self.catalog.describe_collision(key, rows))
+        return int(rows[0])
+
+    def _rows_with(self, sample_id: str) -> Ints:
+        rows = self.catalog.rows_with(sample_id)
+        return rows[self.rows.searchsorted(rows, "right") > self.rows.searchsorted(rows)]
 
     @property
     def sample_ids(self) -> list[str]:

@@ -142,7 +142,7 @@ def replace_sample(dataset, change, shard=0):
         "offset": np.cumsum([512, *map(len, members[:-1])]),
     }
     before = sum(other["samples"] for other in manifest["shards"][:shard])
-    for file, first in ((entry["index"], 0), (manifest["counts"], before)):
+    for file, first in ((entry["index"], 0), (manifest["index"][0]["counts"], before)):
 
         def agree(content, first=first):
             for name in columns.keys() & content["columns"].keys():

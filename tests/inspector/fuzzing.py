@@ -111,7 +111,7 @@ def damage_sample(dataset, rng):
 
 def damage_table(dataset, rng, which):
     manifest, way = datasets.manifest_of(dataset), rng.random()
-    file = (manifest["shards"][0] | manifest)[which]
+    file = (manifest["shards"][0] | manifest["index"][0])[which]
     data, said = (dataset / file["path"]).read_bytes(), []
     if way < 0.3:
         body = scrambled(data[:-8], rng)

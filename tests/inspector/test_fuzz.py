@@ -30,7 +30,7 @@ def test_damage_gives_dataset_errors_quickly_and_in_bounded_memory(kinds, store)
 @pytest.mark.parametrize("which", ["tar", "index", "counts", "keys", "file"])
 def test_a_manifest_cannot_name_a_path_outside_its_dataset(inspect, copy, which, path):
     manifest = manifest_of(copy)
-    file = (manifest | manifest["shards"][0] | manifest["tokenizer"])[which]
+    file = (manifest["index"][0] | manifest["shards"][0] | manifest["tokenizer"])[which]
     (copy / file["path"]).rename(copy.parent / "outside")
     file["path"] = path.format(root=copy.parent)
     save(copy, manifest)

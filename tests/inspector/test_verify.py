@@ -125,7 +125,8 @@ def test_a_cut_tar(inspect, copy, kept):
 def test_every_missing_file_is_named_in_one_run(inspect, copy):
     manifest = manifest_of(copy)
     shards = manifest["shards"]
-    gone = [shards[0]["tar"], shards[1]["index"], manifest["keys"], manifest["tokenizer"]["file"]]
+    keys = manifest["index"][0]["keys"]
+    gone = [shards[0]["tar"], shards[1]["index"], keys, manifest["tokenizer"]["file"]]
     for file in gone:
         (copy / file["path"]).unlink()
     for flags in ((), ("--quick",)):
@@ -161,7 +162,7 @@ def test_a_shard_that_is_listed_twice(inspect, tmp_path):
 def test_an_index_that_lies_with_right_checksums(inspect, copy, which, column):
     manifest = manifest_of(copy)
     shard = manifest["shards"][0]
-    file = (shard | manifest)[which]
+    file = (shard | manifest["index"][0])[which]
     edit_table(copy, file, lambda content: set_cells(content, column, [77777], 1))
     save(copy, manifest)
     (fault,) = faults(inspect, copy)
@@ -236,7 +237,7 @@ def test_forging_with_no_change_is_sound(inspect, cot, copy):
 def test_repair_gives_back_the_same_bytes(inspect, cot, copy):
     manifest = manifest_of(copy)
     first, second = (shard["index"]["path"] for shard in manifest["shards"][:2])
-    gathered = [manifest[name]["path"] for name in ("counts", "keys")]
+    gathered = [manifest["index"][0][name]["path"] for name in ("counts", "keys")]
     for path in (first, *gathered):
         (copy / path).unlink()
     (copy / second).write_bytes(b"junk")

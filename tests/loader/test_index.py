@@ -25,7 +25,7 @@ def test_only_the_pieces_that_hold_the_rows_are_read(tmp_path):
     rng = np.random.default_rng(0)
     other = write_dataset(tmp_path, [random_sample(n, rng, 9, task="Other") for n in range(3)])
     copy = shutil.copytree(other, tmp_path / "copy")
-    (copy / read_manifest(open_store(copy)).counts.path).unlink()
+    (copy / read_manifest(open_store(copy)).index[0].counts.path).unlink()
     both = Catalog([(store, read_manifest(store)) for store in map(open_store, (other, copy))])
     assert both.counts.column("tokens", np.array([2, 0])).tolist() == [9, 9]
     with pytest.raises(DatasetError, match=r"counts.* does not exist"):

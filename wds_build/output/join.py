@@ -1,12 +1,13 @@
 """Joining the small pieces that units leave into shards of a proper size."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
 from wds_build.output.shard_writer import Archive, PackedShard
 from wds_load.format import tar
-from wds_load.format.index import SIDECAR_COLUMNS, Table, join_tables
+from wds_load.format.index import SIDECAR_COLUMNS, join_tables
 from wds_load.format.manifest import Shard
 from wds_load.index.dataset_files import read_file, read_sidecar
 from wds_load.storage import Store, Transfers
@@ -56,6 +57,6 @@ def _join(store: Store, run: Sequence[Shard]) -> Shard:
         archive.write(memoryview(read_file(store, piece.tar))[: -len(tar.END)])
         table = read_sidecar(store, piece)
         moved = {**table.stored, "offset": table.column("offset") + start}
-        tables.append(Table(moved, table.files))
+        tables.append(replace(table, stored=moved))
     joined = join_tables(tables, SIDECAR_COLUMNS)
     return PackedShard(run[0].task, run[0].split, archive, joined).store(store)

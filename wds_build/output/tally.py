@@ -6,11 +6,12 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from wds_build.output.spill import Spill
 from wds_build.samples.identity import SplitSettings
 from wds_load.errors import DatasetError
 from wds_load.format.index import Table
+from wds_load.format.manifest import SPLITS
 from wds_load.format.progress import NoticeCount
 from wds_load.index.statistics import measure, occurrences, percentiles
 
@@ -19,7 +20,7 @@ _MAX_NAMED = 20
 
 
 class Tally:
-    """Adds up shards' indexes into the manifest's statistics, in 20 bytes of memory a sample."""
+    """Adds up shards' indexes into the manifest's statistics, in bounded memory."""
 
     def __init__(self) -> None:
         self.tasks: dict[str, Counter[str]] = {}
@@ -27,8 +28,9 @@ class Tally:
             name: Counter() for name in ("length", "positions", "cap")
         }
         self._totals: Counter[str] = Counter()
-        self._ids: list[NDArray[Any]] = []
-        self._groups: dict[str, list[NDArray[np.uint64]]] = {}
+        self._columns: set[str] = set()
+        # A group is the start of its hash, and then its split's number.
+        self._ids, self._groups = Spill(12), Spill(16)
 
     def add(self, task: str, split: str, table: Table) -> None:
         self.tasks.setdefault(task, Counter())[split] += len(table)
@@ -39,16 +41,18 @@ class Tally:
             samples=len(table),
             truncated=int(np.count_nonzero(table.column("cut"))),
         )
-        self._ids.append(table.column("id").view("S12").copy())
-        # Among a hundred million groups, two share their first 8 bytes once in 4,000 builds.
-        starts = np.frombuffer(table.column("group").tobytes(), "<u8")[::4]
-        self._groups.setdefault(split, []).append(np.unique(starts))
+        self._columns.update(table.kept)
+        self._ids.add(table.column("id"))
+        groups = np.frombuffer(table.column("group").tobytes(), np.uint8).reshape(-1, 32)
+        self._groups.add(np.insert(groups[:, :15], 15, SPLITS.index(split), axis=1))
 
     def statistics(
         self, rows: int, rejects: Mapping[str, int], notices: Iterable[NoticeCount]
     ) -> dict[str, Any]:
-        by_split = [np.unique(np.concatenate(groups)) for groups in self._groups.values()]
-        _, splits = np.unique(np.concatenate([np.empty(0, "<u8"), *by_split]), return_counts=True)
+        groups = divided = 0
+        for part in self._groups.sorted_parts():
+            _, splits = np.unique(np.unique(part).astype("S15"), return_counts=True)
+            groups, divided = groups + len(splits), divided + int(np.count_nonzero(splits > 1))
         return {
             **{name: self._totals[name] for name in ("samples", "images", "truncated", "bytes")},
             "rows": rows,
@@ -58,8 +62,9 @@ class Tally:
             "tokens": self._spread("length", "tokens"),
             "positions": self._spread("positions", "positions"),
             "caps": {str(cap): count for cap, count in self._values["cap"].items() if cap},
-            "groups": len(splits),
-            "groups_in_two_splits": int(np.count_nonzero(splits > 1)),
+            "groups": groups,
+            "groups_in_two_splits": divided,
+            **({"columns": sorted(self._columns)} if self._columns else {}),
         }
 
     def _spread(self, name: str, summed: str) -> dict[str, int]:
@@ -79,13 +84,11 @@ class Tally:
                 f"no row became a sample, so there is no dataset ({causes}): "
                 "--dry-run prints each row's cause"
             )
-        ids = np.concatenate(self._ids)
-        self._ids = [ids]
-        ids.sort()
-        if len(twice := ids[1:][ids[1:] == ids[:-1]]):
-            raise DatasetError(
-                f"duplicate ids: more than one sample is {twice[:1].tobytes().hex()}"
-            )
+        for ids in self._ids.sorted_parts():
+            if len(twice := ids[1:][ids[1:] == ids[:-1]]):
+                raise DatasetError(
+                    f"duplicate ids: more than one sample is {twice[:1].tobytes().hex()}"
+                )
         check_expected(statistics["tasks"], expect)
 
 

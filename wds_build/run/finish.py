@@ -9,9 +9,9 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 from wds_build.notices import NoticeCounter, refuse_notices
+from wds_build.output.gather import read_sidecars, write_index
 from wds_build.output.join import join_pieces
 from wds_build.output.tally import Tally, split_by_name
 from wds_build.output.timings import Timings, by_worker, read_timings
@@ -20,7 +20,7 @@ from wds_build.run.changes import ContentCheck, refuse
 from wds_build.run.job import Job
 from wds_build.samples.identity import ContentHash
 from wds_load.errors import DatasetError
-from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, encode_table, join_tables
+from wds_load.format.index import Table
 from wds_load.format.manifest import (
     MANIFEST_NAME,
     REJECTS_NAME,
@@ -33,9 +33,9 @@ from wds_load.format.manifest import (
 from wds_load.format.progress import BuildPlan, BuildProgress, NoticeCount
 from wds_load.format.typed_json import dump_json
 from wds_load.index.build_files import read_markers
-from wds_load.index.dataset_files import read_file, read_sidecar
+from wds_load.index.dataset_files import read_file
 from wds_load.index.statistics import stored_notices
-from wds_load.storage import Store, Transfers
+from wds_load.storage import Store
 
 
 def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
@@ -52,23 +52,22 @@ def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
 
     notices = _notices(job, old, done)
     rejects = _write_rejects(out, old, done)
-    shards = [*(old.shards if old else ()), *join_pieces(out, done.shards, job.shard_size)]
-    shards.sort(key=lambda shard: (shard.task, shard.split))
-    tally = Tally()
-    tables = _gather(out, shards, tally)
+    added = sorted(join_pieces(out, done.shards, job.shard_size), key=lambda s: (s.task, s.split))
+    tally, kept = Tally(), old.shards if old else ()
+    for _ in _tallied(out, kept, tally):
+        pass
+    index = write_index(out, _tallied(out, added, tally), old.index if old else ())
     before = old.statistics if old else {}
     kinds = Counter(before.get("rejects", {})) + Counter(reject.kind for reject in done.rejects)
     statistics = tally.statistics(before.get("rows", 0) + plan.rows, kinds, notices)
     files = (file.path for file in plan.sources)
     statistics["split_by_name"] = split_by_name(files, job.splits, before.get("split_by_name", {}))
     tally.check(statistics, job.expect)
-    del tally
 
     manifest = Manifest(
         **plan.recipe(),
-        shards=tuple(shards),
-        counts=_write_table(out, "counts", tables, COUNT_COLUMNS),
-        keys=_write_table(out, "keys", tables, KEY_COLUMNS),
+        shards=(*kept, *added),
+        index=index,
         sources=(*(old.sources if old else ()), *_with_content(done)),
         rejects=rejects,
         statistics=statistics,
@@ -116,24 +115,10 @@ def _write_rejects(out: Store, old: Manifest | None, done: BuildProgress) -> Fil
     return file
 
 
-def _gather(out: Store, shards: Sequence[Shard], tally: Tally) -> list[Table]:
-    """Tally each shard's index, and keep its counts and keys: under 50 bytes a sample."""
-    tables = []
-    with Transfers(out.concurrency) as pool:
-        for start in range(0, len(shards), out.concurrency):
-            some = shards[start : start + out.concurrency]
-            for shard, table in zip(some, pool.map(partial(read_sidecar, out), some), strict=True):
-                tally.add(shard.task, shard.split, table)
-                kept = {name: table.stored[name] for name in (*COUNT_COLUMNS, *KEY_COLUMNS)}
-                tables.append(Table(kept, table.files))
-    return tables
-
-
-def _write_table(out: Store, name: str, tables: list[Table], columns: Sequence[str]) -> FileRef:
-    data = encode_table(join_tables(tables, columns))
-    file = FileRef.of(f"index/{name}-{{hash}}.table", data)
-    out.write(file.path, data)
-    return file
+def _tallied(out: Store, shards: Sequence[Shard], tally: Tally) -> Iterator[Table]:
+    for shard, table in zip(shards, read_sidecars(out, shards), strict=True):
+        tally.add(shard.task, shard.split, table)
+        yield table
 
 
 def _with_content(done: BuildProgress) -> Iterator[SourceFile]:

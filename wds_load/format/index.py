@@ -1,15 +1,16 @@
-"""Tables with one row a sample: a shard's sidecar, and the two files gathered from all sidecars.
+"""Tables with one row a sample: a shard's sidecar, and the index gathered from the sidecars.
 
 A table is a msgpack map of columns, followed by its own checksum. Each count is stored in the
 narrowest type that holds it and a column of zeros not at all, so nothing is compressed and a file
 can never ask for more memory than a small multiple of its size.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgpack
+import msgspec
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
@@ -39,14 +40,21 @@ SIDECAR_COLUMNS = (*COUNT_COLUMNS, *KEY_COLUMNS, "offset", "group", "cap", "cut"
 _FIXED_TYPES = {"checksum": "<u8", "split_score": "<f8", "id": "|V12", "group": "|V32"}
 _COUNT_TYPES = ("|u1", "<u2", "<u4", "<u8")
 _TRAILER_BYTES = 8
+# Lists and longer texts are only in the records. The index has an empty list in their place.
+MAX_INDEXED_CHARACTERS = 256
+_NO_VALUE = msgpack.packb(None)
 
 Rows = slice | NDArray[np.int64]
+_Indexed = bool | int | float | str | list[None] | None
 
 
 @dataclass(frozen=True)
 class Table:
+    """`kept` has the users' own columns, each as one msgpack value a row, end to end."""
+
     stored: Mapping[str, NDArray[Any]]
     files: tuple[str, ...] = ()
+    kept: Mapping[str, bytes] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(next(iter(self.stored.values())))
@@ -55,6 +63,23 @@ class Table:
         """A column or some rows of it. Counts come as int64, so that sums cannot wrap."""
         values = self.stored[name][rows]
         return values if name in _FIXED_TYPES else values.astype(np.int64)
+
+    def kept_values(self, name: str) -> list[Any]:
+        """A user's column. A row that lacks it has `None`, and one not indexed an empty list."""
+        if name not in self.kept:
+            return [None] * len(self)
+        header = msgpack.Packer().pack_array_header(len(self))
+        try:
+            return msgspec.msgpack.decode(header + self.kept[name], type=list[_Indexed])
+        except (ValueError, msgspec.DecodeError) as error:
+            raise DatasetError(f"the index's column {name!r} is damaged: {error}") from None
+
+    def take(self, rows: Rows) -> "Table":
+        places = np.arange(len(self))[rows].tolist() if self.kept else []
+        kept = {
+            name: _packed(map(self.kept_values(name).__getitem__, places)) for name in self.kept
+        }
+        return Table({name: values[rows] for name, values in self.stored.items()}, self.files, kept)
 
     def sample_ids(self, rows: Rows = slice(None)) -> list[str]:
         return [value.hex() for value in self.column("id", rows).tolist()]
@@ -79,6 +104,7 @@ def sidecar_entry(sample: Sample, offset: int, size: int, checksum: int) -> dict
         "text_targets": sum(span.length - (span.start == 0 < span.end) for span in loss),
         "visual_targets": sum(image.positions for image in images if image.generated),
         "captions": sum(part.kind == "caption" for part in sample.parts),
+        "kept": {name: _indexed(value) for name, value in sample.columns.items()},
         **{
             name: record[name]
             for name in ("caption_tokens", "split_score", "file", "row", "group", "cap", "cut")
@@ -91,11 +117,13 @@ def make_sidecar(entries: Sequence[Mapping[str, Any]]) -> Table:
     files = {name: place for place, name in enumerate(dict.fromkeys(columns["file"]))}
     columns["file"] = [files[name] for name in columns["file"]]
     stored = {name: np.array(v, _FIXED_TYPES.get(name, "<u8")) for name, v in columns.items()}
-    return Table(stored, tuple(files))
+    names = sorted({name for entry in entries for name in entry["kept"]})
+    kept = {name: _packed(entry["kept"].get(name) for entry in entries) for name in names}
+    return Table(stored, tuple(files), kept)
 
 
 def join_tables(tables: Sequence[Table], names: Sequence[str]) -> Table:
-    """Those columns of several tables, end to end."""
+    """Those columns of several tables, end to end. The users' columns go with the ids."""
     files: dict[str, int] = {}
     stored = {}
     for name in names:
@@ -104,7 +132,11 @@ def join_tables(tables: Sequence[Table], names: Sequence[str]) -> Table:
             places = [[files.setdefault(f, len(files)) for f in table.files] for table in tables]
             pieces = [np.array(new, "<u4")[old] for new, old in zip(places, pieces, strict=True)]
         stored[name] = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-    return Table(stored, tuple(files))
+    kept = {
+        name: b"".join(table.kept.get(name) or _NO_VALUE * len(table) for table in tables)
+        for name in sorted({name for table in tables for name in table.kept if "id" in names})
+    }
+    return Table(stored, tuple(files), kept)
 
 
 def encode_table(table: Table) -> bytes:
@@ -115,9 +147,9 @@ def encode_table(table: Table) -> bytes:
             narrow = np.min_scalar_type(highest).newbyteorder("<")
             values = values.astype(narrow) if highest else np.empty(0, narrow)
         columns[name] = {"type": values.dtype.str, "data": values.tobytes()}
-    body: bytes = msgpack.packb(
-        {"version": TABLE_VERSION, "count": len(table), "files": table.files, "columns": columns}
-    )
+    content = {"version": TABLE_VERSION, "count": len(table), "files": table.files}
+    kept = {"kept": [*table.kept.items()]} if table.kept else {}
+    body: bytes = msgpack.packb({**content, "columns": columns, **kept})
     return body + xxhash.xxh3_64_digest(body)
 
 
@@ -132,13 +164,26 @@ def decode_table(data: bytes, names: Sequence[str], name: str) -> Table:
         count, files = content["count"], tuple(content["files"])
         if not 0 <= count <= len(data) // 8 or not all(isinstance(f, str) for f in files):
             raise ValueError("its count or its file names are wrong")
-        table = Table({n: _decode_column(n, content["columns"][n], count) for n in names}, files)
+        stored = {n: _decode_column(n, content["columns"][n], count) for n in names}
+        kept = dict(content.get("kept", ()))
+        if not all(type(n) is str and type(values) is bytes for n, values in kept.items()):
+            raise ValueError("its kept columns are wrong")
+        table = Table(stored, files, kept)
         for column, limit in (("file", len(files)), ("kind", len(SAMPLE_KINDS))):
             if count and column in names and table.stored[column].max() >= limit:
                 raise ValueError(f"column {column} is out of range")
     except (ValueError, TypeError, LookupError, msgpack.UnpackException) as error:
         raise DatasetError(f"{name} is not a sound index: {error!r}") from None
     return table
+
+
+def _indexed(value: Any) -> Any:
+    short = isinstance(value, str) and len(value) <= MAX_INDEXED_CHARACTERS
+    return value if short or value is None or isinstance(value, int | float) else []
+
+
+def _packed(values: Iterable[Any]) -> bytes:
+    return b"".join(map(msgspec.msgpack.Encoder().encode, values))
 
 
 def _decode_column(name: str, column: Mapping[str, Any], count: int) -> NDArray[Any]:

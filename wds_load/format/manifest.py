@@ -6,6 +6,7 @@ the content. It has no credentials, no absolute path and no clock time.
 
 import hashlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -23,9 +24,10 @@ MAX_MANIFEST_BYTES = 1 << 30
 
 _SAFE_PATH = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 _SHA256 = re.compile(r"[0-9a-f]{64}")
+_TOO_LARGE = 1 << 63
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class FileRef:
     """A file of the dataset, by a path that cannot leave it."""
 
@@ -36,7 +38,7 @@ class FileRef:
     def __post_init__(self) -> None:
         if len(self.path) > 255 or not _SAFE_PATH.fullmatch(self.path):
             raise ValueError(f"{self.path[:255]!r} is not a path inside the dataset")
-        if self.size < 0 or not _SHA256.fullmatch(self.sha256):
+        if not 0 <= self.size < _TOO_LARGE or not _SHA256.fullmatch(self.sha256):
             raise ValueError(f"{self.path} has no sound size or checksum")
 
     @classmethod
@@ -46,7 +48,7 @@ class FileRef:
         return cls(path.format(hash=digest[:20]), len(data), digest)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Shard:
     """One split of one task."""
 
@@ -61,6 +63,17 @@ class Shard:
     def __post_init__(self) -> None:
         if self.split not in SPLITS or self.samples < 1:
             raise ValueError(f"{self.tar.path} has an unknown split or no samples")
+        if max(self.samples, abs(self.tokens), abs(self.positions)) >= _TOO_LARGE:
+            raise ValueError(f"a count of {self.tar.path} is out of range")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A piece of the index: two tables with a row for each sample of the next `shards` shards."""
+
+    shards: int
+    counts: FileRef
+    keys: FileRef
 
 
 @dataclass(frozen=True)
@@ -159,13 +172,37 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Manifest(Recipe):
+    """An append adds shards and pieces at the end, and changes none that were there.
+
+    The inspector makes a manifest with no `index` for what has only sidecars.
+    """
+
     shards: tuple[Shard, ...]
-    counts: FileRef
-    keys: FileRef
+    index: tuple[Piece, ...]
     sources: tuple[SourceFile, ...] = ()
     rejects: FileRef | None = None
     statistics: dict[str, Any] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
+
+    def __post_init__(self) -> None:
+        sizes = [piece.shards for piece in self.index]
+        if sizes and (min(sizes) < 1 or sum(sizes) != len(self.shards)):
+            raise ValueError("its index does not cover its shards")
+
+    @staticmethod
+    def upgrade(content: dict[str, Any]) -> dict[str, Any]:
+        """Version 1 had its index in one piece."""
+        if content["format_version"] == 1 and isinstance(shards := content.get("shards"), list):
+            tables = {name: content.get(name) for name in ("counts", "keys")}
+            content["index"] = [{"shards": len(shards), **tables}]
+        # An empty index is refused, as an absent one is.
+        return content | {"index": content.get("index") or None}
+
+    def pieces(self) -> Iterator[tuple[Piece, tuple[Shard, ...]]]:
+        """Each piece of the index, with its shards."""
+        first = 0
+        for piece in self.index:
+            yield piece, self.shards[first : (first := first + piece.shards)]
 
     @property
     def samples(self) -> int:
@@ -176,7 +213,8 @@ class Manifest(Recipe):
         """Every file of the dataset but `dataset.json` itself."""
         shards = [file for shard in self.shards for file in (shard.tar, shard.index)]
         rejects = [self.rejects] if self.rejects else []
-        return (*shards, self.counts, self.keys, self.tokenizer.file, *rejects)
+        tables = [file for piece in self.index for file in (piece.counts, piece.keys)]
+        return (*shards, *tables, self.tokenizer.file, *rejects)
 
 
 def shard_stem(split: str, task: str, sha256: str) -> str:

@@ -6,6 +6,8 @@ import json
 import types
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
+import msgspec
+
 from wds_load.errors import DatasetError
 from wds_load.format import FORMAT_VERSION, check_version
 
@@ -32,16 +34,19 @@ def from_json(kind: type[T], value: Any, name: str) -> T:
     """Parsed JSON as a `kind`. Unknown keys are ignored; absent ones take their defaults."""
     try:
         return cast(T, _convert(kind, value, "the top level"))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, msgspec.ValidationError) as error:
         raise DatasetError(f"{name} is damaged: {error}") from None
 
 
 def decode_versioned(kind: type[T], data: bytes, name: str) -> T:
-    """A file that states its `format_version`, which is checked before anything else is."""
+    """A file that states its `format_version`, which is checked before anything else is.
+
+    A `kind` whose keys have changed has `upgrade`, which brings an earlier version's up to date.
+    """
     content = parse_json(data, name)
     version = content.get("format_version") if isinstance(content, dict) else None
     check_version(version, FORMAT_VERSION, name)
-    return from_json(kind, content, name)
+    return from_json(kind, getattr(kind, "upgrade", dict)(content), name)
 
 
 def _convert(kind: Any, value: Any, key: str) -> Any:
@@ -51,6 +56,9 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
         return value
     if origin is types.UnionType:
         return None if value is None else _convert(arguments[0], value, key)
+    if origin is tuple and dataclasses.is_dataclass(arguments[0]):
+        # The long lists, such as the shards, are of this kind, and msgspec is ten times as fast.
+        return msgspec.convert(value, kind)
     if origin is tuple and isinstance(value, list):
         return tuple(_convert(arguments[0], item, key) for item in value)
     if origin is dict and isinstance(value, dict):

@@ -4,9 +4,10 @@ Samples are numbered from 0 through the shards, in the order of the manifests. P
 and streams all speak in those numbers, as `rows`.
 """
 
+import copy
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import Manifest
 from wds_load.format.spans import Ints
 from wds_load.index.compatible import check_list
-from wds_load.index.counts import Counts, IndexPiece
+from wds_load.index.counts import Counts, IndexPiece, read_all
 from wds_load.index.dataset_files import read_manifest, read_table, read_vocabulary
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.storage import Location, Store, open_store
@@ -42,12 +43,15 @@ class Catalog:
     ) -> None:
         check_list(datasets)
         self.datasets, self.manifest, self.options = list(datasets), datasets[0][1], options
-        self._pieces = pieces or [_gathered(store, manifest) for store, manifest in datasets]
-        self.counts = Counts(self._pieces)
+        self.pieces = pieces or [piece for dataset in datasets for piece in _gathered(*dataset)]
         self.shards = [shard for _, manifest in datasets for shard in manifest.shards]
         self.shard_stores = [store for store, manifest in datasets for _ in manifest.shards]
         self.shard_paths = paths or [shard.tar.path for shard in self.shards]
         self.shard_starts: Ints = np.cumsum([0, *(shard.samples for shard in self.shards)])
+        #: The first shard of each piece, and the number of shards.
+        self.piece_shards: Ints = np.cumsum([0, *(len(piece.shards) for piece in self.pieces)])
+        self.piece_starts = self.shard_starts[self.piece_shards]
+        self.counts = Counts(self.pieces, self.piece_starts)
         self.tasks = sorted({shard.task for shard in self.shards})
         numbers = {task: number for number, task in enumerate(self.tasks)}
         self.shard_tasks: Ints = np.array([numbers[shard.task] for shard in self.shards], np.int64)
@@ -55,16 +59,48 @@ class Catalog:
     def __len__(self) -> int:
         return len(self.counts)
 
+    def unread(self) -> "Catalog":
+        """A copy with no counts read. Those that it reads are freed with it."""
+        other = copy.copy(self)
+        other.counts = Counts(self.pieces, self.piece_starts)
+        return other
+
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the content, so that a dataset may move without losing a loader's place."""
-        shards = "".join(shard.tar.sha256 for shard in self.shards)
-        return hashlib.sha256(shards.encode()).hexdigest()[:16]
+        return self.fingerprint_of(np.ones(len(self.shards), np.bool_))
+
+    def fingerprint_of(self, shards: NDArray[np.bool_]) -> str:
+        hashes = "".join(self.shards[n].tar.sha256 for n in np.flatnonzero(shards).tolist())
+        return hashlib.sha256(hashes.encode()).hexdigest()[:16]
+
+    @property
+    def extent(self) -> tuple[int, ...]:
+        """Each dataset's number of shards. Appends only add shards, so it names a past state."""
+        return tuple(len(manifest.shards) for _, manifest in self.datasets)
+
+    def shards_within(self, extent: Sequence[int]) -> NDArray[np.bool_]:
+        """Which shards the datasets had when that was their extent."""
+        sizes = zip(self.extent, extent, strict=True)
+        return np.concatenate([np.arange(now) < then for now, then in sizes])
 
     @cached_property
     def keys(self) -> Table:
         """Whole, since a search by id needs every piece."""
-        return join_tables([piece.read_keys() for piece in self._pieces], KEY_COLUMNS)
+        return join_tables(read_all(piece.read_keys for piece in self.pieces), KEY_COLUMNS)
+
+    def keys_of(self, rows: Ints) -> Table:
+        """The keys of some rows, in the order given. Only the pieces that hold them are read."""
+        if "keys" in vars(self) or len(self.pieces) == 1:
+            return self.keys.take(rows)
+        pieces, places = np.unique(
+            self.piece_starts.searchsorted(rows, "right") - 1, return_inverse=True
+        )
+        tables = read_all(self.pieces[p].read_keys for p in (pieces.tolist() or [0]))
+        firsts = np.cumsum([0, *map(len, tables)])[places]
+        return join_tables(tables, KEY_COLUMNS).take(
+            firsts + rows - self.piece_starts[pieces][places]
+        )
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -88,6 +124,19 @@ class Catalog:
         first, last = (np.searchsorted(ids, wanted, side) for side in ("left", "right"))
         return order[np.minimum(first, len(order) - 1)], last - first
 
+    def rows_with(self, sample_id: str) -> Ints:
+        order, ids = self._ids_in_order
+        wanted = np.array(_id_bytes(sample_id), "S13")
+        return order[ids.searchsorted(wanted) : ids.searchsorted(wanted, "right")]
+
+    def describe_collision(self, sample_id: str, rows: Ints) -> str:
+        urls = " and ".join(self.shard_stores[shard].url for shard in self.shard_of(rows[:2]))
+        return (
+            f"{len(rows)} of the datasets have a sample {sample_id}, such as {urls}. An id comes "
+            "from a task, a file's name and a row, so datasets that were built from files of one "
+            "name share ids: open one dataset, or build them with different --task names"
+        )
+
     @cached_property
     def _ids_in_order(self) -> tuple[Ints, NDArray[np.bytes_]]:
         ids = self.keys.column("id").view("S12")
@@ -106,10 +155,12 @@ def open_catalog(
     return Catalog([(store, read_manifest(store)) for store in stores], options=options)
 
 
-def _gathered(store: Store, manifest: Manifest) -> IndexPiece:
-    counts = partial(read_table, store, manifest.counts, COUNT_COLUMNS, manifest.samples)
-    keys = partial(read_table, store, manifest.keys, KEY_COLUMNS, manifest.samples)
-    return IndexPiece(store, manifest.shards, counts, keys)
+def _gathered(store: Store, manifest: Manifest) -> Iterator[IndexPiece]:
+    for piece, shards in manifest.pieces():
+        samples = sum(shard.samples for shard in shards)
+        counts = partial(read_table, store, piece.counts, COUNT_COLUMNS, samples)
+        keys = partial(read_table, store, piece.keys, KEY_COLUMNS, samples)
+        yield IndexPiece(store, shards, counts, keys)
 
 
 def _id_bytes(sample_id: str) -> bytes:

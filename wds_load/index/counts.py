@@ -1,25 +1,25 @@
 """The counts of a catalog's samples, read a piece at a time.
 
-A *piece* is one table, which covers a run of whole shards: a finished dataset's gathered counts,
-or one shard's sidecar. Only the pieces that hold the rows asked for are read.
+A *piece* is one table, which covers a run of whole shards: some of a finished dataset's gathered
+counts, or one shard's sidecar. Only the pieces that hold the rows asked for are read.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wds_load.errors import DatasetError
 from wds_load.format import tar
-from wds_load.format.index import Rows, Table
-from wds_load.format.lazy import cached_property
+from wds_load.format.index import COUNT_COLUMNS, Rows, Table, join_tables
 from wds_load.format.manifest import Shard
 from wds_load.format.spans import Ints
 from wds_load.storage import Store, Transfers
 
 _MAX_READS = 16
+_HELD_COLUMNS = (*COUNT_COLUMNS, "offset")
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,10 @@ class IndexPiece:
     read_counts: Callable[[], Table]
     read_keys: Callable[[], Table]
 
-    @cached_property
-    def counts(self) -> Table:
-        return self.read_counts()
-
-    @cached_property
-    def offsets(self) -> Ints:
-        """Where each sample's member starts in its shard."""
-        lengths = tar.member_bytes(self.counts.column("size"))
+    def read_with_offsets(self) -> Table:
+        """Its counts, and the byte at which each sample's member starts in its shard."""
+        counts = self.read_counts()
+        lengths = tar.member_bytes(counts.column("size"))
         offsets, first = np.empty_like(lengths), 0
         for shard in self.shards:
             own = slice(first, first := first + shard.samples)
@@ -47,15 +43,26 @@ class IndexPiece:
                 name = self.store.describe(shard.tar.path)
                 raise DatasetError(f"the index and the manifest disagree on {name}")
             offsets[own] = ends - lengths[own]
-        return offsets
+        return Table({**counts.stored, "offset": offsets.astype(np.min_scalar_type(offsets.max()))})
+
+
+class _Held(NamedTuple):
+    """The pieces read so far, as one table. Row `r` of piece `p` is at `r + shifts[p]` in it."""
+
+    table: Table
+    present: NDArray[np.bool_]
+    shifts: Ints
+    whole: bool
 
 
 class Counts(Table):
-    """A table that holds no column whole. Rows are numbered through the pieces."""
+    """A table that keeps the pieces that it has read. Piece `p` begins at row `starts[p]`."""
 
-    def __init__(self, pieces: Sequence[IndexPiece]) -> None:
-        self._pieces, self._unread = pieces, set(range(len(pieces)))
-        self._starts = np.cumsum([0, *(sum(s.samples for s in p.shards) for p in pieces)])
+    def __init__(self, pieces: Sequence[IndexPiece], starts: Ints) -> None:
+        self._pieces, self._starts = pieces, starts
+        empty = Table({name: np.empty(0, np.uint8) for name in _HELD_COLUMNS})
+        # Replaced whole, since several threads use it.
+        self._held = _Held(empty, np.zeros(len(pieces), np.bool_), starts[:-1] * 0, False)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -64,34 +71,40 @@ class Counts(Table):
         return f"Counts({len(self)} samples in {len(self._pieces)} pieces)"
 
     def column(self, name: str, rows: Rows = slice(None)) -> NDArray[Any]:
-        return self._gather(rows, lambda piece, own: piece.counts.column(name, own))
+        rows = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
+        if (held := self._held).whole:
+            return held.table.column(name, rows)
+        pieces = np.searchsorted(self._starts, rows, "right") - 1
+        held = self._hold(np.bincount(np.ravel(pieces), minlength=len(self._pieces)) > 0)
+        return held.table.column(name, rows + held.shifts[pieces])
 
     def offsets(self, rows: Ints) -> Ints:
-        return self._gather(rows, lambda piece, own: piece.offsets[own])
+        return self.column("offset", rows)
 
     def load(self, rows: Ints) -> None:
         """Read and check the pieces that hold those rows, which must be in rising order."""
-        needed = np.flatnonzero(np.diff(np.searchsorted(rows, self._starts))).tolist()
-        if unread := sorted(self._unread.intersection(needed)):
-            with Transfers(_MAX_READS) as threads:
-                each = threads.map if len(unread) > 1 else map
-                list(each(lambda number: self._pieces[number].offsets, unread))
-            self._unread.difference_update(unread)
+        self._hold(np.diff(np.searchsorted(rows, self._starts)) > 0)
 
-    def _gather(self, rows: Rows, take: Callable[[IndexPiece, Ints], NDArray[Any]]) -> NDArray[Any]:
-        rows = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
-        if len(self._pieces) == 1 or not np.size(rows):
-            return take(self._pieces[0], rows)
-        order = np.argsort(rows, kind="stable") if (rows[1:] < rows[:-1]).any() else None
-        rising = rows if order is None else rows[order]
-        self.load(rising)
-        edges = np.searchsorted(rising, self._starts)
-        values = np.concatenate(
-            [
-                take(self._pieces[n], rising[edges[n] : edges[n + 1]] - self._starts[n])
-                for n in np.flatnonzero(np.diff(edges)).tolist()
-            ]
-        )
-        if order is not None:
-            values[order] = values.copy()
-        return values
+    def _hold(self, needed: NDArray[np.bool_]) -> _Held:
+        held = self._held
+        if not len(unread := np.flatnonzero(needed & ~held.present)):
+            return held
+        present, starts = held.present | needed, self._starts
+        tables = {
+            p: held.table.take(slice(*(starts[p : p + 2] + held.shifts[p])))
+            for p in np.flatnonzero(held.present).tolist()
+        }
+        read = read_all(self._pieces[p].read_with_offsets for p in unread)
+        tables.update(zip(unread.tolist(), read, strict=True))
+        table = join_tables([tables[p] for p in sorted(tables)], _HELD_COLUMNS)
+        shifts = -np.cumsum(np.diff(starts) * ~present)
+        self._held = held = _Held(table, present, shifts, bool(present.all()))
+        return held
+
+
+def read_all(reads: Iterable[Callable[[], Table]]) -> list[Table]:
+    """Several tables, read side by side."""
+    reads = list(reads)
+    with Transfers(_MAX_READS) as threads:
+        each = threads.map if len(reads) > 1 else map
+        return list(each(lambda read: read(), reads))

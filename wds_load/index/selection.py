@@ -1,17 +1,122 @@
-"""Which of a catalog's samples are meant: splits, tasks, a subset and limits."""
+"""Which of a catalog's samples are meant: splits, tasks, a subset, columns and limits."""
 
-from collections.abc import Iterable, Mapping
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wds_load.errors import DatasetError, UsageError
+from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import SPLITS
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.index.subset import Subset, subset_rows
+from wds_load.index.where import Where, rows_where
+from wds_load.order import eras
 from wds_load.order.limits import whole_number
+from wds_load.order.pools import concatenated_ranges
 
 Names = str | Iterable[str] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """`sizes[s]` samples of each shard. They are `listed` only if they are not whole shards.
+
+    A sample's *place* is its number among those selected.
+    """
+
+    catalog: Catalog
+    sizes: Ints
+    listed: Ints | None = None
+
+    @classmethod
+    def of(cls, catalog: Catalog, rows: Ints | None = None) -> "Selection":
+        """Those rows, which must be in rising order, or all."""
+        edges = catalog.shard_starts if rows is None else rows.searchsorted(catalog.shard_starts)
+        return cls(catalog, np.diff(edges), rows)
+
+    def __len__(self) -> int:
+        return int(self.edges[-1])
+
+    @cached_property
+    def edges(self) -> Ints:
+        """The first place of each shard, and the number of places."""
+        return np.append(0, np.cumsum(self.sizes))
+
+    @cached_property
+    def rows(self) -> Ints:
+        if self.listed is not None:
+            return self.listed
+        starts = self.catalog.shard_starts[:-1]
+        return concatenated_ranges(starts, starts + self.sizes)
+
+    def rows_at(self, places: Ints) -> Ints:
+        if self.listed is not None:
+            return self.listed[places]
+        shifts = self.catalog.shard_starts - self.edges
+        return np.asarray(places + shifts[self.edges.searchsorted(places, "right") - 1])
+
+    def part(self, starts: Ints, ends: Ints) -> tuple[Catalog, Ints]:
+        """The rows of those runs of places, and a catalog that holds only what is read for them."""
+        if (ends - starts).sum() == len(self):
+            return self.catalog, self.rows
+        return self.catalog.unread(), self.rows_at(concatenated_ranges(starts, ends))
+
+    def stretches(self) -> Iterator[tuple[Catalog, Ints]]:
+        """All the rows in stored order, in parts of a bounded size, each with its counts read."""
+        for start in range(0, len(self), eras.ERA_SAMPLES):
+            end = min(start + eras.ERA_SAMPLES, len(self))
+            catalog, rows = self.part(np.array([start]), np.array([end]))
+            catalog.counts.load(rows)
+            yield catalog, rows
+
+    def within(self, shards: NDArray[np.bool_]) -> "Selection":
+        listed = None if self.listed is None else self.listed[np.repeat(shards, self.sizes)]
+        return Selection(self.catalog, self.sizes * shards, listed)
+
+    def narrowed(
+        self,
+        *,
+        split: Names = None,
+        tasks: Names = None,
+        subset: Subset | None = None,
+        where: Where | None = None,
+        limit: Mapping[str, int] | None = None,
+    ) -> "Selection":
+        """Those of its samples that pass every filter given."""
+        catalog, chosen = self.catalog, self
+        for kind, names in (("split", split), ("task", tasks)):
+            if names is not None:
+                wanted = _known(catalog, kind, [names] if isinstance(names, str) else names)
+                kept = [getattr(shard, kind) in wanted for shard in catalog.shards]
+                chosen = chosen.within(np.array(kept, np.bool_))
+        if subset is None and where is None and limit is None:
+            return chosen
+        rows = chosen.rows
+        if subset is not None:
+            listed = subset_rows(catalog, subset)
+            rows = rows[np.isin(rows, listed)]
+        if where is not None:
+            rows = rows_where(catalog, rows, where)
+        if limit is not None:
+            # A set's order differs between processes, so ranks would keep different samples.
+            unordered = subset is None or isinstance(subset, set | frozenset)
+            rows = rows if unordered else listed[np.isin(listed, rows)]
+            rows = np.sort(_limited(catalog, rows, limit, unordered))
+        return Selection.of(catalog, rows)
+
+    @cached_property
+    def digest(self) -> str:
+        """Names these samples. It stays the same when the dataset moves, or gains others."""
+        catalog, sizes = self.catalog, self.sizes
+        digest = hashlib.sha256(catalog.fingerprint_of(sizes > 0).encode())
+        if ((sizes > 0) & (sizes < np.diff(catalog.shard_starts))).any():
+            digest.update(sizes[sizes > 0].tobytes())
+            digest.update((self.rows - np.repeat(catalog.shard_starts[:-1], sizes)).data)
+        return f"{len(self)}:{digest.hexdigest()[:16]}"
 
 
 def select_rows(
@@ -21,24 +126,12 @@ def select_rows(
     split: Names = None,
     tasks: Names = None,
     subset: Subset | None = None,
+    where: Where | None = None,
     limit: Mapping[str, int] | None = None,
 ) -> Ints:
     """Those of `rows` (default: all) that pass every filter given, in rising order."""
-    kept = np.ones(len(catalog.shards), np.bool_)
-    for kind, names in (("split", split), ("task", tasks)):
-        if names is not None:
-            wanted = _known(catalog, kind, [names] if isinstance(names, str) else names)
-            kept &= np.array([getattr(shard, kind) in wanted for shard in catalog.shards], np.bool_)
-    mask = np.repeat(kept, np.diff(catalog.shard_starts))
-    if subset is not None:
-        listed = subset_rows(catalog, subset)
-        rows = listed if rows is None else listed[np.isin(listed, rows)]
-    chosen = np.flatnonzero(mask) if rows is None else rows[mask[rows]]
-    if limit is not None:
-        # A set's order differs between processes, so ranks would keep different samples.
-        unordered = subset is None or isinstance(subset, set | frozenset)
-        chosen = _limited(catalog, np.sort(chosen) if unordered else chosen, limit, unordered)
-    return chosen if rows is None else np.sort(chosen)
+    given = Selection.of(catalog, rows)
+    return given.narrowed(split=split, tasks=tasks, subset=subset, where=where, limit=limit).rows
 
 
 def validation_rows(catalog: Catalog, rows: Ints, count: int) -> Ints:

@@ -81,6 +81,9 @@ def subset_rows(catalog: Catalog, subset: Subset) -> Ints:
         rows, matches = _find_source_rows(catalog, wanted)
     seen = set()
     for name, row, count in zip(names, rows.tolist(), matches.tolist(), strict=True):
+        if count > 1 and name.startswith("sample "):
+            sample_id = name.removeprefix("sample ")
+            raise DatasetError(catalog.describe_collision(sample_id, catalog.rows_with(sample_id)))
         if count != 1:
             fault = "matches more than one sample" if count else "is not in the dataset"
             raise DatasetError(f"the subset lists {name}, which {fault}")

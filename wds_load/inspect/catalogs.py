@@ -76,8 +76,7 @@ def lone_catalog(store: Store, path: str) -> Catalog:
         layout={},
         settings={},
         shards=(shard,),
-        counts=NO_FILE,
-        keys=NO_FILE,
+        index=(),
     )
     piece = IndexPiece(store, [shard], lambda: table, lambda: table)
     # A lone tar may have a name that no manifest allows.

@@ -19,7 +19,7 @@ from wds_load.index.build_files import read_progress
 from wds_load.index.catalog import Catalog
 from wds_load.index.dataset_files import read_manifest
 from wds_load.index.selection import select_rows
-from wds_load.inspect.catalogs import NO_FILE, catalog_from_sidecars, lone_catalog
+from wds_load.inspect.catalogs import catalog_from_sidecars, lone_catalog
 from wds_load.inspect.invariants import check_identity
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.read.stream import read_samples
@@ -94,8 +94,7 @@ def open_target(location: str) -> Inspected:
         **plan.recipe(),
         sources=plan.sources,
         shards=tuple(shards),
-        counts=NO_FILE,
-        keys=NO_FILE,
+        index=(),
         statistics={"rejects": dict(Counter(reject.kind for reject in progress.rejects))},
     )
     units = len(progress.markers), len(plan.units)

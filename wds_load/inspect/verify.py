@@ -7,7 +7,7 @@ import argparse
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.format import tar
 from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, encode_table, join_tables
-from wds_load.format.manifest import MANIFEST_NAME, FileRef, Manifest, Shard
+from wds_load.format.manifest import MANIFEST_NAME, FileRef, Manifest, Piece, Shard
 from wds_load.format.typed_json import from_json
 from wds_load.index.dataset_files import read_sidecar, read_table, read_vocabulary
 from wds_load.inspect.catalogs import read_lone_sidecar, sidecar_of
@@ -133,35 +133,44 @@ def _check_dataset(found: _Findings, manifest: Manifest, finished: bool, repair:
     found.attempt(manifest.tokenizer.file.path, lambda: _check_tokenizer(store, manifest))
     if finished and (rejects := manifest.rejects):
         found.attempt(rejects.path, lambda: _check_digest(store, rejects))
-    wanted = {manifest.counts: COUNT_COLUMNS, manifest.keys: KEY_COLUMNS} if finished else {}
-    gathered = {file: _read_gathered(found, file, wanted[file], manifest) for file in wanted}
-    starts = [0, *np.cumsum([shard.samples for shard in shards], dtype=object)]
     owners = {shard.tar.sha256: shard.tar.path for shard in shards}
+    ids, done = [], 0
+    with Progress(sum(shard.tar.size for shard in shards), "bytes") as progress:
+        for piece, own in manifest.pieces() if finished else [(None, shards)]:
+            for shard, faults, checked in _check_piece(found, manifest, piece, own, repair):
+                if checked.sha256 != shard.tar.sha256 and checked.sha256 in owners:
+                    problem = f"it is swapped: it has the content of {owners[checked.sha256]}"
+                    faults.insert(0, Fault(shard.tar.path, problem))
+                found.faults += faults
+                found.samples += checked.samples
+                if checked.table is not None:
+                    ids.append((shard.tar.path, checked.table.column("id")))
+                progress.update(done := done + shard.tar.size)
+    found.faults += _duplicates(ids)
+
+
+def _check_piece(
+    found: _Findings, manifest: Manifest, piece: Piece | None, shards: Sequence[Shard], repair: bool
+) -> Iterator[tuple[Shard, list[Fault], Checked]]:
+    """Check a piece of the index against its shards, and give what was found in each of those."""
+    store = found.store
+    starts = [0, *np.cumsum([shard.samples for shard in shards], dtype=object)]
+    wanted = {piece.counts: COUNT_COLUMNS, piece.keys: KEY_COLUMNS} if piece else {}
+    gathered = {file: _read_gathered(found, file, wanted[file], starts[-1]) for file in wanted}
 
     def check(number: int) -> tuple[_Findings, Checked]:
         rows = slice(starts[number], starts[number + 1])
-        parts = {file.path: _rows(t, rows) for file, t in gathered.items() if t is not None}
+        parts = {file.path: t.take(rows) for file, t in gathered.items() if t is not None}
         return _check_shard(store, manifest, shards[number], parts, repair)
 
     lost = [file for file, table in gathered.items() if table is None] if repair else []
-    tables, ids, done = [], [], 0
-    with (
-        Progress(sum(shard.tar.size for shard in shards), "bytes") as progress,
-        Transfers(min(8, store.concurrency)) as threads,
-    ):
+    tables = []
+    with Transfers(min(8, store.concurrency)) as threads:
         results = threads.map(check, range(len(shards)))
         for shard, (own, checked) in zip(shards, results, strict=True):
-            if checked.sha256 != shard.tar.sha256 and checked.sha256 in owners:
-                problem = f"it is swapped: it has the content of {owners[checked.sha256]}"
-                own.faults.insert(0, Fault(shard.tar.path, problem))
-            found.faults += own.faults
             found.repaired += own.repaired
-            found.samples += checked.samples
-            if checked.table is not None:
-                ids.append((shard.tar.path, checked.table.column("id")))
-                tables += [checked.table] if lost else []
-            progress.update(done := done + shard.tar.size)
-    found.faults += _duplicates(ids)
+            tables += [checked.table] if lost and checked.table is not None else []
+            yield shard, own.faults, checked
     if tables and len(tables) == len(shards):
         for file in lost:
             found.repair(file.path, join_tables(tables, wanted[file]), file)
@@ -209,14 +218,9 @@ def _check_lone(found: _Findings, target: Inspected, size: int, quick: bool, rep
 
 
 def _read_gathered(
-    found: _Findings, file: FileRef, columns: Sequence[str], manifest: Manifest
+    found: _Findings, file: FileRef, columns: Sequence[str], samples: int
 ) -> Table | None:
-    samples = manifest.samples
     return found.attempt(file.path, lambda: read_table(found.store, file, columns, samples))
-
-
-def _rows(table: Table, rows: slice) -> Table:
-    return replace(table, stored={name: values[rows] for name, values in table.stored.items()})
 
 
 def _check_tokenizer(store: Store, manifest: Manifest) -> None:

@@ -6,14 +6,12 @@ without a word. So the number is fixed a little above the natural one, and an ep
 fewer splits its largest batches.
 """
 
-import hashlib
 import heapq
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.random import PCG64, Generator
 
 from wds_load.format.lazy import cached_property
 from wds_load.format.spans import Ints
@@ -27,6 +25,7 @@ from wds_load.order.pools import (
     place_type,
     pool_bounds,
 )
+from wds_load.order.pools import generator as generator
 
 # Raise this when the same arguments would give another order: saved states record it.
 PLAN_VERSION = 1
@@ -102,12 +101,6 @@ class Batches:
             np.sort(np.append(e, added), kind="stable") for e in (self.starts, self.ends)
         )
         return Batches(self.order, starts, ends, self.pool_ends)
-
-
-def generator(*key: object) -> Generator:
-    """A random generator for each key: neighbouring seeds and epochs share nothing."""
-    digest = hashlib.sha256(repr(key).encode()).digest()
-    return Generator(PCG64(int.from_bytes(digest, "big")))
 
 
 class Planner:

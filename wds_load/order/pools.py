@@ -4,10 +4,12 @@ Each task's shards are shuffled into a ring, and the rings are cut into lanes. A
 slice of every lane, so it has the tasks' proportions and is read in a few forward runs.
 """
 
+import hashlib
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.random import PCG64, Generator
 from numpy.typing import NDArray
 
 from wds_load.format.spans import Ints
@@ -72,6 +74,12 @@ def pool_bounds(sizes: Ints, pool_bytes: int, multiple: int) -> Ints:
     count = min(len(sizes), max(1, -(-int(held[-1]) // pool_bytes)))
     edges = np.searchsorted(held, np.arange(1, count) * (held[-1] // count), "right")
     return np.array(sorted({0, *(edges // multiple * multiple).tolist(), len(sizes)}))
+
+
+def generator(*key: object) -> Generator:
+    """A random generator for each key: neighbouring seeds and epochs share nothing."""
+    digest = hashlib.sha256(repr(key).encode()).digest()
+    return Generator(PCG64(int.from_bytes(digest, "big")))
 
 
 def shuffled(count: int, rng: np.random.Generator) -> Ints:

@@ -1,0 +1,45 @@
+"""Gathering shards' sidecars into the pieces of a dataset's index."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, encode_table, join_tables
+from wds_load.format.manifest import FileRef, Piece, Shard
+from wds_load.index.dataset_files import read_sidecar
+from wds_load.storage import Store, Transfers
+
+# A loader shuffles whole pieces into an era, and 64 random ones stand well for a dataset.
+PIECE_SAMPLES = 1 << 16
+# The Hub allows 10,000 files in a folder.
+_FOLDER_PIECES = 4000
+
+
+def read_sidecars(store: Store, shards: Sequence[Shard]) -> Iterator[Table]:
+    """In order, a few at a time."""
+    with Transfers(store.concurrency) as pool:
+        for start in range(0, len(shards), store.concurrency):
+            some = shards[start : start + store.concurrency]
+            yield from pool.map(partial(read_sidecar, store), some)
+
+
+def write_index(
+    store: Store, sidecars: Iterable[Table], earlier: Sequence[Piece] = ()
+) -> tuple[Piece, ...]:
+    """The `earlier` pieces, and new ones for those sidecars. One is held at a time."""
+    pieces, held, samples = list(earlier), list[Table](), 0
+    for table in sidecars:
+        if held and samples + len(table) > PIECE_SAMPLES:
+            pieces.append(_write_piece(store, held, len(pieces)))
+            held, samples = [], 0
+        held.append(table)
+        samples += len(table)
+    return (*pieces, _write_piece(store, held, len(pieces))) if held else tuple(pieces)
+
+
+def _write_piece(store: Store, sidecars: Sequence[Table], number: int) -> Piece:
+    folder, files = f"index{number // _FOLDER_PIECES or ''}", {}
+    for name, columns in (("counts", COUNT_COLUMNS), ("keys", KEY_COLUMNS)):
+        data = encode_table(join_tables(sidecars, columns))
+        files[name] = FileRef.of(f"{folder}/{name}-{{hash}}.table", data)
+        store.write(files[name].path, data)
+    return Piece(len(sidecars), **files)
