@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from wds_load.errors import UsageError
+from wds_load.storage.cache import cached
 from wds_load.storage.drivers import DriverStore
 from wds_load.storage.hub import HubStore
 from wds_load.storage.local import LocalStore
@@ -21,6 +22,7 @@ __all__ = [
     "Location",
     "Store",
     "Transfers",
+    "cached",
     "open_parent",
     "open_store",
     "redact",
