@@ -78,15 +78,25 @@ def repeat_shards(dataset, times):
     return dataset
 
 
-def thinkmorph_items(seed=0, shard_bytes=256 << 20):
+def thinkmorph_items(seed=0):
     """An index of 25,000 samples for the planner alone, at 128 bytes of codes a position."""
     rng = np.random.default_rng(seed)
     by_task = [rng.integers(low, high + 1, rows) for rows, low, high in THINKMORPH_TASKS]
+    return stored_items(by_task, lambda lengths: lengths * 4 + (lengths - 250) * 128 + 2500)
+
+
+def long_tail_items(seed=0):
+    """200,000 log-normal lengths: median 1,000, sigma 0.9, from 64 to 16,000."""
+    lengths = np.random.default_rng(seed).lognormal(np.log(1000), 0.9, 200_000).clip(64, 16_000)
+    return stored_items([lengths.astype(np.int64)], lambda lengths: lengths * 104 + 2500)
+
+
+def stored_items(by_task, sizes_of=lambda lengths: np.full(len(lengths), 156_000)):
+    """Each task's lengths, in shards of 256 MiB."""
     lengths = np.concatenate(by_task)
-    sizes = lengths * 4 + (lengths - 250) * 128 + 2500
-    runs, run_tasks, first = [], [], 0
+    sizes, runs, run_tasks, first = sizes_of(lengths), [], [], 0
     for task, rows in enumerate(map(len, by_task)):
-        shards = np.cumsum(sizes[first : first + rows]) // shard_bytes
+        shards = np.cumsum(sizes[first : first + rows]) // (256 << 20)
         starts = first + np.flatnonzero(np.diff(shards, prepend=-1))
         runs, run_tasks, first = [*runs, *starts], run_tasks + [task] * len(starts), first + rows
     return Items(lengths, sizes, np.array([*runs, first]), np.array(run_tasks))

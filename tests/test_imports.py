@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-FRAMEWORKS = ("transformers", "tinker", "lightning", "accelerate", "torchdata")
+FRAMEWORKS = ("transformers", "tinker", "lightning", "accelerate", "torchdata", "trl", "datasets")
 NETWORK = ("boto3", "botocore", "fsspec", "http", "urllib.request", "socket", "huggingface_hub")
 PURE = ("wds_load.errors", "wds_load.format")
 # From the top down. A part of `wds_load` may import from its own layer and from those below.
 LAYERS = (
-    ("__init__", "adapters", "inspect"),
-    ("dataset", "loader", "mixture", "frameworks"),
+    ("__init__", "inspect"),
+    ("dataset", "loader", "mixture", "adapters", "frameworks"),
     ("read",),
     ("index", "order", "batch", "views"),
     ("layout", "format", "storage"),

@@ -39,8 +39,39 @@ def figures(planner, world_size=8, epoch=0):
     }
 
 
+def useful_share(planner, world_size):
+    """The real samples' cost, over the world size times each step's dearest batch, padded."""
+    items, limits = planner.items, planner.settings.limits
+    useful = spent = 0
+    for step in zip(*_by_rank(planner, 0, world_size), strict=True):
+        lengths = [items.lengths[batch] for batch in step]
+        if limits.pack:
+            padded = [np.append(n, [1] * ((limits.token_budget or 0) - n.sum())) for n in lengths]
+        else:
+            padded = [np.full(len(n), n.max()) for n in lengths]
+        useful += sum(map(_cost, lengths))
+        spent += world_size * max(map(_cost, padded))
+    return useful / spent
+
+
+def single_task_steps(planner, world_size):
+    tasks = np.repeat(planner.items.run_tasks, np.diff(planner.items.runs))
+    steps = zip(*_by_rank(planner, 0, world_size), strict=True)
+    return np.mean([len(set(tasks[np.concatenate(step)])) == 1 for step in steps])
+
+
+def classes_seen(planner, per_class, world_size, steps):
+    """The classes of a source that is sorted by class, in that slice of the steps."""
+    ranks = _by_rank(planner, 0, world_size)
+    return {item // per_class for rank in ranks for batch in rank[steps] for item in batch}
+
+
+def _cost(lengths):
+    return float((lengths + lengths.astype(float) ** 2 / 24576).sum())
+
+
 def _by_rank(planner, epoch, world_size):
-    division = divide(planner.epoch(epoch), world_size, 1, "even", 0)
+    division = divide(planner.epoch(epoch), world_size, 1, "even", epoch, planner.costs)
     batches = division.batches
     return [
         [batches.order[batches.starts[b] : batches.ends[b]].tolist() for b in rank]

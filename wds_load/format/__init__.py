@@ -9,7 +9,7 @@ from wds_load.errors import DatasetError
 FORMAT_VERSION = 2
 RECORD_VERSION = 2
 TABLE_VERSION = 1
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 
 def check_version(version: object, newest: int, name: str) -> None:

@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 from wds_load.frameworks.mailbox import INSIDE_AN_EPOCH, Mailbox, Report
 from wds_load.order.cursor import Cursor
 from wds_load.order.position import Position, StateError
-from wds_load.order.sampler import Sampler
+from wds_load.read.epochs import Epochs
 
 T = TypeVar("T")
 #: From a position and a stride to those steps' batches, up to the epoch's end.
@@ -35,9 +35,9 @@ def worker_place() -> tuple[int, int]:
 class WorkerCursor(Cursor):
     """A cursor that also works in and around workers. `shape` is for messages."""
 
-    def __init__(self, sampler: Sampler, shape: str) -> None:
-        super().__init__(sampler)
-        self._mailbox, self._shape = Mailbox(), shape
+    def __init__(self, epochs: Epochs, shape: str) -> None:
+        super().__init__(epochs.is_end)
+        self._epochs, self._mailbox, self._shape = epochs, Mailbox(), shape
         # What workers last said, if they have had the loader since it was last moved.
         self._report: Report | None = None
         # Raised at the first step: an error in `iter` would kill a persistent worker unexplained.
@@ -87,7 +87,7 @@ class WorkerCursor(Cursor):
                 "any of these, save loader.state_dict(after=batch) and not the DataLoader's state"
             )
         # A worker's next step may lie past the end.
-        self._sampler.check(position._replace(steps=0) if worker else position)
+        self._epochs.sampler(position).check(position._replace(steps=0) if worker else position)
         self._sync()
         self._mailbox.report_restore()
         # StatefulDataLoader restores only once it is iterated, so after any `set_epoch`.
@@ -207,4 +207,6 @@ class WorkerCursor(Cursor):
     def _move(self, position: Position, pinned: bool = False) -> None:
         super()._move(position, pinned)
         self._report, self._of_worker = None, False
-        self._mailbox.order(INSIDE_AN_EPOCH if position.steps or position.past else position.epoch)
+        self._mailbox.order(
+            INSIDE_AN_EPOCH if position.begun or position.edition else position.epoch
+        )

@@ -109,10 +109,15 @@ class Selection:
         return Selection.of(catalog, rows)
 
     @cached_property
+    def fingerprint(self) -> str:
+        """Names the shards that hold these samples."""
+        return self.catalog.fingerprint_of(self.sizes > 0)
+
+    @cached_property
     def digest(self) -> str:
         """Names these samples. It stays the same when the dataset moves, or gains others."""
         catalog, sizes = self.catalog, self.sizes
-        digest = hashlib.sha256(catalog.fingerprint_of(sizes > 0).encode())
+        digest = hashlib.sha256(self.fingerprint.encode())
         if ((sizes > 0) & (sizes < np.diff(catalog.shard_starts))).any():
             digest.update(sizes[sizes > 0].tobytes())
             digest.update((self.rows - np.repeat(catalog.shard_starts[:-1], sizes)).data)

@@ -6,12 +6,12 @@ from bisect import bisect_right
 import numpy as np
 
 from wds_load.format.spans import Ints
+from wds_load.order.balance import GOLDEN, Costs
 from wds_load.order.limits import Limits
 from wds_load.order.pools import concatenated_ranges, shuffled
 
 # Enough that batches differ between epochs, and little enough that padding stays near 2%.
 JITTER = 0.03
-_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 def cut(lengths: Ints, limits: Limits, sides: int) -> Ints:
@@ -35,21 +35,39 @@ def cut(lengths: Ints, limits: Limits, sides: int) -> Ints:
 
 
 def sorted_batches(
-    lengths: Ints, limits: Limits, sides: int, rng: np.random.Generator
+    lengths: Ints, limits: Limits, sides: int, restart: int | None, rng: np.random.Generator
 ) -> tuple[Ints, Ints]:
     """Batches of like lengths, in a golden-ratio stride from short to long.
 
-    A random order of batches would leave runs of one length, and so of one task.
+    A random order of batches would leave runs of one length, and so of one task. The stride
+    begins anew, anywhere, after every `restart` batches.
     """
     jitter = rng.random(len(lengths))
     # Within a bucket all lengths cost the same, so its samples mix freely.
     keys = lengths + jitter if limits.buckets else lengths * (1 + JITTER * (2 * jitter - 1))
     order = np.argsort(keys)  # no two are equal, so any sort gives the same order
     sizes = cut(lengths[order], limits, sides)
-    stride = (rng.random() + np.arange(len(sizes)) * _GOLDEN) % 1
+    places, restart = np.arange(len(sizes)), restart or len(sizes)
+    stride = (rng.random(-(-len(sizes) // restart))[places // restart] + places * GOLDEN) % 1
     turn = np.argsort(np.argsort(stride))
     ends = np.cumsum(sizes)[turn]
     return order[concatenated_ranges(ends - sizes[turn], ends)], sizes[turn]
+
+
+def dealt_rows(costs: Costs, size: int, rng: np.random.Generator) -> tuple[Ints, Ints]:
+    """Rows of `size` samples that cost about the same, and one of the samples left over.
+
+    The samples are sorted, and dealt round by round: the dearest goes to the cheapest row so far.
+    """
+    mixed, rows = shuffled(len(costs), rng), len(costs) // size
+    dealt, rest = mixed[: rows * size], mixed[rows * size :]
+    keys = costs[dealt] * (1 + JITTER * (2 * rng.random(len(dealt)) - 1))
+    rounds, totals = dealt[np.argsort(-keys, kind="stable")].reshape(size, rows), np.zeros(rows)
+    for hand in rounds:
+        hand[np.argsort(totals, kind="stable")] = hand.copy()
+        totals += costs[hand]
+    order = np.append(rounds.T[shuffled(rows, rng)], rest)
+    return order, np.diff(np.append(np.arange(0, len(costs), size), len(costs)))
 
 
 def packed_rows(

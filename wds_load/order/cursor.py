@@ -10,14 +10,13 @@ from contextlib import closing
 from typing import TypeVar
 
 from wds_load.order.position import Position, epoch_number
-from wds_load.order.sampler import Sampler
 
 T = TypeVar("T")
 
 
 class Cursor:
-    def __init__(self, sampler: Sampler) -> None:
-        self._sampler, self._position = sampler, Position()
+    def __init__(self, is_end: Callable[[Position], bool]) -> None:
+        self._is_end, self._position = is_end, Position()
         # Where the next iteration starts, if that was set, and whether it must stay in that epoch.
         self._start: Position | None = self._position
         self._pinned = False
@@ -32,7 +31,7 @@ class Cursor:
     @property
     def current(self) -> Position:
         """A position in the epoch under way or, after an epoch's last batch, in the next."""
-        return self._upcoming() if self._sampler.is_end(self._position) else self._position
+        return self._upcoming() if self._is_end(self._position) else self._position
 
     def choose(self, epoch: int) -> None:
         """Set the next iteration's epoch. A position in it that was just restored is kept."""
@@ -57,7 +56,7 @@ class Cursor:
             with closing(read(position)) as batches:
                 while self._restored is restored:
                     # An iteration that has no batch left does not claim the state.
-                    if self._position is not position and not self._sampler.is_end(position):
+                    if self._position is not position and not self._is_end(position):
                         self._take_over(position)
                     try:
                         batch = next(batches)
@@ -73,7 +72,7 @@ class Cursor:
             if self._start is restored:
                 self._start, self._pinned = None, False
             # The end of its own epoch ends the iteration. That of another leads into the next.
-            if position.epoch != epoch and self._sampler.is_end(position):
+            if position.epoch != epoch and self._is_end(position):
                 position = Position(position.epoch + 1)
             self._take_over(position)
 
@@ -83,7 +82,7 @@ class Cursor:
 
     def _upcoming(self) -> Position:
         start = self._start
-        if start and (self._pinned or not self._sampler.is_end(start)):
+        if start and (self._pinned or not self._is_end(start)):
             return start
         return Position((start or self._position).epoch + 1)
 

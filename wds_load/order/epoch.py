@@ -6,32 +6,40 @@ without a word. So the number is fixed a little above the natural one, and an ep
 fewer splits its largest batches.
 """
 
-import heapq
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from wds_load.errors import UsageError
 from wds_load.format.lazy import cached_property
 from wds_load.format.spans import Ints
-from wds_load.order.batching import cut, packed_rows, sorted_batches
+from wds_load.order.balance import Costs, batch_costs, item_costs
+from wds_load.order.batch_list import Batches as Batches
+from wds_load.order.batching import cut, dealt_rows, packed_rows, sorted_batches
 from wds_load.order.limits import Limits, whole_number
-from wds_load.order.pools import (
-    Items,
-    Pool,
-    concatenated_ranges,
-    interleave_lanes,
-    place_type,
-    pool_bounds,
-)
+from wds_load.order.pools import Items, fixed_lanes, fresh_runs, interleave, place_type, pool_bounds
 from wds_load.order.pools import generator as generator
 
 # Raise this when the same arguments would give another order: saved states record it.
-PLAN_VERSION = 1
-DEFAULT_LANES = 16
+PLAN_VERSION = 2
+DEFAULT_LANES = None
 DEFAULT_POOL_BYTES = 256 << 20
+# By default a pool is drawn from runs of this size, but never from fewer or more than these.
+_RUN_BYTES, _FEWEST_RUNS, _MOST_RUNS = 4 << 20, 16, 64
+# Under `global_batches` a rank reads several stretches at once, and this many pools fit its buffer.
+_POOLS_A_BUFFER = 4
+# Ranks start anywhere in the list of batches. One long stride could put them all in phase.
+_STRIDE_BATCHES = 8
 _REDRAWS = 12
+
+#: From the index's counts, by name, to each sample's cost.
+CostFunction = Callable[[Mapping[str, Ints]], ArrayLike]
 
 
 @dataclass(frozen=True)
@@ -39,73 +47,54 @@ class OrderSettings:
     limits: Limits
     seed: int = 0
     shuffle: bool = True
-    lanes: int = DEFAULT_LANES
+    lanes: int | None = None
     pool_bytes: int = DEFAULT_POOL_BYTES
+    balance: bool = False
+    global_batches: int | None = None
+    version: int = PLAN_VERSION
 
     @classmethod
     def of(
-        cls, limits: Limits, seed: int, shuffle: bool, lanes: int, pool_bytes: int
+        cls,
+        limits: Limits,
+        seed: int,
+        shuffle: bool,
+        lanes: int | None,
+        pool_bytes: int,
+        balance: bool | CostFunction | None = None,
+        global_batches: int | None = None,
     ) -> "OrderSettings":
         """Check a user's arguments, and make the settings from them."""
+        if not (balance is None or isinstance(balance, bool) or callable(balance)):
+            raise UsageError(f"balance is {balance!r}: give True, False or a function of counts")
+        if balance and not shuffle:
+            raise UsageError("balance changes the stored order, which shuffle=False keeps")
         return cls(
             limits,
             whole_number("seed", seed, -(1 << 63)),
             bool(shuffle),
-            whole_number("lanes", lanes),
+            None if lanes is None else whole_number("lanes", lanes),
             whole_number("pool_bytes", pool_bytes),
+            bool(limits.pack and shuffle if balance is None else balance),
+            None if global_batches is None else whole_number("global_batches", global_batches),
         )
 
-
-@dataclass(frozen=True)
-class Batches:
-    """Batch `b` is `order[starts[b]:ends[b]]`. `pool_ends` are the pools' edges in `order`."""
-
-    order: Ints
-    starts: Ints
-    ends: Ints
-    pool_ends: Ints
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    def take(self, which: Ints) -> "Batches":
-        return Batches(self.order, self.starts[which], self.ends[which], self.pool_ends)
-
-    def pools(self, rows: Ints | None = None) -> Iterator[Pool]:
-        """These batches, a pool at a time. `rows` gives what stands for each item there."""
-        numbers = np.searchsorted(self.pool_ends, self.starts, "right")
-        for run in np.split(np.arange(len(self)), np.flatnonzero(np.diff(numbers)) + 1):
-            if len(run):
-                starts, ends = self.starts[run], self.ends[run]
-                items = self.order[concatenated_ranges(starts, ends)]
-                bounds = np.append(0, np.cumsum(ends - starts))
-                yield Pool(items if rows is None else rows[items], bounds)
-
-    def split_to(self, count: int) -> "Batches":
-        """Halve the largest batches until there are `count`, or every sample is alone."""
-        extra = count - len(self)
-        if extra <= 0:
+    def in_version(self, version: int) -> "OrderSettings":
+        """The same arguments as that version of the order understands them."""
+        if version > 1:
             return self
-        sizes = self.ends - self.starts
-        largest = np.argsort(-sizes, kind="stable")[:extra]
-        heap = [(-int(sizes[b]), int(self.starts[b])) for b in largest]
-        cuts: list[int] = []
-        while heap and heap[0][0] < -1 and len(cuts) < extra:
-            negative, start = heapq.heappop(heap)
-            half = -negative // 2
-            cuts.append(start + half)
-            heapq.heappush(heap, (-half, start))
-            heapq.heappush(heap, (negative + half, start + half))
-        added = np.array(cuts, np.int64)
-        starts, ends = (
-            np.sort(np.append(e, added), kind="stable") for e in (self.starts, self.ends)
-        )
-        return Batches(self.order, starts, ends, self.pool_ends)
+        older: dict[str, Any] = {"balance": False, "global_batches": None, "version": 1}
+        return replace(self, lanes=self.lanes or _FEWEST_RUNS, **older)
 
 
 class Planner:
-    def __init__(self, items: Items, settings: OrderSettings) -> None:
+    """`era` names a part of a large dataset. With `count`, every epoch has that many batches."""
+
+    def __init__(
+        self, items: Items, settings: OrderSettings, era: int = 0, count: int | None = None
+    ) -> None:
         self.items, self.settings = items, settings
+        self._era, self._count = (era,) if era else (), count
         # Counting draws the first epoch, which is kept until an epoch is asked for.
         self._first: Batches | None = None
 
@@ -113,6 +102,8 @@ class Planner:
     def count(self) -> int:
         """The number of batches in every epoch."""
         limits, items = self.settings.limits, self.items
+        if self._count is not None:
+            return self._count
         longest = int(limits.padded(items.lengths.max(keepdims=True), items.sides)[0])
         widest = (limits.batch_size or len(items)) * longest * items.sides
         if limits.batch_size and widest <= (limits.token_budget or widest):
@@ -129,35 +120,63 @@ class Planner:
         count, first, self._first = self.count, self._first, None
         if epoch and self.settings.shuffle:
             first = None
-            for attempt in range(_REDRAWS):
+            for attempt in range(_REDRAWS if self._count is None else 2):
                 if len(batches := self._draw(epoch, attempt)) <= count:
                     return batches.split_to(count)
-        # The first epoch's batches always fit, so they also serve one that is this unlucky.
-        return (first or self._draw(0, 0)).split_to(count)
+        # The first epoch's batches were counted, so they also serve one that is this unlucky.
+        batches = first or self._draw(0, 0)
+        if len(batches) > count:
+            batches = self._squeezed(epoch, len(batches) / count)
+        return batches.split_to(count)
 
-    def _draw(self, epoch: int, attempt: int) -> Batches:
-        items, settings, limits = self.items, self.settings, self.settings.limits
+    def costs(self, batches: Batches) -> Costs | None:
+        """What `balance` sorts those batches by, or `None` without it."""
+        if not self.settings.balance:
+            return None
+        return batch_costs(batches, self.items, self.settings.limits)[1]
+
+    def _squeezed(self, epoch: int, excess: float) -> Batches:
+        """Where a count was only estimated, and too low: larger batches, so that none is lost."""
+        limits = self.settings.limits
+        budget = float(limits.token_budget or 0)
+        while excess > 1:
+            budget = math.ceil(budget * excess * 1.01)
+            wider = replace(limits, token_budget=budget)
+            batches = self._draw(epoch, 0, wider)
+            excess = len(batches) / self.count
+        warnings.warn(
+            f"a part of the dataset fills batches worse than the part that was measured, so its "
+            f"batches hold up to {budget} tokens, and not token_budget={limits.token_budget}",
+            stacklevel=2,
+        )
+        return batches
+
+    def _draw(self, epoch: int, attempt: int, wider: Limits | None = None) -> Batches:
+        items, settings = self.items, self.settings
+        limits, padded = wider or settings.limits, settings.limits.padded
         if not settings.shuffle:
             order = np.arange(len(items), dtype=place_type(len(items)))
-            sizes = cut(limits.padded(items.lengths, items.sides), limits, items.sides)
+            sizes = cut(padded(items.lengths, items.sides), limits, items.sides)
             edges = pool_bounds(items.sizes, settings.pool_bytes, 1)
             return Batches(order, np.cumsum(sizes) - sizes, np.cumsum(sizes), edges[1:])
 
-        rng = generator("order", settings.seed, epoch, attempt)
-        order = interleave_lanes(items, settings.lanes, rng)
-        edges = pool_bounds(items.sizes[order], settings.pool_bytes, self._pool_multiple)
+        rng = generator("order", settings.seed, epoch, attempt, *self._era)
+        order, edges = self._pools(limits, rng)
+        stride = None if settings.balance or settings.version == 1 else _STRIDE_BATCHES
         found, start = [], 0
         for number in range(1, len(edges)):
             pool = order[start : edges[number]]
-            lengths = limits.padded(items.lengths[pool].astype(np.int64), items.sides)
-            if limits.pack:
+            lengths = padded(items.lengths[pool].astype(np.int64), items.sides)
+            if not limits.pack:
+                inner, sizes = sorted_batches(lengths, limits, items.sides, stride, rng)
+            elif limits.token_budget is None:
+                inner, sizes = dealt_rows(item_costs(items, pool), limits.batch_size or 1, rng)
+            else:
                 carried = int(edges[number - 1]) - start
                 inner, sizes = packed_rows(lengths, carried, limits, items.sides, rng)
                 # The last row is seldom full, so its samples join the next pool.
                 if number + 1 < len(edges) and sizes[-1] != limits.batch_size:
                     sizes = sizes[:-1]
-            else:
-                inner, sizes = sorted_batches(lengths, limits, items.sides, rng)
             pool[:] = pool[inner]
             found.append(sizes)
             start += int(sizes.sum())
@@ -165,10 +184,16 @@ class Planner:
         pool_ends = np.cumsum([pool_sizes.sum() for pool_sizes in found])
         return Batches(order, np.cumsum(sizes) - sizes, np.cumsum(sizes), pool_ends)
 
-    @property
-    def _pool_multiple(self) -> int:
-        """A full batch of the longest samples: a pool is never smaller, however few its bytes."""
-        limits = self.settings.limits
-        longest = int(self.items.lengths.max()) * self.items.sides
+    def _pools(self, limits: Limits, rng: np.random.Generator) -> tuple[Ints, Ints]:
+        """All items, a pool after another, and the pools' edges."""
+        items, settings = self.items, self.settings
+        size = max(1, settings.pool_bytes // (_POOLS_A_BUFFER if settings.global_batches else 1))
+        lanes = settings.lanes or min(max(size // _RUN_BYTES, _FEWEST_RUNS), _MOST_RUNS)
+        pools = -(-int(items.sizes.sum(dtype=np.int64)) // size)
+        cut_ring = fixed_lanes if settings.version == 1 else partial(fresh_runs, pools, rng)
+        order = interleave(items, lanes, cut_ring, rng)
+        # A pool is never smaller than a full batch of the longest samples, however few its bytes.
+        longest = int(items.lengths.max()) * items.sides
         fitting = max(1, limits.token_budget // max(1, longest)) if limits.token_budget else None
-        return min(rows for rows in (limits.batch_size, fitting) if rows)
+        multiple = min(rows for rows in (limits.batch_size, fitting) if rows)
+        return order, pool_bounds(items.sizes[order], size, multiple)

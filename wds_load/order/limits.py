@@ -42,8 +42,8 @@ class Limits:
             batch_size = whole_number("batch_size", batch_size)
         if token_budget is not None:
             token_budget = whole_number("token_budget", token_budget)
-        elif pack or buckets:
-            raise UsageError("pack and buckets need a token_budget")
+        elif buckets or (pack and batch_size is None):
+            raise UsageError("buckets need a token_budget, and pack needs that or a batch_size")
         elif batch_size is None:
             batch_size = DEFAULT_BATCH_SIZE
         if pack and buckets:
@@ -81,4 +81,4 @@ class Limits:
             return rows, length
         steps = self.bucket_lengths(sides)
         length = steps[bisect_left(steps, length)]
-        return min(budget // length, self.batch_size or budget), length
+        return max(rows, min(budget // length, self.batch_size or budget)), length

@@ -1,10 +1,12 @@
 """Which samples are in memory together.
 
-Each task's shards are shuffled into a ring, and the rings are cut into lanes. A pool is the next
-slice of every lane, so it has the tasks' proportions and is read in a few forward runs.
+Each task's shards are shuffled into a ring. The ring is cut into short runs, which are shuffled
+too. A pool is the next runs of every task, so it has the tasks' proportions, comes from many places
+in the dataset, and is read in a few dozen forward ranges.
 """
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +19,17 @@ from wds_load.format.spans import Ints
 
 @dataclass(frozen=True)
 class Items:
-    """What is planned, in stored order. Run `r`, `[runs[r], runs[r + 1])`, lies in one shard."""
+    """What is planned, in stored order. Run `r`, `[runs[r], runs[r + 1])`, lies in one shard.
+
+    `costs` are the user's own, where `balance` is a function.
+    """
 
     lengths: NDArray[Any]
     sizes: NDArray[Any]
     runs: Ints
     run_tasks: Ints
     sides: int = 1
+    costs: NDArray[np.float32] | None = None
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -49,8 +55,22 @@ def concatenated_ranges(starts: Ints, ends: Ints) -> Ints:
     return places
 
 
-def interleave_lanes(items: Items, lanes: int, rng: np.random.Generator) -> Ints:
-    """All items, so that any stretch holds a like share of every lane."""
+def fresh_runs(pools: int, rng: np.random.Generator, ring: Ints, runs: int) -> list[Ints]:
+    """One lane, which has that many runs of the ring for each pool, in random order."""
+    count = min(len(ring), pools * runs)
+    edges, turns = np.arange(count + 1) * len(ring) // count, shuffled(count, rng)
+    return [ring[concatenated_ranges(edges[turns], edges[turns + 1])]]
+
+
+def fixed_lanes(ring: Ints, lanes: int) -> list[Ints]:
+    """Version 1 of the order: each lane goes on through its shards from pool to pool."""
+    return np.array_split(ring, lanes)
+
+
+def interleave(
+    items: Items, lanes: int, cut_ring: Callable[[Ints, int], list[Ints]], rng: np.random.Generator
+) -> Ints:
+    """All items, so that any stretch holds a like share of every lane of every task."""
     order, progress = np.empty(len(items), place_type(len(items))), np.empty(len(items))
     by_task = np.argsort(items.run_tasks, kind="stable")
     filled = 0
@@ -58,7 +78,7 @@ def interleave_lanes(items: Items, lanes: int, rng: np.random.Generator) -> Ints
         runs = runs[shuffled(len(runs), rng)]
         ring = concatenated_ranges(items.runs[runs], items.runs[runs + 1])
         ring = np.roll(ring, int(rng.random() * len(ring)))
-        for lane in np.array_split(ring, max(1, round(lanes * len(ring) / len(items)))):
+        for lane in cut_ring(ring, max(1, round(lanes * len(ring) / len(items)))):
             stretch = slice(filled, filled + len(lane))
             order[stretch] = lane
             progress[stretch] = (np.arange(len(lane)) + rng.random()) / max(1, len(lane))

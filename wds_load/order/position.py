@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format import STATE_VERSION, check_version
-from wds_load.order.epoch import PLAN_VERSION, OrderSettings
+from wds_load.order.epoch import OrderSettings
 from wds_load.order.limits import whole_number
-from wds_load.order.ranks import Phase
+from wds_load.order.ranks import LARGEST_UPDATE, Phase
 
 _PHASE = re.compile(r"([1-9]\d{0,6})(?:x([1-9]\d{0,6}))?:(\d{1,12})")
-# A division has a cell for every batch of an update, so a damaged state could exhaust memory.
-_LARGEST_UPDATE = 1 << 24
 _LAST_EPOCH = 1 << 62
 
 
@@ -21,19 +19,36 @@ class StateError(DatasetError, ValueError):
     """A saved state is damaged, or belongs to another dataset or other settings."""
 
 
+class Edition(NamedTuple):
+    """An earlier version of the order or extent of the datasets, in which an epoch was begun."""
+
+    version: int
+    extent: tuple[int, ...]
+
+
 class Position(NamedTuple):
-    """`steps` into an epoch, after `past` phases of it on another world size or accumulation."""
+    """`steps` into an epoch, after `past` phases of it on another world size or accumulation.
+
+    Both count from the start of its `era`-th era, before which `earlier` steps were taken.
+    """
 
     epoch: int = 0
     past: tuple[Phase, ...] = ()
     steps: int = 0
+    era: int = 0
+    earlier: int = 0
+    edition: Edition | None = None
 
     @property
     def steps_before(self) -> int:
-        return sum(phase.steps for phase in self.past)
+        return self.earlier + sum(phase.steps for phase in self.past)
+
+    @property
+    def begun(self) -> bool:
+        return bool(self.steps or self.past or self.era)
 
     def after(self, steps: int) -> "Position":
-        return Position(self.epoch, self.past, self.steps + steps)
+        return Position(self.epoch, self.past, self.steps + steps, *self[3:])
 
 
 def epoch_number(name: str, value: object) -> int:
@@ -45,8 +60,10 @@ def epoch_number(name: str, value: object) -> int:
 def order_identity(settings: OrderSettings) -> dict[str, Any]:
     """The part of a state that names the planner's version and settings."""
     limits = settings.limits
+    # A state of version 1 lacks these two, which then count as `None`.
+    added = {"balance": settings.balance or None, "global_batches": settings.global_batches}
     return {
-        "plan": PLAN_VERSION,
+        "plan": settings.version,
         "batch_size": limits.batch_size,
         "token_budget": limits.token_budget,
         "pack": limits.pack,
@@ -55,6 +72,7 @@ def order_identity(settings: OrderSettings) -> dict[str, Any]:
         "shuffle": settings.shuffle,
         "lanes": settings.lanes,
         "pool_bytes": settings.pool_bytes,
+        **added,
     }
 
 
@@ -75,7 +93,8 @@ class StateFormat:
             if p.steps
         ]
         place = {"epoch": position.epoch, "taken": " ".join(words)}
-        return {"version": STATE_VERSION, **self.identity, **place}
+        eras = {"era": position.era, "earlier": position.earlier} if position.era else {}
+        return {"version": STATE_VERSION, **self.identity, **place, **eras}
 
     def load(self, state: Mapping[str, Any]) -> Position:
         self._check_identity(state)
@@ -83,13 +102,19 @@ class StateFormat:
         matches = [*map(_PHASE.fullmatch, taken.split())] if isinstance(taken, str) else [None]
         phases = [Phase(int(m[1]), int(m[2] or 1), int(m[3])) for m in matches if m]
         if len(phases) < len(matches) or any(
-            p.world_size * p.accumulate > _LARGEST_UPDATE for p in phases
+            p.world_size * p.accumulate > LARGEST_UPDATE for p in phases
         ):
             raise StateError(f"the saved state is damaged: taken is {taken!r}")
         epoch = epoch_number("the saved epoch", state.get("epoch"))
+        eras = [whole_number(f"the saved {n}", state.get(n, 0), 0) for n in ("era", "earlier")]
+        steps = 0
         if phases and phases[-1] == Phase(self.world_size, self.accumulate, phases[-1].steps):
-            return Position(epoch, tuple(phases[:-1]), phases[-1].steps)
-        return Position(epoch, tuple(phases))
+            steps = phases.pop().steps
+        elif phases and self.identity.get("global_batches"):
+            # The updates are the same on any world size. One that was half taken begins again.
+            last = phases.pop()
+            steps = last.steps // last.accumulate * self.accumulate
+        return Position(epoch, tuple(phases), steps, eras[0], eras[1])
 
     def position_after(self, batch: object, maker: str) -> Position:
         """The position after that batch, which a `maker` with this format must have made."""

@@ -1,0 +1,66 @@
+"""One rank's steps of an epoch as batches, an era after another."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future
+from itertools import chain
+
+from wds_load.batch.batch import Batch
+from wds_load.order.epoch import Planner
+from wds_load.order.position import Position
+from wds_load.read.batches import stored_batches
+from wds_load.read.fetch import fetch_pools
+from wds_load.read.sampler import EraPlan, Sampler
+from wds_load.storage import Transfers
+
+# Fewer samples are planned in less time than a training step takes.
+PLANNED_AHEAD_SAMPLES = 100_000
+
+
+def rank_batches(
+    sampler: Sampler, rank: int, position: Position, stride: int, readers: Transfers
+) -> Iterator[Batch]:
+    """Every `stride`-th batch from that position to its epoch's end."""
+    planned: Future[EraPlan] | None = None
+    while position.steps < sampler.steps(position):
+        position = sampler.in_its_era(position)
+        plan, planned = planned.result() if planned else sampler.plan(position), None
+        steps = range(position.steps, plan.division.steps, stride)
+        following = position.after(len(steps) * stride)
+        for taken, batch in enumerate(_era_batches(sampler, plan, rank, steps, readers)):
+            batch.epoch, batch.step = position.epoch, position.steps_before + steps[taken]
+            yield batch
+            if taken == len(steps) // 2 and len(plan.rows) > PLANNED_AHEAD_SAMPLES:
+                planned = _plan_ahead(sampler, following)
+        position = following
+
+
+def _plan_ahead(sampler: Sampler, position: Position) -> Future[EraPlan]:
+    """Plan that position's era on a thread or, at an epoch's end, the next epoch's first."""
+    ended = position.steps >= sampler.steps(position)
+    thread = Transfers(1)
+    plan = thread.submit(
+        sampler.plan, Position(position.epoch + 1) if ended else sampler.in_its_era(position)
+    )
+    thread.shutdown(wait=False)
+    return plan
+
+
+def _era_batches(
+    sampler: Sampler, plan: EraPlan, rank: int, steps: range, readers: Transfers
+) -> Iterator[Batch]:
+    division, settings = plan.division, sampler.settings
+    mine = division.batches.take(division.grid[rank, steps.start :: steps.step])
+    pools = mine.pools(plan.rows)
+    if settings.global_batches and sampler.accumulate > 1:
+        pools = mine.windows(plan.rows, plan.items.sizes, settings.pool_bytes)
+    fetches = fetch_pools(plan.catalog, pools, readers)
+    batches = chain.from_iterable(
+        stored_batches(fetch, Planner(plan.items, settings)) for _, fetch in fetches
+    )
+    geometry, repeated = plan.catalog.manifest.vision.geometry, division.repeated[rank]
+    for step, batch in zip(steps, batches, strict=True):
+        update, batch.micro_step = divmod(step, sampler.accumulate)
+        batch.update_text_targets = plan.text_totals.item(update)
+        batch.update_visual_targets = plan.visual_totals.item(update)
+        batch.repeated, batch.geometry = repeated.item(step), geometry
+        yield batch
