@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from wds_build.output.gather import read_sidecars, write_index
+from wds_build.output.gather import PIECE_SAMPLES, read_sidecars, write_index
 from wds_build.output.shard_writer import ShardPacker
 from wds_load.format.manifest import FileRef, Manifest, TokenizerInfo
 from wds_load.format.record import Origin, TokenSequence, make_sample
@@ -74,6 +74,20 @@ def repeat_shards(dataset, times):
     sidecars = [table for s in manifest.shards for table in [read_sidecar(store, s)] * times]
     shards = tuple(shard for shard in manifest.shards for _ in range(times))
     repeated = dataclasses.replace(manifest, shards=shards, index=write_index(store, sidecars))
+    store.write("dataset.json", dump_json(repeated))
+    return dataset
+
+
+def repeat_pieces(dataset, samples):
+    """List each shard to fill a piece of the index, and those pieces to reach `samples`."""
+    store = open_store(dataset)
+    manifest, shards, index = read_manifest(store), [], []
+    for shard in manifest.shards:
+        times = PIECE_SAMPLES // shard.samples
+        piece = write_index(store, [read_sidecar(store, shard)] * times)
+        pieces = -(-samples // (manifest.samples * times))
+        shards, index = shards + [shard] * times * pieces, index + [*piece] * pieces
+    repeated = dataclasses.replace(manifest, shards=tuple(shards), index=tuple(index))
     store.write("dataset.json", dump_json(repeated))
     return dataset
 

@@ -87,14 +87,14 @@ class Loader(IterableDataset[Batch]):
             self._refuse_longer(whole_number("max_sequence_tokens", max_sequence_tokens))
         cost, ranks = balance if callable(balance) else None, (self.world_size, self.accumulate)
         self._epochs = Epochs(self.source.selection, settings, *ranks, tail, cost)
-        shape = f"world_size={self.world_size} and accumulate={self.accumulate}"
         if not self.epoch_steps:
             raise DatasetError(
                 f'tail="drop" would drop every batch: an epoch has '
                 f"{sum(self._epochs.present.batch_counts)}, and one update takes "
-                f'{self.world_size * self.accumulate} ({shape}). Use tail="even", or smaller '
-                "batches."
+                f"{self.world_size * self.accumulate} (world_size={self.world_size}, "
+                f'accumulate={self.accumulate}). Use tail="even", or smaller batches.'
             )
+        shape = f"world_size={self.world_size} and accumulate={self.accumulate}"
         self._cursor = WorkerCursor(self._epochs, shape)
 
     def __len__(self) -> int:

@@ -17,6 +17,7 @@ from tests.making import build, cell, picture, thinkmorph_row, write_parquet
 from wds_load import Dataset, Loader, Mixture
 from wds_load.format import FORMAT_VERSION
 from wds_load.inspect.cli import main as inspect
+from wds_load.order.epoch import PLAN_VERSION
 
 STORED = Path(__file__).parent / "stored"
 FLAGS = "--max-long-edge", 64, "--keep-images", "--on-error", "skip", "--validation-fraction", 0.25
@@ -77,7 +78,14 @@ def test_an_unfinished_build_resumes(version, tmp_path):
 def test_states_go_on_with_the_same_batches(version):
     for name, reader in readers(STORED / version / "dataset", rank=0, world_size=1).items():
         reader.load_state_dict(expected(version)["states"][name])
-        assert following(reader) == expected(version)["batches"][name]
+        found, stored = following(reader), expected(version)["batches"][name]
+        if name == "mixture" or expected(version)["states"][name]["plan"] == PLAN_VERSION:
+            assert found == stored
+            continue
+        # An earlier order holds to the end of its epoch, and the next epoch is in the present one.
+        fresh = readers(STORED / version / "dataset", rank=0, world_size=1)[name]
+        fresh.set_epoch(1)
+        assert len(found) > 2 and found == stored[:-2] + following(fresh)[:2]
 
 
 def store(folder):

@@ -167,7 +167,7 @@ def test_a_dataset_may_move(cot, tmp_path):
         ({"buckets": [256]}, r"buckets was False and is now \[256\]"),
         ({"shuffle": False}, "shuffle was True and is now False"),
         ({"tail": "drop"}, "tail was 'even' and is now 'drop'"),
-        ({"lanes": 3}, "lanes was 16 and is now 3"),
+        ({"lanes": 3}, "lanes was None and is now 3"),
         ({"pool_bytes": 9999}, r"pool_bytes was \d+ and is now 9999"),
         ({"split": "validation"}, "split was 'train' and is now 'validation'"),
         ({"tasks": "Mazes"}, "tasks was 'Charts, Mazes' and is now 'Mazes'"),

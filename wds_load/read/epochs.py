@@ -65,14 +65,15 @@ class Epochs:
 
     def load(self, state: Mapping[str, Any]) -> Position:
         edition = self._edition_of(state)
-        states = self._states_of(*self._as_of(edition), edition.extent) if edition else self.states
+        if edition is None:
+            return self.states.load(state)
+        states = self._states_of(*self._as_of(edition), edition.extent)
+        # The state of quite another dataset is refused with the present values.
+        if edition.version == PLAN_VERSION and state.get("dataset") != states.identity["dataset"]:
+            states = self.states
         position = states.load(state)
         # Workers' states must agree, and the first worker's may count no step.
-        if (
-            edition
-            and edition.version == PLAN_VERSION
-            and not (position.begun or "worker" in state)
-        ):
+        if edition.version == PLAN_VERSION and not (position.begun or "worker" in state):
             return position
         return position._replace(edition=edition)
 
