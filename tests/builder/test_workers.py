@@ -69,6 +69,11 @@ def test_a_slurm_array_whose_tasks_run_one_after_another(
         ("SLURM_NTASKS=4 SLURM_PROCID=0", BuildPart(0, 1)),
         ("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3", BuildPart(3, 4)),
         ("SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1 RANK=9 WORLD_SIZE=16", BuildPart(9, 16)),
+        ("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 WORLD_SIZE=4", BuildPart(3, 4)),
+        ("SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1 WORLD_SIZE=16", BuildPart(1, 2)),
+        ("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 WORLD_SIZE=4 RANK=0", BuildPart(3, 4)),
+        ("SLURM_STEP_NUM_TASKS=2 RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2", BuildPart(1, 2)),
+        ("WORLD_SIZE=8", BuildPart(0, 1)),
         ("@ID=2 @COUNT=4", BuildPart(2, 4)),
         ("@ID=7 @COUNT=1 @MIN=7 @MAX=7", BuildPart(0, 1)),
         ("@ID=2 @COUNT=2 @MIN=1 @MAX=2 RANK=1 WORLD_SIZE=4", BuildPart(5, 8)),
@@ -96,7 +101,12 @@ def test_one_command_runs_a_process_for_each_device(source, unbroken, tmp_path):
     assert contents(build(source, tmp_path, *FLAGS, "--device", "cpu,cpu,cpu")) == unbroken
 
 
-def test_every_visible_gpu_is_used_and_a_launcher_s_rank_takes_one(source, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("last", "dtype"), [((8, 0), "bfloat16"), ((7, 5), "float32")])
+def test_every_visible_gpu_is_used_and_a_launcher_s_rank_takes_one(
+    source, tmp_path, monkeypatch, last, dtype
+):
+    capabilities = {"cuda:0": (9, 0), "cuda:1": (9, 0), "cuda:2": last}
+    monkeypatch.setattr("torch.cuda.get_device_capability", capabilities.get)
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
     calls = []
@@ -106,7 +116,7 @@ def test_every_visible_gpu_is_used_and_a_launcher_s_rank_takes_one(source, tmp_p
     monkeypatch.setenv("LOCAL_RANK", "2")
     build(source, tmp_path, *FAKE)
     assert calls == [["cuda:0", "cuda:1", "cuda:2"], "cuda:2"]
-    assert read_progress(open_store(tmp_path)).plan.settings["dtype"] == "bfloat16"
+    assert read_progress(open_store(tmp_path)).plan.settings["dtype"] == dtype
 
 
 def test_a_long_build_with_no_network_takes_several_processes(source, tmp_path, monkeypatch):

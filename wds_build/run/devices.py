@@ -42,7 +42,7 @@ def choose_dtype(job: Job, recorded: str | None) -> str | None:
         return None
     if chosen := job.dtype or recorded:
         return chosen
-    return "bfloat16" if choose_devices(job)[0].startswith("cuda") else "float32"
+    return "bfloat16" if all(map(_has_bfloat16, choose_devices(job))) else "float32"
 
 
 def choose_patch_budget(job: Job, device: str) -> int:
@@ -81,6 +81,13 @@ def peak_gpu_bytes(device: str) -> int:
     import torch
 
     return torch.cuda.max_memory_allocated(device)
+
+
+def _has_bfloat16(device: str) -> bool:
+    """From Ampere on. `is_bf16_supported` also says yes where it is emulated, which is slow."""
+    import torch
+
+    return device.startswith("cuda") and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def _cores() -> int:

@@ -52,12 +52,7 @@ def parse_part(text: str) -> BuildPart:
 def find_part(given: BuildPart | None) -> BuildPart:
     """A job array, or `given`, divides the build; the ranks of a launcher divide each part."""
     outer = given or _array_task()
-    if "WORLD_SIZE" in os.environ:
-        rank, world = _number("RANK", 0), _number("WORLD_SIZE", 1)
-    else:
-        # A batch script has SLURM_NTASKS too, though it runs once. Only srun makes a step.
-        world = _number("SLURM_STEP_NUM_TASKS", 1)
-        rank = _number("SLURM_PROCID", 0) if world > 1 else 0
+    rank, world = _rank_and_world()
     if rank >= world:
         raise DatasetError(f"the environment gives this process rank {rank} of only {world}")
     return BuildPart(outer.index * world + rank, outer.count * world, outer.gaps)
@@ -69,6 +64,16 @@ def local_rank() -> int | None:
         return _number("LOCAL_RANK", 0)
     several = _number("SLURM_STEP_NUM_TASKS", 1) > _number("SLURM_STEP_NUM_NODES", 1)
     return _number("SLURM_LOCALID", 0) if several else None
+
+
+def _rank_and_world() -> tuple[int, int]:
+    # A batch script has SLURM_NTASKS too, though it runs once. Only srun makes a step.
+    tasks, world = _number("SLURM_STEP_NUM_TASKS", 1), _number("WORLD_SIZE", 1)
+    # A script may export WORLD_SIZE, and even its own RANK, to all of srun's tasks alike.
+    by_srun = tasks > 1 and world == tasks and "LOCAL_WORLD_SIZE" not in os.environ
+    if os.environ.get("RANK") and "WORLD_SIZE" in os.environ and not by_srun:
+        return _number("RANK", 0), world
+    return (_number("SLURM_PROCID", 0), tasks) if tasks > 1 else (0, 1)
 
 
 def _array_task() -> BuildPart:
