@@ -77,6 +77,8 @@ class Hub(Loopback):
     def __init__(self):
         super().__init__()
         self.cdn, self.repos, self.renamed = Cdn(), {}, {}
+        #: Each bucket's files, by path.
+        self.buckets = {}
         self.limited = []
         self._limits, self._lost = [], []
         self._lock = threading.Lock()
@@ -147,6 +149,9 @@ class Hub(Loopback):
             rf"/datasets/{_REPO}\.git/info/lfs/objects/batch": self._batch,
             rf"/datasets/{_REPO}/resolve/([^/]+)/(.+)": self._resolve,
             rf"/api/resolve-cache/datasets/{_REPO}/([^/]+)/(.+)": self._cached,
+            rf"/api/buckets/{_REPO}": self._bucket_info,
+            rf"/api/buckets/{_REPO}/tree/?(.*)": self._bucket_tree,
+            rf"/buckets/{_REPO}/resolve/(.+)": self._bucket_resolve,
         }
         for pattern, route in routes.items():
             if match := re.fullmatch(pattern, path):
@@ -241,6 +246,31 @@ class Hub(Loopback):
         oid = hashlib.sha256(files[path]).hexdigest()
         self.cdn.blobs[oid] = files[path]
         return 302, b"", headers | {"Location": self.cdn.address(oid)}
+
+    def _bucket(self, request, name):
+        if name not in self.buckets or request.headers["Authorization"] != f"Bearer {TOKEN}":
+            raise _Refusal(404, "RepoNotFound")
+        return self.buckets[name]
+
+    def _bucket_info(self, request, name):
+        sizes = [len(data) for data in self._bucket(request, name).values()]
+        info = {"id": name, "private": True, "createdAt": "2026-01-01T00:00:00.000Z"}
+        return 200, info | {"size": sum(sizes), "totalFiles": len(sizes)}, {}
+
+    def _bucket_tree(self, request, name, prefix):
+        entries = [
+            {"type": "file", "path": path, "size": len(data), "xetHash": "0" * 64}
+            for path, data in sorted(self._bucket(request, name).items())
+            if path.startswith(prefix)
+        ]
+        return 200, entries, {}
+
+    def _bucket_resolve(self, request, name, path):
+        if (data := self._bucket(request, name).get(path)) is None:
+            raise _Refusal(404, "EntryNotFound")
+        oid = hashlib.sha256(data).hexdigest()
+        self.cdn.blobs[oid] = data
+        return 302, b"", {"Location": self.cdn.address(oid)}
 
     def _cached(self, request, name, sha, path):
         return ranged(self._open(request, name, sha)[1][path], request.headers["Range"])

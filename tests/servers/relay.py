@@ -8,20 +8,28 @@ from urllib.parse import urlsplit
 from tests.servers.loopback import Loopback
 
 
+def without_conditions(request):
+    """A relay's `fault`, for an S3 store that has no conditional writes."""
+    if request.method == "PUT" and (
+        request.headers["If-None-Match"] or request.headers["If-Match"]
+    ):
+        return 501, b"<Error><Code>NotImplemented</Code><Message>No conditions</Message></Error>"
+
+
 class Relay(Loopback):
     def __init__(self, upstream):
         super().__init__()
         self._upstream = urlsplit(upstream).hostname, urlsplit(upstream).port
-        #: Given a request: None, a status to refuse it with, "lose" or "short" for its answer, or
-        #: "hang" to hold it until the relay closes.
+        #: Given a request: None, a status or `(status, body)` to refuse it with, "lose" or "short"
+        #: for its answer, or "hang" to hold it until the relay closes.
         self.fault = lambda request: None
 
     def answer(self, request, handler):
         if request.method == "CONNECT":
             return self._tunnel(handler)
         fault = self.fault(request)
-        if isinstance(fault, int):
-            return handler.send(fault)
+        if isinstance(fault, int | tuple):
+            return handler.send(*fault if isinstance(fault, tuple) else [fault])
         handler.close_connection = bool(fault)
         if fault == "hang":
             return self.closing.wait()

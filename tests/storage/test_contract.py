@@ -19,7 +19,7 @@ ODD = "a b/ü+%41&=#[x].bin"
 FILES = {"big.bin": DATA, "empty": b"", ODD: b"odd", "deep/er/file": b"1", "deeper": b"22"}
 
 
-@pytest.fixture(params=["folder", "file", "s3", "memory", "http", "hub"])
+@pytest.fixture(params=["folder", "file", "s3", "memory", "http", "hub", "bucket"])
 def url(request, tmp_path):
     """Of a store that holds FILES, put there by other code than ours."""
     folder = tmp_path / "my files"
@@ -33,6 +33,9 @@ def url(request, tmp_path):
         return get("faulty_http").serve(folder)
     if request.param == "hub":
         return get("hub").put("owner/name", {f"in/{p}": d for p, d in FILES.items()}) + "/in"
+    if request.param == "bucket":
+        get("hub").buckets["owner/name"] = {f"in/{p}": d for p, d in FILES.items()} | {"inn": b""}
+        return "hf://buckets/owner/name/in"
     if request.param == "memory":
         root = f"memory://{uuid.uuid4().hex}"
         for path, data in FILES.items():
@@ -41,7 +44,9 @@ def url(request, tmp_path):
     return folder.as_uri() if request.param == "file" else str(folder)
 
 
-listable = pytest.mark.parametrize("url", ["folder", "s3", "memory", "hub"], indirect=True)
+listable = pytest.mark.parametrize(
+    "url", ["folder", "s3", "memory", "hub", "bucket"], indirect=True
+)
 writable = pytest.mark.parametrize("url", ["folder", "s3", "memory"], indirect=True)
 
 

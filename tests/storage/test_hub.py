@@ -1,4 +1,5 @@
 import pickle
+from urllib.parse import unquote
 
 import pytest
 
@@ -21,6 +22,25 @@ def test_a_file_is_resolved_once_until_its_address_expires(hub):
             assert b"".join(pieces) == DATA
         assert resolves(hub) == expected
         hub.cdn.signature = "second"
+
+
+def test_a_bucket_is_asked_as_the_hub_s_own_client_asks(hub):
+    from huggingface_hub import HfApi, HfFileSystem
+
+    hub.buckets["me/data"] = {"in/a b.tar": DATA}
+    (listed,) = HfApi(hub.url).list_bucket_tree("me/data", "in", recursive=True)
+    address = HfFileSystem(endpoint=hub.url).url("buckets/me/data/in/a b.tar")
+    listing, store = hub.requests[0], open_store("hf://buckets/me/data/in")
+    hub.requests.clear()
+    assert [(file.path, file.size) for file in store.list()] == [("a b.tar", listed.size)]
+    for signature in ("first", "first", "second"):
+        hub.cdn.signature = signature
+        assert store.read_range("a b.tar", 3, 9) == DATA[3:9]
+    resolve = unquote(address.removeprefix(hub.url))
+    assert [request.path for request in hub.requests] == [listing.path, resolve, resolve]
+    assert {request.headers["Authorization"] for request in hub.cdn.requests} == {None}
+    with pytest.raises(StoreError, match="bucket's name"):
+        open_store("hf://buckets/me/absent").read("a")
 
 
 def test_the_token_goes_to_the_hub_alone(hub):

@@ -187,6 +187,22 @@ def test_faults_are_retried(s3, relay, waits):
     assert store.read_range("file", 1, 300_001) == DATA[1:300_001]
     assert [file.size for file in store.list()] == [len(DATA)]
     assert relay.requests[-4].headers["Range"] == "bytes=150001-300000"
+    # The lost GET looks like an idle connection that was closed, and is sent again uncounted.
+    counted = {"bytes": 300_000, "requests": len(relay.requests) - 1, "retries": 6, "cache_hits": 0}
+    assert store.traffic.totals() == counted
+
+
+@pytest.mark.parametrize("status", [400, 403, 501, 503])
+def test_an_error_carries_the_server_s_message(s3, relay, monkeypatch, status):
+    said = "The quota is spent &amp; more.\n See /file?sig=hidden, Signature=hidden"
+    body = f"<Error><Code>Odd</Code><Message>{said}</Message></Error>".encode()
+    relay.fault = lambda request: (status, body)
+    monkeypatch.setenv("WDS_RETRY_SECONDS", "0")
+    store, web = open_store(s3), open_store(relay.url)
+    for call in (store.read, web.read, lambda path: store.swap(path, b"", None)):
+        with pytest.raises(StoreError, match=f"{status}.*: The quota is spent & more") as caught:
+            call("file")
+        assert "hidden" not in str(caught.value)
 
 
 def test_listing_goes_through_all_pages(s3, relay, s3_server):

@@ -7,10 +7,14 @@ from contextlib import suppress
 from wds_load.format.progress import BUILD_FOLDER, generation_after, plan_path
 from wds_load.index.dataset_files import read_manifest
 from wds_load.storage import Store, Transfers
+from wds_load.storage.claims import CLAIMS_FOLDER
 from wds_load.storage.local import PARTIAL_SUFFIX, LocalStore
 
 _PARTIAL = rf"\.[0-9a-f]+{re.escape(PARTIAL_SUFFIX)}"
-_WORK_FILE = re.compile(rf"{BUILD_FOLDER}/(\d+)/(units/\d+/)?(plan\.json|\d+\.json|{_PARTIAL})")
+_WORK_FILE = re.compile(
+    rf"{BUILD_FOLDER}/(\d+)/(units/\d+/)?"
+    rf"(plan\.json|\d+\.json|{_PARTIAL}|{re.escape(CLAIMS_FOLDER)}/[^/]+)"
+)
 # Older gathered tables are not among these: a loader that opened an older manifest reads them.
 _LEFT_OVER = re.compile(
     rf"shards/\w+/[0-9a-f]{{2}}/(\w+-[0-9a-f]{{20}}\.(tar|index)|{_PARTIAL})|(index/)?{_PARTIAL}"
@@ -42,6 +46,7 @@ def sweep(store: Store, *, wrote: bool) -> None:
             _remove_empty_folders(store, "shards")
             [*pool.map(store.delete, work)]
     _remove_empty_folders(store, BUILD_FOLDER)
+    _remove_empty_folders(store, CLAIMS_FOLDER)
 
 
 def _remove_empty_folders(store: Store, top: str) -> None:

@@ -9,6 +9,7 @@ from wds_build.upload.transfers import UploadPlan, plan_upload
 from wds_load.errors import DatasetError, UsageError
 from wds_load.storage import Store, open_store
 from wds_load.storage.hub import HubStore
+from wds_load.storage.hub_bucket import BucketStore
 from wds_load.storage.web import WebStore
 from wds_load.terminal import Progress, counted, format_size, positive, printable, run_command
 
@@ -68,14 +69,14 @@ def _run(flags: argparse.Namespace) -> None:
 
 def _open_destination(flags: argparse.Namespace) -> Destination:
     store = open_store(flags.destination)
+    if isinstance(store, WebStore | BucketStore):
+        raise UsageError(
+            f"{store.url} is read only: give s3://, hf://datasets/OWNER/NAME or a folder"
+        )
     if isinstance(store, HubStore):
         from wds_build.upload.hub import HubDestination
 
         return HubDestination(store, flags.jobs, flags.public)
-    if isinstance(store, WebStore):
-        raise UsageError(
-            f"{store.url} is read only: give s3://, hf://datasets/OWNER/NAME or a folder"
-        )
     if flags.public:
         raise UsageError("--public is for a new repository on the Hub; a bucket has its own policy")
     return StoreDestination(store, flags.jobs)

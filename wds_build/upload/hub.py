@@ -17,6 +17,7 @@ from wds_load.format.manifest import MANIFEST_NAME, FileRef
 from wds_load.storage import Store
 from wds_load.storage.hub import HubStore
 from wds_load.storage.local import LocalStore
+from wds_load.storage.refusals import with_message
 from wds_load.storage.retry import TRANSIENT_STATUSES, Transient, asked_wait, retrying
 from wds_load.storage.urls import redact_within
 
@@ -133,7 +134,8 @@ class HubDestination:
     def _translate(self, error: BaseException) -> Exception:
         while isinstance(error, RuntimeError) and error.__cause__:
             error = error.__cause__
-        text = redact_within(f"{getattr(error, 'server_message', None) or error}".strip())
+        said = getattr(error, "server_message", None)
+        text = redact_within(f"{said or error}".strip())
         response = getattr(error, "response", None)
         if response is None:
             kinds = {kind.__name__ for kind in type(error).__mro__}
@@ -146,7 +148,9 @@ class HubDestination:
         status = response.status_code
         # 409 and 412: another commit to the repository came between.
         if status in TRANSIENT_STATUSES or status in (409, 412):
-            return Transient(f"HTTP {status}", asked_wait(response.headers))
+            return Transient(
+                with_message(f"HTTP {status}", said or ""), asked_wait(response.headers)
+            )
         if status in (401, 403):
             text += "\nSet HF_TOKEN, or run `hf auth login`, with a token that may write there."
         return StoreError(f"{self.url}: the Hub answers HTTP {status}: {text}")

@@ -10,6 +10,7 @@ from wds_load.errors import UsageError
 from wds_load.storage.cache import cached
 from wds_load.storage.drivers import DriverStore
 from wds_load.storage.hub import HubStore
+from wds_load.storage.hub_bucket import BucketStore
 from wds_load.storage.local import LocalStore
 from wds_load.storage.s3 import S3Store
 from wds_load.storage.store import FileInfo, Store
@@ -39,7 +40,9 @@ _STORES: dict[str, Callable[[str, Mapping[str, Any]], Store]] = {
     "s3a": S3Store,
     "http": WebStore,
     "https": WebStore,
-    "hf": HubStore,
+    "hf": lambda url, given: (BucketStore if url[5:].startswith("buckets/") else HubStore)(
+        url, given
+    ),
 }
 
 

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import threading
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import IO, Any, TypeVar
 from urllib.parse import unquote
 
 from wds_load.errors import DatasetError, MissingFileError, StoreError
+from wds_load.storage.claims import swap_by_claim
 from wds_load.storage.local import PARTIAL_SUFFIX
 from wds_load.storage.retry import TRANSIENT_STATUSES, Transient, retrying
 from wds_load.storage.store import FileInfo, Store
@@ -28,9 +28,6 @@ class _Driver:
 
         self.fs, root = url_to_fs(url, **options)
         self.prefix = f"{root.rstrip('/')}/" if root else ""
-
-
-_swapping = PerProcess(threading.Lock)
 
 
 class DriverStore(Store):
@@ -127,12 +124,7 @@ class DriverStore(Store):
         self._do(path, put)
 
     def swap(self, path: str, data: bytes, expected: bytes | None) -> bool:
-        """fsspec has no conditional write, so this excludes only rivals in this process."""
-        with _swapping.get():
-            if (self.read(path) if self.exists(path) else None) != expected:
-                return False
-            self.write(path, data)
-            return True
+        return swap_by_claim(self, path, data, expected)
 
     def delete(self, path: str) -> None:
         if self.exists(path):

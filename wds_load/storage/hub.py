@@ -38,6 +38,7 @@ class HubPlace:
     """The parts of an `hf://` URL."""
 
     repo: str
+    #: Empty for a bucket.
     revision: str
     #: Empty, or with a slash at its end.
     prefix: str
@@ -47,7 +48,8 @@ class HubPlace:
         match = _URL.fullmatch(url)
         if match is None:
             raise UsageError(
-                f"{redact(url)} must have the form hf://datasets/OWNER/NAME[@REVISION][/FOLDER]"
+                f"{redact(url)} must have the form hf://datasets/OWNER/NAME[@REVISION][/FOLDER] "
+                "or hf://buckets/OWNER/NAME[/FOLDER]"
             )
         prefix = f"{(match['folder'] or '').rstrip('/')}/".lstrip("/")
         return cls(match["repo"], unquote(match["revision"] or "main"), prefix)
@@ -68,7 +70,7 @@ class HubStore(RangedStore):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         from huggingface_hub import constants
 
-        self.place = HubPlace.parse(url)
+        self.place = self._parse(url)
         self.url = url
         check_options(url, options, ("token", "endpoint"))
         endpoint = options.get("endpoint") or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
@@ -82,15 +84,15 @@ class HubStore(RangedStore):
         self._pinning = PerProcess(_lock)
         self._resolved: PerProcess[dict[str, _Resolved]] = PerProcess(dict)
 
-    def list(self, folder: str = "") -> list[FileInfo]:
-        api, prefix = f"/api/datasets/{self.place.repo}", self.place.prefix
-        with self._pinning.get():
-            if self.commit is None:
-                revision = self._at(f"{api}/revision/{quote(self.place.revision, '')}?expand=sha")
-                self.commit = self._json(folder, revision)[0]["sha"]
-        inside = quote(f"{prefix}{folder}".strip("/"), "")
+    @staticmethod
+    def _parse(url: str) -> HubPlace:
+        return HubPlace.parse(url)
+
+    def _tree(self, address: str, folder: str) -> list[FileInfo]:
+        prefix = self.place.prefix
+        inside = f"{prefix}{folder}".strip("/")
         page: Target | None = self._at(
-            f"{api}/tree/{self.commit}/{inside}".rstrip("/") + "?recursive=true"
+            f"{address}/{quote(inside, '')}".rstrip("/") + "?recursive=true"
         )
         files = []
         while page is not None:
@@ -101,9 +103,18 @@ class HubStore(RangedStore):
             files += [
                 FileInfo(e["path"][len(prefix) :], e["size"])
                 for e in entries
-                if e["type"] == "file"
+                # A bucket lists every name that begins alike.
+                if e["type"] == "file" and e["path"].startswith(f"{inside}/".lstrip("/"))
             ]
         return sorted(files, key=lambda file: file.path)
+
+    def list(self, folder: str = "") -> list[FileInfo]:
+        api = f"/api/datasets/{self.place.repo}"
+        with self._pinning.get():
+            if self.commit is None:
+                revision = self._at(f"{api}/revision/{quote(self.place.revision, '')}?expand=sha")
+                self.commit = self._json(folder, revision)[0]["sha"]
+        return self._tree(f"{api}/tree/{self.commit}", folder)
 
     def _locate(self, path: str) -> Target:
         known = self._resolved.get()
@@ -111,7 +122,7 @@ class HubStore(RangedStore):
             known.clear()
         resolved = known.setdefault(path, _Resolved())
         with resolved.lock:
-            if resolved.target is None and self.commit is None:
+            if resolved.target is None and self.place.revision and self.commit is None:
                 with self._pinning.get():
                     resolved.target = self._resolve(path)
             resolved.target = resolved.target or self._resolve(path)

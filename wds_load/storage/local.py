@@ -1,5 +1,6 @@
 """A folder on a local or shared file system, read with plain reads and written atomically."""
 
+import errno
 import fcntl
 import os
 import resource
@@ -12,6 +13,7 @@ from typing import IO
 from weakref import WeakValueDictionary
 
 from wds_load.errors import MissingFileError, StoreError
+from wds_load.storage.claims import swap_by_claim
 from wds_load.storage.memory import populate
 from wds_load.storage.store import FileInfo, Resident, Store
 
@@ -21,6 +23,8 @@ PARTIAL_SUFFIX = ".partial"
 _PROBES, _MIN_PROBE_GAP = 8, 128 << 10
 # Cached shards are held open, up to this many and this share of the process's limit.
 _MAX_OPEN_FILES, _SHARE_OF_LIMIT = 128, 1 / 8
+# Any other failure of a link or a lock means that the file system has none.
+_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOENT, errno.ESTALE)
 
 _open_files: WeakValueDictionary[tuple[int, int, int], Resident] = WeakValueDictionary()
 
@@ -81,27 +85,23 @@ class LocalStore(Store):
 
     def write(self, path: str, data: bytes | IO[bytes]) -> None:
         with self._errors(path), self._staged(path, data) as staged:
-            staged.replace(self.root / path)
+            try:
+                staged.replace(self.root / path)
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP):
+                    raise
+                # Mountpoint for S3 cannot rename, and shows a file only once it is closed.
+                shutil.copyfile(staged, self.root / path)
 
     def swap(self, path: str, data: bytes, expected: bytes | None) -> bool:
-        target = self.root / path
         with self._errors(path), self._staged(path, data) as staged:
-            if expected is None:
-                try:
-                    # Unlike a rename, a link fails if its name is taken, on NFS too.
-                    os.link(staged, target)
-                except FileExistsError:
-                    return False
-                return True
-            if not target.exists():
-                return False
-            with open(target, "r+b") as held:
-                fcntl.flock(held, fcntl.LOCK_EX)
-                # By name again: a rival that held the lock first has replaced the file.
-                if target.read_bytes() != expected:
-                    return False
-                staged.replace(target)
-                return True
+            try:
+                return _swap_by_link(staged, self.root / path, expected)
+            except OSError as error:
+                if error.errno in _FAULTS:
+                    raise
+        # A mount of a bucket or a share has no links, and its locks may bind only one machine.
+        return swap_by_claim(self, path, data, expected)
 
     def delete(self, path: str) -> None:
         with self._errors(path):
@@ -134,7 +134,7 @@ class LocalStore(Store):
     def _staged(self, path: str, data: bytes | IO[bytes]) -> Iterator[Path]:
         target = self.root / path
         target.parent.mkdir(parents=True, exist_ok=True)
-        staged = target.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+        staged = _partial_beside(target)
         try:
             with open(staged, "xb") as file:
                 if isinstance(data, bytes):
@@ -156,3 +156,29 @@ class LocalStore(Store):
             raise MissingFileError(f"{self.describe(path)} does not exist") from None
         except OSError as error:
             raise StoreError(f"{self.describe(path)}: {error.strerror}") from error
+
+
+def _swap_by_link(staged: Path, target: Path, expected: bytes | None) -> bool:
+    if expected is None:
+        try:
+            # Unlike a rename, a link fails if its name is taken, on NFS too.
+            os.link(staged, target)
+        except FileExistsError:
+            return False
+        return True
+    if not target.exists():
+        return False
+    # Only to fail where there are no links.
+    os.link(staged, probe := _partial_beside(target))
+    probe.unlink()
+    with open(target, "r+b") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        # By name again: a rival that held the lock first has replaced the file.
+        if target.read_bytes() != expected:
+            return False
+        staged.replace(target)
+        return True
+
+
+def _partial_beside(target: Path) -> Path:
+    return target.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")

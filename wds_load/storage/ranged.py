@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.storage.connections import REDIRECTS, Connections, Refused, Target
+from wds_load.storage.refusals import message_of, with_message
 from wds_load.storage.reply import Reply
 from wds_load.storage.retry import TRANSIENT_STATUSES, Transient, asked_wait, retrying
 from wds_load.storage.store import Store
@@ -55,15 +56,14 @@ class RangedStore(Store):
 
     def _refusal(self, path: str, reply: Reply, body: bytes) -> Exception:
         name, status = self.describe(path), reply.status
+        answer = with_message(f"HTTP {status}", message_of(reply.headers, body))
         if status in TRANSIENT_STATUSES:
-            return Transient(f"HTTP {status}", asked_wait(reply.headers))
+            return Transient(answer, asked_wait(reply.headers))
         if status in (404, 410):
             return MissingFileError(f"{name} does not exist")
         if status in (401, 403):
-            return StoreError(
-                f"{name}: access is refused (HTTP {status}). {self._credentials_hint}"
-            )
-        return StoreError(f"{name}: the server answers HTTP {status}")
+            return StoreError(f"{name}: access is refused ({answer}). {self._credentials_hint}")
+        return StoreError(f"{name}: the server answers {answer}")
 
     def size(self, path: str) -> int:
         def take(reply: Reply) -> int:

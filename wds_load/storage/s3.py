@@ -14,8 +14,10 @@ from functools import partial
 from typing import IO, Any, TypeVar
 
 from wds_load.errors import DatasetError, MissingFileError, StoreError, UsageError
+from wds_load.storage.claims import swap_by_claim
 from wds_load.storage.connections import Connections, Target
 from wds_load.storage.ranged import RangedStore
+from wds_load.storage.refusals import message_of, with_message
 from wds_load.storage.reply import Reply
 from wds_load.storage.retry import TRANSIENT_STATUSES, Transient, asked_wait
 from wds_load.storage.s3_client import S3Client, S3Options
@@ -40,6 +42,10 @@ _TRANSIENT_CODES = (
 
 class _Unmet(StoreError):
     """The condition of a write does not hold."""
+
+
+class _Unsupported(StoreError):
+    """The server lacks something that the request uses."""
 
 
 class _Session:
@@ -116,6 +122,8 @@ class S3Store(RangedStore):
 
         try:
             self._retrying(path, attempt)
+        except _Unsupported:
+            return swap_by_claim(self, path, data, expected)
         except (_Unmet, MissingFileError):
             # A try whose answer was lost may be the very write that the next one ran into.
             return tries > 1 and self._bears(path, mark)
@@ -193,16 +201,22 @@ class S3Store(RangedStore):
             return True
         if _element(body, "Code") in ("ExpiredToken", "RequestTimeTooSkewed"):
             # The process was suspended, or the credentials were renewed early.
-            return session.signed.pop(path, None) is not None
+            # Another thread that was refused too may have dropped the signature already.
+            session.signed.pop(path, None)
+            return True
         return False
 
     def _refusal(self, path: str, reply: Reply, body: bytes) -> Exception:
-        return self._error(path, reply.status, _element(body, "Code"), reply.headers)
+        code, message = _element(body, "Code"), message_of(reply.headers, body)
+        return self._error(path, reply.status, code, message, reply.headers)
 
-    def _error(self, path: str, status: int, code: str, headers: Mapping[str, str]) -> Exception:
-        name, answer = self.describe(path), f"HTTP {status} {code}".removesuffix(f" {status}")
+    def _error(
+        self, path: str, status: int, code: str, message: str, headers: Mapping[str, str]
+    ) -> Exception:
+        name = self.describe(path)
+        answer = with_message(f"HTTP {status} {code}".removesuffix(f" {status}").strip(), message)
         if status in TRANSIENT_STATUSES or code in _TRANSIENT_CODES:
-            return Transient(answer.strip(), asked_wait(headers))
+            return Transient(answer, asked_wait(headers))
         if code == "NoSuchBucket":
             return StoreError(f"{name}: there is no such bucket. Check its name and the endpoint.")
         if status == 404 and code != "NoSuchUpload":
@@ -211,7 +225,8 @@ class S3Store(RangedStore):
             return _Unmet(f"{name} was changed by another writer")
         if status in (401, 403) or "Token" in code:
             return StoreError(f"{name}: access is refused ({answer}). {self._credentials_hint}")
-        return StoreError(f"{name}: the server answers {answer}")
+        kind = _Unsupported if status == 501 or code == "NotImplemented" else StoreError
+        return kind(f"{name}: the server answers {answer}")
 
     def _call(self, path: str, operation: str, **arguments: Any) -> Any:
         return self._retrying(path, lambda: self._once(path, operation, **arguments))
@@ -233,11 +248,10 @@ class S3Store(RangedStore):
             return action()
         except exceptions.ClientError as error:
             meta: Any = error.response.get("ResponseMetadata", {})
-            status, code = (
-                meta.get("HTTPStatusCode", 0),
-                error.response.get("Error", {}).get("Code"),
-            )
-            failure = self._error(path, status, code or "", meta.get("HTTPHeaders", {}))
+            said = error.response.get("Error", {})
+            code, message = said.get("Code") or "", said.get("Message") or ""
+            status, headers = meta.get("HTTPStatusCode", 0), meta.get("HTTPHeaders", {})
+            failure = self._error(path, status, code, message, headers)
         except exceptions.NoCredentialsError:
             failure = StoreError(
                 f"{name}: no AWS credentials were found. Set AWS_ACCESS_KEY_ID and "
