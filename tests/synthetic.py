@@ -4,14 +4,13 @@ import dataclasses
 
 import numpy as np
 
-from wds_build.output.gather import PIECE_SAMPLES, read_sidecars, write_index
+from wds_build.output.gather import PIECE_SAMPLES, read_sidecars, write_index, write_shard_tables
 from wds_build.output.shard_writer import ShardPacker
 from wds_load.format.manifest import FileRef, Manifest, TokenizerInfo
 from wds_load.format.record import Origin, TokenSequence, make_sample
 from wds_load.format.sample import Grid, Part, PlacedImage
 from wds_load.format.spans import Span
-from wds_load.format.typed_json import dump_json
-from wds_load.index.dataset_files import read_manifest, read_sidecar
+from wds_load.index.dataset_files import encode_manifest, read_manifest, read_sidecar
 from wds_load.layout.builtin_code import BUILTIN
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.transitions import Piece, find_transitions
@@ -63,7 +62,7 @@ def write_dataset(out, samples, shard_size=1 << 20):
     layout = dataclasses.asdict(LayoutSettings())
     index = write_index(store, read_sidecars(store, shards))
     manifest = Manifest("builtin", "random", tokenizer, BUILTIN, layout, {}, shards, index)
-    store.write("dataset.json", dump_json(manifest))
+    store.write("dataset.json", encode_manifest(manifest))
     return out
 
 
@@ -74,7 +73,7 @@ def repeat_shards(dataset, times):
     sidecars = [table for s in manifest.shards for table in [read_sidecar(store, s)] * times]
     shards = tuple(shard for shard in manifest.shards for _ in range(times))
     repeated = dataclasses.replace(manifest, shards=shards, index=write_index(store, sidecars))
-    store.write("dataset.json", dump_json(repeated))
+    store.write("dataset.json", encode_manifest(repeated))
     return dataset
 
 
@@ -87,8 +86,13 @@ def repeat_pieces(dataset, samples):
         piece = write_index(store, [read_sidecar(store, shard)] * times)
         pieces = -(-samples // (manifest.samples * times))
         shards, index = shards + [shard] * times * pieces, index + [*piece] * pieces
-    repeated = dataclasses.replace(manifest, shards=tuple(shards), index=tuple(index))
-    store.write("dataset.json", dump_json(repeated))
+    repeated = dataclasses.replace(
+        manifest,
+        shards=tuple(shards),
+        index=tuple(index),
+        shard_tables=write_shard_tables(store, shards),
+    )
+    store.write("dataset.json", encode_manifest(repeated))
     return dataset
 
 

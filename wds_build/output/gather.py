@@ -5,6 +5,7 @@ from functools import partial
 
 from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, encode_table, join_tables
 from wds_load.format.manifest import FileRef, Piece, Shard
+from wds_load.format.shard_list import TABLE_SHARDS, shard_table
 from wds_load.index.dataset_files import read_sidecar
 from wds_load.storage import Store, Transfers
 
@@ -36,10 +37,25 @@ def write_index(
     return (*pieces, _write_piece(store, held, len(pieces))) if held else tuple(pieces)
 
 
+def write_shard_tables(
+    store: Store, shards: Sequence[Shard], earlier: Sequence[FileRef] = ()
+) -> tuple[FileRef, ...]:
+    """The `earlier` tables of shards, and one for each further full run of them."""
+    files = list(earlier)
+    while len(run := shards[len(files) * TABLE_SHARDS :][:TABLE_SHARDS]) == TABLE_SHARDS:
+        files.append(_write(store, "index/shards", shard_table(run)))
+    return tuple(files)
+
+
+def _write(store: Store, stem: str, table: Table) -> FileRef:
+    data = encode_table(table)
+    file = FileRef.of(f"{stem}-{{hash}}.table", data)
+    store.write(file.path, data)
+    return file
+
+
 def _write_piece(store: Store, sidecars: Sequence[Table], number: int) -> Piece:
-    folder, files = f"index{number // _FOLDER_PIECES or ''}", {}
-    for name, columns in (("counts", COUNT_COLUMNS), ("keys", KEY_COLUMNS)):
-        data = encode_table(join_tables(sidecars, columns))
-        files[name] = FileRef.of(f"{folder}/{name}-{{hash}}.table", data)
-        store.write(files[name].path, data)
-    return Piece(len(sidecars), **files)
+    folder = f"index{number // _FOLDER_PIECES or ''}"
+    counts = _write(store, f"{folder}/counts", join_tables(sidecars, COUNT_COLUMNS))
+    keys = _write(store, f"{folder}/keys", join_tables(sidecars, KEY_COLUMNS))
+    return Piece(len(sidecars), counts, keys)

@@ -20,9 +20,9 @@ from wds_build.run.units import make_units
 from wds_load.errors import DatasetError, MissingFileError
 from wds_load.format.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, Manifest, SourceFile
 from wds_load.format.progress import BUILD_FOLDER, BuildPlan, Unit, generation_after, plan_path
-from wds_load.format.typed_json import decode_versioned, dump_json
+from wds_load.format.typed_json import dump_json
 from wds_load.index.build_files import read_plan
-from wds_load.index.dataset_files import read_file
+from wds_load.index.dataset_files import decode_manifest, read_file
 from wds_load.storage import FileInfo, Store, Transfers
 from wds_load.terminal import printable
 
@@ -45,7 +45,7 @@ class Base:
         except MissingFileError:
             return cls(None, None)
         try:
-            return cls(data, decode_versioned(Manifest, data, store.describe(MANIFEST_NAME)))
+            return cls(data, decode_manifest(store, data))
         except DatasetError as error:
             raise DatasetError(f"{store.url} is not empty, and {error}") from None
 

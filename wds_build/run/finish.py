@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from wds_build.notices import NoticeCounter, refuse_notices
-from wds_build.output.gather import read_sidecars, write_index
+from wds_build.output.gather import read_sidecars, write_index, write_shard_tables
 from wds_build.output.join import join_pieces
 from wds_build.output.tally import Tally, split_by_name
 from wds_build.output.timings import Timings, by_worker, read_timings
@@ -31,9 +31,10 @@ from wds_load.format.manifest import (
     SourceFile,
 )
 from wds_load.format.progress import BuildPlan, BuildProgress, NoticeCount
+from wds_load.format.shard_list import ShardList
 from wds_load.format.typed_json import dump_json
 from wds_load.index.build_files import read_markers
-from wds_load.index.dataset_files import read_file
+from wds_load.index.dataset_files import encode_manifest, read_file
 from wds_load.index.statistics import stored_notices
 from wds_load.storage import Store
 
@@ -64,10 +65,12 @@ def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
     statistics["split_by_name"] = split_by_name(files, job.splits, before.get("split_by_name", {}))
     tally.check(statistics, job.expect)
 
+    shards = ShardList.joined([kept, added])
     manifest = Manifest(
         **plan.recipe(),
-        shards=(*kept, *added),
+        shards=shards,
         index=index,
+        shard_tables=write_shard_tables(out, shards, old.shard_tables if old else ()),
         sources=(*(old.sources if old else ()), *_with_content(done)),
         rejects=rejects,
         statistics=statistics,
@@ -75,7 +78,7 @@ def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
     stamps = {unit.file: check.stamp(unit.file) for unit in plan.units}
     timings = Timings(by_worker(done.markers), read_timings(out).stamps | stamps)
     out.write(TIMINGS_NAME, dump_json(timings))
-    out.swap(MANIFEST_NAME, dump_json(manifest), base.data)
+    out.swap(MANIFEST_NAME, encode_manifest(manifest), base.data)
 
 
 def _notices(job: Job, old: Manifest | None, done: BuildProgress) -> Sequence[NoticeCount]:

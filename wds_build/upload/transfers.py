@@ -9,8 +9,7 @@ from wds_build.upload.destination import read_if_there
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import MANIFEST_NAME, FileRef, Manifest
 from wds_load.format.progress import BUILD_FOLDER
-from wds_load.format.typed_json import decode_versioned
-from wds_load.index.dataset_files import read_file
+from wds_load.index.dataset_files import decode_manifest, read_file
 from wds_load.storage import Store
 
 _MAX_CARD_BYTES = 64 << 20
@@ -49,14 +48,18 @@ def plan_upload(source: Store, there: Store | None, url: str, replace: bool) -> 
             f"{source.url} has no {MANIFEST_NAME}, so there is no finished dataset to send: "
             "check the path, or run its build again"
         )
-    manifest = decode_versioned(Manifest, content, source.describe(MANIFEST_NAME))
+    manifest = decode_manifest(source, content)
     sizes = {file.path: file.size for file in there.list()} if there else {}
 
     def held(path: str) -> bytes | None:
         return read_if_there(there, path) if there and path in sizes else None
 
     before = held(MANIFEST_NAME)
-    obstacle = None if before is None or before == content else _obstacle(manifest, before)
+    obstacle = (
+        _obstacle(manifest, there, before)
+        if there and before is not None and before != content
+        else None
+    )
     if before is None and any(map(_BUILD_PLAN.fullmatch, sizes)):
         obstacle = "an unfinished build"
 
@@ -103,10 +106,10 @@ def _edited_card(source: Store) -> bytes | None:
     return None if is_untouched(card) else card
 
 
-def _obstacle(new: Manifest, before: bytes) -> str | None:
+def _obstacle(new: Manifest, there: Store, before: bytes) -> str | None:
     """Describe the dataset that the upload would replace. None if the new one only adds to it."""
     try:
-        old = decode_versioned(Manifest, before, MANIFEST_NAME)
+        old = decode_manifest(there, before)
     except DatasetError:
         return f"a {MANIFEST_NAME} that is not of this format"
     theirs, ours = ({shard.tar for shard in manifest.shards} for manifest in (old, new))

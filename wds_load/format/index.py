@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from wds_load.errors import DatasetError
 from wds_load.format import TABLE_VERSION, check_version
+from wds_load.format.manifest import SPLITS
 from wds_load.format.sample import SAMPLE_KINDS, Sample
 
 # What planning and reading need. Offsets follow from sizes, since members are back to back.
@@ -38,6 +39,8 @@ KEY_COLUMNS = ("id", "split_score", "file", "row")
 SIDECAR_COLUMNS = (*COUNT_COLUMNS, *KEY_COLUMNS, "offset", "group", "cap", "cut")
 
 _FIXED_TYPES = {"checksum": "<u8", "split_score": "<f8", "id": "|V12", "group": "|V32"}
+_FIXED_TYPES |= {"tar_sha256": "|V32", "index_sha256": "|V32"}
+_WIDE_COLUMNS = ("offset", "row", "shard_tokens", "shard_positions", "tar_size", "index_size")
 _COUNT_TYPES = ("|u1", "<u2", "<u4", "<u8")
 _TRAILER_BYTES = 8
 # Lists and longer texts are only in the records. The index has an empty list in their place.
@@ -169,7 +172,11 @@ def decode_table(data: bytes, names: Sequence[str], name: str) -> Table:
         if not all(type(n) is str and type(values) is bytes for n, values in kept.items()):
             raise ValueError("its kept columns are wrong")
         table = Table(stored, files, kept)
-        for column, limit in (("file", len(files)), ("kind", len(SAMPLE_KINDS))):
+        for column, limit in (
+            ("file", len(files)),
+            ("kind", len(SAMPLE_KINDS)),
+            ("split", len(SPLITS)),
+        ):
             if count and column in names and table.stored[column].max() >= limit:
                 raise ValueError(f"column {column} is out of range")
     except (ValueError, TypeError, LookupError, msgpack.UnpackException) as error:
@@ -193,7 +200,7 @@ def _decode_column(name: str, column: Mapping[str, Any], count: int) -> NDArray[
     values = np.frombuffer(column["data"], column["type"])
     if not fixed and not len(values):
         return np.broadcast_to(np.uint8(0), count)
-    highest = 1 << 48 if name in ("offset", "row") else 1 << 31
+    highest = 1 << 48 if name in _WIDE_COLUMNS else 1 << 31
     if len(values) != count or (not fixed and int(values.max()) >= highest):
         raise ValueError(f"column {name} has the wrong length or range")
     return values

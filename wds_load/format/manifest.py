@@ -6,7 +6,7 @@ the content. It has no credentials, no absolute path and no clock time.
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -19,7 +19,7 @@ TOKENIZER_NAME = "tokenizer.json"
 REJECTS_NAME = "rejects.jsonl"
 TIMINGS_NAME = "timings.json"
 SPLITS = ("train", "validation", "test")
-# About two million shards.
+# Far more than a billion samples need.
 MAX_MANIFEST_BYTES = 1 << 30
 
 _SAFE_PATH = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
@@ -177,28 +177,16 @@ class Manifest(Recipe):
     The inspector makes a manifest with no `index` for what has only sidecars.
     """
 
-    shards: tuple[Shard, ...]
+    shards: Sequence[Shard]
     index: tuple[Piece, ...]
+    #: The tables that list its first shards, if it has very many.
+    shard_tables: tuple[FileRef, ...] = ()
     sources: tuple[SourceFile, ...] = ()
     rejects: FileRef | None = None
     statistics: dict[str, Any] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
 
-    def __post_init__(self) -> None:
-        sizes = [piece.shards for piece in self.index]
-        if sizes and (min(sizes) < 1 or sum(sizes) != len(self.shards)):
-            raise ValueError("its index does not cover its shards")
-
-    @staticmethod
-    def upgrade(content: dict[str, Any]) -> dict[str, Any]:
-        """Version 1 had its index in one piece."""
-        if content["format_version"] == 1 and isinstance(shards := content.get("shards"), list):
-            tables = {name: content.get(name) for name in ("counts", "keys")}
-            content["index"] = [{"shards": len(shards), **tables}]
-        # An empty index is refused, as an absent one is.
-        return content | {"index": content.get("index") or None}
-
-    def pieces(self) -> Iterator[tuple[Piece, tuple[Shard, ...]]]:
+    def pieces(self) -> Iterator[tuple[Piece, Sequence[Shard]]]:
         """Each piece of the index, with its shards."""
         first = 0
         for piece in self.index:
@@ -214,7 +202,7 @@ class Manifest(Recipe):
         shards = [file for shard in self.shards for file in (shard.tar, shard.index)]
         rejects = [self.rejects] if self.rejects else []
         tables = [file for piece in self.index for file in (piece.counts, piece.keys)]
-        return (*shards, *tables, self.tokenizer.file, *rejects)
+        return (*shards, *tables, *self.shard_tables, self.tokenizer.file, *rejects)
 
 
 def shard_stem(split: str, task: str, sha256: str) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import types
+from collections.abc import Sequence
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -19,8 +20,8 @@ _hints = functools.cache(get_type_hints)
 
 
 def dump_json(value: Any) -> bytes:
-    """A dataclass as JSON. Equal values give equal bytes."""
-    return json.dumps(dataclasses.asdict(value), indent=1, sort_keys=True).encode() + b"\n"
+    """JSON, with dataclasses as maps. Equal values give equal bytes."""
+    return json.dumps(value, indent=1, sort_keys=True, default=dataclasses.asdict).encode() + b"\n"
 
 
 def parse_json(data: bytes, name: str) -> Any:
@@ -38,15 +39,16 @@ def from_json(kind: type[T], value: Any, name: str) -> T:
         raise DatasetError(f"{name} is damaged: {error}") from None
 
 
-def decode_versioned(kind: type[T], data: bytes, name: str) -> T:
-    """A file that states its `format_version`, which is checked before anything else is.
-
-    A `kind` whose keys have changed has `upgrade`, which brings an earlier version's up to date.
-    """
+def parse_versioned(data: bytes, name: str) -> dict[str, Any]:
+    """A file that states its `format_version`, which is checked before anything else is."""
     content = parse_json(data, name)
     version = content.get("format_version") if isinstance(content, dict) else None
     check_version(version, FORMAT_VERSION, name)
-    return from_json(kind, getattr(kind, "upgrade", dict)(content), name)
+    return dict(content)
+
+
+def decode_versioned(kind: type[T], data: bytes, name: str) -> T:
+    return from_json(kind, parse_versioned(data, name), name)
 
 
 def _convert(kind: Any, value: Any, key: str) -> Any:
@@ -56,9 +58,9 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
         return value
     if origin is types.UnionType:
         return None if value is None else _convert(arguments[0], value, key)
-    if origin is tuple and dataclasses.is_dataclass(arguments[0]):
+    if origin in (tuple, Sequence) and dataclasses.is_dataclass(arguments[0]):
         # The long lists, such as the shards, are of this kind, and msgspec is ten times as fast.
-        return msgspec.convert(value, kind)
+        return tuple(msgspec.convert(value, kind))
     if origin is tuple and isinstance(value, list):
         return tuple(_convert(arguments[0], item, key) for item in value)
     if origin is dict and isinstance(value, dict):

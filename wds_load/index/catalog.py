@@ -18,11 +18,12 @@ from wds_load.errors import UsageError
 from wds_load.format import tar
 from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, join_tables
 from wds_load.format.lazy import cached_property
-from wds_load.format.manifest import Manifest
+from wds_load.format.manifest import SPLITS, Manifest
+from wds_load.format.shard_list import ShardList
 from wds_load.format.spans import Ints
 from wds_load.index.compatible import check_list
-from wds_load.index.counts import Counts, IndexPiece, read_all
-from wds_load.index.dataset_files import read_manifest, read_table, read_vocabulary
+from wds_load.index.counts import Counts, IndexPiece
+from wds_load.index.dataset_files import read_all, read_manifest, read_table, read_vocabulary
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.storage import Location, Store, open_store
 
@@ -43,18 +44,22 @@ class Catalog:
     ) -> None:
         check_list(datasets)
         self.datasets, self.manifest, self.options = list(datasets), datasets[0][1], options
-        self.pieces = pieces or [piece for dataset in datasets for piece in _gathered(*dataset)]
-        self.shards = [shard for _, manifest in datasets for shard in manifest.shards]
-        self.shard_stores = [store for store, manifest in datasets for _ in manifest.shards]
-        self.shard_paths = paths or [shard.tar.path for shard in self.shards]
-        self.shard_starts: Ints = np.cumsum([0, *(shard.samples for shard in self.shards)])
+        self.shards = ShardList.joined([manifest.shards for _, manifest in datasets])
+        self.shard_stores = [s for store, listed in datasets for s in [store] * len(listed.shards)]
+        self._paths, self._listed = paths, self.shards.table
+        self.shard_starts: Ints = np.append(0, self._listed.column("samples").cumsum())
+        self.tasks = sorted(self._listed.files)
+        numbers = {task: number for number, task in enumerate(self.tasks)}
+        by_place = np.array([numbers[task] for task in self._listed.files], np.int64)
+        self.shard_tasks: Ints = by_place[self._listed.column("file")]
+        #: As places in `SPLITS`.
+        self.shard_splits: Ints = self._listed.column("split")
+        self.shard_tokens: Ints = self._listed.column("shard_tokens")
+        self.pieces = pieces or list(self._gathered())
         #: The first shard of each piece, and the number of shards.
         self.piece_shards: Ints = np.cumsum([0, *(len(piece.shards) for piece in self.pieces)])
         self.piece_starts = self.shard_starts[self.piece_shards]
         self.counts = Counts(self.pieces, self.piece_starts)
-        self.tasks = sorted({shard.task for shard in self.shards})
-        numbers = {task: number for number, task in enumerate(self.tasks)}
-        self.shard_tasks: Ints = np.array([numbers[shard.task] for shard in self.shards], np.int64)
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -71,7 +76,7 @@ class Catalog:
         return self.fingerprint_of(np.ones(len(self.shards), np.bool_))
 
     def fingerprint_of(self, shards: NDArray[np.bool_]) -> str:
-        hashes = "".join(self.shards[n].tar.sha256 for n in np.flatnonzero(shards).tolist())
+        hashes = self._listed.column("tar_sha256")[shards].tobytes().hex()
         return hashlib.sha256(hashes.encode()).hexdigest()[:16]
 
     @property
@@ -106,8 +111,20 @@ class Catalog:
     def vocabulary(self) -> Vocabulary:
         return read_vocabulary(*self.datasets[0])
 
+    def path(self, shard: int) -> str:
+        return self._paths[shard] if self._paths else self.shards[shard].tar.path
+
     def describe(self, shard: int) -> str:
-        return self.shard_stores[shard].describe(self.shard_paths[shard])
+        return self.shard_stores[shard].describe(self.path(shard))
+
+    def names(self, kind: str, shards: NDArray[np.bool_] | slice = slice(None)) -> list[str]:
+        """The splits or the tasks that those shards have, in order."""
+        names, numbers = self.labels(kind)
+        return sorted(names[number] for number in np.unique(numbers[shards]).tolist())
+
+    def labels(self, kind: str) -> tuple[Sequence[str], Ints]:
+        """The names of all splits or tasks, and each shard's place among them."""
+        return (SPLITS, self.shard_splits) if kind == "split" else (self.tasks, self.shard_tasks)
 
     def shard_of(self, rows: Ints) -> Ints:
         return np.searchsorted(self.shard_starts, rows, "right") - 1
@@ -137,6 +154,16 @@ class Catalog:
             "name share ids: open one dataset, or build them with different --task names"
         )
 
+    def _gathered(self) -> Iterator[IndexPiece]:
+        first = 0
+        for store, manifest in self.datasets:
+            for piece, shards in manifest.pieces():
+                samples = int(self.shard_starts[first + piece.shards] - self.shard_starts[first])
+                counts = partial(read_table, store, piece.counts, COUNT_COLUMNS, samples)
+                keys = partial(read_table, store, piece.keys, KEY_COLUMNS, samples)
+                yield IndexPiece(store, shards, counts, keys)
+                first += piece.shards
+
     @cached_property
     def _ids_in_order(self) -> tuple[Ints, NDArray[np.bytes_]]:
         ids = self.keys.column("id").view("S12")
@@ -153,14 +180,6 @@ def open_catalog(
         raise UsageError("the list of datasets is empty")
     stores = [open_store(location, options) for location in locations]
     return Catalog([(store, read_manifest(store)) for store in stores], options=options)
-
-
-def _gathered(store: Store, manifest: Manifest) -> Iterator[IndexPiece]:
-    for piece, shards in manifest.pieces():
-        samples = sum(shard.samples for shard in shards)
-        counts = partial(read_table, store, piece.counts, COUNT_COLUMNS, samples)
-        keys = partial(read_table, store, piece.keys, KEY_COLUMNS, samples)
-        yield IndexPiece(store, shards, counts, keys)
 
 
 def _id_bytes(sample_id: str) -> bytes:

@@ -4,7 +4,7 @@ A *piece* is one table, which covers a run of whole shards: some of a finished d
 counts, or one shard's sidecar. Only the pieces that hold the rows asked for are read.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,9 +16,9 @@ from wds_load.format import tar
 from wds_load.format.index import COUNT_COLUMNS, Rows, Table, join_tables
 from wds_load.format.manifest import Shard
 from wds_load.format.spans import Ints
-from wds_load.storage import Store, Transfers
+from wds_load.index.dataset_files import read_all
+from wds_load.storage import Store
 
-_MAX_READS = 16
 _HELD_COLUMNS = (*COUNT_COLUMNS, "offset")
 
 
@@ -100,11 +100,3 @@ class Counts(Table):
         shifts = -np.cumsum(np.diff(starts) * ~present)
         self._held = held = _Held(table, present, shifts, bool(present.all()))
         return held
-
-
-def read_all(reads: Iterable[Callable[[], Table]]) -> list[Table]:
-    """Several tables, read side by side."""
-    reads = list(reads)
-    with Transfers(_MAX_READS) as threads:
-        each = threads.map if len(reads) > 1 else map
-        return list(each(lambda read: read(), reads))

@@ -1,14 +1,26 @@
 """Reading a dataset's small files from its store, each checked against `dataset.json`."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields, replace
+from functools import partial
 
 from wds_load.errors import DatasetError, MissingFileError
 from wds_load.format.index import SIDECAR_COLUMNS, Table, decode_table
-from wds_load.format.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, FileRef, Manifest, Shard
-from wds_load.format.typed_json import decode_versioned
+from wds_load.format.manifest import (
+    MANIFEST_NAME,
+    MAX_MANIFEST_BYTES,
+    FileRef,
+    Manifest,
+    Piece,
+    Shard,
+)
+from wds_load.format.shard_list import SHARD_COLUMNS, TABLE_SHARDS, ShardList
+from wds_load.format.typed_json import dump_json, from_json, parse_versioned
 from wds_load.layout.vocabulary import Vocabulary
-from wds_load.storage import Store
+from wds_load.storage import Store, Transfers
+
+_MAX_READS = 16
 
 
 def read_manifest(store: Store) -> Manifest:
@@ -19,7 +31,49 @@ def read_manifest(store: Store) -> Manifest:
             f"{store.url} has no {MANIFEST_NAME}, so it is not a dataset, or is unfinished: "
             "check the path, or run its build or upload again"
         ) from None
-    return decode_versioned(Manifest, data, store.describe(MANIFEST_NAME))
+    return decode_manifest(store, data)
+
+
+def decode_manifest(store: Store, data: bytes) -> Manifest:
+    """A store's `dataset.json`, with the tables of shards that it names."""
+    name = store.describe(MANIFEST_NAME)
+    content = parse_versioned(data, name)
+    if content["format_version"] == 1 and isinstance(listed := content.get("shards"), list):
+        tables = {table: content.get(table) for table in ("counts", "keys")}
+        content["index"] = [{"shards": len(listed), **tables}]
+    last = content.get(_shards_key(content.get("shard_tables")))
+    manifest = from_json(Manifest, content | {"shards": last, "index": []}, name)
+    shards = manifest.shards
+    if manifest.shard_tables:
+        reads = (
+            partial(read_table, store, f, SHARD_COLUMNS, TABLE_SHARDS)
+            for f in manifest.shard_tables
+        )
+        shards = ShardList.joined([*map(ShardList, read_all(reads)), shards])
+    index = from_json(tuple[Piece, ...], content.get("index"), name)
+    sizes = [piece.shards for piece in index]
+    if min(sizes, default=0) < 1 or sum(sizes) != len(shards):
+        raise DatasetError(f"{name} is damaged: its index does not cover its shards")
+    return replace(manifest, shards=shards, index=index)
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    content = {own.name: getattr(manifest, own.name) for own in fields(manifest)}
+    last = content.pop("shards")[len(manifest.shard_tables) * TABLE_SHARDS :]
+    return dump_json(content | {_shards_key(manifest.shard_tables): list(last)})
+
+
+def _shards_key(shard_tables: object) -> str:
+    """A reader that knows nothing of the tables must not take the last shards for all."""
+    return "last_shards" if shard_tables else "shards"
+
+
+def read_all(reads: Iterable[Callable[[], Table]]) -> list[Table]:
+    """Several tables, read side by side."""
+    reads = list(reads)
+    with Transfers(_MAX_READS) as threads:
+        each = threads.map if len(reads) > 1 else map
+        return list(each(lambda read: read(), reads))
 
 
 def read_file(store: Store, file: FileRef) -> bytes:

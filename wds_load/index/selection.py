@@ -91,8 +91,8 @@ class Selection:
         for kind, names in (("split", split), ("task", tasks)):
             if names is not None:
                 wanted = _known(catalog, kind, [names] if isinstance(names, str) else names)
-                kept = [getattr(shard, kind) in wanted for shard in catalog.shards]
-                chosen = chosen.within(np.array(kept, np.bool_))
+                every, numbers = catalog.labels(kind)
+                chosen = chosen.within(np.array([name in wanted for name in every])[numbers])
         if subset is None and where is None and limit is None:
             return chosen
         rows = chosen.rows
@@ -149,7 +149,7 @@ def validation_rows(catalog: Catalog, rows: Ints, count: int) -> Ints:
 
 
 def _known(catalog: Catalog, kind: str, names: Iterable[str]) -> set[str]:
-    present, wanted = {getattr(shard, kind) for shard in catalog.shards}, set(names)
+    present, wanted = set(catalog.names(kind)), set(names)
     # Of several real splits, some may be empty.
     allowed = set(SPLITS) if kind == "split" and wanted & present else present
     if unknown := sorted(wanted - allowed):

@@ -112,12 +112,13 @@ class Epochs:
     ) -> StateFormat:
         """With all that decides the order. Another value for any makes a state meaningless."""
         catalog, (world_size, accumulate, tail) = selection.catalog, self._shape
-        shards = [catalog.shards[number] for number in np.flatnonzero(selection.sizes).tolist()]
-        tasks = ", ".join(sorted({shard.task for shard in shards}))
+        splits, tasks = (
+            ", ".join(catalog.names(k, selection.sizes > 0)) for k in ("split", "task")
+        )
         identity = {
             **(_samples(selection) if settings.version > 1 else _samples_1(selection, extent)),
             # These two only make a refusal readable, so one may be cut: `samples` decides.
-            "split": ", ".join(sorted({shard.split for shard in shards})),
+            "split": splits,
             "tasks": tasks.encode()[:80].decode(errors="ignore"),
             **order_identity(settings),
             "tail": tail,

@@ -87,7 +87,7 @@ def _read(
     catalog: Catalog, shard: int, starts: Ints, ends: Ints, into: memoryview
 ) -> Resident | None:
     """Read one range, unless it is cached. A shorter `into` takes the members without the gaps."""
-    store, path = catalog.shard_stores[shard], catalog.shard_paths[shard]
+    store, path = catalog.shard_stores[shard], catalog.path(shard)
     file = catalog.shards[shard].tar
     first, span = int(starts[0]), int(ends[-1] - starts[0])
     resident = store.resident(path, first, first + span)

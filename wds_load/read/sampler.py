@@ -176,7 +176,7 @@ class Sampler:
         # The manifest has the tokens of whole shards only.
         if len(selection) <= COUNTED_SAMPLES or selection.listed is not None:
             return [self._read(era)[2].count for era in range(len(eras))]
-        means = np.array([shard.tokens / shard.samples for shard in selection.catalog.shards])
+        means = selection.catalog.shard_tokens / np.diff(selection.catalog.shard_starts)
         shares = np.clip(means / (limits.token_budget or 1), 1 / (limits.batch_size or math.inf), 1)
 
         def room(era: Era) -> float:
