@@ -22,7 +22,9 @@ from wds_load.storage import open_store
 THINKMORPH_TASKS = ((6000, 700, 1900), (6000, 900, 2400), (6000, 400, 900), (7000, 1000, 2200))
 
 
-def random_sample(number, rng, text_tokens, positions=(), task="default", vocabulary=256):
+def random_sample(
+    number, rng, text_tokens, positions=(), task="default", vocabulary=256, columns=None
+):
     """Text, then images of those many positions with the last one generated, then as much text."""
     length = text_tokens + sum(positions)
     ids = rng.integers(0, vocabulary, length, np.int32)
@@ -45,7 +47,12 @@ def random_sample(number, rng, text_tokens, positions=(), task="default", vocabu
     laid = TokenSequence(ids, prefix, (answer,), tuple(images), parts, find_transitions([pieces]))
     origin = Origin(f"{number:024x}", task, file="random.parquet", row=number)
     return make_sample(
-        origin, laid, pad_id=256, code_spec=BUILTIN.codes, codes=rng.bytes(128 * first)
+        origin,
+        laid,
+        pad_id=256,
+        code_spec=BUILTIN.codes,
+        codes=rng.bytes(128 * first),
+        columns=columns,
     )
 
 

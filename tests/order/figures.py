@@ -4,16 +4,40 @@ from itertools import combinations
 
 import numpy as np
 
+from tests.synthetic import long_tail_items, stored_items, thinkmorph_items
+from wds_load.order.epoch import DEFAULT_POOL_BYTES, OrderSettings, Planner
+from wds_load.order.limits import Limits
 from wds_load.order.ranks import divide
 from wds_load.read.ranges import GAP_BYTES
 
 STRETCH = 20
+BUDGET = {"token_budget": 32768}
+# Lengths, settings, and the useful share that they must reach on 8 and on 64 ranks.
+BALANCED = [
+    (thinkmorph_items, BUDGET | {"pack": True}, 0.96),
+    (thinkmorph_items, {"pack": True, "batch_size": 8}, 0.96),
+    (thinkmorph_items, BUDGET | {"batch_size": 8, "balance": True}, 0.91),
+    (long_tail_items, BUDGET | {"pack": True}, 0.95),
+    (long_tail_items, BUDGET | {"balance": True}, 0.91),
+    (long_tail_items, BUDGET | {"batch_size": 8, "balance": True}, 0.82),
+]
+
+
+def planner_of(items, seed=0, version=2, balance=None, **limits):
+    settings = OrderSettings.of(Limits(**limits), seed, True, None, DEFAULT_POOL_BYTES, balance)
+    return Planner(items, settings.in_version(version))
+
+
+def two_tasks(samples):
+    """Half of them short, and half long."""
+    rng = np.random.default_rng(samples)
+    return stored_items([rng.integers(low, 2 * low, samples // 2) for low in (300, 1200)])
 
 
 def figures(planner, world_size=8, epoch=0):
     """Padding, pairs that meet again, the worst rank's reading and the worst stretch's task mix."""
     items, limits = planner.items, planner.settings.limits
-    this, following = (_by_rank(planner, e, world_size) for e in (epoch, epoch + 1))
+    this, following = (by_rank(planner, e, world_size) for e in (epoch, epoch + 1))
     batches = [batch for rank in this for batch in rank]
     cells = sum(
         limits.token_budget if limits.pack else len(b) * items.lengths[b].max() for b in batches
@@ -43,7 +67,7 @@ def useful_share(planner, world_size):
     """The real samples' cost, over the world size times each step's dearest batch, padded."""
     items, limits = planner.items, planner.settings.limits
     useful = spent = 0
-    for step in zip(*_by_rank(planner, 0, world_size), strict=True):
+    for step in zip(*by_rank(planner, 0, world_size), strict=True):
         lengths = [items.lengths[batch] for batch in step]
         if limits.pack:
             padded = [np.append(n, [1] * ((limits.token_budget or 0) - n.sum())) for n in lengths]
@@ -56,13 +80,13 @@ def useful_share(planner, world_size):
 
 def single_task_steps(planner, world_size):
     tasks = np.repeat(planner.items.run_tasks, np.diff(planner.items.runs))
-    steps = zip(*_by_rank(planner, 0, world_size), strict=True)
+    steps = zip(*by_rank(planner, 0, world_size), strict=True)
     return np.mean([len(set(tasks[np.concatenate(step)])) == 1 for step in steps])
 
 
 def classes_seen(planner, per_class, world_size, steps):
     """The classes of a source that is sorted by class, in that slice of the steps."""
-    ranks = _by_rank(planner, 0, world_size)
+    ranks = by_rank(planner, 0, world_size)
     return {item // per_class for rank in ranks for batch in rank[steps] for item in batch}
 
 
@@ -70,7 +94,7 @@ def _cost(lengths):
     return float((lengths + lengths.astype(float) ** 2 / 24576).sum())
 
 
-def _by_rank(planner, epoch, world_size):
+def by_rank(planner, epoch, world_size):
     division = divide(planner.epoch(epoch), world_size, 1, "even", epoch, planner.costs)
     batches = division.batches
     return [

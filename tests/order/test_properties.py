@@ -1,15 +1,19 @@
 """Invariants of the planner, over lengths, shard sizes, limits and world sizes."""
 
 from collections import Counter
+from dataclasses import replace
+from itertools import product
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from wds_load.order import eras
 from wds_load.order.epoch import OrderSettings, Planner
 from wds_load.order.limits import Limits
-from wds_load.order.pools import Items
+from wds_load.order.pools import Items, concatenated_ranges
 from wds_load.order.ranks import TAILS, Phase, divide_after
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
@@ -27,14 +31,22 @@ def planners(draw):
     )
     budget = draw(st.sampled_from([None, 50, 600, 3000]))
     shape = draw(st.sampled_from([{}, {"pack": True}, {"buckets": True}, {"buckets": [7, 40]}]))
-    limits = Limits.of(draw(st.sampled_from([None, 1, 3, 16])), budget, **shape if budget else {})
-    order = OrderSettings(
+    size = draw(st.sampled_from([None, 1, 3, 16]))
+    limits = Limits.of(size, budget, **shape if budget or (size and "pack" in shape) else {})
+    shuffle, balance = draw(st.sampled_from([(False, None), *product([True], [None, False, True])]))
+    if balance and draw(st.booleans()):
+        items = replace(items, costs=rng.random(len(items), np.float32))
+    order = OrderSettings.of(
         limits,
         seed=draw(st.integers(0, 9)),
-        shuffle=draw(st.booleans()),
-        lanes=draw(st.sampled_from([1, 4, 16])),
+        shuffle=shuffle,
+        lanes=draw(st.sampled_from([None, 1, 4, 16])),
         pool_bytes=draw(st.sampled_from([1, 20_000, 1 << 28])),
+        balance=balance,
+        global_batches=draw(st.sampled_from([None, 12])),
     )
+    if budget or not limits.pack:
+        order = order.in_version(draw(st.sampled_from([2, 2, 1])))
     return Planner(items, order)
 
 
@@ -73,7 +85,7 @@ def test_batches_hold_each_sample_once_within_the_limits(planner, epoch):
 @pytest.mark.slow
 def test_ranks_take_equal_steps_and_the_tail_does_what_it_says(planner, world, tail):
     batches, update = planner.epoch(1), world[0] * world[1]
-    division = divide_after(batches, (), *world, tail, 0)
+    division = divide_after(batches, (), *world, tail, 0, planner.costs)
     assert division.grid.shape[0] == world[0] and division.steps % world[1] == 0
     assert abs(division.grid.size - len(batches)) < update
     seen = Counter(delivered(division))
@@ -100,13 +112,46 @@ def test_ranks_take_equal_steps_and_the_tail_does_what_it_says(planner, world, t
 def test_each_sample_comes_once_through_any_resizes(planner, stops, last, tail):
     batches, past, seen = planner.epoch(0), [], []
     for world, share in [*stops, (last, 1)]:
-        division = divide_after(batches, past, *world, tail, 0)
+        division = divide_after(batches, past, *world, tail, 0, planner.costs)
         past.append(Phase(*world, int(share * division.steps)))
         seen += delivered(division, past[-1].steps)
     assert len(seen) == len(set(seen))
     left = division.left_after(division.steps)
     assert len(left) < (last[0] * last[1] if tail == "drop" else 1)
     assert len(seen) + (left.ends - left.starts).sum() == len(planner.items)
+
+
+@seeded
+@given(planners(), st.sampled_from([1, 2, 3, 4, 6]), st.sampled_from(TAILS))
+@pytest.mark.slow
+def test_fewer_ranks_share_the_same_updates(planner, world_size, tail):
+    whole = divide_after(planner.epoch(0), (), 12, 1, tail, 0, planner.costs)
+    shared, turns = whole.shared_by(world_size), 12 // world_size
+    assert shared.grid.shape == (world_size, whole.steps * turns)
+    for updates in {*range(min(3, whole.steps)), whole.steps}:
+        assert sorted(delivered(shared, updates * turns)) == sorted(delivered(whole, updates))
+    mine, sizes = shared.batches.take(shared.grid[0]), planner.items.sizes
+    windows = list(mine.windows(None, sizes, 5000))
+    assert [row for window in windows for row in window.rows] == mine.members().tolist()
+    assert all(sizes[window.rows[: window.bounds[-2]]].sum() < 5000 for window in windows)
+
+
+@settings(seeded, max_examples=100)
+@given(st.lists(st.integers(0, 300), min_size=1, max_size=60), st.none() | st.integers(0, 9))
+def test_eras_hold_each_sample_once_in_the_tasks_proportions(sizes, seed):
+    sizes, rng = np.array([*sizes, 1]), np.random.default_rng(seed or 0)
+    tasks, pieces = rng.integers(0, 3, len(sizes)), np.append(range(0, len(sizes), 3), len(sizes))
+    with patch.object(eras, "ERA_SAMPLES", 500):
+        found = eras.cut_eras(sizes, tasks, pieces, seed)
+    places = [concatenated_ranges(era.starts, era.ends) for era in found]
+    joined = np.concatenate(places).tolist()
+    assert (joined if seed is None else sorted(joined)) == list(range(sizes.sum()))
+    for era, own in zip(found, places, strict=True):
+        shards = np.repeat(np.arange(len(sizes)), sizes)[own]
+        assert shards.tolist() == np.repeat(era.shards, era.ends - era.starts).tolist()
+        assert len(own) <= 503 and (np.diff(own) > 0).all()
+        share = np.bincount(tasks, sizes, 3) / len(found)
+        assert seed is None or abs(np.bincount(tasks[shards], minlength=3) - share).max() <= 1
 
 
 def test_drop_drops_other_samples_each_epoch_even_unshuffled():

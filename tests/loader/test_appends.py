@@ -1,0 +1,113 @@
+"""A dataset that grows while it is trained on."""
+
+import json
+import shutil
+from itertools import islice
+
+import pytest
+from torch.utils.data import DataLoader
+
+from tests.format.test_stored import FLAGS, STORED, expected, following, readers
+from tests.loader.looking import ranks, seen, summary
+from tests.making import build, thinkmorph_row, write_parquet
+from wds_build.output import gather, spill
+from wds_load import Dataset, DatasetError, Loader
+from wds_load.index import dataset_files
+from wds_load.inspect.cli import main as inspect
+
+
+def add(folder, task, count=20, *flags):
+    """Build or append a file of that task's rows."""
+    rows = [{"question": f"{task} {n}" + " ?" * (n % 9), "answer": "yes"} for n in range(count)]
+    write_parquet(folder / "rows" / task / "train.parquet", rows)
+    more = ["--append"] * (folder / "out").exists()
+    return build(folder / "rows", folder / "out", "--shard-size", "8KB", *more, *flags)
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_a_state_finishes_its_epoch_on_what_it_knew(tmp_path, world_size):
+    sources, settings = (
+        [add(tmp_path / "a", "Middle"), add(tmp_path / "b", "Other")],
+        {"batch_size": 3},
+    )
+    old, loaders = sorted(Dataset(sources).sample_ids), ranks(sources, 2, **settings)
+    before = [list(islice(loader, 2)) for loader in loaders]
+    state = loaders[0].state_dict()
+    rest = [summary(loader) for loader in ranks(sources, world_size, state, **settings)]
+    add(tmp_path / "a", "Added")
+    loaders = ranks(sources, world_size, state, **settings)
+    runs = [list(islice(loader, 1)) for loader in loaders]
+    # A state that is saved in that epoch survives a further append.
+    add(tmp_path / "b", "Later")
+    loaders = ranks(sources, world_size, loaders[0].state_dict(), **settings)
+    assert len(loaders[0]) == 2 + len(rest[0])
+    runs = [run + list(loader) for run, loader in zip(runs, loaders, strict=True)]
+    assert [*map(summary, runs)] == rest and seen(*before, *runs) == old
+    assert seen(*loaders) == sorted(Dataset(sources).sample_ids) and len(Dataset(sources)) == 80
+
+
+def test_an_append_of_other_samples_changes_nothing(tmp_path):
+    loader = Loader(add(tmp_path, "Middle"), tasks="Middle", batch_size=3)
+    batches = iter(loader)
+    next(batches)
+    resumed = Loader(add(tmp_path, "Added"), tasks="Middle", batch_size=3)
+    resumed.load_state_dict(loader.state_dict())
+    assert summary([*resumed, *resumed]) == summary([*batches, *loader])
+    with pytest.raises(DatasetError, match="samples was"):
+        Loader(tmp_path / "out", tasks="Added", batch_size=3).load_state_dict(loader.state_dict())
+
+
+@pytest.mark.slow
+def test_workers_finish_the_old_epoch_too(tmp_path):
+    loader = Loader(add(tmp_path, "Middle"), batch_size=3)
+    batches = iter(loader)
+    next(batches)
+    resumed = Loader(add(tmp_path, "Added"), batch_size=3)
+    resumed.load_state_dict(loader.state_dict())
+    workers = DataLoader(resumed, batch_size=None, num_workers=2, persistent_workers=True)
+    assert summary(rest := list(workers)) == summary(batches)
+    assert resumed.state_dict(after=rest[-1]) == loader.state_dict()
+    assert len(seen(workers)) == 40
+
+
+def test_a_released_state_survives_an_append_to_its_dataset(tmp_path):
+    out, rows = (
+        shutil.copytree(STORED / "v1" / name, tmp_path / name) for name in ("dataset", "rows")
+    )
+    write_parquet(rows / "Mazes" / "more.parquet", [thinkmorph_row(n) for n in range(50, 58)])
+    loader = readers(build(rows, out, *FLAGS, "--append"), rank=0, world_size=1)["budget"]
+    loader.load_state_dict(expected("v1")["states"]["budget"])
+    loader.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    assert following(loader)[:-2] == expected("v1")["batches"]["budget"][:-2]
+    assert seen(loader) == sorted(Dataset(out, split="train", tasks="Mazes").sample_ids)
+
+
+@pytest.mark.slow
+def test_the_index_grows_in_proportion(tmp_path):
+    sizes = []
+    for number in range(8):
+        out = add(tmp_path, f"Task{number}")
+        sizes.append(sum(file.stat().st_size for file in (out / "index").iterdir()))
+    assert sizes[-1] < 8.1 * sizes[0]
+
+
+@pytest.mark.slow
+def test_small_pieces_tables_of_shards_and_spilt_hashes_give_the_same_dataset(
+    tmp_path, monkeypatch
+):
+    def made(name):
+        for task in ("One", "Two"):
+            out = add(tmp_path / name, task, 60, "--validation-fraction", 0.3)
+        assert inspect(["verify", str(out)]) == 0
+        catalog = Dataset(out).catalog
+        found = [*catalog.shards], catalog.manifest.statistics, summary(Loader(out))
+        return found, json.loads((out / "dataset.json").read_text())
+
+    usual, plain = made("usual")
+    monkeypatch.setattr(gather, "PIECE_SAMPLES", 20)
+    monkeypatch.setattr(spill, "HELD_BYTES", 100)
+    for module in (gather, dataset_files):
+        monkeypatch.setattr(module, "TABLE_SHARDS", 5)
+    small, tabled = made("small")
+    assert small == usual and len(tabled["index"]) > len(plain["index"]) == 2
+    assert len(tabled["shard_tables"]) == len(plain["shards"]) // 5 > 2 and "shards" not in tabled
