@@ -6,7 +6,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from wds_load.errors import DatasetError
+from wds_load.errors import DatasetError, UsageError
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog, open_catalog
@@ -29,7 +29,7 @@ class Dataset:
 
     It holds every split unless `split` names some. `subset` is sample ids or a subset file,
     `where=[("difficulty", ">=", 3)]` chooses by kept columns, and `limit={task: n}` then keeps that
-    task's first n.
+    task's first n. `cache_dir` is a local folder that keeps up to `cache_bytes` of what is read.
     """
 
     def __init__(
@@ -42,11 +42,15 @@ class Dataset:
         where: Where | None = None,
         limit: Mapping[str, int] | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        cache_dir: Location | None = None,
+        cache_bytes: float | None = None,
     ) -> None:
         if isinstance(source, Dataset):
+            if cache_dir is not None or cache_bytes is not None:
+                raise UsageError("give cache_dir and cache_bytes to the Dataset that opens the URL")
             given = source.selection
         else:
-            given = Selection.of(open_catalog(source, storage_options))
+            given = Selection.of(open_catalog(source, storage_options, cache_dir, cache_bytes))
         self.selection: Selection = given.narrowed(
             split=split, tasks=tasks, subset=subset, where=where, limit=limit
         )

@@ -73,6 +73,7 @@ def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
         shard_tables=write_shard_tables(out, shards, old.shard_tables if old else ()),
         sources=(*(old.sources if old else ()), *_with_content(done)),
         rejects=rejects,
+        repaired=old.repaired if old else {},
         statistics=statistics,
     )
     stamps = {unit.file: check.stamp(unit.file) for unit in plan.units}

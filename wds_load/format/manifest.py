@@ -184,7 +184,13 @@ class Manifest(Recipe):
     sources: tuple[SourceFile, ...] = ()
     rejects: FileRef | None = None
     statistics: dict[str, Any] = field(default_factory=dict)
+    #: By the hash of a shard to which a repair gave other codes, the hash that it had at first.
+    repaired: dict[str, str] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
+
+    def identity(self, shard: Shard) -> str:
+        """The hash by which a loader's state knows a shard."""
+        return self.repaired.get(shard.tar.sha256, shard.tar.sha256)
 
     def pieces(self) -> Iterator[tuple[Piece, Sequence[Shard]]]:
         """Each piece of the index, with its shards."""

@@ -7,6 +7,7 @@ and streams all speak in those numbers, as `rows`.
 import copy
 import hashlib
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -25,7 +26,7 @@ from wds_load.index.compatible import check_list
 from wds_load.index.counts import Counts, IndexPiece
 from wds_load.index.dataset_files import read_all, read_manifest, read_table, read_vocabulary
 from wds_load.layout.vocabulary import Vocabulary
-from wds_load.storage import Location, Store, open_store
+from wds_load.storage import Location, Store, cached, open_store
 
 
 class Catalog:
@@ -77,6 +78,8 @@ class Catalog:
 
     def fingerprint_of(self, shards: NDArray[np.bool_]) -> str:
         hashes = self._listed.column("tar_sha256")[shards].tobytes().hex()
+        if first := {now: was for _, m in self.datasets for now, was in m.repaired.items()}:
+            hashes = "".join(first.get(each, each) for each in re.findall(".{64}", hashes))
         return hashlib.sha256(hashes.encode()).hexdigest()[:16]
 
     @property
@@ -172,14 +175,21 @@ class Catalog:
 
 
 def open_catalog(
-    source: Location | Sequence[Location | Store], options: Mapping[str, Any] | None = None
+    source: Location | Sequence[Location | Store],
+    options: Mapping[str, Any] | None = None,
+    cache_dir: Location | None = None,
+    cache_bytes: float | None = None,
 ) -> Catalog:
     """The catalog of one or more finished datasets. It takes one request for each."""
     locations = [source] if isinstance(source, str | os.PathLike) else list(source)
     if not locations:
         raise UsageError("the list of datasets is empty")
-    stores = [open_store(location, options) for location in locations]
-    return Catalog([(store, read_manifest(store)) for store in stores], options=options)
+    datasets = []
+    for store in [open_store(location, options) for location in locations]:
+        manifest = read_manifest(store)
+        shards = (shard.tar for shard in manifest.shards)
+        datasets.append((cached(store, shards, cache_dir, cache_bytes), manifest))
+    return Catalog(datasets, options=options)
 
 
 def _id_bytes(sample_id: str) -> bytes:
