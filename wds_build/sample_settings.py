@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from PIL import ImageColor
 
-from wds_load.layout.settings import LayoutSettings
+from wds_load.format.codes import FLOAT_TYPES
+from wds_load.layout.settings import IMAGE_PAD, VISION_END, VISION_START, LayoutSettings
 from wds_load.terminal import positive
 
 DEFAULT_CAP = 960
@@ -27,6 +28,7 @@ class SampleSettings:
     template_options: tuple[tuple[str, Any], ...] = ()
     keep_images: bool = False
     store_as: str | None = None
+    code_type: str | None = None
     add_control_tokens: bool = False
     max_long_edge: int | None = None
     max_sequence_length: int = 32768
@@ -66,6 +68,11 @@ def add_sample_flags(parser: argparse.ArgumentParser) -> None:
         "--vision",
         choices=("codes", "pixels", "none"),
         help="store images as codes, as PNG and JPEG bytes, or refuse them (default: the model's)",
+    )
+    add(
+        "--code-type",
+        choices=FLOAT_TYPES,
+        help="how to store codes that are floats (default: as the encoder says; float16 for a VAE)",
     )
     add("--keep-images", action="store_true", help="store the images beside their codes")
     add(
@@ -132,6 +139,21 @@ def add_sample_flags(parser: argparse.ArgumentParser) -> None:
         "--add-control-tokens",
         action="store_true",
         help="append the control tokens that the tokenizer lacks",
+    )
+
+    add = parser.add_argument_group("the tokens of an image's codes").add_argument
+    add(
+        "--image-start",
+        metavar="TOKENS",
+        help=f"before an image; may hold {{rows}} and {{cols}} (default {VISION_START})",
+    )
+    add("--image-end", metavar="TOKENS", help=f"after an image (default {VISION_END})")
+    add("--image-placeholder", metavar="TOKEN", help=f"at each position (default {IMAGE_PAD})")
+    add("--row-end", metavar="TOKEN", help="after each row of codes (default: nothing)")
+    add(
+        "--image-end-loss",
+        action=argparse.BooleanOptionalAction,
+        help="train on the end of a generated image and of each of its rows (default: no)",
     )
     add(
         "--code-offset",

@@ -1,13 +1,17 @@
 """Image encoders, one a file, each described by a `Vision`."""
 
+from dataclasses import replace
+
 from wds_build.encoders.builtin import builtin_vision
 from wds_build.encoders.chameleon import chameleon_vision
 from wds_build.encoders.checkpoint import Checkpoint
 from wds_build.encoders.custom import custom_vision
+from wds_build.encoders.emu3 import emu3_vision
 from wds_build.encoders.pixels import family_of, pixels_vision, read_geometry
 from wds_build.encoders.protocol import Encoder, Pixels, Vision
 from wds_build.encoders.uniar import FOLDER as UNIAR_FOLDER
 from wds_build.encoders.uniar import uniar_vision
+from wds_build.encoders.vae import vae_folder, vae_vision
 from wds_build.sample_settings import SampleSettings
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Geometry
@@ -20,6 +24,8 @@ ENCODERS = {
     "uniar": uniar_vision,
     "chameleon": chameleon_vision,
     "chameleon_vqgan": chameleon_vision,
+    "emu3": emu3_vision,
+    "emu3_vqgan": emu3_vision,
 }
 
 
@@ -39,7 +45,10 @@ def choose_vision(
     """The vision side for `--model` and `--encoder`."""
     model = checkpoint.location if checkpoint else "builtin"
     if settings.vision == "codes":
-        vision = _encoder(encoder or model)
+        vision = _encoder(encoder or model, settings.code_type)
+        if settings.layout.version == 1:
+            # Layout 1 resampled bicubic for every encoder, and one dataset must not mix filters.
+            vision = replace(vision, geometry=replace(vision.geometry, processor={}))
     elif encoder:
         raise DatasetError(
             f"--vision {settings.vision} makes no codes: use --keep-images with --encoder"
@@ -53,6 +62,8 @@ def choose_vision(
         vision = pixels_vision(read_geometry(checkpoint, family))
     else:
         vision = pixels_vision(Geometry())
+    if settings.code_type not in (None, vision.codes.type):
+        raise DatasetError(f"--code-type is for floats, and these codes are {vision.codes.type}")
     if settings.layout.code_offset is not None:
         if vision.codes.shape or not vision.codebook_size:
             raise DatasetError("--code-offset needs an encoder that gives one index a position")
@@ -61,14 +72,16 @@ def choose_vision(
     return vision
 
 
-def _encoder(name: str) -> Vision:
+def _encoder(name: str, code_type: str | None) -> Vision:
     checkpoint = Checkpoint(name)
     if name == "builtin":
         return builtin_vision()
     if ":" in name and not checkpoint.is_local:
-        return custom_vision(name)
+        return custom_vision(name, code_type)
     kind = (checkpoint.json("config.json") or {}).get("model_type")
     if kind in ENCODERS:
         return ENCODERS[kind](checkpoint)
+    if kind is None and (folder := vae_folder(checkpoint)) is not None:
+        return vae_vision(checkpoint, folder, code_type)
     # A fine-tuned UniAR may have another type; this also says what else to try.
     return uniar_vision(checkpoint)

@@ -72,10 +72,12 @@ class Checkpoint:
             return content
         raise DatasetError(f"{self.location}/{name} is not a JSON object")
 
-    def weight_files(self, folder: str = "", prefixes: tuple[str, ...] = ("",)) -> list[Path]:
+    def weight_files(
+        self, folder: str = "", prefixes: tuple[str, ...] = ("",), stem: str = "model"
+    ) -> list[Path]:
         """The safetensors files that hold the weights whose names start with those prefixes."""
-        index = self.json(f"{folder}model.safetensors.index.json")
-        names = ["model.safetensors"]
+        index = self.json(f"{folder}{stem}.safetensors.index.json")
+        names = [f"{stem}.safetensors"]
         if index:
             names = sorted(
                 {f for key, f in index["weight_map"].items() if key.startswith(prefixes)}

@@ -47,4 +47,8 @@ class Vision:
 def finished(codes: Any) -> NDArray[Any]:
     """What an encoder returned, as an array, once it is made."""
     codes = codes.result() if isinstance(codes, Future) else codes
+    if hasattr(codes, "detach"):
+        codes = codes.detach().cpu()
+        # numpy has no bfloat16, and float32 holds every narrower float exactly.
+        codes = codes.float() if codes.is_floating_point() else codes
     return np.asarray(codes.cpu() if hasattr(codes, "cpu") else codes)

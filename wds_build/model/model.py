@@ -6,19 +6,23 @@ from typing import Any
 from wds_build.encoders import Vision, choose_vision, vision_mode
 from wds_build.encoders.checkpoint import Checkpoint
 from wds_build.model.chat_template import Sources, chat_template, file_sources, own_sources
+from wds_build.model.own_form import OwnForm, own_form
 from wds_build.model.tokenizer import bos_ids_of, load_tokenizer, vocabulary_of
 from wds_build.sample_settings import SampleSettings
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import TOKENIZER_NAME, FileRef, Recipe, TokenizerInfo
 from wds_load.layout.assemble import Layout
 from wds_load.layout.settings import (
+    CONTROL_TOKENS,
     IM_END,
     IM_START,
+    IMAGE_FORM,
     JINJA_TEMPLATES,
     TEMPLATES,
     THINK_END,
     THINK_START,
 )
+from wds_load.layout.templates.chatml import ChatML
 from wds_load.layout.vocabulary import Vocabulary, builtin_vocabulary
 
 
@@ -40,6 +44,7 @@ class Model:
     vision: Vision
     checkpoint: Checkpoint | None = None
     reference: Any = field(default=None, repr=False)
+    own_form: OwnForm | None = None
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -63,13 +68,16 @@ def open_model(
     released = settings.layout.version == 1
     settings = replace(settings, vision=settings.vision or vision_mode(checkpoint, encoder))
     vision = choose_vision(checkpoint, encoder, settings)
-    loaded, vocabulary = None, builtin_vocabulary()
+    loaded, form, vocabulary = None, None, builtin_vocabulary(_tokens_to_add(settings))
+    own: Sources = {}
     if checkpoint:
         loaded = load_tokenizer(checkpoint, hide_model_type=released)
+        own = own_sources(checkpoint, loaded)
+        if form := own_form(checkpoint, loaded, vision):
+            settings = form.under(settings, has_template=bool(own))
         stored = earlier.tokenizer if earlier else None
-        vocabulary = vocabulary_of(loaded, settings.add_control_tokens, stored)
+        vocabulary = vocabulary_of(loaded, _tokens_to_add(settings), stored)
 
-    own = own_sources(checkpoint, loaded) if checkpoint else {}
     kind, sources = _choose_template(settings, own, vocabulary)
     settings = replace(settings, layout=replace(settings.layout, template=kind))
     options = dict(settings.template_options)
@@ -77,12 +85,22 @@ def open_model(
         raise DatasetError(f"--template-option needs a Jinja template, and this one is {kind}")
     template = chat_template(sources, options, checkpoint, loaded) if sources else None
     bos_ids = bos_ids_of(loaded) if checkpoint and not released else ()
+    bos_ids = form.bos_ids if form else bos_ids
     layout = Layout(vocabulary, settings.layout, vision.geometry, template, bos_ids)
     _check_tokens(layout, vision)
     _check_sizes(settings, vision)
-    return Model(
-        checkpoint.name if checkpoint else name, settings, layout, vision, checkpoint, loaded
-    )
+    name = checkpoint.name if checkpoint else name
+    return Model(name, settings, layout, vision, checkpoint, loaded, form)
+
+
+def _tokens_to_add(settings: SampleSettings) -> tuple[str, ...]:
+    """Under `--add-control-tokens`. A model with its own gets no token that it will not use."""
+    if not settings.add_control_tokens:
+        return ()
+    if not settings.layout.has_own_image_tokens:
+        return CONTROL_TOKENS
+    chatml = (settings.template or settings.layout.template) == "chatml"
+    return (*(ChatML.tokens if chatml else ()), *settings.layout.image_tokens)
 
 
 def _as_released(settings: SampleSettings, recipe: Recipe) -> SampleSettings:
@@ -120,7 +138,14 @@ def _image_tokens(layout: Layout) -> list[str]:
 
 
 def _check_tokens(layout: Layout, vision: Vision) -> None:
-    vocabulary, settings, image_tokens = layout.vocabulary, layout.settings, _image_tokens(layout)
+    vocabulary, settings = layout.vocabulary, layout.settings
+    named = [name for name in IMAGE_FORM if getattr(settings, name) is not None]
+    if named and vision.codes.type == "none":
+        raise DatasetError(
+            f"--{named[0].replace('_', '-')} is for images that are stored as codes: name an "
+            "--encoder, or leave it out"
+        )
+    image_tokens = _image_tokens(layout)
     # A model that draws writes thoughts, so its tokenizer is refused now and not at the first one.
     needed = (*layout.template.tokens, *image_tokens)
     vocabulary.require(t for t in needed if vision.load or t not in (THINK_START, THINK_END))
@@ -131,11 +156,22 @@ def _check_tokens(layout: Layout, vision: Vision) -> None:
             raise DatasetError(f"--allow-token {token}: that token can come only from an image")
     if (offset := settings.code_offset) is not None:
         taken = range(offset, offset + (vision.codebook_size or 0))
-        if clash := [t for t, i in vocabulary.control_ids.items() if i in taken]:
+        if clash := [t for t, i in _ids_in_use(layout).items() if i in taken]:
             raise DatasetError(
                 f"--code-offset {offset} puts a code on the id of {clash[0]}: the first id after "
                 f"the vocabulary is {vocabulary.size}"
             )
+
+
+def _ids_in_use(layout: Layout) -> dict[str, int]:
+    """The ids that no code may have, by their names in messages."""
+    words, template = layout.vocabulary, layout.chat_template
+    markup = [layout.settings.scaffold, layout.settings.separator, layout.settings.answer_wrapper]
+    markup += [template.source, *map(str, template.variables.values())] if template else []
+    tokens = [*_image_tokens(layout), *sorted(words.spelt_in(" ".join(markup)))]
+    special = {"the end token": words.eos_id, "padding": words.pad_id}
+    special |= {"the BOS": layout.bos_ids[0]} if layout.bos_ids else {}
+    return words.control_ids | {token: words.added[token] for token in tokens} | special
 
 
 def _check_sizes(settings: SampleSettings, vision: Vision) -> None:

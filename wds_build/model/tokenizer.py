@@ -1,13 +1,13 @@
 """A checkpoint's tokenizer, loaded as transformers loads it. No code of the checkpoint's runs."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from wds_build.encoders.checkpoint import Checkpoint
 from wds_load.errors import DatasetError
-from wds_load.layout.settings import CONTROL_TOKENS
 from wds_load.layout.vocabulary import Vocabulary, tokenizer_identity
 
 
@@ -34,12 +34,12 @@ def load_tokenizer(checkpoint: Checkpoint, hide_model_type: bool = False) -> Any
     return loaded
 
 
-def vocabulary_of(loaded: Any, add_control_tokens: bool, stored: str | None) -> Vocabulary:
+def vocabulary_of(loaded: Any, to_add: Sequence[str], stored: str | None) -> Vocabulary:
     """`stored` is the file of the build that this one continues, and stands if it is equivalent."""
     tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
-    if add_control_tokens:
+    if to_add:
         present = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-        if missing := [token for token in CONTROL_TOKENS if token not in present]:
+        if missing := [token for token in to_add if token not in present]:
             tokenizer.add_special_tokens(missing)
             size = tokenizer.get_vocab_size()
             print(f"added {' '.join(missing)}: the vocabulary size is now {size}", file=sys.stderr)

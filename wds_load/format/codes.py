@@ -21,6 +21,7 @@ STORED_TYPES: dict[str, np.dtype[Any]] = {
     "bfloat16": np.dtype("<u2"),
     "float32": np.dtype("<f4"),
 }
+FLOAT_TYPES = ("float16", "bfloat16", "float32")
 MAX_CODE_VALUES = 1 << 20
 
 
@@ -64,6 +65,17 @@ class CodeSpec:
     def view(self, data: bytes | bytearray | memoryview, positions: int) -> NDArray[Any]:
         """Stored bytes as an array of packed codes, without a copy."""
         return np.frombuffer(data, self.dtype).reshape(positions, *self.packed_shape)
+
+    def pack(self, values: NDArray[Any]) -> NDArray[Any]:
+        """The inverse of `unpack`. Floats go to the nearest stored value, which may be infinite."""
+        if self.type == "bits":
+            return np.packbits(values.astype(np.uint8), axis=-1)
+        with np.errstate(over="ignore"):
+            if self.type != "bfloat16":
+                return values.astype(self.dtype)
+            bits = values.astype(np.float32).view(np.uint32)
+        # A tie goes to the even side, as in torch.
+        return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(self.dtype)
 
     def unpack(self, packed: NDArray[Any]) -> NDArray[Any]:
         """Bits as uint8 zeros and ones, highest first; indices as int64; floats as floats.

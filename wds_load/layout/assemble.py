@@ -10,7 +10,6 @@ from wds_load.format.manifest import ChatTemplate, Geometry, Recipe
 from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Part
 from wds_load.format.spans import Span
-from wds_load.format.typed_json import from_json
 from wds_load.layout.details import details_of
 from wds_load.layout.images import FAMILIES, image_rule
 from wds_load.layout.images.rule import ImageRule, VideoRule
@@ -49,9 +48,8 @@ class Layout:
     @classmethod
     def of(cls, recipe: Recipe, vocabulary: Vocabulary) -> "Layout":
         """The one that a dataset was built with."""
-        settings = from_json(LayoutSettings, recipe.layout, "the layout in dataset.json")
         geometry, bos_ids = recipe.vision.geometry, recipe.tokenizer.bos_ids
-        return cls(vocabulary, settings, geometry, recipe.chat_template, bos_ids)
+        return cls(vocabulary, LayoutSettings.of(recipe), geometry, recipe.chat_template, bos_ids)
 
     def __reduce__(self) -> tuple[object, ...]:
         # A compiled template cannot be pickled.
@@ -59,7 +57,7 @@ class Layout:
 
     @cached_property
     def images(self) -> ImageRule | None:
-        return image_rule(self.geometry)
+        return image_rule(self.geometry, self.settings)
 
     @cached_property
     def template(self) -> Template:

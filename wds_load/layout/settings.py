@@ -1,8 +1,11 @@
 """The choices that no published trainer fixes. A dataset records the ones it was built with."""
 
+import re
 from dataclasses import dataclass
 
 from wds_load.errors import UsageError
+from wds_load.format.manifest import Recipe
+from wds_load.format.typed_json import from_json
 
 # Raise this when the same turns and settings would give other ids or spans.
 # Version 1 trimmed every row's text, wrote no BOS, and gave every model Qwen's image tokens.
@@ -16,6 +19,10 @@ VISION_START, VISION_END, IMAGE_PAD = "<|vision_start|>", "<|vision_end|>", "<|i
 THINK_START, THINK_END = "<think>", "</think>"
 IMAGE_TOKENS = (VISION_START, VISION_END, IMAGE_PAD)
 CONTROL_TOKENS = (IM_START, IM_END, *IMAGE_TOKENS, THINK_START, THINK_END)
+#: The settings that give images a form other than Qwen's.
+IMAGE_FORM = ("image_start", "image_end", "image_placeholder", "row_end", "image_end_loss")
+
+_BRACKETED = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,16 @@ class LayoutSettings:
     allow_tokens: tuple[str, ...] = ()
     code_offset: int | None = None
     version: int = LAYOUT_VERSION
+    image_start: str | None = None
+    image_end: str | None = None
+    image_placeholder: str | None = None
+    row_end: str | None = None
+    image_end_loss: bool | None = None
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "LayoutSettings":
+        """The settings that a dataset was built with."""
+        return from_json(cls, recipe.layout, "the layout in dataset.json")
 
     def __post_init__(self) -> None:
         if self.template not in TEMPLATES:
@@ -37,13 +54,46 @@ class LayoutSettings:
         if self.code_offset is not None and self.code_offset < 0:
             raise UsageError(f"the code offset is {self.code_offset}: it cannot be negative")
         free_text = (self.scaffold, self.separator, self.answer_wrapper, *self.allow_tokens)
-        if any(
-            "\ud800" <= letter <= "\udfff" for letter in "".join([self.system_prompt, *free_text])
-        ):
+        start, placeholder, end = self.image_markers
+        markers = (start, end, self.row_end or "")
+        every_text = "".join([self.system_prompt, placeholder, *markers, *free_text])
+        if any("\ud800" <= letter <= "\udfff" for letter in every_text):
             raise UsageError("a flag's text is not UTF-8: check the terminal's encoding")
-        for token in IMAGE_TOKENS:
+        if any(placeholder in marker for marker in markers):
+            raise UsageError(
+                f"the image placeholder is {placeholder!r}: it must be a token that is in none of "
+                "--image-start, --image-end and --row-end"
+            )
+        for token in self.image_tokens:
             if any(token in text for text in free_text):
                 raise UsageError(f"{token} can come only from an image: take it out of the flags")
 
+    @property
+    def has_own_image_tokens(self) -> bool:
+        return self.image_markers != (VISION_START, IMAGE_PAD, VISION_END) or bool(self.row_end)
+
+    @property
+    def image_markers(self) -> tuple[str, str, str]:
+        """An image's start, placeholder and end. Each is Qwen's unless a setting names another."""
+        return (
+            VISION_START if self.image_start is None else self.image_start,
+            IMAGE_PAD if self.image_placeholder is None else self.image_placeholder,
+            VISION_END if self.image_end is None else self.image_end,
+        )
+
+    @property
+    def image_tokens(self) -> tuple[str, ...]:
+        """The added tokens that an image is written with.
+
+        In a start or an end, those are the words in brackets or, with none, the whole text.
+        """
+        start, placeholder, end = self.image_markers
+        around = [token for text in (start, end) for token in _BRACKETED.findall(text) or [text]]
+        return tuple(dict.fromkeys(filter(None, [*around, placeholder, self.row_end])))
+
     def scaffold_for(self, rows: int, cols: int) -> str:
-        return self.scaffold.replace("{rows}", str(rows)).replace("{cols}", str(cols))
+        return with_size(self.scaffold, rows, cols)
+
+
+def with_size(text: str, rows: int, cols: int) -> str:
+    return text.replace("{rows}", str(rows)).replace("{cols}", str(cols))

@@ -88,11 +88,16 @@ class Vocabulary:
         if missing := [token for token in tokens if token not in self.added]:
             raise DatasetError(
                 f"the tokenizer lacks the control tokens {' '.join(missing)}: choose another "
-                "model, or build with --add-control-tokens and resize the model's embeddings"
+                "model, name its own with --template, --image-start, --image-end and "
+                "--image-placeholder, or build with --add-control-tokens and resize the model's "
+                "embeddings"
             )
 
     def split(self, text: str, tokens: Iterable[str]) -> list[str | int]:
         """The text, with each of those added tokens that it spells replaced by its id."""
+        # Emu3 has 33,000 added tokens to search for, and one of them after each row of codes.
+        if tokens is self.added and text in self.added:
+            return [self.added[text]]
         pieces = (self._any_added if tokens is self.added else any_of(tokens)).split(text)
         return [self.added[p] if i % 2 else p for i, p in enumerate(pieces) if p]
 
@@ -156,12 +161,12 @@ def tokenizer_identity(definition: str) -> str:
     return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
 
 
-def builtin_vocabulary() -> Vocabulary:
-    """One id per UTF-8 byte, then padding and the control tokens."""
+def builtin_vocabulary(more: Sequence[str] = ()) -> Vocabulary:
+    """One id per UTF-8 byte, then padding, the control tokens and any `more`."""
     alphabet = {f"<0x{byte:02X}>": byte for byte in range(256)}
     tokenizer = Tokenizer(models.BPE(alphabet, [], byte_fallback=True))
     tokenizer.decoder = decoders.ByteFallback()
-    tokenizer.add_special_tokens([BUILTIN_PAD, *CONTROL_TOKENS])
+    tokenizer.add_special_tokens([BUILTIN_PAD, *CONTROL_TOKENS, *more])
     pad_id = len(alphabet)
     return Vocabulary(tokenizer.to_str(), pad_id=pad_id, eos_id=pad_id)
 

@@ -165,10 +165,11 @@ class Writer:
         """Write it, add all its marks to `extent`, and return those of each run of the payload."""
         # With codes in the vocabulary, a generated image is predicted as text is.
         in_labels = self.loss and self.settings.code_offset is not None
+        ends_have_loss = self.loss and bool(self.settings.image_end_loss)
         runs = []
         for item in spelling:
             if isinstance(item, str):
-                extent += self.tape.markup(item, False)
+                extent += self.tape.markup(item, ends_have_loss)
             else:
                 runs.append(self.tape.token(token, in_labels, item))
                 extent += runs[-1]

@@ -19,7 +19,8 @@ def uniar_vision(model: Checkpoint) -> Vision:
     if stated is None:
         raise DatasetError(
             f"{model.location} has no {FOLDER}config.json, so it is not a UniAR checkpoint: "
-            "use --vision pixels for a model with its own vision tower, or name an --encoder"
+            "use --vision pixels for a model with its own vision tower, or name an --encoder "
+            "(UniAR, Chameleon, Emu3, an AutoencoderKL, or package.module:factory)"
         )
     config = from_json(UniARConfig, stated, f"{model.location}/{FOLDER}config.json")
     if config.hidden_act != UniARConfig.hidden_act:

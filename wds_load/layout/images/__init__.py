@@ -5,9 +5,11 @@ from wds_load.layout.images.gemma3 import Gemma3Rule
 from wds_load.layout.images.grid import GridRule
 from wds_load.layout.images.internvl import InternVLRule
 from wds_load.layout.images.llava import LlavaRule
+from wds_load.layout.images.own_tokens import OwnTokensRule
 from wds_load.layout.images.qwen import Qwen2Rule, Qwen3Rule, Qwen25Rule
 from wds_load.layout.images.rule import ImageRule
 from wds_load.layout.images.smolvlm import SmolVLMRule
+from wds_load.layout.settings import LayoutSettings
 
 #: By the `model_type` of a checkpoint's config.json. Datasets with codes have none.
 FAMILIES: dict[str, type[ImageRule]] = {
@@ -29,7 +31,12 @@ FAMILIES: dict[str, type[ImageRule]] = {
 TEXT_ONLY = ", text only"
 
 
-def image_rule(geometry: Geometry) -> ImageRule | None:
-    """`None` for a model that takes no images, or whose way of taking them is not known."""
+def image_rule(geometry: Geometry, settings: LayoutSettings | None = None) -> ImageRule | None:
+    """`None` for a model that takes no images, or whose way of taking them is not known.
+
+    The `settings` matter only to the tokens of images that are stored as codes.
+    """
+    if settings and settings.has_own_image_tokens:
+        return OwnTokensRule(geometry, settings)
     rule = FAMILIES.get(geometry.family)
     return rule(geometry) if rule else None

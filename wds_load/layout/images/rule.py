@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import Grid
@@ -51,6 +51,8 @@ class ImageRule(ABC):
 
     #: What the model's chat template writes for an image, and its processor replaces.
     placeholder: str
+    #: What a template may write in its stead: the placeholder with the tokens round it.
+    marked_placeholder = ""
     #: The token of each position.
     token: str
     #: Every added token that an image is written with.
@@ -58,7 +60,7 @@ class ImageRule(ABC):
     #: `None` where a video is given as one image for each frame.
     video: VideoRule | None = None
     #: True where the tokens round the payload are the same for every image.
-    fixed_markers: ClassVar[bool] = True
+    fixed_markers = True
 
     def __init__(self, geometry: Geometry) -> None:
         self.geometry = geometry

@@ -3,6 +3,7 @@
 import re
 from collections import deque
 
+from wds_load.errors import DatasetError
 from wds_load.format.manifest import ChatTemplate
 from wds_load.layout.images.rule import ImageRule
 from wds_load.layout.settings import THINK_END, THINK_START, LayoutSettings
@@ -49,6 +50,8 @@ class Jinja:
         self.dialects = {tools: dialects[source] for tools, source in sources.items()}
         rules = {Slot: ("image", images), Clip: ("video", self.video)}
         self._placeholders = {part: rule.placeholder for part, (_, rule) in rules.items() if rule}
+        if images and images.marked_placeholder:
+            self._placeholders[Slot] = self._written_for_an_image(images, tokens)
         self._media: dict[type, str | Message] = {
             part: {"type": kind} if self.dialects[False].writes(kind, text) else text
             for part, (kind, _) in rules.items()
@@ -57,6 +60,17 @@ class Jinja:
         ends = [end for own in dialects.values() for end in (*own.answer_ends, *own.call_ends)]
         control = {*vocabulary.added, THINK_START, THINK_END, *self._placeholders.values(), *ends}
         self._control: re.Pattern[str] = any_of(control - {*settings.allow_tokens})
+
+    def _written_for_an_image(self, images: ImageRule, spelt: list[str]) -> str:
+        """A template writes all of an image's markers or none. Any other would double one."""
+        if self.dialects[False].writes("image", images.marked_placeholder):
+            return images.marked_placeholder
+        if doubled := [t for t in images.tokens if t in spelt and t != images.token]:
+            raise DatasetError(
+                f"the chat template writes {doubled[0]}, which every image brings with it: for an "
+                f"image, let it write {images.token} alone, or {images.marked_placeholder}"
+            )
+        return images.placeholder
 
     def messages(self, chat: Chat) -> Messages:
         marks = Marks(repr(chat), self._control)
