@@ -110,19 +110,29 @@ def header_size(data: bytes, name: str) -> tuple[int, int]:
     return decode_image(data, name).picture.size
 
 
-def resize(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
-    return picture if picture.size == size else picture.resize(size, Image.Resampling.BICUBIC)
+def resize(picture: Image.Image, size: tuple[int, int], resample: int | None = None) -> Image.Image:
+    """`resample` is the filter of the encoder's own processor. Without one, bicubic."""
+    return picture if picture.size == size else picture.resize(size, resample)
 
 
-def on_canvas(picture: Image.Image, side: int, background: tuple[int, int, int]) -> Image.Image:
+def on_canvas(
+    picture: Image.Image, side: int, background: tuple[int, int, int], resample: int | None = None
+) -> Image.Image:
     width, height = (max(1, round(edge * side / max(picture.size))) for edge in picture.size)
     canvas = Image.new("RGB", (side, side), background)
-    canvas.paste(resize(picture, (width, height)), ((side - width) // 2, (side - height) // 2))
+    fitted = resize(picture, (width, height), resample)
+    canvas.paste(fitted, ((side - width) // 2, (side - height) // 2))
     return canvas
 
 
-def centre_square(picture: Image.Image, side: int) -> Image.Image:
-    return ImageOps.fit(picture, (side, side), Image.Resampling.BICUBIC)
+def centre_square(picture: Image.Image, side: int, resample: int | None = None) -> Image.Image:
+    """For an encoder's own processor, in its order: the whole image is resized, and then cut."""
+    width, height = (int(side * edge / min(picture.size)) for edge in picture.size)
+    if resample is None or width * height > MAX_PIXELS:
+        method = Image.Resampling.BICUBIC if resample is None else Image.Resampling(resample)
+        return ImageOps.fit(picture, (side, side), method)
+    left, top = (width - side) // 2, (height - side) // 2
+    return resize(picture, (width, height), resample).crop((left, top, left + side, top + side))
 
 
 def png_bytes(picture: Image.Image) -> bytes:

@@ -47,16 +47,17 @@ def prepare(image: Use, cap: int | None, model: Model) -> Picture:
     decoded = decode_image(image.file.data, image.file.name)
     picture = sized = decoded.picture
     resized = True
+    resample = model.vision.geometry.processor.get("resample") if encoded else None
     if image.generated and settings.canvas:
-        sized = on_canvas(picture, settings.canvas, settings.canvas_background)
+        sized = on_canvas(picture, settings.canvas, settings.canvas_background, resample)
     elif settings.crop:
-        sized = centre_square(picture, settings.crop)
+        sized = centre_square(picture, settings.crop, resample)
     elif cap and max(picture.size) > cap:
-        sized = resize(picture, model.layout.image_rule().stored_size(picture.size, cap))
+        sized = resize(picture, model.layout.image_rule().stored_size(picture.size, cap), resample)
     else:
         resized = False
         if encoded:
-            sized = resize(picture, grid_of(image, picture.size, cap, model).size)
+            sized = resize(picture, grid_of(image, picture.size, cap, model).size, resample)
     stored = None
     # An image within the cap is stored at its own size, so that it is resampled once.
     if settings.stores_pixels and decoded.plain and not resized:
