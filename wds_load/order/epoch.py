@@ -35,7 +35,7 @@ _RUN_BYTES, _FEWEST_RUNS, _MOST_RUNS = 4 << 20, 16, 64
 # Under `global_batches` a rank reads several stretches at once, and this many pools fit its buffer.
 _POOLS_A_BUFFER = 4
 # Ranks start anywhere in the list of batches. One long stride could put them all in phase.
-_STRIDE_BATCHES = 8
+_STRIDE_BATCHES = 4
 _REDRAWS = 12
 
 #: From the index's counts, by name, to each sample's cost.
