@@ -77,17 +77,6 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class TokenizerInfo:
-    file: FileRef
-    vocab_size: int
-    pad_id: int
-    eos_id: int
-    control_ids: dict[str, int]
-    #: What the tokenizer puts before a plain text: for most, one BOS or nothing.
-    bos_ids: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
 class ChatTemplate:
     """A Jinja chat template, and all else that decides what it gives."""
 
@@ -105,6 +94,19 @@ class ChatTemplate:
     def digest(self) -> str:
         """A short hash of its text, by which two are compared and named in messages."""
         return hashlib.sha256((self.source + self.source_with_tools).encode()).hexdigest()[:12]
+
+
+@dataclass(frozen=True)
+class TokenizerInfo:
+    file: FileRef
+    vocab_size: int
+    pad_id: int
+    eos_id: int
+    control_ids: dict[str, int]
+    #: What the tokenizer puts before a plain text: for most, one BOS or nothing.
+    bos_ids: tuple[int, ...] = ()
+    #: The model's own template, used or not, so that a rewrite can change to it with no model.
+    own_template: ChatTemplate | None = None
 
 
 @dataclass(frozen=True)
