@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from tests.inspector.browsing import chromium, watched_page
 from tests.inspector.datasets import INDEX_CODES, build_kinds, build_rows, hostile_rows
 from tests.making import build, thinkmorph_row, thinkmorph_source, write_parquet
 from wds_load.inspect.cli import main
@@ -34,6 +35,37 @@ class Inspector:
 @pytest.fixture
 def inspect(capsys):
     return Inspector(capsys)
+
+
+@pytest.fixture(scope="package")
+def browser():
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def open_file(browser):
+    """Opens a local file. The test fails on any console message, error or request."""
+    page, noise = watched_page(browser)
+
+    def load(file):
+        page.goto(file.as_uri())
+        return page
+
+    load.noise = noise
+    yield load
+    page.close()
+    assert noise == []
+
+
+@pytest.fixture
+def open_report(open_file, inspect, tmp_path):
+    def load(dataset, *flags):
+        inspect("report", dataset, "-o", tmp_path / "report.html", *flags)
+        return open_file(tmp_path / "report.html")
+
+    load.noise = open_file.noise
+    return load
 
 
 @pytest.fixture(scope="session")

@@ -1,52 +1,13 @@
 import json
-import os
 import re
 import shutil
 
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.inspector.datasets import HOSTILE_TEXTS, build_rows, manifest_of
-
-QUIET = (
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
-
-
-@pytest.fixture
-def open_report(browser, inspect, tmp_path):
-    """Opens a dataset's report. The test fails on any console message, error or request."""
-    page, file, noise = browser.new_page(), tmp_path / "report.html", []
-    for event in ("console", "pageerror", "dialog"):
-        page.on(event, lambda happening: noise.append(str(happening)))
-    own = ("data:", file.as_uri())
-    page.on("request", lambda request: request.url.startswith(own) or noise.append(request.url))
-
-    def load(dataset, *flags):
-        inspect("report", dataset, "-o", file, *flags)
-        page.goto(file.as_uri())
-        return page
-
-    load.noise = noise
-    yield load
-    page.close()
-    assert noise == []
 
 
 def embedded(file):
@@ -90,7 +51,7 @@ def test_filters(open_report, cot):
 def test_pointing_at_a_transition_lights_up_its_source_and_target(open_report, kinds):
     page = open_report(kinds["bits"], "--task", "trajectory")
     source, target = (page.locator(f".tokens .{end}") for end in ("source", "target"))
-    thought, buttons = page.get_by_text("let me draw"), page.locator("article button")
+    thought, buttons = page.get_by_text("let me draw"), page.locator(".transitions button")
     before = background(thought)
     buttons.first.hover()
     expect(source).to_have_text(["let me draw"])
@@ -184,6 +145,6 @@ def test_the_size_is_bounded(inspect, tmp_path):
     answer = inspect.json("report", dataset, "-o", file, "--samples", 10**9)
     assert 8_000_000 < file.stat().st_size < 10_000_000 and answer["samples"] < 60
     content = json.loads(embedded(file))
-    assert len(content["tasks"]) == 12 and sum(task["samples"] for task in content["tasks"]) == 60
+    assert len(content["tasks"]) == 30 and sum(task["samples"] for task in content["tasks"]) == 60
     assert len({card["task"] for card in content["gallery"]}) == 30
-    assert content["gallery"][0]["sequences"][0]["not_shown"] > 0
+    assert content["gallery"][0]["sequences"][0]["notes"] == []

@@ -14,6 +14,7 @@ def identity_fields(sample: Sample) -> Answer:
         "split": sample.split,
         "kind": sample.kind,
         "source": dict(sample.source),
+        "columns": sample.columns,
     }
 
 

@@ -23,7 +23,8 @@ from wds_load.inspect.output import Answer
 from wds_load.inspect.segments import Segment, segments_of, within
 from wds_load.inspect.target import Inspected, add_selection_flags, open_target
 from wds_load.layout.vocabulary import Vocabulary
-from wds_load.terminal import counted, printable
+from wds_load.read.stream import read_samples
+from wds_load.terminal import Progress, counted, printable
 
 EXAMPLES = (
     "show cot 5d41402abc4b2a76b9719d91",
@@ -43,6 +44,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("sample_id", nargs="?", metavar="SAMPLE_ID", help="default: the first sample")
     add("--row", type=int, metavar="N", help="the sample made from this source row, from 0")
+    add(
+        "--row-id",
+        metavar="ID",
+        help="the sample whose source row had this id or pid; samples are read until it is found",
+    )
     add("--file", help="only samples from this source file: its path, or the end of its path")
     add(
         "--position",
@@ -86,6 +92,9 @@ def _find(target: Inspected, flags: argparse.Namespace) -> Ints:
     if flags.row is not None:
         asked.append(f"from row {flags.row}")
         rows = rows[catalog.keys.column("row", rows) == flags.row]
+    if flags.row_id is not None:
+        asked.append(f"whose row has the id or pid {flags.row_id!r}")
+        rows = _with_row_id(target, rows, flags.row_id, flags.position or 0)
     if not len(rows):
         hint = "; to choose by number, use --position" if (flags.sample_id or "").isdigit() else ""
         raise DatasetError(f"{target.url} has no sample {' '.join(asked)}{hint}")
@@ -100,6 +109,19 @@ def _find(target: Inspected, flags: argparse.Namespace) -> Ints:
     if not -len(rows) <= position < len(rows):
         raise DatasetError(f"--position is {position}: choose from 0 to {len(rows) - 1}")
     return rows[[position]]
+
+
+def _with_row_id(target: Inspected, rows: Ints, wanted: str, position: int) -> Ints:
+    """The matches, up to the one at `position`. No index has rows' own ids, so samples are read."""
+    found = []
+    with Progress(len(rows), "samples") as progress:
+        for place, sample in enumerate(read_samples(target.catalog, rows)):
+            if wanted in (sample.source.get("id"), sample.source.get("pid")):
+                found.append(place)
+                if len(found) == position + 1:
+                    break
+            progress.update(place + 1)
+    return rows[found]
 
 
 def _fields(sample: Sample, vocabulary: Vocabulary | None) -> Answer:
@@ -129,9 +151,12 @@ def _note(sample: Sample, segment: Segment) -> str:
         return f"[ids {segment.text}]"
     image = sample.images[segment.image]
     width, height = image.grid.size
+    # A model may put markers between an image's tiles or rows.
+    length = segment.end - segment.start
+    part = f"{length:,} of its " if length < image.positions else ""
     return (
         f"[{'generated' if image.generated else 'given'} image {segment.image}: "
-        f"{width}x{height}, {counted(image.positions, 'position')}]"
+        f"{width}x{height}, {part}{counted(image.positions, 'position')}]"
     )
 
 
@@ -139,6 +164,8 @@ def _lines(sample: Sample, vocabulary: Vocabulary | None) -> Iterator[Line]:
     yield "title", f"sample {sample.sample_id}"
     yield "", f"task {sample.task}, split {sample.split}, kind {sample.kind}"
     yield "", ", ".join(f"{name} {value}" for name, value in sample.source.items())
+    for name, value in sample.columns.items():
+        yield "", f"column {name}: {json.dumps(value, ensure_ascii=False)}"
     if vocabulary is None:
         yield "", "with no tokenizer: the text is the source row's, and the rest is shown as ids"
     names = [""] if sample.rejected is None else ["chosen: ", "rejected: "]

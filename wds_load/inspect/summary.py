@@ -7,7 +7,8 @@ import argparse
 import dataclasses
 import json
 import math
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from wds_load.index.statistics import (
 )
 from wds_load.inspect.output import Answer, emit
 from wds_load.inspect.target import Inspected, add_selection_flags, open_target
+from wds_load.storage import redact
 from wds_load.terminal import counted, format_size, table
 
 EXAMPLES = ("summary s3://bucket/cot", "summary cot --split validation --json")
@@ -40,7 +42,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     target = open_target(flags.dataset)
     empty = target.manifest and not target.manifest.shards
-    emit(flags, describe(target) if empty else summarise(target, target.select(flags)), _lines)
+    emit(flags, describe(target) if empty else summarise(target, flags), _lines)
 
 
 def describe(target: Inspected) -> Answer:
@@ -65,22 +67,31 @@ def describe(target: Inspected) -> Answer:
     }
 
 
-def summarise(target: Inspected, rows: Ints, bins: int = 12) -> Answer:
+def summarise(target: Inspected, flags: argparse.Namespace, bins: int = 12) -> Answer:
+    rows = target.select(flags)
     catalog, counts = target.catalog, target.catalog.counts
     groups = _groups(catalog, rows)
     totals = {name: sum(g[name] for g in groups) for name in ("samples", "shards", *_TOTALS)}
     lengths = measure("length", lambda name: counts.column(name, rows))
     kinds = np.bincount(counts.column("kind", rows)).tolist()
     return describe(target) | {
+        "selection": selection_of(flags),
         **totals,
         **_shares(totals),
         "kinds": {SAMPLE_KINDS[kind]: count for kind, count in enumerate(kinds) if count},
         "splits": _samples_by(groups, "split"),
         "tasks": _samples_by(groups, "task"),
         "groups": groups,
-        "lengths": _distribution(lengths, bins),
-        "image_positions": _distribution(counts.column("positions", rows), bins),
+        "lengths": _distribution(occurrences(lengths), bins),
+        "image_positions": _distribution(occurrences(counts.column("positions", rows)), bins),
     }
+
+
+def selection_of(flags: argparse.Namespace) -> str:
+    """The flags that choose samples, as they could be typed. Empty if all samples are meant."""
+    subset = [redact(flags.subset).rpartition("/")[2]] if flags.subset else []
+    given = {"task": flags.task, "split": flags.split, "subset": subset}
+    return " ".join(f"--{name} {shlex.quote(v)}" for name in given for v in given[name] or ())
 
 
 def _groups(catalog: Catalog, rows: Ints) -> list[Answer]:
@@ -120,21 +131,29 @@ def _samples_by(groups: list[Answer], key: str) -> dict[str, int]:
     return found
 
 
-def _distribution(values: Ints, bins: int) -> Answer:
-    """Percentiles, and about that many bins of a round width. The last takes in far outliers."""
-    found: Answer = {**percentiles(occurrences(values))}
-    top = min(found["max"], 2 * found["p99"])
-    least = max(1, (top - found["min"] + 1) / bins)
+def _distribution(counts: Mapping[int, int], bins: int) -> Answer:
+    """Percentiles, and about that many bins of a round width, of values that occur that often.
+
+    Far outliers would flatten the rest, so they share a last bin that is marked as `beyond`.
+    """
+    values, weights = np.array(sorted(counts.items())).T
+    total = int(weights.sum())
+    # Rounded down, so that even among a few samples the longest can be an outlier.
+    usual = values[np.searchsorted(np.cumsum(weights), total * 99 // 100)]
+    top = int(values[values <= 2 * usual][-1])
+    least = max(1, (top - values[0] + 1) / bins)
     power = 10 ** math.floor(math.log10(least))
     width = next(step * power for step in (1, 2, 5, 10) if step * power >= least)
-    first = found["min"] // width
-    counts = np.bincount(np.minimum(values, top) // width - first).tolist()
-    histogram = [
-        {"start": bin * width, "end": (bin + 1) * width, "samples": count}
-        for bin, count in enumerate(counts, first)
+    first, last = int(values[0]) // width, top // width
+    filled = np.bincount(np.minimum(values // width, last + 1) - first, weights).tolist()
+    histogram: list[Answer] = [
+        {"start": bin * width, "end": (bin + 1) * width, "samples": int(count)}
+        for bin, count in enumerate(filled, first)
     ]
-    histogram[-1]["end"] = max(histogram[-1]["end"], found["max"] + 1)
-    return found | {"mean": float(values.mean()), "histogram": histogram}
+    if len(far := values[values // width > last]):
+        histogram[-1] |= {"start": int(far[0]), "end": int(far[-1]) + 1, "beyond": True}
+    mean = int(values @ weights) / total
+    return percentiles(counts) | {"mean": mean, "histogram": histogram}
 
 
 def _lines(answer: Answer) -> Iterator[str]:

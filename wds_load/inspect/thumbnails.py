@@ -12,6 +12,7 @@ from wds_load.layout.builtin_code import BUILTIN, decode_cells
 
 # A thumbnail is not worth more than a few hundred MB of decoded pixels.
 MAX_THUMBNAIL_PIXELS = 50_000_000
+THUMBNAIL_SIDES = (1280, 896, 640, 384)
 
 
 def image_file(sample: Sample, number: int, manifest: Manifest | None) -> tuple[str, bytes] | None:
@@ -25,17 +26,24 @@ def image_file(sample: Sample, number: int, manifest: Manifest | None) -> tuple[
     return "png", _saved(whole, "PNG")
 
 
-def thumbnail(sample: Sample, number: int, manifest: Manifest | None, side: int) -> bytes | None:
-    """A WebP file, made anew so that no byte of a stored file reaches a browser."""
+def thumbnail(sample: Sample, number: int, manifest: Manifest | None, room: int) -> bytes | None:
+    """A WebP file, at the largest of the sides that fits in `room` bytes, or else at the least.
+
+    It is made anew, so that no byte of a stored file reaches a browser.
+    """
     if sample.image_bytes:
-        picture = _from_file(sample.image_bytes[number], side)
+        picture = _from_file(sample.image_bytes[number], THUMBNAIL_SIDES[0])
     else:
         picture = _from_codes(sample, number, manifest)
     if picture is None:
         return None
-    picture.thumbnail((side, side))
     picture.info.clear()
-    return _saved(picture, "WEBP", quality=80, lossless=picture.getcolors(256) is not None)
+    data = b""
+    for side in THUMBNAIL_SIDES:
+        if not data or (len(data) > room and side < max(picture.size)):
+            picture.thumbnail((side, side))
+            data = _saved(picture, "WEBP", quality=80, lossless=picture.getcolors(256) is not None)
+    return data
 
 
 def _from_codes(sample: Sample, number: int, manifest: Manifest | None) -> Image.Image | None:

@@ -1,65 +1,81 @@
-"""What the page shows. Every list and text has a limit, and so the page has."""
+"""What the report shows. Every list and text has a limit, and so the page has."""
 
-import base64
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
-from wds_load.format.manifest import SPLITS
-from wds_load.format.sample import Sample
+from wds_load.format.manifest import SPLITS, Manifest
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.inspect.output import Answer
-from wds_load.inspect.segments import Segment, segments_of, within
-from wds_load.inspect.summary import summarise
+from wds_load.inspect.report.cards import cards_of
+from wds_load.inspect.report.document import embedded, shortened
+from wds_load.inspect.report.refusals import notices_of, rejects_of
 from wds_load.inspect.target import Inspected
-from wds_load.inspect.thumbnails import thumbnail
 from wds_load.order.epoch import generator
 from wds_load.order.pools import shuffled
-from wds_load.terminal import printable
+from wds_load.terminal import counted
 
-GALLERY_BYTES = 9_000_000
+# The rest of 10 MB is for the page's own code, and each card's task number.
+CONTENT_BYTES = 9_800_000
+USUAL_GALLERY = 48
 MAX_GALLERY = 1000
-MAX_TASKS = 12
-MAX_ENTRIES = 40
-MAX_NAME = 200
-# Of one sequence.
-MAX_SEGMENTS = 400
-MAX_CHARACTERS = 20_000
-MAX_SEGMENT_CHARACTERS = 4000
-MAX_PICTURES = 12
-THUMBNAIL_SIDE = 384
+MAX_TASKS = 300
+MAX_PAIRS = 100
+MAX_TEMPLATE_CHARACTERS = 50_000
 
-_FIGURES = ("state", "units", "samples", "shards", "tokens", "images", "bytes", "lengths", "splits")
+_FIGURES = ("samples", "shards", "tokens", "images", "bytes", "lengths", "splits")
 _SUMS = ("samples", "tokens", "text_targets", "visual_targets")
 
 
-def page_content(target: Inspected, rows: Ints, count: int) -> Answer:
-    summary = summarise(target, rows, bins=48)
-    vision = summary["vision"]
+def page_content(target: Inspected, summary: Answer, rows: Ints, count: int | None) -> Answer:
+    """With no `count`, the gallery is large enough for each split of each task."""
+    vision, layout = summary["vision"], summary["layout"]
     about = {"model": summary["model"], "images": vision["encoder"]} if vision else {}
-    rejects = sorted(summary["rejects"].items(), key=lambda item: -item[1])
-    settings = (*summary["layout"].items(), *summary["settings"].items())
+    about |= {"template": str(layout["template"])} if "template" in layout else {}
     # The last name alone: the page is for sending, and the rest of a path is nobody's business.
     place = target.url if "://" in target.url else os.path.abspath(target.url)
-    return {
-        "name": _name(place.rstrip("/").rpartition("/")[2]),
+    content = {
+        "name": shortened(place.rstrip("/").rpartition("/")[2]),
         **{key: summary[key] for key in (*_FIGURES, "text_loss_share", "visual_loss_share")},
-        "about": {key: _name(value) for key, value in about.items()},
-        "decoded": target.manifest is not None,
-        "inline_codes": summary["layout"].get("code_offset") is not None,
+        "about": {key: shortened(value) for key, value in about.items()},
+        "selected": bool(summary["selection"]),
+        "caveats": [*_caveats(target, summary)],
         "tasks": _tasks(summary),
-        "settings": [
-            (_name(key), _name(json.dumps(value, ensure_ascii=False)))
-            for key, value in settings[: 2 * MAX_ENTRIES]
-        ],
-        "rejected_rows": sum(summary["rejects"].values()),
-        "rejects": [(_name(cause), number) for cause, number in rejects[:MAX_ENTRIES]],
-        "gallery": list(_gallery(target, _spread(target.catalog, rows, min(count, MAX_GALLERY)))),
+        "columns": [],
+        "layout": _pairs(layout),
+        "templates": _templates(target.manifest),
+        "settings": _pairs(summary["settings"]),
+        "rejects": rejects_of(target, summary["rejects"]),
+        "notices": notices_of(summary),
     }
+    count = min(count or max(USUAL_GALLERY, len(summary["groups"])), MAX_GALLERY)
+    chosen, catalog = _spread(target.catalog, rows, count), target.catalog
+    room = CONTENT_BYTES - len(embedded(content))
+    cards = cards_of(target.samples(chosen), len(chosen), room, target.manifest, target.vocabulary)
+    # Names that are too long may be shortened alike, so the filter goes by number.
+    numbers = catalog.shard_tasks[catalog.shard_of(chosen)].tolist()
+    gallery = [card | {"task_number": n} for card, n in zip(cards, numbers, strict=False)]
+    return content | {"gallery": gallery}
+
+
+def _caveats(target: Inspected, summary: Answer) -> Iterator[str]:
+    if selection := summary["selection"]:
+        total = counted(len(target.catalog), "sample")
+        yield f"This is a selection of {summary['samples']:,} of {total}: {shortened(selection)}"
+    if units := target.units:
+        yield f"This build is unfinished: {units[0]:,} of {units[1]:,} units are done."
+    if target.manifest is None:
+        yield (
+            "This shard came with no tokenizer: the text is the source row's, and the rest is "
+            "shown as ids."
+        )
+    elif target.state == "tar":
+        yield "This is one shard, and not its whole dataset."
 
 
 def _tasks(summary: Answer) -> list[Answer]:
@@ -67,7 +83,7 @@ def _tasks(summary: Answer) -> list[Answer]:
     names = sorted(summary["tasks"], key=lambda task: -summary["tasks"][task])
     shown = names if len(names) <= MAX_TASKS else names[: MAX_TASKS - 1]
     places = {task: place for place, task in enumerate(shown)}
-    labels = [*map(_name, shown), f"{len(names) - len(shown):,} other tasks"][: len(names)]
+    labels = [*map(shortened, shown), f"{len(names) - len(shown):,} other tasks"][: len(names)]
     tasks: list[Answer] = [{"name": n, **dict.fromkeys((*_SUMS, *SPLITS), 0)} for n in labels]
     for group in summary["groups"]:
         task = tasks[places.get(group["task"], -1)]
@@ -77,80 +93,42 @@ def _tasks(summary: Answer) -> list[Answer]:
     return tasks
 
 
-def _spread(catalog: Catalog, rows: Ints, count: int) -> Ints:
-    """A fixed random choice that takes from each split of each task in turn."""
-    splits = np.array([SPLITS.index(shard.split) for shard in catalog.shards])
-    groups = (splits * len(catalog.tasks) + catalog.shard_tasks)[catalog.shard_of(rows)]
-    order = shuffled(len(rows), generator("gallery"))
-    order = order[np.argsort(groups[order], kind="stable")]
-    turns = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
-    return rows[order[np.argsort(turns, kind="stable")[:count]]]
+def _pairs(values: Mapping[str, Any]) -> list[tuple[str, str]]:
+    return [
+        (shortened(key), shortened(json.dumps(value, ensure_ascii=False)))
+        for key, value in islice(values.items(), MAX_PAIRS)
+    ]
 
 
-def _gallery(target: Inspected, rows: Ints) -> Iterator[Answer]:
-    room = GALLERY_BYTES
-    for sample in target.samples(rows):
-        captions = (part.text for part in sample.parts if part.kind == "caption")
-        card = {
-            "id": sample.sample_id,
-            "task": _name(sample.task),
-            "split": sample.split,
-            "kind": sample.kind,
-            "source": _name(f"{sample.source['file']}, row {sample.source['row']}"),
-            "captions": [_name(caption) for caption in islice(captions, 10)],
-            "sequences": [_sequence(target, side) for side in sample.sequences],
-        }
-        text = json.dumps(card)
-        # A `<` takes six bytes once it is escaped.
-        if (room := room - len(text) - 5 * text.count("<")) < 0:
-            return
-        yield card
-
-
-def _sequence(target: Inspected, sample: Sample) -> Answer:
-    segments: list[Segment] = []
-    shown: list[Answer] = []
-    characters = pictures = 0
-    for segment in islice(segments_of(sample, target.vocabulary), MAX_SEGMENTS):
-        entry: Answer = {"kind": segment.kind, "loss": segment.loss}
-        entry["span"] = segment.start, segment.end
-        if segment.image is None:
-            entry["text"] = _shortened(segment.text, MAX_SEGMENT_CHARACTERS, "\n\t")
-            characters += len(entry["text"])
-        else:
-            image = sample.images[segment.image]
-            entry |= {"generated": image.generated, "size": image.grid.size}
-            if (pictures := pictures + 1) <= MAX_PICTURES:
-                data = thumbnail(sample, segment.image, target.manifest, THUMBNAIL_SIDE)
-                entry["picture"] = data and base64.b64encode(data).decode()
-                entry["from_codes"] = not sample.image_bytes
-        segments.append(segment)
-        shown.append(entry)
-        if characters > MAX_CHARACTERS:
-            break
-    end = segments[-1].end if segments else 0
-    transitions = []
-    for event in sample.transitions[:MAX_ENTRIES]:
-        source, goal = (
-            sorted({place for span in spans[:MAX_SEGMENTS] for place in within(segments, span)})
-            for spans in (event.source_sequence_spans, event.target_sequence_spans)
-        )
-        if goal:
-            transitions.append({"direction": event.direction, "source": source, "target": goal})
-    return {
-        "tokens": len(sample),
-        "not_shown": len(sample) - end,
-        "segments": shown,
-        "transitions": transitions,
+def _templates(manifest: Manifest | None) -> list[tuple[str, str]]:
+    if manifest is None or (template := manifest.chat_template) is None:
+        return []
+    sources = {
+        f"Jinja source ({template.digest})": template.source,
+        "Jinja source for chats with tools": template.source_with_tools,
     }
+    limit = MAX_TEMPLATE_CHARACTERS
+    return [(name, shortened(text, limit, "\n\t")) for name, text in sources.items() if text]
 
 
-def _name(text: str) -> str:
-    return _shortened(text, MAX_NAME)
+def _spread(catalog: Catalog, rows: Ints, count: int) -> Ints:
+    """A fixed random choice that takes from each split of each task in turn.
+
+    A turn starts with one sample of each split, and goes on with one of each task.
+    """
+    rows = rows[shuffled(len(rows), generator("gallery"))]
+    shards = catalog.shard_of(rows)
+    splits = np.array([SPLITS.index(shard.split) for shard in catalog.shards])[shards]
+    tasks = catalog.shard_tasks[shards]
+    turns = _equals_before(tasks * len(SPLITS) + splits)
+    leads_split = _equals_before(turns * len(SPLITS) + splits) == 0
+    within_task = _equals_before(turns * len(catalog.tasks) + tasks)
+    return rows[np.lexsort((splits, tasks, within_task, ~leads_split, turns))[:count]]
 
 
-def _shortened(text: str, limit: int, keep: str = "") -> str:
-    if len(text) > limit:
-        half = limit // 2
-        text = f"{text[:half]} [… {len(text) - 2 * half:,} characters …] {text[-half:]}"
-    return printable(text, keep)
+def _equals_before(values: Ints) -> Ints:
+    """For each value, how many before it are equal to it."""
+    order = np.argsort(values, kind="stable")
+    counts = np.empty_like(order)
+    counts[order] = np.arange(len(order)) - np.searchsorted(values[order], values[order])
+    return counts
