@@ -1,11 +1,14 @@
 import shutil
+import tracemalloc
 from collections import Counter
 
 import numpy as np
 import pytest
 
 from tests.inspector.datasets import all_records, build_rows, manifest_of
+from tests.synthetic import random_sample, repeat_pieces, write_dataset
 from wds_load import Dataset
+from wds_load.inspect import totals
 
 
 def test_figures_equal_those_of_the_samples_and_need_no_shard(inspect, cot, copy):
@@ -30,6 +33,24 @@ def test_figures_equal_those_of_the_samples_and_need_no_shard(inspect, cot, copy
     assert f"{sum(lengths):,}" in text and "max_sequence_length" in text and "█" in text
 
 
+@pytest.mark.slow
+def test_memory_does_not_grow_with_the_dataset(inspect, tmp_path, monkeypatch):
+    monkeypatch.setattr(totals, "PIECES_AT_ONCE", 2)
+    rng, peaks = np.random.default_rng(0), []
+    samples = [random_sample(n, rng, 10 + n, task="ab"[n % 2]) for n in range(1024)]
+    for count in (1 << 18, 1 << 22):
+        dataset = repeat_pieces(write_dataset(tmp_path / str(count), samples, 1 << 30), count)
+        tracemalloc.start()
+        answer = inspect.json("summary", dataset)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert answer["tasks"] == {"a": count // 2, "b": count // 2}
+        assert answer["tokens"] == sum(map(len, samples)) * count // 1024
+        assert answer["lengths"]["median"] == 521
+    # The row numbers alone would take 32 MB more.
+    assert peaks[1] < peaks[0] + 8_000_000
+
+
 def test_filters(inspect, cot):
     assert inspect.json("summary", cot, "--split", "validation")["tasks"] == {"Mazes": 5}
     assert "no sample is left" in inspect.error(
@@ -50,6 +71,7 @@ def test_one_outlier_does_not_flatten_the_histogram(inspect, tmp_path):
     bins = inspect.json("summary", build_rows(tmp_path, {"rows": rows}))["lengths"]["histogram"]
     assert np.count_nonzero([entry["samples"] for entry in bins]) >= 4
     assert (bins[-1]["samples"], bins[-1]["end"]) == (1, 20002)
+    assert bins[-1]["beyond"] and bins[-1]["start"] == 20001
 
 
 def test_rejects_by_cause(inspect, tmp_path):

@@ -2,7 +2,7 @@
 
 import posixpath
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 from wds_load.errors import DatasetError, MissingFileError
 from wds_load.format import tar
@@ -31,8 +31,8 @@ NO_FILE = FileRef.of("none", b"")
 
 
 def catalog_from_sidecars(store: Store, manifest: Manifest) -> Catalog:
-    """Each shard's sidecar is a piece of the index, and is read at most once."""
-    reads = [cache(partial(read_sidecar, store, shard)) for shard in manifest.shards]
+    """Each shard's sidecar is a piece of the index."""
+    reads = [partial(read_sidecar, store, shard) for shard in manifest.shards]
     shards = zip(manifest.shards, reads, strict=True)
     return Catalog([(store, manifest)], [IndexPiece(store, [s], read, read) for s, read in shards])
 

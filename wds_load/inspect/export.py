@@ -38,7 +38,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     target = open_target(flags.dataset)
-    rows = target.select(flags)[: flags.count]
+    selection = target.select(flags)
+    rows = selection.rows_at(np.arange(min(flags.count or len(selection), len(selection))))
     if flags.output.endswith(".jsonl"):
         store, name = open_parent(flags.output)
         folder = name.removesuffix(".jsonl") + "-images"

@@ -106,6 +106,11 @@ def disagreements(path: str, stored: Table, true: Table) -> Iterator[Fault]:
         return np.array([table.files[i] for i in column], object) if name == "file" else column
 
     differs = {name: values(stored, name) != values(true, name) for name in stored.stored}
+    # The users' columns go with the ids.
+    for name in sorted({*stored.kept, *true.kept}) if "id" in stored.stored else ():
+        # As text, since NaN does not equal itself and `True` equals 1.
+        sides = (np.array([*map(repr, t.kept_values(name))], object) for t in (stored, true))
+        differs[f"column {name!r}"] = np.not_equal(*sides)
     rows = np.flatnonzero(np.any(list(differs.values()), 0))
     for row, sample_id in zip(rows.tolist(), true.sample_ids(rows), strict=True):
         names = ", ".join(name for name in differs if differs[name][row])

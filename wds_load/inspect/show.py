@@ -77,7 +77,7 @@ def run(flags: argparse.Namespace) -> None:
 
 
 def _find(target: Inspected, flags: argparse.Namespace) -> Ints:
-    catalog, rows = target.catalog, target.select(flags)
+    catalog, rows = target.catalog, target.select(flags).rows
     asked = []
     if flags.sample_id is not None:
         asked.append(f"with the id {flags.sample_id!r}")

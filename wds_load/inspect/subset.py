@@ -31,7 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     target = open_target(flags.dataset)
-    catalog, rows = target.catalog, target.select(flags, "train")
+    catalog, rows = target.catalog, target.select(flags, "train").rows
     keys, tasks = catalog.keys, catalog.shard_tasks[catalog.shard_of(rows)]
     ids, scores = keys.column("id", rows).view("S12"), keys.column("split_score", rows)
     order = np.lexsort((ids, scores, tasks))

@@ -6,24 +6,28 @@ Each is opened as a `Catalog`, so that subcommands need not care.
 import argparse
 import os
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.format.manifest import Manifest
+from wds_load.format.progress import BuildProgress
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.index.build_files import read_progress
 from wds_load.index.catalog import Catalog
 from wds_load.index.dataset_files import read_manifest
-from wds_load.index.selection import select_rows
+from wds_load.index.selection import Selection
+from wds_load.index.where import parse_where
 from wds_load.inspect.catalogs import catalog_from_sidecars, lone_catalog
 from wds_load.inspect.invariants import check_identity
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.read.stream import read_samples
-from wds_load.storage import Store, open_parent, open_store, scheme_of
+from wds_load.storage import Store, open_parent, open_store, redact, scheme_of
 
 _SHARD_PATH = re.compile(r"(.*)/(shards/[^/]+/[^/]+/[^/]+\.tar)")
 
@@ -37,7 +41,19 @@ class Inspected:
     store: Store
     manifest: Manifest | None
     tar: str = ""
-    units: tuple[int, int] | None = None
+    progress: BuildProgress | None = None
+
+    @property
+    def units(self) -> tuple[int, int] | None:
+        """How many of an unfinished build's units are done, and how many it has."""
+        return self.progress and (len(self.progress.markers), len(self.progress.plan.units))
+
+    @property
+    def may_have_columns(self) -> bool:
+        """Only a finished dataset's manifest says whether any were kept."""
+        if self.manifest and self.state == "finished":
+            return "columns" in self.manifest.statistics
+        return True
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -53,14 +69,16 @@ class Inspected:
     def vocabulary(self) -> Vocabulary | None:
         return self.catalog.vocabulary if self.manifest else None
 
-    def select(self, flags: argparse.Namespace, usual_split: str | None = None) -> Ints:
-        """The rows that `add_selection_flags` ask for. One tar is taken whatever its split."""
+    def select(self, flags: argparse.Namespace, usual_split: str | None = None) -> Selection:
+        """The samples that `add_selection_flags` ask for. One tar is taken whatever its split."""
         split = flags.split or (None if self.state == "tar" else usual_split)
-        rows = select_rows(self.catalog, split=split, tasks=flags.task, subset=flags.subset)
-        if not len(rows):
-            raise DatasetError("no sample is left: check --split, --task and --subset")
-        self.catalog.counts.load(rows)
-        return rows
+        where = [condition for text in flags.where or () for condition in parse_where(text)]
+        chosen = Selection.of(self.catalog).narrowed(
+            split=split, tasks=flags.task, subset=flags.subset, where=where or None
+        )
+        if not len(chosen):
+            raise DatasetError("no sample is left: check --split, --task, --subset and --where")
+        return chosen
 
     def samples(self, rows: Ints) -> Iterator[Sample]:
         """Those samples, with every check of their structure. A loader trusts the checksums."""
@@ -78,6 +96,19 @@ def add_selection_flags(parser: argparse.ArgumentParser, usual_split: str = "all
     add("--split", action="append", help=f"may be repeated (default: {usual_split})")
     add("--task", action="append", help="may be repeated (default: all)")
     add("--subset", metavar="FILE", help="only the samples that this subset file lists")
+    add(
+        "--where",
+        action="append",
+        metavar="CONDITION",
+        help="on a kept column, as 'difficulty>=3'; may be repeated, and all must hold",
+    )
+
+
+def selection_text(flags: argparse.Namespace) -> str:
+    """The flags that chose samples, less a subset file's folder. Empty if there were none."""
+    subset = [redact(flags.subset).rpartition("/")[2]] if flags.subset else []
+    given = {"task": flags.task, "split": flags.split, "subset": subset, "where": flags.where}
+    return " ".join(f"--{name} {shlex.quote(v)}" for name in given for v in given[name] or ())
 
 
 def open_target(location: str) -> Inspected:
@@ -95,10 +126,18 @@ def open_target(location: str) -> Inspected:
         sources=plan.sources,
         shards=tuple(shards),
         index=(),
-        statistics={"rejects": dict(Counter(reject.kind for reject in progress.rejects))},
+        statistics=_statistics(progress),
     )
-    units = len(progress.markers), len(plan.units)
-    return Inspected(store.url, "unfinished", store, manifest, units=units)
+    return Inspected(store.url, "unfinished", store, manifest, progress=progress)
+
+
+def _statistics(progress: BuildProgress) -> dict[str, Any]:
+    """The rejects and notices so far, as a manifest will have them."""
+    notices: dict[str, dict[str, Any]] = {}
+    for notice in (notice for marker in progress.markers for notice in marker.notices):
+        notices.setdefault(notice.kind, asdict(notice) | {"count": 0})["count"] += notice.count
+    rejects = Counter(reject.kind for reject in progress.rejects)
+    return {"rejects": dict(rejects), "notices": [*notices.values()]}
 
 
 def _address(location: str) -> tuple[str, str]:

@@ -134,7 +134,7 @@ def _check_dataset(found: _Findings, manifest: Manifest, finished: bool, repair:
     if finished and (rejects := manifest.rejects):
         found.attempt(rejects.path, lambda: _check_digest(store, rejects))
     owners = {shard.tar.sha256: shard.tar.path for shard in shards}
-    ids, done = [], 0
+    ids, columns, done = [], set[str](), 0
     with Progress(sum(shard.tar.size for shard in shards), "bytes") as progress:
         for piece, own in manifest.pieces() if finished else [(None, shards)]:
             for shard, faults, checked in _check_piece(found, manifest, piece, own, repair):
@@ -145,8 +145,13 @@ def _check_dataset(found: _Findings, manifest: Manifest, finished: bool, repair:
                 found.samples += checked.samples
                 if checked.table is not None:
                     ids.append((shard.tar.path, checked.table.column("id")))
+                    columns.update(checked.table.kept)
                 progress.update(done := done + shard.tar.size)
     found.faults += _duplicates(ids)
+    whole = finished and len(ids) == len(shards)
+    if whole and manifest.statistics.get("columns", []) != sorted(columns):
+        problem = f"it does not name the columns that the samples have: {sorted(columns)}"
+        found.faults.append(Fault(MANIFEST_NAME, problem))
 
 
 def _check_piece(
@@ -180,7 +185,7 @@ def _check_shard(
     store: Store, manifest: Manifest, shard: Shard, gathered: dict[str, Table], repair: bool
 ) -> tuple[_Findings, Checked]:
     own = _Findings(store)
-    listed = sidecar = own.attempt(shard.index.path, lambda: read_sidecar(store, shard))
+    listed = sidecar = own.attempt(shard.index.path, lambda: _sound(read_sidecar(store, shard)))
     if sidecar is None and len(gathered) == 2:
         listed = Table({n: v for table in gathered.values() for n, v in table.stored.items()})
     checked = check_tar(store, shard.tar.path, listed, shard, manifest)
@@ -220,7 +225,14 @@ def _check_lone(found: _Findings, target: Inspected, size: int, quick: bool, rep
 def _read_gathered(
     found: _Findings, file: FileRef, columns: Sequence[str], samples: int
 ) -> Table | None:
-    return found.attempt(file.path, lambda: read_table(found.store, file, columns, samples))
+    return found.attempt(file.path, lambda: _sound(read_table(found.store, file, columns, samples)))
+
+
+def _sound(table: Table) -> Table:
+    """Reading a table does not decode its kept columns, so this does."""
+    for name in table.kept:
+        table.kept_values(name)
+    return table
 
 
 def _check_tokenizer(store: Store, manifest: Manifest) -> None:

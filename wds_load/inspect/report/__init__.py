@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from wds_load.inspect.output import Answer, emit
 from wds_load.inspect.report.content import USUAL_GALLERY, page_content
 from wds_load.inspect.report.document import render
-from wds_load.inspect.summary import summarise
-from wds_load.inspect.target import add_selection_flags, open_target
+from wds_load.inspect.target import add_selection_flags, open_target, selection_text
 from wds_load.storage import open_parent
 from wds_load.terminal import counted, format_size, positive
 
@@ -35,9 +34,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     target = open_target(flags.dataset)
-    content = page_content(
-        target, summarise(target, flags, 32), target.select(flags), flags.samples
-    )
+    content = page_content(target, target.select(flags), selection_text(flags), flags.samples)
     title = f"{content['name']}{' (selection)' * content['selected']}: dataset report"
     page = render(title, "page.html", _ASSETS, content).encode()
     store, name = open_parent(flags.output)

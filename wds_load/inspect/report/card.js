@@ -49,9 +49,10 @@ function drawSegment(segment) {
 function inLines(segments, pieces) {
   const isImage = (place) => segments[place]?.kind === "image";
   return pieces.flatMap((piece, place) => {
+    if (place === 0) return [piece];
     const opens = isImage(place + 1) && segments[place].kind === "control";
     const follows = isImage(place - 2) && segments[place - 1].kind === "control";
-    const atStart = place === 0 || segments[place - 1].text?.endsWith("\n");
+    const atStart = segments[place - 1].text?.endsWith("\n");
     const endsLine = /^(\n|<\|im_end\|>$)/.test(segments[place].text);
     return [make((opens && !atStart) || (follows && !endsLine) ? "br" : "wbr"), piece];
   });

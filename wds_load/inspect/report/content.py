@@ -6,18 +6,16 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from wds_load.format.manifest import SPLITS, Manifest
-from wds_load.format.spans import Ints
-from wds_load.index.catalog import Catalog
+from wds_load.index.selection import Selection
+from wds_load.inspect.columns import column_text
 from wds_load.inspect.output import Answer
 from wds_load.inspect.report.cards import cards_of
+from wds_load.inspect.report.choice import gallery_rows
 from wds_load.inspect.report.document import embedded, shortened
 from wds_load.inspect.report.refusals import notices_of, rejects_of
+from wds_load.inspect.summary import summarise
 from wds_load.inspect.target import Inspected
-from wds_load.order.epoch import generator
-from wds_load.order.pools import shuffled
 from wds_load.terminal import counted
 
 # The rest of 10 MB is for the page's own code, and each card's task number.
@@ -32,8 +30,9 @@ _FIGURES = ("samples", "shards", "tokens", "images", "bytes", "lengths", "splits
 _SUMS = ("samples", "tokens", "text_targets", "visual_targets")
 
 
-def page_content(target: Inspected, summary: Answer, rows: Ints, count: int | None) -> Answer:
-    """With no `count`, the gallery is large enough for each split of each task."""
+def page_content(target: Inspected, selection: Selection, flags: str, count: int | None) -> Answer:
+    """`flags` made the selection. With no `count`, the gallery has each split of each task."""
+    summary = summarise(target, selection, bins=32) | {"selection": flags}
     vision, layout = summary["vision"], summary["layout"]
     about = {"model": summary["model"], "images": vision["encoder"]} if vision else {}
     about |= {"template": str(layout["template"])} if "template" in layout else {}
@@ -46,7 +45,11 @@ def page_content(target: Inspected, summary: Answer, rows: Ints, count: int | No
         "selected": bool(summary["selection"]),
         "caveats": [*_caveats(target, summary)],
         "tasks": _tasks(summary),
-        "columns": [],
+        "task_count": len(summary["tasks"]),
+        "columns": [
+            (shortened(name), shortened(column_text(column)))
+            for name, column in islice(summary["columns"].items(), MAX_PAIRS)
+        ],
         "layout": _pairs(layout),
         "templates": _templates(target.manifest),
         "settings": _pairs(summary["settings"]),
@@ -54,7 +57,7 @@ def page_content(target: Inspected, summary: Answer, rows: Ints, count: int | No
         "notices": notices_of(summary),
     }
     count = min(count or max(USUAL_GALLERY, len(summary["groups"])), MAX_GALLERY)
-    chosen, catalog = _spread(target.catalog, rows, count), target.catalog
+    chosen, catalog = gallery_rows(selection, count), target.catalog
     room = CONTENT_BYTES - len(embedded(content))
     cards = cards_of(target.samples(chosen), len(chosen), room, target.manifest, target.vocabulary)
     # Names that are too long may be shortened alike, so the filter goes by number.
@@ -109,26 +112,3 @@ def _templates(manifest: Manifest | None) -> list[tuple[str, str]]:
     }
     limit = MAX_TEMPLATE_CHARACTERS
     return [(name, shortened(text, limit, "\n\t")) for name, text in sources.items() if text]
-
-
-def _spread(catalog: Catalog, rows: Ints, count: int) -> Ints:
-    """A fixed random choice that takes from each split of each task in turn.
-
-    A turn starts with one sample of each split, and goes on with one of each task.
-    """
-    rows = rows[shuffled(len(rows), generator("gallery"))]
-    shards = catalog.shard_of(rows)
-    splits = np.array([SPLITS.index(shard.split) for shard in catalog.shards])[shards]
-    tasks = catalog.shard_tasks[shards]
-    turns = _equals_before(tasks * len(SPLITS) + splits)
-    leads_split = _equals_before(turns * len(SPLITS) + splits) == 0
-    within_task = _equals_before(turns * len(catalog.tasks) + tasks)
-    return rows[np.lexsort((splits, tasks, within_task, ~leads_split, turns))[:count]]
-
-
-def _equals_before(values: Ints) -> Ints:
-    """For each value, how many before it are equal to it."""
-    order = np.argsort(values, kind="stable")
-    counts = np.empty_like(order)
-    counts[order] = np.arange(len(order)) - np.searchsorted(values[order], values[order])
-    return counts

@@ -15,6 +15,7 @@ function drawTasks() {
     return row("td", name, ...splits.map((split) => whole(task[split])), brief(task.tokens), ...shares);
   });
   const head = row("th", "task", ...splits, "tokens", "text loss", "image loss");
+  byId("task-count").textContent = whole(data.task_count);
   byId("tasks").append(make("thead", "", head), make("tbody", "", ...rows));
   byId("splits").append(...splits.map((split) => make("span", `key ${split}`, `${split} ${whole(data.splits[split])}`)));
 }

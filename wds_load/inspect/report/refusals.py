@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from wds_load.format.progress import NoticeCount, Reject
 from wds_load.format.typed_json import from_json, parse_json
-from wds_load.index.build_files import read_progress
 from wds_load.index.statistics import stored_notices
 from wds_load.inspect.output import Answer
 from wds_load.inspect.report.document import shortened
@@ -58,8 +57,8 @@ def _kinds(counts: Mapping[str, int], examples: Mapping[str, Iterable[Example]])
 
 
 def _stored_rejects(target: Inspected) -> Iterator[Reject]:
-    if target.state == "unfinished" and (progress := read_progress(target.store)):
-        yield from progress.rejects
+    if target.progress:
+        yield from target.progress.rejects
     elif target.manifest and (file := target.manifest.rejects):
         name = target.store.describe(file.path)
         for line in io.BufferedReader(StoreFile(target.store, file.path, file.size), 1 << 20):
