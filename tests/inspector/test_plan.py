@@ -115,7 +115,7 @@ def test_a_dataset_of_several_eras(inspect, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_named_setting_gives_the_share_that_it_promises(inspect, tmp_path):
     rng = np.random.default_rng(0)
-    lengths = rng.lognormal(4, 0.9, 600).astype(int) + 4
+    lengths = (rng.lognormal(4, 0.9, 600).astype(int) + 4).tolist()
     dataset = write_dataset(tmp_path, (random_sample(n, rng, k) for n, k in enumerate(lengths)))
     options = {"world_size": 4, "batch_size": 4}
     answer = inspect.json("plan", dataset, *flags_of(options))

@@ -24,7 +24,7 @@ def test_plots_and_pictures(open_report, cot):
     expect(page.locator("#figures dd").first).to_have_text("47")
     expect(page.locator("#tasks .name")).to_have_text(["Mazes", "Charts"])
     bars = page.locator("#lengths div").evaluate_all("all => all.map(bar => bar.title)")
-    assert sum(int(re.search(r"(\d+) samples", title)[1]) for title in bars) == 47
+    assert sum(int(re.search(r"(\d+) sample", title)[1]) for title in bars) == 47
     assert page.evaluate("[...document.images].filter(i => i.naturalWidth > 0).length") == 94
     texts = page.locator(".tokens .text")
     asked, answered = (texts.filter(has_text=word).first for word in ("question", "answer"))

@@ -37,7 +37,7 @@ def test_figures_equal_those_of_the_samples_and_need_no_shard(inspect, cot, copy
 def test_memory_does_not_grow_with_the_dataset(inspect, tmp_path, monkeypatch):
     monkeypatch.setattr(totals, "PIECES_AT_ONCE", 2)
     rng, peaks = np.random.default_rng(0), []
-    samples = [random_sample(n, rng, 10 + n, task="ab"[n % 2]) for n in range(1024)]
+    samples = [random_sample(n, rng, 10 + n % 64, task="ab"[n % 2]) for n in range(2048)]
     for count in (1 << 18, 1 << 22):
         dataset = repeat_pieces(write_dataset(tmp_path / str(count), samples, 1 << 30), count)
         tracemalloc.start()
@@ -45,9 +45,9 @@ def test_memory_does_not_grow_with_the_dataset(inspect, tmp_path, monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert answer["tasks"] == {"a": count // 2, "b": count // 2}
-        assert answer["tokens"] == sum(map(len, samples)) * count // 1024
-        assert answer["lengths"]["median"] == 521
-    # The row numbers alone would take 32 MB more.
+        assert answer["tokens"] == sum(map(len, samples)) * count // 2048
+        assert answer["lengths"]["median"] == 41
+    # The list of shards grows a little. The row numbers alone would take 30 MB more.
     assert peaks[1] < peaks[0] + 8_000_000
 
 

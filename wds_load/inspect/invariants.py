@@ -12,6 +12,7 @@ from wds_load.format.sample import Sample, payload_mask
 from wds_load.format.spans import TEXT_TO_VISUAL, span_mask
 from wds_load.layout.images import image_rule
 from wds_load.layout.images.rule import ImageRule
+from wds_load.layout.settings import LayoutSettings
 
 
 def check_identity(sample: Sample, name: str) -> Sample:
@@ -53,7 +54,7 @@ def _placeholders(sample: Sample, manifest: Manifest | None) -> Iterator[str]:
         ids[payload] - offset, sample.visual_codes.ravel()
     ):
         yield "the ids in its images' places are not its codes plus the code offset"
-    rule = image_rule(manifest.vision.geometry) if manifest else None
+    rule = image_rule(manifest.vision.geometry, LayoutSettings.of(manifest)) if manifest else None
     control = manifest.tokenizer.control_ids if manifest else {}
     rules = [rule, rule.video] if rule else []
     placeholders = [control.get(each.token, -1) for each in rules if each]
