@@ -14,8 +14,9 @@ from wds_load.layout.assemble import assemble
 from wds_load.layout.excerpt import excerpt
 from wds_load.layout.turns import Chat, SizedTurn, Tokens, Turn
 from wds_load.order.pools import concatenated_ranges
+from wds_load.views.lengths import between
 from wds_load.views.view import Context, Draw, Examples, Mask, choose, of_kind
-from wds_load.views.wordings import TEXT
+from wds_load.views.wordings import TEXT, Wording, sides
 
 _LEAST_ROOM = 4
 
@@ -93,8 +94,10 @@ def _window(
     return excerpt(record, Span(start, end), context.vocabulary)
 
 
-def _chat(context: Context, wording: str, given: Tokens, reply: Tokens) -> TokenSequence:
-    before, _, after = wording.partition(TEXT)
+def _chat(context: Context, wording: Wording, given: Tokens, reply: Tokens) -> TokenSequence:
+    asked, around = sides(wording, "chat_text")
+    before, _, after = asked.partition(TEXT)
+    reply = between(around, reply, context.layout)
     turns: list[SizedTurn] = [Turn("user", [before, given, after]), Turn("assistant", [reply])]
     return assemble(Chat(turns), context.layout)
 

@@ -7,11 +7,13 @@ tokenised as a whole is tokenised in pieces instead, and loses no text.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from wds_load.format.spans import Ints
+from wds_load.layout.assemble import Layout
+from wds_load.layout.turns import Tokens
 from wds_load.layout.vocabulary import Vocabulary
 
 SLACK = 4
@@ -42,6 +44,21 @@ class Piecewise(Vocabulary):
     def digit_tokens(self) -> list[int]:
         """What each of 0 to 9 takes in the template's text."""
         return [len(self.split(str(digit), self.added)) for digit in range(10)]
+
+
+def between(around: tuple[str, str], middle: Tokens, layout: Layout) -> Tokens:
+    """An answer with a wording's text on each side. It is one part, as an answer wrapper needs."""
+    vocabulary = layout.vocabulary
+
+    def ids_of(text: str) -> Iterator[int]:
+        for piece in vocabulary.split(text, layout.settings.allow_tokens):
+            if isinstance(piece, int):
+                yield piece
+            else:
+                yield from vocabulary.encode_runs([piece], at_start=False)[0].ids
+
+    before, after = around
+    return Tokens([*ids_of(before), *middle.ids, *ids_of(after)], before + middle.text + after)
 
 
 def further_digits(positions: Ints) -> Ints:

@@ -18,10 +18,10 @@ from wds_load.layout.assemble import Layout, assemble
 from wds_load.layout.disassemble import disassemble
 from wds_load.layout.inline_codes import inline_codes
 from wds_load.layout.settings import LayoutSettings
-from wds_load.layout.turns import Chat, Clip, Markup, SizedPart, Slot, Turn
-from wds_load.views.lengths import SLACK, Piecewise, further_digits
+from wds_load.layout.turns import Chat, Clip, Markup, SizedPart, Slot, Tokens, Turn
+from wds_load.views.lengths import SLACK, Piecewise, between, further_digits
 from wds_load.views.view import Context, Draw, Examples, Mask, choose, of_kind
-from wds_load.views.wordings import CAPTION
+from wds_load.views.wordings import CAPTION, Wording, sides
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,16 @@ class Form:
         self,
         grids: Sequence[Grid],
         times: tuple[float, ...],
-        words: Sequence[str],
+        wording: Wording,
         caption: str,
         layout: Layout,
+        in_pieces: bool,
     ) -> Chat:
+        """`in_pieces` keeps the caption apart from its wording, for a `Piecewise` vocabulary."""
+        asked, around = sides(wording, self.name)
+        before, hole, after = asked.partition(CAPTION)
+        words = [before, caption if hole else "", after]
+        words = words if in_pieces else ["".join(words)]
         count = self.given(len(grids))
         slots = [Slot(grid, self.kind == "video", scaffold=not self.uniar) for grid in grids]
         given: Sequence[SizedPart] = slots[:count]
@@ -68,7 +74,11 @@ class Form:
         if self.uniar:
             marker = Markup(layout.settings.scaffold_for(grids[-1].rows, grids[-1].cols))
             prompt = [*words, *given, marker]
-        response = slots[count:] if self.generates else [caption]
+        response: Sequence[SizedPart] = [caption.join(around)]
+        if self.generates:
+            response = [around[0], *slots[count:], around[1]]
+        elif in_pieces and any(around):
+            response = [between(around, Tokens(layout.vocabulary.encode(caption), caption), layout)]
         return Chat([Turn("user", prompt), Turn("assistant", response)])
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -104,7 +114,7 @@ class MediaView:
                 lengths[served] = np.maximum(lengths[served], bounds)
         return Examples(rows, lengths, partial(self._make, context, lengths))
 
-    def _wordings(self, context: Context, form: Form) -> Sequence[str]:
+    def _wordings(self, context: Context, form: Form) -> Sequence[Wording]:
         plain = CAPTION if form.caption == "user" else ""
         return context.settings.wordings[form.name] if self.worded else [plain]
 
@@ -125,10 +135,9 @@ class MediaView:
         elif not rule.fixed_markers:
             positions = stored
 
-        def template(count: int, wording: str) -> int:
+        def template(count: int, wording: Wording) -> int:
             """All the tokens but the payloads and the caption."""
-            grids = [grid] * count
-            chat = form.chat(grids, (), _words(wording, caption), caption, layout)
+            chat = form.chat([grid] * count, (), wording, caption, layout, in_pieces=True)
             laid = assemble(chat, layout, vocabulary)
             payloads = sum(image.positions for image in laid.images)
             return len(laid.input_ids) - payloads - len(vocabulary.encode(caption))
@@ -139,8 +148,9 @@ class MediaView:
         first = np.array([template(fewest + more, longest) for more in range(3)])
         twos, odd = np.divmod(images - fewest, 2)
         bounds = first[odd] + twos * (first[2] - first[0]) + positions + SLACK
-        uses = max(layout.settings.scaffold.count(number) for number in ("{rows}", "{cols}"))
-        bounds += (images - form.given(images)) * further_digits(positions) * uses * max(digits)
+        sizes = (images - form.given(images)) * _sizes_in(layout.settings.scaffold)
+        sizes += images * _sizes_in(rule.marked_placeholder)
+        bounds += sizes * further_digits(positions) * max(digits)
         return np.asarray(bounds + caption_tokens if form.caption else bounds)
 
     def _make(
@@ -155,17 +165,19 @@ class MediaView:
         form = choose(
             [f for f in forms if f.generates == (draw.direction < 0.5)] or forms, draw.form
         )
+        if context.settings.first_caption and not form.generates:
+            captions = captions[:1]
         caption = choose(captions, draw.caption) if captions and form.caption else ""
         wording = choose(self._wordings(context, form), draw.wording)
         dropped = record.split == "train" and draw.dropout < context.settings.caption_dropout
         # The wording goes with the caption: guidance compares with a prompt that has no text.
-        unconditional = form.caption == "user" and (dropped or not caption)
-        words = [] if unconditional else _words(wording, caption)
+        if form.caption == "user" and (dropped or not caption):
+            wording = ""
 
         times = _frame_times(record)
-        laid = assemble(form.chat(grids, times, ["".join(words)], caption, layout), layout)
+        laid = assemble(form.chat(grids, times, wording, caption, layout, in_pieces=False), layout)
         if len(laid.input_ids) > bounds[number]:
-            chat = form.chat(grids, times, words, caption, layout)
+            chat = form.chat(grids, times, wording, caption, layout, in_pieces=True)
             laid = assemble(chat, layout, Piecewise(context.vocabulary))
         return _with_images_of(record, laid, layout.settings)
 
@@ -180,9 +192,9 @@ def _frame_times(record: Sample) -> tuple[float, ...]:
     return next((p.times for turn in turns for p in turn.parts if isinstance(p, Clip)), ())
 
 
-def _words(wording: str, caption: str) -> list[str]:
-    before, hole, after = wording.partition(CAPTION)
-    return [before, caption if hole else "", after]
+def _sizes_in(markup: str) -> int:
+    """How often it spells an image's size."""
+    return max(markup.count(number) for number in ("{rows}", "{cols}"))
 
 
 def _with_images_of(record: Sample, laid: TokenSequence, layout: LayoutSettings) -> Sample:

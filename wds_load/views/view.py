@@ -20,7 +20,7 @@ from wds_load.index.compatible import check_one_layout
 from wds_load.layout.assemble import Layout
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.order.limits import whole_number
-from wds_load.views.wordings import check_wordings
+from wds_load.views.wordings import Wording, Wordings, check_wordings
 
 DEFAULT_WINDOW = 2048
 
@@ -32,15 +32,17 @@ Mask = NDArray[np.bool_]
 class ViewSettings:
     window: int
     caption_dropout: float
-    wordings: Mapping[str, Sequence[str]]
+    wordings: Mapping[str, Sequence[Wording]]
+    first_caption: bool = False
 
     @classmethod
     def of(
         cls,
         window: int | None,
         caption_dropout: float,
-        wordings: Mapping[str, Sequence[str]] | None,
+        wordings: Mapping[str, Wordings] | None,
         budget: int | None,
+        first_caption: bool = False,
     ) -> "ViewSettings":
         """From a user's arguments."""
         if not isinstance(caption_dropout, Real) or not 0 <= float(caption_dropout) <= 1:
@@ -49,7 +51,9 @@ class ViewSettings:
             window = max(2, min(DEFAULT_WINDOW, budget or DEFAULT_WINDOW))
         elif whole_number("window", window, 2) > (budget or window):
             raise UsageError(f"window={window} is over token_budget={budget}")
-        return cls(int(window), float(caption_dropout), check_wordings(wordings))
+        if not isinstance(first_caption, bool):
+            raise UsageError(f"first_caption is {first_caption!r}: it must be True or False")
+        return cls(int(window), float(caption_dropout), check_wordings(wordings), first_caption)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,18 @@
-"""The instructions of `chat_mm` and `chat_text`."""
+"""The words round a record in `chat_mm` and `chat_text`."""
 
 from collections.abc import Mapping, Sequence
 
 from wds_load.errors import UsageError
 
-CAPTION, TEXT = "{caption}", "{text}"
+CAPTION, TEXT, IMAGE = "{caption}", "{text}", "{image}"
+
+#: The user's side alone, or the user's and the assistant's.
+Wording = str | tuple[str, str]
+#: A view's wordings as a user gives them.
+Wordings = Sequence[str | Mapping[str, str]]
+
+# What stands for the record on the assistant's side, in the views that answer with no image.
+_ANSWERS = {"i2t": CAPTION, "v2t": CAPTION, "chat_text": TEXT}
 
 WORDINGS: dict[str, tuple[str, ...]] = {
     "t2i": (
@@ -52,21 +60,51 @@ WORDINGS: dict[str, tuple[str, ...]] = {
 }
 
 
-def check_wordings(own: Mapping[str, Sequence[str]] | None) -> dict[str, tuple[str, ...]]:
+def check_wordings(own: Mapping[str, Wordings] | None) -> dict[str, tuple[Wording, ...]]:
     """The defaults, with a user's lists in place of those that they name."""
     if own is not None and not isinstance(own, Mapping):
         raise UsageError("wordings maps a view to its list, as in {'t2i': ['Draw {caption}']}")
-    wordings = dict(WORDINGS)
+    wordings: dict[str, tuple[Wording, ...]] = dict(WORDINGS)
     for view, given in (own or {}).items():
         if view not in WORDINGS:
             raise UsageError(f"wordings names {view!r}: choose from {', '.join(WORDINGS)}")
-        texts = (given,) if isinstance(given, str) else given
-        if not (isinstance(texts, Sequence) and texts and all(isinstance(t, str) for t in texts)):
-            raise UsageError(f"the wordings of {view} are {given!r}: give a list of strings")
-        for text in texts:
-            for hole in (CAPTION, TEXT):
-                if text.count(hole) != (wanted := WORDINGS[view][0].count(hole)):
-                    rule = f"needs {hole} once" if wanted else f"cannot hold {hole}"
-                    raise UsageError(f"the wording {text!r} of {view} {rule}")
-        wordings[view] = tuple(texts)
+        listed = (given,) if isinstance(given, str | Mapping) else given
+        if not (isinstance(listed, Sequence) and listed and all(map(_is_wording, listed))):
+            raise UsageError(
+                f"the wordings of {view} are {given!r}: give a list of strings, or of "
+                "{'user': ..., 'assistant': ...}"
+            )
+        wordings[view] = tuple(_checked(view, wording) for wording in listed)
     return wordings
+
+
+def sides(wording: Wording, view: str) -> tuple[str, tuple[str, str]]:
+    """The user's side, and what the assistant says before and after its part of the record."""
+    if isinstance(wording, str):
+        return wording, ("", "")
+    before, _, after = wording[1].partition(_ANSWERS.get(view, IMAGE))
+    return wording[0], (before, after)
+
+
+def _is_wording(given: object) -> bool:
+    if isinstance(given, Mapping) and given.keys() == {"user", "assistant"}:
+        return all(isinstance(text, str) for text in given.values())
+    return isinstance(given, str)
+
+
+def _checked(view: str, given: str | Mapping[str, str]) -> Wording:
+    asked = given if isinstance(given, str) else given["user"]
+    usual = WORDINGS[view][0]
+    _require_holes(view, asked, {hole: usual.count(hole) for hole in (CAPTION, TEXT)})
+    if isinstance(given, str):
+        return given
+    holes = dict.fromkeys((CAPTION, TEXT, IMAGE), 0) | {_ANSWERS.get(view, IMAGE): 1}
+    _require_holes(view, given["assistant"], holes)
+    return asked, given["assistant"]
+
+
+def _require_holes(view: str, text: str, holes: Mapping[str, int]) -> None:
+    for hole, wanted in holes.items():
+        if text.count(hole) != wanted:
+            rule = f"needs {hole} once" if wanted else f"cannot hold {hole}"
+            raise UsageError(f"the wording {text!r} of {view} {rule}")
