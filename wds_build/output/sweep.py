@@ -2,11 +2,14 @@
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 
+from wds_load.errors import DatasetError
+from wds_load.format.manifest import Manifest
 from wds_load.format.progress import BUILD_FOLDER, generation_after, plan_path
 from wds_load.index.dataset_files import read_manifest
-from wds_load.storage import Store, Transfers
+from wds_load.storage import FileInfo, Store, Transfers
 from wds_load.storage.claims import CLAIMS_FOLDER
 from wds_load.storage.local import PARTIAL_SUFFIX, LocalStore
 
@@ -15,14 +18,27 @@ _WORK_FILE = re.compile(
     rf"{BUILD_FOLDER}/(\d+)/(units/\d+/)?"
     rf"(plan\.json|\d+\.json|{_PARTIAL}|{re.escape(CLAIMS_FOLDER)}/[^/]+)"
 )
-# Older gathered tables are not among these: a loader that opened an older manifest reads them.
+# Older tables of the index are not among these: a loader that opened an older manifest reads them.
 _LEFT_OVER = re.compile(
-    rf"shards/\w+/[0-9a-f]{{2}}/(\w+-[0-9a-f]{{20}}\.(tar|index)|{_PARTIAL})|(index/)?{_PARTIAL}"
+    rf"shards/\w+/[0-9a-f]{{2}}/(\w+-[0-9a-f]{{20}}\.(tar|index)|{_PARTIAL})"
+    rf"|index/rejects-[0-9a-f]{{20}}\.jsonl|(index\d*/)?{_PARTIAL}"
 )
 
 
 def is_work_file(path: str) -> bool:
     return bool(_WORK_FILE.fullmatch(path))
+
+
+def refuse_losses(store: Store, manifest: Manifest, listed: Iterable[FileInfo]) -> None:
+    """Refuse a dataset that lacks a file, or has one of the wrong size."""
+    sizes = {file.path: file.size for file in listed}
+    if lost := [file for file in manifest.files if sizes.get(file.path) != file.size]:
+        fault = "has the wrong size" if lost[0].path in sizes else "is missing"
+        others = f", and {len(lost) - 1:,} more are missing or cut" if lost[1:] else ""
+        raise DatasetError(
+            f"{store.url} is damaged: {lost[0].path} {fault}{others}. "
+            "Run the command that built it with --repair."
+        )
 
 
 def sweep(store: Store, *, wrote: bool) -> None:
@@ -33,11 +49,13 @@ def sweep(store: Store, *, wrote: bool) -> None:
     if wrote or store.list(BUILD_FOLDER):
         manifest = read_manifest(store)
         generation = generation_after(manifest)
-        paths = [file.path for file in store.list()]
+        listed = store.list()
         # An append's plan is written before its shards and removed after its manifest. So with no
         # plan and the same manifest after the listing, no file in the listing is an append's.
         if store.exists(plan_path(generation)) or read_manifest(store) != manifest:
             return
+        refuse_losses(store, manifest, listed)
+        paths = [file.path for file in listed]
         named = {file.path for file in manifest.files}
         left_over = [path for path in paths if _LEFT_OVER.fullmatch(path) and path not in named]
         work = [p for p in paths if (m := _WORK_FILE.fullmatch(p)) and int(m[1]) < generation]

@@ -6,10 +6,11 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from wds_build.model.model import Earlier
-from wds_build.output.sweep import is_work_file
+from wds_build.output.sweep import is_work_file, refuse_losses
 from wds_build.output.timings import read_timings
 from wds_build.rows.columns import top_column
 from wds_build.rows.source import Source
@@ -18,11 +19,17 @@ from wds_build.run.devices import choose_dtype
 from wds_build.run.job import Job
 from wds_build.run.units import make_units
 from wds_load.errors import DatasetError, MissingFileError
-from wds_load.format.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, Manifest, SourceFile
+from wds_load.format.manifest import (
+    MANIFEST_NAME,
+    MAX_MANIFEST_BYTES,
+    FileRef,
+    Manifest,
+    SourceFile,
+)
 from wds_load.format.progress import BUILD_FOLDER, BuildPlan, Unit, generation_after, plan_path
 from wds_load.format.typed_json import dump_json
 from wds_load.index.build_files import read_plan
-from wds_load.index.dataset_files import decode_manifest, read_file
+from wds_load.index.dataset_files import decode_manifest
 from wds_load.storage import FileInfo, Store, Transfers
 from wds_load.terminal import printable
 
@@ -63,10 +70,15 @@ def read_earlier(out: Store) -> Earlier | None:
     plan = read_plan(out, 0)
     if (recipe := Base.read(out).manifest or plan) is None:
         return None
-    try:
-        return Earlier(recipe, read_file(out, recipe.tokenizer.file).decode())
-    except MissingFileError:
-        return Earlier(recipe, None)
+    return Earlier(recipe, _stored_tokenizer(out, recipe.tokenizer.file))
+
+
+def _stored_tokenizer(out: Store, file: FileRef) -> str | None:
+    """`None` if it is missing or damaged."""
+    with suppress(MissingFileError):
+        if FileRef.of(file.path, data := out.read(file.path)) == file:
+            return data.decode()
+    return None
 
 
 def survey_sources(
@@ -99,17 +111,7 @@ def agree_on_plan(job: Job, check: ContentCheck | None) -> tuple[Base, BuildPlan
     finished = Base.read(job.out).manifest
     if begun := read_plan(job.out, generation_after(finished)):
         job.source.containers.recall(begun.surveys)
-    ours = BuildPlan(
-        model=model.name,
-        fingerprint="",
-        tokenizer=model.tokenizer_info(),
-        vision=model.vision.info(),
-        layout=dataclasses.asdict(job.drafter.settings.layout),
-        chat_template=model.layout.chat_template,
-        settings={},
-        sources=survey_sources(job.source, _files_to_agree_on(job, finished, begun)),
-        units=(),
-    )
+    ours = _recipe(job, survey_sources(job.source, _files_to_agree_on(job, finished, begun)))
     # Each further turn follows a step of another worker's: its plan, or its manifest.
     while True:
         base = Base.read(job.out)
@@ -119,6 +121,9 @@ def agree_on_plan(job: Job, check: ContentCheck | None) -> tuple[Base, BuildPlan
         dtype = choose_dtype(job, earlier.settings.get("dtype") if earlier else None)
         wanted = replace(ours, settings=job.recorded(dtype), generation=generation)
         if base.manifest:
+            refuse_losses(job.out, base.manifest, job.out.list())
+            if _stored_tokenizer(job.out, file := base.manifest.tokenizer.file) is None:
+                raise DatasetError(f"{job.out.describe(file.path)} is damaged: run with --repair")
             added = _added_sources(job, base.manifest, wanted, check)
             if not added:
                 return base, None
@@ -136,9 +141,19 @@ def agree_on_plan(job: Job, check: ContentCheck | None) -> tuple[Base, BuildPlan
             unfinished(job.out),
             start_again(job.out, theirs),
         )
-        if not job.out.exists(theirs.tokenizer.file.path):
+        if _stored_tokenizer(job.out, theirs.tokenizer.file) is None:
             job.out.write(theirs.tokenizer.file.path, model.vocabulary.definition.encode())
         return base, theirs
+
+
+def check_same_settings(job: Job, manifest: Manifest) -> None:
+    """Refuse a command that would not make the samples as those of this dataset were made."""
+    settings = job.recorded(choose_dtype(job, manifest.settings.get("dtype")))
+    wanted = replace(
+        _recipe(job, ()), settings=settings | {"split": manifest.settings.get("split")}
+    )
+    holds = f"{job.out.url} was built with other settings"
+    refuse(setting_changes(manifest, wanted), holds, "Give the flags of its build.")
 
 
 def unfinished(out: Store) -> str:
@@ -149,6 +164,21 @@ def start_again(out: Store, plan: BuildPlan) -> str:
     if plan.generation:
         return f"Undo that, or delete {out.describe(BUILD_FOLDER)} to give up that --append."
     return f"Undo that to resume, or start again: delete {out.url}, or name another OUT."
+
+
+def _recipe(job: Job, sources: tuple[SourceFile, ...]) -> BuildPlan:
+    model = job.drafter.model
+    return BuildPlan(
+        model=model.name,
+        fingerprint="",
+        tokenizer=model.tokenizer_info(),
+        vision=model.vision.info(),
+        layout=dataclasses.asdict(job.drafter.settings.layout),
+        chat_template=model.layout.chat_template,
+        settings={},
+        sources=sources,
+        units=(),
+    )
 
 
 def _files_to_agree_on(

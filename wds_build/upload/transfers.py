@@ -112,7 +112,7 @@ def _obstacle(new: Manifest, there: Store, before: bytes) -> str | None:
         old = decode_manifest(there, before)
     except DatasetError:
         return f"a {MANIFEST_NAME} that is not of this format"
-    theirs, ours = ({shard.tar for shard in manifest.shards} for manifest in (old, new))
+    theirs, ours = ({*map(each.identity, each.shards)} for each in (old, new))
     if theirs <= ours and old.tokenizer.file == new.tokenizer.file:
         return None
     if ours < theirs:

@@ -113,7 +113,7 @@ class CacheFolder:
         stale = not 0 <= time.time() - counted < _RECOUNT_SECONDS
         if recount or stale or used + size > self._room(used):
             used, counted = self._make_room(size), time.time()
-        fits = used + size <= self._room(used)
+        fits: bool = used + size <= self._room(used)
         _save(ledger, 0, _LEDGER.pack(used + size * fits, counted), 0)
         return fits
 
