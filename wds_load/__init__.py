@@ -6,6 +6,8 @@ Names are imported when they are first used, so that `Dataset` and `wds-inspect`
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from wds_load.format.display import Displayed
+
 if TYPE_CHECKING:
     from wds_load.batch.batch import Batch
     from wds_load.batch.collation import collate
@@ -42,3 +44,12 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def _draw_html(shown: Any, dataset: Any) -> str:
+    from wds_load.inspect.report.notebook import notebook_html
+
+    return notebook_html(shown, dataset)
+
+
+Displayed.draw_html = _draw_html
