@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
 from wds_load.errors import DatasetError
+from wds_load.format.codes import FLOAT_TYPES
 from wds_load.format.image_files import extension_of
 from wds_load.format.manifest import SPLITS, Manifest
 from wds_load.format.sample import Sample, payload_mask
@@ -32,7 +35,17 @@ def check_identity(sample: Sample, name: str) -> Sample:
     return sample
 
 
-def broken_invariants(sample: Sample, manifest: Manifest | None) -> Iterator[str]:
+def rule_of(manifest: Manifest | None) -> ImageRule | None:
+    """How a dataset's images are written. A damaged layout is reported once, by the caller."""
+    try:
+        return manifest and image_rule(manifest.vision.geometry, LayoutSettings.of(manifest))
+    except DatasetError:
+        return None
+
+
+def broken_invariants(
+    sample: Sample, manifest: Manifest | None, rule: ImageRule | None
+) -> Iterator[str]:
     """With no manifest, what depends on the tokenizer or the codebook goes unchecked."""
     if (sample.kind == "pair") != (sample.rejected is not None):
         yield f"it is of kind {sample.kind}, which does not agree with its rejected sequence"
@@ -43,24 +56,25 @@ def broken_invariants(sample: Sample, manifest: Manifest | None) -> Iterator[str
             yield "its codes are not of the dataset's type and shape"
             return
     for lead, sequence in zip(("", "in the rejected sequence, "), sample.sequences, strict=False):
-        for check in (_placeholders, _loss, _images, _transitions):
+        for check in (partial(_placeholders, rule=rule), _loss, _images, _transitions):
             yield from (lead + problem for problem in check(sequence, manifest))
 
 
-def _placeholders(sample: Sample, manifest: Manifest | None) -> Iterator[str]:
+def _placeholders(
+    sample: Sample, manifest: Manifest | None, rule: ImageRule | None
+) -> Iterator[str]:
     ids, payload = sample.input_ids, payload_mask(sample.images, len(sample))
     offset = _inline_offset(sample, manifest)
     if offset is not None and not np.array_equal(
         ids[payload] - offset, sample.visual_codes.ravel()
     ):
         yield "the ids in its images' places are not its codes plus the code offset"
-    rule = image_rule(manifest.vision.geometry, LayoutSettings.of(manifest)) if manifest else None
     control = manifest.tokenizer.control_ids if manifest else {}
     rules = [rule, rule.video] if rule else []
     placeholders = [control.get(each.token, -1) for each in rules if each]
     for image in sample.images if offset is None else ():
         held = {token for span in image.spans for token in ids[span.start : span.end].tolist()}
-        if len(held) > 1 or (manifest and not held <= {*placeholders}):
+        if len(held) > 1 or (rule and not held <= {*placeholders}):
             yield "its images' positions do not all hold the placeholder"
             break
     if manifest is None:
@@ -89,6 +103,11 @@ def _markers(sample: Sample, rule: ImageRule, control: Mapping[str, int]) -> Ite
         sides = (before, edged[image.span.start - 1]), (after, edged[image.span.end])
         if any(control.get(token) != found for tokens, found in sides for token in tokens):
             yield f"an image does not lie between {' and '.join(before + after)}"
+            return
+        between = [item for item in spelling[1:-1] if isinstance(item, str)]
+        gaps = (edged[a.end : b.start].tolist() for a, b in pairwise(image.spans))
+        if any(t in control and gap != [control[t]] for t, gap in zip(between, gaps, strict=False)):
+            yield "an image lacks the token that its model puts between its rows or tiles"
             return
 
 
@@ -131,6 +150,8 @@ def _images(sample: Sample, manifest: Manifest | None) -> Iterator[str]:
         yield "a stored image is neither PNG nor JPEG"
     if sample.images and sample.code_spec.type == "none" and not sample.image_bytes:
         yield "its images have neither codes nor pixels"
+    if sample.code_spec.type in FLOAT_TYPES and not np.isfinite(sample.visual_codes).all():
+        yield "a code is infinite or not a number"
     size = manifest.vision.codebook_size if manifest else None
     if size is not None and sample.code_spec.type.startswith("uint"):
         highest = int(sample.visual_codes_packed.max(initial=0))

@@ -11,7 +11,7 @@ from wds_load.errors import DatasetError, MissingFileError
 from wds_load.format import tar
 from wds_load.format.index import Table, make_sidecar
 from wds_load.format.manifest import Manifest, Shard
-from wds_load.inspect.invariants import broken_invariants
+from wds_load.inspect.invariants import broken_invariants, rule_of
 from wds_load.inspect.members import Gap, Walk
 from wds_load.storage import Store
 
@@ -49,7 +49,7 @@ def check_tar(
         size = store.size(path)
     except MissingFileError:
         return Checked([Fault(path, "it is missing")])
-    expected = _by_start(listed)
+    expected, rule = _by_start(listed), rule_of(manifest)
     walk, entries, seen = Walk(store, path, size), [], set()
     damage: list[Fault] = []
     wrong: list[Fault] = []
@@ -69,7 +69,7 @@ def check_tar(
             damage.append(Fault(path, str(error), name))
             continue
         entries.append(entry)
-        wrong += (Fault(path, problem, name) for problem in broken_invariants(sample, manifest))
+        wrong += (Fault(path, what, name) for what in broken_invariants(sample, manifest, rule))
         if shard and (sample.task, sample.split) != (shard.task, shard.split):
             wrong.append(Fault(path, "its task or split is not its shard's", name))
     damage += (Fault(path, f"it is lost from byte {at}", n) for at, (n, _) in expected.items())

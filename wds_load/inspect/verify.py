@@ -17,7 +17,6 @@ from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.format import tar
 from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, encode_table, join_tables
 from wds_load.format.manifest import MANIFEST_NAME, FileRef, Manifest, Piece, Shard
-from wds_load.format.typed_json import from_json
 from wds_load.index.dataset_files import read_sidecar, read_table, read_vocabulary
 from wds_load.inspect.catalogs import read_lone_sidecar, sidecar_of
 from wds_load.inspect.output import Answer, emit
@@ -129,7 +128,7 @@ def _check_sizes(found: _Findings, manifest: Manifest, finished: bool) -> None:
 
 def _check_dataset(found: _Findings, manifest: Manifest, finished: bool, repair: bool) -> None:
     store, shards = found.store, manifest.shards
-    found.attempt(MANIFEST_NAME, lambda: from_json(LayoutSettings, manifest.layout, "its layout"))
+    found.attempt(MANIFEST_NAME, lambda: LayoutSettings.of(manifest))
     found.attempt(manifest.tokenizer.file.path, lambda: _check_tokenizer(store, manifest))
     if finished and (rejects := manifest.rejects):
         found.attempt(rejects.path, lambda: _check_digest(store, rejects))
