@@ -5,10 +5,11 @@ are all just placements, so every field is computed in one way. What most steps 
 once; the rest is made when it is first read, on the batch's device.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from itertools import accumulate, pairwise
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import accumulate, chain, pairwise
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,22 +18,25 @@ from torch import Tensor
 
 from wds_load.batch.codes import unpack_codes
 from wds_load.batch.events import select_events
-from wds_load.batch.grids import needed_widths, token_grids
+from wds_load.batch.grids import Placement, needed_widths, token_cells
 from wds_load.batch.positions import three_axis_positions
+from wds_load.batch.visual import FIELDS, TARGET_GENERATED, Visuals
 from wds_load.errors import DatasetError, UsageError
-from wds_load.format.bundle import Bundle, bundle_samples
+from wds_load.format.bundle import Bundle, bundle_samples, tables_of
 from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import Geometry
-from wds_load.format.sample import Sample, payload_mask
+from wds_load.format.sample import Sample
 from wds_load.format.spans import TEXT_TO_VISUAL, VISUAL_TO_TEXT, Ints, Span, Transition
 from wds_load.order.limits import Limits
 from wds_load.order.position import Position, StateFormat
 
-# A copy to a GPU from memory that is not pinned waits for the GPU, so `to` makes these first.
-_MOVED_TOGETHER = ("generated_sequence_mask", "generated_flat_mask", "image_grid_thw")
+T = TypeVar("T")
+
+_INT64, _VISUAL_FIELDS = np.dtype(np.int64), frozenset(FIELDS)
 # What a loader says of a batch, which is as true of its rejected side and of its prompts.
 _MARKS = (
     "repeated",
+    "skipped_ids",
     "update_text_targets",
     "update_visual_targets",
     "epoch",
@@ -54,6 +58,8 @@ class Batch:
     for_generation: bool = False
     #: True for a batch that only keeps this rank in step. Give it weight 0.
     repeated: bool = False
+    #: The samples that were planned for it and left out: damaged ones, and those in `skip=`.
+    skipped_ids: tuple[str, ...] = ()
     #: Targets in this batch's whole update, over all ranks. Set by a loader.
     update_text_targets: int | None = None
     update_visual_targets: int | None = None
@@ -67,14 +73,17 @@ class Batch:
     geometry: Geometry | None = None
     #: For `state_dict(after=)`: its loader's format, a position, and the steps taken since that.
     origin: tuple[StateFormat, Position, int] | None = None
+    #: For `stats()`: what its step's samples cost on all ranks, and what the step takes of them.
+    step_cost: tuple[float, float] | None = None
 
     def __init__(
-        self, bundle: Bundle, number: int, starts: Ints, grids: NDArray[np.int64], packed: bool
+        self, bundle: Bundle, number: int, grids: NDArray[np.int64], visuals: Visuals
     ) -> None:
-        self.sample_ids = bundle.ids[bundle.bounds[number] : bundle.bounds[number + 1]]
-        self._starts, self.packed, self.code_spec = starts, packed, bundle.code_spec
+        first, last = bundle.bounds[number : number + 2]
+        self.sample_ids, self._starts = bundle.ids[first:last], visuals.placement.starts[first:last]
+        self.packed, self.code_spec = visuals.placement.packed, bundle.code_spec
         codes = bundle.codes(number)
-        self._source = bundle.samples, number, codes
+        self._source: Any = bundle.samples, visuals, number, codes
         self.input_ids = torch.from_numpy(grids[0])
         self.labels = torch.from_numpy(grids[1])
         self.attention_mask = torch.from_numpy(grids[2])
@@ -89,6 +98,7 @@ class Batch:
     def __getstate__(self) -> dict[str, Any]:
         """Tensors travel as arrays: torch cannot unpickle uint16 or uint32, and between processes
         it would open a shared file for each."""
+        self.prepare()
         arrays = {
             name: value.numpy()
             for name, value in vars(self).items()
@@ -129,8 +139,9 @@ class Batch:
 
     @cached_property
     def samples(self) -> list[Sample]:
-        decode, number, codes = self._source
-        return decode(number, codes)
+        decode, _, number, codes = self._source
+        samples: list[Sample] = decode(number, codes)
+        return samples
 
     @cached_property
     def places(self) -> list[tuple[int, int]]:
@@ -139,6 +150,13 @@ class Batch:
     @property
     def tasks(self) -> list[str]:
         return [sample.task for sample in self.samples]
+
+    @cached_property
+    def columns(self) -> dict[str, list[Any]]:
+        """Each kept column's value for each sample, which is `None` for one that lacks it."""
+        each = [sample.columns for sample in self.samples]
+        names = dict.fromkeys(name for own in each for name in own)
+        return {name: [own.get(name) for own in each] for name in names}
 
     @cached_property
     def visual_code_spans(self) -> list[Span]:
@@ -153,22 +171,30 @@ class Batch:
 
     @cached_property
     def image_grid_thw(self) -> Tensor:
-        return self._tensor(np.concatenate([sample.image_grid_thw for sample in self.samples]))
+        return self._visual_field("image_grid_thw")
 
     @cached_property
     def generated_flat_mask(self) -> Tensor:
-        return self._tensor(np.concatenate([s.generated_flat_mask for s in self.samples]))
+        return self._visual_field("generated_flat_mask")
 
     @cached_property
     def generated_sequence_mask(self) -> Tensor:
-        grid = np.zeros(self.input_ids.shape, np.bool_)
-        return self._placed(grid, lambda sample: sample.generated_sequence_mask)
+        return self._visual_field("generated_sequence_mask")
+
+    @cached_property
+    def transition_spans(self) -> Tensor:
+        """All spans of `transitions`, int64 `[spans, 7]`.
+
+        The columns are the sample, its row, the transition's index, its direction (0 for text to
+        visual), the part, start and end. Part 0 is source tokens, 1 target tokens, 2 target rows of
+        `visual_codes`, and 3 that same target among the generated codes alone.
+        """
+        return self._visual_field("transition_spans")
 
     @cached_property
     def image_sequence_mask(self) -> Tensor:
         """The positions of all images, given and generated, in the order of `visual_codes`."""
-        grid = np.zeros(self.input_ids.shape, np.bool_)
-        return self._placed(grid, lambda s: payload_mask(s.images, len(s)))
+        return self._tensor(self._visual(Visuals.image_mask))
 
     @cached_property
     def position_ids(self) -> Tensor:
@@ -192,10 +218,21 @@ class Batch:
     @cached_property
     def transitions(self) -> list[list[Transition]]:
         """Each sample's events, with spans that index its row and `visual_codes`."""
+        generated: dict[tuple[int, int], tuple[Span, ...]] = {}
+        for i, _, index, _, part, start, end in self._visual(Visuals.of_batch)[-1].tolist():
+            if part == TARGET_GENERATED:
+                generated[i, index] = (*generated.get((i, index), ()), Span(start, end))
         placed = zip(self.samples, self.places, self.visual_code_spans, strict=True)
         return [
-            [event.placed(sample.sample_id, i, column, codes.start) for event in sample.transitions]
-            for i, (sample, (_, column), codes) in enumerate(placed)
+            [
+                replace(
+                    event.placed(sample.sample_id, i, column, codes.start),
+                    row=row,
+                    target_generated_spans=generated.get((i, event.index), ()),
+                )
+                for event in sample.transitions
+            ]
+            for i, (sample, (row, column), codes) in enumerate(placed)
         ]
 
     def selected_events(
@@ -232,17 +269,49 @@ class Batch:
         """Decode the records, and make what `to` would make. A loader does so ahead of the loop."""
         # A damaged field raises when it is read, however fast the loop is.
         with suppress(DatasetError):
-            self._mapped(lambda tensor: tensor, True)
+            self._make_visual_fields()
+            _ = self.samples
+            if self._rejected is not None:
+                self._rejected.prepare()
 
     def _mapped(self, change: Callable[[Tensor], Tensor], leaving: bool) -> "Batch":
-        for name in _MOVED_TOGETHER if leaving else ():
-            getattr(self, name)
+        # A later copy to a GPU, from memory that is not pinned, would wait for the GPU.
+        if leaving:
+            self._make_visual_fields()
         other = object.__new__(type(self))
-        for name, value in vars(self).items():
-            vars(other)[name] = change(value) if isinstance(value, Tensor) else value
+        other.__dict__ = {
+            name: change(value) if isinstance(value, Tensor) else value
+            for name, value in vars(self).items()
+        }
         if self._rejected is not None:
             other._rejected = self._rejected._mapped(change, leaving)
         return other
+
+    def _visual_field(self, name: str) -> Tensor:
+        self._make_visual_fields()
+        tensor: Tensor = vars(self)[name]
+        return tensor
+
+    def _make_visual_fields(self) -> None:
+        fields = vars(self)
+        if not fields.keys() >= _VISUAL_FIELDS:
+            make = torch.from_numpy if self.input_ids.is_cpu else self._tensor
+            for name, array in zip(FIELDS, self._visual(Visuals.of_batch), strict=True):
+                fields.setdefault(name, make(array))
+
+    def _visual(self, take: Callable[[Visuals, int], T]) -> T:
+        """From the arrays of its bundle or, if that is gone or has damage, from its own samples."""
+        if self._source:
+            try:
+                return take(self._source[1], self._source[2])
+            except ValueError:
+                pass
+        samples, (rows, width) = self.samples, self.input_ids.shape
+        lengths = np.array([len(sample) for sample in samples], np.int64)
+        shape = [(rows, width)], self.packed, self.for_generation
+        alone = Visuals(lambda: tables_of(samples), Placement([0, len(samples)], lengths, *shape))
+        with _naming_damage(self.sample_ids, samples):
+            return take(alone, 0)
 
     def _marked(self, other: "Batch") -> "Batch":
         for name in _MARKS:
@@ -276,13 +345,24 @@ def batches_of(
 ) -> Iterator[Batch]:
     """A bundle's batches, shaped as `limits` ask. `pair_widths` serve both sides of pairs."""
     sides, widths = (1, needed_widths(bundle, limits)) if pair_widths is None else (2, pair_widths)
+    asked = zip(pairwise(bundle.bounds), widths.tolist(), strict=True)
+    shapes = [limits.shape(last - first, width, sides) for (first, last), width in asked]
+    decoded = (bundle.samples(number, bundle.codes(number)) for number in range(len(shapes)))
+    with _naming_damage(bundle.ids, chain.from_iterable(decoded)):
+        placement = Placement(bundle.bounds, bundle.lengths, shapes, limits.pack, pad_left)
+        cells = token_cells(bundle, placement)
+    visuals = Visuals(bundle.tables, placement)
+    for number, (start, end) in enumerate(pairwise(placement.edges)):
+        grids = cells[:, start:end].astype(_INT64).reshape(3, *shapes[number])
+        yield Batch(bundle, number, grids, visuals)
+
+
+@contextmanager
+def _naming_damage(ids: list[str], samples: Iterable[Sample]) -> Iterator[None]:
+    """Records are read raw, for speed. Their own checks then name the one at fault."""
     try:
-        filled = token_grids(bundle, limits, widths, sides, pad_left)
+        yield
     except (ValueError, OverflowError) as error:
-        # Records are read raw, for speed. Their own checks name the one at fault.
-        for number in range(len(widths)):
-            for sample in bundle.samples(number, bundle.codes(number)):
-                sample.check()
-        raise DatasetError(f"{bundle.ids[:8]} do not make a batch: {error}") from None
-    for number, (starts, grids) in enumerate(filled):
-        yield Batch(bundle, number, starts, grids, limits.pack)
+        for sample in samples:
+            sample.check()
+        raise DatasetError(f"{ids[:8]} do not make a batch: {error}") from None

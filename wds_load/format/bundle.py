@@ -6,9 +6,11 @@ other arrays in many heads at once, and decodes a record only if its sample is a
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import msgpack
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -44,6 +46,28 @@ _LOSS_LEAD, _CODES_LEAD = (
 _PAIR_LEAD = np.dtype([("lead", f"V{len(_NO_PAIR)}")])
 # Unsigned, so that a damaged number is too large and never an index from the end.
 _EDGE, _SPAN = np.dtype("<u4"), np.dtype("V8")
+# The keys that lie in fixed places: four at a record's start, and `codes` at its end.
+_FIXED_KEYS = 5
+
+
+class Tables(NamedTuple):
+    """Three of each sample's tables as they are stored, and the positions that it has codes for."""
+
+    images: list[bytes]
+    image_spans: list[bytes]
+    transitions: list[bytes]
+    positions: Ints
+
+
+class _Middle(msgspec.Struct, gc=False):
+    """What is needed of a record's other keys. msgspec passes over the rest, and makes nothing."""
+
+    images: bytes
+    transitions: bytes
+    image_spans: bytes = b""
+
+
+_MIDDLES = msgspec.msgpack.Decoder(list[_Middle])
 
 
 @dataclass(frozen=True)
@@ -65,6 +89,8 @@ class Bundle:
     pad_id: int
     #: Decodes a batch's samples, given its number and its codes.
     samples: Callable[[int, NDArray[Any]], list[Sample]]
+    #: May give a `ValueError`, for damage in a batch that `codes` has not checked yet.
+    tables: Callable[[], Tables]
 
 
 @dataclass(frozen=True)
@@ -75,6 +101,7 @@ class Heads:
     starts: Ints
     ends: Ints
     bounds: list[int]
+    positions: Ints
 
     def bundle(
         self, codes: Callable[[int], NDArray[Any]], code_spec: CodeSpec, pad_id: int
@@ -106,7 +133,23 @@ class Heads:
         places += np.arange(0, 8 * len(places), 8)
         spans = self._read(places, _SPAN).view(_EDGE).reshape(-1, 2)
         arrays = sizes >> 2, joined, counts, spans, codes
-        return Bundle(self.bounds, ids, *arrays, code_spec, pad_id, self._samples)
+        tables = partial(self._tables, loss + loss_sizes, openings["keys"])
+        return Bundle(self.bounds, ids, *arrays, code_spec, pad_id, self._samples, tables)
+
+    def _tables(self, starts: Ints, keys: Ints) -> Tables:
+        """Decode, as one list of maps, what lies between each record's loss spans and its codes."""
+        view, ends = memoryview(self.data), self.ends - _CODES_LEAD.itemsize
+        openings = np.empty(len(keys), "V1, >u2")
+        openings["f0"], openings["f1"] = _MAP, keys - _FIXED_KEYS
+        pieces: list[Any] = [msgpack.Packer().pack_array_header(len(keys))] * (2 * len(keys) + 1)
+        pieces[1::2] = openings.view("V3").tolist()
+        pieces[2::2] = [view[a:b] for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]
+        try:
+            maps = _MIDDLES.decode(b"".join(pieces))
+        except (RecursionError, msgspec.DecodeError) as error:
+            raise ValueError(error) from None
+        images, runs = [own.images for own in maps], [own.image_spans for own in maps]
+        return Tables(images, runs, [own.transitions for own in maps], self.positions)
 
     def _read(self, places: Ints, kind: np.dtype[Any], **expected: bytes) -> NDArray[Any]:
         """One value from each of those bytes on. A `ValueError` if a field is not as expected."""
@@ -147,4 +190,12 @@ def bundle_samples(samples: Sequence[Sample]) -> Bundle:
         samples[0].code_spec,
         records[0]["pad_id"],
         lambda *_: list(samples),
+        partial(tables_of, list(samples)),
     )
+
+
+def tables_of(samples: Sequence[Sample]) -> Tables:
+    images, runs, transitions = (
+        [sample.record[key] for sample in samples] for key in Tables._fields[:3]
+    )
+    return Tables(images, runs, transitions, np.array([s.positions for s in samples], np.int64))

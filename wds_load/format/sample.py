@@ -34,6 +34,7 @@ ROLES = ("system", "user", "assistant", "none", "tool")
 PART_KINDS = ("text", "thought", "answer", "image", "frame", "caption", "call", "reference")
 IMAGE_COLUMNS = 6
 PART_COLUMNS = 5
+MAX_POSITION_PIXELS = 1024
 # The other fields of a pair's rejected side continue those of the shared prefix.
 OWN_TO_EACH_SIDE = ("cut", "details")
 
@@ -234,7 +235,7 @@ class Sample:
         images: list[PlacedImage] = []
         first = end = 0
         for start, generated, rows, cols, merge, patch in self._rows("images", IMAGE_COLUMNS):
-            self._require(rows * cols > 0 and 0 < merge * patch <= 1024, "images")
+            self._require(rows * cols > 0 and 0 < merge * patch <= MAX_POSITION_PIXELS, "images")
             runs = listed.pop(len(images), None) or [Span(start, start + rows * cols)]
             for run in runs:
                 self._require(end <= run.start <= run.end, "images")

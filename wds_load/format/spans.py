@@ -31,7 +31,12 @@ class Span:
 
 @dataclass(frozen=True)
 class Transition:
-    """A block of one modality (the source) and the block of the other that follows it."""
+    """A block of one modality (the source) and the block of the other that follows it.
+
+    In a batch, the sequence spans are columns of `row`, and `target_visual_spans` are rows of
+    `visual_codes`. `target_generated_spans` are those same codes, as rows of the generated ones
+    alone: of `visual_codes[generated_flat_mask]`.
+    """
 
     index: int
     direction: str
@@ -40,6 +45,8 @@ class Transition:
     target_visual_spans: tuple[Span, ...]
     sample_id: str | None = None
     sample_index: int | None = None
+    row: int | None = None
+    target_generated_spans: tuple[Span, ...] = ()
 
     @property
     def target_steps(self) -> int:

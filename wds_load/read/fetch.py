@@ -9,7 +9,7 @@ straight to their place in the batch. Either way is markedly slower for the othe
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,6 +23,7 @@ from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.order.pools import Pool
+from wds_load.read.damage import STRICT, Damage, name_fault
 from wds_load.read.ranges import BUFFER, Ranges
 from wds_load.storage import Transfers
 
@@ -39,8 +40,15 @@ LARGE_SAMPLE_BYTES = 32 << 10
 _Taken = tuple[bytes | bytearray, Ints, Callable[[int, int], bytearray | memoryview]]
 
 
+class ChecksumError(DatasetError):
+    """Some member of a bundle is damaged. `Fetch.samples` finds out which, and what to do."""
+
+
 def fetch_pools(
-    catalog: Catalog | Callable[[P], Catalog], pools: Iterable[P], readers: Transfers
+    catalog: Catalog | Callable[[P], Catalog],
+    pools: Iterable[P],
+    readers: Transfers,
+    damage: Damage = STRICT,
 ) -> Iterator[tuple[P, "Fetch"]]:
     """While one pool is used the next is read. Asking for that one gives up the first's buffer.
 
@@ -49,7 +57,8 @@ def fetch_pools(
     before: tuple[P, Fetch] | None = None
     spare = memoryview(b"")
     for pool in pools:
-        fetch = Fetch(catalog(pool) if callable(catalog) else catalog, pool, readers, spare)
+        own = catalog(pool) if callable(catalog) else catalog
+        fetch = Fetch(own, pool, readers, spare, damage)
         if before:
             yield before
             spare = before[1].ranges.buffer
@@ -61,8 +70,10 @@ def fetch_pools(
 class Fetch:
     """Reading begins at once. Taking a group waits until its bytes are here."""
 
-    def __init__(self, catalog: Catalog, pool: Pool, readers: Transfers, spare: memoryview) -> None:
-        self._catalog, self._pool = catalog, pool
+    def __init__(
+        self, catalog: Catalog, pool: Pool, readers: Transfers, spare: memoryview, damage: Damage
+    ) -> None:
+        self._catalog, self._pool, self.damage = catalog, pool, damage
         self._spec, self._pad_id = catalog.manifest.vision.codes, catalog.manifest.tokenizer.pad_id
         self.ranges = Ranges(catalog, pool.rows, readers, spare)
 
@@ -72,7 +83,8 @@ class Fetch:
         # An index that claims more codes than a sample has bytes must not size an allocation.
         if width := self._spec.position_bytes:
             positions = np.minimum(positions, sizes // width)
-        self._positions, codes = np.append(0, positions.cumsum()), positions * width
+        self._positions, codes = positions, positions * width
+        self._code_edges = np.append(0, positions.cumsum())
         # Within each member.
         self._content_ends, self._ends = tar.BLOCK + sizes, tar.member_bytes(sizes)
         self._code_starts = self._content_ends - codes
@@ -81,11 +93,14 @@ class Fetch:
         #: Each is the edges of some batches in the pool's rows.
         self.groups = [pool.bounds[a : b + 1] for a, b in pairwise(_group_edges(costs))]
 
-    def samples(self, groups: Iterable[Ints] | None = None) -> Iterator[list[Sample]]:
-        """The decoded samples of each batch in those groups, or in the whole pool."""
+    def samples(self, groups: Iterable[Ints] | None = None) -> Iterator[list[Sample | str]]:
+        """The decoded samples of each batch in those groups, or in the whole pool.
+
+        In place of a sample that is left out stands its id. An error comes in its batch's turn.
+        """
         for group in self.groups if groups is None else groups:
             samples = self._decode(slice(int(group[0]), int(group[-1])))
-            yield from (samples[a:b] for a, b in pairwise((group - group[0]).tolist()))
+            yield from (list(islice(samples, b - a)) for a, b in pairwise(group.tolist()))
 
     def bundle(self, group: Ints) -> Bundle | None:
         """A group's arrays with no record decoded, or `None` if its records do not allow that."""
@@ -93,30 +108,46 @@ class Fetch:
         sources, edges = self._sources(own), (group - group[0]).tolist()
         small = self._ends[own].sum() < LARGE_SAMPLE_BYTES * edges[-1]
         data, kept, joined = (self._take_whole if small else self._take_apart)(own, sources)
-        starts, positions = kept.cumsum() - kept, self._positions[group].tolist()
+        starts, positions = kept.cumsum() - kept, self._code_edges[group].tolist()
 
         def codes(batch: int) -> NDArray[Any]:
             shape = positions[batch + 1] - positions[batch], *spec.packed_shape
             return np.ndarray(shape, dtype, joined(edges[batch], edges[batch + 1]))
 
-        heads = Heads(data, starts, starts + self._code_starts[own], edges)
+        heads = Heads(data, starts, starts + self._code_starts[own], edges, self._positions[own])
         return heads.bundle(codes, spec, self._pad_id)
 
-    def _decode(self, own: slice) -> list[Sample]:
-        samples: list[Sample] = []
-        members = self._members(own, self._sources(own))
-        try:
-            for member, end in zip(members, self._content_ends[own].tolist(), strict=True):
-                samples.append(Sample(decode_record(member[tar.BLOCK : end], "it")))
-        except DatasetError as error:
-            raise self._failure(own.start + len(samples), error) from None
-        return samples
+    def _decode(self, own: slice) -> Iterator[Sample | str]:
+        members, skip = self._members(own, self._sources(own)), self.damage.skip
+        columns = self._content_ends[own].tolist(), self._checksums[own].tolist()
+        for place, (member, end, checksum) in enumerate(
+            zip(members, *columns, strict=True), own.start
+        ):
+            if tar.member_checksum(member) != checksum:
+                member = self._read_past_cache(place) or member
+                if tar.member_checksum(member) != checksum:
+                    sample_id, fault = self._fault(place, "it does not match its checksum")
+                    self.damage.leave_out(sample_id, fault)
+                    yield sample_id
+                    continue
+            try:
+                record = decode_record(member[tar.BLOCK : end], "it")
+            except DatasetError as error:
+                raise DatasetError(self._fault(place, str(error))[1]) from None
+            yield record["id"] if record["id"] in skip else Sample(record)
+
+    def _read_past_cache(self, place: int) -> memoryview | None:
+        """A member anew, if a cache held it: its store may since have been mended."""
+        shard, start, end = self._where(place)
+        store, path = self._catalog.shard_stores[shard], self._catalog.shard_paths[shard]
+        forgotten = store.forget(path, start, end)
+        return memoryview(store.read_range(path, start, end)) if forgotten else None
 
     def _sources(self, own: slice) -> list[int]:
         return list(map(self.ranges.__getitem__, self.ranges.numbers[own].tolist()))
 
     def _members(self, own: slice, sources: list[int]) -> list[bytes | memoryview]:
-        """Whole members, with their checksums verified. Those in the buffer are views of it."""
+        """Whole members, not yet checked. Those in the buffer are views of it."""
         ranges, buffer = self.ranges, self.ranges.buffer
         columns = (c[own].tolist() for c in (self._ends, ranges.in_buffer, ranges.in_file))
         members: list[bytes | memoryview] = []
@@ -127,11 +158,11 @@ class Fetch:
             )
         except OSError as error:
             raise self._failure(own.start + len(members), error) from None
-        self._check(own.start, list(map(tar.member_checksum, members)))
         return members
 
     def _take_whole(self, own: slice, sources: list[int]) -> _Taken:
         members = self._members(own, sources)
+        self._check(own.start, list(map(tar.member_checksum, members)))
         starts, ends = self._code_starts[own].tolist(), self._content_ends[own].tolist()
         codes = [member[a:b] for member, a, b in zip(members, starts, ends, strict=True)]
         return b"".join(members), self._ends[own], lambda a, b: bytearray().join(codes[a:b])
@@ -171,19 +202,19 @@ class Fetch:
             raise self._failure(place, error) from None
 
     def _check(self, first: int, checksums: list[int]) -> None:
-        if checksums != (expected := self._checksums[first : first + len(checksums)].tolist()):
-            wrong = next(i for i, found in enumerate(checksums) if found != expected[i])
-            raise self._failure(first + wrong, DatasetError("it does not match its checksum"))
+        if checksums != self._checksums[first : first + len(checksums)].tolist():
+            raise ChecksumError("a sample does not match its checksum")
 
-    def _failure(self, place: int, error: Exception) -> DatasetError:
-        (shard,), (start,), _ = self._catalog.members(self._pool.rows[place : place + 1])
-        name = self._catalog.describe(shard)
-        if isinstance(error, OSError):
-            return StoreError(f"{name}: {error.strerror}")
-        return DatasetError(
-            f"{name} is altered or replaced: of the sample at byte {start}, {error}. "
-            "`wds-inspect verify` lists all the damage."
-        )
+    def _where(self, place: int) -> tuple[int, int, int]:
+        """A member's shard, and where it starts and ends in it."""
+        shard, start, end = self._catalog.members(self._pool.rows[place : place + 1])
+        return shard.item(), start.item(), end.item()
+
+    def _fault(self, place: int, cause: str) -> tuple[str, str]:
+        return name_fault(self._catalog, *self._where(place)[:2], cause)
+
+    def _failure(self, place: int, error: OSError) -> StoreError:
+        return StoreError(f"{self._catalog.describe(self._where(place)[0])}: {error.strerror}")
 
 
 def _group_edges(costs: Ints) -> list[int]:

@@ -16,12 +16,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from wds_load.errors import UsageError
+from wds_load.errors import DatasetError, UsageError
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.order.pools import Pool
+from wds_load.read.damage import STRICT, Damage
 from wds_load.read.fetch import fetch_pools
+from wds_load.read.meter import Meter
 from wds_load.read.ranges import reader_threads
 from wds_load.storage import Transfers
 
@@ -40,11 +42,13 @@ def stream(
     open_at: Callable[[int, Transfers], Iterator[T]],
     prepare: Callable[[T], None] | None = None,
     transform: Callable[[T], Any] | None = None,
+    meter: Meter | None = None,
 ) -> Generator[Any, None, None]:
     """The items of `open_at(items to skip, reader threads)`, or what `transform` makes of them.
 
     `prepare` does an item's lazy work, and is called only where that is ahead of the loop. An error
-    is raised in its item's turn. Closing the generator ends the threads.
+    is raised in its item's turn. Closing the generator ends the threads. `meter` counts items that
+    are batches, as they are handed out.
     """
     catalogs, taken = list(catalogs), 0
     # A generator that lives until Python ends is closed when modules are already empty.
@@ -53,22 +57,29 @@ def stream(
         forks, readers = _forks, reader_threads(catalogs)
         prefetcher, transformers = Transfers(1), Transfers(TRANSFORM_THREADS)
         try:
-            items, queue = open_at(taken, readers), deque[Future[Any]]()
+            readings, asked = meter.get() if meter else None, time.monotonic()
+            items, queue = open_at(taken, readers), deque[tuple[Future[Any], Future[Any]]]()
             prefetch_until = 0.0 if transform is None else math.inf
             # A forked child has none of these threads, so it opens the stream again.
             while forks == _forks:
                 while taken < prefetch_until and len(queue) < PREFETCH_DEPTH:
-                    made = prefetcher.submit(_prepared, items, prepare)
+                    made = done = prefetcher.submit(_prepared, items, prepare)
                     if transform is not None:
-                        made = transformers.submit(_apply, transform, made)
-                    queue.append(made)
-                item = queue.popleft().result() if queue else next(items, _END)
+                        done = transformers.submit(_apply, transform, made)
+                    queue.append((made, done))
+                if queue:
+                    made, done = queue.popleft()
+                    item, result = made.result(), done.result()
+                else:
+                    item = result = next(items, _END)
                 if item is _END:
                     return
                 taken, handed_out = taken + 1, time.monotonic()
-                yield item
+                if readings:
+                    readings.add(item, handed_out - asked)
+                yield result
                 # Trainers may take a whole update's batches at once, and only then be busy.
-                if (busy := time.monotonic() - handed_out) > SLOW_STEP_SECONDS:
+                if (busy := (asked := time.monotonic()) - handed_out) > SLOW_STEP_SECONDS:
                     prefetch_until = max(prefetch_until, taken + busy / SLOW_STEP_SECONDS)
         finally:
             for threads in () if ending() else (transformers, prefetcher, readers):
@@ -81,15 +92,34 @@ def check_transform(transform: Callable[[T], Any] | None) -> Callable[[T], Any] 
     return transform
 
 
-def read_samples(catalog: Catalog, rows: Ints) -> Iterator[Sample]:
-    """The samples at those rows, in the order given."""
+def read_samples(catalog: Catalog, rows: Ints, damage: Damage = STRICT) -> Iterator[Sample]:
+    """The samples at those rows, in the order given, less those that `damage` leaves out."""
+    return (sample for sample in _scan(catalog, rows, damage) if not isinstance(sample, str))
 
-    def open_at(skipped: int, readers: Transfers) -> Iterator[Sample]:
+
+def read_sample(catalog: Catalog, row: int, damage: Damage = STRICT) -> Sample:
+    """The sample at that row. There is nothing to give in its place, so it cannot be left out."""
+    (sample,) = _scan(catalog, np.array([row]), Damage(skip=damage.skip))
+    if isinstance(sample, str):
+        raise DatasetError(f"sample {sample} is in skip=: look it up in a Dataset without that")
+    return sample
+
+
+def first_sound(catalog: Catalog, rows: Ints, damage: Damage) -> tuple[int, Sample]:
+    """The first sample among those rows that is not left out, and its place among them."""
+    for place in range(len(rows)):
+        for sample in read_samples(catalog, rows[place : place + 1], damage):
+            return place, sample
+    raise DatasetError("every sample is damaged or in skip=, so no batch can be made")
+
+
+def _scan(catalog: Catalog, rows: Ints, damage: Damage) -> Iterator[Sample | str]:
+    def open_at(skipped: int, readers: Transfers) -> Iterator[Sample | str]:
         rest = rows[skipped:]
         held = np.cumsum(catalog.counts.column("size", rest)) // _SCAN_POOL_BYTES
         runs = np.split(rest, np.flatnonzero(np.diff(held)) + 1) if len(rest) else []
         pools = (Pool(run, np.arange(len(run) + 1)) for run in runs)
-        for _, fetch in fetch_pools(catalog, pools, readers):
+        for _, fetch in fetch_pools(catalog, pools, readers, damage):
             yield from (sample for (sample,) in fetch.samples())
 
     return stream([catalog], open_at)
