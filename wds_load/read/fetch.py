@@ -139,7 +139,7 @@ class Fetch:
     def _read_past_cache(self, place: int) -> memoryview | None:
         """A member anew, if a cache held it: its store may since have been mended."""
         shard, start, end = self._where(place)
-        store, path = self._catalog.shard_stores[shard], self._catalog.shard_paths[shard]
+        store, path = self._catalog.shard_stores[shard], self._catalog.path(shard)
         forgotten = store.forget(path, start, end)
         return memoryview(store.read_range(path, start, end)) if forgotten else None
 

@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -97,12 +97,12 @@ def read_samples(catalog: Catalog, rows: Ints, damage: Damage = STRICT) -> Itera
     return (sample for sample in _scan(catalog, rows, damage) if not isinstance(sample, str))
 
 
-def read_sample(catalog: Catalog, row: int, damage: Damage = STRICT) -> Sample:
-    """The sample at that row. There is nothing to give in its place, so it cannot be left out."""
-    (sample,) = _scan(catalog, np.array([row]), Damage(skip=damage.skip))
-    if isinstance(sample, str):
-        raise DatasetError(f"sample {sample} is in skip=: look it up in a Dataset without that")
-    return sample
+def look_up(catalog: Catalog, rows: Ints, damage: Damage) -> list[Sample]:
+    """The samples at those rows. Each was asked for by itself, so none can be left out."""
+    samples = list(_scan(catalog, rows, Damage(skip=damage.skip)))
+    if skipped := [sample for sample in samples if isinstance(sample, str)]:
+        raise DatasetError(f"sample {skipped[0]} is in skip=: look it up in a Dataset without that")
+    return cast(list[Sample], samples)
 
 
 def first_sound(catalog: Catalog, rows: Ints, damage: Damage) -> tuple[int, Sample]:
