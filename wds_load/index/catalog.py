@@ -154,7 +154,8 @@ class Catalog:
         return (
             f"{len(rows)} of the datasets have a sample {sample_id}, such as {urls}. An id comes "
             "from a task, a file's name and a row, so datasets that were built from files of one "
-            "name share ids: open one dataset, or build them with different --task names"
+            "name share ids: open one dataset, or merge them with `wds-build A B OUT --new-ids`, "
+            "which needs no GPU"
         )
 
     def _gathered(self) -> Iterator[IndexPiece]:
@@ -193,9 +194,9 @@ def open_catalog(
 
 
 def _id_bytes(sample_id: str) -> bytes:
-    """What is not an id becomes 13 bytes, which equal no id."""
-    try:
-        data = bytes.fromhex(sample_id)
-    except (ValueError, TypeError):
-        data = b""
-    return data if len(data) == 12 else b"?" * 13
+    """A format's own id is stored as its hash. What is not text becomes 13 bytes, equal to none."""
+    if not isinstance(sample_id, str):
+        return b"?" * 13
+    if re.fullmatch(r"[0-9a-fA-F]{24}", sample_id):
+        return bytes.fromhex(sample_id)
+    return hashlib.sha256(sample_id.encode(errors="replace")).digest()[:12]
