@@ -1,6 +1,7 @@
 """Finding the chat template, in a checkpoint or a user's file, and all that it is rendered with."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,24 +38,37 @@ def file_sources(path: str) -> Sources:
         ) from None
 
 
-def chat_template(
-    sources: Sources, options: Mapping[str, Any], checkpoint: Checkpoint | None, loaded: Any
-) -> ChatTemplate:
-    """With no checkpoint, for the built-in tokenizer."""
+def own_template(checkpoint: Checkpoint | None, loaded: Any) -> ChatTemplate:
+    """The model's own, with every named token. Its source is empty if the model has none.
+
+    With no checkpoint, for the built-in tokenizer.
+    """
+    if checkpoint is None:
+        return ChatTemplate("", {"eos_token": BUILTIN_PAD, "bos_token": ""}, (BUILTIN_PAD,))
+    sources = own_sources(checkpoint, loaded)
+    return ChatTemplate(
+        source=sources.get("default", ""),
+        variables=dict(loaded.special_tokens_map),
+        stop_tokens=_stop_tokens(checkpoint, loaded),
+        of_processor=bool(checkpoint.configs["image"]),
+        source_with_tools=sources.get("tool_use", ""),
+    )
+
+
+def sources_of(template: ChatTemplate) -> Sources:
+    sources = {"default": template.source, "tool_use": template.source_with_tools}
+    return sources if template.source else {}
+
+
+def chat_template(sources: Sources, options: Mapping[str, Any], own: ChatTemplate) -> ChatTemplate:
+    """That template, rendered as the model's `own` is."""
     used = sources["default"], sources.get("tool_use", "")
     read = {name for source in used for name in Sandbox(source, {}).reads()}
     if unread := sorted(options.keys() - (read - _OF_THE_CHAT)):
         raise DatasetError(f"--template-option {unread[0]}: the chat template has no such option")
-    named = loaded.special_tokens_map if checkpoint else {"eos_token": BUILTIN_PAD, "bos_token": ""}
     # Only those that matter, since versions of transformers differ in the rest.
-    tokens = {name: token for name, token in named.items() if name in {*read, "bos_token"}}
-    return ChatTemplate(
-        source=used[0],
-        variables=tokens | dict(options),
-        stop_tokens=_stop_tokens(checkpoint, loaded) if checkpoint else (BUILTIN_PAD,),
-        of_processor=bool(checkpoint and checkpoint.configs["image"]),
-        source_with_tools=used[1],
-    )
+    tokens = {name: token for name, token in own.variables.items() if name in {*read, "bos_token"}}
+    return replace(own, source=used[0], variables=tokens | dict(options), source_with_tools=used[1])
 
 
 def _stop_tokens(checkpoint: Checkpoint, loaded: Any) -> tuple[str, ...]:

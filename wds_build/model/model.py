@@ -5,12 +5,18 @@ from typing import Any
 
 from wds_build.encoders import Vision, choose_vision, vision_mode
 from wds_build.encoders.checkpoint import Checkpoint
-from wds_build.model.chat_template import Sources, chat_template, file_sources, own_sources
+from wds_build.model.chat_template import (
+    Sources,
+    chat_template,
+    file_sources,
+    own_template,
+    sources_of,
+)
 from wds_build.model.own_form import OwnForm, own_form
 from wds_build.model.tokenizer import bos_ids_of, load_tokenizer, vocabulary_of
 from wds_build.sample_settings import SampleSettings
 from wds_load.errors import DatasetError
-from wds_load.format.manifest import TOKENIZER_NAME, FileRef, Recipe, TokenizerInfo
+from wds_load.format.manifest import TOKENIZER_NAME, ChatTemplate, FileRef, Recipe, TokenizerInfo
 from wds_load.layout.assemble import Layout
 from wds_load.layout.settings import (
     CONTROL_TOKENS,
@@ -42,6 +48,7 @@ class Model:
     settings: SampleSettings
     layout: Layout
     vision: Vision
+    own_template: ChatTemplate
     checkpoint: Checkpoint | None = None
     reference: Any = field(default=None, repr=False)
     own_form: OwnForm | None = None
@@ -54,12 +61,20 @@ class Model:
         words, layout = self.vocabulary, self.layout
         file = FileRef.of(TOKENIZER_NAME, words.definition.encode())
         control = words.control_ids | {token: words.added[token] for token in _image_tokens(layout)}
-        return TokenizerInfo(file, words.size, words.pad_id, words.eos_id, control, layout.bos_ids)
+        ids = words.pad_id, words.eos_id, control, layout.bos_ids
+        return TokenizerInfo(file, words.size, *ids, self.own_template)
 
 
 def open_model(
-    name: str, settings: SampleSettings, encoder: str | None = None, earlier: Earlier | None = None
+    name: str,
+    settings: SampleSettings,
+    encoder: str | None = None,
+    earlier: Earlier | None = None,
+    *,
+    vision: Vision | None = None,
+    sources: Sources | None = None,
 ) -> Model:
+    """A rewrite brings its own `vision`, and the `sources` of a template that was a file."""
     checkpoint = None if name == "builtin" else Checkpoint(name)
     if checkpoint and not (checkpoint.is_local or any(checkpoint.configs.values())):
         raise DatasetError(f"{name} is not a folder, and the Hub has no model of that name")
@@ -67,33 +82,46 @@ def open_model(
         settings = _as_released(settings, earlier.recipe)
     released = settings.layout.version == 1
     settings = replace(settings, vision=settings.vision or vision_mode(checkpoint, encoder))
-    vision = choose_vision(checkpoint, encoder, settings)
-    loaded, form, vocabulary = None, None, builtin_vocabulary(_tokens_to_add(settings))
-    own: Sources = {}
-    if checkpoint:
-        loaded = load_tokenizer(checkpoint, hide_model_type=released)
-        own = own_sources(checkpoint, loaded)
-        if form := own_form(checkpoint, loaded, vision):
-            settings = form.under(settings, has_template=bool(own))
-        stored = earlier.tokenizer if earlier else None
-        vocabulary = vocabulary_of(loaded, _tokens_to_add(settings), stored)
+    vision = vision or choose_vision(checkpoint, encoder, settings)
+    if checkpoint is None:
+        vocabulary, own = builtin_vocabulary(tokens_to_add(settings)), own_template(None, None)
+        return make_model(name, settings, vision, vocabulary, (), own, sources)
+    loaded = load_tokenizer(checkpoint, hide_model_type=released)
+    own = own_template(checkpoint, loaded)
+    if form := own_form(checkpoint, loaded, vision):
+        settings = form.under(settings, has_template=bool(own.source))
+    stored = earlier.tokenizer if earlier else None
+    vocabulary = vocabulary_of(loaded, tokens_to_add(settings), stored)
+    bos_ids = form.bos_ids if form else () if released else bos_ids_of(loaded)
+    model = make_model(checkpoint.name, settings, vision, vocabulary, bos_ids, own, sources)
+    return replace(model, checkpoint=checkpoint, reference=loaded, own_form=form)
 
-    kind, sources = _choose_template(settings, own, vocabulary)
+
+def make_model(
+    name: str,
+    settings: SampleSettings,
+    vision: Vision,
+    vocabulary: Vocabulary,
+    bos_ids: tuple[int, ...],
+    own: ChatTemplate,
+    sources: Sources | None = None,
+) -> Model:
+    """From the parts of a checkpoint, or from those that a dataset has stored."""
+    kind = "file"
+    if sources is None:
+        kind, sources = _choose_template(settings, sources_of(own), vocabulary)
     settings = replace(settings, layout=replace(settings.layout, template=kind))
     options = dict(settings.template_options)
     if options and kind not in JINJA_TEMPLATES:
         raise DatasetError(f"--template-option needs a Jinja template, and this one is {kind}")
-    template = chat_template(sources, options, checkpoint, loaded) if sources else None
-    bos_ids = bos_ids_of(loaded) if checkpoint and not released else ()
-    bos_ids = form.bos_ids if form else bos_ids
+    template = chat_template(sources, options, own) if sources else None
     layout = Layout(vocabulary, settings.layout, vision.geometry, template, bos_ids)
     _check_tokens(layout, vision)
     _check_sizes(settings, vision)
-    name = checkpoint.name if checkpoint else name
-    return Model(name, settings, layout, vision, checkpoint, loaded, form)
+    return Model(name, settings, layout, vision, own)
 
 
-def _tokens_to_add(settings: SampleSettings) -> tuple[str, ...]:
+def tokens_to_add(settings: SampleSettings) -> tuple[str, ...]:
     """Under `--add-control-tokens`. A model with its own gets no token that it will not use."""
     if not settings.add_control_tokens:
         return ()

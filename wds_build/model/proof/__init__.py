@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
 
-from wds_build.model.chat_template import chat_template, own_sources
+from wds_build.model.chat_template import chat_template, sources_of
 from wds_build.model.model import Model
 from wds_build.model.proof.differences import require_equal
 from wds_build.model.proof.probes import ASKED, CHATS, TEXT
@@ -63,8 +63,8 @@ def _own_template_differs(model: Model) -> list[str]:
     assert model.checkpoint
     differing = []
     with suppress(DatasetError):
-        if sources := own_sources(model.checkpoint, model.reference):
-            template = chat_template(sources, {}, model.checkpoint, model.reference)
+        if sources := sources_of(model.own_template):
+            template = chat_template(sources, {}, model.own_template)
             settings = replace(model.layout.settings, template="model")
             own = replace(model.layout, settings=settings, chat_template=template)
             for name, chat in CHATS.items():
