@@ -1,11 +1,12 @@
 import io
+import json
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageOps
 from transformers import (
     ChameleonConfig,
     ChameleonForConditionalGeneration,
@@ -46,11 +47,11 @@ def chameleon(tmp_path_factory):
     return folder, model.model.vqmodel
 
 
-def its_own_codes(quantiser, data):
+def its_own_codes(quantiser, data, crop=None):
     on_pillow = getattr(transformers, "ChameleonImageProcessorPil", None)
-    processor = (on_pillow or transformers.ChameleonImageProcessor)(
-        do_resize=False, do_center_crop=False
-    )
+    sizes = {"size": {"shortest_edge": crop}, "crop_size": {"height": crop, "width": crop}}
+    options = sizes if crop else {"do_resize": False, "do_center_crop": False}
+    processor = (on_pillow or transformers.ChameleonImageProcessor)(**options)
     pixels = processor(Image.open(io.BytesIO(data)), return_tensors="pt").pixel_values
     with torch.no_grad():
         made = quantiser.encode(pixels)
@@ -78,6 +79,51 @@ def test_crop_gives_every_image_one_square(chameleon, source, tmp_path):
     assert sample.image_grid_thw.tolist() == [[1, 3, 3]] * 2
     kept, whole = (np.asarray(Image.open(io.BytesIO(d))) for d in (sample.image_bytes[0], GIVEN))
     assert (kept == whole[:, 24:72]).all()
+
+
+def noise(width, height):
+    """Unlike a smooth picture, it shows which filter has resampled it."""
+    buffer, rng = io.BytesIO(), np.random.default_rng(width)
+    Image.fromarray(rng.integers(0, 256, (height, width, 3), np.uint8)).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def photos(path, *images):
+    return write_parquet(path, [{"image": cell(data), "caption": "Noise."} for data in images])
+
+
+def bicubic_codes(quantiser, data):
+    buffer = io.BytesIO()
+    ImageOps.fit(Image.open(io.BytesIO(data)), (64, 64)).save(buffer, "PNG")
+    return its_own_codes(quantiser, buffer.getvalue())
+
+
+@pytest.mark.slow
+def test_a_cropped_image_has_the_codes_of_chameleons_processor(chameleon, tmp_path):
+    (folder, quantiser), images = chameleon, [noise(171, 100), noise(41, 93), noise(90, 90)]
+    source = photos(tmp_path / "rows.parquet", *images)
+    dataset = Dataset(build(source, tmp_path / "out", "--encoder", folder, "--crop", 64))
+    codes = {sample.source["row"]: sample.visual_codes.tolist() for sample in dataset}
+    for row, data in enumerate(images):
+        assert codes[row] == its_own_codes(quantiser, data, 64) != bicubic_codes(quantiser, data)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_append_never_brings_a_second_filter(chameleon, tmp_path, capsys, version):
+    (folder, quantiser), out = chameleon, tmp_path / "out"
+    arguments = tmp_path / "rows", out, "--encoder", folder, "--crop", 64
+    photos(tmp_path / "rows/a.parquet", noise(64, 64))
+    manifest = json.loads((build(*arguments) / "dataset.json").read_text())
+    manifest["vision"]["geometry"]["processor"], manifest["layout"]["version"] = {}, version
+    (out / "dataset.json").write_text(json.dumps(manifest))
+    photos(tmp_path / "rows/b.parquet", noise(171, 100))
+    assert run_build(*arguments, "--append") == (0 if version == 1 else 1)
+    if version == 1:
+        (added,) = (sample for sample in Dataset(out) if sample.source["file"] == "b.parquet")
+        assert added.visual_codes.tolist() == bicubic_codes(quantiser, noise(171, 100))
+    else:
+        assert '{"resample": 1}' in capsys.readouterr().err
 
 
 def reds(size=256, shape=(), scale=1):
