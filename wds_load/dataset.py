@@ -1,7 +1,7 @@
 """`Dataset`: a dataset's samples, in stored order, by position or by id."""
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -14,7 +14,8 @@ from wds_load.index.selection import Names, Selection, select_rows, validation_r
 from wds_load.index.subset import Subset
 from wds_load.index.where import Where
 from wds_load.order import eras
-from wds_load.read.stream import read_samples
+from wds_load.read.damage import STRICT, Damage
+from wds_load.read.stream import look_up, read_samples
 from wds_load.storage import Location
 from wds_load.views import available_views
 
@@ -30,6 +31,8 @@ class Dataset:
     It holds every split unless `split` names some. `subset` is sample ids or a subset file,
     `where=[("difficulty", ">=", 3)]` chooses by kept columns, and `limit={task: n}` then keeps that
     task's first n. `cache_dir` is a local folder that keeps up to `cache_bytes` of what is read.
+    `on_damage="skip"` leaves out up to `max_damaged` damaged samples as they are read, and `skip`
+    leaves out those ids in the same way: see `docs/damage.md`.
     """
 
     def __init__(
@@ -44,6 +47,9 @@ class Dataset:
         storage_options: Mapping[str, Any] | None = None,
         cache_dir: Location | None = None,
         cache_bytes: float | None = None,
+        on_damage: str | None = None,
+        max_damaged: int | None = None,
+        skip: Iterable[str] | None = None,
     ) -> None:
         if isinstance(source, Dataset):
             if cache_dir is not None or cache_bytes is not None:
@@ -55,6 +61,8 @@ class Dataset:
             split=split, tasks=tasks, subset=subset, where=where, limit=limit
         )
         self.catalog: Catalog = given.catalog
+        inherited = source.damage if isinstance(source, Dataset) else STRICT
+        self.damage: Damage = Damage.of(self.catalog, on_damage, max_damaged, skip, inherited)
         # Now, so that a damaged index is refused at once and copies need not read it again.
         if len(self) <= eras.ERA_SAMPLES:
             self.catalog.counts.load(self.rows)
@@ -69,7 +77,7 @@ class Dataset:
 
     def __iter__(self) -> Iterator[Sample]:
         for catalog, rows in self.selection.stretches():
-            yield from read_samples(catalog, rows)
+            yield from read_samples(catalog, rows, self.damage)
 
     def __contains__(self, sample_id: str) -> bool:
         return bool(len(self._rows_with(sample_id)))
@@ -81,7 +89,7 @@ class Dataset:
 
     def __getitems__(self, keys: Sequence[str | SupportsIndex]) -> list[Sample]:
         """Several samples, read side by side. `DataLoader` calls it for a batch."""
-        return list(read_samples(self.catalog, np.array([*map(self._row, keys)], np.int64)))
+        return look_up(self.catalog, np.array([*map(self._row, keys)], np.int64), self.damage)
 
     def _row(self, key: str | SupportsIndex) -> int:
         if not isinstance(key, str):

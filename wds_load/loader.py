@@ -22,6 +22,7 @@ from wds_load.order.limits import Limits, whole_number
 from wds_load.order.position import Position, epoch_number
 from wds_load.order.ranks import TAILS, accumulation
 from wds_load.read.epochs import Epochs
+from wds_load.read.meter import Meter
 from wds_load.read.steps import rank_batches
 from wds_load.read.stream import check_transform, stream
 from wds_load.storage import Transfers
@@ -96,6 +97,7 @@ class Loader(IterableDataset[Batch]):
             )
         shape = f"world_size={self.world_size} and accumulate={self.accumulate}"
         self._cursor = WorkerCursor(self._epochs, shape)
+        self._meter = Meter([self.source.catalog])
 
     def __len__(self) -> int:
         """The steps of a whole epoch on any rank, counting those taken before a resume."""
@@ -161,6 +163,10 @@ class Loader(IterableDataset[Batch]):
         start = Position(epoch, edition=start.edition)
         return self._epochs.sampler(start).sample_ids(start, whole_number("update", update, 0))
 
+    def stats(self) -> dict[str, float]:
+        """Plain numbers to log, of this process's batches so far: see `docs/damage.md`."""
+        return self._meter.stats()
+
     def __iter__(self) -> Iterator[Batch]:
         """Nothing is read before the first step: frameworks make iterators just to try them."""
         refuse_wrappers(self)
@@ -169,7 +175,7 @@ class Loader(IterableDataset[Batch]):
     def _stream(self, start: Position, stride: int) -> Generator[Batch, None, None]:
         self._rank.check()
         batches = partial(self._batches, start, stride)
-        return stream([self.source.catalog], batches, Batch.prepare, self._transform)
+        return stream([self.source.catalog], batches, Batch.prepare, self._transform, self._meter)
 
     def _batches(
         self, start: Position, stride: int, skipped: int, readers: Transfers
@@ -177,7 +183,9 @@ class Loader(IterableDataset[Batch]):
         """Every `stride`-th batch from `start` to the epoch's end, less the first `skipped`."""
         sampler, states = self._epochs.sampler(start), self._epochs.states
         position = start.after(skipped * stride)
-        for batch in rank_batches(sampler, self.rank, position, stride, readers):
+        for batch in rank_batches(
+            sampler, self.rank, position, stride, readers, self.source.damage
+        ):
             batch.origin = states, start, position.steps + 1 - start.steps
             position = position.after(stride)
             yield batch

@@ -5,11 +5,13 @@ from concurrent.futures import Future
 from itertools import chain
 
 from wds_load.batch.batch import Batch
-from wds_load.order.epoch import Planner
+from wds_load.format.sample import Sample
 from wds_load.order.position import Position
 from wds_load.read.batches import stored_batches
+from wds_load.read.damage import Damage
 from wds_load.read.fetch import fetch_pools
 from wds_load.read.sampler import EraPlan, Sampler
+from wds_load.read.stream import first_sound
 from wds_load.storage import Transfers
 
 # Fewer samples are planned in less time than a training step takes.
@@ -17,7 +19,7 @@ PLANNED_AHEAD_SAMPLES = 100_000
 
 
 def rank_batches(
-    sampler: Sampler, rank: int, position: Position, stride: int, readers: Transfers
+    sampler: Sampler, rank: int, position: Position, stride: int, readers: Transfers, damage: Damage
 ) -> Iterator[Batch]:
     """Every `stride`-th batch from that position to its epoch's end."""
     planned: Future[EraPlan] | None = None
@@ -26,7 +28,7 @@ def rank_batches(
         plan, planned = planned.result() if planned else sampler.plan(position), None
         steps = range(position.steps, plan.division.steps, stride)
         following = position.after(len(steps) * stride)
-        for taken, batch in enumerate(_era_batches(sampler, plan, rank, steps, readers)):
+        for taken, batch in enumerate(_era_batches(sampler, plan, rank, steps, readers, damage)):
             batch.epoch, batch.step = position.epoch, position.steps_before + steps[taken]
             yield batch
             if taken == len(steps) // 2 and len(plan.rows) > PLANNED_AHEAD_SAMPLES:
@@ -46,21 +48,26 @@ def _plan_ahead(sampler: Sampler, position: Position) -> Future[EraPlan]:
 
 
 def _era_batches(
-    sampler: Sampler, plan: EraPlan, rank: int, steps: range, readers: Transfers
+    sampler: Sampler, plan: EraPlan, rank: int, steps: range, readers: Transfers, damage: Damage
 ) -> Iterator[Batch]:
+    def stand_in() -> Sample:
+        return first_sound(plan.catalog, plan.rows, damage)[1]
+
     division, settings = plan.division, sampler.settings
     mine = division.batches.take(division.grid[rank, steps.start :: steps.step])
     pools = mine.pools(plan.rows)
     if settings.global_batches and sampler.accumulate > 1:
         pools = mine.windows(plan.rows, plan.items.sizes, settings.pool_bytes)
-    fetches = fetch_pools(plan.catalog, pools, readers)
+    fetches = fetch_pools(plan.catalog, pools, readers, damage)
     batches = chain.from_iterable(
-        stored_batches(fetch, Planner(plan.items, settings)) for _, fetch in fetches
+        stored_batches(fetch, settings.limits, plan.items.sides, stand_in) for _, fetch in fetches
     )
     geometry, repeated = plan.catalog.manifest.vision.geometry, division.repeated[rank]
+    useful, spent = plan.step_costs
     for step, batch in zip(steps, batches, strict=True):
         update, batch.micro_step = divmod(step, sampler.accumulate)
         batch.update_text_targets = plan.text_totals.item(update)
         batch.update_visual_targets = plan.visual_totals.item(update)
-        batch.repeated, batch.geometry = repeated.item(step), geometry
+        batch.repeated |= repeated.item(step)
+        batch.geometry, batch.step_cost = geometry, (useful.item(step), spent.item(step))
         yield batch
