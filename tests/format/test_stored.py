@@ -18,6 +18,7 @@ from wds_load import Dataset, Loader, Mixture
 from wds_load.format import FORMAT_VERSION
 from wds_load.inspect.cli import main as inspect
 from wds_load.order.epoch import PLAN_VERSION
+from wds_load.order.position import unfold
 
 STORED = Path(__file__).parent / "stored"
 FLAGS = "--max-long-edge", 64, "--keep-images", "--on-error", "skip", "--validation-fraction", 0.25
@@ -78,14 +79,30 @@ def test_an_unfinished_build_resumes(version, tmp_path):
 def test_states_go_on_with_the_same_batches(version):
     for name, reader in readers(STORED / version / "dataset", rank=0, world_size=1).items():
         reader.load_state_dict(expected(version)["states"][name])
+        state = unfold(expected(version)["states"][name])
         found, stored = following(reader), expected(version)["batches"][name]
-        if name == "mixture" or expected(version)["states"][name]["plan"] == PLAN_VERSION:
+        if name == "mixture" or state["plan"] == PLAN_VERSION:
             assert found == stored
             continue
         # An earlier order holds to the end of its epoch, and the next epoch is in the present one.
         fresh = readers(STORED / version / "dataset", rank=0, world_size=1)[name]
         fresh.set_epoch(1)
         assert len(found) > 2 and found == stored[:-2] + following(fresh)[:2]
+
+
+@versions
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_state_loads_from_a_distributed_checkpoint(version, tmp_path):
+    """It loads the keys that a new loader's state has, and refuses a checkpoint that lacks one."""
+    from torch.distributed import checkpoint
+
+    checkpoint.save(expected(version)["states"], checkpoint_id=tmp_path)
+    direct, loaded = (readers(STORED / version / "dataset", rank=0, world_size=1) for _ in range(2))
+    checkpoint.load(dict(loaded), checkpoint_id=tmp_path)
+    for name, reader in direct.items():
+        reader.load_state_dict(expected(version)["states"][name])
+        assert following(loaded[name]) == following(reader)
 
 
 def store(folder):

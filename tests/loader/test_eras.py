@@ -13,6 +13,7 @@ from wds_build.output import gather
 from wds_load import Dataset, DatasetError, Loader
 from wds_load.index import catalog
 from wds_load.order import eras
+from wds_load.order.position import unfold
 from wds_load.read import sampler, steps
 
 SAMPLES = 900
@@ -71,7 +72,7 @@ def test_a_resume_goes_on_with_the_same_batches_from_any_step(large, settings):
     for batch in loader:
         batches.append(batch)
         states.append(loader.state_dict())
-    assert {state.get("era", 0) for state in states} == set(range(5))
+    assert {unfold(state).get("era", 0) for state in states} == set(range(5))
     resumed = pickle.loads(pickle.dumps(loader))
     for taken, state in enumerate(states[:-1], 1):
         resumed.load_state_dict(state)
@@ -80,7 +81,7 @@ def test_a_resume_goes_on_with_the_same_batches_from_any_step(large, settings):
     resumed.load_state_dict(states[-1])
     assert next(iter(resumed)).epoch == 1
     with pytest.raises(DatasetError, match="damaged"):
-        resumed.load_state_dict(states[-1] | {"era": 5})
+        resumed.load_state_dict(unfold(states[-1]) | {"era": 5})
 
 
 @pytest.mark.parametrize("seed", range(12))

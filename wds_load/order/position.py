@@ -1,7 +1,8 @@
 """A loader's place in its epoch, and the plain JSON that it is saved as."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -74,6 +75,26 @@ def order_identity(settings: OrderSettings) -> dict[str, Any]:
         "pool_bytes": settings.pool_bytes,
         **added,
     }
+
+
+def fold(state: Mapping[str, Any], added: Iterable[str]) -> dict[str, Any]:
+    """A state with the keys of the first release: `plan` holds those `added` since, as JSON text.
+
+    `torch.distributed.checkpoint` loads exactly the keys of a new loader's state. It would refuse
+    an older checkpoint for lacking one, and pass over any that only some states have.
+    """
+    rest = dict(state)
+    inner = {name: value for name in ("plan", *added) if (value := rest.pop(name, None))}
+    return rest | {"plan": json.dumps(inner)}
+
+
+def unfold(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(state, Mapping) or not isinstance(text := state.get("plan"), str):
+        return state
+    try:
+        return {**state, **json.loads(text)}
+    except (ValueError, TypeError, RecursionError):
+        raise StateError(f"the saved state is damaged: plan is {text!r:.200}") from None
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,12 @@ import numpy as np
 from wds_load.index.items import costs_of
 from wds_load.index.selection import Selection
 from wds_load.order.epoch import PLAN_VERSION, CostFunction, OrderSettings
-from wds_load.order.position import Edition, Position, StateFormat, order_identity
+from wds_load.order.position import Edition, Position, StateFormat, fold, order_identity, unfold
 from wds_load.read.sampler import Sampler
 
 # The samples whose costs stand for a `balance` function in a state.
 _COSTS_COMPARED = 1 << 14
+_ADDED_KEYS = ("balance", "global_batches", "shards", "era", "earlier")
 
 
 class Epochs:
@@ -61,10 +62,10 @@ class Epochs:
         if not sampler.settings.global_batches:
             position = sampler.in_its_era(position)
         extent = position.edition.extent if position.edition else sampler.selection.catalog.extent
-        return states.save(position) | {"shards": list(extent)}
+        return fold(states.save(position) | {"shards": list(extent)}, _ADDED_KEYS)
 
     def load(self, state: Mapping[str, Any]) -> Position:
-        edition = self._edition_of(state)
+        edition = self._edition_of(state := unfold(state))
         if edition is None:
             return self.states.load(state)
         states = self._states_of(*self._as_of(edition), edition.extent)
