@@ -108,7 +108,7 @@ def render(tokenizer, source, messages, tools, prompt=False):
 
 
 def with_template(model, source):
-    template = chat_template({"default": source}, {}, model.checkpoint, model.reference)
+    template = chat_template({"default": source}, {}, model.own_template)
     variables = template.variables | {"today": date.today().isoformat()}
     layout = dataclasses.replace(
         model.layout, chat_template=dataclasses.replace(template, variables=variables)
