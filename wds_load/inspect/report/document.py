@@ -17,7 +17,7 @@ MAX_NAME = 500
 def render(
     title: str, body: str, styles: Sequence[str], scripts: Sequence[str], content: Answer
 ) -> str:
-    """`body`, `styles` and `scripts` name files of this folder. The scripts find `content` as `data`."""
+    """The body, styles and scripts are files of this folder. Scripts find `content` as `data`."""
     style, script = ("".join(map(_read, names)) for names in (styles, scripts))
     return Template(_read("document.html")).substitute(
         title=html.escape(title),
