@@ -47,13 +47,13 @@ class Readings:
         return sum((Counter(traffic.totals()) for traffic in self._traffic), Counter())
 
 
-class Meter(PerProcess[Readings]):
+class Meter:
     """A loader's readings. Like the stores' counters, they start anew after a fork or pickling."""
 
     def __init__(self, catalogs: Iterable[Catalog]) -> None:
         stores = (store for catalog in catalogs for store, _ in catalog.datasets)
         distinct = {id(store.traffic): store.traffic for store in stores}
-        super().__init__(partial(Readings, list(distinct.values())))
+        self.readings = PerProcess(partial(Readings, list(distinct.values())))
 
     def stats(self) -> dict[str, float]:
-        return self.get().stats()
+        return self.readings.get().stats()

@@ -57,7 +57,7 @@ def stream(
         forks, readers = _forks, reader_threads(catalogs)
         prefetcher, transformers = Transfers(1), Transfers(TRANSFORM_THREADS)
         try:
-            readings, asked = meter.get() if meter else None, time.monotonic()
+            readings, asked = meter.readings.get() if meter else None, time.monotonic()
             items, queue = open_at(taken, readers), deque[tuple[Future[Any], Future[Any]]]()
             prefetch_until = 0.0 if transform is None else math.inf
             # A forked child has none of these threads, so it opens the stream again.
