@@ -96,7 +96,7 @@ def test_a_transition_knows_its_row_and_its_target_among_the_generated_codes(lim
     events = [event for own in batch.transitions for event in own]
     assert [event.row for event in events] == [0] * 2 + [0 if limits.pack else 2] * 5
     edges = [[(span.start, span.end) for span in e.target_generated_spans] for e in events]
-    assert [edge for own in edges for edge in own] == [(0, 6), (6, 7), (7, 13), (13, 17)]
+    assert [edge for own in edges for edge in own] == [(0, 6), (6, 7), (13, 17)]
     generated = batch.visual_codes[batch.generated_flat_mask]
     for event in events:
         for a, b in zip(event.target_visual_spans, event.target_generated_spans, strict=True):

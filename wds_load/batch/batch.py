@@ -23,6 +23,7 @@ from wds_load.batch.positions import three_axis_positions
 from wds_load.batch.visual import FIELDS, TARGET_GENERATED, Visuals
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format.bundle import Bundle, bundle_samples, tables_of
+from wds_load.format.display import Displayed
 from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import Sample
@@ -44,10 +45,11 @@ _MARKS = (
     "micro_step",
     "key",
     "geometry",
+    "_dataset",
 )
 
 
-class Batch:
+class Batch(Displayed):
     """`input_ids`, `labels` and `attention_mask` are int64 `[rows, length]`.
 
     `samples[i]` starts at `places[i]`, a row and a column.
@@ -108,6 +110,7 @@ class Batch:
         state = (
             vars(self) | arrays | {"_arrays": [*arrays], "samples": self.samples, "_source": None}
         )
+        state.pop("_dataset", None)
         # The samples' codes are cut from the batch's again, unless someone has changed either.
         codes, packed = [s.record["codes"] for s in self.samples], arrays.get("visual_codes_packed")
         if packed is not None and b"".join(codes) == packed.tobytes():
@@ -141,7 +144,7 @@ class Batch:
     def samples(self) -> list[Sample]:
         decode, _, number, codes = self._source
         samples: list[Sample] = decode(number, codes)
-        return samples
+        return [sample._read_from(self._dataset) for sample in samples]
 
     @cached_property
     def places(self) -> list[tuple[int, int]]:

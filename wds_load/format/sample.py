@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from wds_load.errors import DatasetError
 from wds_load.format.codes import CodeSpec
+from wds_load.format.display import Displayed
 from wds_load.format.lazy import cached_property
 from wds_load.format.spans import (
     DIRECTIONS,
@@ -117,7 +118,7 @@ class Part:
     text: str = ""
 
 
-class Sample:
+class Sample(Displayed):
     """One training sequence with its images. For a preference pair, the chosen one.
 
     `record` is the stored map, as `docs/format.md` describes it.
@@ -327,7 +328,7 @@ class Sample:
             return None
         record, tail = self.prompt().record, self.record["rejected"][0]
         continued = {key: record[key] + tail[key] for key in tail if key not in OWN_TO_EACH_SIDE}
-        return Sample(record | tail | continued)
+        return Sample(record | tail | continued)._read_from(self._dataset)
 
     @property
     def sequences(self) -> tuple["Sample", ...]:
@@ -353,7 +354,8 @@ class Sample:
             "transitions": 0,
             "rejected": 0,
         }
-        return Sample(record | {key: record[key][:size] for key, size in kept.items()})
+        prefix = record | {key: record[key][:size] for key, size in kept.items()}
+        return Sample(prefix)._read_from(self._dataset)
 
     def check(self) -> None:
         """Read every table now, and raise `DatasetError` if one contradicts the others."""

@@ -20,7 +20,8 @@ def stored_batches(
         limits, sides = limits.settings.limits, limits.items.sides
 
     def decoded(bounds: Ints) -> Iterator[Batch]:
-        return (batch_without_lost(own, limits, stand_in) for own in fetch.samples([bounds]))
+        for own in fetch.samples([bounds]):
+            yield batch_without_lost(own, limits, stand_in)._read_from(fetch.dataset)
 
     skip = fetch.damage.skip
     for group in fetch.groups:
@@ -30,7 +31,7 @@ def stored_batches(
                 for batch in batches_of(bundle, limits):
                     if skip and not skip.isdisjoint(batch.sample_ids):
                         (batch,) = decoded(group[done : done + 2])
-                    yield batch
+                    yield batch._read_from(fetch.dataset)
                     done += 1
         if done < len(group) - 1:
             yield from decoded(group[done:])

@@ -74,6 +74,7 @@ class Fetch:
         self, catalog: Catalog, pool: Pool, readers: Transfers, spare: memoryview, damage: Damage
     ) -> None:
         self._catalog, self._pool, self.damage = catalog, pool, damage
+        self.dataset = catalog.datasets[0]
         self._spec, self._pad_id = catalog.manifest.vision.codes, catalog.manifest.tokenizer.pad_id
         self.ranges = Ranges(catalog, pool.rows, readers, spare)
 
@@ -134,7 +135,7 @@ class Fetch:
                 record = decode_record(member[tar.BLOCK : end], "it")
             except DatasetError as error:
                 raise DatasetError(self._fault(place, str(error))[1]) from None
-            yield record["id"] if record["id"] in skip else Sample(record)
+            yield record["id"] if record["id"] in skip else Sample(record)._read_from(self.dataset)
 
     def _read_past_cache(self, place: int) -> memoryview | None:
         """A member anew, if a cache held it: its store may since have been mended."""
