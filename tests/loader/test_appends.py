@@ -65,7 +65,7 @@ def test_workers_finish_the_old_epoch_too(tmp_path):
     resumed = Loader(add(tmp_path, "Added"), batch_size=3)
     resumed.load_state_dict(loader.state_dict())
     workers = DataLoader(resumed, batch_size=None, num_workers=2, persistent_workers=True)
-    assert summary(rest := list(workers)) == summary(batches)
+    assert summary(rest := [*iter(workers)]) == summary(batches)
     assert resumed.state_dict(after=rest[-1]) == loader.state_dict()
     assert len(seen(workers)) == 40
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Manifest
 from wds_load.index.dataset_files import read_file
+from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.vocabulary import tokenizer_identity
 from wds_load.storage import Store
 
@@ -69,7 +70,8 @@ def _preparation(manifest: Manifest) -> dict[str, object]:
 
 def _layout(manifest: Manifest) -> dict[str, object]:
     options = manifest.chat_template and manifest.chat_template.variables
-    settings = {name: value for name, value in manifest.layout.items() if name != "version"}
+    # An older dataset lacks the newer settings, and has their defaults.
+    settings = {k: v for k, v in vars(LayoutSettings.of(manifest)).items() if k != "version"}
     return settings | {"template options": options, "BOS": manifest.tokenizer.bos_ids}
 
 
