@@ -1,9 +1,10 @@
 """`wds-build` beside a row-by-row cache builder, with random weights.
 
-    python scripts/bench_build.py PHOTOS
+    python scripts/bench_build.py [PHOTOS]
 
 PHOTOS is a folder of photographs, or of parquet files in ThinkMorph's columns. They are enlarged
-and cropped to ThinkMorph's sizes. On a GPU the encoder is full-size and is also measured alone.
+and cropped to ThinkMorph's sizes; with none, pictures are drawn. On a GPU the encoder is full-size
+and is also measured alone.
 
 Each build runs in a new process. Ours is timed from after its imports to its last file. The
 baseline, which is slow, gets only the first file of rows, and so is timed with its model already
@@ -49,11 +50,23 @@ SIZES = [(192, 192), (384, 384), (640, 480), (800, 600), (1024, 768), (1500, 100
 COLUMNS = ("problem_image_0", "reasoning_image_0")
 # Ten turns of the photographs.
 ROWS_A_FILE = 140
+# Both sides round to bfloat16 through 27 blocks. Unrelated codes agree in about half of their bits.
+LEAST_EQUAL_BITS = 0.9
 FIRST_FILE = "Mazes/data/train-00000.parquet"
 
 
-def make_source(photos, folder, copies):
-    """Returns the images that its rows take turns with, as the encoder gets them."""
+def drawn_pictures():
+    """With detail at every scale, so that they compress and decode about as photographs do."""
+    rng = np.random.default_rng(0)
+    for _ in range(len(SIZES) + 2):
+        total = np.zeros((480, 640, 3))
+        for side in (4, 16, 64, 256):
+            layer = Image.fromarray(rng.integers(0, 256, (side, side, 3), np.uint8))
+            total += (np.asarray(layer.resize((640, 480))) - 127.5) / side**0.5
+        yield Image.fromarray((total * 1.5 + 127.5).clip(0, 255).astype(np.uint8))
+
+
+def photographs(photos):
     tables = [
         pq.read_table(file, columns=[COLUMNS[0]]) for file in sorted(photos.rglob("*.parquet"))
     ]
@@ -61,15 +74,20 @@ def make_source(photos, folder, copies):
     files += [f for f in sorted(photos.rglob("*")) if f.suffix.lower() in (".jpg", ".jpeg", ".png")]
     if not files:
         raise SystemExit(f"{photos} holds no photographs")
-    cells = []
-    for number in range(4 * len(SIZES)):
-        picture = Image.open(files[number % len(files)]).convert("RGB")
+    return [Image.open(file).convert("RGB") for file in files[: 4 * len(SIZES)]]
+
+
+def make_source(photos, folder, rows_a_file, copies):
+    """Returns the images that its rows take turns with, as the encoder gets them."""
+    pictures, cells = photographs(photos) if photos else [*drawn_pictures()], []
+    for number in range(min(4 * len(SIZES), 2 * rows_a_file)):
+        picture = pictures[number % len(pictures)]
         buffer, form = io.BytesIO(), ("JPEG", "PNG")[number % 2]
         ImageOps.fit(picture, SIZES[number % len(SIZES)]).save(buffer, form, quality=90)
         cells.append(cell(buffer.getvalue()))
     chosen = [
         {c: cells[(2 * n + i) % len(cells)] for i, c in enumerate(COLUMNS)}
-        for n in range(ROWS_A_FILE)
+        for n in range(rows_a_file)
     ]
     rows = [thinkmorph_row(number, **images) for number, images in enumerate(chosen)]
     first = write_parquet(folder / FIRST_FILE, rows, 100)
@@ -160,7 +178,7 @@ def encoder_alone(config, images, checkpoint, device, dtype):
 def main():
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("photos", type=Path)
+    parser.add_argument("photos", type=Path, nargs="?")
     parser.add_argument("--rows", type=int, default=ROWS_A_FILE * (50 if gpu else 1))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--encoder", choices=("small", "full"), default="full" if gpu else "small")
@@ -168,32 +186,42 @@ def main():
     sys.stdout.reconfigure(line_buffering=True)
     multiprocessing.set_forkserver_preload(["scripts.bench.row_by_row"])
     fresh, copies = partial(alone, context="forkserver"), -(-flags.rows // ROWS_A_FILE)
-    device, dtype = ("cuda", "bfloat16") if gpu else ("cpu", "float32")
+    rows_a_file = min(flags.rows, ROWS_A_FILE)
+    device, dtype = ("cuda:0", "bfloat16") if gpu else ("cpu", "float32")
     config = SMALL if flags.encoder == "small" else UniARConfig()
     where = torch.cuda.get_device_name() if gpu else device
-    print(f"{copies * ROWS_A_FILE} rows, {flags.encoder} encoder, {where}, {dtype}")
+    print(f"{copies * rows_a_file} rows, {flags.encoder} encoder, {where}, {dtype}")
     with tempfile.TemporaryDirectory() as scratch:
         source, checkpoint, ours, theirs = (Path(scratch, n) for n in ("rows", "model", "a", "b"))
-        images, model = make_source(flags.photos, source, copies), (checkpoint, device, dtype)
+        images = make_source(flags.photos, source, rows_a_file, copies)
+        model = checkpoint, device, dtype
         sizes = json.loads(json.dumps(dataclasses.asdict(config)))
         save_checkpoint(ReferenceEncoder(sizes), checkpoint)
         (checkpoint / "tokenizer.json").write_text(builtin_vocabulary().definition)
         rounds = []
         for number in range(flags.rounds):
-            rate = fresh(our_rate, source, ours, *model)
+            bare = fresh(encoder_alone, config, images, *model)
+            print(
+                f"round {number + 1}, the encoder alone: {bare[0]:.1f} rows/s, "
+                f"{bare[1] / bare[2]:.1%} of a matrix product, {bare[3]:.2%} of bits unlike float32"
+            )
             baseline = fresh(baseline_rate, source, theirs, images, *model)
-            rounds.append((rate, baseline, *fresh(encoder_alone, config, images, *model)))
-            print(f"round {number + 1}, rows/s:", *(f"{one:.1f}" for one in rounds[-1][:3]))
+            print(f"round {number + 1}, row by row: {baseline:.1f} rows/s")
+            rate = fresh(our_rate, source, ours, *model)
+            print(f"round {number + 1}, wds-build: {rate:.1f} rows/s")
+            rounds.append((rate, baseline, *bare))
         rates, baselines, bare, achieved, products, differing = zip(*rounds, strict=True)
         print("wds-build, rows/s:", spread(rates))
         print("row by row, rows/s:", spread(baselines))
         print("the encoder alone, rows/s:", spread(bare))
-        print("against the baseline:", spread(ratios(rates, baselines)))
-        print("against the encoder alone:", spread(ratios(rates, bare), ".1%"))
+        print("against the baseline (on a GPU, to reach 3):", spread(ratios(rates, baselines)))
+        print("against the encoder alone (to reach 85%):", spread(ratios(rates, bare), ".1%"))
         print("the encoder, TFLOP/s:", spread((one / 1e12 for one in achieved), ".3g"))
-        print("against a matrix product:", spread(ratios(achieved, products), ".1%"))
+        print("against a matrix product (to reach 45%):", spread(ratios(achieved, products), ".1%"))
         print("bits that differ from float32:", spread(differing, ".2%"))
-        print(f"bits equal to the baseline's: {same_bits(ours, theirs):.2%}")
+        print(f"bits equal to the baseline's: {(equal := same_bits(ours, theirs)):.2%}")
+        if equal < LEAST_EQUAL_BITS:
+            raise SystemExit("that is more than rounding explains: the codes are wrong")
 
 
 if __name__ == "__main__":

@@ -7,11 +7,8 @@ import pytest
 import torch
 import transformers
 from PIL import Image, ImageOps
-from transformers import (
-    ChameleonConfig,
-    ChameleonForConditionalGeneration,
-)
 
+from tests.encoders.tiny import write_chameleon
 from tests.making import build, cell, picture, run_build, thinkmorph_row, write_parquet
 from wds_load import Dataset, Loader
 
@@ -26,25 +23,8 @@ def source(tmp_path):
 
 @pytest.fixture(scope="module")
 def chameleon(tmp_path_factory):
-    torch.manual_seed(0)
-    quantiser = {"base_channels": 32, "embed_dim": 8, "latent_channels": 8, "num_embeddings": 300}
-    config = ChameleonConfig(
-        vocab_size=32,
-        hidden_size=16,
-        intermediate_size=16,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        num_key_value_heads=2,
-        vq_config=quantiser | {"num_res_blocks": 1},
-        vocabulary_map={"<image>": 3},
-    )
-    model = ChameleonForConditionalGeneration(config).eval()
-    for weight in model.model.vqmodel.parameters():
-        if weight.dim() > 1:
-            torch.nn.init.normal_(weight, std=weight[0].numel() ** -0.5)
     folder = tmp_path_factory.mktemp("chameleon")
-    model.save_pretrained(folder, max_shard_size="1MB")
-    return folder, model.model.vqmodel
+    return folder, write_chameleon(folder)
 
 
 def its_own_codes(quantiser, data, crop=None):

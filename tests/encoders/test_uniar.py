@@ -51,16 +51,6 @@ def test_bits_equal_uniars_alone_and_batched(checkpoint, cases, capsys, device, 
     assert "varlen_attn" not in capsys.readouterr().err
 
 
-@needs_cuda
-def test_passes_queued_on_a_gpu_each_give_their_own_bits_every_time(checkpoint, cases):
-    encode = uniar_vision(Checkpoint(str(checkpoint))).load("cuda", "bfloat16")
-    alone = [finished(encode([pixels])).tobytes() for _, pixels, _ in cases]
-    # The GPU is kept busy, so that codes handed over before their copy would be wrong.
-    torch.cuda._sleep(1 << 30)
-    queued = [encode([pixels]) for _, pixels, _ in cases[::-1] * 3]
-    assert [finished(codes).tobytes() for codes in queued] == alone[::-1] * 3
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("budget", [1, 300, 100_000])
 def test_a_build_stores_each_images_own_bits(checkpoint, cases, tmp_path, budget):

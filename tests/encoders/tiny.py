@@ -38,6 +38,30 @@ def byte_tokenizer(tokens, **named):
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **named)
 
 
+def write_chameleon(folder):
+    """Returns the quantiser."""
+    from transformers import ChameleonConfig, ChameleonForConditionalGeneration
+
+    torch.manual_seed(0)
+    quantiser = {"base_channels": 32, "embed_dim": 8, "latent_channels": 8, "num_embeddings": 300}
+    config = ChameleonConfig(
+        vocab_size=32,
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        vq_config=quantiser | {"num_res_blocks": 1},
+        vocabulary_map={"<image>": 3},
+    )
+    model = ChameleonForConditionalGeneration(config).eval()
+    for weight in model.model.vqmodel.parameters():
+        if weight.dim() > 1:
+            torch.nn.init.normal_(weight, std=weight[0].numel() ** -0.5)
+    model.save_pretrained(folder, max_shard_size="1MB")
+    return model.model.vqmodel
+
+
 def write_emu3(folder):
     """Returns the model and its processor."""
     import transformers
