@@ -1,6 +1,20 @@
-"""Rows to shards. These names are what a row format of your own needs."""
+"""Rows to shards: `build`, and the names that a row format of your own needs."""
 
-from wds_build.trajectory import BadRow, Image, Trajectory, Video
+from wds_build.api import build
+from wds_build.output.report import Report
+from wds_build.trajectory import BadRow, Codes, Image, Trajectory, Video
 from wds_load.layout.turns import Masked, Thought, ToolCall, Turn
 
-__all__ = ["BadRow", "Image", "Masked", "Thought", "ToolCall", "Trajectory", "Turn", "Video"]
+__all__ = [
+    "BadRow",
+    "Codes",
+    "Image",
+    "Masked",
+    "Report",
+    "Thought",
+    "ToolCall",
+    "Trajectory",
+    "Turn",
+    "Video",
+    "build",
+]

@@ -25,3 +25,17 @@ def load_function(name: str, flag: str) -> Callable[..., Any]:
     if not callable(function):
         raise DatasetError(f"{flag} {name} is not a function")
     return function
+
+
+def name_of(function: str | Callable[..., Any]) -> str:
+    if isinstance(function, str):
+        return function
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def is_importable(function: Callable[..., Any]) -> bool:
+    """Whether another process would find this function by its name."""
+    module, _, name = name_of(function).partition(":")
+    found = sys.modules.get(module)
+    return module != "__main__" and getattr(found, name, None) is function

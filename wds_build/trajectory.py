@@ -1,7 +1,8 @@
 """What every row format makes of a row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from wds_load.errors import DatasetError
 from wds_load.layout.turns import Tool, Turn
@@ -27,15 +28,32 @@ class Image:
     name: str = "an image"
 
 
+@dataclass(frozen=True, eq=False)
+class Codes:
+    """An image that is encoded already, as `rows` x `cols` positions.
+
+    `array` is an array or a tensor, `[rows, cols, *code_shape]` or `[rows * cols, *code_shape]`.
+    Bits may be packed along the last axis. `image` is the file, for a build that keeps images.
+    """
+
+    array: Any = field(repr=False)
+    rows: int
+    cols: int
+    image: Image | None = field(default=None, kw_only=True)
+
+
+Still = Image | Codes
+
+
 @dataclass(frozen=True)
 class Video:
     """`times` has each frame's, in seconds from the start, where those are known."""
 
-    frames: Sequence[Image]
+    frames: Sequence[Still]
     times: Sequence[float] = ()
 
 
-MediaTurn = Turn[Image | Video]
+MediaTurn = Turn[Still | Video]
 
 
 @dataclass(frozen=True)
@@ -47,6 +65,9 @@ class Trajectory:
     `edit` (source, then target) and `text` (one turn that holds the document). A `prompt` has no
     loss, and keeps a last turn of the assistant's as text alone. `tools` are JSON schemas.
     A `document` is one turn of texts and images: an assistant's if those are generated.
+
+    `id` is a note of the row's own id, and `sample_id` stands in for the one that a build derives.
+    `split` works as `--split` does, for this row, and `columns` are kept with the sample.
     """
 
     turns: Sequence[MediaTurn]
@@ -57,3 +78,6 @@ class Trajectory:
     kind: str = "trajectory"
     captions: Sequence[str] = ()
     tools: Sequence[Tool] = ()
+    sample_id: str = ""
+    split: str | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict, hash=False)

@@ -76,7 +76,7 @@ def test_changed_weights_are_refused(refusal, monkeypatch):
 def test_a_changed_tokenizer_is_refused(refusal, monkeypatch):
     old = builtin_vocabulary()
     new = Vocabulary(old.definition + " ", pad_id=old.pad_id, eos_id=old.eos_id)
-    monkeypatch.setattr("wds_build.model.model.builtin_vocabulary", lambda: new)
+    monkeypatch.setattr("wds_build.model.model.builtin_vocabulary", lambda _: new)
     assert "the tokenizer was" in refusal()
 
 
@@ -85,7 +85,7 @@ def test_a_new_version_of_the_layout_is_refused(refusal, monkeypatch):
         settings = sample_settings(flags)
         return replace(settings, layout=replace(settings.layout, version=99))
 
-    monkeypatch.setattr("wds_build.cli.sample_settings", newer)
+    monkeypatch.setattr("wds_build.api.sample_settings", newer)
     assert "the layout's version was" in refusal()
 
 

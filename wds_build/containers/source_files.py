@@ -15,6 +15,7 @@ from wds_build.containers.choice import choose
 from wds_build.containers.files import Options, find_files, nothing_at
 from wds_build.containers.metadata import Probe
 from wds_build.containers.passed_over import BUILT, notices_of
+from wds_build.containers.protocol import Containers
 from wds_build.containers.survey import Block, Survey, joined_at
 from wds_build.containers.table import CONTAINERS, ENDINGS, Container, container_of
 from wds_build.containers.tar_file import DOWNLOAD_NOTES
@@ -33,8 +34,8 @@ _EXPECTED = (
 )
 
 
-class SourceFiles:
-    """Safe to use from many threads. Paths are relative to the source root."""
+class SourceFiles(Containers):
+    """Paths are relative to the source root."""
 
     def __init__(
         self, location: str, source_root: str | None, media_root: str | None, options: Options

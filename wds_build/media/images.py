@@ -14,6 +14,7 @@ from wds_build.trajectory import BadRow
 MAX_PIXELS = 250_000_000
 # Not every format that Pillow knows: EPS, for one, runs Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _JPEG_QUALITY, _MAX_JPEG_SIDE = 95, 65_500
 
 _UPRIGHT = {
@@ -54,6 +55,7 @@ class _PillowLimits:
 
 
 _our_limits = _PillowLimits()
+_copying = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -140,6 +142,19 @@ def png_bytes(picture: Image.Image) -> bytes:
     # The source's profile and transparent colour describe pixels that are no longer there.
     picture.info = {}
     picture.save(buffer, "PNG", compress_level=3)
+    return buffer.getvalue()
+
+
+def file_of(image: Image.Image, name: str) -> bytes:
+    """A Pillow image as a file that loses nothing, not even its EXIF orientation."""
+    buffer, form = io.BytesIO(), "PNG" if image.mode in _PNG_MODES else "TIFF"
+    try:
+        # Rows may share an image, and Pillow neither loads nor saves one safely on two threads.
+        with _copying:
+            copy, exif = image.copy(), image.getexif().tobytes()
+        copy.save(buffer, form, compress_level=1, exif=exif)
+    except (OSError, ValueError, SyntaxError) as error:
+        raise BadRow(f"{name} is cut or damaged: {error}", "damaged image") from None
     return buffer.getvalue()
 
 

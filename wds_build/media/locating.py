@@ -1,13 +1,17 @@
 """Cells to images and videos: bytes in the row, a path that stays in its folder, or a URL."""
 
 import base64
+import os
 import re
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
+import PIL.Image
+
 from wds_build.containers.cells import as_list, excerpt, is_empty
+from wds_build.media.images import file_of
 from wds_build.media.media_files import MediaFiles, read_file
 from wds_build.media.video import FrameChoice, video_of_file, video_of_frames
 from wds_build.trajectory import BadRow, Image, Video
@@ -57,6 +61,10 @@ class Media:
             raise BadRow(f"the {noun}{f' {name}' * (name != noun)} is missing", f"missing {noun}")
         if isinstance(cell, bytes):
             return cell, name
+        if isinstance(cell, PIL.Image.Image):
+            return file_of(cell, name), name
+        if isinstance(cell, os.PathLike):
+            cell = os.fspath(cell)
         if not isinstance(cell, str):
             raise BadRow(f"{name} is not one {noun}'s bytes or path: it holds {excerpt(cell)}")
         if encoded := _BASE64.match(cell):

@@ -1,6 +1,7 @@
 """The closing report of a build or a dry run."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from wds_build.output.timings import WorkerTiming
@@ -16,13 +17,43 @@ _LIMITS = {
 }
 
 
+@dataclass(frozen=True)
+class Report:
+    """What `build` did. `str(report)` is what the command prints.
+
+    `rejects` and `notices` are counts by kind, `left_out` by flag, and `tasks` by task and split.
+    A part that leaves the dataset for others to finish has no counts.
+    """
+
+    text: str = field(repr=False)
+    finished: bool = False
+    samples: int = 0
+    rejects: Mapping[str, int] = field(default_factory=dict)
+    left_out: Mapping[str, int] = field(default_factory=dict)
+    notices: Mapping[str, int] = field(default_factory=dict)
+    tasks: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    #: All the figures, as `dataset.json` has them.
+    statistics: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, statistics: Mapping[str, Any], text: str) -> "Report":
+        names = statistics.keys() & {"samples", "rejects", "left_out", "tasks"}
+        notices = {notice.kind: notice.count for notice in stored_notices(statistics)}
+        counts = {name: statistics[name] for name in names}
+        return cls(text, True, **counts, notices=notices, statistics=statistics)
+
+    def __str__(self) -> str:
+        return self.text
+
+
 def describe(
     statistics: Mapping[str, Any], proof: Sequence[str], workers: Sequence[WorkerTiming] = ()
 ) -> str:
-    rejects = statistics["rejects"]
+    rejects, left_out = statistics["rejects"], statistics.get("left_out", {})
+    unchosen = sum(left_out.values())
     lines = [
-        f"{statistics['rows']:,} rows: {statistics['samples']:,} samples and "
-        f"{sum(rejects.values()):,} rejects"
+        f"{statistics['rows'] + unchosen:,} rows: {statistics['samples']:,} samples and "
+        f"{sum(rejects.values()):,} rejects" + (f", and {unchosen:,} left out" if left_out else "")
     ]
     if statistics["samples"]:
         lines += ["", *_tasks(statistics["tasks"]), "", *_lengths(statistics), ""]
@@ -39,9 +70,9 @@ def describe(
         left = named["count"] - len(named["files"])
         files = ", ".join(named["files"]) + (f" and {left:,} more" if left else "")
         lines.append(printable(f"in {split} by name (--split overrides): {files}"))
-    if rejects:
-        causes = sorted(rejects.items(), key=lambda item: (-item[1], item[0]))
-        lines += ["", *table([["rejected for", "rows"], *([k, f"{n:,}"] for k, n in causes)])]
+    for heading, counts in (("left out by", left_out), ("rejected for", rejects)):
+        if causes := sorted(counts.items(), key=lambda item: (-item[1], item[0])):
+            lines += ["", *table([[heading, "rows"], *([k, f"{n:,}"] for k, n in causes)])]
     lines += ["", *proof]
     lines += [f"notice: {notice_line(notice)}" for notice in stored_notices(statistics)]
     if workers:

@@ -1,6 +1,5 @@
 """A row's own column names to those that its format expects."""
 
-import copy
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -60,6 +59,13 @@ def with_class_names(row: Row, class_names: Mapping[str, Sequence[str]]) -> Row:
     return row
 
 
+def _copied(cell: Any) -> Any:
+    """Arrays are shared: the deep copy of a tensor's slice is a copy of the whole tensor."""
+    if isinstance(cell, dict):
+        return {key: _copied(value) for key, value in cell.items()}
+    return [*map(_copied, cell)] if isinstance(cell, list) else cell
+
+
 class Columns(Mapping[str, Any]):
     """A row under its format's names: `--column` applied, and each from its first filled spelling.
 
@@ -102,8 +108,8 @@ class Columns(Mapping[str, Any]):
         self._hidden = names
 
     def for_user(self) -> UsersRow:
-        """The row as a dict. It is hashed afterwards, so a user's function gets a deep copy."""
-        row = self.tracked = UsersRow(copy.deepcopy(self._row))
+        """The row as a dict. It is hashed afterwards, so a user's function gets a copy."""
+        row = self.tracked = UsersRow(_copied(dict(self._row)))
         mapped = {name: cell_at(row, path) for name, path in self._given.items()}
         self._covered = {name: self._row.get(name) for name in mapped if name not in row.read}
         row.update(mapped)

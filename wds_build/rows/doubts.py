@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from wds_build.media.codes import content_of
 from wds_build.notices import Notice
 from wds_build.rows.placeholders import ANY_PLACEHOLDER
-from wds_build.trajectory import Image, MediaTurn, Trajectory
+from wds_build.trajectory import MediaTurn, Still, Trajectory
 from wds_load.layout.turns import text_of
 
 _PLACEHOLDER = Notice(
@@ -52,6 +53,6 @@ def texts_of(trajectory: Trajectory) -> Iterator[str]:
 def _said(turns: Sequence[MediaTurn]) -> list[Any]:
     """Without the names of images, which differ where their bytes do not."""
     return [
-        (turn.role, [part.data if isinstance(part, Image) else part for part in turn.parts])
+        (turn.role, [content_of(part) if isinstance(part, Still) else part for part in turn.parts])
         for turn in turns
     ]

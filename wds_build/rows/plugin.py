@@ -2,19 +2,22 @@
 
 import hashlib
 import inspect
+import marshal
 import os
 import re
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from wds_build.media.codes import as_array
 from wds_build.media.locating import Media
-from wds_build.plugins import load_function
+from wds_build.plugins import load_function, name_of
 from wds_build.rows import tracking
 from wds_build.rows.columns import Columns
 from wds_build.rows.row_format import RowContext, RowFormat
-from wds_build.trajectory import BadRow, Image, Trajectory, Video
+from wds_build.trajectory import BadRow, Codes, Image, Trajectory, Video
 from wds_load.errors import DatasetError
 from wds_load.layout.turns import Turn
 
@@ -23,8 +26,9 @@ class FormatFailure(DatasetError):
     """The user's function failed, and not through the row's fault: the build stops."""
 
 
-def plugin_format(name: str) -> RowFormat:
-    function = load_function(name, "--format")
+def plugin_format(given: str | Callable[..., Any]) -> RowFormat:
+    function = given if callable(given) else load_function(given, "--format")
+    name = name_of(given)
 
     def convert(row: Columns, context: RowContext) -> Trajectory:
         try:
@@ -60,10 +64,23 @@ def plugin_format(name: str) -> RowFormat:
     return RowFormat(((),), convert, {}, guarded=False)
 
 
-def code_digest(name: str) -> str | None:
-    """Of the function's file, so that a build is not resumed by other code."""
-    file = getattr(inspect.getmodule(load_function(name, "--format")), "__file__", None)
+def code_digest(given: str | Callable[..., Any]) -> str | None:
+    """Of the function's file, so that a build is not resumed by other code.
+
+    Of a function that cannot be imported, its own code: its file also holds the call of `build`.
+    """
+    if callable(given):
+        code = getattr(getattr(given, "func", given), "__code__", None)
+        return code and hashlib.sha256(marshal.dumps(_instructions(code), 2)).hexdigest()[:16]
+    file = getattr(inspect.getmodule(load_function(given, "--format")), "__file__", None)
     return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16] if file else None
+
+
+def _instructions(value: Any) -> Any:
+    """Compiled code without its line numbers, and with its sets in an order that holds."""
+    if inspect.iscode(value):
+        return value.co_code, value.co_names, [*map(_instructions, value.co_consts)]
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
 
 def _loaded(value: Any, media: Media) -> Any:
@@ -74,9 +91,14 @@ def _loaded(value: Any, media: Media) -> Any:
         return replace(value, parts=_loaded(value.parts, media))
     if isinstance(value, Image):
         return media.image(value.data, value.name)
+    if isinstance(value, Codes):
+        image = value.image if isinstance(value.image, Image | None) else Image(value.image)
+        return replace(value, array=as_array(value.array), image=_loaded(image, media))
     if isinstance(value, Video):
         cell: Any = value.frames
         if isinstance(cell, list | tuple):
+            if cell and all(isinstance(frame, Codes) for frame in cell):
+                return replace(value, frames=_loaded(cell, media))
             cell = [frame.data if isinstance(frame, Image) else frame for frame in cell]
         return media.video(cell, "a video")
     return value

@@ -1,18 +1,21 @@
 """SOURCE, opened: its files, their rows, and each row as a trajectory."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from wds_build.containers.cells import FileRow, Row, as_text, is_empty
 from wds_build.containers.files import Options
+from wds_build.containers.protocol import Containers
 from wds_build.containers.source_files import SourceFiles
 from wds_build.containers.survey import Block, Survey
 from wds_build.containers.table import CSV, container_of
 from wds_build.media.locating import Media
 from wds_build.media.video import FrameChoice
 from wds_build.notices import Notice, is_ignored, unused_column
+from wds_build.plugins import name_of
 from wds_build.rows.chat import CHAT
 from wds_build.rows.columns import Columns, cell_at, top_column, with_class_names
 from wds_build.rows.doubts import doubts
@@ -23,16 +26,20 @@ from wds_build.rows.formats import (
     guess_note,
     unread_columns,
 )
+from wds_build.rows.joined import Joined
+from wds_build.rows.kept import checked_columns, typed_text
 from wds_build.rows.leftovers import Leftover, judge
 from wds_build.rows.plugin import FormatFailure, plugin_format
 from wds_build.rows.row_format import RowContext, RowFormat, spellings
 from wds_build.rows.source_settings import SourceSettings
 from wds_build.rows.tidy import as_prompt, images_of, tidy
 from wds_build.rows.tracking import whole
-from wds_build.samples.identity import folder_task
+from wds_build.samples.draft import Draft, Drafter
+from wds_build.samples.identity import SplitSettings, folder_task, identify
 from wds_build.samples.split_names import SPLIT_NAMES, named_split
-from wds_build.trajectory import BadRow, Trajectory
+from wds_build.trajectory import BadRow, Image, Trajectory
 from wds_load.errors import DatasetError
+from wds_load.format.manifest import SourceFile
 from wds_load.storage import FileInfo
 from wds_load.terminal import printable
 
@@ -61,17 +68,62 @@ class _Reading:
 class Source:
     """Safe to use from many threads. Paths are relative to the source root."""
 
-    def __init__(self, location: str, settings: SourceSettings, options: Options = None) -> None:
+    def __init__(
+        self, location: str | Containers, settings: SourceSettings, options: Options = None
+    ) -> None:
         self.settings = settings
-        self._asked = settings.format and format_name(settings.format)
+        self._asked = settings.format and format_name(name_of(settings.format))
         own = self._asked and self._asked not in FORMATS
-        self._plugin = plugin_format(self._asked) if self._asked and own else None
+        self._plugin = plugin_format(settings.format) if settings.format and own else None
+        #: Whether images may come as `Codes`, so that the encoder may never be needed.
+        self.may_give_codes = bool(own)
+        #: Whether a large block is worth cutting into several units.
+        self.cuts_blocks = True
+        self.joined = Joined(settings.join)
         self._readings: dict[FileInfo, _Reading] = {}
         self._noted: set[str] = set()
         self._frames = FrameChoice(settings.frames, settings.fps)
-        self.containers = SourceFiles(location, settings.source_root, settings.media_root, options)
+        if not isinstance(location, Containers):
+            location = SourceFiles(location, settings.source_root, settings.media_root, options)
+        self.containers = location
         self.store = self.containers.store
         self.files = self.containers.with_rows(self._fits, settings.out)
+
+    def recorded(self) -> dict[str, Any]:
+        """Its share of the settings that decide a sample's bytes."""
+        return self.settings.recorded() | {"join": self.joined.digests or None}
+
+    def check_columns(self) -> None:
+        """Refuse a `--keep-column` that no file has. Some of the files may lack one."""
+        for path in self.settings.keep_columns:
+            known = (self.survey(file).columns for file in self.files)
+            if not any(top_column(path, columns) in columns for columns in known):
+                found = ", ".join(self.survey(self.files[0]).columns[:60])
+                raise DatasetError(f"--keep-column {path}: SOURCE has no such column, only {found}")
+
+    def left_out(
+        self, files: Sequence[SourceFile], built: int, before: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """The statistics' entry, if any, for the rows of those files that were not chosen.
+
+        `built` rows were, and `before` are the statistics of a dataset that is added to.
+        """
+        return {"left_out": before["left_out"]} if "left_out" in before else {}
+
+    def provenance(self, file: FileInfo, number: int, row: Row | BadRow) -> tuple[str, int]:
+        """The file and the row that messages and the list of rejects name."""
+        return file.path, number
+
+    def draft(
+        self, file: FileInfo, number: int, row: Row, splits: SplitSettings, drafter: Drafter
+    ) -> Draft:
+        """All that can be made of a row without the encoder. Raises `BadRow`."""
+        trajectory, notices = self.read(file, row)
+        origin = identify(file.path, number, row, trajectory, splits)
+        trajectory, unjoined = self.joined.add_to(trajectory, origin.sample_id)
+        draft = drafter.draft(trajectory, origin)
+        noticed = (*notices, *unjoined, *draft.notices)
+        return replace(draft, notices=noticed, receipt=(number, origin.row_hash))
 
     def take_frames_by(self, chooser: Callable[[int, float], list[int]]) -> None:
         """Use a model's own choice of a video's frames, where the flags make none."""
@@ -132,7 +184,7 @@ class Source:
         reading, column = self._reading(file), self.settings.task_column
         # Columns are told from some of a JSON file's rows, and another may have more.
         late = [name for name in row if name not in reading.columns and not is_empty(row[name])]
-        late = [name for name in late if not self._ignores(name)]
+        late = [n for n in late if not self._ignores(n) and n not in self.settings.keep_columns]
         if late and not self._asked:
             for name in filter(reading.format.telltale, unread_columns(reading.format, late)):
                 raise BadRow(
@@ -144,8 +196,15 @@ class Source:
         task = self._task_cell(file, row) if column else self._file_task(file) or made.task
         if column and not task:
             raise BadRow(f"{column}, which names the task, is empty", "wrong task")
-        pid, row_id = made.pid or _label(cells, "pid"), made.id or _label(cells, "id")
-        made = replace(made, task=task or DEFAULT_TASK, pid=pid, id=row_id)
+        given = "" if made.sample_id is None else str(made.sample_id)
+        pid, row_id = made.pid or _label(cells, "pid"), made.id or given or _label(cells, "id")
+        kept = {name: whole(cell_at(cells.tracked, name)) for name in self.settings.keep_columns}
+        if not reading.context.typed:
+            kept = {name: typed_text(cell) for name, cell in kept.items()}
+        columns = checked_columns(kept) | checked_columns(made.columns)
+        made = replace(
+            made, task=task or DEFAULT_TASK, pid=pid, id=row_id, sample_id=given, columns=columns
+        )
         made = as_prompt(made) if self.settings.prompts_only else made
         return tidy(made, reading.context.trim), cells
 
@@ -157,7 +216,7 @@ class Source:
             settings, name = self.settings, self.store.describe(file.path)
             survey = self.containers.survey(file)
             columns = survey.columns
-            ignored = [*filter(self._ignores, columns)]
+            ignored = [*filter(self._ignores, columns), *settings.keep_columns]
             wanted = [(f"--column {new}={path}", path) for new, path in settings.columns]
             wanted += [(f"--task-column {path}", path) for path in [settings.task_column] if path]
             for flag, path in wanted:
@@ -227,7 +286,7 @@ class Source:
 
 
 def _in_held_out_folder(row: Row, made: Trajectory) -> bool:
-    paths = [image.name for image, _ in images_of(made.turns)]
+    paths = [image.name for image, _ in images_of(made.turns) if isinstance(image, Image)]
     paths += [row.origin] if isinstance(row, FileRow) else []
     inside = (path.lower() for path in paths if not path.startswith("/") and "://" not in path)
     folders = (folder for path in inside for folder in path.split("/")[:-1])

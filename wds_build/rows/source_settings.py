@@ -2,10 +2,12 @@
 
 import argparse
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from wds_build.media.video import DEFAULT_FRAMES
+from wds_build.plugins import name_of
 from wds_build.rows.chat import OPTIONAL_COLUMNS
 from wds_build.rows.formats import FORMATS, format_name
 from wds_build.rows.plugin import code_digest
@@ -19,7 +21,7 @@ _NEVER_USED = ("label", "kto_tag", "audio", "audios")
 class SourceSettings:
     """`columns` pairs the name that a format expects with the row's own, which may be nested."""
 
-    format: str | None = None
+    format: str | Callable[..., Any] | None = None
     columns: tuple[tuple[str, str], ...] = ()
     source_root: str | None = None
     task: str | None = None
@@ -30,6 +32,9 @@ class SourceSettings:
     fps: float | None = None
     prompts_only: bool = False
     generate_images: bool = False
+    keep_columns: tuple[str, ...] = ()
+    #: Parquet files of further columns, by sample id.
+    join: tuple[str, ...] = ()
     #: Columns and kinds of notice. Only those that are `unread` change a sample.
     ignore: tuple[str, ...] = ()
     #: The column of `--group-by`, which no format reads and which is used all the same.
@@ -48,10 +53,12 @@ class SourceSettings:
 
     def recorded(self) -> dict[str, Any]:
         """The settings that decide a sample's bytes, without paths of this machine."""
-        name = self.format and format_name(self.format)
+        name = self.format and format_name(name_of(self.format))
         return {
             "format": name,
-            "format_code": code_digest(name) if name and name not in FORMATS else None,
+            "format_code": code_digest(self.format)
+            if self.format and name not in FORMATS
+            else None,
             "columns": dict(sorted(self.columns)),
             "task": self.task,
             "task_column": self.task_column,
@@ -62,6 +69,7 @@ class SourceSettings:
             "ignore": [n for n in self.unread if self.layout_version > 1 and n not in _NEVER_USED]
             or None,
             "generate_images": self.generate_images or None,
+            "keep_columns": sorted({*self.keep_columns}) or None,
         }
 
 
@@ -79,6 +87,20 @@ def add_source_flags(parser: argparse.ArgumentParser) -> None:
         type=_mapping,
         metavar="NAME=YOURS",
         help="read a column under another name, as answer=reward.truth; may be repeated",
+    )
+    add(
+        "--keep-column",
+        dest="keep_columns",
+        action="append",
+        type=_name,
+        metavar="NAME",
+        help="keep this column's value with each sample; may be repeated",
+    )
+    add(
+        "--join",
+        action="append",
+        metavar="FILE",
+        help="add the columns of this parquet file, by its sample_id; may be repeated",
     )
     add(
         "--prompts-only",

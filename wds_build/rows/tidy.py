@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any, TypeVar
 
-from wds_build.trajectory import BadRow, Image, MediaTurn, Trajectory, Video
+from wds_build.trajectory import BadRow, Codes, Image, MediaTurn, Still, Trajectory, Video
 from wds_load.format.sample import SAMPLE_KINDS
 from wds_load.layout.turns import Masked, Thought, ToolCall, Turn, is_blank
 
@@ -21,7 +21,7 @@ _RECORD_MEDIA: dict[str, list[type]] = {
 }
 
 T = TypeVar("T")
-AnyPart = str | Thought | Masked | ToolCall | Image | Video
+AnyPart = str | Thought | Masked | ToolCall | Still | Video
 
 
 def as_prompt(trajectory: Trajectory) -> Trajectory:
@@ -75,14 +75,15 @@ def tidy(trajectory: Trajectory, trim: bool = False) -> Trajectory:
         task=trajectory.task and _checked(str(trajectory.task)),
         pid=_checked(str(trajectory.pid)),
         id=_checked(str(trajectory.id)),
+        sample_id=_checked(str(trajectory.sample_id)),
     )
 
 
-def images_of(turns: Sequence[MediaTurn]) -> Iterator[tuple[Image, bool]]:
+def images_of(turns: Sequence[MediaTurn]) -> Iterator[tuple[Still, bool]]:
     """Every image and frame in order, and whether it is generated."""
     for turn in turns:
         for part in turn.parts:
-            if isinstance(part, Image | Video):
+            if isinstance(part, Still | Video):
                 for image in part.frames if isinstance(part, Video) else [part]:
                     yield image, turn.trained
 
@@ -99,12 +100,13 @@ def joined_texts(parts: Iterable[T]) -> list[T]:
 def _check_record(kind: str, turns: Sequence[MediaTurn], rejected: Sequence[MediaTurn]) -> None:
     """Refuse a record that does not hold what views expect of its kind."""
     if kind == "document":
-        plain = all(isinstance(part, str | Image) for turn in turns for part in turn.parts)
+        plain = all(isinstance(part, str | Still) for turn in turns for part in turn.parts)
         if rejected or not plain or [t.role for t in turns] not in (["user"], ["assistant"]):
             raise BadRow("a document must be one turn of texts and images, and nothing rejected")
     if kind not in _RECORD_MEDIA:
         return
-    media = [type(p) for turn in turns for p in turn.parts if isinstance(p, Image | Video)]
+    parts = (part for turn in turns for part in turn.parts if isinstance(part, Still | Video))
+    media = [Image if isinstance(part, Codes) else type(part) for part in parts]
     wanted = _RECORD_MEDIA[kind]
     if media != wanted or rejected or (kind == "text" and [len(t.parts) for t in turns] != [1]):
         holds = " and ".join(f"one {each.__name__}" for each in wanted) or "one text alone"
@@ -146,7 +148,7 @@ def _tidy_parts(turn: MediaTurn, trim: bool) -> tuple[AnyPart, ...]:
             parts += map(Masked, _tidy_masked(part.part, trim))
         elif isinstance(part, ToolCall) and responding:
             parts.append(_tidy_call(part))
-        elif isinstance(part, Image) or (isinstance(part, Video) and part.frames):
+        elif isinstance(part, Still) or (isinstance(part, Video) and part.frames):
             parts.append(part)
         else:
             raise BadRow(f"a turn of the {turn.role} cannot hold this {type(part).__name__}")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 
-from wds_build.output.report import describe
+from wds_build.output.report import Report, describe
 from wds_build.output.sweep import sweep
 from wds_build.output.tally import check_expected
 from wds_build.output.timings import read_timings
@@ -25,8 +25,8 @@ from wds_load.index.build_files import done_units, read_markers, read_plan
 from wds_load.terminal import format_size, printable
 
 
-def build(job: Job, part: BuildPart, arguments: Sequence[str]) -> None:
-    """Do this part of the build. `arguments` are the command's, for the processes it starts."""
+def build_part(job: Job, part: BuildPart) -> Report:
+    """Do this part of the build, and finish the dataset if nothing is left to do."""
     out, check = job.out, ContentCheck(job.source)
     if job.device:
         choose_devices(job)  # to refuse a wrong one before anything is written
@@ -36,26 +36,25 @@ def build(job: Job, part: BuildPart, arguments: Sequence[str]) -> None:
         assert base.manifest is not None
         sweep(out, wrote=False)
         check_expected(base.manifest.statistics.get("tasks", {}), job.expect)
-        print(f"{printable(out.url)} is already finished: {base.manifest.samples:,} samples")
-        return
+        said = f"{printable(out.url)} is already finished: {base.manifest.samples:,} samples"
+        return Report.of(base.manifest.statistics, said)
     try:
-        _do_part(job, base, plan, part, arguments, check)
+        _do_part(job, base, plan, part, check)
         left = len(plan.units) - len(done_units(out, plan))
         if not left:
             finish(job, base, plan, check)
         elif not base.is_replaced(out):
-            print(
+            return Report(
                 f"part {part} is done, and {left:,} of {len(plan.units):,} units are left to the "
                 f"others: the last to end finishes {printable(out.url)}"
             )
-            return
     except DatasetError as error:
         # Whoever finishes first sweeps away files that this worker may have been using.
         if not _is_overtaken(job, base):
             if isinstance(error, StoreError):
                 raise StoreError(f"{error}\nWhat is done is kept: run again to resume.") from None
             raise
-    _conclude(job, plan)
+    return _conclude(job, plan)
 
 
 def serve(job: Job, child: Child) -> None:
@@ -77,7 +76,6 @@ def _do_part(
     base: Base,
     plan: BuildPlan,
     part: BuildPart,
-    arguments: Sequence[str],
     check: ContentCheck,
 ) -> None:
     done = done_units(job.out, plan)
@@ -90,12 +88,19 @@ def _do_part(
     if not units:
         return
     devices = choose_devices(job, sum(plan.units[unit].rows for unit in units))[: len(units)]
+    if len(devices) > 1 and job.arguments is None:
+        devices = devices[:1]
+        print(
+            f"building on {devices[0]} alone, since other processes cannot be given this call's "
+            "objects: for more, run the script under torchrun",
+            file=sys.stderr,
+        )
     name, workers = str(part.index), choose_workers(job, len(devices))
     meter = Meter(job.out, plan, done)
     with nullcontext() if local_rank() else meter.showing():
-        if len(devices) > 1:
+        if len(devices) > 1 and job.arguments:
             in_hand = partial(_unfinished_rows, job, plan)
-            run_children(arguments, name, devices, units, plan.generation, workers, in_hand)
+            run_children(job.arguments, name, devices, units, plan.generation, workers, in_hand)
             return
         work(job, base, plan, units, name=name, device=devices[0], workers=workers, meter=meter)
 
@@ -114,7 +119,7 @@ def _is_overtaken(job: Job, base: Base) -> bool:
     return False
 
 
-def _conclude(job: Job, plan: BuildPlan) -> None:
+def _conclude(job: Job, plan: BuildPlan) -> Report:
     out = job.out
     manifest = Base.read(out).manifest
     built = {(file.path, file.fingerprint) for file in manifest.sources} if manifest else set()
@@ -122,8 +127,9 @@ def _conclude(job: Job, plan: BuildPlan) -> None:
         raise DatasetError(f"something else changed {out.url} during this build: name another OUT")
     sweep(out, wrote=True)
     check_expected(manifest.statistics["tasks"], job.expect)
-    print(describe(manifest.statistics, job.proof, read_timings(out).workers))
+    text = describe(manifest.statistics, job.proof, read_timings(out).workers)
     size = format_size(sum(shard.tar.size for shard in manifest.shards))
-    print(f"\nfinished {printable(out.url)}: {len(manifest.shards):,} shards, {size}")
+    text += f"\n\nfinished {printable(out.url)}: {len(manifest.shards):,} shards, {size}"
     if manifest.rejects:
-        print(f"the rejects are in {printable(out.describe(REJECTS_NAME))}")
+        text += f"\nthe rejects are in {printable(out.describe(REJECTS_NAME))}"
+    return Report.of(manifest.statistics, text)

@@ -14,7 +14,13 @@ from wds_load.format.progress import BuildPlan, Marker, Unit
 from wds_load.storage import Transfers
 from wds_load.terminal import printable
 
-_SPELLINGS = {"version": "the layout's version", "allow_tokens": "--allow-token"}
+_SPELLINGS = {
+    "splits": "each dataset's split settings",
+    "columns": "--column",
+    "version": "the layout's version",
+    "allow_tokens": "--allow-token",
+    "keep_columns": "--keep-column",
+}
 _MAX_LISTED = 8
 
 
@@ -123,6 +129,11 @@ class ContentCheck:
         return content.hex()
 
 
+def spelling(setting: str) -> str:
+    """A recorded setting's name in messages: for most, its flag."""
+    return _SPELLINGS.get(setting, "--" + setting.replace("_", "-"))
+
+
 def _changed(path: str) -> str:
     return f"the source file {path} has changed"
 
@@ -144,7 +155,7 @@ def _named(build: Recipe) -> dict[str, str]:
         values["the chat template's stop tokens"] = template.stop_tokens
         values |= {f"the chat template's {key}": [v] for key, v in template.variables.items()}
     for key, value in (build.layout | build.settings).items():
-        values[_SPELLINGS.get(key, "--" + key.replace("_", "-"))] = value
+        values[spelling(key)] = value
     return {
         name: json.dumps(value, ensure_ascii=False, sort_keys=True)
         for name, value in values.items()

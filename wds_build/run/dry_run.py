@@ -10,7 +10,7 @@ import numpy as np
 
 from wds_build.encoders import Pixels
 from wds_build.notices import NoticeCounter, refuse_notices
-from wds_build.output.report import describe
+from wds_build.output.report import Report, describe
 from wds_build.output.shard_writer import PackedShard
 from wds_build.output.tally import Tally, split_by_name
 from wds_build.run.agreement import plan_units, survey_sources
@@ -21,14 +21,16 @@ from wds_build.samples.pipeline import Pipeline
 from wds_load.terminal import Progress, format_size, printable
 
 
-def dry_run(job: Job) -> None:
+def dry_run(job: Job) -> Report:
+    """Print the report, and only then raise what a build would."""
     vision = job.drafter.model.vision
 
     def zeros(images: Sequence[Pixels]) -> Pixels:
         positions = sum(image.size for image in images) // (3 * vision.geometry.step**2)
         return np.zeros((positions, vision.codes.position_bytes), np.uint8)
 
-    units = plan_units(job, survey_sources(job.source))
+    sources = survey_sources(job.source)
+    units = plan_units(job, sources)
     rows, seen, tally = sum(unit.rows for unit in units), count(1), Tally()
     kinds: Counter[str] = Counter()
     ignore, of_files = job.source.settings.ignore, job.source.containers.notices
@@ -55,10 +57,14 @@ def dry_run(job: Job) -> None:
     statistics = tally.statistics(rows, kinds, notices.counts())
     files = (file.path for file in job.source.files)
     statistics["split_by_name"] = split_by_name(files, job.splits, {})
-    print(describe(statistics, job.proof))
-    print(f"\ndry run: nothing was written. Expect {format_size(statistics['bytes'])} of shards.")
+    statistics |= job.source.left_out(sources, rows, {})
+    size = format_size(statistics["bytes"])
+    text = describe(statistics, job.proof)
+    text += f"\n\ndry run: nothing was written. Expect {size} of shards."
     if kinds and not job.skip_bad_rows:
-        print("Without --on-error skip, a build would stop at the first bad row.")
+        text += "\nWithout --on-error skip, a build would stop at the first bad row."
+    print(text)
     tally.check(statistics, job.expect)
     if job.strict:
         refuse_notices(of_files, ignore)
+    return replace(Report.of(statistics, text), finished=False)

@@ -18,7 +18,7 @@ class Job:
     out: Store
     drafter: Drafter
     splits: SplitSettings
-    shard_size: int
+    shard_size: int = 256_000_000
     limit: int | None = None
     append: bool = False
     skip_bad_rows: bool = False
@@ -30,6 +30,8 @@ class Job:
     workers: int | None = None
     #: The report's lines on the template, and on what was compared with the model's own code.
     proof: tuple[str, ...] = ()
+    #: The command's, for the processes that it starts. `None` if no command says the same.
+    arguments: tuple[str, ...] | None = None
 
     def recorded(self, dtype: str | None) -> dict[str, Any]:
         settings = dataclasses.asdict(self.drafter.settings) | dataclasses.asdict(self.splits)
@@ -39,4 +41,4 @@ class Job:
         # Naming the default cap is no change.
         settings["max_long_edge"] = self.drafter.settings.cap
         own = {"shard_size": self.shard_size, "limit": self.limit, "dtype": dtype}
-        return settings | self.source.settings.recorded() | own
+        return settings | own | self.source.recorded()

@@ -25,6 +25,7 @@ MAX_PARTS = 16
 
 
 def make_units(source: Source, files: Sequence[FileInfo], limit: int | None) -> tuple[Unit, ...]:
+    source.check_columns()
     blocks = [
         Unit(file.path, block.first_row, block.first_row + block.rows, _cost(block))
         for file in files
@@ -35,7 +36,9 @@ def make_units(source: Source, files: Sequence[FileInfo], limit: int | None) -> 
         blocks = [*_first_rows(source, blocks, limit)]
     target = min(MAX_UNIT_COST, sum(block.cost for block in blocks) // WANTED_UNITS)
     units: list[Unit] = []
-    for part in (part for block in blocks for part in _parts(block, max(target, MIN_PART_COST))):
+    if source.cuts_blocks:
+        blocks = [part for block in blocks for part in _parts(block, max(target, MIN_PART_COST))]
+    for part in blocks:
         last = units[-1] if units else None
         if last and _adjoin(last, part) and last.cost + part.cost // 2 < target:
             units[-1] = replace(last, end=part.end, cost=last.cost + part.cost)

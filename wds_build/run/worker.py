@@ -2,12 +2,14 @@
 
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 from wds_build.containers.cells import Row
+from wds_build.encoders import Encoder, Pixels
 from wds_build.notices import NoticeCounter, is_ignored
 from wds_build.output.shard_writer import PackedShard, ShardPacker
 from wds_build.rows.plugin import FormatFailure
@@ -18,13 +20,12 @@ from wds_build.run.meter import Meter
 from wds_build.run.units import UnitReader
 from wds_build.samples.ahead import ahead
 from wds_build.samples.draft import Draft
-from wds_build.samples.identity import ContentHash, identify, row_hash
+from wds_build.samples.identity import ContentHash, row_hash
 from wds_build.samples.pipeline import Boundary, Pipeline
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Shard
 from wds_load.format.progress import BuildPlan, Marker, Reject, Timing, Unit
-from wds_load.format.record import origin_of
 from wds_load.format.typed_json import dump_json
 from wds_load.storage import FileInfo
 
@@ -32,7 +33,7 @@ from wds_load.storage import FileInfo
 @dataclass(frozen=True)
 class _Refused:
     reject: Reject
-    row_hash: bytes
+    receipt: tuple[int, bytes]
     message: str
 
 
@@ -63,7 +64,8 @@ def work(
                 yield number, plan.units[number]
 
     meter = meter or Meter(job.out, plan, ())
-    encoder = load_encoder(job, device, plan.settings.get("dtype"))
+    load = partial(load_encoder, job, device, plan.settings.get("dtype"))
+    encoder = _on_first_use(load) if job.source.may_give_codes else load()
     pipeline = Pipeline(job.drafter, encoder, workers, choose_patch_budget(job, device))
     shards: list[Shard] = []
     started = time.monotonic()
@@ -80,6 +82,18 @@ def work(
             job.out.swap(plan.marker_path(marker.unit), dump_json(marker), None)
             meter.on_unit(marker.unit)
             shards, started = [], now
+
+
+def _on_first_use(load: Callable[[], Encoder | None]) -> Encoder:
+    """So that no weights are loaded if every image comes as `Codes`."""
+    loaded = cache(load)
+
+    def encode(images: Sequence[Pixels]) -> Any:
+        encoder = loaded()
+        assert encoder is not None
+        return encoder(images)
+
+    return encode
 
 
 def build_units(
@@ -115,13 +129,13 @@ def build_units(
                     content, rejects, notices = ContentHash(), [], NoticeCounter()
                 elif isinstance(result, _Refused):
                     rejects.append(result.reject)
-                    content.add(result.reject.row, result.row_hash)
+                    content.add(*result.receipt)
                     on_row(result.message)
                 else:
-                    origin = origin_of(result.sample)
+                    draft, origin = result.draft, result.draft.origin
                     made += packer.add(result.sample)
-                    content.add(origin.row, origin.row_hash)
-                    notices.add(notice.at(origin.file, origin.row) for notice in result.notices)
+                    content.add(*draft.receipt)
+                    notices.add(notice.at(origin.file, origin.row) for notice in draft.notices)
                     on_row("")
                 if made:
                     with pipeline.clock.timing("writing"):
@@ -137,30 +151,30 @@ def build_units(
 
 
 def _prepare(job: Job, file: FileInfo, number: int, row: Row | BadRow) -> Draft | _Refused:
+    source = job.source
+    path, place = source.provenance(file, number, row)
     try:
         if isinstance(row, BadRow):
             raise row
-        trajectory, notices = job.source.read(file, row)
-        origin = identify(file.path, number, row, trajectory, job.splits)
-        draft = job.drafter.draft(trajectory, origin)
-        notices += [n for n in draft.notices if not is_ignored(n.kind, job.source.settings.ignore)]
+        draft = source.draft(file, number, row, job.splits, job.drafter)
+        notices = [n for n in draft.notices if not is_ignored(n.kind, source.settings.ignore)]
         if notices and job.strict:
             cause = f"--strict refuses its notice, {notices[0].kind}: {notices[0].remedy}"
             raise BadRow(cause, "notice under --strict")
         return replace(draft, notices=tuple(dict.fromkeys(notices)))
     except BadRow as error:
-        message = ". ".join(filter(None, (f"{file.path}, row {number}: {error}", error.detail)))
+        message = ". ".join(filter(None, (f"{path}, row {place}: {error}", error.detail)))
         if job.skip_bad_rows:
-            reject = Reject(file.path, number, str(error), error.kind)
-            return _Refused(reject, row_hash(row), message)
+            reject = Reject(path, place, str(error), error.kind)
+            return _Refused(reject, (number, row_hash(row)), message)
         raise DatasetError(
             f"{message}\n"
             "To list bad rows and go on, add --on-error skip. To see them all first, --dry-run."
         ) from None
     except FormatFailure as error:
-        raise DatasetError(f"{file.path}, row {number}: {error}") from error.__cause__
+        raise DatasetError(f"{path}, row {place}: {error}") from error.__cause__
     except MemoryError:
         raise DatasetError(
-            f"the machine ran out of memory at {file.path}, row {number}: "
+            f"the machine ran out of memory at {path}, row {place}: "
             "run the command again with fewer --workers, or with more memory"
         ) from None

@@ -1,17 +1,18 @@
 """A sample that waits for its codes: all the work that needs no encoder is done."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from wds_build.encoders import Pixels
-from wds_build.media.images import header_size
 from wds_build.model.model import Model
 from wds_build.notices import Notice
 from wds_build.samples.fitting import Fit, fit
 from wds_build.samples.sequences import media_of, template_notices, unspoken_parts
 from wds_build.samples.shortening import texts_of
-from wds_build.samples.sizing import Picture, prepare
-from wds_build.trajectory import BadRow, Trajectory
+from wds_build.samples.sizing import Picture, prepare, size_of
+from wds_build.samples.split_names import SPLIT_NAMES
+from wds_build.trajectory import BadRow, Codes, Trajectory
 from wds_load.format.record import Origin, TokenSequence, make_pair, make_sample
 from wds_load.format.sample import Sample
 from wds_load.layout.assemble import assemble_document
@@ -40,6 +41,9 @@ class Draft:
     cap: int | None = None
     caption_tokens: int = 0
     notices: tuple[Notice, ...] = ()
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    #: Its row's number in the unit's file, and that row's hash.
+    receipt: tuple[int, bytes] = (0, b"")
 
     @property
     def to_encode(self) -> list[Pixels]:
@@ -52,15 +56,25 @@ class Drafter:
     def __init__(self, model: Model) -> None:
         self.model, self.settings = model, model.settings
 
-    def draft(self, trajectory: Trajectory, origin: Origin) -> Draft:
-        """From a tidy trajectory. Raises `BadRow` for an image or a length that cannot be used."""
+    def draft(self, trajectory: Trajectory, origin: Origin, before: Sample | None = None) -> Draft:
+        """From a tidy trajectory. Raises `BadRow` for an image or a length that cannot be used.
+
+        `before` is the stored sample that the trajectory was taken from, in a rewrite.
+        """
         try:
-            draft = self._draft(trajectory, origin)
+            draft = self._draft(trajectory, origin, before)
         except LayoutError as error:
             raise BadRow(str(error), error.kind) from None
-        return replace(draft, notices=tuple(self._notices(trajectory, draft)))
+        if SPLIT_NAMES.get(str(trajectory.split).lower()) == origin.split != "train":
+            # Nothing else would tell a rewrite that other fractions must not move this sample.
+            first, *others = draft.sequences
+            marked = replace(first, details={**first.details, "held_out": True})
+            draft = replace(draft, sequences=(marked, *others))
+        return replace(
+            draft, notices=tuple(self._notices(trajectory, draft)), columns=trajectory.columns
+        )
 
-    def _draft(self, trajectory: Trajectory, origin: Origin) -> Draft:
+    def _draft(self, trajectory: Trajectory, origin: Origin, before: Sample | None) -> Draft:
         model = self.model
         if trajectory.kind == "text":
             laid = assemble_document("".join(texts_of(trajectory.turns)), model.layout)
@@ -68,11 +82,11 @@ class Drafter:
 
         images, uses = media_of(trajectory)
         # Headers give the sizes, so a row that cannot fit is refused with no image decoded.
-        pictures = [Picture(header_size(image.file.data, image.file.name)) for image in images]
+        pictures = [Picture(size_of(image, model)) for image in images]
         sizes = None
         # An image that its EXIF turns on its side has another size than its header gave.
         while sizes != (sizes := [picture.original for picture in pictures]):
-            fitted = fit(trajectory, images, sizes, model)
+            fitted = fit(trajectory, images, sizes, model, before)
             kept = [
                 used[: len(laid.images)] for used, laid in zip(uses, fitted.sequences, strict=True)
             ]
@@ -84,9 +98,10 @@ class Drafter:
         first, *others = fitted.sequences
         sequences = (replace(first, parts=first.parts + unspoken_parts(trajectory)), *others)
         longest = self._longest_piece(trajectory, fitted)
-        return Draft(
-            origin, trajectory.kind, sequences, (*kept,), (*pictures,), fitted.cap, longest
-        )
+        cap = fitted.cap
+        if images and all(isinstance(image.file, Codes) for image in images):
+            cap = before.long_edge_cap if before else None
+        return Draft(origin, trajectory.kind, sequences, (*kept,), (*pictures,), cap, longest)
 
     def _longest_piece(self, trajectory: Trajectory, fitted: Fit) -> int:
         """The most tokens that a view must find room for in one piece."""
@@ -110,7 +125,7 @@ class Drafter:
     def finish(self, draft: Draft, codes: Sequence[bytes]) -> Sample:
         """The sample, given the stored codes of each of `draft.to_encode`."""
         remaining, spec = iter(codes), self.model.vision.codes
-        by_picture = [b"" if p.pixels is None else next(remaining) for p in draft.pictures]
+        by_picture = [p.codes if p.pixels is None else next(remaining) for p in draft.pictures]
         samples = []
         for laid, used in zip(draft.sequences, draft.uses, strict=True):
             joined = b"".join(by_picture[place] for place in used)
@@ -124,6 +139,7 @@ class Drafter:
                 kind=draft.kind,
                 cap=draft.cap,
                 caption_tokens=draft.caption_tokens,
+                columns=draft.columns,
             )
             samples.append(sample)
         return make_pair(*samples) if len(samples) == 2 else samples[0]

@@ -4,17 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from wds_build.model.model import Model
+from wds_build.samples.cut_before import cut_as_before
 from wds_build.samples.sequences import Use, lay_out
 from wds_build.samples.shortening import shortened, tokens_lost
 from wds_build.samples.sizing import grid_of
-from wds_build.trajectory import BadRow, Trajectory
+from wds_build.trajectory import BadRow, Codes, Trajectory
 from wds_load.format.record import TokenSequence
+from wds_load.format.sample import Sample
 from wds_load.layout.images.grid import smaller_caps
 from wds_load.layout.images.rule import Size
 from wds_load.layout.truncate import truncate
 
 #: A document has no limit of tokens, and its images wait for the encoder at 3 bytes a pixel.
 MAX_DOCUMENT_PIXELS = 300_000_000
+_NO_SHRINKING = ". Codes cannot be made smaller, but --overflow truncate cuts the completion"
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,14 @@ class Fit:
         return max(len(laid.input_ids) for laid in self.sequences)
 
 
-def fit(trajectory: Trajectory, images: Sequence[Use], sizes: Sequence[Size], model: Model) -> Fit:
-    """Raises `BadRow` if it cannot be made to fit."""
+def fit(
+    trajectory: Trajectory,
+    images: Sequence[Use],
+    sizes: Sequence[Size],
+    model: Model,
+    before: Sample | None = None,
+) -> Fit:
+    """Raises `BadRow` if it cannot be made to fit. `before` is the sample that is rewritten."""
     settings, limit = model.settings, model.settings.max_sequence_length
 
     is_document = trajectory.kind == "document"
@@ -39,7 +48,11 @@ def fit(trajectory: Trajectory, images: Sequence[Use], sizes: Sequence[Size], mo
     def at(cap: int | None) -> Fit:
         nonlocal row
         grids = [grid_of(*sized, cap, model) for sized in zip(images, sizes, strict=True)]
-        tried = Fit(lay_out(row, grids, model.layout), cap)
+        sequences = lay_out(row, grids, model.layout)
+        if before and row is trajectory and trajectory.kind != "prompt":
+            sides = zip(sequences, before.sequences, strict=True)
+            sequences = [cut_as_before(laid, side, model.vocabulary) for laid, side in sides]
+        tried = Fit(sequences, cap)
         if tried.length <= limit and row is not trajectory:
             # The template has dropped what made the row so long.
             row = trajectory
@@ -48,18 +61,19 @@ def fit(trajectory: Trajectory, images: Sequence[Use], sizes: Sequence[Size], mo
 
     tried = at(settings.cap)
     if is_document:
-        return _within_memory(tried)
+        return _within_memory(tried, images)
     if tried.length > limit and settings.overflow == "truncate":
         return _truncated(tried, trajectory, row, model)
     largest = settings.cap or max(map(max, sizes), default=0)
-    for cap in smaller_caps(largest if images else 0, model.vision.geometry.step):
+    encoded = [isinstance(image.file, Codes) for image in images]
+    for cap in smaller_caps(0 if all(encoded) else largest, model.vision.geometry.step):
         if tried.length <= limit:
             break
         tried = at(cap)
     if tried.length > limit:
         raise BadRow(
             f"the sample is too long: {tried.length} tokens at the least, over "
-            f"--max-sequence-length {limit}",
+            f"--max-sequence-length {limit}" + (_NO_SHRINKING if any(encoded) else ""),
             "too long",
         )
     return tried
@@ -75,12 +89,14 @@ def _truncated(tried: Fit, whole: Trajectory, short: Trajectory, model: Model) -
                 f"room for the completion within --max-sequence-length {limit}",
                 "too long",
             )
-        kept.append(replace(cut, cut=cut.cut + tokens_lost(*side, words)))
+        lost = laid.cut + len(laid.input_ids) - len(cut.input_ids)
+        kept.append(replace(cut, cut=lost + tokens_lost(*side, words)))
     return Fit(kept, tried.cap)
 
 
-def _within_memory(document: Fit) -> Fit:
-    sizes = (image.grid.size for image in document.sequences[0].images)
+def _within_memory(document: Fit, images: Sequence[Use]) -> Fit:
+    placed = zip(document.sequences[0].images, images, strict=True)
+    sizes = (image.grid.size for image, use in placed if not isinstance(use.file, Codes))
     if sum(width * height for width, height in sizes) > MAX_DOCUMENT_PIXELS:
         raise BadRow(
             f"the document's images have more than {MAX_DOCUMENT_PIXELS:,} pixels in all: lower "

@@ -1,15 +1,25 @@
 """A row's id, task, group and split: pure functions of where it is and what it holds."""
 
 import hashlib
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import msgpack
+import PIL.Image
 
+from wds_build.media.codes import as_array, content_of
+from wds_build.media.images import file_of
 from wds_build.rows.columns import cell_at
 from wds_build.rows.tidy import images_of
-from wds_build.samples.split_names import FIRST_SPLIT_NAMES, first_named_split, named_split
+from wds_build.samples.split_names import (
+    FIRST_SPLIT_NAMES,
+    SPLIT_NAMES,
+    first_named_split,
+    named_split,
+)
 from wds_build.trajectory import BadRow, Trajectory
 from wds_load.errors import UsageError
 from wds_load.format.record import Origin
@@ -67,6 +77,13 @@ def sample_id(task: str, file: str, row: int) -> str:
     return hashlib.sha256(f"{task}\0{file}\0{row}".encode()).hexdigest()[:24]
 
 
+def own_id(given: str) -> str:
+    """The index has 12 bytes for an id, so one of another form than 24 hex digits is hashed."""
+    if re.fullmatch(r"[0-9a-fA-F]{24}", given):
+        return given.lower()
+    return hashlib.sha256(given.encode()).hexdigest()[:24]
+
+
 def folder_task(file: str) -> str | None:
     """The first folder of a source file's path, unless it only says `data` or names a split."""
     first, slash, _ = file.partition("/")
@@ -77,8 +94,11 @@ def row_hash(row: Mapping[str, Any] | BadRow) -> bytes:
     """A hash of the row's content. The order of its columns and null cells make no difference."""
     if isinstance(row, BadRow):
         return bytes(16)
-    cells = sorted((name, cell) for name, cell in row.items() if cell is not None)
-    return hashlib.sha256(_packed(cells)).digest()[:16]
+    return hashlib.sha256(packed_row(row)).digest()[:16]
+
+
+def packed_row(row: Mapping[str, Any]) -> bytes:
+    return _packed(sorted((name, cell) for name, cell in row.items() if cell is not None))
 
 
 def column_group(row: Mapping[str, Any], column: str) -> bytes:
@@ -102,7 +122,7 @@ def group_of(trajectory: Trajectory) -> bytes:
     images, any_kind = images_of(trajectory.turns), trajectory.kind == "document"
     given = next((image for image, generated in images if any_kind or not generated), None)
     if given:
-        return hashlib.sha256(given.data).digest()
+        return hashlib.sha256(content_of(given)).digest()
     prompt = next((turn for turn in trajectory.turns if turn.role == "user"), trajectory.turns[0])
     text = "".join(part for part in prompt.parts if isinstance(part, str))
     return hashlib.sha256(text.strip().encode()).digest()
@@ -118,10 +138,15 @@ def identify(
 ) -> Origin:
     group = column_group(row, splits.group_by) if splits.group_by else group_of(trajectory)
     task, score = trajectory.task or "default", split_score(group, splits.split_seed)
+    held_out, given = splits.held_out(file), trajectory.sample_id
+    if trajectory.split is not None and not splits.split:
+        if (named := SPLIT_NAMES.get(str(trajectory.split).lower())) is None:
+            raise BadRow(f"the split {trajectory.split!r:.60} is not train, validation or test")
+        held_out = None if named == "train" else named
     return Origin(
-        sample_id=sample_id(task, file, number),
+        sample_id=own_id(given) if given else sample_id(task, file, number),
         task=task,
-        split=splits.held_out(file) or splits.by_score(score),
+        split=held_out or splits.by_score(score),
         file=file,
         row=number,
         pid=trajectory.pid,
@@ -132,6 +157,20 @@ def identify(
     )
 
 
+def _packable(value: Any) -> Any:
+    """The text of an array leaves most of it out, and that of an image has its address."""
+    if isinstance(value, PIL.Image.Image):
+        with suppress(BadRow):
+            return file_of(value, "an image")
+        return None
+    if hasattr(value, "__array__"):
+        array = as_array(value)
+        if array.dtype.hasobject or not array.ndim:
+            return array.tolist()
+        return array.dtype.str, array.shape, array.tobytes()
+    return str(value)
+
+
 def _packed(value: Any) -> bytes:
-    packed: bytes = msgpack.packb(value, default=str, unicode_errors="surrogatepass")
+    packed: bytes = msgpack.packb(value, default=_packable, unicode_errors="surrogatepass")
     return packed

@@ -20,7 +20,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from wds_build.encoders.protocol import Encoder, Pixels, finished
-from wds_build.notices import Notice
 from wds_build.samples.ahead import ahead
 from wds_build.samples.draft import Draft, Drafter
 from wds_load.errors import DatasetError
@@ -61,7 +60,7 @@ class StageClock:
 @dataclass(frozen=True)
 class BuiltSample:
     sample: Sample
-    notices: tuple[Notice, ...]
+    draft: Draft
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,7 @@ class Pipeline:
                     for item in done.complete:
                         if isinstance(item, Draft):
                             own = [codes.popleft() for _ in item.to_encode]
-                            item = BuiltSample(self._drafter.finish(item, own), item.notices)
+                            item = BuiltSample(self._drafter.finish(item, own), item)
                         yield item
 
     def _results(self, submitted: Iterator[Any]) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from itertools import takewhile
 import numpy as np
 
 from wds_build.notices import Notice
-from wds_build.trajectory import BadRow, Image, MediaTurn, Trajectory, Video
+from wds_build.trajectory import BadRow, Codes, MediaTurn, Still, Trajectory, Video
 from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Grid, Part
 from wds_load.format.spans import Span
@@ -46,9 +46,9 @@ _NOTICES = {
 
 @dataclass(frozen=True)
 class Use:
-    """An image file, and how a row uses it. `frames` are those of its video, or 0."""
+    """An image file or its codes, and how a row uses it. `frames` are those of its video, or 0."""
 
-    file: Image
+    file: Still
     role: str
     generated: bool
     frames: int
@@ -110,7 +110,7 @@ def _branches(trajectory: Trajectory) -> list[Sequence[MediaTurn]]:
 def _uses(turns: Sequence[MediaTurn]) -> Iterator[Use]:
     for turn in turns:
         for part in turn.parts:
-            if isinstance(part, Image):
+            if isinstance(part, Still):
                 yield Use(part, turn.role, turn.trained, 0)
             elif isinstance(part, Video):
                 yield from (Use(f, turn.role, turn.trained, len(part.frames)) for f in part.frames)
@@ -123,9 +123,11 @@ def _sized(turns: Sequence[MediaTurn], grids: Iterator[Grid]) -> list[SizedTurn]
         for part in turn.parts:
             if isinstance(part, Video):
                 own = [next(grids) for _ in part.frames]
+                if isinstance(part.frames[0], Codes) and len(set(own)) > 1:
+                    raise BadRow("the frames of a video differ in size", "wrong codes")
                 parts.append(Clip(own[0], len(own), tuple(part.times)))
             else:
-                parts.append(Slot(next(grids)) if isinstance(part, Image) else part)
+                parts.append(Slot(next(grids)) if isinstance(part, Still) else part)
         sized.append(Turn(turn.role, parts, turn.loss, turn.fields))
     return sized
 

@@ -58,6 +58,8 @@ class SavedSurvey:
     fingerprint: str
     container: str
     class_names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    #: For a built dataset's shard: by cause, a bit in base64 for each sample that is left out.
+    left_out: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

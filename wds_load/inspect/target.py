@@ -46,8 +46,7 @@ class Inspected:
     @property
     def units(self) -> tuple[int, int] | None:
         """How many of an unfinished build's units are done, and how many it has."""
-        done = self.progress
-        return (len(done.markers), len(done.plan.units)) if done else None
+        return self.progress and (len(self.progress.markers), len(self.progress.plan.units))
 
     @property
     def may_have_columns(self) -> bool:
