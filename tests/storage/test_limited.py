@@ -12,8 +12,9 @@ import pytest
 from tests.builder.running import contents
 from tests.making import build, run_build, thinkmorph_source
 from tests.servers.relay import Relay, without_conditions
+from tests.storage.test_cache import FILES, SHARDS, epoch
 from tests.upload.conftest import upload
-from wds_load.storage import claims, open_store
+from wds_load.storage import cached, claims, open_store
 
 FLAGS = ("--shard-size", "40KB")
 FORK = multiprocessing.get_context("fork")
@@ -142,6 +143,16 @@ def test_a_disk_that_is_really_full(source, original, small_disk, capsys, comman
     assert failures > 2
     (out / "README.md").unlink(missing_ok=True)
     assert contents(out) == contents(original)
+
+
+def test_a_cache_on_a_disk_that_is_really_full(small_disk, tmp_path, caplog):
+    for name, data in SHARDS.items():
+        (tmp_path / name).write_bytes(data)
+    store = cached(open_store(tmp_path), FILES, small_disk, 1e9)
+    for seed in range(3):
+        epoch(store, seed)
+    (warning,) = caplog.messages
+    assert "No space left on device" in warning and store.traffic.totals()["cache_hits"]
 
 
 @pytest.mark.slow
