@@ -2,13 +2,16 @@
 
 import posixpath
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from wds_build.containers.cells import Row
+from wds_build.rewrite.shards import is_shard
 from wds_build.rows.source import Source
-from wds_build.samples.identity import row_hash, sample_id
+from wds_build.samples.identity import own_id, row_hash, sample_id
 from wds_build.trajectory import BadRow
 from wds_load.dataset import Dataset
 from wds_load.errors import DatasetError
@@ -30,23 +33,30 @@ class _Claims:
 
     became: NDArray[np.uint8]
     hashes: NDArray[np.void]
+    #: By row, the ids that do not follow from it. Only a format of the user's can have set those.
+    own_ids: dict[int, str]
 
 
 def verify(source: Source, out: str, subset: str | None) -> None:
     dataset = Dataset(out)
     manifest = dataset.catalog.manifest
     files = {file.path: file for file in source.files}
-    if absent := [file.path for file in manifest.sources if file.path not in files]:
+    paths = [file.path for file in manifest.sources if not is_shard(file.path)]
+    # A rewrite's samples name the rows that they first came from, and may be only some of those.
+    if rewritten := len(paths) < len(manifest.sources):
+        named = [*paths, *dataset.catalog.keys.files, *(r.file for r in _rejects(dataset))]
+        paths = [*dict.fromkeys(named)]
+    if absent := [path for path in paths if path not in files]:
         raise DatasetError(
             f"the dataset was built from {absent[0]}, which is not in SOURCE: "
             "give the SOURCE and the --source-root of its build"
         )
     copies = _Copies(source, dataset, subset)
     claims = {}
-    for built in manifest.sources:
-        rows = source.survey(files[built.path]).rows
-        claims[built.path] = _Claims(np.zeros(rows, np.uint8), np.zeros(rows, "V16"))
-    whole = manifest.settings.get("limit") is None
+    for path in paths:
+        rows = source.survey(files[path]).rows
+        claims[path] = _Claims(np.zeros(rows, np.uint8), np.zeros(rows, "V16"), {})
+    whole = manifest.settings.get("limit") is None and not rewritten
 
     def faults() -> Iterator[str]:
         yield from _read_claims(dataset, claims)
@@ -89,16 +99,21 @@ def _read_claims(dataset: Dataset, claims: dict[str, _Claims]) -> Iterator[str]:
     with Progress(len(dataset), "samples") as progress:
         for done, sample in enumerate(dataset, 1):
             origin = origin_of(sample)
-            if origin.sample_id != sample_id(origin.task, origin.file, origin.row):
-                yield f"{origin.file}, row {origin.row}: {origin.sample_id} is not this row's id"
+            derived = sample_id(origin.task, origin.file, origin.row)
+            if origin.sample_id != derived and origin.file in claims:
+                claims[origin.file].own_ids[origin.row] = origin.sample_id
             yield from claim(origin.file, origin.row, _SAMPLE, origin.row_hash)
             progress.update(done)
+    for reject in _rejects(dataset):
+        yield from claim(reject.file, reject.row, _REJECT)
+
+
+def _rejects(dataset: Dataset) -> Iterator[Reject]:
     store, manifest = dataset.catalog.datasets[0]
     if manifest.rejects:
         name = store.describe(manifest.rejects.path)
         for line in read_file(store, manifest.rejects).splitlines():
-            reject = from_json(Reject, parse_json(line, name), name)
-            yield from claim(reject.file, reject.row, _REJECT)
+            yield from_json(Reject, parse_json(line, name), name)
 
 
 def _compare(
@@ -109,11 +124,20 @@ def _compare(
         became, content, fault = claims.became[number], row_hash(row), None
         if became == _SAMPLE and claims.hashes[number].tobytes() != content:
             fault = "its content is not what its sample was built from"
+        elif (stored := claims.own_ids.get(number)) and stored != _id_given(source, file, row):
+            fault = f"{stored} is not this row's id"
         elif became == _NOTHING and whole:
             fault = "it is neither a sample nor a reject"
         if copies.count and not isinstance(row, BadRow):
             copies.meet(source.task(file, row) or "", file.path, number, content)
         yield fault and f"{file.path}, row {number}: {fault}"
+
+
+def _id_given(source: Source, file: FileInfo, row: Row | BadRow) -> str | None:
+    with suppress(BadRow):
+        if not isinstance(row, BadRow) and (given := source.trajectory(file, row).sample_id):
+            return own_id(given)
+    return None
 
 
 class _Copies:
