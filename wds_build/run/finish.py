@@ -63,6 +63,7 @@ def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
     statistics = tally.statistics(before.get("rows", 0) + plan.rows, kinds, notices)
     files = (file.path for file in plan.sources)
     statistics["split_by_name"] = split_by_name(files, job.splits, before.get("split_by_name", {}))
+    statistics |= job.source.left_out(plan.sources, plan.rows, before)
     tally.check(statistics, job.expect)
 
     shards = ShardList.joined([kept, added])
