@@ -75,10 +75,9 @@ class _Profile:
 
 def describe_columns(selection: Selection) -> dict[str, Answer]:
     profiles: dict[str, _Profile] = {}
-    for catalog, rows in parts_of(selection):
-        keys = catalog.keys_of(rows)
-        for name in keys.kept:
-            profiles.setdefault(name, _Profile()).add(keys.kept_values(name))
+    for part in parts_of(selection):
+        for name in part.keys.kept:
+            profiles.setdefault(name, _Profile()).add(part.kept_values(name))
     return {name: profiles[name].answer() for name in sorted(profiles) if profiles[name].kinds}
 
 
@@ -96,9 +95,8 @@ def totals_by(selection: Selection, name: str, columns: dict[str, Answer]) -> An
         return numbers.setdefault(key, len(numbers))
 
     totals = Totals(MAX_VALUES + len(edges) + len(_Special))
-    for catalog, rows in parts_of(selection):
-        values = catalog.keys_of(rows).kept_values(name)
-        totals.add(catalog, rows, np.fromiter(map(group, values), np.int64))
+    for part in parts_of(selection):
+        totals.add(part, np.fromiter(map(group, part.kept_values(name)), np.int64))
     figures = dict(totals.filled())
     groups = [_named(key) | figures[numbers[key]] for key in sorted(numbers, key=_order)]
     return {"column": name, "groups": groups}

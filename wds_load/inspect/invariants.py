@@ -37,8 +37,10 @@ def check_identity(sample: Sample, name: str) -> Sample:
 
 def rule_of(manifest: Manifest | None) -> ImageRule | None:
     """How a dataset's images are written. A damaged layout is reported once, by the caller."""
+    if manifest is None:
+        return None
     try:
-        return manifest and image_rule(manifest.vision.geometry, LayoutSettings.of(manifest))
+        return image_rule(manifest.vision.geometry, LayoutSettings.of(manifest))
     except DatasetError:
         return None
 

@@ -46,7 +46,8 @@ class Inspected:
     @property
     def units(self) -> tuple[int, int] | None:
         """How many of an unfinished build's units are done, and how many it has."""
-        return self.progress and (len(self.progress.markers), len(self.progress.plan.units))
+        done = self.progress
+        return (len(done.markers), len(done.plan.units)) if done else None
 
     @property
     def may_have_columns(self) -> bool:

@@ -1,15 +1,19 @@
 """Adding up a selection's counts, a few pieces of the index at a time."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, join_tables
 from wds_load.format.manifest import SPLITS
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
+from wds_load.index.counts import IndexPiece
+from wds_load.index.dataset_files import read_all
 from wds_load.index.selection import Selection
 from wds_load.index.statistics import measure, occurrences
 from wds_load.inspect.output import Answer
@@ -18,12 +22,40 @@ PIECES_AT_ONCE = 16
 SUMS = ("samples", "tokens", "text_targets", "visual_targets", "images", "positions", "bytes")
 
 
-def parts_of(selection: Selection) -> Iterator[tuple[Catalog, Ints]]:
-    """The selected rows in runs of pieces, each with a catalog that holds no other piece."""
-    edges = selection.edges[selection.catalog.piece_shards]
-    edges = np.append(edges[:-1:PIECES_AT_ONCE], edges[-1])
-    for run in np.flatnonzero(np.diff(edges)).tolist():
-        yield selection.part(edges[[run]], edges[[run + 1]])
+@dataclass(frozen=True)
+class Part:
+    """The selected samples of a few pieces, at `places` among all the samples of those."""
+
+    pieces: Sequence[IndexPiece]
+    places: Ints
+    #: Each sample's shard.
+    shards: Ints
+
+    def column(self, name: str) -> Ints:
+        return self._counts.column(name, self.places)
+
+    def kept_values(self, name: str) -> list[Any]:
+        return [*map(self.keys.kept_values(name).__getitem__, self.places.tolist())]
+
+    @cached_property
+    def keys(self) -> Table:
+        return join_tables(read_all(piece.read_keys for piece in self.pieces), KEY_COLUMNS)
+
+    @cached_property
+    def _counts(self) -> Table:
+        return join_tables(read_all(p.read_with_offsets for p in self.pieces), COUNT_COLUMNS)
+
+
+def parts_of(selection: Selection) -> Iterator[Part]:
+    """What a part reads is freed with it. Pieces with no selected sample are not read."""
+    catalog, edges = selection.catalog, selection.edges[selection.catalog.piece_shards]
+    filled = np.flatnonzero(np.diff(edges))
+    for first in range(0, len(filled), PIECES_AT_ONCE):
+        own = filled[first : first + PIECES_AT_ONCE]
+        rows = selection.rows_at(np.arange(edges[own[0]], edges[own[-1] + 1]))
+        starts, ends = catalog.piece_starts[own], catalog.piece_starts[own + 1]
+        shifts = np.repeat(ends - np.cumsum(ends - starts), edges[own + 1] - edges[own])
+        yield Part([catalog.pieces[p] for p in own], rows - shifts, catalog.shard_of(rows))
 
 
 class Totals:
@@ -32,10 +64,9 @@ class Totals:
     def __init__(self, groups: int) -> None:
         self._sums = np.zeros((len(SUMS), groups), np.int64)
 
-    def add(self, catalog: Catalog, rows: Ints, groups: Ints) -> None:
-        column = partial(catalog.counts.column, rows=rows)
+    def add(self, part: Part, groups: Ints) -> None:
         for name, sums in zip(SUMS, self._sums, strict=True):
-            weights = None if name == "samples" else measure(name, column)
+            weights = None if name == "samples" else measure(name, part.column)
             # A part's sums are far below 2**53, so they are exact as floats.
             sums += np.bincount(groups, weights, len(sums)).astype(np.int64)
 
@@ -65,11 +96,10 @@ def shard_groups(catalog: Catalog) -> Ints:
 def tally_of(selection: Selection) -> Tally:
     groups = shard_groups(selection.catalog)
     tally = Tally(Totals(len(selection.catalog.tasks) * len(SPLITS)))
-    for catalog, rows in parts_of(selection):
-        tally.groups.add(catalog, rows, groups[catalog.shard_of(rows)])
+    for part in parts_of(selection):
+        tally.groups.add(part, groups[part.shards])
         for name in ("length", "positions", "kind"):
-            values = measure(name, partial(catalog.counts.column, rows=rows))
-            getattr(tally, name).update(occurrences(values))
+            getattr(tally, name).update(occurrences(measure(name, part.column)))
     return tally
 
 

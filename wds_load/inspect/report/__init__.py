@@ -15,8 +15,8 @@ from wds_load.terminal import counted, format_size, positive
 
 EXAMPLES = ("report cot -o report.html", "report cot -o mazes.html --task Mazes --samples 200")
 
-_ASSETS = ("base.css", "card.css", "page.css")
-_ASSETS += ("base.js", "card.js", "gallery.js", "plots.js", "page.js")
+_STYLES = ("base.css", "card.css", "page.css")
+_SCRIPTS = ("base.js", "card.js", "gallery.js", "plots.js", "page.js")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def run(flags: argparse.Namespace) -> None:
     target = open_target(flags.dataset)
     content = page_content(target, target.select(flags), selection_text(flags), flags.samples)
     title = f"{content['name']}{' (selection)' * content['selected']}: dataset report"
-    page = render(title, "page.html", _ASSETS, content).encode()
+    page = render(title, "page.html", _STYLES, _SCRIPTS, content).encode()
     store, name = open_parent(flags.output)
     store.write(name, page)
     answer = {"file": store.describe(name), "bytes": len(page), "samples": len(content["gallery"])}

@@ -32,7 +32,7 @@ _SUMS = ("samples", "tokens", "text_targets", "visual_targets")
 
 def page_content(target: Inspected, selection: Selection, flags: str, count: int | None) -> Answer:
     """`flags` made the selection. With no `count`, the gallery has each split of each task."""
-    summary = summarise(target, selection, bins=32) | {"selection": flags}
+    summary: Answer = summarise(target, selection, bins=32) | {"selection": flags}
     vision, layout = summary["vision"], summary["layout"]
     about = {"model": summary["model"], "images": vision["encoder"]} if vision else {}
     about |= {"template": str(layout["template"])} if "template" in layout else {}

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import html
 import json
+from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
 
@@ -13,11 +14,11 @@ from wds_load.terminal import printable
 MAX_NAME = 500
 
 
-def render(title: str, body: str, assets: tuple[str, ...], content: Answer) -> str:
-    """`body` and `assets` name files of this folder. The scripts find `content` as `data`."""
-    style, script = (
-        "".join(_read(name) for name in assets if name.endswith(kind)) for kind in (".css", ".js")
-    )
+def render(
+    title: str, body: str, styles: Sequence[str], scripts: Sequence[str], content: Answer
+) -> str:
+    """The body, styles and scripts are files of this folder. Scripts find `content` as `data`."""
+    style, script = ("".join(map(_read, names)) for names in (styles, scripts))
     return Template(_read("document.html")).substitute(
         title=html.escape(title),
         body=_read(body),

@@ -19,7 +19,8 @@ MAX_CARDS = 16
 # Outputs are saved in the notebook's file.
 MAX_BYTES = 2_000_000
 
-_ASSETS = ("base.css", "card.css", "notebook.css", "base.js", "card.js", "notebook.js")
+_STYLES = ("base.css", "card.css", "notebook.css")
+_SCRIPTS = ("base.js", "card.js", "notebook.js")
 # A large tokenizer takes a second to read, and a cell is run again and again.
 _vocabularies: dict[FileRef, Vocabulary] = {}
 
@@ -35,7 +36,7 @@ def notebook_html(shown: Any, dataset: tuple[Store, Manifest] | None) -> str:
         about += f". Not shown here: {counted(len(samples) - len(cards), 'more sample')}"
     if dataset is None:
         about += ". With no tokenizer at hand, the text is the source row's and the rest is ids"
-    page = render("Samples", "notebook.html", _ASSETS, {"gallery": cards})
+    page = render("Samples", "notebook.html", _STYLES, _SCRIPTS, {"gallery": cards})
     frame = 'title="Samples" style="width: 100%; height: 560px; border: 0"'
     return f'<p>{html.escape(about)}</p><iframe {frame} srcdoc="{html.escape(page)}"></iframe>'
 
