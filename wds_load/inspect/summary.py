@@ -49,8 +49,7 @@ def run(flags: argparse.Namespace) -> None:
 def describe(target: Inspected) -> Answer:
     """The part of the summary that comes from the manifest alone."""
     manifest, units = target.manifest, target.units
-    rejects = manifest.statistics.get("rejects") if manifest else None
-    rejects = rejects if isinstance(rejects, dict) else {}
+    statistics = manifest.statistics if manifest else {}
     return {
         "url": target.url,
         "state": target.state,
@@ -60,14 +59,19 @@ def describe(target: Inspected) -> Answer:
         "vision": manifest and dataclasses.asdict(manifest.vision),
         "layout": manifest.layout if manifest else {},
         "settings": manifest.settings if manifest else {},
-        "rejects": {cause: count for cause, count in rejects.items() if type(count) is int},
-        "notices": [
-            *map(dataclasses.asdict, stored_notices(manifest.statistics if manifest else {}))
-        ],
+        "rejects": _counts(statistics.get("rejects")),
+        "left_out": _counts(statistics.get("left_out")),
+        "notices": [*map(dataclasses.asdict, stored_notices(statistics))],
         "samples": 0,
         "columns": {},
         "by": None,
     }
+
+
+def _counts(stored: object) -> dict[str, int]:
+    """A manifest's statistics are not checked when it is read."""
+    items = stored.items() if isinstance(stored, dict) else ()
+    return {cause: count for cause, count in items if type(count) is int}
 
 
 def summarise(target: Inspected, selection: Selection, bins: int = 12) -> Answer:
@@ -136,10 +140,11 @@ def _lines(answer: Answer) -> Iterator[str]:
             items = answer[title].items()
             yield from table(((f"  {k}", json.dumps(v, ensure_ascii=False)) for k, v in items), 2)
     whole = " in the whole build" if answer["selection"] else ""
-    if answer["rejects"]:
-        yield from ("", f"{counted(sum(answer['rejects'].values()), 'row')} rejected{whole}")
-        causes = sorted(answer["rejects"].items(), key=lambda item: -item[1])
-        yield from table(((f"  {cause}", f"{count:,}") for cause, count in causes), 1)
+    for key, noun, fate in (("rejects", "row", "rejected"), ("left_out", "sample", "left out")):
+        if answer[key]:
+            yield from ("", f"{counted(sum(answer[key].values()), noun)} {fate}{whole}")
+            causes = sorted(answer[key].items(), key=lambda item: -item[1])
+            yield from table(((f"  {cause}", f"{count:,}") for cause, count in causes), 1)
     if answer["notices"]:
         yield from ("", f"notices{whole}")
         yield from (f"  {notice_line(notice)}" for notice in stored_notices(answer))

@@ -12,7 +12,8 @@ function drawKeys() {
 
 function enlarge(picture) {
   const held = `${picture.naturalWidth}×${picture.naturalHeight}`;
-  const caption = make("p", "", `${picture.alt}; this page holds it at ${held}`, make("button", "", "Close"));
+  const about = picture.alt + (picture.alt.includes(` ${held}`) ? "" : `; this page holds it at ${held}`);
+  const caption = make("p", "", about, make("button", "", "Close"));
   const dialog = document.body.appendChild(make("dialog", "", picture.cloneNode(), caption));
   dialog.onclick = () => dialog.close();
   dialog.onclose = () => dialog.remove();

@@ -50,6 +50,7 @@ def page_content(target: Inspected, selection: Selection, flags: str, count: int
             (shortened(name), shortened(column_text(column)))
             for name, column in islice(summary["columns"].items(), MAX_PAIRS)
         ],
+        "left_out": _pairs(summary["left_out"]),
         "layout": _pairs(layout),
         "templates": _templates(target.manifest),
         "settings": _pairs(summary["settings"]),

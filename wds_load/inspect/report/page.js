@@ -50,7 +50,7 @@ drawKeys();
 drawGallery();
 drawKinds("rejects", "rejected", data.rejects);
 drawKinds("notices", "noticed", data.notices);
-for (const id of ["columns", "layout", "settings"]) drawPairs(id, data[id]);
+for (const id of ["left_out", "columns", "layout", "settings"]) drawPairs(id, data[id]);
 for (const [name, source] of data.templates) {
   byId("template").append(make("details", "", make("summary", "", name), make("pre", "scrolls", source)));
 }
