@@ -1,64 +1,105 @@
 """The same samples in each loader's own format, and one shuffled epoch from each.
 
-An epoch yields, for each batch of 8: sample numbers, `input_ids`, `labels`, `attention_mask` and
-packed codes. The peers store only what those need, check no checksum, and share one numpy collate.
+An epoch yields, for each batch of 8: sample numbers, `input_ids`, `labels`, `attention_mask`,
+packed codes, both generated masks, `image_grid_thw` and the transitions' spans. The peers store
+only what those need, check no checksum, and share one numpy collate. Only ours is then moved.
 """
 
 import io
+import math
 import os
 import random
+import struct
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import islice, takewhile
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from pathlib import Path
 
 import boto3
 import msgpack
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 import webdataset
 from litdata import StreamingDataLoader, StreamingDataset
 from litdata.streaming.cache import Cache
+from zephon import Pipeline
+from zephon.io import Dataset as ZephonDataset
+from zephon.work import StaticMixtureWorkSource
 
-from tests.synthetic import random_sample, write_dataset
+from scripts.bench.workloads import BATCH, SHARD_BYTES, samples_of
+from tests.synthetic import write_dataset
 from wds_load import Loader, Mixture
+from wds_load.format.spans import pack_rows, unpack_rows
 from wds_load.storage import open_store
 
-BATCH = 8
 PEER_SHARD_BYTES = 64_000_000
 CACHE_ROWS = 64
 
 
-def heavy(number, rng):
-    positions = rng.integers(256, 901, 2).tolist()
-    return random_sample(number, rng, int(rng.integers(150, 601)), positions, vocabulary=151_000)
-
-
-def light(number, rng):
-    return random_sample(number, rng, int(rng.integers(60, 1021)), [4], vocabulary=151_000)
-
-
-WORKLOADS = {"heavy": (heavy, 3000), "light": (light, 100_000)}
-
-
-def write_all(folder, make, count):
-    """Returns the totals that a whole epoch must add up to."""
-    rng = np.random.default_rng(0)
-    samples = [make(number, rng) for number in range(count)]
-    write_dataset(folder / "ours", samples, 256_000_000)
-    rows = [
-        {
-            "number": number,
-            "input_ids": sample.input_ids.astype(np.int32).tobytes(),
-            "loss_start": sample.loss_spans[0].start,
-            "codes": sample.visual_codes_packed.tobytes(),
-        }
-        for number, sample in enumerate(samples)
+def checks(ids, labels, mask, codes, generated, flat, grids, spans):
+    """Numbers that add up over batches, however the samples were divided among those."""
+    return [
+        int(total)
+        for total in (
+            (ids * mask).sum(),
+            (labels != -100).sum(),
+            codes.numel(),
+            ids[generated].sum(),
+            flat.sum(),
+            grids.sum(),
+            (spans[:, 6] - spans[:, 5]).sum(),
+        )
     ]
-    for name in ("webdataset", "torch.load"):
+
+
+def sample_checks(sample):
+    """What a sample adds to the `checks`, from its own fields."""
+    ids, events = sample.input_ids, sample.transitions
+    spans = [(*e.source_sequence_spans, *e.target_sequence_spans) for e in events]
+    spans += [2 * event.target_visual_spans for event in events]
+    drawn = [image.span for image in sample.images if image.generated]
+    return [
+        ids.sum(),
+        sample.loss_spans[0].length,
+        len(sample.record["codes"]),
+        sum(ids[span.start : span.end].sum() for span in drawn),
+        sum(span.length for span in drawn),
+        sum(sum(image.grid.thw) for image in sample.images),
+        sum(span.length for own in spans for span in own),
+    ]
+
+
+def peer_row(number, sample):
+    """Its tables are ready for `collate`, which need only move them to their place."""
+    images = [(i.span.start, i.positions, i.generated, *i.grid.thw) for i in sample.images]
+    spans = []
+    for index, direction, part, start, end in unpack_rows(sample.record["transitions"], 5):
+        spans.append((index, direction, part, start, end))
+        if part == 2:
+            # Only a sample's last image is generated.
+            spans.append((index, direction, 3, 0, end - start))
+    return {
+        "number": number,
+        "input_ids": sample.record["input_ids"],
+        "loss_start": sample.loss_spans[0].start,
+        "codes": sample.record["codes"],
+        "images": pack_rows(images),
+        "spans": pack_rows(spans),
+    }
+
+
+def write_all(folder, workload, scale):
+    """Writes each sample's `checks` too."""
+    samples = samples_of(workload, scale)
+    write_dataset(folder / "ours", samples, SHARD_BYTES)
+    np.save(folder.with_suffix(".npy"), [sample_checks(sample) for sample in samples])
+    rows, count = [peer_row(number, sample) for number, sample in enumerate(samples)], len(samples)
+    for name in ("webdataset", "torch.load", "parquet"):
         (folder / name).mkdir()
     pattern = str(folder / "webdataset" / "%04d.tar")
     with webdataset.ShardWriter(pattern, count, PEER_SHARD_BYTES, verbose=0, mtime=0) as writer:
@@ -78,25 +119,40 @@ def write_all(folder, make, count):
             for row in rows[first : first + CACHE_ROWS]
         ]
         torch.save(shard, folder / "torch.load" / f"{first}.pt")
-    tokens, targets = sum(map(len, samples)), sum(s.loss_spans[0].length for s in samples)
-    return count, tokens, targets, sum(len(row["codes"]) for row in rows)
+    table = pa.Table.from_pylist(rows)
+    step = math.ceil(count / math.ceil(table.nbytes / PEER_SHARD_BYTES))
+    for first in range(0, count, step):
+        file = folder / "parquet" / f"{first:08}.parquet"
+        pq.write_table(table.slice(first, step), file, compression="none", use_dictionary=False)
 
 
-_FIELDS = itemgetter("number", "input_ids", "loss_start", "codes")
+_FIELDS = itemgetter("number", "input_ids", "loss_start", "codes", "images", "spans")
 _ARRAYS = ("input_ids", "codes")
+_SPAN, _IMAGE = struct.Struct("<5i"), struct.Struct("<6i")
 
 
 def collate(rows):
     rows = [*map(_FIELDS, rows)] if isinstance(rows[0], dict) else rows
-    numbers, tokens, loss_starts, codes = zip(*rows, strict=True)
+    numbers, tokens, loss_starts, codes, images, spans = zip(*rows, strict=True)
     ids = np.zeros((len(rows), max(map(len, tokens)) // 4), np.int64)
-    labels, mask = np.full_like(ids, -100), np.zeros_like(ids)
+    labels, mask, generated = np.full_like(ids, -100), np.zeros_like(ids), np.zeros(ids.shape, bool)
+    joined = np.frombuffer(bytearray().join(codes), np.uint8)
+    flat, grids, placed, code, drawn = np.zeros(len(joined) // 128, bool), [], [], 0, 0
     for i, (data, start) in enumerate(zip(tokens, loss_starts, strict=True)):
         own = np.frombuffer(data, np.int32)
         ids[i, : len(own)], mask[i, : len(own)] = own, 1
         labels[i, start : len(own)] = own[start:]
-    joined = np.frombuffer(bytearray().join(codes), np.uint8)
-    return numbers, *map(torch.from_numpy, (ids, labels, mask, joined))
+        shifts = 0, 0, code, drawn
+        for index, direction, part, first, last in _SPAN.iter_unpack(spans[i]):
+            placed += i, i, index, direction, part, first + shifts[part], last + shifts[part]
+        for first, positions, is_generated, *grid in _IMAGE.iter_unpack(images[i]):
+            if is_generated:
+                generated[i, first : first + positions] = flat[code : code + positions] = True
+                drawn += positions
+            code += positions
+            grids += grid
+    tables = np.array(grids).reshape(-1, 3), np.array(placed).reshape(-1, 7)
+    return numbers, *map(torch.from_numpy, (ids, labels, mask, joined, generated, flat, *tables))
 
 
 def in_batches(rows):
@@ -106,15 +162,21 @@ def in_batches(rows):
         yield collate(batch)
 
 
-def ours(url, mixture=False, **settings):
+_WHOLE = attrgetter(
+    "sample_ids",
+    *("input_ids", "labels", "attention_mask", "visual_codes_packed"),
+    *("generated_sequence_mask", "generated_flat_mask", "image_grid_thw", "transition_spans"),
+)
+
+
+def ours(url, device, mixture=False, **settings):
     if mixture:
         endless = Mixture({"stored": url}, {"stored": 1}, batch_size=BATCH, **settings)
         batches = takewhile(lambda batch: batch.epoch == 0, endless)
     else:
         batches = Loader(url, batch_size=BATCH, **settings)
     for batch in batches:
-        tensors = batch.input_ids, batch.labels, batch.attention_mask, batch.visual_codes_packed
-        yield batch.sample_ids, *tensors
+        yield _WHOLE(batch.to(device))
 
 
 @cache
@@ -161,6 +223,21 @@ def stock_litdata(url, form, decode, workers=0, ahead=8):
             yield from in_batches(dataset)
 
 
+def stock_zephon(url, form, runner):
+    """It reads others' formats. Each shard is shuffled within itself, as litdata's are."""
+    cache = {"enabled": "://" in url, "root": tempfile.mkdtemp()}
+    if "://" in url:
+        os.environ["S3_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL"]
+    dataset = ZephonDataset.from_path("train", f"{url.rpartition('/')[0]}/{form}")
+    # It leaves out a last chunk that is not full.
+    chunk = math.gcd(len(dataset), 2000)
+    work = StaticMixtureWorkSource([dataset], {"train": 1.0}, chunk, shuffle_within_shard=True)
+    pipeline = Pipeline(work).prefetch() if "://" in url else Pipeline(work)
+    pipeline = pipeline.batch(BATCH, drop_last=False)
+    for batch in pipeline.options(runner=runner, io_options={"cache": cache}):
+        yield collate([record.payload for record in batch.records])
+
+
 def torch_cache(url):
     files = sorted(Path(url).glob("*.pt"))
     random.Random(0).shuffle(files)
@@ -188,16 +265,20 @@ def raw_read(url, threads):
 
 _LITDATA = [
     {"form": "dict", "decode": "all"},
-    *({"form": "tuple", "decode": decode} for decode in (0, "auto", "all")),
+    *({"form": "tuple", "decode": decode} for decode in (0, "all")),
 ]
+_ZEPHON = [
+    {"form": "parquet", "runner": "inline"},
+    {"form": "parquet", "runner": "threads"},
+    {"form": "litdata-tuple", "runner": "inline"},
+]
+PEERS = ("webdataset", "litdata", "zephon", "torch.load")
 # Each loader's function, the folder that it reads, and its settings to try on disk and on S3.
 LOADERS = {
     "ours": (ours, "ours", [{}], [{}]),
     # About as much shuffling as the peers do, in place of the default 256 MiB.
     "ours, small pool": (ours, "ours", *[[{"pool_bytes": 32 << 20}]] * 2),
-    # A mixture never ends, so it also reads a pool of the next epoch, which these times count
-    # against it. With the default pool that is half as many bytes again.
-    "ours, mixture": (ours, "ours", *[[{"mixture": True}]] * 2),
+    # A mixture never ends, so it also reads a pool of the next epoch, which is counted against it.
     "ours, mixture, small pool": (ours, "ours", *[[{"mixture": True, "pool_bytes": 32 << 20}]] * 2),
     "webdataset": (
         stock_webdataset,
@@ -212,6 +293,7 @@ LOADERS = {
         # With workers, its light epoch from S3 never ends.
         [*_LITDATA, {"form": "tuple", "decode": 0, "ahead": 2}],
     ),
+    "zephon": (stock_zephon, "parquet", _ZEPHON, _ZEPHON),
     "torch.load": (torch_cache, "torch.load", [{}], []),
     "raw read": (raw_read, "ours", [{"threads": 2}], [{"threads": 2}, {"threads": 8}]),
 }
