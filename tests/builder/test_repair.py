@@ -125,6 +125,15 @@ def test_on_s3_and_after_an_append_with_its_own_split(source, original, s3, tmp_
 
 
 @pytest.mark.slow
+def test_a_rewritten_dataset(original, tmp_path):
+    flags = "--system-prompt", "Look.", "--test-fraction", 0.2, "--shard-size", "200KB"
+    before = contents(out := build(original, tmp_path / "out", *flags))
+    shards(out)[0].unlink()
+    flip(shards(out)[-1])
+    assert contents(build(original, out, *flags, "--repair")) == before
+
+
+@pytest.mark.slow
 def test_a_dataset_of_the_first_format(tmp_path):
     out = shutil.copytree(stored.STORED / "v1" / "dataset", tmp_path / "out")
     first, *others = sorted(out.rglob("*.tar"))
