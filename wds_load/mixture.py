@@ -1,14 +1,11 @@
-"""`Mixture`: one rank's endless stream of batches from several sources and views."""
+"""`Mixture`: one rank's stream of batches from several sources and views."""
 
-import hashlib
-import itertools
-import json
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import IterableDataset
@@ -19,71 +16,94 @@ from wds_load.errors import DatasetError, UsageError
 from wds_load.frameworks.distributed import Rank
 from wds_load.frameworks.wrappers import refuse_workers, refuse_wrappers
 from wds_load.index.selection import Names
-from wds_load.order.epoch import DEFAULT_LANES, DEFAULT_POOL_BYTES, OrderSettings
+from wds_load.order.epoch import DEFAULT_POOL_BYTES, CostFunction, OrderSettings
 from wds_load.order.limits import Limits, whole_number
-from wds_load.order.mixture import Schedule, share_out
-from wds_load.order.position import Position, StateFormat, order_identity
-from wds_load.order.ranks import Phase, divide
-from wds_load.read.feed import Feed, items_for
+from wds_load.order.mixture.course import Shape
+from wds_load.order.mixture.stages import shares_at, stages
+from wds_load.order.mixture.weights import Shares, Weights, normalised
+from wds_load.order.ranks import accumulation
+from wds_load.read.meter import Meter
+from wds_load.read.mixture.feed import Feed
+from wds_load.read.mixture.mixing import Mixing
+from wds_load.read.mixture.streams import first_batches, rank_batches, sample_ids
+from wds_load.read.mixture.supply import Supply
 from wds_load.read.ranges import reader_threads
 from wds_load.read.stream import check_transform, stream
 from wds_load.storage import Transfers
 from wds_load.terminal import table
-from wds_load.views.keys import find_keys, shares_of
+from wds_load.views.keys import find_keys
 from wds_load.views.view import ViewSettings
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+class _Position(NamedTuple):
+    mixing: Mixing
+    micro_steps: int
 
 
 class Mixture(IterableDataset[Batch]):
-    """Each batch is of one key of `weights`, and all ranks have the same key at a micro-step.
+    """Each batch is of one key of `weights`: a source (`"cot"`) or a view of one (`"photos/t2i"`).
 
-    A key is a source (`"cot"`) or a source and a view (`"photos/t2i"`), and its weight is its share
-    of the batches. A `step` is one update, of `accumulate` batches. The stream never ends, and each
-    iteration goes on from the last batch handed out: see `docs/mixtures.md`.
+    A key's weight is its share of the batches, or with `weigh="tokens"` of the tokens. `weights`
+    may also map steps to weights. A `step` is one update. The stream ends only when `max_epochs`
+    has retired every key, and each iteration goes on from the last batch: see `docs/mixtures.md`.
     """
 
     def __init__(
         self,
         sources: Mapping[str, Source],
-        weights: Mapping[str, float],
+        weights: Mapping[str, float] | Mapping[int, Mapping[str, float]],
         *,
+        ramp: bool = False,
+        weigh: str = "batches",
+        max_epochs: int | Mapping[str, int] | None = None,
         token_budget: int | None = None,
         batch_size: int | None = None,
         pack: bool = False,
         buckets: bool | Sequence[int] = False,
+        balance: bool | CostFunction | None = None,
         seed: int = 0,
         start_step: int = 0,
         accumulate: int = 1,
+        global_batches: int | None = None,
         split: Names = "train",
         caption_dropout: float = 0.1,
         window: int | None = None,
         wordings: Mapping[str, Sequence[str]] | None = None,
-        lanes: int = DEFAULT_LANES,
+        lanes: int | None = None,
         pool_bytes: int = DEFAULT_POOL_BYTES,
         rank: int | None = None,
         world_size: int | None = None,
+        mesh: "DeviceMesh | None" = None,
         transform: Callable[[Batch], Any] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._rank, self._transform = Rank(rank, world_size), check_transform(transform)
+        self._rank, self._transform = Rank(rank, world_size, mesh), check_transform(transform)
         self.rank, self.world_size = self._rank.found
-        self.accumulate = whole_number("accumulate", accumulate)
-        self._position = Position(steps=whole_number("start_step", start_step, 0) * self.accumulate)
-        self._limits = Limits.of(batch_size, token_budget, pack, buckets)
-        self._viewing = ViewSettings.of(
-            window, caption_dropout, wordings, self._limits.token_budget
-        )
-        order = OrderSettings.of(self._limits, seed, True, lanes, pool_bytes)
-        self._shares = shares_of(weights)
+        self.accumulate = accumulation(accumulate, global_batches, self.world_size)
+        micro_steps = whole_number("start_step", start_step, 0) * self.accumulate
+        limits = Limits.of(batch_size, token_budget, pack, buckets)
+        viewing = ViewSettings.of(window, caption_dropout, wordings, limits.token_budget)
+        order = OrderSettings.of(limits, seed, True, lanes, pool_bytes, balance, global_batches)
+        checked = Weights.of(weights, ramp, weigh, max_epochs)
         if not isinstance(sources, Mapping):
             raise UsageError("sources maps names to datasets, as in {'cot': 's3://bucket/cot'}")
         datasets = {n: Dataset(s, storage_options=storage_options) for n, s in sources.items()}
         opened = {name: (data.catalog, data.rows) for name, data in datasets.items()}
-        split = split if split is None or isinstance(split, str) else list(split)
-        self._keys = find_keys(opened, list(weights), split)
-        self._schedule = Schedule(self._shares, order.seed)
-        self._feeds = self._feed(split, self._viewing, order, share_pool=True)
-        self._states = StateFormat(self.world_size, self.accumulate, self._describe(order))
-        self._warn_of_long_examples()
+        damage = {name: data.damage for name, data in datasets.items()}
+        keys = find_keys(opened, list(checked.named), split := _listed(split))
+        supply = Supply(
+            opened, damage, keys, split, viewing, balance if callable(balance) else None
+        )
+        shape = Shape(self.world_size, self.accumulate, order.global_batches)
+        # As the arguments give it. A loaded state makes another from this one.
+        self._fresh = Mixing(supply, checked, order, shape, supply.feeds(checked.keys, order))
+        self._position = _Position(self._fresh, micro_steps)
+        self._catalogs = [feed.catalog for feed in self._fresh.feeds.values()]
+        self._meter = Meter(self._catalogs)
+        _warn_of_long_examples(self._fresh.feeds, limits.token_budget)
 
     def __iter__(self) -> Generator[Batch, None, None]:
         refuse_wrappers(self)
@@ -95,14 +115,23 @@ class Mixture(IterableDataset[Batch]):
 
         Where something reads ahead of the training loop, pass the last batch trained on.
         """
-        states = self._states
-        return states.save(
-            self._position if after is None else states.position_after(after, "mixture")
-        )
+        mixing, micro_steps = self._position
+        return mixing.save(micro_steps) if after is None else mixing.save_after(after)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on with the next batch, on this or any other world size and accumulation."""
-        self._position = self._states.load(state)
+    def load_state_dict(self, state: Mapping[str, Any], *, reweight: bool = False) -> None:
+        """Go on with the next batch, on this or any other world size and accumulation.
+
+        With `reweight` the state may be of other weights and keys. Each key goes on where it stood.
+        """
+        self._position = _Position(*self._fresh.load(state, reweight))
+
+    def samples_at(self, step: int) -> dict[str, list[str]]:
+        """For each key in that update, the ids of its samples on all ranks, from the index."""
+        return sample_ids(self._position.mixing, whole_number("step", step, 0))
+
+    def stats(self) -> dict[str, float]:
+        """Plain numbers to log, as a `Loader` gives them."""
+        return self._meter.stats()
 
     def fixed_batches(self, count: int, *, split: Names = "validation") -> dict[str, list[Batch]]:
         """For each key, this rank's `count` held-out batches, or fewer if the split runs out.
@@ -110,11 +139,13 @@ class Mixture(IterableDataset[Batch]):
         They do not depend on the seed, the weights or the step. No caption is dropped, and no
         transform is applied.
         """
-        wanted = whole_number("count", count) * self.world_size
-        split = split if split is None or isinstance(split, str) else list(split)
-        viewing = replace(self._viewing, caption_dropout=0.0)
-        feeds = self._feed(split, viewing, OrderSettings(self._limits), share_pool=False)
-        if missing := [key for key in self._shares if key not in feeds]:
+        count, mixing = whole_number("count", count), self._fresh
+        viewing = replace(mixing.supply.viewing, caption_dropout=0.0)
+        supply = replace(mixing.supply, split=(split := _listed(split)), viewing=viewing, cost=None)
+        # Always the first order, so that a held-out loss compares with those of earlier releases.
+        order = OrderSettings(mixing.order.limits).in_version(1)
+        feeds = {stock.key: Feed(stock, order) for stock in supply.stocks(mixing.feeds)}
+        if missing := [key for key in mixing.feeds if key not in feeds]:
             message = (
                 f"there is nothing in the split {split!r} for {', '.join(missing)}: build with "
                 "--validation-fraction, and give the mixture sources that keep that split"
@@ -122,104 +153,71 @@ class Mixture(IterableDataset[Batch]):
             if not feeds:
                 raise DatasetError(message)
             warnings.warn(message, stacklevel=2)
-        fixed: dict[str, list[Batch]] = {}
-        with reader_threads(feed.catalog for feed in feeds.values()) as readers:
-            for key, feed in feeds.items():
-                batches = feed.planner.epoch(0)
-                first = batches.take(np.arange(min(wanted, len(batches))))
-                division = divide(first, self.world_size, 1, "even", key)
-                mine = division.batches.take(division.grid[self.rank])
-                fixed[key] = list(feed.batches([(0, mine)], 0, readers))
-                for step, batch in enumerate(fixed[key]):
-                    batch.epoch, batch.repeated = None, bool(division.repeated[self.rank, step])
-        return fixed
+        with reader_threads(self._catalogs) as readers:
+            place = self.rank, self.world_size
+            return {key: first_batches(feed, count, *place, readers) for key, feed in feeds.items()}
 
-    def token_shares(self) -> dict[str, float]:
-        """The share of all tokens, padding aside, that follows from each key's share of batches."""
-        tokens = {k: self._shares[k] * feed.tokens_per_batch() for k, feed in self._feeds.items()}
-        return {key: count / sum(tokens.values()) for key, count in tokens.items()}
+    def token_shares(self, step: int | None = None) -> dict[str, float]:
+        """Each key's share of all tokens, padding aside, at that step or at the next."""
+        mixing, micro_steps = self._position
+        step = micro_steps // self.accumulate if step is None else whole_number("step", step, 0)
+        return self._in_tokens(shares_at(mixing.course, step))
 
     def report(self) -> str:
-        """A table of each key's shares, its examples, and the steps after which it repeats."""
-        tokens = self.token_shares()
-        rows = [["key", "batches", "tokens", "examples", "steps an epoch"]]
-        for key, feed in self._feeds.items():
-            share, examples = self._shares[key], len(feed.examples.rows)
-            steps = feed.planner.count / (share * self.world_size * self.accumulate)
-            rows.append(
-                [key, f"{share:.1%}", f"{tokens[key]:.1%}", f"{examples:,}", f"{steps:,.1f}"]
-            )
-        return "\n".join(table(rows))
+        """For each stage, a table of the keys' shares, examples, and steps until they repeat."""
+        mixing, parts = self._position.mixing, []
+        found = list(stages(mixing.course))
+        for heading, shares in found:
+            tokens = self._in_tokens(shares)
+            rows = [["key", "batches", "tokens", "examples", "steps an epoch"]] if shares else []
+            for key, share in shares.items():
+                feed = mixing.feeds[key]
+                steps = feed.planner.count / (share * self.world_size * self.accumulate)
+                cells = (
+                    f"{share:.1%}",
+                    f"{tokens[key]:.1%}",
+                    f"{len(feed.items):,}",
+                    f"{steps:,.1f}",
+                )
+                rows.append([key, *cells])
+            parts.append("\n".join([*([heading] if len(found) > 1 else []), *table(rows)]))
+        return "\n\n".join(parts)
+
+    def _in_tokens(self, shares: Shares) -> Shares:
+        feeds = self._position.mixing.feeds
+        return normalised({key: share * feeds[key].batch_tokens for key, share in shares.items()})
 
     def _follow(self) -> Generator[Batch, None, None]:
         """The stream is opened again when a loaded state or another iterator moves the position."""
         self._rank.check()
-        catalogs = [feed.catalog for feed in self._feeds.values()]
         while True:
             position = self._position
             open_at = partial(self._batches, position)
-            with closing(stream(catalogs, open_at, Batch.prepare, self._transform)) as batches:
-                while self._position is position:
-                    batch = next(batches)
-                    position = self._position = position.after(1)
+            opened = stream(self._catalogs, open_at, Batch.prepare, self._transform, self._meter)
+            with closing(opened) as batches:
+                for batch in batches:
+                    position = self._position = _Position(position.mixing, position.micro_steps + 1)
                     yield batch
+                    if self._position is not position:
+                        break
+                else:
+                    return
 
-    def _batches(self, start: Position, skipped: int, readers: Transfers) -> Iterator[Batch]:
-        first, before = start.steps + skipped, start.steps_before
-        taken = self._schedule.history(
-            (*start.past, Phase(self.world_size, self.accumulate, first))
-        )
-        feeds = {k: feed.endless(taken[k], self.rank, readers) for k, feed in self._feeds.items()}
-        # An update that a change of world size cut short keeps its number.
-        updates = sum(-(-phase.steps // phase.accumulate) for phase in start.past)
-        for step in itertools.count(first):
-            batch = next(feeds[self._schedule.key_at(before + step)])
-            update, batch.micro_step = divmod(step, self.accumulate)
-            batch.step = updates + update
-            batch.origin = self._states, start, step + 1 - start.steps
-            yield batch
+    def _batches(self, start: _Position, skipped: int, readers: Transfers) -> Iterator[Batch]:
+        return rank_batches(start.mixing, self.rank, start.micro_steps + skipped, readers)
 
-    def _feed(
-        self, split: Names, viewing: ViewSettings, order: OrderSettings, share_pool: bool
-    ) -> dict[str, Feed]:
-        """A feed for each key that has a weight, and examples in that split."""
-        found = {
-            key: (self._keys[key].catalog, examples)
-            for key in self._shares
-            if (examples := self._keys[key].examples(split, viewing))
-        }
-        items = {key: items_for(*found[key]) for key in found}
-        needs = {key: int(items[key].sizes.sum()) for key in found}
-        pools = share_out(order.pool_bytes, needs) if share_pool else {}
-        orders = {key: replace(order, pool_bytes=size) for key, size in pools.items()}
-        return {key: Feed(key, *found[key], items[key], orders.get(key, order)) for key in found}
 
-    def _warn_of_long_examples(self) -> None:
-        budget = self._limits.token_budget
-        for key, feed in self._feeds.items():
-            lengths = feed.planner.items.lengths * feed.planner.items.sides
-            if budget and (over := np.count_nonzero(lengths > budget)):
-                warnings.warn(
-                    f"{over} examples of {key} may be longer than token_budget={budget}, with up "
-                    f"to {lengths.max()} tokens: each will be a batch of its own",
-                    stacklevel=3,
-                )
+def _listed(split: Names) -> Names:
+    """An iterator of names could be read only once."""
+    return split if split is None or isinstance(split, str) else list(split)
 
-    def _describe(self, order: OrderSettings) -> dict[str, Any]:
-        """All that decides the batches. Another value for any makes a state meaningless."""
 
-        def digest(data: bytes | memoryview) -> str:
-            return hashlib.sha256(data).hexdigest()[:12]
-
-        viewing = self._viewing
-        return {
-            "weights": self._shares.copy(),
-            "datasets": {
-                key: f"{feed.catalog.fingerprint}:{digest(feed.examples.rows.data)}"
-                for key, feed in self._feeds.items()
-            },
-            **order_identity(order),
-            "window": viewing.window,
-            "caption_dropout": viewing.caption_dropout,
-            "wordings": digest(json.dumps(viewing.wordings).encode()),
-        }
+def _warn_of_long_examples(feeds: Mapping[str, Feed], budget: int | None) -> None:
+    for key, feed in feeds.items():
+        lengths = feed.items.lengths * feed.items.sides
+        if budget and (over := np.count_nonzero(lengths > budget)):
+            warnings.warn(
+                f"{over} examples of {key} may be longer than token_budget={budget}, with up "
+                f"to {lengths.max()} tokens: each will be a batch of its own",
+                stacklevel=3,
+            )

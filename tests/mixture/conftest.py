@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 
 from tests.loader.looking import made_here as made_here
 from tests.making import build, thinkmorph_row, thinkmorph_source, write_parquet
 from tests.mixture.records import build_rows
+from tests.synthetic import random_sample, write_dataset
 
 
 def photo(number):
@@ -49,3 +51,16 @@ def sources(tmp_path_factory):
     built["cot"] = build(mazes, folder / "cot")
     built["two"] = build_rows(folder / "two", [photo(1000), photo(1001)])
     return built
+
+
+@pytest.fixture(scope="session")
+def plain(tmp_path_factory):
+    """Samples of random tokens, whose ids differ between the sources."""
+    folder, rng = tmp_path_factory.mktemp("plain"), np.random.default_rng(0)
+    kinds = {"a": (150, 10, 60), "b": (61, 40, 120), "c": (23, 10, 30), "d": (2, 20, 40)}
+    sources = {}
+    for first, (name, (count, *lengths)) in enumerate(kinds.items()):
+        numbers = range(1000 * first, 1000 * first + count)
+        samples = [random_sample(n, rng, int(rng.integers(*lengths))) for n in numbers]
+        sources[name] = write_dataset(folder / name, samples, 30_000)
+    return sources

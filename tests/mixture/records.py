@@ -41,6 +41,28 @@ def take(mixture, count):
     return list(islice(mixture, count))
 
 
+def make_ranks(sources, weights, world_size, state=None, reweight=False, **options):
+    """Every rank's mixture, after that state has been through JSON."""
+    made = [
+        Mixture(sources, weights, rank=rank, world_size=world_size, **options)
+        for rank in range(world_size)
+    ]
+    for mixture in made if state else ():
+        mixture.load_state_dict(json.loads(json.dumps(state)), reweight=reweight)
+    return made
+
+
+def updates(ranks, count):
+    """The batches of all ranks in each of the next updates."""
+    each = ranks[0].accumulate
+    steps = list(zip(*(take(rank, count * each) for rank in ranks), strict=True))
+    return [[b for step in steps[n : n + each] for b in step] for n in range(0, len(steps), each)]
+
+
+def ids_of(batches, key=None):
+    return [i for b in batches if not b.repeated and key in (None, b.key) for i in b.sample_ids]
+
+
 def examples(dataset, view, count=1, **options):
     """The samples of that view's first batches."""
     options = {"batch_size": 1, "caption_dropout": 0} | options

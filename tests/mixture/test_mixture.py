@@ -20,7 +20,7 @@ from tests.mixture.records import build_rows, content, take, written
 from tests.synthetic import random_sample, repeat_shards, write_dataset
 from wds_load import Dataset, DatasetError, Loader, Mixture, Sample
 from wds_load.frameworks.totals import with_totals
-from wds_load.read import feed
+from wds_load.read.mixture import reading
 
 WEIGHTS = {"cot": 2, "docs/text": 3, "photos/t2i": 7, "photos/chat_mm": 2, "clips/v2t": 1}
 WEIGHTS |= {"edits/i2i": 0.3, "two/t2i": 1.7}
@@ -180,10 +180,14 @@ def test_on_other_world_sizes_no_sample_is_lost_or_repeated(mix, sources):
     ("change", "named"),
     [
         ({"seed": 1}, "seed was 0 and is now 1"),
-        ({"weights": WEIGHTS | {"cot": 3}}, "weights was"),
+        ({"weights": WEIGHTS | {"cot": 3}}, "weights was .* reweight=True"),
+        ({"weigh": "tokens"}, "weigh was None .* reweight=True"),
+        ({"max_epochs": 2}, "max_epochs was None .* reweight=True"),
+        ({"balance": True}, "balance was None"),
+        ({"global_batches": 2}, "global_batches was None"),
         ({"caption_dropout": 0.2}, "caption_dropout was 0.1"),
         ({"wordings": {"i2t": ["Well?"]}}, "wordings was"),
-        ({"split": None}, "datasets was"),
+        ({"split": None}, "takes from its datasets was"),
     ],
 )
 def test_a_state_of_other_settings_is_refused(mix, change, named):
@@ -281,6 +285,14 @@ def test_sources_of_different_models_are_refused(sources, photo_dataset):
         ({"weights": {}}, "no key has a weight"),
         ({"weights": ["cot"]}, "weights maps keys"),
         *(({"weights": {"cot": w}}, "weight of 'cot'") for w in (-1, float("nan"), "1", 1e999)),
+        ({"weights": {0: {"cot": 1}, "9": {"cot": 1}}}, "a step of the weights is '9'"),
+        ({"weights": {0: {"cot": 1}, 9: 2}}, "2 is neither"),
+        ({"weights": {0: {"cot": 1}, 9: {"cot": 0}}}, "no key has a weight"),
+        ({"ramp": True}, "two steps or more"),
+        ({"weigh": "samples"}, "choose from batches, tokens"),
+        ({"max_epochs": 1.5}, "max_epochs of 'cot' is 1.5"),
+        ({"max_epochs": {"cat": 1}}, "max_epochs names 'cat'"),
+        ({"global_batches": 3, "world_size": 2, "rank": 0}, "multiple of the world size"),
         ({"caption_dropout": 10}, "from 0 to 1"),
         ({"start_step": -1}, "start_step is -1"),
         ({"window": 513}, "over token_budget"),
@@ -343,14 +355,14 @@ def test_leaving_the_loop_ends_the_threads(mix):
 
 @pytest.mark.slow
 def test_keys_share_one_pool_of_memory(sources, monkeypatch):
-    largest, fetch_pools = Counter(), feed.fetch_pools
+    largest, begin = Counter(), reading.Reading.begin
 
-    def watched(catalog, pools, readers):
-        for pool, fetch in fetch_pools(catalog, pools, readers):
-            largest[pools] = max(catalog.counts.column("size", pool.rows).sum(), largest[pools])
-            yield pool, fetch
+    def watched(self, pool, *others):
+        sizes = self.feed.catalog.counts.column("size", self.feed.examples.rows[pool.rows])
+        largest[self.feed.key] = max(sizes.sum(), largest[self.feed.key])
+        return begin(self, pool, *others)
 
-    monkeypatch.setattr(feed, "fetch_pools", watched)
+    monkeypatch.setattr(reading.Reading, "begin", watched)
     weights = {f"photos/{view}": 1 for view in ("t2i", "i2t", "chat_mm")}
     take(Mixture(sources, weights, batch_size=2, pool_bytes=120_000), 300)
     assert len(largest) == 3

@@ -1,16 +1,20 @@
 """The closed forms, against plain counting."""
 
 from collections import Counter
-from itertools import islice
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wds_load.order.mixture import Schedule, Turns, share_out, stretches
+from wds_load.order.mixture.places import Edition, Place, dealing, share_out
+from wds_load.order.mixture.schedule import Schedule, drawn_offsets
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+
+
+def seeded(weights, seed):
+    return Schedule(weights, drawn_offsets(weights, seed))
 
 
 @quick
@@ -18,7 +22,7 @@ quick = settings(max_examples=60, deadline=None, derandomize=True, database=None
 @pytest.mark.slow
 def test_turns_count_the_keys_and_never_stray_from_the_shares(weights, seed):
     weights = {f"k{number}": weight for number, weight in enumerate(weights)}
-    schedule, seen = Schedule(weights, seed), Counter()
+    schedule, seen = seeded(weights, seed), Counter()
     for step in range(300):
         assert schedule.turns(step) == {key: seen[key] for key in weights}
         seen[schedule.key_at(step)] += 1
@@ -29,28 +33,44 @@ def test_turns_count_the_keys_and_never_stray_from_the_shares(weights, seed):
 
 def test_the_schedule_follows_the_seed_and_not_the_order_of_the_weights():
     def keys(weights, seed):
-        return tuple(map(Schedule(weights, seed).key_at, range(50)))
+        return tuple(map(seeded(weights, seed).key_at, range(50)))
 
     assert keys({"a": 1, "b": 2, "c": 4}, 0) == keys({"c": 4, "a": 1, "b": 2}, 0)
     assert len({keys({"a": 1, "b": 2, "c": 4}, seed) for seed in range(8)}) > 1
 
 
-def dealt(count, taken, rank, turns):
-    every = ((epoch, int(p)) for epoch, places in stretches(count, taken, rank) for p in places)
-    return list(islice(every, turns))
+def test_a_schedule_that_takes_over_the_offsets_goes_on_alike():
+    weights = {"a": 1, "b": 0.01, "c": 4, "d": 0}
+    whole = seeded(weights, 0)
+    rest = Schedule(weights, whole.offsets(777))
+    assert [rest.key_at(n) for n in range(999)] == [whole.key_at(777 + n) for n in range(999)]
+
+
+def start(count):
+    return Place(*[Edition("", (1,), 2, 1, count)] * 2)
+
+
+def by_turns(grid):
+    """Like `balance`, it moves a stretch's batches by the turns in which they are dealt."""
+    arranged = grid.copy()
+    for stretch in arranged:
+        (turns,) = np.nonzero(stretch >= 0)
+        stretch[turns[np.argsort(turns * 0.618 % 1)]] = stretch[turns]
+    return arranged
 
 
 @quick
 @given(st.integers(1, 40), st.lists(st.tuples(st.integers(1, 9), st.integers(0, 12)), max_size=5))
+@pytest.mark.slow
 def test_epochs_are_used_up_in_turn_through_any_changes_of_world_size(count, phases):
-    past, order = [], []
+    place, order = start(count), []
     for world_size, turns in [*phases, (3, count)]:
-        ranks = [dealt(count, [*past, Turns(world_size, 0)], r, turns) for r in range(world_size)]
-        for rank, whole in enumerate(ranks):
-            entered = dealt(count, [*past, Turns(world_size, turns // 2)], rank, turns - turns // 2)
-            assert entered == whole[turns // 2 :]
-        order += [cell for turn in zip(*ranks, strict=True) for cell in turn]
-        past.append(Turns(world_size, turns))
+        place = place.cut_anew(world_size)
+        for rank in [*range(world_size)] * turns:
+            grid = dealing(place, rank, by_turns)
+            assert grid[grid >= 0][place.dealt] in grid[:, rank]
+            order.append((place.epoch, grid[grid >= 0][place.dealt]))
+            place = place.after(1)
     for epoch in range(len(order) // count):
         cells = order[epoch * count : (epoch + 1) * count]
         assert sorted(cells) == [(epoch, place) for place in range(count)]
@@ -58,7 +78,9 @@ def test_epochs_are_used_up_in_turn_through_any_changes_of_world_size(count, pha
 
 @pytest.mark.parametrize("rank", range(8))
 def test_a_rank_reads_one_forward_stretch_of_each_epoch(rank):
-    for _, places in islice(stretches(1003, [Turns(8, 0)], rank), 10):
+    for turns in range(0, 1260, 126):
+        grid = dealing(start(1003).divided(8).after(8 * turns + rank), rank, lambda grid: grid)
+        places = grid[grid[:, rank] >= 0, rank]
         assert len(places) in (125, 126)
         assert (np.diff(places) == 1).all()
 

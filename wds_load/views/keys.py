@@ -1,11 +1,9 @@
-"""A mixture's keys: its weights, checked against what its sources can serve."""
+"""A mixture's keys, checked against what its sources can serve."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from numbers import Real
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from wds_load.errors import DatasetError, UsageError
+from wds_load.errors import DatasetError
 from wds_load.format.manifest import SPLITS
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
@@ -20,28 +18,23 @@ from wds_load.views.view import Context, Examples, View, ViewSettings
 class Key:
     """A view of a source's `rows`, of every split. `speaker` lends its copy of the tokenizer."""
 
+    source: str
     catalog: Catalog
     rows: Ints
     view: View
     speaker: Catalog
+
+    def within(self, extent: Sequence[int]) -> "Key":
+        """The key as it was before shards were appended, or datasets added to its source."""
+        now = self.catalog.extent
+        shards = self.catalog.shards_within([*extent, *[0] * len(now)][: len(now)])
+        return replace(self, rows=self.rows[shards[self.catalog.shard_of(self.rows)]])
 
     def examples(self, split: Names, settings: ViewSettings) -> Examples | None:
         rows = _rows_in(self.catalog, self.rows, split)
         rows = rows[self.view.serves(self.catalog.counts, rows)]
         context = Context(self.catalog, self.speaker, settings)
         return self.view.examples(context, rows) if len(rows) else None
-
-
-def shares_of(weights: Mapping[str, float]) -> dict[str, float]:
-    """The weights above 0, as shares. Rounded, so that their scale and order do not matter."""
-    if not isinstance(weights, Mapping):
-        raise UsageError("weights maps keys to numbers, as in {'cot': 1, 'photos/t2i': 3}")
-    for key, weight in weights.items():
-        if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
-            raise UsageError(f"the weight of {key!r} is {weight!r}: it must be a number, 0 or more")
-    if not (total := math.fsum(weights.values())):
-        raise UsageError("no key has a weight above 0")
-    return {key: float(f"{float(w) / total:.12g}") for key, w in weights.items() if w}
 
 
 def find_keys(
@@ -70,7 +63,7 @@ def find_keys(
         catalog = sources[name][0]
         speaker = speakers.setdefault(catalog.manifest.tokenizer.eos_id, catalog)
         check_compatible(next(iter(speakers.values())).datasets[0], catalog.datasets[0])
-        keys[key] = Key(*sources[name], view, speaker)
+        keys[key] = Key(name, *sources[name], view, speaker)
     return keys
 
 
@@ -78,6 +71,6 @@ def _rows_in(catalog: Catalog, rows: Ints, split: Names) -> Ints:
     """The rows in that split. A source may lack it, but a name that is no split's is refused."""
     if split is None:
         return rows
-    absent = set(SPLITS) - {shard.split for shard in catalog.shards}
+    absent = set(SPLITS) - set(catalog.names("split"))
     wanted = {split} if isinstance(split, str) else set(split)
     return select_rows(catalog, rows, split=wanted - absent)
