@@ -18,8 +18,8 @@ from wds_load.read.mixture.mixing import Mixing
 from wds_load.read.mixture.reading import Load, Mark, Reading, read_ahead
 from wds_load.storage import Transfers
 
-# Every batch of a window is planned before its first is read, so a longer one would start late.
-_WINDOW_BATCHES = 2048
+# Every batch of a window is planned before its first is read. So windows begin short, and double.
+_FIRST_WINDOW_BATCHES, _WINDOW_BATCHES = 16, 4096
 
 
 class _Planned(NamedTuple):
@@ -147,10 +147,10 @@ def _own(mixing: Mixing, rank: int, first: int) -> Iterator[_Planned]:
 
 def _windows(mixing: Mixing, planned: Iterator[_Planned], readers: Transfers) -> Iterator[Load]:
     """Batches of any keys, read `pool_bytes` at a time, however many stretches they come from."""
-    readings: dict[Feed, Reading] = {}
+    readings, most = dict[Feed, Reading](), _FIRST_WINDOW_BATCHES
     while True:
         feeds, by_feed, held = list[Feed](), dict[Feed, list[_Planned]](), 0
-        for batch in islice(planned, _WINDOW_BATCHES):
+        for batch in islice(planned, most):
             feeds.append(batch.feed)
             by_feed.setdefault(batch.feed, []).append(batch)
             held += int(batch.feed.items.sizes[batch.examples].sum())
@@ -164,3 +164,4 @@ def _windows(mixing: Mixing, planned: Iterator[_Planned], readers: Transfers) ->
             pool = Pool(np.concatenate(examples), np.cumsum([0, *map(len, examples)]))
             begun[feed], _ = readings.setdefault(feed, Reading(feed, readers)).begin(pool, marks)
         yield Load(map(next, map(begun.__getitem__, feeds)))
+        most = min(2 * most, _WINDOW_BATCHES)
