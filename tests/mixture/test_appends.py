@@ -27,7 +27,11 @@ def test_a_key_finishes_its_epoch_on_what_it_knew_and_then_has_the_new(plain, tm
     sources = {"grows": [add(tmp_path / "x", "old", 70), add(tmp_path / "y", "other", 20)]}
     sources["b"], weights, old = plain["b"], {"grows": 1, "b": 1}, Dataset(sources["grows"])
     state, batches = None, []
-    for world_size, steps, more in [(2, 1, "new"), (3, 1, "newer"), (1, 150, None)]:
+    for world_size, steps, more in [
+        (2, 2, "new"),
+        (3, 1, "newer"),
+        (1, 30 if "global_batches" in options else 120, None),
+    ]:
         ranks = make_ranks(sources, weights, world_size, state, **options)
         batches += chain(*updates(ranks, steps))
         state = ranks[0].state_dict()

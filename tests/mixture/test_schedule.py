@@ -50,12 +50,12 @@ def start(count):
     return Place(*[Edition("", (1,), 2, 1, count)] * 2)
 
 
-def by_turns(grid):
+def by_turns(grid, rotations):
     """Like `balance`, it moves a stretch's batches by the turns in which they are dealt."""
     arranged = grid.copy()
     for stretch in arranged:
         (turns,) = np.nonzero(stretch >= 0)
-        stretch[turns[np.argsort(turns * 0.618 % 1)]] = stretch[turns]
+        stretch[turns[np.argsort(rotations[turns] * 0.618 % 1)]] = stretch[turns]
     return arranged
 
 
@@ -79,7 +79,7 @@ def test_epochs_are_used_up_in_turn_through_any_changes_of_world_size(count, pha
 @pytest.mark.parametrize("rank", range(8))
 def test_a_rank_reads_one_forward_stretch_of_each_epoch(rank):
     for turns in range(0, 1260, 126):
-        grid = dealing(start(1003).divided(8).after(8 * turns + rank), rank, lambda grid: grid)
+        grid = dealing(start(1003).divided(8).after(8 * turns + rank), rank, lambda grid, _: grid)
         places = grid[grid[:, rank] >= 0, rank]
         assert len(places) in (125, 126)
         assert (np.diff(places) == 1).all()

@@ -1,8 +1,7 @@
 """`global_batches`, `balance`, `samples_at`, and what is left out or counted as it is read."""
 
 import shutil
-from collections import Counter
-from itertools import chain
+from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
@@ -10,6 +9,10 @@ import pytest
 from tests.mixture.records import content, ids_of, make_ranks, take, updates
 from tests.synthetic import random_sample, repeat_shards, write_dataset
 from wds_load import Dataset, DatasetError, Mixture
+from wds_load.order.mixture.course import Course, Shape, Standing
+from wds_load.order.mixture.places import Edition, Place
+from wds_load.order.mixture.updates import parts_of, seating
+from wds_load.order.mixture.weights import Weights
 from wds_load.read.mixture import reading
 
 WEIGHTS = {"cot": 2, "docs/text": 3, "photos/chat_mm": 5, "two/t2i": 0.7}
@@ -71,19 +74,21 @@ def test_a_rank_holds_two_windows_however_many_batches_an_update_has(large, monk
     assert 50_000 < sum(requested) <= 2 * 110_000
 
 
-@pytest.mark.slow
-def test_with_global_batches_ranks_read_little_of_what_others_take(large):
-    options = {"batch_size": 4, "pool_bytes": 400_000, "global_batches": 16}
-    read = {}
-    for world_size in (1, 16):
-        # Each its own, since the counts of bytes are a store's.
-        ranks = make_ranks(dict.fromkeys("xy", large), {"x": 1, "y": 2}, world_size, max_epochs=1,
-                           **options)  # fmt: skip
-        updates(ranks, 1000)
-        read[world_size] = sum(rank.stats()["bytes"] for rank in ranks)
-    stored = sum(shard.tar.size for shard in Dataset(large).catalog.shards)
-    print(read, stored)
-    assert read[16] < 3 * 2 * stored
+def test_most_of_a_ranks_batches_come_from_stretches_of_its_own():
+    weights, edition = (
+        Weights.of({"a": 5, "b": 3.3, "c": 1, "d": 0.01}),
+        Edition("", (), 2, 1, 9999),
+    )
+    start = Standing(0, (1, 2, 3), dict.fromkeys("abcd", Place(edition, edition)))
+    course, ranks = Course(start, weights, Shape(64, 1, 64), {}), defaultdict(Counter)
+    for update in range(100):
+        parts = list(parts_of(course, update))
+        stretches = [(p.key, n) for p in parts for n in p.place.stretches(p.batches)]
+        (seated,) = seating(course, update, parts)
+        assert sorted(seated) == list(range(64))
+        for rank, number in enumerate(seated):
+            ranks[stretches[number]][rank] += 1
+    assert sum(max(takers.values()) for takers in ranks.values()) > 0.95 * 6400
 
 
 def useful_share(steps):
@@ -108,7 +113,7 @@ def useful_share(steps):
     [
         ({}, 0, 0.5),
         ({"balance": True}, 0.8, 1),
-        ({"balance": True, "global_batches": 8}, 0.7, 1),
+        ({"balance": True, "global_batches": 8}, 0.75, 1),
         ({"pack": True}, 0.9, 1),
     ],
 )
@@ -118,7 +123,6 @@ def test_balance_gives_the_ranks_batches_of_like_cost(large, options, low, high)
     options = {"batch_size": 7, "start_step": 150, "pool_bytes": 4 << 20, **options}
     ranks = make_ranks({"x": large}, {"x": 1}, 8, **options)
     share = useful_share(updates(ranks, 100))
-    print(share)
     assert low < share < high
     assert ranks[3].stats()["useful_share"] == pytest.approx(share)
     assert ranks[3].stats()["batches"] == 100
@@ -175,4 +179,4 @@ def test_skipping_a_sample_leaves_the_shares_of_tokens(sources):
     less = sources | {"photos": Dataset(photos, skip=photos.sample_ids[:50])}
     mixtures = [Mixture(given, weights, weigh="tokens") for given in (sources, less)]
     assert mixtures[0].state_dict() == mixtures[1].state_dict()
-    assert len(ids_of(chain(take(mixtures[0], 9)))) > len(ids_of(take(mixtures[1], 9)))
+    assert len(ids_of(take(mixtures[0], 9))) > len(ids_of(take(mixtures[1], 9)))

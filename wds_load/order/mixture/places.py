@@ -12,8 +12,8 @@ import numpy as np
 
 from wds_load.format.spans import Ints
 
-#: Reorders batches that lie at `[stretch, rotation]`, and leaves each -1 where it is.
-Arrange = Callable[[Ints], Ints]
+#: Reorders batches that lie at `[stretch, rotation]`, given the rotations' numbers. A -1 stays.
+Arrange = Callable[[Ints, Ints], Ints]
 
 
 class Edition(NamedTuple):
@@ -94,18 +94,23 @@ def dealing(place: Place, rank: int | None, arrange: Arrange) -> Ints:
     """The batches of the place's last run, the dealt ones too, at `[rotation, stretch]`.
 
     `rank` is the one whose batch is at `place`. Each rotation is then a turn, so the first begins
-    with -1 where the epoch before ended in it. With `global_batches` there is no such rank.
+    with -1 where the epoch before ended in it. With `global_batches` there is no such rank, and
+    rotations count from the key's first batch: they are updates where its share is a whole number.
     """
     left = np.arange(place.edition.batches)
     for number, (width, dealt) in enumerate(place.runs, 1):
         within, stretch = np.divmod(np.arange(len(left)), width)
         each, odd = divmod(len(left), width)
         order = left[stretch * each + np.minimum(stretch, odd) + within]
-        # Earlier runs ended with a whole turn.
-        late = 0 if rank is None else ((rank if number == len(place.runs) else 0) - dealt) % width
+        if rank is None:
+            since = sum(run.dealt for run in place.runs[number - 1 :])
+            first, late = divmod(place.turns - since, width)
+        else:
+            # Earlier runs ended with a whole turn.
+            first, late = 0, ((rank if number == len(place.runs) else 0) - dealt) % width
         grid = np.full((-(-(late + len(order)) // width), width), -1)
         grid.flat[late : late + len(order)] = order
-        grid = arrange(grid.T).T
+        grid = arrange(grid.T, first + np.arange(len(grid))).T
         left = np.sort(grid[grid >= 0][dealt:])
     return grid
 

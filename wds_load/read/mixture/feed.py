@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -26,8 +27,6 @@ from wds_load.views.view import Draw, Examples, uniforms
 
 # How many examples are made to learn how far the bounds are above the true lengths.
 _PROBES = 64
-# With `global_batches` an update straddles two rotations, so this many in a row share a level.
-_LEVEL_ROTATIONS = 4
 
 
 class Stock(NamedTuple):
@@ -86,12 +85,9 @@ class Feed:
         """The epoch that `place` lies in. `rank` is as for `dealing`."""
         settings, batches = self.planner.settings, self.planner.epoch(place.epoch)
         useful, padded = batch_costs(batches, self.items, settings.limits)
-
-        def arrange(grid: Ints) -> Ints:
-            steps = np.arange(grid.shape[1]) // (_LEVEL_ROTATIONS if rank is None else 1)
-            costs = padded if settings.balance else None
-            return balanced(batches, grid, steps, costs, (settings.seed, place.epoch))
-
+        # The mixture's own seed, so that all keys have their dear batches in the same rotations.
+        costs, seed = padded if settings.balance else None, self.name[0]
+        arrange = partial(balanced, batches, costs=costs, key=seed)
         return Dealt(batches, useful, padded, dealing(place, rank, arrange))
 
     def make(self, record: Sample, number: int, epoch: int, direction: float) -> Sample:
