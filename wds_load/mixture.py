@@ -33,6 +33,7 @@ from wds_load.storage import Transfers
 from wds_load.terminal import table
 from wds_load.views.keys import find_keys
 from wds_load.views.view import ViewSettings
+from wds_load.views.wordings import Wordings
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -59,6 +60,7 @@ class Mixture(IterableDataset[Batch]):
         ramp: bool = False,
         weigh: str = "batches",
         max_epochs: int | Mapping[str, int] | None = None,
+        reweight: bool = False,
         token_budget: int | None = None,
         batch_size: int | None = None,
         pack: bool = False,
@@ -71,7 +73,8 @@ class Mixture(IterableDataset[Batch]):
         split: Names = "train",
         caption_dropout: float = 0.1,
         window: int | None = None,
-        wordings: Mapping[str, Sequence[str]] | None = None,
+        wordings: Mapping[str, Wordings] | None = None,
+        first_caption: bool = False,
         lanes: int | None = None,
         pool_bytes: int = DEFAULT_POOL_BYTES,
         rank: int | None = None,
@@ -85,7 +88,9 @@ class Mixture(IterableDataset[Batch]):
         self.accumulate = accumulation(accumulate, global_batches, self.world_size)
         micro_steps = whole_number("start_step", start_step, 0) * self.accumulate
         limits = Limits.of(batch_size, token_budget, pack, buckets)
-        viewing = ViewSettings.of(window, caption_dropout, wordings, limits.token_budget)
+        viewing = ViewSettings.of(
+            window, caption_dropout, wordings, limits.token_budget, first_caption
+        )
         order = OrderSettings.of(limits, seed, True, lanes, pool_bytes, balance, global_batches)
         checked = Weights.of(weights, ramp, weigh, max_epochs)
         if not isinstance(sources, Mapping):
@@ -102,7 +107,7 @@ class Mixture(IterableDataset[Batch]):
         self._fresh = Mixing(supply, checked, order, shape, supply.feeds(checked.keys, order))
         self._position = _Position(self._fresh, micro_steps)
         self._catalogs = [feed.catalog for feed in self._fresh.feeds.values()]
-        self._meter = Meter(self._catalogs)
+        self._meter, self._reweight = Meter(self._catalogs), bool(reweight)
         _warn_of_long_examples(self._fresh.feeds, limits.token_budget)
 
     def __iter__(self) -> Generator[Batch, None, None]:
@@ -123,7 +128,7 @@ class Mixture(IterableDataset[Batch]):
 
         With `reweight` the state may be of other weights and keys. Each key goes on where it stood.
         """
-        self._position = _Position(*self._fresh.load(state, reweight))
+        self._position = _Position(*self._fresh.load(state, reweight or self._reweight))
 
     def samples_at(self, step: int) -> dict[str, list[str]]:
         """For each key in that update, the ids of its samples on all ranks, from the index."""

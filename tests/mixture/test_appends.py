@@ -10,6 +10,7 @@ from tests.format import test_stored
 from tests.making import build, write_parquet
 from tests.mixture.records import content, ids_of, make_ranks, take, updates
 from wds_load import Dataset, DatasetError, Mixture
+from wds_load.order.position import unfold
 
 
 def add(folder, name, count, task="Talk"):
@@ -72,7 +73,8 @@ def test_a_released_state_keeps_its_order_through_later_states():
     for _ in RELEASED["batches"]["mixture"]:
         found += [next(iter(mixture := released(state=state))).sample_ids]
         state = mixture.state_dict()
-    assert found == [ids for ids, _ in RELEASED["batches"]["mixture"]] and state["plan"] == 1
+    assert found == [ids for ids, _ in RELEASED["batches"]["mixture"]]
+    assert unfold(state)["plan"] == 1
 
 
 def rest_of_the_epoch(mixture):
@@ -83,12 +85,20 @@ def test_with_reweight_a_released_state_changes_order_when_its_epoch_ends():
     with pytest.raises(DatasetError, match="neither balance nor global_batches.*reweight=True"):
         released(global_batches=1)
     mixture = released(weights={"all/text": 1}, global_batches=1, balance=True, reweight=True)
-    assert mixture.state_dict()["keys"]["all/text"]["plan"] == 1
+    assert unfold(mixture.state_dict())["standing"]["keys"]["all/text"]["plan"] == 1
     mixture = released(
         weights={"all/text": 1}, global_batches=1, balance=True, state=mixture.state_dict()
     )
     assert rest_of_the_epoch(mixture) == rest_of_the_epoch(released()) != []
-    assert mixture.state_dict()["keys"]["all/text"]["plan"] == 2
+    assert unfold(mixture.state_dict())["standing"]["keys"]["all/text"]["plan"] == 2
+
+
+def test_a_released_state_of_which_a_checkpoint_loaded_only_some_keys_is_refused():
+    state = dict(RELEASED["states"]["mixture"])
+    for name in ("weights", "datasets"):
+        state[name] = {"all/text": state[name]["all/text"]}
+    with pytest.raises(DatasetError, match="lacks keys"):
+        released(weights={"all/text": 1}, state=state, reweight=True)
 
 
 def test_a_released_state_needs_the_source_of_a_removed_key_once(plain):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.mixture.records import content, ids_of, make_ranks, take, updates
 from wds_load import Dataset, DatasetError, Mixture
+from wds_load.order.position import unfold
 
 SMALL = {"pool_bytes": 40_000}
 SHAPES = [
@@ -79,7 +80,7 @@ def test_a_hundred_changes_starve_no_key_and_leave_the_state_as_small(plain):
         (mixture,) = make_ranks(plain, weights, 1, state, True, batch_size=1)
         keys.update(batch.key for batch in take(mixture, 2))
         state = mixture.state_dict()
-    assert keys["b"] in (7, 8, 9) and len(json.dumps(state)) < 1100
+    assert keys["b"] in (7, 8, 9) and len(json.dumps(state)) < 1400
 
 
 STAGES = {100: {"a": 9, "b": 1}, 1100: {"a": 1, "b": 3, "c": 1}, 1500: {"c": 1}}
@@ -180,6 +181,12 @@ def test_the_report_has_a_table_for_each_stage_and_retirement(plain):
     assert lines[0] == "At step 0, and on in a straight line" and lines[-1].split()[2] == "75.0%"
 
 
+def test_a_mixture_can_reweight_whatever_a_framework_loads_into_it(plain):
+    take(first := Mixture(plain, {"a": 1}), 3)
+    (mixture := Mixture(plain, {"b": 1}, reweight=True)).load_state_dict(first.state_dict())
+    assert [(batch.step, batch.key) for batch in take(mixture, 1)] == [(3, "b")]
+
+
 def test_reweight_allows_no_other_seed_or_samples(plain):
     state = Mixture(plain, {"a": 1}).state_dict()
     with pytest.raises(DatasetError, match="seed was 0"):
@@ -192,15 +199,20 @@ def test_reweight_allows_no_other_seed_or_samples(plain):
     "change",
     [{"step": -1}, {"offsets": ""}, {"offsets": "-1"}, {"keys": []}, {"accumulate": 0}]
     + [{"taken": taken} for taken in ("", "0:1", "1:99999", "1:-1", "1:2:3", 7, "99999999999:0")]
-    + [{"epoch": 1.5}, {"batches": 5}, {"extent": 3}, {"extent": [0]}, {"turns": None}],
+    + [
+        {"epoch": 1.5},
+        {"batches": 5},
+        {"extent": 3},
+        {"extent": [0], "samples": "0:"},
+        {"turns": None},
+    ],
 )
 def test_a_damaged_state_is_refused_and_moves_nothing(plain, change):
     mixture = Mixture(plain, {"a": 1, "b": 1})
     take(mixture, 3)
-    before, state = mixture.state_dict(), mixture.state_dict()
-    (state if change.keys() <= state.keys() else state["keys"]["a"]).update(change)
-    if change == {"extent": [0]}:
-        state["keys"]["a"]["samples"] = "0:"
+    before = mixture.state_dict()
+    standing = (state := unfold(before))["standing"]
+    (standing if change.keys() <= standing.keys() else standing["keys"]["a"]).update(change)
     with pytest.raises(DatasetError, match=r"damaged|another dataset"):
         mixture.load_state_dict(state)
     assert mixture.state_dict() == before

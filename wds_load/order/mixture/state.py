@@ -48,7 +48,7 @@ def save(course: Course, micro_steps: int) -> dict[str, Any]:
     }
 
 
-def load(state: Mapping[str, Any]) -> Saved:
+def load(state: Mapping[str, Any], global_batches: int | None) -> Saved:
     try:
         world_size, accumulate = (_number(state, name, 1) for name in ("world_size", "accumulate"))
         micro_steps = _number(state, "step") * accumulate + _number(state, "micro_step")
@@ -60,7 +60,7 @@ def load(state: Mapping[str, Any]) -> Saved:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise StateError(f"the saved state is damaged: {cause}") from None
-    shape = Shape(world_size, accumulate, state.get("global_batches"))
+    shape = Shape(world_size, accumulate, global_batches)
     return Saved(shape, micro_steps, keys, offsets, places)
 
 
@@ -71,8 +71,12 @@ def first_datasets(state: Mapping[str, Any]) -> Mapping[str, str]:
     sound = shares and all(
         isinstance(share, Real) and 0 < float(share) <= 1 for share in shares.values()
     )
+    # A distributed checkpoint loads only the keys that today's mixture has too.
+    sound = sound and abs(sum(shares.values()) - 1) < 1e-9
     if not (sound and isinstance(datasets, Mapping) and datasets.keys() == shares.keys()):
-        raise StateError(f"the saved state is damaged: weights is {weights}, datasets {datasets}")
+        raise StateError(
+            f"the saved state is damaged or lacks keys: it has {weights} of {datasets}"
+        )
     return datasets
 
 

@@ -15,7 +15,7 @@ from wds_load.order.mixture.course import Course, Shape, Standing
 from wds_load.order.mixture.places import Edition, Place
 from wds_load.order.mixture.schedule import drawn_offsets
 from wds_load.order.mixture.weights import Weights
-from wds_load.order.position import StateError, order_identity
+from wds_load.order.position import StateError, fold, order_identity, unfold
 from wds_load.read.mixture.feed import Feed
 from wds_load.read.mixture.supply import Supply
 
@@ -52,9 +52,14 @@ class Mixing:
         return _digest([*given, self.shape])
 
     def save(self, micro_steps: int) -> dict[str, Any]:
-        described = self.weights.describe() | self._settings
-        standing = states.save(self.course, micro_steps)
-        return {"version": STATE_VERSION, **described, "stamp": self.stamp, **standing}
+        weights, standing = self.weights.describe(), states.save(self.course, micro_steps)
+        state = {**weights, **self._settings, "stamp": self.stamp, "standing": standing}
+        added = [*weights, "balance", "global_batches", "first_caption", "stamp", "standing"]
+        # Nothing reads these. They make a distributed checkpoint of the first release load its own.
+        datasets = {key: feed.samples for key, feed in self.feeds.items()}
+        first = {key: self.weights.stages[0].get(key, 0) for key in self.feeds}
+        unread = {"weights": first, "datasets": datasets, "epoch": 0, "taken": ""}
+        return {"version": STATE_VERSION, **fold(state, added), **unread}
 
     def save_after(self, batch: object) -> dict[str, Any]:
         stamp, start, micro_steps = getattr(batch, "origin", None) or (None, None, 0)
@@ -67,11 +72,12 @@ class Mixing:
         if not isinstance(state, Mapping):
             raise StateError(f"a state is a mapping, not {type(state).__name__}")
         check_version(state.get("version"), STATE_VERSION, "the saved state")
+        state = unfold(state)
         older = self.order.in_version(1) if state.get("plan") == 1 else self.order
         replace(self, order=older)._check(state, reweight)
         mixing = self if reweight or older == self.order else self._in_order(older)
-        if "keys" in state:
-            saved = states.load(state)
+        if "standing" in state:
+            saved = states.load(state["standing"], state.get("global_batches"))
         else:
             editions = self.supply.first_release(states.first_datasets(state), older)
             saved = states.load_phases(state, editions)
@@ -134,6 +140,7 @@ class Mixing:
             "window": viewing.window,
             "caption_dropout": viewing.caption_dropout,
             "wordings": _digest(viewing.wordings, sort_keys=False),
+            "first_caption": viewing.first_caption or None,
         }
 
 
