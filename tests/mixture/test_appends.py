@@ -82,7 +82,7 @@ def rest_of_the_epoch(mixture):
 
 
 def test_with_reweight_a_released_state_changes_order_when_its_epoch_ends():
-    with pytest.raises(DatasetError, match="neither balance nor global_batches.*reweight=True"):
+    with pytest.raises(DatasetError, match=r"neither balance nor global_batches.*reweight=True"):
         released(global_batches=1)
     mixture = released(weights={"all/text": 1}, global_batches=1, balance=True, reweight=True)
     assert unfold(mixture.state_dict())["standing"]["keys"]["all/text"]["plan"] == 1

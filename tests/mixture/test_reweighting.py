@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from itertools import chain
+from itertools import chain, pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -51,7 +51,8 @@ def test_through_any_changes_no_sample_comes_again_before_all_have_come(
         for batches in updates(ranks, steps):
             named = ranks[-1].samples_at(batches[0].step)
             for key, counts in seen.items():
-                assert sorted(named.get(key, [])) == sorted(ids := ids_of(batches, key))
+                ids = ids_of(batches, key)
+                assert sorted(named.get(key, [])) == sorted(ids)
                 for sample_id in ids:
                     counts[sample_id] += 1
                 assert max(counts.values()) - min(counts.values()) <= 1
@@ -89,9 +90,7 @@ STAGES = {100: {"a": 9, "b": 1}, 1100: {"a": 1, "b": 3, "c": 1}, 1500: {"c": 1}}
 def asked(step, ramp):
     """The shares of `STAGES`, written out."""
     points = [(100, (0.9, 0.1, 0)), (1100, (0.2, 0.6, 0.2)), (1500, (0, 0, 1)), (9999, (0, 0, 1))]
-    (start, now), (end, then) = next(
-        pair for pair in zip(points, points[1:], strict=False) if step < pair[1][0]
-    )
+    (start, now), (end, then) = next(pair for pair in pairwise(points) if step < pair[1][0])
     way = max(0, step - start) / (end - start) if ramp else 0
     return {key: a + (b - a) * way for key, a, b in zip("abc", now, then, strict=True)}
 
