@@ -9,6 +9,7 @@ from tests.batch.drafting import IM_END, IM_START, VISION_END, VISION_START, dra
 from tests.batch.test_pairs import ROWS
 from tests.making import build, cell, picture, thinkmorph_row, thinkmorph_source, write_parquet
 from tests.synthetic import write_dataset
+from tests.templates.chats import assistant, built, reference, user
 from wds_build import trajectory
 from wds_load import Dataset, DatasetError, Loader, collate
 from wds_load.adapters import tinker_datum, tinker_datums, tinker_totals
@@ -88,6 +89,33 @@ def test_every_weighted_target_is_the_next_token_and_no_image_is_one(tmp_path):
             target if weight else -100 for target, weight in zip(targets, weights, strict=True)
         ]
         assert taught == sample.labels[1:].tolist()
+
+
+def test_weights_by_example_sum_to_one_over_the_same_targets():
+    batch = collate(varied(vision="pixels"))
+    for sample, datum in zip(batch.samples, tinker_datums(batch, weights="example"), strict=True):
+        targets, ones = arrays(tinker_datum(sample))
+        assert arrays(datum) == (targets, pytest.approx([one / sum(ones) for one in ones]))
+        assert arrays(datum) == arrays(tinker_datum(sample, weights="example"))
+    batch.repeated = True
+    assert not any(any(arrays(datum)[1]) for datum in tinker_datums(batch, weights="example"))
+    with pytest.raises(ValueError, match='"token" or "example"'):
+        tinker_datums(batch, weights="mean")
+
+
+@pytest.mark.slow
+def test_a_datum_follows_the_served_models_template(smollm2, tmp_path):
+    """SmolLM2's template adds a system prompt, which this project's ChatML would not."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(smollm2)
+    chat = [user("Hi."), assistant("Hello."), user("2 + 2?"), assistant("4")]
+    (sample,) = built(tmp_path, [chat], smollm2)
+    datum = tinker_datum(sample, weights="example")
+    targets, weights = arrays(datum)
+    assert datum.model_input.to_ints() + targets[-1:] == reference(tokenizer, chat)
+    taught = [target for target, weight in zip(targets, weights, strict=True) if weight]
+    assert tokenizer.decode(taught) == "Hello.<|im_end|>4<|im_end|>"
 
 
 def test_pairs_give_chosen_and_rejected_by_turns_and_a_repeat_has_no_weight():

@@ -2,14 +2,15 @@
 
 import io
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wds_load.adapters.pictures import decode_picture, geometry_for, rule_for, stored_images
 from wds_load.batch.batch import Batch
 from wds_load.dataset import Dataset, Source
-from wds_load.errors import DatasetError
+from wds_load.errors import DatasetError, UsageError
 from wds_load.format.image_files import open_picture
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import IGNORE_INDEX, Grid, Sample
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
 # Qwen's image processor refuses anything thinner.
 _MAX_ASPECT = 200
 
+#: What has a weight of 1: each token with loss, or all of an example's together.
+Weights = Literal["token", "example"]
+
 
 @dataclass(frozen=True)
 class TinkerTotals:
@@ -33,16 +37,19 @@ class TinkerTotals:
     weighted_tokens: int
 
 
-def tinker_datum(sample: Sample) -> "Datum":
+def tinker_datum(sample: Sample, *, weights: Weights = "token") -> "Datum":
     """One sequence. A pair's other one is `tinker_datum(sample.rejected)`."""
-    return _datum(sample, geometry_for([sample], None), 1.0)
+    return _datum(sample, geometry_for([sample], None), _token_weights(sample, weights))
 
 
-def tinker_datums(batch: Batch) -> "list[Datum]":
+def tinker_datums(batch: Batch, *, weights: Weights = "token") -> "list[Datum]":
     """One a sample or, for pairs, chosen and rejected by turns. A repeated batch has weight 0."""
     sequences = [sequence for sample in batch.samples for sequence in sample.sequences]
     geometry = geometry_for(sequences, batch.geometry)
-    return [_datum(sequence, geometry, float(not batch.repeated)) for sequence in sequences]
+    return [
+        _datum(sequence, geometry, _token_weights(sequence, weights) * (not batch.repeated))
+        for sequence in sequences
+    ]
 
 
 def tinker_totals(dataset: Source) -> TinkerTotals:
@@ -57,11 +64,19 @@ def tinker_totals(dataset: Source) -> TinkerTotals:
     return TinkerTotals(datums, length, int(positions.sum()), int(targets.sum()))
 
 
-def _datum(sample: Sample, geometry: Geometry, weight: float) -> "Datum":
+def _token_weights(sample: Sample, weights: Weights) -> NDArray[np.float64]:
+    if weights not in ("token", "example"):
+        raise UsageError(f'weights is {weights!r}: choose "token" or "example"')
+    trained = (sample.labels != IGNORE_INDEX).astype(np.float64)
+    # Nothing predicts the first token, so it is no target.
+    return trained / max(1, np.count_nonzero(trained[1:])) if weights == "example" else trained
+
+
+def _datum(sample: Sample, geometry: Geometry, token_weights: NDArray[np.float64]) -> "Datum":
     from tinker import types
 
     _check_media(sample, geometry)
-    ids, trained = sample.input_ids.tolist(), (weight * (sample.labels != IGNORE_INDEX)).tolist()
+    ids, trained = sample.input_ids.tolist(), token_weights.tolist()
     chunks: list[ModelInputChunk] = []
     targets: list[int] = []
     weights: list[float] = []
