@@ -29,7 +29,7 @@ def with_totals(loader: Any, device: torch.device | str = "cpu") -> Iterator[Bat
             continue
         update.append(batch)
         if batch.micro_step == loader.accumulate - 1:
-            totals = _sum_over_ranks(update, loader.world_size, device)
+            totals = sum_over_ranks(_targets(update), loader.world_size, device)
             state = loader.state_dict()
             for counted in update:
                 counted.update_text_targets, counted.update_visual_targets = totals
@@ -40,11 +40,16 @@ def with_totals(loader: Any, device: torch.device | str = "cpu") -> Iterator[Bat
             update = []
 
 
-def _sum_over_ranks(update: list[Batch], world_size: int, device: torch.device | str) -> list[int]:
-    totals = [
+def _targets(update: list[Batch]) -> list[int]:
+    update = [batch for batch in update if not batch.repeated]
+    return [
         sum(int((batch.labels[:, 1:] != IGNORE_INDEX).sum()) for batch in update),
         sum(int(batch.generated_flat_mask.sum()) for batch in update),
     ]
+
+
+def sum_over_ranks(totals: list[int], world_size: int, device: torch.device | str) -> list[int]:
+    """Each of this rank's counts, summed over the `world_size` data-parallel ranks."""
     if world_size == 1:
         return totals
     if not dist.is_initialized():

@@ -4,52 +4,73 @@ The stock one would split the batches again, replay an epoch to resume, and aver
 batches of unequal sizes.
 """
 
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
+from wds_load.adapters.transformers import transformers_inputs
 from wds_load.batch.batch import Batch
 from wds_load.errors import UsageError
-from wds_load.frameworks.totals import with_totals
+from wds_load.format.sample import IGNORE_INDEX
+from wds_load.frameworks.restoring import restorer
+from wds_load.frameworks.trainer_steps import EvaluationSteps, Resume, TrainingSteps
 from wds_load.loader import Loader
-from wds_load.order.position import StateError
-
-# Among the callbacks' states in `trainer_state.json`.
-_SAVED_AS = "wds_load"
 
 
-class Trainer(transformers.Trainer):
-    """`train_dataset` is a `Loader` or a `Mixture`, and `eval_dataset` a `Loader`.
+class LoaderTrainer(transformers.Trainer):
+    """What `Trainer` and the TRL trainers share. Each calls `_use_loaders`, and has `_share`."""
 
-    `batch_loss(model, batch)` returns the batch's share of its update's loss: sums over targets,
-    divided by `batch.update_text_targets` and `batch.update_visual_targets`. Ranks, accumulation
-    and repeated batches are seen to here. In evaluation the whole epoch is one update.
-    """
-
-    def __init__(
-        self, *args: Any, batch_loss: Callable[[Any, Batch], Tensor], **kwargs: Any
-    ) -> None:
-        super().__init__(*args, **kwargs)
+    def _use_loaders(self, train: Any, evaluation: Any, text_only: bool, reweight: bool) -> None:
         if self.compute_loss_func or self.compute_metrics:
             raise UsageError(
-                "compute_loss_func and compute_metrics would never be called: there is batch_loss"
+                "compute_loss_func and compute_metrics would never be called: leave them out, and "
+                "give a loss of your own to wds_load.frameworks.trainer.Trainer as batch_loss"
             )
         if self.args.n_gpu > 1:
             raise UsageError("a batch cannot be split among GPUs: start one process a GPU")
-        self.args.ignore_data_skip = True
-        self._batch_loss = batch_loss
-        self.add_callback(_Resume(self.train_dataset))
+        self.train_dataset, self.eval_dataset = train, evaluation
+        self._text_only, self.args.ignore_data_skip = text_only, True
+        self.add_callback(Resume(train, restorer(train, reweight)))
+
+    def _share(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        """The part of its update's loss that is due to `inputs["batch"]`."""
+        raise NotImplementedError
+
+    def _model_inputs(self, batch: Batch) -> dict[str, Any]:
+        """Without `num_items_in_batch`, so that the model's loss is the batch's own mean."""
+        given = transformers_inputs(batch, text_only=self._text_only, model=self.model)
+        del given["num_items_in_batch"]
+        return given
+
+    def _text_share(self, batch: Batch, mean_loss: Callable[[dict[str, Any]], Tensor]) -> Tensor:
+        """`mean_loss` of the model's inputs, weighted by the batch's part of its update's targets.
+
+        Weighting a mean serves the models that ignore `num_items_in_batch`, and keeps an auxiliary
+        loss, such as a router's, from growing with the accumulation.
+        """
+        if batch.rejected is not None:
+            raise UsageError(
+                f"sample {batch.sample_ids[0]} is a preference pair, and this loss is for single "
+                "sequences: use wds_load.frameworks.trl.DPOTrainer"
+            )
+        given = self._model_inputs(batch)
+        targets = (given["labels"][:, 1:] != IGNORE_INDEX).sum()
+        # The mean over no targets is NaN.
+        mean = mean_loss(given).where(targets > 0, 0)
+        return mean.float() * targets / max(1, batch.update_text_targets or 0)
 
     def get_train_dataloader(self) -> Any:
         loader: Any = self.train_dataset
         steps = self.args.gradient_accumulation_steps
         if getattr(loader, "accumulate", None) != steps:
-            raise UsageError(f"train_dataset must be a Loader or a Mixture with accumulate={steps}")
-        return _Training(loader, self)
+            raise UsageError(
+                f"train_dataset must be a Loader or a Mixture with accumulate={steps}: give it "
+                "that, or set gradient_accumulation_steps=loader.accumulate"
+            )
+        return TrainingSteps(loader, self)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         given: Any = self.eval_dataset
@@ -57,103 +78,53 @@ class Trainer(transformers.Trainer):
         loader = given[loader] if isinstance(loader, str) else loader
         if not isinstance(loader, Loader) or loader.tail == "drop":
             raise UsageError('eval_dataset must be a Loader, and its tail not "drop"')
-        return _Evaluation(loader, self.args.device)
+        return EvaluationSteps(loader, self.args.device)
 
     def num_examples(self, dataloader: Any) -> int:
         """For the logs. Trainer would multiply the steps by a batch size that is not used."""
         return len(dataloader.loader.source)
 
     def compute_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Tensor:
-        batch = inputs["batch"]
-        return self._batch_loss(model, batch) * float(0 if batch.repeated else inputs["scale"])
+        return self._share(model, inputs) * (0.0 if inputs["batch"].repeated else inputs["scale"])
 
     def prediction_step(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Any:
         with torch.no_grad(), self.compute_loss_context_manager():
             return self.compute_loss(model, inputs), None, None
 
 
-def _inputs(batch: Batch, device: torch.device, scale: int) -> dict[str, Any]:
-    """A step's inputs. `scale` undoes Trainer's averaging, and it counts tokens in the tensors."""
-    batch = batch.to(device)
-    tensors = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
-    return {"batch": batch, "scale": scale, **tensors}
+class Trainer(LoaderTrainer):
+    """`train_dataset` is a `Loader` or a `Mixture`, and `eval_dataset` a `Loader`.
 
-
-class _Training:
-    """The loader's epochs as one stream, cut wherever Trainer expects an epoch to end.
-
-    Those are the loader's own ends unless the world size has changed. Then Trainer's counts are
-    off, and obeying its `set_epoch` would skip samples or repeat them.
+    The loss is a transformers model's own, as a mean over all the text targets of an update.
+    For another, `batch_loss(model, batch)` returns the batch's share of its update's loss: sums
+    over targets, divided by `batch.update_text_targets` and `batch.update_visual_targets`. Ranks,
+    accumulation and repeated batches are seen to here. In evaluation the whole epoch is one update.
+    `text_only` goes to `transformers_inputs`, and `reweight` to a mixture's `load_state_dict`.
     """
 
-    def __init__(self, loader: Any, trainer: Trainer) -> None:
-        self.loader, self._trainer = loader, trainer
-        self._stream = _endless(loader, trainer.args.device)
-
-    def __len__(self) -> int:
-        if not isinstance(self.loader, Loader):
-            raise TypeError("a mixture has no length")
-        return self.loader.epoch_steps
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        if not isinstance(self.loader, Loader):
-            return self._stream
-        taken = self._trainer.state.global_step * self._trainer.args.gradient_accumulation_steps
-        return islice(self._stream, len(self) - taken % len(self))
-
-
-def _endless(loader: Any, device: torch.device) -> Iterator[dict[str, Any]]:
-    while True:
-        for batch in with_totals(loader, device):
-            yield _inputs(batch, device, loader.world_size * loader.accumulate)
-
-
-class _Evaluation:
-    def __init__(self, loader: Loader, device: torch.device) -> None:
-        self.loader, self._device = loader, device
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        loader = self.loader
-        totals = [
-            int(loader.source.catalog.counts.column(name, loader.source.rows).sum())
-            for name in ("text_targets", "visual_targets")
-        ]
-        scale = loader.world_size * len(loader)
-        for batch in loader:
-            batch.update_text_targets, batch.update_visual_targets = totals
-            yield _inputs(batch, self._device, scale)
-
-
-class _Resume(transformers.TrainerCallback):
-    """Not an `ExportableState`, which Trainer may rebuild from JSON, without the loader."""
-
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
-        if not state.global_step:
+    def __init__(
+        self,
+        *args: Any,
+        batch_loss: Callable[[Any, Batch], Tensor] | None = None,
+        text_only: bool = False,
+        reweight: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._use_loaders(self.train_dataset, self.eval_dataset, text_only, reweight)
+        self._batch_loss = batch_loss
+        if batch_loss is not None:
             return
-        if _SAVED_AS not in state.stateful_callbacks:
-            raise StateError("the checkpoint has no loader's state: another Trainer saved it")
-        self._loader.load_state_dict(state.stateful_callbacks[_SAVED_AS])
-        if args.max_steps <= 0 and not self._in_step(state.global_step):
-            raise StateError(
-                "the world size or the accumulation has changed since training began, so Trainer "
-                "would miscount epochs: set max_steps in place of num_train_epochs"
+        config = getattr(self.model, "config", None)
+        if not isinstance(config, transformers.PretrainedConfig) or config.is_encoder_decoder:
+            raise UsageError(
+                f"the model is a {type(self.model).__name__}, and the default loss is for the "
+                "causal language models of transformers: pass batch_loss"
             )
+        if self.args.label_smoothing_factor:
+            raise UsageError("the default loss has no label smoothing: pass a batch_loss that does")
 
-    def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
-        # Trainer fetches one update's batches at a time, so here it has none in hand.
-        state.stateful_callbacks[_SAVED_AS] = self._loader.state_dict()
-        if isinstance(self._loader, Loader):
-            # Its own figure starts from the epoch's beginning again after a resume.
-            steps = self._loader.epoch_steps
-            state.epoch = state.global_step * self._loader.accumulate / steps
-
-    def _in_step(self, updates: int) -> bool:
-        loader = self._loader
-        position, steps = loader.position, loader.epoch_steps
-        return not position.past and (updates * loader.accumulate - position.steps) % steps == 0
+    def _share(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        if self._batch_loss is not None:
+            return self._batch_loss(model, inputs["batch"])
+        return self._text_share(inputs["batch"], lambda given: model(**given).loss)
