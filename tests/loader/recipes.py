@@ -3,6 +3,7 @@
 Each trains `Toy` with plain SGD, saves a checkpoint after every update, and can start from one.
 """
 
+import json
 import sys
 from contextlib import nullcontext
 from itertools import product
@@ -12,9 +13,13 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import transformers
 from accelerate import Accelerator, DataLoaderConfiguration
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -94,6 +99,37 @@ def with_stateful_dataloader(source, out, resume=None):
     return with_ddp(source, out, resume, StatefulDataLoader)
 
 
+def with_fsdp2(source, out, resume=None):
+    mesh, model, update = init_device_mesh("cpu", (dist.get_world_size(),)), Watched(), 0
+    fully_shard(model.body, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    loader = Loader(source, **SETTINGS, mesh=mesh)
+
+    def snapshot():
+        weights, moments = get_state_dict(model, optimizer)
+        return {"model": weights, "optimizer": moments, "loader": json.dumps(loader.state_dict())}
+
+    if resume:
+        dcp.load(saved := snapshot(), checkpoint_id=resume)
+        set_state_dict(
+            model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
+        )
+        loader.load_state_dict(json.loads(saved["loader"]))
+    while loader.epoch < EPOCHS:
+        for batch in loader:
+            (batch_loss(model, batch) * loader.world_size).backward()
+            if batch.micro_step == loader.accumulate - 1:
+                optimizer.step()
+                optimizer.zero_grad()
+                update += 1
+                dcp.save(snapshot(), checkpoint_id=out / f"checkpoint-{update}")
+    toy = Watched()
+    toy.load_state_dict({name: part.full_tensor() for name, part in model.state_dict().items()})
+    toy.trained = model.trained
+    return toy
+
+
 def with_accelerate(source, out, resume=None):
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
     toy, loader, update = Watched(), Loader(source, **SETTINGS), 0
@@ -127,17 +163,18 @@ def training_arguments(out, **changes):
     )
 
 
-def with_trainer(source, out, resume=None, make=None, **changes):
+def with_trainer(source, out, resume=None, make=None, reweight=False, **changes):
     args, toy = training_arguments(out, **{"eval_strategy": "epoch"} | changes), Watched()
     trainer = Trainer(
         toy,
         args,
         train_dataset=make() if make else Loader(source, **SETTINGS),
-        eval_dataset=Loader(source, **VALIDATION),
+        eval_dataset=source and Loader(source, **VALIDATION),
         batch_loss=batch_loss,
+        reweight=reweight,
     )
     trainer.train(resume and str(resume))
-    toy.log = [*trainer.state.log_history, trainer.evaluate()]
+    toy.log = [*trainer.state.log_history, source and trainer.evaluate()]
     return toy
 
 
@@ -174,11 +211,12 @@ def lightning_trainer(out, **changes):
     return lightning.Trainer(accelerator="cpu", **quiet | ranks | chosen | changes)
 
 
-def with_lightning(source, out, resume=None, make=None, validate=True, **changes):
+def with_lightning(source, out, resume=None, make=None, validate=True, reweight=False, **changes):
     module = Module()
     data = DataModule(
         make or (lambda: Loader(source, **SETTINGS)),
         (lambda: Loader(source, **VALIDATION)) if validate else None,
+        reweight=reweight,
     )
     lightning_trainer(out, **changes).fit(module, data, ckpt_path=resume and f"{resume}.ckpt")
     return module.toy
@@ -186,6 +224,7 @@ def with_lightning(source, out, resume=None, make=None, validate=True, **changes
 
 RECIPES = {
     "ddp": with_ddp,
+    "fsdp2": with_fsdp2,
     "dataloader": with_dataloader,
     "stateful_dataloader": with_stateful_dataloader,
     "accelerate": with_accelerate,
@@ -225,6 +264,17 @@ def train_on_mixtures(source, folder):
         yield (out.name, stop), toy.state_dict()
 
 
+def global_loader(source, **place):
+    return Loader(source, **SETTINGS | {"accumulate": 1}, global_batches=4, **place)
+
+
+def train_in_global_batches(source, folder):
+    """For the checkpoints, from which one process goes on."""
+    for name in ("trainer", "lightning"):
+        RECIPES[name](source, folder / f"{name}-global", None, lambda: global_loader(source))
+        dist.barrier()
+
+
 def main(source, folder):
     early = Loader(source)
     dist.init_process_group("gloo")
@@ -238,6 +288,7 @@ def main(source, folder):
             toy = recipe(source, out, folder / name / "0" / f"checkpoint-{stop}" if stop else None)
             results[name, stop] = toy.state_dict(), toy.trained, getattr(toy, "log", None)
             dist.barrier()
+    train_in_global_batches(source, folder)
     results.update(train_on_mixtures(source, folder))
     refuse_prepared_dataloaders(source)
     torch.save(results, folder / f"rank-{dist.get_rank()}")

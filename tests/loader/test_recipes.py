@@ -1,18 +1,23 @@
 import json
 import shutil
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
+from torch.utils.data import DataLoader, DistributedSampler
 
 from tests.loader import recipes
 from tests.loader.launching import run
 from tests.loader.looking import ranks, targets
 from tests.loader.recipes import EPOCHS, RECIPES, SETTINGS, STOPS, VALIDATION, Watched
+from tests.making import build, thinkmorph_source
 from wds_load import Dataset, DatasetError, Loader, collate
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")]
+ACCUMULATION = {"trainer": "gradient_accumulation_steps", "lightning": "accumulate_grad_batches"}
 
 
 def mean_loss(toy, samples):
@@ -111,6 +116,53 @@ def test_trainer_resumes_on_another_world_size(cot, folder, on_two, tmp_path, st
     assert sorted(trained) == joined(on_two[1][stop:])
 
 
+def test_fsdp2_resumes_on_another_world_size(cot, folder, on_two, tmp_path):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        toy = recipes.with_fsdp2(cot, tmp_path, folder / "fsdp2" / "0" / "checkpoint-5")
+    finally:
+        dist.destroy_process_group()
+    assert sorted(toy.trained) == joined(on_two[1][5:])
+
+
+@pytest.mark.parametrize("stop", STOPS)
+@pytest.mark.parametrize("name", ACCUMULATION)
+def test_global_batches_give_the_same_weights_after_a_resize(cot, folder, tmp_path, name, stop):
+    toy, loader = Watched(), recipes.global_loader(cot)
+    optimizer = torch.optim.SGD(toy.parameters(), recipes.RATE)
+    batches = [batch for _ in range(EPOCHS) for batch in loader]
+    for step in range(0, len(batches), 4):
+        update = [s for b in batches[step : step + 4] if not b.repeated for s in b.samples]
+        mean_loss(toy, update).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    checkpoint, four = folder / f"{name}-global" / f"checkpoint-{stop}", {ACCUMULATION[name]: 4}
+    resumed = RECIPES[name](cot, tmp_path, checkpoint, lambda: recipes.global_loader(cot), **four)
+    torch.testing.assert_close(resumed.state_dict(), toy.state_dict(), rtol=0, atol=1e-5)
+
+
+def test_trainers_finish_an_epoch_that_began_before_an_append(tmp_path):
+    def loader():
+        return Loader(out, batch_size=2, accumulate=2)
+
+    source = thinkmorph_source(tmp_path / "rows", Mazes=12)
+    out = build(source, tmp_path / "out")
+    old = Dataset(out).sample_ids
+    runs = {
+        "trainer": partial(recipes.with_trainer, eval_strategy="no"),
+        "lightning": partial(recipes.with_lightning, validate=False),
+    }
+    first = {n: go(None, tmp_path / n, None, loader, max_steps=1) for n, go in runs.items()}
+    build(thinkmorph_source(source, Charts=8), out, "--append")
+    wanted = [(0, i) for i in old] + [(1, i) for i in Dataset(out).sample_ids]
+    for name, go in runs.items():
+        # Three updates in the old epoch, and five in the new.
+        rest = go(None, tmp_path / name, tmp_path / name / "checkpoint-1", loader, max_steps=8)
+        assert sorted(first[name].trained + rest.trained) == sorted(wanted), name
+    with pytest.raises(DatasetError, match="set max_steps"):
+        runs["trainer"](None, tmp_path, tmp_path / "trainer" / "checkpoint-1", loader)
+
+
 def test_trainer_refuses_what_would_go_wrong(cot, folder, tmp_path):
     with pytest.raises(ValueError, match="accumulate=3"):
         recipes.with_trainer(cot, tmp_path, gradient_accumulation_steps=3)
@@ -203,3 +255,16 @@ def test_lightning_resumes_a_bare_loader_on_the_same_world_size(cot, on_one, tmp
         assert fit(name) == joined(on_one[1][int(name.split("-")[1]) :]), name
     with pytest.raises(ValueError, match="DataModule"):
         fit("checkpoint-4", rank=0, world_size=2)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_dataset_serves_torchs_own_sampler_and_workers(cot, workers):
+    dataset = Dataset(cot, split="train", tasks="Charts")
+    stored = list(dataset)
+    order = list(DistributedSampler(dataset, num_replicas=2, rank=1))
+    batches = DataLoader(dataset, 4, sampler=order, num_workers=workers, collate_fn=collate)
+    for start, batch in zip(range(0, len(order), 4), batches, strict=True):
+        wanted = collate(stored[place] for place in order[start : start + 4])
+        assert batch.sample_ids == wanted.sample_ids
+        for name in ("input_ids", "labels", "visual_codes"):
+            assert torch.equal(getattr(batch, name), getattr(wanted, name))

@@ -9,23 +9,34 @@ from collections.abc import Callable
 from typing import Any
 
 import lightning
-import torch
 
 from wds_load.batch.batch import Batch
 from wds_load.errors import UsageError
+from wds_load.frameworks.restoring import restorer
 from wds_load.frameworks.totals import with_totals
 from wds_load.loader import Loader
 from wds_load.order.position import StateError
 
+# Saved beside the keys of the loader's own state.
+_ACCUMULATE = "lightning_accumulate"
+
 
 class DataModule(lightning.LightningDataModule):
-    """`train()` makes a `Loader` or a `Mixture`, and `validation()` a `Loader`."""
+    """`train()` makes a `Loader` or a `Mixture`, and `validation()` a `Loader`.
+
+    `reweight` goes to a mixture's `load_state_dict` on resuming.
+    """
 
     def __init__(
-        self, train: Callable[[], Any], validation: Callable[[], Loader] | None = None
+        self,
+        train: Callable[[], Any],
+        validation: Callable[[], Loader] | None = None,
+        *,
+        reweight: bool = False,
     ) -> None:
         super().__init__()
         self._make_train, self._make_validation = train, validation
+        self._reweight = reweight
         self._loader: Any = None
         # The state that holds until a batch has been trained on.
         self._saved: dict[str, Any] = {}
@@ -42,14 +53,18 @@ class DataModule(lightning.LightningDataModule):
                 f"{loader.accumulate}: its totals of targets would be wrong"
             )
         if self._last is None and self._saved:
-            loader.load_state_dict(self._saved)
+            state = dict(self._saved)
+            before = state.pop(_ACCUMULATE, loader.accumulate)
+            restorer(loader, self._reweight)(state)
+            if before != loader.accumulate:
+                _recount_batches(trainer, loader, before)
             if isinstance(loader, Loader):
                 _follow_resize(trainer, loader)
         elif self._last is None:
             self._saved = loader.state_dict()
         elif not isinstance(loader, Loader):
-            loader.load_state_dict(self.state_dict())
-        return _Training(loader, trainer.strategy.root_device)
+            loader.load_state_dict(loader.state_dict(after=self._last))
+        return _Training(loader, trainer)
 
     def val_dataloader(self) -> Any:
         return self._make_validation() if self._make_validation else []
@@ -65,7 +80,7 @@ class DataModule(lightning.LightningDataModule):
         if self._last is None:
             return self._saved
         # Lightning reads a batch ahead of a mixture, which has no length.
-        return dict(self._loader.state_dict(after=self._last))
+        return {**self._loader.state_dict(after=self._last), _ACCUMULATE: self._loader.accumulate}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved, self._last = state_dict, None
@@ -81,6 +96,16 @@ class DataModule(lightning.LightningDataModule):
             )
 
 
+def _recount_batches(trainer: Any, loader: Any, before: int) -> None:
+    """Lightning has counted the epoch's updates in batches of the old accumulation."""
+    count = trainer.fit_loop.epoch_loop.batch_progress.current
+    if isinstance(loader, Loader):
+        taken = loader.position.steps_before + loader.position.steps
+    else:
+        taken = count.ready // before * loader.accumulate
+    count.increment_by(taken - count.ready)
+
+
 def _follow_resize(trainer: Any, loader: Loader) -> None:
     """Lightning takes every epoch to be as long as the first that it sees."""
     progress = trainer.fit_loop.epoch_loop.batch_progress
@@ -94,14 +119,17 @@ def _follow_resize(trainer: Any, loader: Loader) -> None:
 class _Training:
     """Stateful in name, so that Lightning does not warn. The data module keeps the state."""
 
-    def __init__(self, loader: Any, device: torch.device) -> None:
-        self._loader, self._device = loader, device
+    def __init__(self, loader: Any, trainer: Any) -> None:
+        self._loader, self._trainer = loader, trainer
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Any:
-        return with_totals(self._loader, self._device)
+        yield from with_totals(self._loader, self._trainer.strategy.root_device)
+        # A mixture with `max_epochs` has ended, and Lightning would begin empty epochs for ever.
+        if not isinstance(self._loader, Loader):
+            self._trainer.should_stop = True
 
     def state_dict(self) -> dict[str, Any]:
         return {}
