@@ -3,7 +3,7 @@
     python scripts/bench_rewrite.py [--samples 12000] [--repeats 5] [--folder DIR]
 
 A sample has two images and about 156 KB. Each command runs in a new process, from a folder to a
-folder, and is timed whole. The exit status is 1 if the ratio is under a third.
+folder, and is timed whole. The exit status is 1 if either ratio is under a third.
 """
 
 import argparse
@@ -27,7 +27,11 @@ from wds_load import Dataset
 
 LEAST = 1 / 3
 REWRITE = ("--system-prompt", "Think in pictures.", "--template", "raw", "--test-fraction", "0.02")
-COMMANDS = {"wds-upload": ("wds_build.upload", ()), "rewrite": ("wds_build", REWRITE)}
+COMMANDS = {
+    "wds-upload": ("wds_build.upload", ()),
+    "new layout": ("wds_build", REWRITE),
+    "new split": ("wds_build", REWRITE[-2:]),
+}
 
 
 def heavy(row):
@@ -73,9 +77,12 @@ def main():
         rates = (size / 1e6 / run[name][0] for run in runs)
         cpu = spread(run[name][1] for run in runs)
         print(f"{name:10} {spread(rates, '.0f')} MB/s, {cpu} s of CPU")
-    speeds = ratios(*([run[name][0] for run in runs] for name in COMMANDS))
-    print(f"rewrite / wds-upload: {spread(speeds)}")
-    return int(np.median(speeds) < LEAST)
+    seconds = {name: [run[name][0] for run in runs] for name in COMMANDS}
+    upload, medians = seconds.pop("wds-upload"), []
+    for name, own in seconds.items():
+        medians.append(np.median(speeds := ratios(upload, own)))
+        print(f"{name} / wds-upload: {spread(speeds)}")
+    return int(min(medians) < LEAST)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ def compare(rows, folder, first, then, model="builtin"):
     "flags",
     [
         {},
+        {"test_fraction": 0.4, "split_seed": 5, "task": "All"},
         {"system_prompt": "New.", "template": "raw", "validation_fraction": 0.5, "split_seed": 3},
         {"system_prompt": "", "template": "plain", "test_fraction": 0.3, "shard_size": "1MB"},
         {"template": "FILE", "scaffold": "draw {rows}", "answer_wrapper": "[{answer}]"},

@@ -5,5 +5,5 @@ model      their tokenizer and codes as a `Model`; which flags would need other 
 choice     the samples that `--where`, `--subset` and `--exclude` keep, from the index
 content    those that `--dedupe` and `--decontaminate` keep, from a pass over them
 shards     the chosen samples as rows
-source     a row as a draft, with the id and the provenance that it had; `turns` takes it apart
+source     a row as a draft: `turns` takes it apart, and `origins` gives its id and its split
 """

@@ -1,11 +1,14 @@
 """Built datasets as a `Source`: each stored sample as a draft, under its own id and provenance."""
 
 import argparse
-import hashlib
+import os
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
+
+import msgpack
 
 from wds_build.containers.cells import Row
 from wds_build.containers.survey import Survey
@@ -14,8 +17,9 @@ from wds_build.notices import Notice
 from wds_build.rewrite.choice import filter_of
 from wds_build.rewrite.datasets import Old, first_with_images, inherited
 from wds_build.rewrite.model import Images, choose_images, choose_mode, rewrite_model
+from wds_build.rewrite.origins import new_origin
 from wds_build.rewrite.shards import Shards, StoredRow
-from wds_build.rewrite.turns import as_codes, as_file, frames_as_files, trajectory_of
+from wds_build.rewrite.turns import Form, as_codes, as_file, frames_as_files, trajectory_of
 from wds_build.rows.joined import Joined
 from wds_build.rows.source import Source
 from wds_build.rows.source_settings import SourceSettings
@@ -23,15 +27,18 @@ from wds_build.rows.tidy import as_prompt
 from wds_build.run.changes import spelling
 from wds_build.sample_settings import from_flags, sample_settings
 from wds_build.samples.draft import Draft, Drafter
-from wds_build.samples.identity import SplitSettings, column_group, row_hash, sample_id, split_score
-from wds_build.trajectory import BadRow, Trajectory
+from wds_build.samples.identity import SplitSettings, row_hash
+from wds_build.trajectory import BadRow
 from wds_load.errors import UsageError
 from wds_load.format.manifest import SourceFile
-from wds_load.format.record import Origin, origin_of
+from wds_load.format.record import Origin
+from wds_load.format.sample import Sample
+from wds_load.layout.settings import LayoutSettings
 from wds_load.storage import FileInfo
 
 # The flags of rows that mean something for samples too. Any other must be as it was.
 _FOR_SAMPLES = ("task", "prompts_only", "ignore", "format_code")
+_MANY_SAMPLES, _MAX_PROCESSES = 4000, 16
 _CUT = Notice(
     "samples that an earlier build cut short",
     "they end where they did, with no end token: only their rows have the rest",
@@ -48,12 +55,22 @@ def open_rewrite(
     settings = replace(sample_settings(flags), vision=choose_mode(olds, given))
     images = choose_images(olds, given, settings)
     model = rewrite_model(olds, given, settings, images.vision, earlier)
-    return flags, BuiltSource(olds, given, rows, images), model
+    # With no image to prepare the interpreter is the limit, and threads do not help.
+    is_long = sum(old.manifest.samples for old in olds) >= _MANY_SAMPLES and not flags.limit
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    if is_long and not (flags.device or flags.workers or images.vision.uses_torch):
+        flags.device = ",".join(["cpu"] * min(_MAX_PROCESSES, cores))
+    return flags, BuiltSource(olds, given, rows, images, model), model
 
 
 class BuiltSource(Source):
     def __init__(
-        self, olds: Sequence[Old], flags: argparse.Namespace, rows: SourceSettings, images: Images
+        self,
+        olds: Sequence[Old],
+        flags: argparse.Namespace,
+        rows: SourceSettings,
+        images: Images,
+        model: Model,
     ) -> None:
         joined = Joined(rows.join)
         # With nothing to encode, a shard is quick work, and its pieces need not be joined again.
@@ -67,6 +84,11 @@ class BuiltSource(Source):
         self._forms = [
             as_file if anew else frames_as_files if by_template else as_codes
             for anew in images.anew
+        ]
+        by_flag = flags.prompts_only or flags.split
+        self._same_tokens = [
+            not (anew or by_flag) and _has_tokens_of(old, model)
+            for old, anew in zip(olds, images.anew, strict=True)
         ]
         self._shards.notices  # noqa: B018 (to refuse a wrong --join before anything is built)
 
@@ -113,49 +135,53 @@ class BuiltSource(Source):
         self, file: FileInfo, number: int, row: Row, splits: SplitSettings, drafter: Drafter
     ) -> Draft:
         assert isinstance(row, StoredRow)
-        sample, old, form = row.sample, self._olds[row.old], self._forms[row.old]
-        while True:
-            trajectory = trajectory_of(sample, old.manifest.layout["system_prompt"], form)
+        sample = row.sample
+        columns, notices = self.joined.add_to(sample.columns, sample.sample_id)
+        notices += [_CUT] if any(side.truncated_tokens for side in sample.sequences) else []
+        origin = new_origin(row, columns, *self._splits[row.old], self._flags)
+        fits = max(map(len, sample.sequences)) <= drafter.settings.max_sequence_length
+        if fits and self._same_tokens[row.old]:
+            draft = Draft(origin, sample.kind, (), (), (), whole=_moved(sample, origin, columns))
+        else:
+            draft = self._laid_out(row, origin, drafter)
+        noticed = (*notices, *draft.notices)
+        return replace(draft, notices=noticed, columns=columns, receipt=(number, row_hash(row)))
+
+    def _laid_out(self, row: StoredRow, origin: Origin, drafter: Drafter) -> Draft:
+        sample, system_prompt = row.sample, self._olds[row.old].manifest.layout["system_prompt"]
+
+        def attempt(form: Form) -> Draft:
+            trajectory = trajectory_of(sample, system_prompt, form)
             if self.settings.prompts_only and sample.kind != "prompt":
                 trajectory = as_prompt(trajectory)
-            trajectory, notices = self.joined.add_to(trajectory, sample.sample_id)
-            try:
-                draft = drafter.draft(trajectory, self._origin(row, trajectory), sample)
-                break
-            except BadRow as error:
-                can_shrink = self._images.can_encode and sample.image_bytes and form is not as_file
-                if error.kind != "too long" or not can_shrink:
-                    raise
-                form = as_file
-        notices += [_CUT] if any(side.truncated_tokens for side in sample.sequences) else []
-        return replace(draft, notices=(*notices, *draft.notices), receipt=(number, row_hash(row)))
+            return drafter.draft(trajectory, origin, sample)
 
-    def _origin(self, row: StoredRow, trajectory: Trajectory) -> Origin:
-        origin, (old, new) = origin_of(row.sample), self._splits[row.old]
-        own_id, task = origin.sample_id, self.settings.task or origin.task
-        if task != origin.task and own_id == sample_id(origin.task, origin.file, origin.row):
-            own_id = sample_id(task, origin.file, origin.row)
-        if row.twins:
-            own_id = hashlib.sha256(f"{own_id} {row.twins} ".encode() + origin.row_hash).hexdigest()
-        origin = replace(origin, sample_id=own_id[:24], task=task)
-        if new == old and not self._flags.split:
-            return origin
-        group = origin.group
-        if new.group_by and new.group_by != old.group_by:
-            group = column_group(trajectory.columns, new.group_by)
-        score = split_score(group, new.split_seed)
-        held_out = trajectory.split or _held_out(origin, old)
-        held_out = new.held_out(origin.file) if self._flags.split else held_out
-        return replace(
-            origin, split=held_out or new.by_score(score), group=group, split_score=score
-        )
+        try:
+            return attempt(self._forms[row.old])
+        except BadRow as error:
+            if error.kind != "too long" or not (self._images.can_encode and sample.image_bytes):
+                raise
+        return attempt(as_file)
 
 
-def _held_out(origin: Origin, splits: SplitSettings) -> str | None:
-    """The held-out split that a sample has by a name or a flag, and not by its score."""
-    by_score = splits.by_score(origin.split_score)
-    is_fixed = origin.split != by_score or splits.held_out(origin.file) == origin.split
-    return origin.split if is_fixed and origin.split != "train" else None
+def _has_tokens_of(old: Old, model: Model) -> bool:
+    """Whether that model would give the dataset's samples the tokens and files that they have."""
+    manifest, layout = old.manifest, model.layout
+    return (
+        LayoutSettings.of(manifest) == layout.settings
+        and manifest.chat_template == layout.chat_template
+        and manifest.tokenizer == model.tokenizer_info()
+        and (manifest.vision.codes, manifest.vision.geometry)
+        == (model.vision.codes, layout.geometry)
+        and (old.kept_images, manifest.settings.get("max_long_edge"))
+        == (model.settings.stores_pixels, model.settings.cap)
+    )
+
+
+def _moved(sample: Sample, origin: Origin, columns: Mapping[str, Any]) -> Sample:
+    changes = {name: getattr(origin, name) for name in ("task", "split", "group", "split_score")}
+    packed = msgpack.packb(columns) if columns else b""
+    return Sample(sample.record | changes | {"id": origin.sample_id, "columns": packed})
 
 
 def _check_row_flags(olds: Sequence[Old], rows: SourceSettings) -> None:

@@ -28,7 +28,10 @@ def frames_as_files(image: StoredCodes, is_frame: bool) -> Still:
 
 def trajectory_of(sample: Sample, system_prompt: str, form: Form = as_codes) -> Trajectory:
     """Without the `system_prompt` that its build added. It is tidy, since it has been built."""
-    turns, parts = _turns(sample, system_prompt, form), sample.parts
+    turns = _turns(sample, system_prompt, form)
+    # Reading them is a good share of a rewrite's work, and only these have any outside the turns.
+    has_more = sample.kind in ("text", "prompt") or sample.record["caption_tokens"]
+    parts = sample.parts if has_more else ()
     rejected: list[MediaTurn] = []
     details = sample.details
     if sample.kind == "text":
@@ -45,7 +48,6 @@ def trajectory_of(sample: Sample, system_prompt: str, form: Form = as_codes) -> 
         captions=[part.text for part in parts if part.kind == "caption"],
         tools=details.get("tools", ()),
         split=sample.split if details.get("held_out") else None,
-        columns=sample.columns,
     )
 
 

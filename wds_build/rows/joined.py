@@ -1,7 +1,6 @@
 """`--join`: further columns from parquet files, found by sample id."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,13 @@ from numpy.typing import NDArray
 from wds_build.notices import Notice
 from wds_build.rows.kept import checked_columns
 from wds_build.samples.identity import own_id
-from wds_build.trajectory import Trajectory
 from wds_load.errors import DatasetError
 from wds_load.format.spans import Ints
 from wds_load.storage import open_parent
 
 _KEYS = ("sample_id", "id")
+
+Columns = Mapping[str, Any]
 
 
 class JoinedFile:
@@ -66,12 +66,11 @@ class Joined:
             )
         self._names = frozenset(names)
 
-    def add_to(self, trajectory: Trajectory, sample_id: str) -> tuple[Trajectory, list[Notice]]:
+    def add_to(self, own: Columns, sample_id: str) -> tuple[Columns, list[Notice]]:
+        """A sample's columns with the files', and a notice for each file that lacks it."""
         if not self.files:
-            return trajectory, []
-        columns: dict[str, Any] = {
-            name: value for name, value in trajectory.columns.items() if name not in self._names
-        }
+            return own, []
+        columns = {name: value for name, value in own.items() if name not in self._names}
         notices, wanted = [], np.array([bytes.fromhex(sample_id)], "S12")
         for file in self.files:
             if (row := int(file.rows_of(wanted)[0])) < 0:
@@ -79,4 +78,4 @@ class Joined:
                 notices.append(Notice(kind, "they have none of its columns"))
             else:
                 columns |= checked_columns(file.table.slice(row, 1).to_pylist()[0])
-        return replace(trajectory, columns=columns), notices
+        return columns, notices

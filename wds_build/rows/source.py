@@ -120,10 +120,10 @@ class Source:
         """All that can be made of a row without the encoder. Raises `BadRow`."""
         trajectory, notices = self.read(file, row)
         origin = identify(file.path, number, row, trajectory, splits)
-        trajectory, unjoined = self.joined.add_to(trajectory, origin.sample_id)
+        columns, unjoined = self.joined.add_to(trajectory.columns, origin.sample_id)
         draft = drafter.draft(trajectory, origin)
         noticed = (*notices, *unjoined, *draft.notices)
-        return replace(draft, notices=noticed, receipt=(number, origin.row_hash))
+        return replace(draft, notices=noticed, columns=columns, receipt=(number, origin.row_hash))
 
     def take_frames_by(self, chooser: Callable[[int, float], list[int]]) -> None:
         """Use a model's own choice of a video's frames, where the flags make none."""

@@ -44,6 +44,8 @@ class Draft:
     columns: Mapping[str, Any] = field(default_factory=dict)
     #: Its row's number in the unit's file, and that row's hash.
     receipt: tuple[int, bytes] = (0, b"")
+    #: A stored sample whose tokens stay as they are, in place of `sequences`.
+    whole: Sample | None = None
 
     @property
     def to_encode(self) -> list[Pixels]:
@@ -70,9 +72,7 @@ class Drafter:
             first, *others = draft.sequences
             marked = replace(first, details={**first.details, "held_out": True})
             draft = replace(draft, sequences=(marked, *others))
-        return replace(
-            draft, notices=tuple(self._notices(trajectory, draft)), columns=trajectory.columns
-        )
+        return replace(draft, notices=tuple(self._notices(trajectory, draft)))
 
     def _draft(self, trajectory: Trajectory, origin: Origin, before: Sample | None) -> Draft:
         model = self.model
@@ -124,6 +124,8 @@ class Drafter:
 
     def finish(self, draft: Draft, codes: Sequence[bytes]) -> Sample:
         """The sample, given the stored codes of each of `draft.to_encode`."""
+        if draft.whole is not None:
+            return draft.whole
         remaining, spec = iter(codes), self.model.vision.codes
         by_picture = [p.codes if p.pixels is None else next(remaining) for p in draft.pictures]
         samples = []
