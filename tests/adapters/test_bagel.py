@@ -15,7 +15,7 @@ from tests.batch.drafting import drafted, image, talk
 from tests.making import build, cell, picture, thinkmorph_row, thinkmorph_source, write_parquet
 from tests.synthetic import write_dataset
 from wds_build.trajectory import Trajectory
-from wds_load import DatasetError
+from wds_load import Dataset, DatasetError
 from wds_load.adapters import BagelDataset, bagel
 from wds_load.layout.turns import Turn
 
@@ -79,7 +79,7 @@ def mazes(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_the_interleaved_trajectory(tmp_path, checkpoint):
+def test_the_interleaved_trajectory_in_bare_texts(tmp_path, checkpoint):
     from transformers import Qwen2TokenizerFast
 
     tokenizer = Qwen2TokenizerFast.from_pretrained(checkpoint)
@@ -94,6 +94,7 @@ def test_the_interleaved_trajectory(tmp_path, checkpoint):
         transform=VAE,
         vit_transform=VIT,
         data_dir_list=[str(only_row(tmp_path, checkpoint))],
+        markers="bare",
     )
     sample = next(iter(dataset))
     texts = ["Which way?", "Look left.", "It is open", "Left"]
@@ -103,6 +104,7 @@ def test_the_interleaved_trajectory(tmp_path, checkpoint):
         *[(VAE, PROBLEM), (VIT, PROBLEM), (VAE, REASONING), (VAE, REASONING), (VIT, REASONING)],
     )
     assert sample["data_indexes"].pop("data_indexes")[0] == 0
+    assert sample["data_indexes"].pop("sample_id") in Dataset(tmp_path / "out")
     assert sample == {
         "text_ids_list": [[23085, 1616, 30], [10380, 2115, 13], [2132, 374, 1787], [5415]],
         "sequence_plan": [
@@ -128,6 +130,7 @@ def test_the_text_only_student(tmp_path):
     sample = next(iter(BagelDataset(dataset, transform=VIT, dataset_name="student")))
     assert_tensors(sample.pop("image_tensor_list"), (VIT, PROBLEM))
     assert sample["data_indexes"].pop("data_indexes")[0] == 0
+    assert sample["data_indexes"].pop("sample_id") in Dataset(tmp_path / "out")
     assert sample == {
         "text_ids_list": [[*b"Which way?"], [*b"The left is open."], [*b"Left"]],
         "sequence_plan": [
