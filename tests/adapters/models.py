@@ -32,11 +32,13 @@ def llama(attention="sdpa", vocabulary=264):
     return LlamaForCausalLM(config).eval()
 
 
-def qwen3_vl(attention="sdpa", real_tokens=False):
+def qwen3_vl(attention="sdpa", real_tokens=False, **text):
     torch.manual_seed(0)
     rope = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
     config = Qwen3VLConfig(
-        text_config=TEXT | {"vocab_size": 151936 if real_tokens else 264, "rope_scaling": rope},
+        text_config=TEXT
+        | {"vocab_size": 151936 if real_tokens else 264, "rope_scaling": rope}
+        | text,
         vision_config={
             "depth": 2,
             "hidden_size": 32,

@@ -1,21 +1,15 @@
-"""The UniAR adapter, and the training step that the docs give for it."""
-
-import re
-from pathlib import Path
+"""The pieces from which users make a step of their own for UniAR."""
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
-from tests.adapters.models import qwen3_vl
 from tests.batch.drafting import IMAGE_PAD, VISION_START, drafted, talk, varied
 from tests.batch.test_shapes import every_shape
 from wds_load import DatasetError, collate
 from wds_load.adapters import uniar_inputs
 from wds_load.batch.collation import shape_batch
 from wds_load.format.codes import CodeSpec
-from wds_load.order.limits import Limits
 
 # The first column and the positions of each generated image of `varied`, counted by hand.
 GENERATED = [[(66, 6)], [], [(66, 1), (99, 6), (140, 4)], []]
@@ -66,53 +60,3 @@ def test_a_batch_with_no_image_has_no_targets():
 def test_other_codes_are_refused(settings):
     with pytest.raises(DatasetError, match="UniAR checkpoint as --model"):
         uniar_inputs(collate(varied(**settings)))
-
-
-def stand_in():
-    """Qwen3-VL's language model, with plain layers behind the names and shapes of UniAR's own."""
-    model = qwen3_vl()
-    model.embed_bits, model.output_layer_vistok = nn.Linear(1024, 64), nn.Linear(32, 2048)
-
-    def features(bits, with_merger):
-        main, deep = model.embed_bits(bits.view(-1, 1024) - 0.5).chunk(2, -1)
-        return main, [deep]
-
-    model.model.visual.bsq_indices_to_features = features
-    model.visual_transformer_pred = lambda hidden, attention_mask, position_ids, ret_all: (
-        model.output_layer_vistok(hidden)
-    )
-    return model
-
-
-@pytest.fixture(scope="module")
-def uniar_loss():
-    page = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text()
-    (block,) = [b for b in re.findall(r"```python\n(.*?)```", page, re.S) if "def uniar_loss" in b]
-    names = {}
-    exec(block, names)
-    return names["uniar_loss"]
-
-
-def counted(samples, limits, total=None):
-    batch = shape_batch(samples, limits)
-    batch.update_text_targets = sum((s.labels != -100).sum() for s in total or samples)
-    batch.update_visual_targets = sum(s.generated_flat_mask.sum() for s in total or samples)
-    return batch
-
-
-@pytest.mark.parametrize("limits", [Limits(), Limits(token_budget=2048, buckets=True)])
-@pytest.mark.slow
-def test_the_documented_step_sums_over_samples_and_learns(uniar_loss, limits):
-    model, samples = stand_in(), varied()
-    batch = counted(samples, limits)
-    first = uniar_loss(model, batch)
-    parts = [uniar_loss(model, counted([sample], Limits(), samples)) for sample in samples]
-    torch.testing.assert_close(first, sum(parts))
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    for _ in range(8):
-        optimizer.zero_grad()
-        (loss := uniar_loss(model, batch)).backward()
-        optimizer.step()
-    assert loss < 0.75 * first and model.output_layer_vistok.weight.grad.any()
-    batch.repeated = True
-    assert uniar_loss(model, batch) == 0

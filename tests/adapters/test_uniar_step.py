@@ -1,0 +1,161 @@
+"""UniAR's loss and log-probabilities, against each sample run alone."""
+
+import sys
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from tests.adapters.models import qwen3_vl
+from tests.adapters.uniar_stand_in import slow_log_probs, uniar
+from tests.batch.drafting import drafted, image, talk, varied
+from tests.batch.test_shapes import every_shape
+from tests.loader.launching import run
+from tests.synthetic import write_dataset
+from wds_load import DatasetError, Loader, collate
+from wds_load.adapters import (
+    causal_mask,
+    information_gain,
+    uniar_freeze_encoder,
+    uniar_log_probs,
+    uniar_loss,
+)
+from wds_load.batch.collation import shape_batch
+from wds_load.errors import UsageError
+from wds_load.format.codes import CodeSpec
+
+
+@pytest.fixture(scope="module")
+def samples():
+    return varied()
+
+
+@pytest.fixture(scope="module")
+def alone(samples):
+    model = uniar("eager")
+    return [slow_log_probs(model, sample) for sample in samples]
+
+
+def placed(batch, each):
+    grid = torch.zeros(batch.input_ids.shape)
+    for (row, column), own in zip(batch.places, each, strict=True):
+        grid[row, column : column + len(own)] = own
+    return grid
+
+
+@every_shape
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_every_position_is_as_in_its_sample_alone(samples, alone, limits, attention):
+    model, batch = uniar(attention), shape_batch(samples, limits)
+    for mask in (None, causal_mask(batch, torch.bool)):
+        found = uniar_log_probs(model, batch, mask)
+        torch.testing.assert_close(found, placed(batch, alone), rtol=1e-5, atol=1e-4)
+    text = torch.cat([own[s.labels != -100] for own, s in zip(alone, samples, strict=True)])
+    codes = torch.cat(
+        [own[s.generated_sequence_mask] for own, s in zip(alone, samples, strict=True)]
+    )
+    expected = -text.mean() - 0.5 * codes.mean() / 1024
+    torch.testing.assert_close(uniar_loss(model, batch, code_weight=0.5), expected)
+
+
+def like_flash(module, query, key, value, mask, position_ids, **_):
+    """It takes no mask of pairs, and parts a single row wherever the positions restart."""
+    assert mask is None and position_ids.ndim == 2
+    starts = (position_ids[0] == 0).nonzero()[1:, 0] if len(query) == 1 else []
+    parts = zip(*(each.tensor_split(starts, 2) for each in (query, key, value)), strict=True)
+    attended = [scaled_dot_product_attention(*p, is_causal=True, enable_gqa=True) for p in parts]
+    return torch.cat(attended, 2).transpose(1, 2), None
+
+
+@every_shape
+def test_flash_attention_gets_positions_and_no_mask(samples, alone, limits, monkeypatch):
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "flash_attention_2", like_flash)
+    model, batch = uniar(), shape_batch(samples, limits)
+    model.config.text_config._attn_implementation = "flash_attention_2"
+    found = uniar_log_probs(model, batch)
+    torch.testing.assert_close(found, placed(batch, alone), rtol=1e-5, atol=1e-4)
+    with pytest.raises(UsageError, match="sdpa"):
+        uniar_log_probs(model, batch, causal_mask(batch))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bfloat16_is_close(samples, autocast):
+    model, batch = uniar(), collate(samples)
+    exact = uniar_loss(model, batch)
+    with torch.autocast("cpu", torch.bfloat16, autocast):
+        loss = uniar_loss(model if autocast else model.bfloat16(), batch)
+    assert loss.dtype == torch.float32 and 0 < abs(loss - exact) < 0.01 * exact
+
+
+def test_every_weight_but_the_encoders_gets_a_gradient_from_any_batch(samples):
+    model = uniar()
+    uniar_freeze_encoder(model)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    uniar_loss(model, collate(samples)).backward()
+    assert all(parameter.grad.any() for parameter in trained)
+    model.zero_grad()
+    repeated = collate(samples[3:])
+    repeated.repeated = True
+    (loss := uniar_loss(model, repeated)).backward()
+    assert loss == 0 and not any(parameter.grad.any() for parameter in trained)
+    assert not {"forward", "visual_transformer_pred"} & {*vars(model), *vars(model.model.visual)}
+
+
+def test_what_cannot_be_scored_is_refused(samples):
+    with pytest.raises(UsageError, match="vistok_pred"):
+        uniar_loss(qwen3_vl(), collate(samples))
+    with pytest.raises(UsageError, match="prompts"):
+        uniar_loss(uniar(), collate(samples).prompts())
+    with pytest.raises(DatasetError, match="--model"):
+        uniar_loss(uniar(), collate(varied(codes=CodeSpec("bits", (2, 8, 64)))))
+
+
+def train(model, updates):
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    for batches in updates:
+        optimizer.zero_grad()
+        for batch in batches:
+            gain = information_gain(
+                batch, batch.transitions, lambda *given: uniar_log_probs(model, *given), passes=2
+            ).gain
+            ranks = batch.origin[0].world_size if batch.origin else 1
+            (uniar_loss(model, batch) - 0.01 * ranks * gain.sum()).backward()
+        optimizer.step()
+
+
+def one_rank(dataset, out):
+    """Five samples on two ranks: batches with no image, and one that is only repeated."""
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("gloo")
+    loader = Loader(dataset, batch_size=1, accumulate=3)
+    batches, found = [*loader], []
+    with pytest.raises(UsageError, match="uniar_freeze_encoder"):
+        uniar_loss(torch.nn.parallel.DistributedDataParallel(uniar()), batches[0])
+    for sharded in (False, True):
+        uniar_freeze_encoder(model := uniar())
+        layers = [*model.model.language_model.layers, *model.visual_decoder]
+        for module in [*layers, model.model.visual, model] if sharded else ():
+            fully_shard(module)
+        train(model if sharded else torch.nn.parallel.DistributedDataParallel(model), [batches] * 3)
+        found.append([p.full_tensor() if sharded else p for p in model.parameters()])
+    torch.save(found, f"{out}/{torch.distributed.get_rank()}.pt")
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_two_ranks_of_ddp_or_fsdp_end_with_the_weights_of_one_large_batch(tmp_path):
+    replies = [["a", image(1, 1, 1), "b"], ["text alone"], [image(2, 1, 2)], ["c"], ["so", image()]]
+    samples = drafted(*(talk([f"Why {n}?"], reply) for n, reply in enumerate(replies)))
+    run("-m", __name__, write_dataset(tmp_path / "data", samples), tmp_path, ranks=2)
+    train(model := uniar(), [[collate(samples)]] * 3)
+    assert (model.lm_head.weight - uniar().lm_head.weight).abs().max() > 0.005
+    for rank in range(2):
+        for found in torch.load(tmp_path / f"{rank}.pt"):
+            torch.testing.assert_close(found, [*model.parameters()], rtol=0, atol=1e-4)
+
+
+if __name__ == "__main__":
+    one_rank(*sys.argv[1:])

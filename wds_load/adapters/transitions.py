@@ -1,0 +1,147 @@
+"""Information gain: how much more likely a transition's target is when its source can be seen.
+
+Log-probabilities are `[rows, length]` and not shifted: each place has that of the token or the
+code that stands there. So a target is a span of columns, whichever its modality.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import zip_longest
+
+import torch
+from torch import Tensor
+
+from wds_load.batch.batch import Batch
+from wds_load.errors import UsageError
+from wds_load.format.spans import Transition
+
+#: A flat list, or a list for each sample, as `batch.transitions` and `selected_events` give.
+Events = Iterable[Transition | Iterable[Transition]]
+
+
+@dataclass(frozen=True)
+class InformationGain:
+    """Each tensor is float32 `[events]`. Log-probabilities are sums over the target."""
+
+    events: list[Transition]
+    with_source: Tensor
+    without_source: Tensor
+    #: Each target's length, in tokens or positions.
+    steps: Tensor
+
+    @property
+    def gain(self) -> Tensor:
+        return self.with_source - self.without_source
+
+
+def information_gain(
+    batch: Batch,
+    events: Events,
+    log_probs: Callable[[Batch, Tensor], Tensor],
+    *,
+    dtype: torch.dtype = torch.float32,
+    passes: int | None = None,
+) -> InformationGain:
+    """Score each event's target with its source and without. Gradients flow through both.
+
+    `log_probs(batch, mask)` is called with the causal mask, and then once for each blinded pass.
+    A pass blinds one event of each sample, since one event's source is in the next one's context.
+    `passes` fixes their number, for ranks that must make equally many calls.
+    A repeated batch gives no events, so that it adds nothing to a loss.
+    """
+    chosen = _checked(batch, events)
+    by_sample: dict[int | None, list[int]] = {}
+    for number, event in enumerate(chosen):
+        by_sample.setdefault(event.sample_index, []).append(number)
+    groups = [[n for n in group if n is not None] for group in zip_longest(*by_sample.values())]
+    if passes is not None:
+        if passes < len(groups):
+            raise UsageError(
+                f"passes is {passes}, and a sample has {len(groups)} events, each of which needs "
+                "its own: raise it, or choose fewer with batch.selected_events"
+            )
+        groups += [[] for _ in range(passes - len(groups))]
+    if batch.repeated:
+        chosen, groups = [], [[] for _ in groups]
+
+    with_source = sum_targets(batch, chosen, log_probs(batch, causal_mask(batch, dtype)))
+    without_source = torch.zeros_like(with_source)
+    for group in groups:
+        own = [chosen[number] for number in group]
+        sums = sum_targets(batch, own, log_probs(batch, blinded_mask(batch, own, dtype)))
+        # A pass with no event stays in the graph too: under FSDP its backward is a collective.
+        without_source[torch.tensor(group, dtype=torch.int64)] = sums
+    steps = with_source.new_tensor([event.target_steps for event in chosen])
+    return InformationGain(chosen, with_source, without_source, steps)
+
+
+def causal_mask(batch: Batch, dtype: torch.dtype = torch.float32) -> Tensor:
+    """`[rows, 1, length, length]`: a token sees its own sample up to itself, and padding itself.
+
+    It is added to the attention scores or, with `torch.bool`, true where attention is allowed.
+    """
+    return blinded_mask(batch, (), dtype)
+
+
+def blinded_mask(batch: Batch, events: Events, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The causal mask, in which no token sees those events' sources but each source token itself.
+
+    Hiding a source from its target alone would let it through by the markers between the two.
+    """
+    columns = torch.arange(batch.input_ids.shape[1], device=batch.device)
+    # The first column that each token sees.
+    first = columns.repeat(len(batch.input_ids), 1)
+    for sample, (row, column) in zip(batch.samples, batch.places, strict=True):
+        first[row, column : column + len(sample)] = column
+    allowed = columns >= first[..., None]
+    for event in _checked(batch, events):
+        for span in event.source_sequence_spans:
+            allowed[event.row, :, span.start : span.end] = False
+    allowed.tril_().diagonal(dim1=1, dim2=2).fill_(True)
+    return allowed[:, None] if dtype == torch.bool else additive(allowed[:, None], dtype)
+
+
+def sum_targets(batch: Batch, events: Events, log_probs: Tensor) -> Tensor:
+    """float32 `[events]`: the sum of `log_probs` over each event's target, of text or of codes."""
+    if log_probs.shape != batch.input_ids.shape:
+        raise UsageError(
+            f"the log-probabilities are {list(log_probs.shape)}, and must be "
+            f"{list(batch.input_ids.shape)} like input_ids: each place has that of the token or "
+            "code that stands there, as predicted from the place before"
+        )
+    chosen = _checked(batch, events)
+    targets = torch.zeros(len(chosen), log_probs.shape[1], dtype=torch.bool)
+    for target, event in zip(targets, chosen, strict=True):
+        for span in event.target_sequence_spans:
+            target[span.start : span.end] = True
+    rows = torch.tensor([event.row for event in chosen], dtype=torch.int64)
+    return log_probs[rows].float().where(targets.to(log_probs.device), 0).sum(-1)
+
+
+def additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:
+    """The form of a mask that every kernel reads alike: eager attention would add a bool one."""
+    if not dtype.is_floating_point:
+        raise UsageError(f"a mask cannot be {dtype}: choose the model's dtype, or torch.bool")
+    return torch.full_like(allowed, torch.finfo(dtype).min, dtype=dtype).masked_fill_(allowed, 0)
+
+
+def _checked(batch: Batch, events: Events) -> list[Transition]:
+    flat = [e for item in events for e in ([item] if isinstance(item, Transition) else item)]
+    for event in flat:
+        if not _lies_in(batch, event):
+            raise UsageError(
+                f"transition {event.index} of sample {event.sample_id} is not of this batch: take "
+                "events from its own transitions or selected_events"
+            )
+    return flat
+
+
+def _lies_in(batch: Batch, event: Transition) -> bool:
+    """Its spans may be the user's own, as long as they stay within its sample."""
+    number = event.sample_index
+    if number is None or number >= len(batch):
+        return False
+    sample, (row, column) = batch.samples[number], batch.places[number]
+    spans = (*event.source_sequence_spans, *event.target_sequence_spans)
+    inside = all(column <= span.start <= span.end <= column + len(sample) for span in spans)
+    return inside and (event.sample_id, event.row) == (sample.sample_id, row)
