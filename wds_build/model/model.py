@@ -194,6 +194,9 @@ def _check_tokens(layout: Layout, vision: Vision) -> None:
 def _ids_in_use(layout: Layout) -> dict[str, int]:
     """The ids that no code may have, by their names in messages."""
     words, template = layout.vocabulary, layout.chat_template
+    if layout.settings.version == 1:
+        # A build that began under this narrower check must be able to end.
+        return words.control_ids
     markup = [layout.settings.scaffold, layout.settings.separator, layout.settings.answer_wrapper]
     markup += [template.source, *map(str, template.variables.values())] if template else []
     tokens = [*_image_tokens(layout), *sorted(words.spelt_in(" ".join(markup)))]

@@ -15,7 +15,7 @@ SMALLEST_CAP = 256
 class GridRule(ImageRule):
     placeholder = f"{VISION_START}{IMAGE_PAD}{VISION_END}"
     token = IMAGE_PAD
-    tokens = IMAGE_TOKENS
+    tokens: tuple[str, ...] = IMAGE_TOKENS
 
     @classmethod
     def read(cls, configs: Configs) -> Geometry:
