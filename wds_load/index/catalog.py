@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_load.errors import UsageError
+from wds_load.errors import DatasetError, UsageError
 from wds_load.format import tar
 from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, join_tables
 from wds_load.format.lazy import cached_property
@@ -48,6 +48,10 @@ class Catalog:
         self.shards = ShardList.joined([manifest.shards for _, manifest in datasets])
         self.shard_stores = [s for store, listed in datasets for s in [store] * len(listed.shards)]
         self._paths, self._listed = paths, self.shards.table
+        # Rows are listed before any piece is read, so a wrong count must not size an allocation.
+        room = self._listed.column("tar_size") // tar.BLOCK
+        for shard in np.flatnonzero(self._listed.column("samples") > room).tolist():
+            raise DatasetError(f"the manifest gives {self.describe(shard)} more samples than fit")
         self.shard_starts: Ints = np.append(0, self._listed.column("samples").cumsum())
         self.tasks = sorted(self._listed.files)
         numbers = {task: number for number, task in enumerate(self.tasks)}
