@@ -1,7 +1,7 @@
 import json
 import shutil
 from functools import partial
-from itertools import product
+from itertools import islice, product
 
 import pytest
 import torch
@@ -14,7 +14,8 @@ from tests.loader.launching import run
 from tests.loader.looking import ranks, targets
 from tests.loader.recipes import EPOCHS, RECIPES, SETTINGS, STOPS, VALIDATION, Watched
 from tests.making import build, thinkmorph_source
-from wds_load import Dataset, DatasetError, Loader, collate
+from wds_load import Dataset, DatasetError, Loader, Mixture, collate
+from wds_load.frameworks import totals
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")]
 ACCUMULATION = {"trainer": "gradient_accumulation_steps", "lightning": "accumulate_grad_batches"}
@@ -181,6 +182,7 @@ def test_trainer_refuses_what_would_go_wrong(cot, folder, tmp_path):
 
 def test_trainer_may_rebuild_its_callbacks(cot, on_one, tmp_path):
     recipes.with_trainer(cot, tmp_path, max_steps=2)
+    assert not recipes.with_trainer(cot, tmp_path, tmp_path / "checkpoint-2", max_steps=2).trained
     toy = recipes.with_trainer(
         cot,
         tmp_path,
@@ -268,3 +270,33 @@ def test_a_dataset_serves_torchs_own_sampler_and_workers(cot, workers):
         assert batch.sample_ids == wanted.sample_ids
         for name in ("input_ids", "labels", "visual_codes"):
             assert torch.equal(getattr(batch, name), getattr(wanted, name))
+
+
+@pytest.mark.parametrize("name", ACCUMULATION)
+def test_a_mixture_is_resumed_with_new_weights_and_trained_to_its_end(cot, tmp_path, name):
+    few = Dataset(cot, tasks="Charts", split="train", limit={"Charts": 14})
+
+    def mixture(weight, **place):
+        weights = {"a": 1, "b": weight}
+        settings = {"batch_size": 2, "global_batches": 4, "max_epochs": 1}
+        return Mixture({"a": few, "b": few}, weights, **settings, **place)
+
+    limits = {
+        "trainer": {"eval_strategy": "no"},
+        "lightning": {"max_epochs": -1, "validate": False},
+    }
+    go = partial(RECIPES[name], None, tmp_path, **limits[name])
+    # Stands for one of two ranks. The totals of one update do not matter here.
+    first = mixture(1, rank=0, world_size=2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(totals, "sum_over_ranks", lambda own, *_: own)
+        go(None, lambda: first, max_steps=1)
+    state = mixture(1)
+    list(islice(state, 4))
+    rest = mixture(3)
+    rest.load_state_dict(state.state_dict(), reweight=True)
+    wanted = [i for batch in rest if not batch.repeated for i in batch.sample_ids]
+    again = partial(go, tmp_path / "checkpoint-1", lambda: mixture(3), **{ACCUMULATION[name]: 4})
+    with pytest.raises(DatasetError, match="reweight"):
+        again(max_steps=50)
+    assert [i for _, i in again(max_steps=50, reweight=True).trained] == wanted != []

@@ -41,6 +41,9 @@ class TrainingSteps:
         return self.loader.epoch_steps
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        # Resumed from a finished run, Trainer would take one more update before it looked.
+        if self._trainer.state.global_step >= self._trainer.state.max_steps:
+            return iter(())
         if not isinstance(self.loader, Loader):
             return self._stream
         taken = self._trainer.state.global_step * self._trainer.args.gradient_accumulation_steps
