@@ -42,12 +42,11 @@ class Finished:
 
     def span(self, marks: list[Mark]) -> Span:
         """From the first mark through the last."""
-        return Span(self._span(marks[0]).start, self._span(marks[-1]).end)
-
-    def _span(self, mark: Mark) -> Span:
-        run = self.runs.get(mark.segment)
-        inner = run.span(mark.start, mark.end) if run else Span(mark.start, mark.end)
-        return inner.moved(self.starts[mark.segment])
+        first, last = marks[0], marks[-1]
+        opening, closing = self.runs.get(first.segment), self.runs.get(last.segment)
+        start = opening.first(first.start) if opening else first.start
+        end = closing.after(last.start, last.end) if closing else last.end
+        return Span(self.starts[first.segment] + start, self.starts[last.segment] + end)
 
 
 class Tape:

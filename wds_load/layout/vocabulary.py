@@ -11,6 +11,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models
@@ -24,6 +25,7 @@ BUILTIN_PAD = "<|endoftext|>"
 # Stands before a run that is not the first, so that it is tokenised as it would be after a control
 # token: SentencePiece tokenizers put a space before the start of a string.
 _BREAK = "\ufdd0break\ufdd1"
+_START, _END = itemgetter(0), itemgetter(1)
 _STRIPS = ("lstrip", "rstrip")
 # Gemma's vocabulary adds its runs of spaces, and HTML's tags.
 _WORDLIKE = re.compile(r"▁+|</?(?!think>)[a-z][a-z0-9]*>")
@@ -38,8 +40,15 @@ class Encoded:
 
     def span(self, start: int, end: int) -> Span:
         """The tokens that hold any of the characters `[start, end)`."""
-        first = bisect_right(self.offsets, start, key=lambda offset: offset[1])
-        return Span(first, max(first, bisect_left(self.offsets, end, key=lambda o: o[0])))
+        return Span(self.first(start), self.after(start, end))
+
+    def first(self, start: int) -> int:
+        """The first token that holds any character from `start` on."""
+        return bisect_right(self.offsets, start, key=_END)
+
+    def after(self, start: int, end: int) -> int:
+        """The token after those that hold any of the characters `[start, end)`."""
+        return max(self.first(start), bisect_left(self.offsets, end, key=_START))
 
 
 class Vocabulary:
