@@ -166,3 +166,13 @@ def test_help_has_examples(capsys, words):
     with pytest.raises(SystemExit, match="0"):
         main([*words, "--help"])
     assert "examples:\n  wds-inspect " in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_an_unfinished_build_has_its_notices_so_far(inspect, tmp_path):
+    for task in ("a", "b"):
+        write_parquet(tmp_path / "rows" / task / "rows.parquet", [{"text": "fine", "mood": 1}] * 2)
+    write_parquet(tmp_path / "rows" / "c" / "rows.parquet", [{"text": " "}])
+    assert run_build(tmp_path / "rows", tmp_path / "out", "--workers", 1) == 1
+    (notice,) = inspect.json("summary", tmp_path / "out")["notices"]
+    assert (notice["kind"], notice["count"]) == ("unused column mood", 4)
