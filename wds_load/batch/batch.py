@@ -19,6 +19,7 @@ from torch import Tensor
 from wds_load.batch.codes import unpack_codes
 from wds_load.batch.events import select_events
 from wds_load.batch.grids import Placement, needed_widths, token_cells
+from wds_load.batch.pickling import from_state, to_state
 from wds_load.batch.positions import three_axis_positions
 from wds_load.batch.visual import FIELDS, TARGET_GENERATED, Visuals
 from wds_load.errors import DatasetError, UsageError
@@ -47,6 +48,9 @@ _MARKS = (
     "geometry",
     "_dataset",
 )
+_NO_TENSORS = frozenset(
+    (*_MARKS, "sample_ids", "_starts", "packed", "code_spec", "_source", "origin", "step_cost")
+) - {"update_text_targets", "update_visual_targets"}
 
 
 class Batch(Displayed):
@@ -98,34 +102,12 @@ class Batch(Displayed):
         return f"Batch({len(self)} samples, shape={list(self.input_ids.shape)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Tensors travel as arrays: torch cannot unpickle uint16 or uint32, and between processes
-        it would open a shared file for each."""
         self.prepare()
-        arrays = {
-            name: value.numpy()
-            for name, value in vars(self).items()
-            if isinstance(value, Tensor) and _fits_an_array(value)
-        }
         # The source has the samples of other batches too.
-        state = (
-            vars(self) | arrays | {"_arrays": [*arrays], "samples": self.samples, "_source": None}
-        )
-        state.pop("_dataset", None)
-        # The samples' codes are cut from the batch's again, unless someone has changed either.
-        codes, packed = [s.record["codes"] for s in self.samples], arrays.get("visual_codes_packed")
-        if packed is not None and b"".join(codes) == packed.tobytes():
-            state["samples"] = [Sample(s.record | {"codes": b""}) for s in self.samples]
-            state["_code_edges"] = [0, *accumulate(map(len, codes))]
-        return state
+        return to_state(vars(self) | {"samples": self.samples, "_source": None, "_dataset": None})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        fields = vars(self)
-        fields.update(state)
-        fields.update({name: torch.from_numpy(state[name]) for name in fields.pop("_arrays")})
-        if edges := fields.pop("_code_edges", None):
-            codes = state["visual_codes_packed"].reshape(-1).view(np.uint8).data.toreadonly()
-            for sample, (start, end) in zip(self.samples, pairwise(edges), strict=True):
-                sample.record["codes"] = codes[start:end]
+        vars(self).update(from_state(state))
 
     @property
     def rejected(self) -> "Batch | None":
@@ -263,10 +245,10 @@ class Batch(Displayed):
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
         """A batch whose tensors are on that device. This one stays where it is."""
         target = torch.device(device)
-        return self._mapped(lambda t: t.to(target, non_blocking=non_blocking), target.type != "cpu")
+        return self._mapped(Tensor.to, (target, None, non_blocking), target.type != "cpu")
 
     def pin_memory(self) -> "Batch":
-        return self._mapped(Tensor.pin_memory, True)
+        return self._mapped(Tensor.pin_memory, (), True)
 
     def prepare(self) -> None:
         """Decode the records, and make what `to` would make. A loader does so ahead of the loop."""
@@ -277,17 +259,18 @@ class Batch(Displayed):
             if self._rejected is not None:
                 self._rejected.prepare()
 
-    def _mapped(self, change: Callable[[Tensor], Tensor], leaving: bool) -> "Batch":
+    def _mapped(self, change: Callable[..., Tensor], arguments: Any, leaving: bool) -> "Batch":
         # A later copy to a GPU, from memory that is not pinned, would wait for the GPU.
         if leaving:
             self._make_visual_fields()
         other = object.__new__(type(self))
-        other.__dict__ = {
-            name: change(value) if isinstance(value, Tensor) else value
-            for name, value in vars(self).items()
-        }
+        fields = other.__dict__ = self.__dict__.copy()
+        for name, value in self.__dict__.items():
+            # torch's check of a type is slow where the answer is no.
+            if name not in _NO_TENSORS and isinstance(value, Tensor):
+                fields[name] = change(value, *arguments)
         if self._rejected is not None:
-            other._rejected = self._rejected._mapped(change, leaving)
+            other._rejected = self._rejected._mapped(change, arguments, leaving)
         return other
 
     def _visual_field(self, name: str) -> Tensor:
@@ -296,11 +279,11 @@ class Batch(Displayed):
         return tensor
 
     def _make_visual_fields(self) -> None:
-        fields = vars(self)
+        fields = self.__dict__
         if not fields.keys() >= _VISUAL_FIELDS:
             make = torch.from_numpy if self.input_ids.is_cpu else self._tensor
-            for name, array in zip(FIELDS, self._visual(Visuals.of_batch), strict=True):
-                fields.setdefault(name, make(array))
+            made = zip(FIELDS, map(make, self._visual(Visuals.of_batch)), strict=True)
+            fields.update([field for field in made if field[0] not in fields])
 
     def _visual(self, take: Callable[[Visuals, int], T]) -> T:
         """From the arrays of its bundle or, if that is gone or has damage, from its own samples."""
@@ -336,11 +319,6 @@ class Batch(Displayed):
             used = sum(map(len, self.samples))
             grid[0, used:] = np.arange(grid.shape[1] - used)
         return grid
-
-
-def _fits_an_array(tensor: Tensor) -> bool:
-    known = not tensor.is_floating_point() or tensor.dtype in (torch.float16, torch.float32)
-    return known and tensor.is_cpu and not tensor.requires_grad
 
 
 def batches_of(

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format import tar
 from wds_load.index.catalog import Catalog
@@ -94,11 +96,13 @@ def _known_ids(catalog: Catalog, skip: str | Iterable[str]) -> frozenset[str]:
     ids = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     if wrong := [given for given in ids if not isinstance(given, str)]:
         raise UsageError(f"skip holds {wrong[0]!r}: it takes sample ids, as in batch.sample_ids")
-    if ids:
-        for sample_id, matches in zip(ids, catalog.find(ids)[1].tolist(), strict=True):
-            if not matches:
-                raise DatasetError(
-                    f"skip lists {sample_id!r}, and the dataset has no sample with that id: give "
-                    "each dataset only its own ids"
-                )
-    return frozenset(bytes.fromhex(sample_id).hex() for sample_id in ids)
+    if not ids:
+        return frozenset()
+    rows, matches = catalog.find(ids)
+    if not matches.all():
+        raise DatasetError(
+            f"skip lists {ids[matches.argmin()]!r}, and the dataset has no sample with that id: "
+            "give each dataset only its own ids"
+        )
+    # A format's own id is found by its hash, which is what a record holds.
+    return frozenset(catalog.keys_of(np.unique(rows)).sample_ids())

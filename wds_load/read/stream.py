@@ -31,6 +31,8 @@ T = TypeVar("T")
 
 PREFETCH_DEPTH, TRANSFORM_THREADS = 8, 4
 SLOW_STEP_SECONDS = 0.005
+# After a slow step, prefetching waits so long. It would take the GIL as the loop moves its batch.
+HEAD_START_SECONDS = 0.001
 _SCAN_POOL_BYTES = 32 << 20
 _END: Any = object()
 # Cheaper to look at for every item than the process id, which is a system call.
@@ -59,17 +61,18 @@ def stream(
         try:
             readings, asked = meter.readings.get() if meter else None, time.monotonic()
             items, queue = open_at(taken, readers), deque[tuple[Future[Any], Future[Any]]]()
-            prefetch_until = 0.0 if transform is None else math.inf
+            prefetch_until, not_before = 0.0 if transform is None else math.inf, 0.0
             # A forked child has none of these threads, so it opens the stream again.
             while forks == _forks:
                 while taken < prefetch_until and len(queue) < PREFETCH_DEPTH:
-                    made = done = prefetcher.submit(_prepared, items, prepare)
+                    made = done = prefetcher.submit(_prepared, items, prepare, not_before)
                     if transform is not None:
                         done = transformers.submit(_apply, transform, made)
                     queue.append((made, done))
                 if queue:
                     made, done = queue.popleft()
-                    item, result = made.result(), done.result()
+                    item = made.result()
+                    result = item if done is made else done.result()
                 else:
                     item = result = next(items, _END)
                 if item is _END:
@@ -81,6 +84,7 @@ def stream(
                 # Trainers may take a whole update's batches at once, and only then be busy.
                 if (busy := (asked := time.monotonic()) - handed_out) > SLOW_STEP_SECONDS:
                     prefetch_until = max(prefetch_until, taken + busy / SLOW_STEP_SECONDS)
+                    not_before = asked + HEAD_START_SECONDS if queue else 0.0
         finally:
             for threads in () if ending() else (transformers, prefetcher, readers):
                 threads.shutdown(wait=False, cancel_futures=True)
@@ -125,7 +129,9 @@ def _scan(catalog: Catalog, rows: Ints, damage: Damage) -> Iterator[Sample | str
     return stream([catalog], open_at)
 
 
-def _prepared(items: Iterator[T], prepare: Callable[[T], None] | None) -> T:
+def _prepared(items: Iterator[T], prepare: Callable[[T], None] | None, not_before: float) -> T:
+    if (early := not_before - time.monotonic()) > 0:
+        time.sleep(early)
     item: T = next(items, _END)
     if prepare and item is not _END:
         prepare(item)
