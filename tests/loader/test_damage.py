@@ -5,6 +5,7 @@ import math
 import re
 import shutil
 import warnings
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -12,9 +13,9 @@ import pytest
 from tests.loader import launching
 from tests.loader.damaging import flip
 from tests.loader.looking import ranks, summary, targets
-from tests.making import build, thinkmorph_source
+from tests.making import build, picture, thinkmorph_source
 from tests.synthetic import random_sample, write_dataset
-from wds_load import Dataset, DatasetError, Loader, collate
+from wds_load import Dataset, DatasetError, Loader, Mixture, collate
 from wds_load.errors import MissingFileError, StoreError, UsageError
 from wds_load.storage.local import LocalStore
 
@@ -175,6 +176,28 @@ def test_a_narrowed_dataset_keeps_the_policy_and_adds_to_skip(small):
 def test_wrong_arguments_are_refused(small, options, error, message):
     with pytest.raises(error, match=message):
         Dataset(small, **options)
+
+
+@pytest.mark.parametrize("key", ["a", "a/t2i"])
+def test_a_mixture_keeps_its_order_past_damage(tmp_path, key):
+    rows = tmp_path / "rows"
+    rows.mkdir()
+    for number in range(8):
+        (rows / f"{number}.png").write_bytes(picture(seed=number))
+        (rows / f"{number}.txt").write_text(f"picture {number}")
+    folder = written(tmp_path / "data") if key == "a" else build(rows, tmp_path / "data")
+
+    def run(**options):
+        return list(islice(Mixture({"a": Dataset(folder, **options)}, {key: 1}, batch_size=2), 30))
+
+    before = run()
+    lost = {*before[1].sample_ids, before[2].sample_ids[0]}
+    damaged, *skipped = sorted(lost)
+    flip(folder, damaged)
+    for planned, batch in zip(before, run(on_damage="skip", skip=skipped), strict=True):
+        kept = [sample for sample in planned.samples if sample.sample_id not in lost]
+        assert ([] if batch.repeated else batch.samples) == kept
+        assert len(batch) and lost.isdisjoint(batch.sample_ids) and batch.key == key
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 from wds_load.batch.batch import Batch, batches_of
 from wds_load.batch.collation import shape_batch
@@ -13,11 +12,9 @@ from wds_load.read.fetch import ChecksumError, Fetch
 
 
 def stored_batches(
-    fetch: Fetch, limits: Any, sides: int = 0, stand_in: Any = None
+    fetch: Fetch, limits: Limits, sides: int, stand_in: Callable[[], Sample]
 ) -> Iterator[Batch]:
     """Records are decoded only for pairs, another writer's shards, and batches that lose some."""
-    if not sides:
-        limits, sides = limits.settings.limits, limits.items.sides
 
     def decoded(bounds: Ints) -> Iterator[Batch]:
         for own in fetch.samples([bounds]):
