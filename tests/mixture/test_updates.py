@@ -74,6 +74,16 @@ def test_a_rank_holds_two_windows_however_many_batches_an_update_has(large, monk
     assert 50_000 < sum(requested) <= 2 * 110_000
 
 
+def test_the_next_epoch_is_requested_near_the_end_of_this_one(plain, monkeypatch):
+    requested, fetch = [], reading.Fetch
+    monkeypatch.setattr(reading, "Fetch", lambda *given: requested.append(1) or fetch(*given))
+    batches = iter(Mixture(plain, {"a": 1}, batch_size=1))
+    take(batches, 90)
+    assert len(requested) == 1
+    take(batches, 30)
+    assert len(requested) == 2
+
+
 def test_most_of_a_ranks_batches_come_from_stretches_of_its_own():
     weights, edition = (
         Weights.of({"a": 5, "b": 3.3, "c": 1, "d": 0.01}),

@@ -105,7 +105,7 @@ class Reading:
     def _viewed(self, pool: Pool, marks: list[Mark], fetch: Fetch, fresh: Mask) -> Iterator[Batch]:
         feed, edges = self.feed, pairwise(pool.bounds.tolist())
         for (first, last), mark, read in zip(edges, marks, fetch.samples(), strict=True):
-            records, made = iter(read), []
+            records, made = iter(read), list[Sample | str]()
             luck = mark.epoch, uniforms("turn", *feed.name, mark.turn)[0]
             for place, number in enumerate(pool.rows[first:last].tolist(), first):
                 row = int(feed.examples.rows[number])
@@ -114,4 +114,5 @@ class Reading:
                     self._held[row] = record
                 made.append(record if isinstance(record, str) else feed.make(record, number, *luck))
             stand_in = partial(feed.stand_in, *luck)
-            yield batch_without_lost(made, feed.planner.settings.limits, stand_in)
+            batch = batch_without_lost(made, feed.planner.settings.limits, stand_in)
+            yield batch._read_from(fetch.dataset)
