@@ -206,7 +206,9 @@ def test_append_rewrites_nothing_and_readers_keep_their_dataset(
     build(copy, out, *FLAGS, "--append")
 
     new = contents(out)
-    assert {path for path in old if new.get(path) != old[path]} == {"dataset.json", "rejects.jsonl"}
+    (old_rejects,) = (path for path in old if path.startswith("index/rejects-"))
+    changed = {path for path in old if new.get(path) != old[path]}
+    assert changed == {"dataset.json", "rejects.jsonl", old_rejects} and old_rejects not in new
     assert all(path.stat().st_ino == inode for path, inode in inodes.items())
     assert dataset.sample_ids == old_ids and len([*Dataset(out)]) == 117 + 29
     seen += [sample_id for batch in batches for sample_id in batch.sample_ids]
