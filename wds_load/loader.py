@@ -182,12 +182,10 @@ class Loader(IterableDataset[Batch]):
     ) -> Iterator[Batch]:
         """Every `stride`-th batch from `start` to the epoch's end, less the first `skipped`."""
         sampler, states = self._epochs.sampler(start), self._epochs.states
-        position = start.after(skipped * stride)
-        for batch in rank_batches(
-            sampler, self.rank, position, stride, readers, self.source.damage
-        ):
-            batch.origin = states, start, position.steps + 1 - start.steps
-            position = position.after(stride)
+        position, damage = start.after(skipped * stride), self.source.damage
+        batches = rank_batches(sampler, self.rank, position, stride, readers, damage)
+        for taken, batch in enumerate(batches, skipped):
+            batch.origin = states, start, taken * stride + 1
             yield batch
 
     def _refuse_longer(self, limit: int) -> None:

@@ -28,10 +28,12 @@ def rank_batches(
         plan, planned = planned.result() if planned else sampler.plan(position), None
         steps = range(position.steps, plan.division.steps, stride)
         following = position.after(len(steps) * stride)
+        epoch, before = position.epoch, position.steps_before
+        half = len(steps) // 2 if len(plan.rows) > PLANNED_AHEAD_SAMPLES else None
         for taken, batch in enumerate(_era_batches(sampler, plan, rank, steps, readers, damage)):
-            batch.epoch, batch.step = position.epoch, position.steps_before + steps[taken]
+            batch.epoch, batch.step = epoch, before + steps[taken]
             yield batch
-            if taken == len(steps) // 2 and len(plan.rows) > PLANNED_AHEAD_SAMPLES:
+            if taken == half:
                 planned = _plan_ahead(sampler, following)
         position = following
 
