@@ -208,6 +208,15 @@ def test_it_resumes_after_any_sample(mazes, monkeypatch, taken):
             next(iter(endless(mazes, **options | {"data_status": status} | changed)))
 
 
+def test_skipped_samples_leave_the_others_their_places(mazes):
+    whole = [sample["data_indexes"] for sample in islice(endless(mazes), 6)]
+    kept = islice(endless(Dataset(mazes, skip=[whole[2]["sample_id"]])), 5)
+    assert [sample["data_indexes"] for sample in kept] == whole[:2] + whole[3:]
+    first = Dataset(mazes).sample_ids[:1]
+    with pytest.raises(DatasetError, match="are left out"):
+        next(iter(endless(Dataset(mazes, subset=first, skip=first))))
+
+
 class Packer(IterableDataset):
     """As Bagel's does, it takes an iterator first, and gets its seed and its workers later."""
 

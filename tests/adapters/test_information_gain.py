@@ -89,17 +89,16 @@ def test_nothing_of_a_blinded_source_reaches_its_target(samples):
         assert after.with_source != before.with_source[number]
 
 
-def test_it_can_be_trained_through(samples):
-    model, batch, gains = uniar(), collate(samples[:1]), []
-    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
-    for _ in range(3):
-        optimizer.zero_grad()
-        found = information_gain(batch, batch.transitions, scorer(model))
-        assert found.with_source.requires_grad and found.without_source.requires_grad
-        (-found.gain.sum()).backward()
-        optimizer.step()
-        gains.append(found.gain.sum().item())
-    assert gains[0] < gains[1] < gains[2]
+def test_a_small_step_raises_the_gain_by_what_its_gradient_says(samples):
+    model, batch = uniar(), collate(samples[:1])
+
+    def gain():
+        return information_gain(batch, batch.transitions, scorer(model)).gain.sum()
+
+    (before := gain()).backward()
+    squares = sum(p.grad.square().sum() for p in model.parameters() if p.grad is not None)
+    torch.optim.SGD(model.parameters(), 0.1 / squares.item(), maximize=True).step()
+    assert (gain() - before).item() == pytest.approx(0.1, rel=0.05)
 
 
 @pytest.mark.parametrize("repeated", [False, True])

@@ -66,7 +66,7 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
         style = style_of(dataset_name, vit_transform, frame_sampler)
         rows = used_rows(chosen, style, num_used_data, shuffle_seed if shuffle_lines else None)
         catalog = chosen.catalog
-        self._catalog, self._rows = catalog, rows
+        self._catalog, self._rows, self._damage = catalog, rows, chosen.damage
         self._items = items_of(catalog, rows, catalog.counts.column("tokens", rows))
         self._rank, self._world_size = find_rank(local_rank, world_size)
         self._name, self._seed, self._shuffle = dataset_name, seed, shuffle
@@ -80,7 +80,7 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
             )
         transforms = {"vae_image": transform, "vit_image": vit_transform or transform}
         marks = chosen_markers(style.markers if markers is None else markers)
-        added = getattr(tokenizer, "get_added_vocab", dict)()
+        added: dict[str, int] = getattr(tokenizer, "get_added_vocab", dict)()
         self._convert = Converter(style, marks, transforms, encode, added)
         warn_of_caps(catalog, transforms.values())
 
@@ -101,11 +101,16 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
                 "false in the dataset's config"
             )
 
-        def open_at(skipped: int, readers: Transfers) -> Iterator[dict[str, Any]]:
+        def open_at(skipped: int, readers: Transfers) -> Iterator[dict[str, Any] | str]:
             start = place[0] + 1 + skipped
-            fetches = fetch_pools(self._catalog, self._pools(share, shares, start), readers)
+            pools = self._pools(share, shares, start)
+            fetches = fetch_pools(self._catalog, pools, readers, self._damage)
             samples = (sample for _, fetch in fetches for (sample,) in fetch.samples())
             for number, sample in enumerate(samples, start):
+                # The id of a sample that is left out keeps its place, so the numbers stay the same.
+                if isinstance(sample, str):
+                    yield sample
+                    continue
                 indexes = {
                     "data_indexes": [number, order],
                     "worker_id": worker,
@@ -116,7 +121,13 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
                 chance = random.Random(f"{order} {share} {number}").getrandbits(32)
                 yield self._convert(sample, chance) | {"data_indexes": indexes}
 
-        yield from stream([self._catalog], open_at)
+        lost = 0
+        for item in stream([self._catalog], open_at):
+            lost = lost + 1 if isinstance(item, str) else 0
+            if lost > 2 * len(self._rows):
+                raise DatasetError(f"all of a worker's samples of {self._name} are left out")
+            if not isinstance(item, str):
+                yield item
 
     def _name_order(self, shares: int) -> str:
         decided_by = (self._catalog.fingerprint, _ORDER, self._seed, self._shuffle, shares)

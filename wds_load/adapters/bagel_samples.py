@@ -138,7 +138,8 @@ class Converter:
                 yield from _joined(_marked(parts, losses, self.markers))
 
     def _ids(self, pieces: list[str]) -> list[int]:
-        ids, run = [], ""
+        ids: list[int] = []
+        run = ""
         for number, piece in enumerate(pieces):
             first, *rest = [piece] if number % 2 else any_of(self.added).split(piece)
             run += first
