@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.inspector.datasets import HOSTILE_TEXTS
-from wds_load import Dataset, Loader
+from wds_load import Dataset, Loader, Mixture
 
 
 def cards_in(shown):
@@ -56,7 +56,8 @@ def test_a_batch_has_a_card_for_each_sample_and_its_text_stays_text(open_cell, h
 def test_what_is_made_of_a_batch_keeps_its_tokenizer(kinds):
     pairs = next(iter(Loader(kinds["bits"], tasks="pair")))
     batch = next(iter(Loader(kinds["bits"], tasks="trajectory")))
-    made = (pairs.rejected, pairs.samples[0].rejected, batch.prompts(), batch.to("cpu"))
+    viewed = next(iter(Mixture({"own": Dataset(kinds["bits"], tasks="caption")}, {"own/t2i": 1})))
+    made = (pairs.rejected, pairs.samples[0].rejected, batch.prompts(), batch.to("cpu"), viewed)
     for shown in (*made, batch.samples[0], batch.samples[0].prompt()):
         assert "<|im_start|>user" in text_of(cards_in(shown)[0])
 
