@@ -10,6 +10,7 @@ from PIL import Image
 from tests.encoders.tiny import write_emu3
 from tests.making import build, cell, picture, run_build, write_parquet
 from tests.mixture.records import examples
+from wds_build.cli import main
 from wds_load import Dataset, Loader
 from wds_load.adapters import transformers_inputs
 
@@ -84,6 +85,13 @@ def test_a_drawn_image_follows_the_processors_prompt(emu3, photo, tmp_path, flag
     assert sample.input_ids.tolist() == [*prompt, *drawn]
     forced = find(["<|extra_200|>", "<|extra_201|>", "<|image end|>"]) if flags else []
     assert sample.labels[len(prompt) :].tolist() == [-100 if i in forced else i for i in drawn]
+
+
+def test_a_rewrite_needs_no_checkpoint_for_the_form(emu3, photo, tmp_path):
+    old = build(photo, tmp_path / "old", model=emu3[0])
+    fresh = build(photo, tmp_path / "fresh", "--template", "plain", model=emu3[0])
+    assert main([str(old), str(tmp_path / "new"), "--template", "plain"]) == 0
+    assert list(Dataset(tmp_path / "new")) == list(Dataset(fresh))
 
 
 def test_the_quantiser_alone_serves_another_tokenizer(emu3, photo, tmp_path):

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from tests.conftest import downloaded
 from tests.encoders.tiny import write_vae
 from tests.making import build, cell, picture, run_build, thinkmorph_row, write_parquet
+from wds_build.cli import main
 from wds_load import Dataset, Loader
 from wds_load.format.codes import FLOAT_TYPES, CodeSpec
 
@@ -63,6 +64,15 @@ def test_floats_come_back_in_their_type(source, tmp_path, facts, code_type, give
     facts.update(code_type=code_type, then=lambda c: c.to(getattr(torch, given)).requires_grad_())
     made = torch.cat([facts["then"](shade(image)).flatten(0, 1) for image in IMAGES]).detach()
     assert_comes_back(build(source, tmp_path / "out", *OWN), made.to(getattr(torch, code_type)))
+
+
+def test_a_rewrite_keeps_floats_and_cannot_change_their_type(source, tmp_path, capsys):
+    old = build(source, tmp_path / "old", *OWN, "--code-type", "bfloat16")
+    assert main([str(old), str(tmp_path / "new"), "--system-prompt", "Hi."]) == 0
+    made = torch.cat([shade(image).flatten(0, 1) for image in IMAGES])
+    assert_comes_back(tmp_path / "new", made.bfloat16())
+    assert main([str(old), str(tmp_path / "other"), "--code-type", "float16"]) == 1
+    assert "--code-type" in capsys.readouterr().err
 
 
 def test_bfloat16_is_rounded_as_torch_rounds():

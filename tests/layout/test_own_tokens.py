@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from tests.encoders.tiny import byte_tokenizer
 from tests.making import build, cell, picture, run_build, thinkmorph_row, write_parquet
 from tests.mixture.records import examples
+from wds_build.cli import main
 from wds_load import Dataset, Loader
 from wds_load.inspect.cli import main as inspect
 
@@ -127,6 +128,12 @@ def test_views_take_the_tokens_from_the_dataset(command):
     image = "<boi>#<nl>#<nl><eoi>"
     assert written(examples(out, "t2i")[0], out) == f"<user>Cat</s><bot>[{image}</s>]"
     assert written(examples(out, "i2t")[0], out) == f"<user>{image}</s><bot>[Cat</s>]"
+
+
+def test_a_rewrite_keeps_the_tokens_that_it_is_not_told_to_change(command, tmp_path):
+    old, new = build(*command("--code-offset", OFFSET, "--image-end-loss")), tmp_path / "new"
+    assert main([str(old), str(new), "--row-end", "<nl>"]) == 0
+    assert written(Dataset(new)[0], new) == expected("<boi>##<nl><eoi>", "<boi>#<nl>#<nl><eoi>")
 
 
 def test_only_the_named_tokens_are_added(command):
