@@ -150,12 +150,15 @@ class Fetch:
     def _members(self, own: slice, sources: list[int]) -> list[bytes | memoryview]:
         """Whole members, not yet checked. Those in the buffer are views of it."""
         ranges, buffer = self.ranges, self.ranges.buffer
-        columns = (c[own].tolist() for c in (self._ends, ranges.in_buffer, ranges.in_file))
-        members: list[bytes | memoryview] = []
+        sizes, members = self._ends[own].tolist(), list[bytes | memoryview]()
         try:
+            if BUFFER not in sources:
+                members.extend(map(os.pread, sources, sizes, ranges.in_file[own].tolist()))
+                return members
+            places = ranges.in_buffer[own].tolist(), ranges.in_file[own].tolist()
             members.extend(
                 buffer[held : held + size] if source == BUFFER else os.pread(source, size, stored)
-                for source, size, held, stored in zip(sources, *columns, strict=True)
+                for source, size, held, stored in zip(sources, sizes, *places, strict=True)
             )
         except OSError as error:
             raise self._failure(own.start + len(members), error) from None
