@@ -18,6 +18,8 @@ from pathlib import Path
 
 from bench.measure import alone, ratios, spread
 
+WORKLOADS = ("heavy", "light")
+
 
 def epoch(folder, clock):
     from bench.workloads import BATCH
@@ -65,6 +67,7 @@ def main():
     parser.add_argument("checkout", type=lambda path: Path(path).resolve())
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--scale", type=float, default=1, help="of the numbers of samples")
+    parser.add_argument("--workloads", nargs="+", default=WORKLOADS, choices=WORKLOADS)
     parser.add_argument("--clock", default="perf_counter", choices=["perf_counter", "process_time"])
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     flags = parser.parse_args()
@@ -82,11 +85,13 @@ def main():
         checkouts = Path(__file__).resolve().parent.parent, flags.checkout
         servers = [stack.enter_context(subprocess.Popen([*words, c], **pipes)) for c in checkouts]
         print("| samples a second | this checkout | the other | ratio |")
-        for workload in ("heavy", "light"):
+        for workload in flags.workloads:
             rounds = [[ask(s, workload) for s in servers] for _ in range(flags.rounds + 1)]
             ours, theirs = zip(*rounds[1:], strict=True)
             medians = (f"{statistics.median(rates):,.0f}" for rates in (ours, theirs))
-            print("", workload, *medians, spread(ratios(ours, theirs)), "", sep=" | ", flush=True)
+            print(
+                "|", " | ".join((workload, *medians, spread(ratios(ours, theirs)))), "|", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -30,7 +30,6 @@ from wds_load.format.manifest import Geometry
 from wds_load.format.sample import Sample
 from wds_load.format.spans import TEXT_TO_VISUAL, VISUAL_TO_TEXT, Ints, Span, Transition
 from wds_load.order.limits import Limits
-from wds_load.order.position import Position, StateFormat
 
 T = TypeVar("T")
 
@@ -77,8 +76,8 @@ class Batch(Displayed):
     key: str | None = None
     #: What the dataset's model asks of its images. Set by a loader.
     geometry: Geometry | None = None
-    #: For `state_dict(after=)`: its loader's format, a position, and the steps taken since that.
-    origin: tuple[StateFormat, Position, int] | None = None
+    #: For `state_dict(after=)`: what made it, where that began, and the steps taken.
+    origin: tuple[Any, Any, int] | None = None
     #: For `stats()`: what its step's samples cost on all ranks, and what the step takes of them.
     step_cost: tuple[float, float] | None = None
 
