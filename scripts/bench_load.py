@@ -241,8 +241,8 @@ def main():
                 now, cell = time.monotonic(), Cell(where, f"{folder}.npy", flags.limit, relay)
                 for name in dict.fromkeys(["ours", *flags.loaders]):
                     cell.enter(name)
-                # A later workload counts as three cells: the light one's slow peers take long.
-                cell.race(flags.rounds, now + (end - now) / (cells + 3 * later))
+                # A later workload counts as six cells: the light one's slow peers take long.
+                cell.race(flags.rounds, now + (end - now) / (cells + 6 * later))
                 cell.report()
             extras(cell, min(flags.rounds, 3), not flags.no_training)
     print(f"\n{(time.monotonic() - began) / 60:.1f} minutes")

@@ -279,6 +279,7 @@ LOADERS = {
     # About as much shuffling as the peers do, in place of the default 256 MiB.
     "ours, small pool": (ours, "ours", *[[{"pool_bytes": 32 << 20}]] * 2),
     # A mixture goes on, so near the epoch's end it requests a pool of the next, which is timed too.
+    "ours, mixture, small pool": (ours, "ours", *[[{"mixture": True, "pool_bytes": 32 << 20}]] * 2),
     "webdataset": (
         stock_webdataset,
         "webdataset",
