@@ -61,7 +61,7 @@ def _words(action: argparse.Action, value: Any) -> list[str] | None:
     if action.nargs == 0:
         if not isinstance(value, bool):
             raise UsageError(f"{action.dest} is {value!r:.60}: it must be True or False")
-        return [flag] if value else action.option_strings[1:2]  # its `--no-` form, if it has one
+        return [flag] if value else [*action.option_strings[1:2]]  # its `--no-` form, if any
     if callable(value) and (is_importable(value) or action.dest not in _OBJECTS):
         value = name_of(value)
     if action.dest in _OBJECTS and not (

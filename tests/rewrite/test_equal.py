@@ -2,17 +2,19 @@
 
 import shutil
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 from tests.builder.encoders import NAME
 from tests.builder.running import contents, manifest, start, succeed
+from tests.encoders.tiny import write_emu3
 from tests.format.test_stored import STORED
 from tests.making import cell, picture, thinkmorph_row, write_parquet
 from tests.models.families import write_checkpoint
 from tests.rewrite.conftest import JINJA, OLD, jsonl, records
 from tests.templates.chats import STOCK, TOOLS, assistant, call, result, user
-from wds_build import build
+from wds_build import Codes, Trajectory, Turn, build
 from wds_load import Dataset
 from wds_load.errors import DatasetError, UsageError
 from wds_load.inspect.cli import main as inspect
@@ -119,6 +121,37 @@ def test_pixels_and_videos_under_a_models_own_template(rows, qwen, tmp_path):
     compare(rows, tmp_path / "a", first, {"system_prompt": "New."}, qwen)
     compare(rows, tmp_path / "b", first | {"template": "chatml"}, {"template": "model"}, qwen)
     assert "video" in {sample.kind for sample in Dataset(tmp_path / "b/new")}
+
+
+@pytest.mark.slow
+def test_emu3s_own_layout_stays(tmp_path):
+    (tmp_path / "emu3").mkdir()
+    write_emu3(tmp_path / "emu3")
+    row = {"question": "What is it?", "image": cell(picture(48, 32)), "answer": "A blur."}
+    rows = write_parquet(tmp_path / "rows.parquet", [row])
+    compare(rows, tmp_path, {}, {"template": "plain", "system_prompt": "S"}, tmp_path / "emu3")
+
+
+class Floats:
+    position_pixels, code_type, code_shape, version, load = 8, "bfloat16", (2,), "1", None
+
+
+def test_floats_stay(tmp_path):
+    values = np.array([[0.5, -3.0], [2.0**100, 0.0]])
+    turns = [Turn("user", ["Draw."]), Turn("assistant", [Codes(values, 1, 2)])]
+    first = {"encoder": Floats, "device": "cpu", "format": lambda row: Trajectory(turns)}
+    compare([{"n": 0}], tmp_path, first, {"template": "raw"})
+    assert np.array_equal(Dataset(tmp_path / "new")[0].visual_codes, values)
+    with pytest.raises(UsageError, match="--code-type would need other codes"):
+        build(tmp_path / "old", tmp_path / "other", code_type="float16")
+
+
+def test_a_lost_shard_of_a_rewrite_is_repaired(old, tmp_path):
+    build(old, tmp_path / "new", template="raw")
+    whole = contents(tmp_path / "new")
+    max((tmp_path / "new").rglob("*.tar")).unlink()
+    build(old, tmp_path / "new", template="raw", repair=True)
+    assert contents(tmp_path / "new") == whole
 
 
 def test_tools_and_thoughts_that_a_template_dropped(tmp_path):

@@ -37,6 +37,8 @@ _EXPECTED = (
 class SourceFiles(Containers):
     """Paths are relative to the source root."""
 
+    store: folders.FolderStore
+
     def __init__(
         self, location: str, source_root: str | None, media_root: str | None, options: Options
     ) -> None:
@@ -45,7 +47,6 @@ class SourceFiles(Containers):
         self._store = self._listing.store
         zips = [file.path for file in self._listing.files if file.path.lower().endswith(".zip")]
         self._media = MediaFiles(self._store, media_root, options, zips)
-        #: Has a size and a stamp for each path that `with_rows` gives.
         self.store = folders.FolderStore(self._store)
         self._surveys: dict[FileInfo, Survey] = {}
         self._stamps: dict[FileInfo, str] = {}

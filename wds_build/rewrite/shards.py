@@ -120,7 +120,7 @@ class Shards(Containers):
         }
 
     @cached_property
-    def notices(self) -> list[NoticeCount]:  # type: ignore[override]
+    def notices(self) -> list[NoticeCount]:
         notices = []
         for file in self._joined.files:
             rows = file.rows_of(ids_of(self._catalog))

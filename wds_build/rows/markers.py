@@ -13,10 +13,10 @@ from wds_build.rows.messages import Message, Placeholder
 from wds_build.rows.placeholders import MARKERS
 from wds_build.rows.thoughts import with_thoughts
 from wds_build.rows.tracking import peek
-from wds_build.trajectory import BadRow, Image, MediaTurn, Video
+from wds_build.trajectory import BadRow, Codes, Image, MediaTurn, Video
 from wds_load.layout.turns import Masked, Thought, ToolCall, Turn
 
-_Part = str | Thought | Masked | ToolCall | Image | Video
+_Part = str | Thought | Masked | ToolCall | Image | Codes | Video
 
 
 class _Supply:
