@@ -16,11 +16,12 @@ import pytest
 
 from scripts.draw_mazes import draw_source
 from tests.making import build
-from tests.models.families import write_checkpoint
+from tests.models.families import new_model, write_checkpoint
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 UNIAR, QWEN = "ShareLab-SII/UniAR-SFT", "Qwen/Qwen3-VL-8B-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 BLOCK = re.compile(
     r"^(?P<skip><!-- not run: [^\n]+ -->\n+)?```(?P<kind>\w*)\n(?P<code>.*?)^```"
     r"|^<!-- setup\n(?P<setup>.*?)^-->",
@@ -63,7 +64,12 @@ def test_snippets_run(page, given, qwen, s3, s3_server, tmp_path, request):
     shutil.copytree(given, tmp_path, dirs_exist_ok=True)
     (tmp_path / "scripts").symlink_to(ROOT / "scripts")
     s3_server.put_folder(given / "cot", f"{s3}/cot")
-    script = script_of(page, {"s3://bucket": s3, UNIAR: "builtin", QWEN: str(qwen)})
+    stand_ins = {"s3://bucket": s3, UNIAR: "builtin", QWEN: str(qwen)}
+    if SMOLVLM in script_of(page, {}):
+        stand_ins[SMOLVLM] = str(tmp_path / "smolvlm")
+        write_checkpoint("idefics3", tmp_path / "smolvlm")
+        new_model(tmp_path / "smolvlm").save_pretrained(tmp_path / "smolvlm")
+    script = script_of(page, stand_ins)
     assert re.search(r"^ *assert ", script, re.MULTILINE), "the page checks no result"
     if "SmolLM2" in script:
         request.getfixturevalue("smollm2")

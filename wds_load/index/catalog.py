@@ -127,7 +127,7 @@ class Catalog:
     def names(self, kind: str, shards: NDArray[np.bool_] | slice = slice(None)) -> list[str]:
         """The splits or the tasks that those shards have, in order."""
         names, numbers = self.labels(kind)
-        return sorted(names[number] for number in np.unique(numbers[shards]).tolist())
+        return sorted(names[number] for number in set(numbers[shards].tolist()))
 
     def labels(self, kind: str) -> tuple[Sequence[str], Ints]:
         """The names of all splits or tasks, and each shard's place among them."""
