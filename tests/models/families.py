@@ -18,6 +18,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 HAS_TORCHVISION = find_spec("torchvision") is not None
 VOCABULARY = 448
+PACKS_NO_IMAGES = ("gemma3",)
 TEXT = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,

@@ -11,7 +11,7 @@ import transformers
 
 from tests.making import build, run_build
 from tests.models.chats import IMAGE, about, own_inputs, turn, write_chats
-from tests.models.families import FAMILIES
+from tests.models.families import FAMILIES, PACKS_NO_IMAGES
 from wds_build.encoders.checkpoint import Checkpoint
 from wds_build.encoders.pixels import read_geometry
 from wds_load import DatasetError, Loader, collate
@@ -90,7 +90,7 @@ def test_the_published_smolvlm(smolvlm, tmp_path):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_sample_has_the_logits_that_the_processors_inputs_give_it(family, chats, shape):
     (batch,) = Loader(chats, **SHAPES[shape])
-    if (family.name, shape) == ("gemma3", "packed"):
+    if shape == "packed" and family.name in PACKS_NO_IMAGES:
         with pytest.raises(DatasetError, match="buckets=True"):
             transformers_inputs(batch)
         return
