@@ -8,10 +8,13 @@ from typing import Any, NoReturn
 
 from wds_build.flags import make_parser
 from wds_build.plugins import is_importable, name_of
+from wds_load.dataset import Dataset
 from wds_load.errors import UsageError
 
 # These may be objects that no text stands for.
 _OBJECTS = ("format", "where", "subset", "exclude")
+#: A rewrite inherits these, and no flag turns them off. It must see a False or [] to refuse it.
+LASTING = ("prompts_only", "generate_images", "allow_tokens")
 _JOINED_BY = {"part": "/", "device": ",", "canvas_background": ","}
 
 
@@ -31,7 +34,7 @@ def parse_call(
         for name in (action.dest, *action.option_strings)
         if action.option_strings and action.dest != "help" and not name.startswith("--no-")
     }
-    words, objects = [], {}
+    words, objects, off = [], {}, {}
     for name, value in options.items():
         if name not in actions:
             raise UsageError(f"build has no argument {name}: they are the flags of wds-build")
@@ -40,13 +43,20 @@ def parse_call(
         action = actions[name]
         if (spelt := _words(action, value)) is None:
             objects[action.dest] = value
+        elif not spelt and action.dest in LASTING:
+            off[action.dest] = False if action.nargs == 0 else []
         words += spelt or []
+    if isinstance(source, Dataset):
+        raise UsageError(
+            "source is a wds_load.Dataset: give its location, and subset=dataset.sample_ids to "
+            "keep only its samples"
+        )
     paths = _paths(source)
     if paths is None:
         objects["source"] = source
     words += ["--", *(paths or ["-"]), os.fspath(out)]
     flags = parser.parse_args(words)
-    vars(flags).update(objects)
+    vars(flags).update(objects | off)
     return parser, flags, None if objects else words
 
 

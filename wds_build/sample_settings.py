@@ -74,7 +74,11 @@ def add_sample_flags(parser: argparse.ArgumentParser) -> None:
         choices=FLOAT_TYPES,
         help="how to store codes that are floats (default: as the encoder says; float16 for a VAE)",
     )
-    add("--keep-images", action="store_true", help="store the images beside their codes")
+    add(
+        "--keep-images",
+        action=argparse.BooleanOptionalAction,
+        help="store the images beside their codes (default: no)",
+    )
     add(
         "--store-as",
         choices=("png", "jpeg"),
@@ -137,8 +141,8 @@ def add_sample_flags(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--add-control-tokens",
-        action="store_true",
-        help="append the control tokens that the tokenizer lacks",
+        action=argparse.BooleanOptionalAction,
+        help="append the control tokens that the tokenizer lacks (default: no)",
     )
 
     add = parser.add_argument_group("the tokens of an image's codes").add_argument

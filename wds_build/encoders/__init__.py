@@ -64,12 +64,17 @@ def choose_vision(
         vision = pixels_vision(Geometry())
     if settings.code_type not in (None, vision.codes.type):
         raise DatasetError(f"--code-type is for floats, and these codes are {vision.codes.type}")
-    if settings.layout.code_offset is not None:
-        if vision.codes.shape or not vision.codebook_size:
-            raise DatasetError("--code-offset needs an encoder that gives one index a position")
-        if settings.layout.code_offset + vision.codebook_size > 1 << 31:
-            raise DatasetError("--code-offset puts codes past the highest id, 2**31 - 1")
+    check_code_offset(settings.layout.code_offset, vision)
     return vision
+
+
+def check_code_offset(offset: int | None, vision: Vision) -> None:
+    if offset is None:
+        return
+    if vision.codes.shape or not vision.codebook_size:
+        raise DatasetError("--code-offset needs an encoder that gives one index a position")
+    if offset + vision.codebook_size > 1 << 31:
+        raise DatasetError("--code-offset puts codes past the highest id, 2**31 - 1")
 
 
 def _encoder(name: str, code_type: str | None) -> Vision:

@@ -67,6 +67,9 @@ def _where(catalog: Catalog, where: Any, joined: Joined) -> Mask:
 def _in_file(catalog: Catalog, file: JoinedFile, condition: Any) -> Mask:
     name, rows = condition[0], file.rows_of(ids_of(catalog))
     values = file.table[name].take(pa.array(rows, mask=rows < 0))
+    if pa.types.is_floating(values.type):
+        # NaN is no value, as it will be in the index. Arrow compares no float16.
+        values = pa.array(values.to_numpy().astype(np.float64), from_pandas=True)
     try:
         table = pa.table({name: values, f"{name}.row": np.arange(len(rows))})
         kept = table.filter(pq.filters_to_expression([tuple(condition)]))

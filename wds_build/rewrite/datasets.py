@@ -54,10 +54,27 @@ class Old:
         stored = {name: settings[name] for name in _SPLIT_SETTINGS if name in settings}
         return SplitSettings(**stored, layout_version=version)
 
+    @property
+    def merged_splits(self) -> list[SplitSettings]:
+        """The split settings of each dataset that was merged into it, or else just its own."""
+        stored = self.manifest.settings.get("splits")
+        return [SplitSettings(**each) for each in stored] if stored else [self.splits]
+
     def new_splits(self, flags: argparse.Namespace) -> SplitSettings:
         """Its own split settings but for those given, so that a merge alone moves no sample."""
-        given = {name: getattr(flags, name) for name in _SPLIT_SETTINGS}
-        return dataclasses.replace(self.splits, **{k: v for k, v in given.items() if v is not None})
+        given = given_splits(flags)
+        for name in ("validation_fraction", "test_fraction", "split_seed"):
+            values = sorted({getattr(each, name) for each in self.merged_splits})
+            if given and name not in given and len(values) > 1:
+                raise UsageError(
+                    f"{self.store.url} was merged from datasets that differ in {spelling(name)} "
+                    f"({values[0]} against {values[1]}): to split it anew, give that flag too"
+                )
+        return dataclasses.replace(self.splits, **given)
+
+
+def given_splits(flags: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in _SPLIT_SETTINGS if (value := getattr(flags, name)) is not None}
 
 
 def find_datasets(source: Any) -> list[Old]:

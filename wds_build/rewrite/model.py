@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from tokenizers import Tokenizer
 
-from wds_build.encoders import Vision, choose_vision, vision_mode
+from wds_build.encoders import Vision, check_code_offset, choose_vision, vision_mode
 from wds_build.encoders.checkpoint import Checkpoint
 from wds_build.model.chat_template import Sources, own_template, sources_of
 from wds_build.model.model import Earlier, Model, make_model, open_model, tokens_to_add
@@ -83,6 +83,7 @@ def rewrite_model(
     vision: Vision,
     earlier: Earlier | None,
 ) -> Model:
+    check_code_offset(settings.layout.code_offset, vision)
     settings, sources = _with_template(olds, settings)
     old = olds[0].manifest
     if given.model:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from wds_build.rewrite.datasets import given_splits
 from wds_build.rewrite.shards import StoredRow
 from wds_build.samples.identity import SplitSettings, column_group, sample_id, split_score
 from wds_load.format.record import Origin, origin_of
@@ -26,21 +27,27 @@ def new_origin(
     if row.twins:
         digest = hashlib.sha256(f"{origin.sample_id} {row.twins} ".encode() + origin.row_hash)
         origin = replace(origin, sample_id=digest.hexdigest()[:24])
-    if new == old and not flags.split:
+    if not given_splits(flags):
         return origin
     group = origin.group
     if new.group_by and new.group_by != old.group_by:
         group = column_group(columns, new.group_by)
     score = split_score(group, new.split_seed)
-    held_out = new.held_out(origin.file) if flags.split else _held_out(row, origin, old)
-    return replace(origin, split=held_out or new.by_score(score), group=group, split_score=score)
+    split = held_out(row, old, flags) or new.by_score(score)
+    return replace(origin, split=split, group=group, split_score=score)
 
 
-def _held_out(row: StoredRow, origin: Origin, splits: SplitSettings) -> str | None:
-    """The held-out split that a sample has by a name, a flag or its format, and not by score."""
-    is_fixed = origin.split != "train" and (
-        origin.split != splits.by_score(origin.split_score)
-        or origin.split == splits.held_out(origin.file)
-        or row.sample.details.get("held_out")
+def held_out(row: StoredRow, old: SplitSettings, flags: argparse.Namespace) -> str | None:
+    """The held-out split that a sample gets by a name, a flag or its format, and not by score."""
+    sample = row.sample
+    if flags.split or sample.split == "train":
+        return None if flags.split in (None, "train") else str(flags.split)
+    # Layout 1 did not mark such samples.
+    is_fixed = sample.details.get("held_out") or (
+        old.layout_version == 1
+        and (
+            sample.split != old.by_score(sample.split_score)
+            or sample.split == old.held_out(sample.record["file"])
+        )
     )
-    return origin.split if is_fixed else None
+    return sample.split if is_fixed else None

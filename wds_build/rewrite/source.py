@@ -10,14 +10,15 @@ from typing import Any
 
 import msgpack
 
+from wds_build.arguments import LASTING
 from wds_build.containers.cells import Row
 from wds_build.containers.survey import Survey
 from wds_build.model.model import Earlier, Model
 from wds_build.notices import Notice
 from wds_build.rewrite.choice import filter_of
-from wds_build.rewrite.datasets import Old, first_with_images, inherited
+from wds_build.rewrite.datasets import Old, first_with_images, given_splits, inherited
 from wds_build.rewrite.model import Images, choose_images, choose_mode, rewrite_model
-from wds_build.rewrite.origins import new_origin
+from wds_build.rewrite.origins import held_out, new_origin
 from wds_build.rewrite.shards import Shards, StoredRow
 from wds_build.rewrite.turns import Form, as_codes, as_file, frames_as_files, trajectory_of
 from wds_build.rows.joined import Joined
@@ -51,6 +52,7 @@ def open_rewrite(
     """The flags with what they inherit, the source and the model."""
     rows = from_flags(SourceSettings, given)
     _check_row_flags(olds, rows)
+    _check_turned_off(olds, given)
     flags = inherited(olds, given)
     settings = replace(sample_settings(flags), vision=choose_mode(olds, given))
     images = choose_images(olds, given, settings)
@@ -102,7 +104,8 @@ class BuiltSource(Source):
             own[name] = values[0] if stays else own[name]
         if not any(self._images.anew):
             own["dtype"] = first_with_images(self._olds).manifest.settings.get("dtype")
-        splits = [asdict(replace(new, layout_version=0)) for _, new in self._splits]
+        changes = given_splits(flags) | {"layout_version": 0}
+        splits = [asdict(replace(s, **changes)) for old in self._olds for s in old.merged_splits]
         return own | {
             "where": None if flags.where is None else _spelt(filter_of(flags.where)),
             "dedupe": flags.dedupe,
@@ -149,9 +152,10 @@ class BuiltSource(Source):
 
     def _laid_out(self, row: StoredRow, origin: Origin, drafter: Drafter) -> Draft:
         sample, system_prompt = row.sample, self._olds[row.old].manifest.layout["system_prompt"]
+        split = held_out(row, self._splits[row.old][0], self._flags)
 
         def attempt(form: Form) -> Draft:
-            trajectory = trajectory_of(sample, system_prompt, form)
+            trajectory = replace(trajectory_of(sample, system_prompt, form), split=split)
             if self.settings.prompts_only and sample.kind != "prompt":
                 trajectory = as_prompt(trajectory)
             return drafter.draft(trajectory, origin, sample)
@@ -193,6 +197,17 @@ def _check_row_flags(olds: Sequence[Old], rows: SourceSettings) -> None:
                 f"{spelling(name)} says how rows are read, and a built dataset has none: {remedy}, "
                 "or build from the rows again"
             )
+
+
+def _check_turned_off(olds: Sequence[Old], given: argparse.Namespace) -> None:
+    for old in olds:
+        stored = old.manifest.layout | old.manifest.settings
+        for name in LASTING:
+            if getattr(given, name) in (False, []) and stored.get(name):
+                raise UsageError(
+                    f"{old.store.url} was built with {spelling(name)}, which a rewrite cannot turn "
+                    "off: leave it out, or build from the rows again"
+                )
 
 
 def _spelt(value: Any) -> Any:

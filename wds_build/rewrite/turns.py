@@ -33,7 +33,6 @@ def trajectory_of(sample: Sample, system_prompt: str, form: Form = as_codes) -> 
     has_more = sample.kind in ("text", "prompt") or sample.record["caption_tokens"]
     parts = sample.parts if has_more else ()
     rejected: list[MediaTurn] = []
-    details = sample.details
     if sample.kind == "text":
         turns = [Turn("user", [part.text for part in parts])]
     elif sample.kind == "prompt":
@@ -46,8 +45,7 @@ def trajectory_of(sample: Sample, system_prompt: str, form: Form = as_codes) -> 
         rejected,
         kind=sample.kind,
         captions=[part.text for part in parts if part.kind == "caption"],
-        tools=details.get("tools", ()),
-        split=sample.split if details.get("held_out") else None,
+        tools=sample.details.get("tools", ()),
     )
 
 

@@ -29,6 +29,16 @@ def checked_columns(columns: Any) -> dict[str, Any]:
     return kept
 
 
+def id_text(given: Any) -> str:
+    """A format's `sample_id` as the text by which a user will look for the sample."""
+    given = as_array(given).tolist() if hasattr(given, "__array__") else given
+    if isinstance(given, float) and given.is_integer():
+        given = int(given)
+    if isinstance(given, bytes | float | list):
+        raise BadRow(f"the sample_id is {excerpt(given)[:60]}: give a text or a whole number")
+    return "" if given is None else str(given)
+
+
 def typed_text(cell: Any) -> Any:
     """A cell of CSV, which has no types, as the number or truth value that it spells."""
     if not isinstance(cell, str):

@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import marshal
 import os
 import re
 import traceback
@@ -16,6 +15,7 @@ from wds_build.media.locating import Media
 from wds_build.plugins import load_function, name_of
 from wds_build.rows import tracking
 from wds_build.rows.columns import Columns
+from wds_build.rows.function_digest import function_digest
 from wds_build.rows.row_format import RowContext, RowFormat
 from wds_build.trajectory import BadRow, Codes, Image, Trajectory, Video
 from wds_load.errors import DatasetError
@@ -67,20 +67,12 @@ def plugin_format(given: str | Callable[..., Any]) -> RowFormat:
 def code_digest(given: str | Callable[..., Any]) -> str | None:
     """Of the function's file, so that a build is not resumed by other code.
 
-    Of a function that cannot be imported, its own code: its file also holds the call of `build`.
+    Of a function that cannot be imported, what it refers to: its file also holds `build`'s call.
     """
     if callable(given):
-        code = getattr(getattr(given, "func", given), "__code__", None)
-        return code and hashlib.sha256(marshal.dumps(_instructions(code), 2)).hexdigest()[:16]
+        return function_digest(given)
     file = getattr(inspect.getmodule(load_function(given, "--format")), "__file__", None)
     return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16] if file else None
-
-
-def _instructions(value: Any) -> Any:
-    """Compiled code without its line numbers, and with its sets in an order that holds."""
-    if inspect.iscode(value):
-        return value.co_code, value.co_names, [*map(_instructions, value.co_consts)]
-    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
 
 def _loaded(value: Any, media: Media) -> Any:

@@ -27,7 +27,7 @@ from wds_build.rows.formats import (
     unread_columns,
 )
 from wds_build.rows.joined import Joined
-from wds_build.rows.kept import checked_columns, typed_text
+from wds_build.rows.kept import checked_columns, id_text, typed_text
 from wds_build.rows.leftovers import Leftover, judge
 from wds_build.rows.plugin import FormatFailure, plugin_format
 from wds_build.rows.row_format import RowContext, RowFormat, spellings
@@ -35,7 +35,7 @@ from wds_build.rows.source_settings import SourceSettings
 from wds_build.rows.tidy import as_prompt, images_of, tidy
 from wds_build.rows.tracking import whole
 from wds_build.samples.draft import Draft, Drafter
-from wds_build.samples.identity import SplitSettings, folder_task, identify
+from wds_build.samples.identity import SplitSettings, folder_task, held_out_split, identify
 from wds_build.samples.split_names import SPLIT_NAMES, named_split
 from wds_build.trajectory import BadRow, Image, Trajectory
 from wds_load.errors import DatasetError
@@ -121,7 +121,8 @@ class Source:
         trajectory, notices = self.read(file, row)
         origin = identify(file.path, number, row, trajectory, splits)
         columns, unjoined = self.joined.add_to(trajectory.columns, origin.sample_id)
-        draft = drafter.draft(trajectory, origin)
+        held_out = held_out_split(file.path, trajectory, splits)
+        draft = drafter.draft(replace(trajectory, split=held_out), origin)
         noticed = (*notices, *unjoined, *draft.notices)
         return replace(draft, notices=noticed, columns=columns, receipt=(number, origin.row_hash))
 
@@ -196,7 +197,7 @@ class Source:
         task = self._task_cell(file, row) if column else self._file_task(file) or made.task
         if column and not task:
             raise BadRow(f"{column}, which names the task, is empty", "wrong task")
-        given = "" if made.sample_id is None else str(made.sample_id)
+        given = id_text(made.sample_id)
         pid, row_id = made.pid or _label(cells, "pid"), made.id or given or _label(cells, "id")
         kept = {name: whole(cell_at(cells.tracked, name)) for name in self.settings.keep_columns}
         if not reading.context.typed:

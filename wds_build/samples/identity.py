@@ -133,16 +133,21 @@ def split_score(group: bytes, seed: int) -> float:
     return (int.from_bytes(digest[:8], "big") >> 11) / (1 << 53)
 
 
+def held_out_split(file: str, trajectory: Trajectory, splits: SplitSettings) -> str | None:
+    """The split that `--split`, the row's format or its file's name gives it, at any score."""
+    if trajectory.split is None or splits.split:
+        return splits.held_out(file)
+    if (named := SPLIT_NAMES.get(str(trajectory.split).lower())) is None:
+        raise BadRow(f"the split {trajectory.split!r:.60} is not train, validation or test")
+    return None if named == "train" else named
+
+
 def identify(
     file: str, number: int, row: Mapping[str, Any], trajectory: Trajectory, splits: SplitSettings
 ) -> Origin:
     group = column_group(row, splits.group_by) if splits.group_by else group_of(trajectory)
     task, score = trajectory.task or "default", split_score(group, splits.split_seed)
-    held_out, given = splits.held_out(file), trajectory.sample_id
-    if trajectory.split is not None and not splits.split:
-        if (named := SPLIT_NAMES.get(str(trajectory.split).lower())) is None:
-            raise BadRow(f"the split {trajectory.split!r:.60} is not train, validation or test")
-        held_out = None if named == "train" else named
+    held_out, given = held_out_split(file, trajectory, splits), trajectory.sample_id
     return Origin(
         sample_id=own_id(given) if given else sample_id(task, file, number),
         task=task,

@@ -6,8 +6,8 @@
 `own_system` says that the row's own system turn equals the build's system prompt. `thoughts` has
 each thought's form, `clips` each video's number of frames and their times, and `masked` the places
 of the parts that have no loss. An interleaved document has `extents` alone: each image's tokens
-with its markers, as start and end. The builder adds `held_out` to a sample whose format has held
-it out.
+with its markers, as start and end. The builder adds `held_out` to a sample that is held out
+at any split score.
 """
 
 from typing import Any
