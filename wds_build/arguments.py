@@ -34,7 +34,8 @@ def parse_call(
         for name in (action.dest, *action.option_strings)
         if action.option_strings and action.dest != "help" and not name.startswith("--no-")
     }
-    words, objects, off = [], {}, {}
+    words, objects = [], {}
+    off: dict[str, Any] = {}
     for name, value in options.items():
         if name not in actions:
             raise UsageError(f"build has no argument {name}: they are the flags of wds-build")

@@ -104,7 +104,7 @@ class BuiltSource(Source):
             own[name] = values[0] if stays else own[name]
         if not any(self._images.anew):
             own["dtype"] = first_with_images(self._olds).manifest.settings.get("dtype")
-        changes = given_splits(flags) | {"layout_version": 0}
+        changes: dict[str, Any] = given_splits(flags) | {"layout_version": 0}
         splits = [asdict(replace(s, **changes)) for old in self._olds for s in old.merged_splits]
         return own | {
             "where": None if flags.where is None else _spelt(filter_of(flags.where)),
