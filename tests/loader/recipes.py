@@ -163,7 +163,7 @@ def training_arguments(out, **changes):
     )
 
 
-def with_trainer(source, out, resume=None, make=None, reweight=False, **changes):
+def with_trainer(source, out, resume=None, make=None, **changes):
     args, toy = training_arguments(out, **{"eval_strategy": "epoch"} | changes), Watched()
     trainer = Trainer(
         toy,
@@ -171,7 +171,6 @@ def with_trainer(source, out, resume=None, make=None, reweight=False, **changes)
         train_dataset=make() if make else Loader(source, **SETTINGS),
         eval_dataset=source and Loader(source, **VALIDATION),
         batch_loss=batch_loss,
-        reweight=reweight,
     )
     trainer.train(resume and str(resume))
     toy.log = [*trainer.state.log_history, source and trainer.evaluate()]
@@ -211,12 +210,11 @@ def lightning_trainer(out, **changes):
     return lightning.Trainer(accelerator="cpu", **quiet | ranks | chosen | changes)
 
 
-def with_lightning(source, out, resume=None, make=None, validate=True, reweight=False, **changes):
+def with_lightning(source, out, resume=None, make=None, validate=True, **changes):
     module = Module()
     data = DataModule(
         make or (lambda: Loader(source, **SETTINGS)),
         (lambda: Loader(source, **VALIDATION)) if validate else None,
-        reweight=reweight,
     )
     lightning_trainer(out, **changes).fit(module, data, ckpt_path=resume and f"{resume}.ckpt")
     return module.toy

@@ -296,7 +296,8 @@ def test_a_mixture_is_resumed_with_new_weights_and_trained_to_its_end(cot, tmp_p
     rest = mixture(3)
     rest.load_state_dict(state.state_dict(), reweight=True)
     wanted = [i for batch in rest if not batch.repeated for i in batch.sample_ids]
-    again = partial(go, tmp_path / "checkpoint-1", lambda: mixture(3), **{ACCUMULATION[name]: 4})
+    again = partial(go, tmp_path / "checkpoint-1", **{ACCUMULATION[name]: 4})
     with pytest.raises(DatasetError, match="reweight"):
-        again(max_steps=50)
-    assert [i for _, i in again(max_steps=50, reweight=True).trained] == wanted != []
+        again(lambda: mixture(3), max_steps=50)
+    resumed = again(lambda: mixture(3, reweight=True), max_steps=50)
+    assert [i for _, i in resumed.trained] == wanted != []

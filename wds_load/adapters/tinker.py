@@ -67,9 +67,9 @@ def tinker_totals(dataset: Source) -> TinkerTotals:
 def _token_weights(sample: Sample, weights: Weights) -> NDArray[np.float64]:
     if weights not in ("token", "example"):
         raise UsageError(f'weights is {weights!r}: choose "token" or "example"')
-    trained = (sample.labels != IGNORE_INDEX).astype(np.float64)
+    trained = np.asarray(sample.labels != IGNORE_INDEX, np.float64)
     # Nothing predicts the first token, so it is no target.
-    return trained / max(1, np.count_nonzero(trained[1:])) if weights == "example" else trained
+    return trained / max(1, int(trained[1:].sum())) if weights == "example" else trained
 
 
 def _datum(sample: Sample, geometry: Geometry, token_weights: NDArray[np.float64]) -> "Datum":

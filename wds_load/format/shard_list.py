@@ -28,7 +28,7 @@ class ShardList(Sequence[Shard]):
 
     @classmethod
     def joined(cls, lists: Sequence[Sequence[Shard]]) -> "ShardList":
-        tables, given, first = [], {}, 0
+        tables, given, first = [], dict[int, Shard](), 0
         for shards in lists:
             own = (
                 shards

@@ -12,7 +12,6 @@ import lightning
 
 from wds_load.batch.batch import Batch
 from wds_load.errors import UsageError
-from wds_load.frameworks.restoring import restorer
 from wds_load.frameworks.totals import with_totals
 from wds_load.loader import Loader
 from wds_load.order.position import StateError
@@ -22,21 +21,15 @@ _ACCUMULATE = "lightning_accumulate"
 
 
 class DataModule(lightning.LightningDataModule):
-    """`train()` makes a `Loader` or a `Mixture`, and `validation()` a `Loader`.
-
-    `reweight` goes to a mixture's `load_state_dict` on resuming.
-    """
+    """`train()` makes a `Loader` or a `Mixture`, and `validation()` a `Loader`."""
 
     def __init__(
         self,
         train: Callable[[], Any],
         validation: Callable[[], Loader] | None = None,
-        *,
-        reweight: bool = False,
     ) -> None:
         super().__init__()
         self._make_train, self._make_validation = train, validation
-        self._reweight = reweight
         self._loader: Any = None
         # The state that holds until a batch has been trained on.
         self._saved: dict[str, Any] = {}
@@ -55,7 +48,7 @@ class DataModule(lightning.LightningDataModule):
         if self._last is None and self._saved:
             state = dict(self._saved)
             before = state.pop(_ACCUMULATE, loader.accumulate)
-            restorer(loader, self._reweight)(state)
+            loader.load_state_dict(state)
             if before != loader.accumulate:
                 _recount_batches(trainer, loader, before)
             if isinstance(loader, Loader):

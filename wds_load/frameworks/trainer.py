@@ -15,7 +15,6 @@ from wds_load.adapters.transformers import transformers_inputs
 from wds_load.batch.batch import Batch
 from wds_load.errors import UsageError
 from wds_load.format.sample import IGNORE_INDEX
-from wds_load.frameworks.restoring import restorer
 from wds_load.frameworks.trainer_steps import EvaluationSteps, Resume, TrainingSteps
 from wds_load.loader import Loader
 
@@ -23,7 +22,7 @@ from wds_load.loader import Loader
 class LoaderTrainer(transformers.Trainer):
     """What `Trainer` and the TRL trainers share. Each calls `_use_loaders`, and has `_share`."""
 
-    def _use_loaders(self, train: Any, evaluation: Any, text_only: bool, reweight: bool) -> None:
+    def _use_loaders(self, train: Any, evaluation: Any, text_only: bool) -> None:
         if self.compute_loss_func or self.compute_metrics:
             raise UsageError(
                 "compute_loss_func and compute_metrics would never be called: leave them out, and "
@@ -33,7 +32,7 @@ class LoaderTrainer(transformers.Trainer):
             raise UsageError("a batch cannot be split among GPUs: start one process a GPU")
         self.train_dataset, self.eval_dataset = train, evaluation
         self._text_only, self.args.ignore_data_skip = text_only, True
-        self.add_callback(Resume(train, restorer(train, reweight)))
+        self.add_callback(Resume(train))
 
     def _share(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         """The part of its update's loss that is due to `inputs["batch"]`."""
@@ -57,7 +56,7 @@ class LoaderTrainer(transformers.Trainer):
                 "sequences: use wds_load.frameworks.trl.DPOTrainer"
             )
         given = self._model_inputs(batch)
-        targets = (given["labels"][:, 1:] != IGNORE_INDEX).sum()
+        targets: Tensor = (given["labels"][:, 1:] != IGNORE_INDEX).sum()
         # The mean over no targets is NaN.
         mean = mean_loss(given).where(targets > 0, 0)
         return mean.float() * targets / max(1, batch.update_text_targets or 0)
@@ -99,7 +98,7 @@ class Trainer(LoaderTrainer):
     For another, `batch_loss(model, batch)` returns the batch's share of its update's loss: sums
     over targets, divided by `batch.update_text_targets` and `batch.update_visual_targets`. Ranks,
     accumulation and repeated batches are seen to here. In evaluation the whole epoch is one update.
-    `text_only` goes to `transformers_inputs`, and `reweight` to a mixture's `load_state_dict`.
+    `text_only` goes to `transformers_inputs`.
     """
 
     def __init__(
@@ -107,11 +106,10 @@ class Trainer(LoaderTrainer):
         *args: Any,
         batch_loss: Callable[[Any, Batch], Tensor] | None = None,
         text_only: bool = False,
-        reweight: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self._use_loaders(self.train_dataset, self.eval_dataset, text_only, reweight)
+        self._use_loaders(self.train_dataset, self.eval_dataset, text_only)
         self._batch_loss = batch_loss
         if batch_loss is not None:
             return

@@ -1,7 +1,7 @@
 """A loader's batches as the steps of transformers' `Trainer`, and its place in checkpoints."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -83,15 +83,15 @@ class EvaluationSteps:
 class Resume(transformers.TrainerCallback):
     """Not an `ExportableState`, which Trainer may rebuild from JSON, without the loader."""
 
-    def __init__(self, loader: Any, restore: Callable[[Any], None]) -> None:
-        self._loader, self._restore = loader, restore
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if not state.global_step:
             return
         if _SAVED_AS not in state.stateful_callbacks:
             raise StateError("the checkpoint has no loader's state: another Trainer saved it")
-        self._restore(state.stateful_callbacks[_SAVED_AS])
+        self._loader.load_state_dict(state.stateful_callbacks[_SAVED_AS])
         if args.max_steps <= 0 and not self._in_step(state):
             raise StateError(
                 "the world size, the accumulation or the dataset has changed since training began, "

@@ -8,7 +8,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import datasets
 import numpy as np
@@ -46,11 +46,13 @@ _STAND_IN = {"messages": [[{"role": "user", "content": ""}]], "labels": [[IGNORE
 
 
 class _TrlTrainer(LoaderTrainer):
+    # TRL's own are wider than transformers declares them.
+    args: Any
+    model: Any
+    train_dataset: Any
     _metrics: dict[str, dict[str, list[float]]]
 
-    def __init__(
-        self, *args: Any, text_only: bool = False, reweight: bool = False, **kwargs: Any
-    ) -> None:
+    def __init__(self, *args: Any, text_only: bool = False, **kwargs: Any) -> None:
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         train, evaluation = given.get("train_dataset"), given.get("eval_dataset")
         for name, (harmless, remedy) in _UNHEEDED.items():
@@ -62,7 +64,7 @@ class _TrlTrainer(LoaderTrainer):
         stand_in = datasets.Dataset.from_dict(_STAND_IN)
         given.update(train_dataset=stand_in, eval_dataset=None if evaluation is None else stand_in)
         super().__init__(**given)
-        self._use_loaders(train, evaluation, text_only, reweight)
+        self._use_loaders(train, evaluation, text_only)
         self._tokens_seen = 0
         if isinstance(train, Loader):
             _check_tokenizer(train, self.processing_class)
@@ -76,7 +78,7 @@ class _TrlTrainer(LoaderTrainer):
     def _stock_loss(self, model: Any, batch: Batch, inputs: dict[str, Any]) -> Tensor:
         """TRL's own loss, which is a mean over this batch alone."""
         with self._counting(batch):
-            return super(LoaderTrainer, self).compute_loss(model, inputs)
+            return cast(Tensor, super(LoaderTrainer, self).compute_loss(model, inputs))
 
     @contextmanager
     def _counting(self, batch: Batch) -> Iterator[None]:
@@ -107,7 +109,7 @@ class _TrlTrainer(LoaderTrainer):
         logged["num_tokens"] = [self._tokens_seen]
 
 
-class SFTTrainer(_TrlTrainer, trl.SFTTrainer):
+class SFTTrainer(_TrlTrainer, trl.SFTTrainer):  # type: ignore[misc]
     """TRL's arguments, with a `Loader` or a `Mixture` to train on and a `Loader` to evaluate on.
 
     The loss is a mean over all the text targets of an update.
@@ -118,7 +120,7 @@ class SFTTrainer(_TrlTrainer, trl.SFTTrainer):
         return self._text_share(batch, lambda given: self._stock_loss(model, batch, given))
 
 
-class DPOTrainer(_TrlTrainer, trl.DPOTrainer):
+class DPOTrainer(_TrlTrainer, trl.DPOTrainer):  # type: ignore[misc]
     """TRL's arguments, with loaders of preference pairs as the datasets.
 
     The loss is a mean over all the pairs of an update.

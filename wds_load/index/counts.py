@@ -94,7 +94,7 @@ class Counts(Table):
             p: held.table.take(slice(*(starts[p : p + 2] + held.shifts[p])))
             for p in np.flatnonzero(held.present).tolist()
         }
-        read = read_all(self._pieces[p].read_with_offsets for p in unread)
+        read = read_all(self._pieces[p].read_with_offsets for p in unread.tolist())
         tables.update(zip(unread.tolist(), read, strict=True))
         table = join_tables([tables[p] for p in sorted(tables)], _HELD_COLUMNS)
         shifts = -np.cumsum(np.diff(starts) * ~present)

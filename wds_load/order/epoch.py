@@ -20,15 +20,21 @@ from wds_load.errors import UsageError
 from wds_load.format.lazy import cached_property
 from wds_load.format.spans import Ints
 from wds_load.order.balance import Costs, batch_costs, item_costs
-from wds_load.order.batch_list import Batches as Batches
+from wds_load.order.batch_list import Batches
 from wds_load.order.batching import cut, dealt_rows, packed_rows, sorted_batches
 from wds_load.order.limits import Limits, whole_number
-from wds_load.order.pools import Items, fixed_lanes, fresh_runs, interleave, place_type, pool_bounds
-from wds_load.order.pools import generator as generator
+from wds_load.order.pools import (
+    Items,
+    fixed_lanes,
+    fresh_runs,
+    generator,
+    interleave,
+    place_type,
+    pool_bounds,
+)
 
 # Raise this when the same arguments would give another order: saved states record it.
 PLAN_VERSION = 2
-DEFAULT_LANES = None
 DEFAULT_POOL_BYTES = 256 << 20
 # By default a pool is drawn from runs of this size, but never from fewer or more than these.
 _RUN_BYTES, _FEWEST_RUNS, _MOST_RUNS = 4 << 20, 16, 64

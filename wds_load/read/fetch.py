@@ -45,20 +45,16 @@ class ChecksumError(DatasetError):
 
 
 def fetch_pools(
-    catalog: Catalog | Callable[[P], Catalog],
+    catalog: Catalog,
     pools: Iterable[P],
     readers: Transfers,
     damage: Damage = STRICT,
 ) -> Iterator[tuple[P, "Fetch"]]:
-    """While one pool is used the next is read. Asking for that one gives up the first's buffer.
-
-    `catalog` may be a function that gives each pool's own.
-    """
+    """While one pool is used the next is read. Asking for that one gives up the first's buffer."""
     before: tuple[P, Fetch] | None = None
     spare = memoryview(b"")
     for pool in pools:
-        own = catalog(pool) if callable(catalog) else catalog
-        fetch = Fetch(own, pool, readers, spare, damage)
+        fetch = Fetch(catalog, pool, readers, spare, damage)
         if before:
             yield before
             spare = before[1].ranges.buffer

@@ -125,7 +125,7 @@ class Sampler:
 
     def _era_steps(self, position: Position) -> Ints:
         """The steps of that position's era, and of each later one."""
-        steps = self._steps[self._turns(position.epoch)[position.era :]]
+        steps: Ints = self._steps[self._turns(position.epoch)[position.era :]]
         if position.past:
             key, known = (position.epoch, position.era, position.past), self._resumed_steps
             if key not in known:
