@@ -34,6 +34,7 @@ from wds_load.errors import UsageError
 from wds_load.format.manifest import SourceFile
 from wds_load.format.record import Origin
 from wds_load.format.sample import Sample
+from wds_load.layout.runs import Tokenising
 from wds_load.layout.settings import LayoutSettings
 from wds_load.storage import FileInfo
 
@@ -136,7 +137,7 @@ class BuiltSource(Source):
 
     def draft(
         self, file: FileInfo, number: int, row: Row, splits: SplitSettings, drafter: Drafter
-    ) -> Draft:
+    ) -> Tokenising[Draft]:
         assert isinstance(row, StoredRow)
         sample = row.sample
         columns, notices = self.joined.add_to(sample.columns, sample.sample_id)
@@ -146,26 +147,26 @@ class BuiltSource(Source):
         if fits and self._same_tokens[row.old]:
             draft = Draft(origin, sample.kind, (), (), (), whole=_moved(sample, origin, columns))
         else:
-            draft = self._laid_out(row, origin, drafter)
+            draft = yield from self._laid_out(row, origin, drafter)
         noticed = (*notices, *draft.notices)
         return replace(draft, notices=noticed, columns=columns, receipt=(number, row_hash(row)))
 
-    def _laid_out(self, row: StoredRow, origin: Origin, drafter: Drafter) -> Draft:
+    def _laid_out(self, row: StoredRow, origin: Origin, drafter: Drafter) -> Tokenising[Draft]:
         sample, system_prompt = row.sample, self._olds[row.old].manifest.layout["system_prompt"]
         split = held_out(row, self._splits[row.old][0], self._flags)
 
-        def attempt(form: Form) -> Draft:
+        def attempt(form: Form) -> Tokenising[Draft]:
             trajectory = replace(trajectory_of(sample, system_prompt, form), split=split)
             if self.settings.prompts_only and sample.kind != "prompt":
                 trajectory = as_prompt(trajectory)
-            return drafter.draft(trajectory, origin, sample)
+            return drafter.drafting(trajectory, origin, sample)
 
         try:
-            return attempt(self._forms[row.old])
+            return (yield from attempt(self._forms[row.old]))
         except BadRow as error:
             if error.kind != "too long" or not (self._images.can_encode and sample.image_bytes):
                 raise
-        return attempt(as_file)
+        return (yield from attempt(as_file))
 
 
 def _has_tokens_of(old: Old, model: Model) -> bool:

@@ -40,6 +40,7 @@ from wds_build.samples.split_names import SPLIT_NAMES, named_split
 from wds_build.trajectory import BadRow, Image, Trajectory
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import SourceFile
+from wds_load.layout.runs import Tokenising
 from wds_load.storage import FileInfo
 from wds_load.terminal import printable
 
@@ -116,13 +117,13 @@ class Source:
 
     def draft(
         self, file: FileInfo, number: int, row: Row, splits: SplitSettings, drafter: Drafter
-    ) -> Draft:
+    ) -> Tokenising[Draft]:
         """All that can be made of a row without the encoder. Raises `BadRow`."""
         trajectory, notices = self.read(file, row)
         origin = identify(file.path, number, row, trajectory, splits)
         columns, unjoined = self.joined.add_to(trajectory.columns, origin.sample_id)
         held_out = held_out_split(file.path, trajectory, splits)
-        draft = drafter.draft(replace(trajectory, split=held_out), origin)
+        draft = yield from drafter.drafting(replace(trajectory, split=held_out), origin)
         noticed = (*notices, *unjoined, *draft.notices)
         return replace(draft, notices=noticed, columns=columns, receipt=(number, origin.row_hash))
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import islice
 from typing import Any
 
 from wds_build.containers.cells import Row
@@ -17,7 +18,7 @@ from wds_build.run.agreement import Base
 from wds_build.run.devices import choose_patch_budget, load_encoder, peak_gpu_bytes
 from wds_build.run.job import Job
 from wds_build.run.meter import Meter
-from wds_build.run.units import UnitReader
+from wds_build.run.units import ROW_COST, UnitReader
 from wds_build.samples.ahead import ahead
 from wds_build.samples.draft import Draft
 from wds_build.samples.identity import ContentHash, row_hash
@@ -27,7 +28,11 @@ from wds_load.errors import DatasetError
 from wds_load.format.manifest import Shard
 from wds_load.format.progress import BuildPlan, Marker, Reject, Timing, Unit
 from wds_load.format.typed_json import dump_json
+from wds_load.layout.runs import Tokenising
 from wds_load.storage import FileInfo
+
+# Rows are drafted together up to this many, and this many bytes of source.
+_BATCH_ROWS, _BATCH_BYTES = 64, 128 << 10
 
 
 @dataclass(frozen=True)
@@ -106,14 +111,15 @@ def build_units(
     """
     leaving = threading.Event()
 
-    def steps() -> Iterator[Callable[[], Draft | _Refused] | _UnitEnd]:
+    def steps() -> Iterator[list[Tokenising[Draft | _Refused]] | _UnitEnd]:
         reader = UnitReader(job.source)
         for number, unit in units:
-            stamp = job.source.store.stamp(unit.file)
-            for place, row in reader.rows(unit):
+            stamp, file = job.source.store.stamp(unit.file), reader.files[unit.file]
+            rows = (_prepare(job, file, place, row) for place, row in reader.rows(unit))
+            while batch := [*islice(rows, _batch_rows(unit))]:
                 if leaving.is_set():
                     return
-                yield partial(_prepare, job, reader.files[unit.file], place, row)
+                yield batch
             yield _UnitEnd(number, stamp)
 
     def packed() -> Iterator[PackedShard | Marker]:
@@ -150,13 +156,22 @@ def build_units(
             leaving.set()
 
 
-def _prepare(job: Job, file: FileInfo, number: int, row: Row | BadRow) -> Draft | _Refused:
+def _batch_rows(unit: Unit) -> int:
+    row_bytes = max(1, unit.cost // unit.rows - ROW_COST)
+    return max(1, min(_BATCH_ROWS, _BATCH_BYTES // row_bytes))
+
+
+def _prepare(
+    job: Job, file: FileInfo, number: int, row: Row | BadRow
+) -> Tokenising[Draft | _Refused]:
     source = job.source
     path, place = source.provenance(file, number, row)
     try:
         if isinstance(row, BadRow):
             raise row
-        draft = source.draft(file, number, row, job.splits, job.drafter)
+        draft = yield from source.draft(file, number, row, job.splits, job.drafter)
+        if not draft.notices:
+            return draft
         notices = [n for n in draft.notices if not is_ignored(n.kind, source.settings.ignore)]
         if notices and job.strict:
             cause = f"--strict refuses its notice, {notices[0].kind}: {notices[0].remedy}"

@@ -15,8 +15,9 @@ from wds_build.samples.split_names import SPLIT_NAMES
 from wds_build.trajectory import BadRow, Codes, Trajectory
 from wds_load.format.record import Origin, TokenSequence, make_pair, make_sample
 from wds_load.format.sample import Sample
-from wds_load.layout.assemble import assemble_document
+from wds_load.layout.assemble import assembling_document
 from wds_load.layout.inline_codes import inline_codes
+from wds_load.layout.runs import Tokenising
 from wds_load.layout.turns import LayoutError
 
 _BLANK = Notice(
@@ -63,8 +64,14 @@ class Drafter:
 
         `before` is the stored sample that the trajectory was taken from, in a rewrite.
         """
+        return self.model.vocabulary.serve(self.drafting(trajectory, origin, before))
+
+    def drafting(
+        self, trajectory: Trajectory, origin: Origin, before: Sample | None = None
+    ) -> Tokenising[Draft]:
+        """`draft`, for a caller who tokenises. A row with images never waits for that caller."""
         try:
-            draft = self._draft(trajectory, origin, before)
+            draft = yield from self._draft(trajectory, origin, before)
         except LayoutError as error:
             raise BadRow(str(error), error.kind) from None
         if SPLIT_NAMES.get(str(trajectory.split).lower()) == origin.split != "train":
@@ -72,12 +79,15 @@ class Drafter:
             first, *others = draft.sequences
             marked = replace(first, details={**first.details, "held_out": True})
             draft = replace(draft, sequences=(marked, *others))
-        return replace(draft, notices=tuple(self._notices(trajectory, draft)))
+        notices = tuple(self._notices(trajectory, draft))
+        return replace(draft, notices=notices) if notices else draft
 
-    def _draft(self, trajectory: Trajectory, origin: Origin, before: Sample | None) -> Draft:
+    def _draft(
+        self, trajectory: Trajectory, origin: Origin, before: Sample | None
+    ) -> Tokenising[Draft]:
         model = self.model
         if trajectory.kind == "text":
-            laid = assemble_document("".join(texts_of(trajectory.turns)), model.layout)
+            laid = yield from assembling_document("".join(texts_of(trajectory.turns)), model.layout)
             return Draft(origin, "text", (laid,), ((),), ())
 
         images, uses = media_of(trajectory)
@@ -86,7 +96,8 @@ class Drafter:
         sizes = None
         # An image that its EXIF turns on its side has another size than its header gave.
         while sizes != (sizes := [picture.original for picture in pictures]):
-            fitted = fit(trajectory, images, sizes, model, before)
+            fitting = fit(trajectory, images, sizes, model, before)
+            fitted = model.vocabulary.serve(fitting) if images else (yield from fitting)
             kept = [
                 used[: len(laid.images)] for used, laid in zip(uses, fitted.sequences, strict=True)
             ]
@@ -96,7 +107,9 @@ class Drafter:
                 for place, image in enumerate(images)
             ]
         first, *others = fitted.sequences
-        sequences = (replace(first, parts=first.parts + unspoken_parts(trajectory)), *others)
+        if unspoken := unspoken_parts(trajectory):
+            first = replace(first, parts=first.parts + unspoken)
+        sequences = (first, *others)
         longest = self._longest_piece(trajectory, fitted)
         cap = fitted.cap
         if images and all(isinstance(image.file, Codes) for image in images):

@@ -13,6 +13,7 @@ from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Sample
 from wds_load.layout.images.grid import smaller_caps
 from wds_load.layout.images.rule import Size
+from wds_load.layout.runs import Tokenising
 from wds_load.layout.truncate import truncate
 
 #: A document has no limit of tokens, and its images wait for the encoder at 3 bytes a pixel.
@@ -38,17 +39,17 @@ def fit(
     sizes: Sequence[Size],
     model: Model,
     before: Sample | None = None,
-) -> Fit:
+) -> Tokenising[Fit]:
     """Raises `BadRow` if it cannot be made to fit. `before` is the sample that is rewritten."""
     settings, limit = model.settings, model.settings.max_sequence_length
 
     is_document = trajectory.kind == "document"
     row = trajectory if is_document else shortened(trajectory, limit, model.vocabulary)
 
-    def at(cap: int | None) -> Fit:
+    def at(cap: int | None) -> Tokenising[Fit]:
         nonlocal row
         grids = [grid_of(*sized, cap, model) for sized in zip(images, sizes, strict=True)]
-        sequences = lay_out(row, grids, model.layout)
+        sequences = yield from lay_out(row, grids, model.layout)
         if before and row is trajectory and trajectory.kind != "prompt":
             sides = zip(sequences, before.sequences, strict=True)
             sequences = [cut_as_before(laid, side, model.vocabulary) for laid, side in sides]
@@ -56,10 +57,10 @@ def fit(
         if tried.length <= limit and row is not trajectory:
             # The template has dropped what made the row so long.
             row = trajectory
-            return at(cap)
+            return (yield from at(cap))
         return tried
 
-    tried = at(settings.cap)
+    tried = yield from at(settings.cap)
     if is_document:
         return _within_memory(tried, images)
     if tried.length > limit and settings.overflow == "truncate":
@@ -69,7 +70,7 @@ def fit(
     for cap in smaller_caps(0 if all(encoded) else largest, model.vision.geometry.step):
         if tried.length <= limit:
             break
-        tried = at(cap)
+        tried = yield from at(cap)
     if tried.length > limit:
         raise BadRow(
             f"the sample is too long: {tried.length} tokens at the least, over "

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -21,9 +21,11 @@ import numpy as np
 
 from wds_build.encoders.protocol import Encoder, Pixels, finished
 from wds_build.samples.ahead import ahead
+from wds_build.samples.batching import Failure, draft_together
 from wds_build.samples.draft import Draft, Drafter
 from wds_load.errors import DatasetError
 from wds_load.format.sample import Sample
+from wds_load.layout.runs import Tokenising
 
 
 class Boundary:
@@ -82,36 +84,54 @@ class Pipeline:
         self.clock = StageClock()
 
     def run(
-        self, steps: Iterable[Callable[[], Draft | T] | B]
+        self, steps: Iterable[Sequence[Tokenising[Draft | T]] | B]
     ) -> Generator[BuiltSample | T | B, None, None]:
-        """Calls each step on an image worker. Drafts become samples; all else keeps its place."""
+        """Drafts each batch of rows on a worker. Drafts become samples; all keeps its place."""
         with ThreadPoolExecutor(self._workers, "wds-images") as pool:
-            futures = (s if isinstance(s, Boundary) else pool.submit(s) for s in steps)
+            batches = (
+                (s, [s] if isinstance(s, Boundary) else self._submit(pool, s)) for s in steps
+            )
             with (
-                closing(ahead(futures, 4 * self._workers)) as submitted,
+                closing(ahead(batches, self._workers)) as begun,
+                closing(ahead(self._with_the_rest(pool, begun), 3 * self._workers)) as submitted,
                 closing(ahead(self._passes(self._results(submitted)), 2)) as passes,
             ):
                 codes: deque[bytes] = deque()
                 for done in passes:
                     codes.extend(self._split(done))
-                    for item in done.complete:
-                        if isinstance(item, Draft):
-                            own = [codes.popleft() for _ in item.to_encode]
-                            item = BuiltSample(self._drafter.finish(item, own), item)
-                        yield item
+                    yield from [self._finish(item, codes) for item in done.complete]
 
-    def _results(self, submitted: Iterator[Any]) -> Iterator[Any]:
+    def _submit(self, pool: ThreadPoolExecutor, rows: Sequence[Any]) -> Future[list[Any]]:
+        return pool.submit(draft_together, rows, self._drafter.model.vocabulary)
+
+    def _with_the_rest(self, pool: ThreadPoolExecutor, begun: Iterator[Any]) -> Iterator[Any]:
+        """Each batch's results or their future, and then a future for each row that it left."""
         while True:
             with self.clock.timing("reading"):
-                item = next(submitted, None)
-            if item is None:
+                rows, made = next(begun, (None, None))
+            if made is None:
                 return
-            if isinstance(item, Future):
-                with self.clock.timing("images"):
-                    item = item.result()
-            yield item
+            yield made
+            if isinstance(made, Future) and len(rows) > 1:
+                yield from (self._submit(pool, [row]) for row in rows[len(made.result()) :])
 
-    def _passes(self, items: Iterable[Any]) -> Iterator[_Pass]:
+    def _results(self, submitted: Iterator[Any]) -> Iterator[list[Any]]:
+        for made in submitted:
+            with self.clock.timing("images"):
+                results = made.result() if isinstance(made, Future) else made
+            for place, result in enumerate(results):
+                if isinstance(result, Failure):
+                    yield results[:place]
+                    raise result.error
+            yield results
+
+    def _finish(self, item: Any, codes: deque[bytes]) -> Any:
+        if not isinstance(item, Draft):
+            return item
+        own = [codes.popleft() for _ in item.to_encode]
+        return BuiltSample(self._drafter.finish(item, own), item)
+
+    def _passes(self, batches: Iterable[list[Any]]) -> Iterator[_Pass]:
         images: list[Pixels] = []
         complete: list[Any] = []
         patches = 0
@@ -123,14 +143,18 @@ class Pipeline:
             images, complete, patches = [], [], 0
             return done
 
-        for item in items:
-            for image in item.to_encode if isinstance(item, Draft) else ():
-                if images and patches + self._patches(image) > self._budget:
+        for items in batches:
+            for item in items:
+                for image in item.to_encode if isinstance(item, Draft) else ():
+                    is_full = patches + self._patches(image) > self._budget
+                    if is_full if images else complete:
+                        yield flush()
+                    images.append(image)
+                    patches += self._patches(image)
+                complete.append(item)
+                if isinstance(item, Boundary) or len(complete) >= _MAX_WAITING:
                     yield flush()
-                images.append(image)
-                patches += self._patches(image)
-            complete.append(item)
-            if not images or isinstance(item, Boundary) or len(complete) >= _MAX_WAITING:
+            if complete and not images:
                 yield flush()
         yield flush()
 

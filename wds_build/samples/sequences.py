@@ -11,7 +11,8 @@ from wds_build.trajectory import BadRow, Codes, MediaTurn, Still, Trajectory, Vi
 from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Grid, Part
 from wds_load.format.spans import Span
-from wds_load.layout.assemble import Layout, assemble, assemble_interleaved
+from wds_load.layout.assemble import Layout, assemble_interleaved, assembling
+from wds_load.layout.runs import Tokenising
 from wds_load.layout.turns import Chat, Clip, SizedPart, SizedTurn, Slot, ToolCall, Turn, unmasked
 from wds_load.layout.writer import describe_part
 
@@ -67,15 +68,18 @@ def media_of(trajectory: Trajectory) -> tuple[list[Use], list[tuple[int, ...]]]:
     return images, places
 
 
-def lay_out(trajectory: Trajectory, grids: Sequence[Grid], layout: Layout) -> list[TokenSequence]:
+def lay_out(
+    trajectory: Trajectory, grids: Sequence[Grid], layout: Layout
+) -> Tokenising[list[TokenSequence]]:
     """`grids` are those of `media_of`'s images."""
-    sequences = []
-    for turns, places in zip(_branches(trajectory), media_of(trajectory)[1], strict=True):
+    sequences, branches = [], _branches(trajectory)
+    uses = media_of(trajectory)[1] if len(branches) > 1 else [tuple(range(len(grids)))]
+    for turns, places in zip(branches, uses, strict=True):
         sized = _sized(turns, (grids[place] for place in places))
         if trajectory.kind == "document":
             return [assemble_interleaved(sized[0], layout)]
         chat = Chat(sized, trajectory.tools, awaits_answer=trajectory.kind == "prompt")
-        sequences.append(assemble(chat, layout))
+        sequences.append((yield from assembling(chat, layout, layout.vocabulary)))
     return _with_one_prefix(sequences) if trajectory.rejected else sequences
 
 

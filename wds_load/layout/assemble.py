@@ -13,7 +13,8 @@ from wds_load.format.spans import Span
 from wds_load.layout.details import details_of
 from wds_load.layout.images import FAMILIES, image_rule
 from wds_load.layout.images.rule import ImageRule, VideoRule
-from wds_load.layout.long_text import ids_in_pieces
+from wds_load.layout.long_text import WINDOW, ids_in_pieces
+from wds_load.layout.runs import Runs, Tokenising
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.tape import Tape
 from wds_load.layout.templates import Template, open_template
@@ -82,10 +83,13 @@ class Layout:
 
 
 def assemble(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -> TokenSequence:
-    """Raises `LayoutError`. `vocabulary` stands in for the layout's own.
+    """Raises `LayoutError`. `vocabulary` stands in for the layout's own."""
+    vocabulary = vocabulary or layout.vocabulary
+    return vocabulary.serve(assembling(chat, layout, vocabulary))
 
-    The prefix ends where loss first begins. A row's own system turn beats the setting's.
-    """
+
+def assembling(chat: Chat, layout: Layout, vocabulary: Vocabulary) -> Tokenising[TokenSequence]:
+    """The prefix ends where loss first begins. A row's own system turn beats the setting's."""
     settings, template = layout.settings, layout.template
     # An empty system turn is how a row turns off the default prompt of a model's own template.
     is_empty = chat.turns[0].role == "system" and not chat.turns[0].parts
@@ -95,7 +99,7 @@ def assemble(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -
     own_system = chat.turns[0].role == "system" and [*chat.turns[0].parts] == system.parts
     if settings.system_prompt and chat.turns[0].role != "system":
         chat = replace(chat, turns=[system, *chat.turns])
-    turns = [replace(turn, parts=[*_written(turn, layout)]) for turn in chat.turns]
+    turns = [Turn(t.role, [*_written(t, layout)], t.loss, t.fields) for t in chat.turns]
     masked = {
         (number, place)
         for number, turn in enumerate(turns)
@@ -104,22 +108,29 @@ def assemble(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -
     }
     if masked:
         turns = [replace(turn, parts=[*map(unmasked, turn.parts)]) for turn in turns]
-    tape = Tape(vocabulary or layout.vocabulary, settings.allow_tokens, template.seamless)
+    tape = Tape(vocabulary, settings.allow_tokens, template.seamless)
     writer = Writer(turns, tape, settings, layout.images, masked)
-    template.write(replace(chat, turns=turns), writer)
-    return replace(writer.finish(), details=details_of(chat, own_system))
+    template.write(Chat(turns, chat.tools, chat.awaits_answer), writer)
+    laid, details = (yield from writer.finish()), details_of(chat, own_system)
+    return replace(laid, details=details) if details else laid
 
 
 def assemble_document(text: str, layout: Layout) -> TokenSequence:
+    return layout.vocabulary.serve(assembling_document(text, layout))
+
+
+def assembling_document(text: str, layout: Layout) -> Tokenising[TokenSequence]:
     """The tokenizer's BOS, the text and the end token, with no template and loss throughout."""
     vocabulary, arrays = layout.vocabulary, [np.array(layout.bos_ids, np.int32)]
     for place, piece in enumerate(vocabulary.split(text, layout.settings.allow_tokens)):
-        pieces = (
-            [([piece], 0)]
-            if isinstance(piece, int)
-            else ids_in_pieces(vocabulary, piece, not place)
-        )
-        arrays += [np.array(ids, np.int32) for ids, _ in pieces]
+        if isinstance(piece, int):
+            arrays.append(np.array([piece], np.int32))
+        elif len(piece) <= WINDOW:
+            (run,) = yield Runs([piece], not place, placed=False)
+            arrays.append(np.array(run.ids, np.int32))
+        else:
+            pieces = ids_in_pieces(vocabulary, piece, not place)
+            arrays += [np.array(ids, np.int32) for ids, _ in pieces]
     input_ids = np.concatenate([*arrays, np.array([vocabulary.eos_id], np.int32)])
     first, length = len(layout.bos_ids), len(input_ids)
     part = Part(0, "none", "text", Span(first, length - 1), text)
@@ -141,7 +152,7 @@ def assemble_interleaved(turn: SizedTurn, layout: Layout) -> TokenSequence:
         if given:
             writer.set_loss(True)
     writer.close(tape.token(layout.vocabulary.eos_id, True))
-    laid = writer.finish()
+    laid = layout.vocabulary.serve(writer.finish())
     extents = [[extent.start, extent.end] for extent in laid.image_extents]
     return replace(laid, details={"extents": extents} if extents else {})
 
@@ -149,6 +160,9 @@ def assemble_interleaved(turn: SizedTurn, layout: Layout) -> TokenSequence:
 def _written(turn: SizedTurn, layout: Layout) -> Iterator[SizedPart]:
     """The parts that a template is given: none empty, and no video that it has no form for."""
     for part in turn.parts:
+        if isinstance(part, str):
+            yield from [part] if part else ()
+            continue
         if isinstance(part, Slot | Clip):
             layout.image_rule()
         if isinstance(unmasked(part), Thought) and turn.role != "assistant":

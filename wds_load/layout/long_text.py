@@ -7,7 +7,8 @@ where the two agree on a stretch of tokens well inside both.
 
 from collections.abc import Iterator
 
-from wds_load.layout.vocabulary import Encoded, Vocabulary
+from wds_load.layout.runs import Encoded
+from wds_load.layout.vocabulary import Vocabulary
 
 WINDOW = 1 << 17
 _OVERLAP = 1 << 11
@@ -27,10 +28,10 @@ def ids_in_pieces(
     while start + size < len(text):
         # Beginning at a token keeps the phase of a run of digits or of one letter.
         first = window.span(size - _OVERLAP, size).start
-        shift = window.offsets[first][0] if given < first < len(window.ids) else 0
+        shift = window.characters(first)[0] if given < first < len(window.ids) else 0
         following = encode(start + shift, WINDOW) if shift else window
         if shift and (seam := _seam(window, following, shift, size)):
-            yield window.ids[given : seam[0]], start + window.offsets[seam[0]][0]
+            yield window.ids[given : seam[0]], start + window.characters(seam[0])[0]
             start, size, given, window = start + shift, WINDOW, seam[1], following
         else:
             size *= 2
@@ -42,9 +43,10 @@ def _seam(window: Encoded, following: Encoded, shift: int, size: int) -> tuple[i
     """Where the middle half of the overlap begins in each, if they agree on all of it."""
     start, end = size - _OVERLAP * 3 // 4, size - _OVERLAP // 4
     ours, theirs = window.span(start, end), following.span(start - shift, end - shift)
-    offsets = [(a + shift, b + shift) for a, b in following.offsets[theirs.start : theirs.end]]
+    moved = map(following.characters, range(theirs.start, theirs.end))
+    offsets = [(a + shift, b + shift) for a, b in moved]
     agree = (
         window.ids[ours.start : ours.end] == following.ids[theirs.start : theirs.end]
-        and window.offsets[ours.start : ours.end] == offsets
+        and [*map(window.characters, range(ours.start, ours.end))] == offsets
     )
     return (ours.start, theirs.start) if agree and ours.length else None

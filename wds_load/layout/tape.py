@@ -6,18 +6,19 @@ span once the tape is finished.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wds_load.format.spans import Span, merge_spans
-from wds_load.layout.vocabulary import Encoded, Vocabulary
+from wds_load.layout.runs import Encoded, Runs, Tokenising
+from wds_load.layout.vocabulary import Vocabulary
 
 
-@dataclass(frozen=True)
-class Mark:
+class Mark(NamedTuple):
     """A stretch of one segment: characters of a text, or all of a control token's repeats."""
 
     segment: int
@@ -25,7 +26,7 @@ class Mark:
     end: int
 
 
-@dataclass
+@dataclass(slots=True)
 class _Segment:
     loss: bool
     token: int | None
@@ -84,10 +85,10 @@ class Tape:
     def ids(self, ids: Iterable[int], loss: bool) -> list[Mark]:
         return self._write(ids, loss)
 
-    def finish(self) -> Finished:
+    def finish(self) -> Tokenising[Finished]:
         segments = self._segments
         texts = {i: "".join(s.texts) for i, s in enumerate(segments) if s.token is None}
-        runs = dict(zip(texts, self._encode(texts), strict=True))
+        runs = dict(zip(texts, (yield from self._encode(texts)), strict=True))
         sizes = [len(runs[i].ids) if i in runs else s.size for i, s in enumerate(segments)]
         starts = [0, *accumulate(sizes)]
         input_ids = np.empty(starts[-1], np.int32)
@@ -95,9 +96,10 @@ class Tape:
             ids = runs[i].ids if segment.token is None else segment.token
             input_ids[starts[i] : starts[i + 1]] = ids
         done = Finished(input_ids, (), starts, runs)
-        return replace(done, loss_spans=merge_spans(done.span([m]) for m in self._with_loss))
+        loss_spans = merge_spans([done.span([mark]) for mark in self._with_loss])
+        return Finished(input_ids, loss_spans, starts, runs)
 
-    def _encode(self, texts: dict[int, str]) -> list[Encoded]:
+    def _encode(self, texts: dict[int, str]) -> Tokenising[list[Encoded]]:
         kept, skipped = dict(texts), dict.fromkeys(texts, 0)
         left, right = self._vocabulary.strips
         if self._seamless and (left or right):
@@ -106,9 +108,9 @@ class Tape:
                 if tokens[i] in right and i != self._string_start:
                     skipped[i] = len(text) - len(text.lstrip())
                 kept[i] = (text.rstrip() if tokens[i + 2] in left else text)[skipped[i] :]
-        runs = self._vocabulary.encode_runs([*kept.values()], at_start=self._string_start in texts)
+        runs = yield Runs([*kept.values()], at_start=self._string_start in texts)
         return [
-            Encoded(run.ids, [(a + shift, b + shift) for a, b in run.offsets]) if shift else run
+            run._replace(lead=run.lead - shift) if shift else run
             for run, shift in zip(runs, skipped.values(), strict=True)
         ]
 

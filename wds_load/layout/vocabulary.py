@@ -7,48 +7,27 @@ text goes through a copy of the tokenizer with no added tokens, and control ids 
 import hashlib
 import json
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from operator import itemgetter
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypeVar
 
 from tokenizers import AddedToken, Tokenizer, decoders, models
 
 from wds_load.errors import DatasetError
 from wds_load.format.lazy import cached_property
-from wds_load.format.spans import Span
+from wds_load.layout.runs import Encoded, Runs, Tokenising
 from wds_load.layout.settings import CONTROL_TOKENS
+
+T = TypeVar("T")
 
 BUILTIN_PAD = "<|endoftext|>"
 # Stands before a run that is not the first, so that it is tokenised as it would be after a control
 # token: SentencePiece tokenizers put a space before the start of a string.
 _BREAK = "\ufdd0break\ufdd1"
-_START, _END = itemgetter(0), itemgetter(1)
 _STRIPS = ("lstrip", "rstrip")
 # Gemma's vocabulary adds its runs of spaces, and HTML's tags.
 _WORDLIKE = re.compile(r"▁+|</?(?!think>)[a-z][a-z0-9]*>")
-
-
-@dataclass(frozen=True)
-class Encoded:
-    """Text tokenised as one piece, with the characters that each token covers."""
-
-    ids: list[int]
-    offsets: list[tuple[int, int]]
-
-    def span(self, start: int, end: int) -> Span:
-        """The tokens that hold any of the characters `[start, end)`."""
-        return Span(self.first(start), self.after(start, end))
-
-    def first(self, start: int) -> int:
-        """The first token that holds any character from `start` on."""
-        return bisect_right(self.offsets, start, key=_END)
-
-    def after(self, start: int, end: int) -> int:
-        """The token after those that hold any of the characters `[start, end)`."""
-        return max(self.first(start), bisect_left(self.offsets, end, key=_START))
 
 
 class Vocabulary:
@@ -107,6 +86,8 @@ class Vocabulary:
         # Emu3 has 33,000 added tokens to search for, and one of them after each row of codes.
         if tokens is self.added and text in self.added:
             return [self.added[text]]
+        if not (text and tokens):
+            return [text] if text else []
         pieces = (self._any_added if tokens is self.added else any_of(tokens)).split(text)
         return [self.added[p] if i % 2 else p for i, p in enumerate(pieces) if p]
 
@@ -116,45 +97,72 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """The bare ids of a text alone, with no control token among them."""
-        return self.encode_runs([text], at_start=True)[0].ids
+        return self.encode_many([Runs([text], True, placed=False)])[0][0].ids
 
     def encode_runs(self, texts: Sequence[str], *, at_start: bool) -> list[Encoded]:
         """Tokenise each text alone. `at_start` says that the first one opens its sequence."""
-        leads = ["" if at_start and not place else _BREAK for place in range(len(texts))]
-        led = [lead + text for lead, text in zip(leads, texts, strict=True)]
-        # `encode_batch` releases the GIL, but wakes a thread pool that short texts do not repay.
-        short = sum(map(len, led)) < 2000
-        encodings = map(self._plain.encode, led) if short else self._plain.encode_batch(led)
-        runs = []
-        for text, lead, encoding in zip(texts, leads, encodings, strict=True):
-            skip, shift = bool(lead), len(lead)
-            offsets = [(start - shift, end - shift) for start, end in encoding.offsets[skip:]]
-            run = Encoded(encoding.ids[skip:], offsets)
-            if not self._reserved.isdisjoint(run.ids):
-                run = self._spell_out(text, run)
-            if self._renumbered:
-                run = Encoded([self._renumbered.get(i, i) for i in run.ids], run.offsets)
-            runs.append(run)
-        return runs
+        return self.encode_many([Runs(texts, at_start)])[0]
+
+    def encode_many(self, wanted: Sequence[Runs]) -> list[list[Encoded]]:
+        """In one call of the tokenizer. A text that recurs, as a template's do, goes in once."""
+        keys = [
+            [("" if at_start and not n else _BREAK, text) for n, text in enumerate(texts)]
+            for texts, at_start, _ in wanted
+        ]
+        distinct = [*{key: None for own in keys for key in own}]
+        encoded = self._encode(distinct, any(runs.placed for runs in wanted))
+        found = dict(zip(distinct, encoded, strict=True))
+        return [[found[key] for key in own] for own in keys]
+
+    def serve(self, work: Tokenising[T]) -> T:
+        """Run it to its end, and tokenise what it asks for at once."""
+        try:
+            wanted = next(work)
+            while True:
+                wanted = work.send(self.encode_many([wanted])[0])
+        except StopIteration as end:
+            result: T = end.value
+            return result
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._whole.decode(ids, skip_special_tokens=False))
 
-    def _spell_out(self, text: str, run: Encoded) -> Encoded:
+    def _encode(self, texts: Sequence[tuple[str, str]], placed: bool) -> Iterator[Encoded]:
+        """Each text comes after its lead, which is `_BREAK` or nothing."""
+        led = [lead + text for lead, text in texts]
+        batch = self._plain.encode_batch if placed else self._plain.encode_batch_fast
+        # A batch releases the GIL, but wakes a thread pool that short texts do not repay.
+        encodings = map(self._plain.encode, led) if sum(map(len, led)) < 2000 else batch(led)
+        for (lead, text), encoding in zip(texts, encodings, strict=True):
+            skip = bool(lead)
+            run = Encoded(encoding.ids[skip:], encoding.offsets[skip:] if placed else [], len(lead))
+            if not self._reserved.isdisjoint(run.ids):
+                bounds = self._plain.encode(lead + text).offsets[skip:]
+                run = self._spell_out(lead + text, run._replace(bounds=bounds))
+            if self._renumbered:
+                run = run._replace(ids=[self._renumbered.get(i, i) for i in run.ids])
+            yield run
+
+    def _spell_out(self, led: str, run: Encoded) -> Encoded:
         """A Unigram model finds its control tokens by itself; take those a character at a time."""
-        ids, offsets = [], []
-        for token, (start, end) in zip(run.ids, run.offsets, strict=True):
+        ids, bounds = [], []
+        for token, (start, end) in zip(run.ids, run.bounds, strict=True):
             spelt = [token]
             if token in self._reserved:
-                letters = self._plain.encode_batch([_BREAK + c for c in text[start:end]])
+                letters = self._plain.encode_batch([_BREAK + c for c in led[start:end]])
                 spelt = [i for letter in letters for i in letter.ids[1:]]
             ids += spelt
-            offsets += [(start, end)] * len(spelt)
-        return Encoded(ids, offsets)
+            bounds += [(start, end)] * len(spelt)
+        return Encoded(ids, bounds, run.lead)
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of those texts, as its one group."""
+    return _any_of(tuple(texts))
+
+
+@lru_cache(64)
+def _any_of(texts: tuple[str, ...]) -> re.Pattern[str]:
     ordered = sorted(texts, key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, ordered)) or '(?!)'})")
 

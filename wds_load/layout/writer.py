@@ -13,6 +13,7 @@ from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Grid, Part, PlacedImage
 from wds_load.format.spans import Span, merge_spans
 from wds_load.layout.images.rule import ImageRule, Spelling, VideoRule
+from wds_load.layout.runs import Tokenising
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.tape import Finished, Mark, Tape
 from wds_load.layout.transitions import Piece, find_transitions
@@ -137,8 +138,8 @@ class Writer:
         runs = self._spell(video.spell(clip), video.token, extent)
         self._images += [_Image(place, clip.grid, [run], extent) for run in runs]
 
-    def finish(self) -> TokenSequence:
-        done = self.tape.finish()
+    def finish(self) -> Tokenising[TokenSequence]:
+        done = yield from self.tape.finish()
         images: list[PlacedImage] = []
         for image in self._images:
             first, runs = images[-1].code_span.end if images else 0, map(done.span, image.runs)
@@ -147,13 +148,14 @@ class Writer:
         # A token that holds any of a masked part has no loss, whatever else it holds.
         masked = merge_spans(done.span([mark]) for mark in self._masked_marks)
         answering = [*done.loss_spans[:1], *masked[:1], *(i.span for i in images if i.generated)]
+        mixed = [own for own in self._pieces if any(piece.image is not None for piece in own)]
         return TokenSequence(
             input_ids=done.input_ids,
             prefix_length=min((span.start for span in answering), default=len(done.input_ids)),
             loss_spans=_without(done.loss_spans, masked),
             images=tuple(images),
             parts=tuple(self._parts(done, images)),
-            transitions=find_transitions(_resolved(own, done, images) for own in self._pieces),
+            transitions=find_transitions(_resolved(own, done, images) for own in mixed),
             image_extents=tuple(done.span(image.extent) for image in self._images),
             doubts=tuple(self.doubts),
         )
@@ -206,7 +208,9 @@ def describe_part(part: SizedPart, role: str) -> tuple[str, str]:
 
 
 def _without(spans: Sequence[Span], holes: Sequence[Span]) -> tuple[Span, ...]:
-    """Both are in order."""
+    """Both are in order, and `spans` are merged."""
+    if not holes:
+        return tuple(spans)
     kept, left = [], deque(holes)
     for span in spans:
         start = span.start

@@ -137,6 +137,8 @@ class Dialect:
 
     def common_start(self, first: str, second: str) -> str:
         """What two texts open with. It never ends inside a tag."""
+        if first == second:
+            return first
         pairs = zip(self._atom.finditer(first), self._atom.finditer(second), strict=False)
         return "".join(a[0] for a, _ in takewhile(lambda pair: pair[0][0] == pair[1][0], pairs))
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NoReturn
 import jinja2
 from jinja2 import ext, nodes
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from wds_load.errors import DatasetError
@@ -17,6 +18,7 @@ Message = dict[str, Any]
 
 #: The option that sets the date which templates print, and its default.
 TODAY, DEFAULT_DAY = "today", "2026-01-01"
+_OF_A_DICT, _OF_A_LOOP = frozenset(dir(dict)), frozenset(("first", "last", "index", "index0"))
 
 
 class _Generation(ext.Extension):
@@ -29,11 +31,23 @@ class _Generation(ext.Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
+class _Environment(ImmutableSandboxedEnvironment):
+    """Checking attributes is half of a rendering, and most are keys of a message or of `loop`."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute in obj and attribute not in _OF_A_DICT:
+            return obj[attribute]
+        if kind is LoopContext and attribute in _OF_A_LOOP:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
 class Sandbox:
     """Safe to share between threads."""
 
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Environment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
         )
         # Jinja's own escapes HTML and sorts keys.
@@ -47,6 +61,8 @@ class Sandbox:
         try:
             self._parsed = environment.parse(source)
             self._template = environment.from_string(source, {"raise_exception": _refuse})
+            # Each rendering copies these, which takes a fifth of its time from a chain of maps.
+            self._template.globals = dict(self._template.globals)
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             line = f", line {error.lineno}" if hasattr(error, "lineno") else ""
             raise DatasetError(f"the chat template is not sound Jinja{line}: {error}") from None

@@ -117,7 +117,7 @@ class Jinja:
 
 
 def _write_markup(writer: Writer, marks: Marks, text: str) -> list[Mark]:
-    written = []
-    for piece, stays_text in marks.revealed(text):
+    written: list[Mark] = []
+    for piece, stays_text in marks.revealed(text) if text else ():
         written += writer.tape.text(piece, writer.loss) if stays_text else writer.markup(piece)
     return written
