@@ -8,6 +8,7 @@ settings in the first round and keeps the fastest. No round starts that would en
 """
 
 import argparse
+import compileall
 import io
 import json
 import os
@@ -188,7 +189,7 @@ def show(jobs):
             for runs in job.times.values()
         )
         ratio = spread(map(job.ratio, *job.times.values()))
-        print(f"| {job.title} | {ours} | {[*job.peers][0]} | {theirs} | {ratio} | {job.target} |")
+        print(f"| {job.title} | {ours} | {min(job.peers)} | {theirs} | {ratio} | {job.target} |")
     print(f"\n{len(jobs[0].times['ours'])} rounds on {CORES} cores")
 
 
@@ -199,6 +200,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=285)
     flags, started = parser.parse_args(), time.perf_counter()
+    # As an install does.
+    for package in ("wds_build", "wds_load"):
+        compileall.compile_dir(ROOT / package, quiet=2)
     with tempfile.TemporaryDirectory() as scratch:
         jobs = [JOBS[name](Path(scratch), flags.scale) for name in flags.jobs]
         for _ in range(flags.rounds):

@@ -1,3 +1,3 @@
-from wds_build.cli import main
+from wds_build.cli import program
 
-raise SystemExit(main())
+raise SystemExit(program())

@@ -2,12 +2,13 @@
 
 import argparse
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 from wds_build.arguments import parse_call
 from wds_build.containers.memory import MemoryRows
-from wds_build.model.model import Earlier, Model, open_model
+from wds_build.model.model import Earlier, Model, Settled, open_model
 from wds_build.model.proof import prove
 from wds_build.notices import refuse_notices
 from wds_build.output.report import Report
@@ -18,7 +19,7 @@ from wds_build.rows.source_settings import SourceSettings
 from wds_build.run.agreement import read_earlier
 from wds_build.run.build import build_part, serve
 from wds_build.run.changes import spelling
-from wds_build.run.children import become_child
+from wds_build.run.children import Child, become_child
 from wds_build.run.dry_run import dry_run
 from wds_build.run.job import Job
 from wds_build.run.launch import find_part
@@ -40,7 +41,9 @@ def build(source: Any, out: Location, model: Location | None = None, **options: 
     `source` may also be a list of dicts or a `datasets.Dataset`, and `format` a function. A flag
     that may be repeated takes a list, and one of the form NAME=VALUE a dict.
     """
-    return run(*parse_call(source, out, {"model": model, **options}))
+    parser, flags, arguments = parse_call(source, out, {"model": model, **options})
+    flags.is_call = True
+    return run(parser, flags, arguments)
 
 
 def run(
@@ -50,8 +53,19 @@ def run(
     olds = find_datasets(flags.source)
     if fault := _fault(flags, olds):
         parser.error(fault)
+    child = become_child()
+    with child.complaining() if child else nullcontext():
+        return _guarded(flags, olds, arguments, child)
+
+
+def _guarded(
+    flags: argparse.Namespace,
+    olds: Sequence[Old],
+    arguments: Sequence[str] | None,
+    child: Child | None,
+) -> Report:
     try:
-        return _run(flags, olds, arguments)
+        return _run(flags, olds, arguments, child)
     except SystemExit as error:
         # It would otherwise end the command with any status, even 0, and no dataset.
         raise DatasetError(
@@ -80,8 +94,13 @@ def _fault(flags: argparse.Namespace, olds: Sequence[Old]) -> str | None:
     return None
 
 
-def _run(flags: argparse.Namespace, olds: Sequence[Old], arguments: Sequence[str] | None) -> Report:
-    child, out = become_child(), open_store(flags.out)
+def _run(
+    flags: argparse.Namespace,
+    olds: Sequence[Old],
+    arguments: Sequence[str] | None,
+    child: Child | None,
+) -> Report:
+    out = open_store(flags.out)
     if flags.verify:
         verify(_rows(flags, from_flags(SourceSettings, flags)), flags.out, flags.subset)
         return Report.of(read_manifest(out).statistics, "verified")
@@ -91,7 +110,7 @@ def _run(flags: argparse.Namespace, olds: Sequence[Old], arguments: Sequence[str
     if olds:
         flags, source, model = open_rewrite(olds, flags, earlier)
     else:
-        source, model = _open_rows(flags, earlier)
+        source, model = _open_rows(flags, earlier, child.settled if child else None)
     if flags.strict and not flags.dry_run and not child:
         refuse_notices(source.containers.notices, source.settings.ignore)
     job = from_flags(
@@ -104,6 +123,7 @@ def _run(flags: argparse.Namespace, olds: Sequence[Old], arguments: Sequence[str
         skip_bad_rows=flags.on_error == "skip",
         expect=dict(flags.expect or ()),
         proof=() if child else tuple(prove(model)),
+        is_call="is_call" in flags,
         arguments=None if arguments is None else tuple(arguments),
     )
     if flags.dry_run:
@@ -118,12 +138,14 @@ def _run(flags: argparse.Namespace, olds: Sequence[Old], arguments: Sequence[str
     return report
 
 
-def _open_rows(flags: argparse.Namespace, earlier: Earlier | None) -> tuple[Source, Model]:
+def _open_rows(
+    flags: argparse.Namespace, earlier: Earlier | None, settled: Settled | None
+) -> tuple[Source, Model]:
     rows, settings = from_flags(SourceSettings, flags), sample_settings(flags)
     if earlier and earlier.recipe.layout.get("version") == 1:
         rows = replace(rows, layout_version=1)
     source = _rows(flags, rows)
-    model = open_model(flags.model, settings, flags.encoder, earlier)
+    model = open_model(flags.model, settings, flags.encoder, earlier, settled=settled)
     if video := model.layout.template.video:
         source.take_frames_by(video.choose_frames)
     return source, model

@@ -1,6 +1,7 @@
 """`wds-build`: the command, which only parses its flags and runs what `build` runs."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -18,3 +19,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         run(parser, flags, arguments)
 
     return run_command(parser.prog, command)
+
+
+def program() -> int:
+    """`main`, in a process of its own. Importing torch makes a million objects that all stay, and
+    looking for garbage among them, as they come and at exit, takes two seconds.
+    """
+    gc.set_threshold(50_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()

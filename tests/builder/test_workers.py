@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import wds_build
 from tests.builder import encoders
 from tests.builder.running import (
     FLAGS,
@@ -22,10 +23,11 @@ from tests.builder.running import (
 )
 from tests.making import build, run_build, thinkmorph_row, write_parquet
 from wds_build.run.launch import BuildPart, find_part
-from wds_load import Dataset
+from wds_load import Dataset, DatasetError
 from wds_load.format.progress import Unit
 from wds_load.index.build_files import read_progress
 from wds_load.index.dataset_files import read_manifest
+from wds_load.layout.vocabulary import builtin_vocabulary
 from wds_load.storage import open_store
 from wds_load.storage.local import LocalStore
 
@@ -122,10 +124,34 @@ def test_every_visible_gpu_is_used_and_a_launcher_s_rank_takes_one(
 def test_a_long_build_with_no_network_takes_several_processes(source, tmp_path, monkeypatch):
     calls = []
     monkeypatch.setattr("wds_build.run.devices._cores", lambda: 12)
-    monkeypatch.setattr("wds_build.run.devices.MANY_ROWS", 100)
+    monkeypatch.setattr("wds_build.run.devices.ROWS_A_PROCESS", 40)
     monkeypatch.setattr("wds_build.run.build.run_children", lambda *a: calls.append((a[2], a[5])))
     build(source, tmp_path, *FLAGS)
-    assert calls == [(["cpu"] * 3, 4)]
+    monkeypatch.setattr("wds_build.run.devices.ROWS_A_PROCESS", 1)
+    build(source, tmp_path, *FLAGS)
+    assert calls == [(["cpu"] * 3, 4), (["cpu"] * 12, 1)]
+    build(source, f"memory://{tmp_path.name}", *FLAGS)
+    assert len(calls) == 2
+
+
+@pytest.mark.slow
+def test_a_child_s_error_is_the_command_s_and_it_imports_no_transformers(
+    tmp_path, monkeypatch, capfd
+):
+    checking = "import sys\ndef convert(row):\n    raise KeyError('transformers' in sys.modules)\n"
+    (tmp_path / "checking.py").write_text(checking)
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in "ab":
+        write_parquet(tmp_path / f"rows/{name}.parquet", [{"n": 1}])
+    model = tmp_path / "model"
+    model.mkdir()
+    (model / "tokenizer.json").write_text(builtin_vocabulary().definition)
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
+    (model / "tokenizer_config.json").write_text(json.dumps(config))
+    options = {"format": "checking:convert", "device": "cpu,cpu", "vision": "none"}
+    with pytest.raises(DatasetError, match=r"[ab]\.parquet, row 0: .*KeyError.*False"):
+        wds_build.build(tmp_path / "rows", tmp_path / "out", model, **options)
+    assert "KeyError" not in capfd.readouterr().err
 
 
 @pytest.mark.slow

@@ -65,6 +65,20 @@ class Model:
         return TokenizerInfo(file, words.size, *ids, self.own_template)
 
 
+@dataclass(frozen=True)
+class Settled:
+    """All of a model that comes from its tokenizer, in a form that another process can be given."""
+
+    name: str
+    settings: SampleSettings
+    layout: Layout
+    own_template: ChatTemplate
+
+    @classmethod
+    def of(cls, model: Model) -> "Settled":
+        return cls(model.name, model.settings, model.layout, model.own_template)
+
+
 def open_model(
     name: str,
     settings: SampleSettings,
@@ -73,6 +87,7 @@ def open_model(
     *,
     vision: Vision | None = None,
     sources: Sources | None = None,
+    settled: Settled | None = None,
 ) -> Model:
     """A rewrite brings its own `vision`, and the `sources` of a template that was a file."""
     checkpoint = None if name == "builtin" else Checkpoint(name)
@@ -83,6 +98,8 @@ def open_model(
     released = settings.layout.version == 1
     settings = replace(settings, vision=settings.vision or vision_mode(checkpoint, encoder))
     vision = vision or choose_vision(checkpoint, encoder, settings)
+    if settled:
+        return Model(settled.name, settled.settings, settled.layout, vision, settled.own_template)
     if checkpoint is None:
         vocabulary, own = builtin_vocabulary(tokens_to_add(settings)), own_template(None, None)
         return make_model(name, settings, vision, vocabulary, (), own, sources)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 
+from wds_build.model.model import Settled
 from wds_build.output.report import Report, describe
 from wds_build.output.sweep import sweep
 from wds_build.output.tally import check_expected
@@ -100,7 +101,8 @@ def _do_part(
     with nullcontext() if local_rank() else meter.showing():
         if len(devices) > 1 and job.arguments:
             in_hand = partial(_unfinished_rows, job, plan)
-            run_children(job.arguments, name, devices, units, plan.generation, workers, in_hand)
+            work_list = name, devices, units, plan.generation, workers, in_hand
+            run_children(job.arguments, *work_list, Settled.of(job.drafter.model))
             return
         work(job, base, plan, units, name=name, device=devices[0], workers=workers, meter=meter)
 

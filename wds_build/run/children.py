@@ -2,10 +2,12 @@
 
 The children draw unit numbers from one pipe, so a fast GPU takes more. Each also holds the far
 end of a pipe that the parent never writes, and exits when that closes: they cannot outlive it.
-Each notes the units that it draws in a file, so that the parent can name the rows of a crash.
+Each notes the units that it draws in a file, so that the parent can name the rows of a crash, and
+leaves an error in another, so that the parent raises one error and not each child its own.
 """
 
 import os
+import pickle
 import queue
 import struct
 import subprocess
@@ -13,10 +15,10 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import IO
 
+from wds_build.model.model import Settled
 from wds_load.errors import DatasetError
 
 _VARIABLE = "WDS_BUILD_CHILD"
@@ -25,12 +27,27 @@ _NUMBER = struct.Struct("<I")
 
 @dataclass(frozen=True)
 class Child:
+    """`settled` is what the parent has learnt from transformers, which takes seconds to import."""
+
     name: str
     device: str
     pipe: int
     journal: int
+    complaint: int
     generation: int
     workers: int
+    settled: Settled
+
+    @contextmanager
+    def complaining(self) -> Iterator[None]:
+        """Leaves an error to the parent, unless its traceback is wanted."""
+        try:
+            yield
+        except DatasetError as error:
+            if os.environ.get("WDS_DEBUG", "") not in ("", "0"):
+                raise
+            os.write(self.complaint, str(error).encode(errors="backslashreplace"))
+            sys.exit(1)
 
     def units(self) -> Iterator[int]:
         while data := os.read(self.pipe, _NUMBER.size):
@@ -48,8 +65,9 @@ def become_child() -> Child | None:
         os._exit(1)
 
     threading.Thread(target=die_with_parent, daemon=True).start()
-    name, device, *numbers = os.environ.pop(_VARIABLE).split()
-    return Child(name, device, *map(int, numbers))
+    with open(int(os.environ.pop(_VARIABLE)), "rb") as file:
+        child: Child = pickle.load(file)
+    return child
 
 
 def run_children(
@@ -60,44 +78,57 @@ def run_children(
     generation: int,
     workers: int,
     unfinished: Callable[[Sequence[int]], str],
+    settled: Settled,
 ) -> None:
     """Run a process on each device until the units are done. The first to fail ends the others.
 
     `unfinished` names the rows of those among some units that are not done.
     """
-    ended: queue.Queue[tuple[str, int, IO[bytes]]] = queue.Queue()
+    ended: queue.Queue[tuple[Child, int]] = queue.Queue()
 
-    def watch(device: str, process: "subprocess.Popen[bytes]", journal: IO[bytes]) -> None:
-        ended.put((device, process.wait(), journal))
+    def watch(child: Child, process: "subprocess.Popen[bytes]") -> None:
+        ended.put((child, process.wait()))
 
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    if workers == 1:
+        # With one core each, the tokenizers' own threads would only wait for one another.
+        environment.setdefault("TOKENIZERS_PARALLELISM", "false")
     reading, writing = os.pipe()
     threading.Thread(target=_feed, args=(writing, units), daemon=True).start()
     with ExitStack() as stack:
         stack.callback(os.close, reading)
         for number, device in enumerate(devices):
-            journal = stack.enter_context(tempfile.TemporaryFile())
-            role = f"{name}.{number} {device} {reading} {journal.fileno()} {generation} {workers}"
+            role, *notes = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(3))
+            pipe, journal, complaint = shared = [reading, *(file.fileno() for file in notes)]
+            own = f"{name}.{number}"
+            child = Child(own, device, pipe, journal, complaint, generation, workers, settled)
+            pickle.dump(child, role)
+            role.seek(0)
             process = subprocess.Popen(
                 [sys.executable, "-m", "wds_build", *arguments],
                 stdin=subprocess.PIPE,
-                pass_fds=[reading, journal.fileno()],
-                env=os.environ | {_VARIABLE: role, "PYTHONPATH": os.pathsep.join(sys.path)},
+                pass_fds=[role.fileno(), *shared],
+                env=environment | {_VARIABLE: str(role.fileno())},
                 # Ctrl-C is then the parent's alone to report.
                 start_new_session=True,
             )
             stack.enter_context(process)
             stack.callback(process.kill)
-            threading.Thread(target=watch, args=(device, process, journal), daemon=True).start()
+            threading.Thread(target=watch, args=(child, process), daemon=True).start()
         for _ in devices:
-            device, status, notes = ended.get()
-            notes.seek(0)
-            rows = unfinished([number for (number,) in _NUMBER.iter_unpack(notes.read())])
+            child, status = ended.get()
+            if message := _written(child.complaint):
+                raise DatasetError(message.decode())
+            rows = unfinished([unit for (unit,) in _NUMBER.iter_unpack(_written(child.journal))])
             # A library that calls exit() leaves status 0, and its rows undone.
             if status or rows:
                 in_hand = f" It had in hand {rows}." if rows else ""
-                raise DatasetError(
-                    f"the worker on {device} {_ending(status)}.{in_hand} What is done is kept."
-                )
+                worker = f"the worker on {child.device}"
+                raise DatasetError(f"{worker} {_ending(status)}.{in_hand} What is done is kept.")
+
+
+def _written(file: int) -> bytes:
+    return os.pread(file, os.fstat(file).st_size, 0)
 
 
 def _ending(status: int) -> str:

@@ -16,9 +16,11 @@ GPU_PATCH_BUDGET = 32768
 CPU_PATCH_BUDGET = 4096
 # Beyond this, threads mostly wait for the interpreter.
 MAX_IMAGE_WORKERS = 16
-# With no network to run the interpreter is the limit, so a long build takes several processes.
-MANY_ROWS = 50_000
-CORES_A_PROCESS = 4
+# With no network to run the interpreter is the limit, so each core gets a process, if that has
+# rows enough to repay its start. Until then the tokenizer's and the images' threads use the cores.
+ROWS_A_PROCESS = 2000
+# Each holds a tokenizer, of up to some hundreds of megabytes.
+MAX_PROCESSES = 32
 
 
 def choose_devices(job: Job, rows: int = 0) -> list[str]:
@@ -28,8 +30,9 @@ def choose_devices(job: Job, rows: int = 0) -> list[str]:
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
             raise DatasetError(f"--device {name}: choose cpu, cuda, cuda:N, mps or a list of those")
     if not job.drafter.model.vision.uses_torch:
-        free = rows >= MANY_ROWS and not (job.device or job.workers)
-        devices = ["cpu"] * max(len(names), _cores() // CORES_A_PROCESS if free else 0)
+        free = not (job.device or job.workers or _needs_this_process(job))
+        wanted = min(_cores(), MAX_PROCESSES, rows // ROWS_A_PROCESS) if free else 0
+        devices = ["cpu"] * max(len(names), wanted)
     else:
         devices = [device for name in names for device in _expand(name)]
     local = local_rank()
@@ -81,6 +84,12 @@ def peak_gpu_bytes(device: str) -> int:
     import torch
 
     return torch.cuda.max_memory_allocated(device)
+
+
+def _needs_this_process(job: Job) -> bool:
+    """No other would see files in memory, or what a script has set in its row format's module."""
+    in_memory = job.arguments is None or any("memory://" in word for word in job.arguments)
+    return in_memory or (job.is_call and job.source.may_give_codes)
 
 
 def _has_bfloat16(device: str) -> bool:

@@ -32,6 +32,8 @@ class Job:
     proof: tuple[str, ...] = ()
     #: The command's, for the processes that it starts. `None` if no command says the same.
     arguments: tuple[str, ...] | None = None
+    #: Whether a script has called `build`, and no command was run.
+    is_call: bool = False
 
     def recorded(self, dtype: str | None) -> dict[str, Any]:
         settings = dataclasses.asdict(self.drafter.settings) | dataclasses.asdict(self.splits)
