@@ -144,15 +144,15 @@ def _open_rows(
     rows, settings = from_flags(SourceSettings, flags), sample_settings(flags)
     if earlier and earlier.recipe.layout.get("version") == 1:
         rows = replace(rows, layout_version=1)
-    source = _rows(flags, rows)
+    source = _rows(flags, rows, quiet=settled is not None)
     model = open_model(flags.model, settings, flags.encoder, earlier, settled=settled)
     if video := model.layout.template.video:
         source.take_frames_by(video.choose_frames)
     return source, model
 
 
-def _rows(flags: argparse.Namespace, settings: SourceSettings) -> Source:
+def _rows(flags: argparse.Namespace, settings: SourceSettings, quiet: bool = False) -> Source:
     given = flags.source
     if isinstance(given, list) and given and isinstance(given[0], str):
-        return Source(given[0], settings)
+        return Source(given[0], settings, quiet=quiet)
     return Source(MemoryRows(given, settings.media_root), settings)

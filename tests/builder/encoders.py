@@ -15,12 +15,12 @@ class Fake:
     version = "1"
 
     def load(self, device, dtype):
-        if folder := os.environ.get("FAKE_PIDS"):
-            Path(folder, str(os.getpid())).touch()
         return self.encode
 
     def encode(self, images):
         """`FAKE_NOISE` stands for the bits in which two GPUs differ."""
+        if folder := os.environ.get("FAKE_PIDS"):
+            Path(folder, str(os.getpid())).touch()
         time.sleep(float(os.environ.get("FAKE_SECONDS", 0)))
         noise = int(os.environ.get("FAKE_NOISE", 0))
         return [image[::32, ::32, 0].astype(np.int64) + noise for image in images]

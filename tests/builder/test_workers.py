@@ -302,3 +302,20 @@ def test_a_source_and_an_out_on_s3(source, unbroken, s3, s3_server):
 def test_the_manifest_has_no_path_of_this_machine(source, tmp_path):
     text = json.dumps(manifest(build(source, tmp_path, *FLAGS)))
     assert source.name not in text.replace('"sources"', "") and str(tmp_path.parent) not in text
+
+
+@pytest.mark.slow
+def test_children_are_given_the_template_and_its_options_as_they_are(tmp_path, capfd):
+    template = tmp_path / "own.jinja"
+    template.write_text(
+        "{{ notes | tojson }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>"
+        "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    for name in "ab":
+        rows = [{"question": f"{name} {n}?", "answer": "é" * n} for n in range(1, 80)]
+        write_parquet(tmp_path / f"rows/{name}.parquet", rows)
+    flags = "--template", template, "--template-option", 'notes={"z": [1.5], "a": null}'
+    alone = contents(build(tmp_path / "rows", tmp_path / "one", *flags))
+    said = capfd.readouterr().err.count("question")
+    assert contents(build(tmp_path / "rows", tmp_path / "two", *flags, "--device=cpu,cpu")) == alone
+    assert capfd.readouterr().err.count("question") == said

@@ -71,12 +71,23 @@ class Settled:
 
     name: str
     settings: SampleSettings
-    layout: Layout
+    tokenizer: str
+    pad_id: int
+    eos_id: int
+    bos_ids: tuple[int, ...]
+    chat_template: ChatTemplate | None
     own_template: ChatTemplate
 
     @classmethod
     def of(cls, model: Model) -> "Settled":
-        return cls(model.name, model.settings, model.layout, model.own_template)
+        words, layout = model.vocabulary, model.layout
+        tokenizer = words.definition, words.pad_id, words.eos_id, layout.bos_ids
+        return cls(model.name, model.settings, *tokenizer, layout.chat_template, model.own_template)
+
+    def model(self, vision: Vision) -> Model:
+        words = Vocabulary(self.tokenizer, pad_id=self.pad_id, eos_id=self.eos_id)
+        form = self.settings.layout, vision.geometry, self.chat_template, self.bos_ids
+        return Model(self.name, self.settings, Layout(words, *form), vision, self.own_template)
 
 
 def open_model(
@@ -99,7 +110,7 @@ def open_model(
     settings = replace(settings, vision=settings.vision or vision_mode(checkpoint, encoder))
     vision = vision or choose_vision(checkpoint, encoder, settings)
     if settled:
-        return Model(settled.name, settled.settings, settled.layout, vision, settled.own_template)
+        return settled.model(vision)
     if checkpoint is None:
         vocabulary, own = builtin_vocabulary(tokens_to_add(settings)), own_template(None, None)
         return make_model(name, settings, vision, vocabulary, (), own, sources)

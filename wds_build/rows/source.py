@@ -70,8 +70,13 @@ class Source:
     """Safe to use from many threads. Paths are relative to the source root."""
 
     def __init__(
-        self, location: str | Containers, settings: SourceSettings, options: Options = None
+        self,
+        location: str | Containers,
+        settings: SourceSettings,
+        options: Options = None,
+        quiet: bool = False,
     ) -> None:
+        """A `quiet` one prints no guess of a format, since another process has."""
         self.settings = settings
         self._asked = settings.format and format_name(name_of(settings.format))
         own = self._asked and self._asked not in FORMATS
@@ -82,7 +87,7 @@ class Source:
         self.cuts_blocks = True
         self.joined = Joined(settings.join)
         self._readings: dict[FileInfo, _Reading] = {}
-        self._noted: set[str] = set()
+        self._quiet, self._noted = quiet, set[str]()
         self._frames = FrameChoice(settings.frames, settings.fps)
         if not isinstance(location, Containers):
             location = SourceFiles(location, settings.source_root, settings.media_root, options)
@@ -261,7 +266,7 @@ class Source:
         return self._readings[file]
 
     def _note(self, note: str) -> None:
-        if note and note not in self._noted:
+        if note and not self._quiet and note not in self._noted:
             self._noted.add(note)
             print(printable(note), file=sys.stderr)
 

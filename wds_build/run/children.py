@@ -6,8 +6,8 @@ Each notes the units that it draws in a file, so that the parent can name the ro
 leaves an error in another, so that the parent raises one error and not each child its own.
 """
 
+import json
 import os
-import pickle
 import queue
 import struct
 import subprocess
@@ -16,7 +16,9 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+
+import msgspec
 
 from wds_build.model.model import Settled
 from wds_load.errors import DatasetError
@@ -66,8 +68,7 @@ def become_child() -> Child | None:
 
     threading.Thread(target=die_with_parent, daemon=True).start()
     with open(int(os.environ.pop(_VARIABLE)), "rb") as file:
-        child: Child = pickle.load(file)
-    return child
+        return msgspec.convert(json.load(file), Child)
 
 
 def run_children(
@@ -102,7 +103,7 @@ def run_children(
             pipe, journal, complaint = shared = [reading, *(file.fileno() for file in notes)]
             own = f"{name}.{number}"
             child = Child(own, device, pipe, journal, complaint, generation, workers, settled)
-            pickle.dump(child, role)
+            role.write(json.dumps(asdict(child)).encode())
             role.seek(0)
             process = subprocess.Popen(
                 [sys.executable, "-m", "wds_build", *arguments],
