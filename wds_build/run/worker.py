@@ -32,7 +32,7 @@ from wds_load.layout.runs import Tokenising
 from wds_load.storage import FileInfo
 
 # Rows are drafted together up to this many, and this many bytes of source.
-_BATCH_ROWS, _BATCH_BYTES = 64, 128 << 10
+_BATCH_ROWS, _BATCH_BYTES = 64, 4 << 20
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from wds_build.encoders import Pixels
+from wds_build.media.codes import StoredCodes
 from wds_build.model.model import Model
 from wds_build.notices import Notice
 from wds_build.samples.fitting import Fit, fit
@@ -69,7 +70,7 @@ class Drafter:
     def drafting(
         self, trajectory: Trajectory, origin: Origin, before: Sample | None = None
     ) -> Tokenising[Draft]:
-        """`draft`, for a caller who tokenises. A row with images never waits for that caller."""
+        """`draft`, for a caller who tokenises. A row with new images does not wait for that."""
         try:
             draft = yield from self._draft(trajectory, origin, before)
         except LayoutError as error:
@@ -93,11 +94,11 @@ class Drafter:
         images, uses = media_of(trajectory)
         # Headers give the sizes, so a row that cannot fit is refused with no image decoded.
         pictures = [Picture(size_of(image, model)) for image in images]
-        sizes = None
+        sizes, is_heavy = None, not all(isinstance(image.file, StoredCodes) for image in images)
         # An image that its EXIF turns on its side has another size than its header gave.
         while sizes != (sizes := [picture.original for picture in pictures]):
             fitting = fit(trajectory, images, sizes, model, before)
-            fitted = model.vocabulary.serve(fitting) if images else (yield from fitting)
+            fitted = model.vocabulary.serve(fitting) if is_heavy else (yield from fitting)
             kept = [
                 used[: len(laid.images)] for used, laid in zip(uses, fitted.sequences, strict=True)
             ]

@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from wds_load.errors import DatasetError
 from wds_load.format import TABLE_VERSION, check_version
 from wds_load.format.manifest import SPLITS
-from wds_load.format.sample import SAMPLE_KINDS, Sample
+from wds_load.format.sample import PART_COLUMNS, PART_KINDS, SAMPLE_KINDS, Sample
+from wds_load.format.spans import unpack_rows
 
 # What planning and reading need. Offsets follow from sizes, since members are back to back.
 COUNT_COLUMNS = (
@@ -93,6 +94,7 @@ def sidecar_entry(sample: Sample, offset: int, size: int, checksum: int) -> dict
     record, sequences = sample.record, sample.sequences
     images = [image for sequence in sequences for image in sequence.images]
     loss = [span for sequence in sequences for span in sequence.loss_spans]
+    kinds = [row[2] for row in unpack_rows(record["parts"], PART_COLUMNS)]
     return {
         "id": bytes.fromhex(sample.sample_id),
         "offset": offset,
@@ -106,7 +108,7 @@ def sidecar_entry(sample: Sample, offset: int, size: int, checksum: int) -> dict
         # Nothing predicts a sequence's first token.
         "text_targets": sum(span.length - (span.start == 0 < span.end) for span in loss),
         "visual_targets": sum(image.positions for image in images if image.generated),
-        "captions": sum(part.kind == "caption" for part in sample.parts),
+        "captions": kinds.count(PART_KINDS.index("caption")),
         "kept": {name: _indexed(value) for name, value in sample.columns.items()},
         **{
             name: record[name]
