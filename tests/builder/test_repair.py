@@ -5,6 +5,7 @@ import shutil
 from itertools import islice
 
 import pytest
+from PIL import Image
 
 from tests.builder import encoders
 from tests.builder.running import FLAGS, contents, manifest, records
@@ -176,3 +177,16 @@ def test_what_cannot_be_repaired(source, out, capsys, lost, flags, message):
         path.unlink()
     assert run_build(source, out, *FLAGS, *flags, "--repair") == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_changed_image_file_is_refused(tmp_path, capsys):
+    (rows := tmp_path / "rows").mkdir()
+    (rows / "a.jsonl").write_text('{"image": "a.png", "caption": "Red."}\n')
+    Image.new("RGB", (64, 64), "red").save(rows / "a.png")
+    out = build(rows, tmp_path / "out")
+    shards(out)[0].unlink()
+    before = contents(str(out))
+    Image.new("RGB", (64, 64), "blue").save(rows / "a.png")
+    assert run_build(rows, out, "--repair") == 1
+    assert "a file that its row names" in capsys.readouterr().err
+    assert contents(str(out)) == before

@@ -37,7 +37,7 @@ def refuse_losses(store: Store, manifest: Manifest, listed: Iterable[FileInfo]) 
         others = f", and {len(lost) - 1:,} more are missing or cut" if lost[1:] else ""
         raise DatasetError(
             f"{store.url} is damaged: {lost[0].path} {fault}{others}. "
-            "Run the command that built it with --repair."
+            "Run the command that built it with --repair, and without --append."
         )
 
 

@@ -42,20 +42,14 @@ class Remaker:
 
     def members(self, shard: Shard, keys: Table) -> list[bytes]:
         """The tar members of the samples of `shard` that `keys` lists."""
+        own = self._job.splits
         # An append may have given its files a --split of their own.
-        job = replace(self._job, splits=replace(self._job.splits, split=shard.split))
-        found = dict.fromkeys(keys.sample_ids(), b"")
-        units = enumerate(self._units(keys))
-        with closing(build_units(job, self._pipeline, units, lambda _: None)) as made:
-            for packed in (item for item in made if isinstance(item, PackedShard)):
-                with tempfile.TemporaryDirectory() as folder:
-                    scratch = open_store(folder)
-                    data = scratch.read(packed.store(scratch).tar.path)
-                found |= {name: member for name, member in members_of(data) if name in found}
-                if all(found.values()):
-                    return [*found.values()]
+        for splits in dict.fromkeys([own, replace(own, split=shard.split)]):
+            found = self._build(replace(self._job, splits=splits), shard.split, keys)
+            if all(found):
+                return found
         self._check_source()
-        place = [*found.values()].index(b"")
+        place = found.index(b"")
         raise DatasetError(
             f"{keys.files[keys.column('file')[place]]}, row {keys.column('row')[place]} no longer "
             f"gives the sample that {shard.tar.path} had. --dry-run shows the rows that are bad."
@@ -64,7 +58,8 @@ class Remaker:
     def check_same_samples(self, shard: Shard, before: Table, after: Table) -> None:
         """Refuse samples with other bytes unless their rows and their counts are unchanged."""
         self._check_source()
-        for name in COUNT_COLUMNS:
+        # The split score is a hash of the first given image, whose file the source's hash omits.
+        for name in (*COUNT_COLUMNS, "split_score"):
             differing = np.flatnonzero(before.column(name) != after.column(name))
             if len(differing) and name not in _MAY_DIFFER:
                 raise DatasetError(
@@ -72,6 +67,22 @@ class Remaker:
                     f"with other {name} than it had: a file that its row names, or a plug-in, has "
                     "changed. Undo that, or build the dataset again."
                 )
+
+    def _build(self, job: Job, split: str, keys: Table) -> list[bytes]:
+        """Each listed sample's member, or no bytes if the job does not give it in that split."""
+        found = dict.fromkeys(keys.sample_ids(), b"")
+        units = enumerate(self._units(keys))
+        with closing(build_units(job, self._pipeline, units, lambda _: None)) as made:
+            for packed in (item for item in made if isinstance(item, PackedShard)):
+                with tempfile.TemporaryDirectory() as folder:
+                    scratch = open_store(folder)
+                    stored = packed.store(scratch)
+                    data = scratch.read(stored.tar.path)
+                if stored.split == split:
+                    found |= {name: member for name, member in members_of(data) if name in found}
+                if all(found.values()):
+                    break
+        return [*found.values()]
 
     @cached_property
     def _pipeline(self) -> Pipeline:

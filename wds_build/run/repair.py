@@ -168,6 +168,7 @@ def _outcome(old: Manifest, new: Manifest) -> str:
     same_order = all(old.identity(before) == new.identity(after) for before, after in changed)
     return (
         f"{counted(len(changed), 'shard')} came out with other bytes, as under another GPU or "
-        f"release, so {MANIFEST_NAME} was replaced: restart any loader that has it open. "
+        "release, or from an image file that was edited since. "
+        f"So {MANIFEST_NAME} was replaced: restart any loader that has it open. "
         + ("Saved states still load." if same_order else "Saved states will be refused.")
     )
