@@ -97,6 +97,7 @@ class Loader(IterableDataset[Batch]):
             )
         shape = f"world_size={self.world_size} and accumulate={self.accumulate}"
         self._cursor = WorkerCursor(self._epochs, shape)
+        self._loaded = Position()
         self._meter = Meter([self.source.catalog])
 
     def __len__(self) -> int:
@@ -147,14 +148,17 @@ class Loader(IterableDataset[Batch]):
         if self._epochs.changes_length(position):
             refuse_resize_by_lightning()
         self._cursor.load(position, state)
+        self._loaded = position
 
     def samples_at(self, epoch: int, update: int) -> list[str]:
         """The ids of that update's samples on all ranks, from the index alone.
 
         A batch's update is `batch.step // loader.accumulate`. Repeats are left out.
         """
-        current = self._cursor.current
-        start = current if current.epoch == epoch_number("epoch", epoch) else Position(epoch)
+        epoch, loaded = epoch_number("epoch", epoch), self._loaded
+        # The epochs before a loaded state's were of the samples and the order that it knew.
+        whole = Position(epoch, edition=loaded.edition if epoch < loaded.epoch else None)
+        start = next(p for p in (self._cursor.current, loaded, whole) if p.epoch == epoch)
         if self._epochs.is_resized(start):
             raise UsageError(
                 f"epoch {epoch} was resumed on another world size or accumulation, which changed "
