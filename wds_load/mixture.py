@@ -189,8 +189,8 @@ class Mixture(IterableDataset[Batch]):
         return "\n\n".join(parts)
 
     def _in_tokens(self, shares: Shares) -> Shares:
-        feeds = self._position.mixing.feeds
-        return normalised({key: share * feeds[key].batch_tokens for key, share in shares.items()})
+        mixing = self._position.mixing
+        return normalised({key: share * mixing.batch_tokens(key) for key, share in shares.items()})
 
     def _follow(self) -> Generator[Batch, None, None]:
         """The stream is opened again when a loaded state or another iterator moves the position."""

@@ -190,3 +190,20 @@ def test_skipping_a_sample_leaves_the_shares_of_tokens(sources):
     mixtures = [Mixture(given, weights, weigh="tokens") for given in (sources, less)]
     assert mixtures[0].state_dict() == mixtures[1].state_dict()
     assert len(ids_of(take(mixtures[0], 9))) > len(ids_of(take(mixtures[1], 9)))
+
+
+@pytest.mark.filterwarnings("ignore:.*It is left out")
+def test_damage_since_a_state_leaves_the_order_of_keys_weighed_by_tokens(sources, tmp_path):
+    weights, copy = {"photos/t2i": 1, "cot": 1}, shutil.copytree(sources["photos"], tmp_path / "p")
+    whole = Mixture(sources, weights, weigh="tokens")
+    take(whole, 3)
+    train = Dataset(copy, split="train", on_damage="skip")
+    shards, starts, _ = train.catalog.members(train.rows[:30])
+    for shard, start in zip(shards, starts, strict=True):
+        data = bytearray((path := copy / train.catalog.path(shard)).read_bytes())
+        data[start + 600] ^= 1
+        path.write_bytes(data)
+    resumed = Mixture(sources | {"photos": train}, weights, weigh="tokens")
+    resumed.load_state_dict(whole.state_dict())
+    assert resumed.state_dict() == whole.state_dict()
+    assert resumed.samples_at(5000) == whole.samples_at(5000)

@@ -34,6 +34,7 @@ SLOW_STEP_SECONDS = 0.005
 # After a slow step, prefetching waits so long. It would take the GIL as the loop moves its batch.
 HEAD_START_SECONDS = 0.001
 _SCAN_POOL_BYTES = 32 << 20
+_IDS_AT_ONCE = 4096
 _END: Any = object()
 # Cheaper to look at for every item than the process id, which is a system call.
 _forks = 0
@@ -111,9 +112,13 @@ def look_up(catalog: Catalog, rows: Ints, damage: Damage) -> list[Sample]:
 
 def first_sound(catalog: Catalog, rows: Ints, damage: Damage) -> tuple[int, Sample]:
     """The first sample among those rows that is not left out, and its place among them."""
-    for place in range(len(rows)):
-        for sample in read_samples(catalog, rows[place : place + 1], damage):
-            return place, sample
+    for start in range(0, len(rows), _IDS_AT_ONCE):
+        some = rows[start : start + _IDS_AT_ONCE]
+        # `skip=` may hold a whole task, which would take hours to read one by one.
+        ids = catalog.keys_of(some).sample_ids() if damage.skip else [""] * len(some)
+        for place in (place for place, name in enumerate(ids, start) if name not in damage.skip):
+            for sample in read_samples(catalog, rows[place : place + 1], damage):
+                return place, sample
     raise DatasetError("every sample is damaged or in skip=, so no batch can be made")
 
 

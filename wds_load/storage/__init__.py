@@ -53,6 +53,11 @@ def open_store(location: Location | Store, options: Mapping[str, Any] | None = N
     """
     if isinstance(location, Store):
         return location
+    if not isinstance(location, str | os.PathLike):
+        raise UsageError(
+            f"a location is a folder or a URL, not a {type(location).__name__}. To read several "
+            "datasets as one, give the list of their locations to one Dataset."
+        )
     url, options = os.fspath(location), options or {}
     scheme = scheme_of(url)
     if isinstance(location, os.PathLike) and re.match(r"(s3|hf|https?):/", url):

@@ -64,6 +64,16 @@ def load(state: Mapping[str, Any], global_batches: int | None) -> Saved:
     return Saved(shape, micro_steps, keys, offsets, places)
 
 
+def weighed(state: Mapping[str, Any]) -> Mapping[str, float]:
+    """The keys' mean tokens a batch, which a state has under `weigh="tokens"`."""
+    means = state.get("weighed", {})
+    if isinstance(means, Mapping) and all(
+        isinstance(mean, float) and 0 < mean < NEVER for mean in means.values()
+    ):
+        return means
+    raise StateError(f"the saved state is damaged: weighed is {means!r:.200}")
+
+
 def first_datasets(state: Mapping[str, Any]) -> Mapping[str, str]:
     """What a state of the first release says of each key's samples."""
     datasets, weights = state.get("datasets"), state.get("weights")

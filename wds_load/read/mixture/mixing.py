@@ -24,7 +24,8 @@ from wds_load.read.mixture.supply import Supply
 class Mixing:
     """`feeds` are today's. A key finishes the epoch that it is in at `start` on its `earlier` one.
 
-    Without a `start` it begins at step 0.
+    Without a `start` it begins at step 0. `weighed` has a state's tokens a batch, by a hash of the
+    key and its edition: damage since then would move a new estimate, and with it the keys' order.
     """
 
     supply: Supply
@@ -34,6 +35,7 @@ class Mixing:
     feeds: Mapping[str, Feed]
     start: Standing | None = None
     earlier: Mapping[str, Feed] = field(default_factory=dict)
+    weighed: Mapping[str, float] = field(default_factory=dict)
 
     @cached_property
     def course(self) -> Course:
@@ -45,6 +47,10 @@ class Mixing:
     def feed(self, key: str, place: Place) -> Feed:
         return self.feeds[key] if place.edition == place.later else self.earlier[key]
 
+    def batch_tokens(self, key: str) -> float:
+        """The mean tokens of that key's batches."""
+        return self.weighed.get(self._name(key)) or self.feeds[key].batch_tokens
+
     @cached_property
     def stamp(self) -> str:
         """A hash of all but the standing that decides the batches."""
@@ -54,12 +60,13 @@ class Mixing:
     def save(self, micro_steps: int) -> dict[str, Any]:
         weights, standing = self.weights.describe(), states.save(self.course, micro_steps)
         state = {**weights, **self._settings, "stamp": self.stamp, "standing": standing}
+        state["weighed"] = {self._name(key): mean for key, mean in self._batch_tokens.items()}
         added = [*weights, "balance", "global_batches", "first_caption", "stamp", "standing"]
         # Nothing reads these. They make a distributed checkpoint of the first release load its own.
         datasets = {key: feed.samples for key, feed in self.feeds.items()}
         first = {key: self.weights.stages[0].get(key, 0) for key in self.feeds}
         unread = {"weights": first, "datasets": datasets, "epoch": 0, "taken": ""}
-        return {"version": STATE_VERSION, **fold(state, added), **unread}
+        return {"version": STATE_VERSION, **fold(state, [*added, "weighed"]), **unread}
 
     def save_after(self, batch: object) -> dict[str, Any]:
         stamp, start, micro_steps = getattr(batch, "origin", None) or (None, None, 0)
@@ -76,6 +83,7 @@ class Mixing:
         older = self.order.in_version(1) if state.get("plan") == 1 else self.order
         replace(self, order=older)._check(state, reweight)
         mixing = self if reweight or older == self.order else self._in_order(older)
+        mixing = replace(mixing, weighed=states.weighed(state))
         if "standing" in state:
             saved = states.load(state["standing"], state.get("global_batches"))
         else:
@@ -128,8 +136,11 @@ class Mixing:
 
     @cached_property
     def _batch_tokens(self) -> dict[str, float]:
-        weighed = self.feeds if self.weights.weigh == "tokens" else {}
-        return {key: feed.batch_tokens for key, feed in weighed.items()}
+        feeds = self.feeds if self.weights.weigh == "tokens" else {}
+        return {key: self.batch_tokens(key) for key in feeds}
+
+    def _name(self, key: str) -> str:
+        return _digest([key, self._editions[key]])
 
     @property
     def _settings(self) -> dict[str, Any]:
