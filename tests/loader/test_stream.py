@@ -55,6 +55,8 @@ def test_a_rank_reads_little_more_than_its_share(stored, monkeypatch, uncached):
         return read_into(self, path, start, buffer)
 
     monkeypatch.setattr(LocalStore, "read_into", counting)
+    # As by default, a gap that is read through is no longer than one of a pool's runs.
+    monkeypatch.setattr(ranges, "GAP_BYTES", POOL // 16)
     total = sum(file.stat().st_size for file in stored[0].rglob("*.tar"))
     assert total > 20 * POOL
     for rank in range(4):
