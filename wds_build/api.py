@@ -6,8 +6,10 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from wds_build.arguments import parse_call
 from wds_build.containers.memory import MemoryRows
+from wds_build.flags.fields import from_flags, spelling
+from wds_build.flags.keywords import parse_call
+from wds_build.flags.samples import sample_settings
 from wds_build.model.model import Earlier, Model, Settled, open_model
 from wds_build.model.proof import prove
 from wds_build.notices import refuse_notices
@@ -18,14 +20,12 @@ from wds_build.rows.source import Source
 from wds_build.rows.source_settings import SourceSettings
 from wds_build.run.agreement import read_earlier
 from wds_build.run.build import build_part, serve
-from wds_build.run.changes import spelling
 from wds_build.run.children import Child, become_child
 from wds_build.run.dry_run import dry_run
 from wds_build.run.job import Job
 from wds_build.run.launch import find_part
 from wds_build.run.repair import repair
 from wds_build.run.verify import verify
-from wds_build.sample_settings import from_flags, sample_settings
 from wds_build.samples.draft import Drafter
 from wds_build.samples.identity import SplitSettings
 from wds_load.errors import DatasetError

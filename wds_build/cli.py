@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from wds_build.api import run
-from wds_build.flags import make_parser
+from wds_build.flags.parser import make_parser
 from wds_load.terminal import run_command
 
 

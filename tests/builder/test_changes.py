@@ -14,8 +14,8 @@ from tests.format import test_stored
 from tests.making import build, run_build, thinkmorph_row, write_parquet
 from tests.sources.reading import write_jsonl
 from wds_build.containers import json_file, survey
+from wds_build.flags.samples import sample_settings
 from wds_build.rows.source import Source
-from wds_build.sample_settings import sample_settings
 from wds_load import Dataset, Loader
 from wds_load.index.build_files import read_plan
 from wds_load.layout.vocabulary import Vocabulary, builtin_vocabulary

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from tests.making import picture
 from wds_build import BadRow, Image, Masked, Thought, ToolCall, Video
+from wds_build.flags.fields import from_flags
+from wds_build.flags.rows import add_source_flags
 from wds_build.rows.source import Source
-from wds_build.rows.source_settings import SourceSettings, add_source_flags
-from wds_build.sample_settings import from_flags
+from wds_build.rows.source_settings import SourceSettings
 
 A, B, C = (picture(32, 32, seed) for seed in range(3))
 

@@ -10,9 +10,11 @@ from typing import Any
 
 import msgpack
 
-from wds_build.arguments import LASTING
 from wds_build.containers.cells import Row
 from wds_build.containers.survey import Survey
+from wds_build.flags.fields import from_flags, spelling
+from wds_build.flags.keywords import LASTING
+from wds_build.flags.samples import sample_settings
 from wds_build.model.model import Earlier, Model
 from wds_build.notices import Notice
 from wds_build.rewrite.choice import filter_of
@@ -25,8 +27,6 @@ from wds_build.rows.joined import Joined
 from wds_build.rows.source import Source
 from wds_build.rows.source_settings import SourceSettings
 from wds_build.rows.tidy import as_prompt
-from wds_build.run.changes import spelling
-from wds_build.sample_settings import from_flags, sample_settings
 from wds_build.samples.draft import Draft, Drafter
 from wds_build.samples.identity import SplitSettings, row_hash
 from wds_build.trajectory import BadRow

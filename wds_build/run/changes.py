@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from wds_build.flags.fields import spelling
 from wds_build.rows.source import Source
 from wds_build.run.units import UnitReader
 from wds_build.samples.identity import ContentHash, row_hash
@@ -14,13 +15,6 @@ from wds_load.format.progress import BuildPlan, Marker, Unit
 from wds_load.storage import Transfers
 from wds_load.terminal import printable
 
-_SPELLINGS = {
-    "splits": "each dataset's split settings",
-    "columns": "--column",
-    "version": "the layout's version",
-    "allow_tokens": "--allow-token",
-    "keep_columns": "--keep-column",
-}
 _MAX_LISTED = 8
 
 
@@ -127,11 +121,6 @@ class ContentCheck:
             for number, row in self._reader.rows(unit):
                 content.add(number, row_hash(row))
         return content.hex()
-
-
-def spelling(setting: str) -> str:
-    """A recorded setting's name in messages: for most, its flag."""
-    return _SPELLINGS.get(setting, "--" + setting.replace("_", "-"))
 
 
 def _changed(path: str) -> str:

@@ -1,4 +1,4 @@
-"""The arguments of `build` as the command's flags, so that one parser checks both."""
+"""The keyword arguments of `build()` as the command's flags, so that one parser checks both."""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from wds_build.flags import make_parser
+from wds_build.flags.parser import make_parser
 from wds_build.plugins import is_importable, name_of
 from wds_load.dataset import Dataset
 from wds_load.errors import UsageError

@@ -1,12 +1,12 @@
-"""The flags of `wds-build`, which are also the arguments of `wds_build.build`."""
+"""The parser of `wds-build`, with the flags for checks, splits, rewrites and hardware."""
 
 import argparse
 import re
 
-from wds_build.rows.source_settings import add_source_flags
+from wds_build.flags.rows import add_source_flags
+from wds_build.flags.samples import add_sample_flags
 from wds_build.run.devices import CPU_PATCH_BUDGET, GPU_PATCH_BUDGET
 from wds_build.run.launch import parse_part
-from wds_build.sample_settings import add_sample_flags
 from wds_build.samples.split_names import SPLIT_NAMES
 from wds_load.terminal import parse_size, positive
 

@@ -1,58 +1,18 @@
-"""The settings that decide a sample's bytes, and their flags. A dataset records all of them."""
+"""The flags for images, sequence length and token layout, which fill `SampleSettings`."""
 
 import argparse
-import dataclasses
 import json
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from PIL import ImageColor
 
+from wds_build.flags.fields import from_flags
+from wds_build.samples.settings import DEFAULT_CAP, SampleSettings
 from wds_load.format.codes import FLOAT_TYPES
 from wds_load.layout.settings import IMAGE_PAD, VISION_END, VISION_START, LayoutSettings
 from wds_load.terminal import positive
 
-DEFAULT_CAP = 960
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class SampleSettings:
-    """Where `vision` and `template` are `None`, `open_model` tells them from the checkpoint."""
-
-    layout: LayoutSettings = field(default_factory=LayoutSettings)
-    vision: str | None = None
-    template: str | None = None
-    template_options: tuple[tuple[str, Any], ...] = ()
-    keep_images: bool = False
-    store_as: str | None = None
-    code_type: str | None = None
-    add_control_tokens: bool = False
-    max_long_edge: int | None = None
-    max_sequence_length: int = 32768
-    overflow: str = "shrink"
-    crop: int | None = None
-    canvas: int | None = None
-    canvas_background: tuple[int, int, int] = (128, 128, 128)
-
-    @property
-    def cap(self) -> int | None:
-        """A vision tower of the model's own sees images at full size unless told otherwise."""
-        return self.max_long_edge or (DEFAULT_CAP if self.vision == "codes" else None)
-
-    @property
-    def stores_pixels(self) -> bool:
-        return self.keep_images or self.vision == "pixels"
-
-
-def from_flags(kind: type[T], flags: argparse.Namespace, **given: Any) -> T:
-    """A settings dataclass from the flags named as its fields. One not passed keeps its default."""
-    names = [entry.name for entry in dataclasses.fields(kind)]  # type: ignore[arg-type]
-    found = {name: getattr(flags, name, None) for name in names}
-    passed = {k: tuple(v) if isinstance(v, list) else v for k, v in found.items() if v is not None}
-    return kind(**passed | given)
 
 
 def sample_settings(flags: argparse.Namespace) -> SampleSettings:
