@@ -6,7 +6,7 @@ from typing import Any
 
 from wds_build.media.codes import content_of
 from wds_build.notices import Notice
-from wds_build.rows.placeholders import ANY_PLACEHOLDER
+from wds_build.rows.chat.placeholders import ANY_PLACEHOLDER
 from wds_build.trajectory import MediaTurn, Still, Trajectory
 from wds_load.layout.turns import text_of
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 
-from wds_build.rows.chat import CHAT
+from wds_build.rows.chat.conversation import CHAT
 from wds_build.rows.columns import top_column
 from wds_build.rows.interleaved import INTERLEAVED
 from wds_build.rows.records import CAPTION, EDIT, TEXT, VIDEO

@@ -7,9 +7,9 @@ from typing import Any
 
 from wds_build.containers.cells import Row, as_list, excerpt
 from wds_build.notices import Notice, is_ignored, unused_column
+from wds_build.rows.chat.masks import MASK_KEYS, truth
 from wds_build.rows.columns import names_media
 from wds_build.rows.doubts import texts_of
-from wds_build.rows.masks import MASK_KEYS, truth
 from wds_build.rows.tidy import images_of
 from wds_build.rows.tracking import KeyPath
 from wds_build.trajectory import BadRow, Trajectory, Video

@@ -16,7 +16,7 @@ from wds_build.media.locating import Media
 from wds_build.media.video import FrameChoice
 from wds_build.notices import Notice, is_ignored, unused_column
 from wds_build.plugins import name_of
-from wds_build.rows.chat import CHAT
+from wds_build.rows.chat.conversation import CHAT
 from wds_build.rows.columns import Columns, cell_at, top_column, with_class_names
 from wds_build.rows.doubts import doubts
 from wds_build.rows.formats import (

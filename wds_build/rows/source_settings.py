@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wds_build.plugins import name_of
-from wds_build.rows.chat import OPTIONAL_COLUMNS
+from wds_build.rows.chat.conversation import OPTIONAL_COLUMNS
 from wds_build.rows.formats import FORMATS, format_name
 from wds_build.rows.plugin import code_digest
 from wds_load.layout.settings import LAYOUT_VERSION

@@ -7,11 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from wds_build.media.locating import Media
-from wds_build.rows.inline_media import at_own_markers, with_numbered_markers, with_tagged_files
-from wds_build.rows.masks import masked
-from wds_build.rows.messages import Message, Placeholder
-from wds_build.rows.placeholders import MARKERS
-from wds_build.rows.thoughts import with_thoughts
+from wds_build.rows.chat.inline_media import (
+    at_own_markers,
+    with_numbered_markers,
+    with_tagged_files,
+)
+from wds_build.rows.chat.masks import masked
+from wds_build.rows.chat.messages import Message, Placeholder
+from wds_build.rows.chat.placeholders import MARKERS
+from wds_build.rows.chat.thoughts import with_thoughts
 from wds_build.rows.tracking import peek
 from wds_build.trajectory import BadRow, Codes, Image, MediaTurn, Video
 from wds_load.layout.turns import Masked, Thought, ToolCall, Turn

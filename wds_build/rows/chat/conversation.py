@@ -6,16 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from wds_build.containers.cells import as_text, excerpt
+from wds_build.rows.chat.markers import place_media
+from wds_build.rows.chat.masks import truth
+from wds_build.rows.chat.messages import Message, read_messages, spells_messages, unsupported_audio
+from wds_build.rows.chat.options import OPTION_COLUMNS, with_options
+from wds_build.rows.chat.placeholders import ANY_PLACEHOLDER
+from wds_build.rows.chat.tools import read_tools
 from wds_build.rows.columns import Columns, names_media
 from wds_build.rows.interleaved import interleaved, is_interleaved
 from wds_build.rows.lists import list_of_texts
-from wds_build.rows.markers import place_media
-from wds_build.rows.masks import truth
-from wds_build.rows.messages import Message, read_messages, spells_messages, unsupported_audio
-from wds_build.rows.options import OPTION_COLUMNS, with_options
-from wds_build.rows.placeholders import ANY_PLACEHOLDER
 from wds_build.rows.row_format import RowContext, RowFormat, spellings
-from wds_build.rows.tools import read_tools
 from wds_build.rows.tracking import listed, parsed, peek
 from wds_build.trajectory import BadRow, Trajectory
 from wds_load.layout.turns import Turn, unmasked

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from wds_build.rows.messages import Message, MessagePart, Placeholder
-from wds_build.rows.placeholders import FILE_TAGS, MARKERS, NUMBERED
+from wds_build.rows.chat.messages import Message, MessagePart, Placeholder
+from wds_build.rows.chat.placeholders import FILE_TAGS, MARKERS, NUMBERED
 from wds_build.trajectory import BadRow
 
 
