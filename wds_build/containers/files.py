@@ -3,11 +3,10 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
-from typing import Any
 
 from wds_load.errors import DatasetError, MissingFileError
 from wds_load.storage import FileInfo, Store, open_parent, open_store, redact, scheme_of
@@ -27,8 +26,6 @@ _OF_A_BUILD = re.compile(
     r"(.+?/)(build/\d+/(plan|units/\d+/\d+)\.json|shards/\w+/[0-9a-f]{2}/\w+-[0-9a-f]{20}\.\w+)"
 )
 _WILDCARD = re.compile(r"[*?\[]")
-
-Options = Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -59,7 +56,7 @@ class Listing:
 
 
 def find_files(
-    location: str, source_root: str | None, options: Options, endings: tuple[str, ...], said: str
+    location: str, source_root: str | None, endings: tuple[str, ...], said: str
 ) -> Listing:
     """A file that SOURCE names must have one of `endings`, which messages give as `said`."""
     location = location if is_url(location) else os.path.expanduser(location)
@@ -69,9 +66,9 @@ def find_files(
             f"{redact(location)}: a web server cannot be listed, so name one file that ends "
             f"in {said}"
         )
-    named = is_web or _is_file(location, options, endings)
+    named = is_web or _is_file(location, endings)
     if named:
-        store, name = open_parent(location, options)
+        store, name = open_parent(location)
         shown = store.describe(name)
         if not name.lower().endswith(endings):
             raise DatasetError(f"{shown} must end in {said}")
@@ -79,10 +76,10 @@ def find_files(
         folder = location.partition("?")[0] if is_url(location) else location
         folder = folder.rpartition("/")[0] or ("/" if folder.startswith("/") else ".")
     else:
-        folder, pattern = _split(location, options)
+        folder, pattern = _split(location)
         if not is_url(folder) and not os.path.exists(folder):
             raise MissingFileError(f"{folder} does not exist")
-        store = open_store(folder, options)
+        store = open_store(folder)
         shown = store.describe("/".join(pattern)).rstrip("/")
         files = [f for f in _matching(store, folder, pattern) if not _is_hidden(f.path, pattern)]
     if source_root is None:
@@ -90,7 +87,7 @@ def find_files(
     if (prefix := _way_down(folder, source_root)) is None:
         raise DatasetError("--source-root must be SOURCE's folder or one above it")
     files = [FileInfo(prefix + file.path, file.size) for file in files]
-    return Listing(open_store(source_root, options), source_root, files, named, shown, prefix)
+    return Listing(open_store(source_root), source_root, files, named, shown, prefix)
 
 
 def nothing_at(listing: Listing) -> DatasetError:
@@ -117,23 +114,23 @@ def is_url(location: str) -> bool:
     return bool(scheme_of(location))
 
 
-def _is_file(location: str, options: Options, endings: tuple[str, ...]) -> bool:
+def _is_file(location: str, endings: tuple[str, ...]) -> bool:
     if not is_url(location):
         return os.path.isfile(location)
     if "*" in location or "?" in location or not location.lower().endswith(endings):
         return False
-    store, name = open_parent(location, options)
+    store, name = open_parent(location)
     return store.exists(name)
 
 
-def _split(location: str, options: Options) -> tuple[str, list[str]]:
+def _split(location: str) -> tuple[str, list[str]]:
     """The folder before the first wildcard, and the rest. A folder that exists is no wildcard."""
     parts = (location.rstrip("/") or location).split("/")
     for place, part in enumerate(parts):
         if _WILDCARD.search(part):
             folder = "/".join(parts[: place + 1])
             if is_url(folder):
-                literal = not {*"*?"} & {*part} and bool(open_store(folder, options).list())
+                literal = not {*"*?"} & {*part} and bool(open_store(folder).list())
             else:
                 literal = os.path.isdir(folder)
             if not literal:

@@ -24,7 +24,7 @@ class MemoryRows(Containers):
     """They count as one file, named for a hash of them all, so two lists never share an id."""
 
     def __init__(self, rows: Any, media_root: str | None) -> None:
-        self._rows, self._media = rows, MediaFiles(open_store("."), media_root, None, ())
+        self._rows, self._media = rows, MediaFiles(open_store("."), media_root, ())
         # Nobody holds a `Dataset` without having imported its library.
         self._is_arrow = isinstance(rows, getattr(sys.modules.get("datasets"), "Dataset", ()))
         if not self._is_arrow and (not isinstance(rows, Sequence) or isinstance(rows, bytes)):

@@ -12,7 +12,7 @@ from itertools import islice
 from wds_build.containers import folders
 from wds_build.containers.cells import Row
 from wds_build.containers.choice import choose
-from wds_build.containers.files import Options, find_files, nothing_at
+from wds_build.containers.files import find_files, nothing_at
 from wds_build.containers.metadata import Probe
 from wds_build.containers.passed_over import BUILT, notices_of
 from wds_build.containers.protocol import Containers
@@ -39,14 +39,12 @@ class SourceFiles(Containers):
 
     store: folders.FolderStore
 
-    def __init__(
-        self, location: str, source_root: str | None, media_root: str | None, options: Options
-    ) -> None:
+    def __init__(self, location: str, source_root: str | None, media_root: str | None) -> None:
         endings = (*ENDINGS, *folders.DOCUMENT_ENDINGS)
-        self._listing = find_files(os.fspath(location), source_root, options, endings, _EXPECTED)
+        self._listing = find_files(os.fspath(location), source_root, endings, _EXPECTED)
         self._store = self._listing.store
         zips = [file.path for file in self._listing.files if file.path.lower().endswith(".zip")]
-        self._media = MediaFiles(self._store, media_root, options, zips)
+        self._media = MediaFiles(self._store, media_root, zips)
         self.store = folders.FolderStore(self._store)
         self._surveys: dict[FileInfo, Survey] = {}
         self._stamps: dict[FileInfo, str] = {}

@@ -95,7 +95,6 @@ class Media:
         if not self.allow_urls:
             raise BadRow(f"{shown} is a URL: give --allow-urls to fetch it", "URL not allowed")
         try:
-            # Without the source's options: a row must not be able to send those elsewhere.
             store, name = open_parent(url)
         except ValueError:
             raise BadRow(f"{shown} is not a well-formed URL") from None

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from wds_build.containers.files import Options, is_url, media_kind
+from wds_build.containers.files import is_url, media_kind
 from wds_build.media.zips import Zips
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError, MissingFileError, StoreError
@@ -68,9 +68,7 @@ class _Start:
 class MediaFiles:
     """The files that a source's rows may name. `zips` are those that SOURCE's listing has."""
 
-    def __init__(
-        self, store: Store, media_root: str | None, options: Options, zips: Sequence[str]
-    ) -> None:
+    def __init__(self, store: Store, media_root: str | None, zips: Sequence[str]) -> None:
         self._store, self._zips = store, Zips()
         self._listed: dict[str, list[str]] = {}
         for folder, name in map(posixpath.split, zips):
@@ -82,13 +80,13 @@ class MediaFiles:
             return
         local = "" if is_url(media_root) else os.path.realpath(os.path.expanduser(media_root))
         if media_root.lower().endswith(".zip") and not os.path.isdir(local):
-            parent, self._root_zip = open_parent(local or media_root, options)
+            parent, self._root_zip = open_parent(local or media_root)
             parent.size(self._root_zip)
             self._root = _Start(parent, "")
         elif local and not os.path.isdir(local):
             raise DatasetError(f"--media-root {media_root} is not a folder or a zip")
         else:
-            self._root, self._linked = _Start(open_store(media_root, options), ""), local or None
+            self._root, self._linked = _Start(open_store(media_root), ""), local or None
 
     def beside(self) -> "MediaFiles":
         """For rows that are a folder's own files: `--media-root` only says where links lead."""

@@ -43,6 +43,11 @@ class SourceSettings:
     split: str | None = None
 
     @property
+    def format_name(self) -> str | None:
+        """A key of `FORMATS` or a user's `module:function`. `None` if the format is guessed."""
+        return format_name(name_of(self.format)) if self.format else None
+
+    @property
     def unread(self) -> list[str]:
         """The optional columns of a chat that `--ignore` names in full. A `*` drops none."""
         return sorted(OPTIONAL_COLUMNS.intersection(self.ignore))

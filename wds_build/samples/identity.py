@@ -25,6 +25,8 @@ from wds_load.errors import UsageError
 from wds_load.format.record import Origin
 from wds_load.layout.settings import LAYOUT_VERSION
 
+DEFAULT_TASK = "default"
+
 
 @dataclass(frozen=True)
 class SplitSettings:
@@ -146,7 +148,7 @@ def identify(
     file: str, number: int, row: Mapping[str, Any], trajectory: Trajectory, splits: SplitSettings
 ) -> Origin:
     group = column_group(row, splits.group_by) if splits.group_by else group_of(trajectory)
-    task, score = trajectory.task or "default", split_score(group, splits.split_seed)
+    task, score = trajectory.task or DEFAULT_TASK, split_score(group, splits.split_seed)
     held_out, given = held_out_split(file, trajectory, splits), trajectory.sample_id
     return Origin(
         sample_id=own_id(given) if given else sample_id(task, file, number),
