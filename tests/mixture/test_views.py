@@ -285,3 +285,16 @@ def test_real_videos(tmp_path, shared):
                 }[view]
             )
             assert np.array_equal(sample.visual_codes_packed, record.visual_codes_packed)
+
+
+@pytest.mark.parametrize(
+    ("name", "views"), [("photos", ("t2i", "chat_mm")), ("docs", ("text", "chat_text"))]
+)
+def test_an_example_has_the_kept_columns_of_its_record(tmp_path, name, views):
+    row = (
+        ROWS[name] | {"score": 0.5} | ({"text": "Several windows. " * 20} if name == "docs" else {})
+    )
+    dataset = build_rows(tmp_path, [row], "--keep-column", "score")
+    for view in views:
+        mixture = Mixture({"d": dataset}, {f"d/{view}": 1}, batch_size=1, window=100)
+        assert [batch.columns for batch in take(mixture, 2)] == [{"score": [0.5]}] * 2, view

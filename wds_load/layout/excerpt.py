@@ -48,4 +48,5 @@ def excerpt(record: Sample, window: Span, vocabulary: Vocabulary) -> Sample:
         pixels=record.image_bytes[kept[0] : kept[-1] + 1] if kept else (),
         kind=record.kind,
         cap=record.long_edge_cap,
+        columns=record.columns,
     )

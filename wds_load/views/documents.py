@@ -119,4 +119,6 @@ def _continuation(
     given, reply = (Tokens(ids, context.vocabulary.decode(ids)) for ids in halves)
     wording = choose(context.settings.wordings["chat_text"], draw.wording)
     laid, pad_id = _chat(context, wording, given, reply), record.record["pad_id"]
-    return make_sample(origin_of(record), laid, pad_id=pad_id, code_spec=record.code_spec)
+    return make_sample(
+        origin_of(record), laid, pad_id=pad_id, code_spec=record.code_spec, columns=record.columns
+    )

@@ -207,6 +207,7 @@ def _with_images_of(record: Sample, laid: TokenSequence, layout: LayoutSettings)
         codes=codes,
         pixels=record.image_bytes,
         cap=record.long_edge_cap,
+        columns=record.columns,
     )
 
 
