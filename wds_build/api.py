@@ -18,10 +18,10 @@ from wds_build.rewrite.datasets import Old, check_apart, find_datasets
 from wds_build.rewrite.source import open_rewrite
 from wds_build.rows.source import Source
 from wds_build.rows.source_settings import SourceSettings
-from wds_build.run.agreement import read_earlier
 from wds_build.run.build import build_part, serve
 from wds_build.run.children import Child, become_child
 from wds_build.run.dry_run import dry_run
+from wds_build.run.existing import read_earlier
 from wds_build.run.job import Job
 from wds_build.run.launch import find_part
 from wds_build.run.repair import repair

@@ -1,6 +1,6 @@
 """What every row format makes of a row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,3 +81,17 @@ class Trajectory:
     sample_id: str = ""
     split: str | None = None
     columns: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+
+def images_of(turns: Sequence[MediaTurn]) -> Iterator[tuple[Still, bool]]:
+    """Every image and frame in order, and whether it is generated."""
+    for turn in turns:
+        for part in turn.parts:
+            if isinstance(part, Still | Video):
+                for image in part.frames if isinstance(part, Video) else [part]:
+                    yield image, turn.trained
+
+
+def first_trained(turns: Sequence[MediaTurn]) -> int:
+    """The index of the first turn with loss, which is where the two sides of a pair part."""
+    return next(place for place, turn in enumerate(turns) if turn.trained)

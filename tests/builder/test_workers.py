@@ -123,7 +123,7 @@ def test_every_visible_gpu_is_used_and_a_launcher_s_rank_takes_one(
 
 def test_a_long_build_with_no_network_takes_several_processes(source, tmp_path, monkeypatch):
     calls = []
-    monkeypatch.setattr("wds_build.run.devices._cores", lambda: 12)
+    monkeypatch.setattr("wds_build.run.devices.usable_cores", lambda: 12)
     monkeypatch.setattr("wds_build.run.devices.ROWS_A_PROCESS", 40)
     monkeypatch.setattr("wds_build.run.build.run_children", lambda *a: calls.append((a[2], a[5])))
     build(source, tmp_path, *FLAGS)

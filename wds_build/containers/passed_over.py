@@ -7,6 +7,7 @@ from typing import Any
 
 from wds_build.containers.cells import Row
 from wds_build.containers.files import is_paperwork, media_kind
+from wds_build.containers.folders import DOCUMENT_ENDINGS
 from wds_build.containers.table import container_of
 from wds_build.notices import Notice, merge_notices
 from wds_build.trajectory import BadRow
@@ -61,7 +62,7 @@ def notices_of(
 
 
 def _kind(path: str) -> Notice:
-    return _METADATA if container_of(path) or path.lower().endswith((".txt", ".md")) else _UNKNOWN
+    return _METADATA if container_of(path) or path.lower().endswith(DOCUMENT_ENDINGS) else _UNKNOWN
 
 
 def _unnamed(media: set[str], readings: Iterable[Reading]) -> set[str]:

@@ -30,11 +30,11 @@ def write_index(
     pieces, held, samples = list(earlier), list[Table](), 0
     for table in sidecars:
         if held and samples + len(table) > PIECE_SAMPLES:
-            pieces.append(_write_piece(store, held, len(pieces)))
+            pieces.append(write_piece(store, held, _folder(len(pieces))))
             held, samples = [], 0
         held.append(table)
         samples += len(table)
-    return (*pieces, _write_piece(store, held, len(pieces))) if held else tuple(pieces)
+    return (*pieces, write_piece(store, held, _folder(len(pieces)))) if held else tuple(pieces)
 
 
 def write_shard_tables(
@@ -47,15 +47,19 @@ def write_shard_tables(
     return tuple(files)
 
 
+def write_piece(store: Store, sidecars: Sequence[Table], folder: str) -> Piece:
+    """Write the index's two tables, the counts and the keys, for a run of shards."""
+    counts = _write(store, f"{folder}/counts", join_tables(sidecars, COUNT_COLUMNS))
+    keys = _write(store, f"{folder}/keys", join_tables(sidecars, KEY_COLUMNS))
+    return Piece(len(sidecars), counts, keys)
+
+
+def _folder(piece: int) -> str:
+    return f"index{piece // _FOLDER_PIECES or ''}"
+
+
 def _write(store: Store, stem: str, table: Table) -> FileRef:
     data = encode_table(table)
     file = FileRef.of(f"{stem}-{{hash}}.table", data)
     store.write(file.path, data)
     return file
-
-
-def _write_piece(store: Store, sidecars: Sequence[Table], number: int) -> Piece:
-    folder = f"index{number // _FOLDER_PIECES or ''}"
-    counts = _write(store, f"{folder}/counts", join_tables(sidecars, COUNT_COLUMNS))
-    keys = _write(store, f"{folder}/keys", join_tables(sidecars, KEY_COLUMNS))
-    return Piece(len(sidecars), counts, keys)

@@ -1,4 +1,4 @@
-"""Joining the small pieces that units leave into shards of a proper size."""
+"""Joining fragments, the small shards that each unit leaves, into shards of a proper size."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,12 +13,12 @@ from wds_load.index.dataset_files import read_file, read_sidecar
 from wds_load.storage import Store, Transfers
 from wds_load.terminal import Progress
 
-# Each holds one piece in memory, and one shard in a temporary file.
+# Each holds one fragment in memory, and one shard in a temporary file.
 _THREADS = 4
 
 
-def join_pieces(store: Store, pieces: Iterable[Shard], shard_size: int) -> list[Shard]:
-    runs = plan_runs(pieces, shard_size)
+def join_shards(store: Store, fragments: Iterable[Shard], shard_size: int) -> list[Shard]:
+    runs = _plan_runs(fragments, shard_size)
     shards: list[Shard] = []
     with Transfers(_THREADS) as pool, Progress(len(runs), "shards") as progress:
         for shard in pool.map(partial(_join, store), runs):
@@ -27,23 +27,23 @@ def join_pieces(store: Store, pieces: Iterable[Shard], shard_size: int) -> list[
     return shards
 
 
-def plan_runs(pieces: Iterable[Shard], shard_size: int) -> list[list[Shard]]:
-    """The pieces of each shard. One that is over half full stays as it is, and is not read.
+def _plan_runs(fragments: Iterable[Shard], shard_size: int) -> list[list[Shard]]:
+    """The fragments of each shard. One over half full stays as it is, and is not read.
 
     So, of each split of each task, only one shard can be left under half full.
     """
     runs: list[list[Shard]] = []
     filling: dict[tuple[str, str], tuple[list[Shard], int]] = {}
-    for piece in pieces:
-        if 2 * piece.tar.size > shard_size:
-            runs.append([piece])
+    for fragment in fragments:
+        if 2 * fragment.tar.size > shard_size:
+            runs.append([fragment])
             continue
-        key, members = (piece.task, piece.split), piece.tar.size - len(tar.END)
+        key, members = (fragment.task, fragment.split), fragment.tar.size - len(tar.END)
         run, size = filling.get(key, ([], shard_size))
         if size + members > shard_size:
             run, size = [], len(tar.END)
             runs.append(run)
-        run.append(piece)
+        run.append(fragment)
         filling[key] = run, size + members
     return runs
 
@@ -52,10 +52,10 @@ def _join(store: Store, run: Sequence[Shard]) -> Shard:
     if len(run) == 1:
         return run[0]
     archive, tables = Archive(), []
-    starts = accumulate((piece.tar.size - len(tar.END) for piece in run), initial=0)
-    for piece, start in zip(run, starts, strict=False):
-        archive.write(memoryview(read_file(store, piece.tar))[: -len(tar.END)])
-        table = read_sidecar(store, piece)
+    starts = accumulate((fragment.tar.size - len(tar.END) for fragment in run), initial=0)
+    for fragment, start in zip(run, starts, strict=False):
+        archive.write(memoryview(read_file(store, fragment.tar))[: -len(tar.END)])
+        table = read_sidecar(store, fragment)
         moved = {**table.stored, "offset": table.column("offset") + start}
         tables.append(replace(table, stored=moved))
     joined = join_tables(tables, SIDECAR_COLUMNS)

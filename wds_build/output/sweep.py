@@ -1,4 +1,4 @@
-"""Removing what a finished build no longer needs: its pieces, its markers and its plan."""
+"""Removing what a finished build no longer needs: its fragments of shards, its markers and its plan."""
 
 import os
 import re

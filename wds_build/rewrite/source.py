@@ -1,8 +1,6 @@
 """Built datasets as a `Source`: each stored sample as a draft, under its own id and provenance."""
 
 import argparse
-import os
-import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -27,6 +25,7 @@ from wds_build.rows.joined import Joined
 from wds_build.rows.source import Source
 from wds_build.rows.source_settings import SourceSettings
 from wds_build.rows.tidy import as_prompt
+from wds_build.run.devices import usable_cores
 from wds_build.samples.draft import Draft, Drafter
 from wds_build.samples.identity import SplitSettings, row_hash
 from wds_build.trajectory import BadRow
@@ -60,9 +59,8 @@ def open_rewrite(
     model = rewrite_model(olds, given, settings, images.vision, earlier)
     # With no image to prepare the interpreter is the limit, and threads do not help.
     is_long = sum(old.manifest.samples for old in olds) >= _MANY_SAMPLES and not flags.limit
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     if is_long and not (flags.device or flags.workers or images.vision.uses_torch):
-        flags.device = ",".join(["cpu"] * min(_MAX_PROCESSES, cores))
+        flags.device = ",".join(["cpu"] * min(_MAX_PROCESSES, usable_cores()))
     return flags, BuiltSource(olds, given, rows, images, model), model
 
 
@@ -76,7 +74,7 @@ class BuiltSource(Source):
         model: Model,
     ) -> None:
         joined = Joined(rows.join)
-        # With nothing to encode, a shard is quick work, and its pieces need not be joined again.
+        # With nothing to encode, a shard is quick work, and need not be cut up and joined again.
         self._shards = Shards(olds, flags, joined, whole=not any(images.anew))
         super().__init__(self._shards, replace(rows, format=None, join=(), keep_columns=()))
         self.joined, self.may_give_codes, self.cuts_blocks = joined, True, any(images.anew)

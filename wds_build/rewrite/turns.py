@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from wds_build.media.codes import StoredCodes
-from wds_build.trajectory import BadRow, Image, MediaTurn, Still, Trajectory, Video
+from wds_build.trajectory import BadRow, Image, MediaTurn, Still, Trajectory, Video, first_trained
 from wds_load.format.sample import Sample
 from wds_load.layout.disassemble import disassemble
 from wds_load.layout.turns import Clip, Masked, Slot, Thought, Turn
@@ -39,7 +39,7 @@ def trajectory_of(sample: Sample, system_prompt: str, form: Form = as_codes) -> 
         turns.append(Turn("assistant", [part.text for part in parts if part.kind == "reference"]))
     elif sample.rejected is not None:
         other = _turns(sample.rejected, system_prompt, form)
-        rejected = other[next(place for place, turn in enumerate(other) if turn.trained) :]
+        rejected = other[first_trained(other) :]
     return Trajectory(
         turns,
         rejected,

@@ -7,7 +7,7 @@ from typing import Any
 from wds_build.media.codes import content_of
 from wds_build.notices import Notice
 from wds_build.rows.chat.placeholders import ANY_PLACEHOLDER
-from wds_build.trajectory import MediaTurn, Still, Trajectory
+from wds_build.trajectory import MediaTurn, Still, Trajectory, first_trained
 from wds_load.layout.turns import text_of
 
 _PLACEHOLDER = Notice(
@@ -37,7 +37,7 @@ def doubts(trajectory: Trajectory) -> Iterator[Notice]:
     if any(lists) or any(objects):
         yield _SAVED_AS_TEXT
     if trajectory.rejected:
-        fork = next(place for place, turn in enumerate(trajectory.turns) if turn.trained)
+        fork = first_trained(trajectory.turns)
         if _said(trajectory.turns[fork:]) == _said(trajectory.rejected):
             yield _EQUAL_SIDES
 

@@ -10,9 +10,8 @@ from wds_build.notices import Notice, is_ignored, unused_column
 from wds_build.rows.chat.masks import MASK_KEYS, truth
 from wds_build.rows.columns import names_media
 from wds_build.rows.doubts import texts_of
-from wds_build.rows.tidy import images_of
 from wds_build.rows.tracking import KeyPath
-from wds_build.trajectory import BadRow, Trajectory, Video
+from wds_build.trajectory import BadRow, Trajectory, Video, images_of
 
 _MASK = re.compile(
     r"(.*_)?(loss_?(mask|weight|scale)s?|train(ing)?_details?|train_on_.*|is_masked)"

@@ -21,11 +21,11 @@ from wds_build.rows.kept import checked_columns, id_text, typed_text
 from wds_build.rows.leftovers import Leftover, judge
 from wds_build.rows.row_format import RowContext, RowFormat, spellings
 from wds_build.rows.source_settings import SourceSettings
-from wds_build.rows.tidy import as_prompt, images_of, tidy
+from wds_build.rows.tidy import as_prompt, tidy
 from wds_build.rows.tracking import whole
 from wds_build.samples.identity import DEFAULT_TASK, folder_task
 from wds_build.samples.split_names import SPLIT_NAMES, named_split
-from wds_build.trajectory import BadRow, Image, Trajectory
+from wds_build.trajectory import BadRow, Image, Trajectory, images_of
 from wds_load.errors import DatasetError
 from wds_load.storage import FileInfo
 

@@ -1,14 +1,13 @@
 """The rules that hold for a trajectory of any row format, users' own included."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any
 
 from wds_build.trajectory import BadRow, Codes, Image, MediaTurn, Still, Trajectory, Video
 from wds_load.format.sample import SAMPLE_KINDS
-from wds_load.layout.turns import Masked, Thought, ToolCall, Turn, is_blank
+from wds_load.layout.turns import Masked, Thought, ToolCall, Turn, is_blank, joined_texts
 
 MAX_PARTS = 100_000
 MAX_NESTING = 64
@@ -20,7 +19,6 @@ _RECORD_MEDIA: dict[str, list[type]] = {
     "video": [Video],
 }
 
-T = TypeVar("T")
 AnyPart = str | Thought | Masked | ToolCall | Still | Video
 
 
@@ -77,24 +75,6 @@ def tidy(trajectory: Trajectory, trim: bool = False) -> Trajectory:
         id=_checked(str(trajectory.id)),
         sample_id=_checked(str(trajectory.sample_id)),
     )
-
-
-def images_of(turns: Sequence[MediaTurn]) -> Iterator[tuple[Still, bool]]:
-    """Every image and frame in order, and whether it is generated."""
-    for turn in turns:
-        for part in turn.parts:
-            if isinstance(part, Still | Video):
-                for image in part.frames if isinstance(part, Video) else [part]:
-                    yield image, turn.trained
-
-
-def joined_texts(parts: Iterable[T]) -> list[T]:
-    """The parts, with neighbouring strings joined into one."""
-    joined: list[Any] = []
-    for are_texts, run in groupby(parts, lambda part: isinstance(part, str)):
-        items: list[Any] = [*run]
-        joined += ["".join(items)] if are_texts else items
-    return joined
 
 
 def _check_record(kind: str, turns: Sequence[MediaTurn], rejected: Sequence[MediaTurn]) -> None:

@@ -1,4 +1,4 @@
-"""Finding out what OUT holds, and agreeing with every other worker on one plan for it."""
+"""Agreeing with every other worker on one plan for OUT: a new one, or the one that is there."""
 
 import dataclasses
 import hashlib
@@ -6,103 +6,30 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from wds_build.model.model import Earlier
 from wds_build.output.sweep import is_work_file, refuse_losses
 from wds_build.output.timings import read_timings
-from wds_build.rows.columns import top_column
-from wds_build.rows.source import Source
 from wds_build.run.changes import ContentCheck, refuse, setting_changes, source_changes
 from wds_build.run.devices import choose_dtype
+from wds_build.run.existing import Base, stored_tokenizer
 from wds_build.run.job import Job
-from wds_build.run.units import make_units
-from wds_load.errors import DatasetError, MissingFileError
+from wds_build.run.units import make_units, plan_units, survey_sources
+from wds_load.errors import DatasetError
 from wds_load.format.manifest import (
     MANIFEST_NAME,
-    MAX_MANIFEST_BYTES,
-    FileRef,
     Manifest,
     SourceFile,
 )
-from wds_load.format.progress import BUILD_FOLDER, BuildPlan, Unit, generation_after, plan_path
+from wds_load.format.progress import BUILD_FOLDER, BuildPlan, generation_after, plan_path
 from wds_load.format.typed_json import dump_json
 from wds_load.index.build_files import read_plan
-from wds_load.index.dataset_files import decode_manifest
-from wds_load.storage import FileInfo, Store, Transfers
+from wds_load.storage import FileInfo, Store
 from wds_load.terminal import printable
 
 _NOT_READ_BY_VERSION_1 = re.compile(
     r".*\.(zstd?|bz2|xz)|(.*/)?(state\.json|dataset_(infos?|dict)\.json|rejects\.jsonl)"
 )
-
-
-@dataclass(frozen=True)
-class Base:
-    """`dataset.json` as it was read. Both fields are `None` where there was none."""
-
-    data: bytes | None
-    manifest: Manifest | None
-
-    @classmethod
-    def read(cls, store: Store) -> "Base":
-        try:
-            data = store.read(MANIFEST_NAME, MAX_MANIFEST_BYTES)
-        except MissingFileError:
-            return cls(None, None)
-        try:
-            return cls(data, decode_manifest(store, data))
-        except DatasetError as error:
-            raise DatasetError(f"{store.url} is not empty, and {error}") from None
-
-    def is_replaced(self, store: Store) -> bool:
-        """Whether another worker has written a manifest since. One with more sources is longer."""
-        try:
-            return store.size(MANIFEST_NAME) != len(self.data or b"")
-        except MissingFileError:
-            return False
-
-
-def read_earlier(out: Store) -> Earlier | None:
-    """The recipe and tokenizer of the build in OUT, which a run that continues it must keep."""
-    # In this order: a plan is removed only after the manifest is written.
-    plan = read_plan(out, 0)
-    if (recipe := Base.read(out).manifest or plan) is None:
-        return None
-    return Earlier(recipe, _stored_tokenizer(out, recipe.tokenizer.file))
-
-
-def _stored_tokenizer(out: Store, file: FileRef) -> str | None:
-    """`None` if it is missing or damaged."""
-    with suppress(MissingFileError):
-        if FileRef.of(file.path, data := out.read(file.path)) == file:
-            return data.decode()
-    return None
-
-
-def survey_sources(
-    source: Source, files: Sequence[FileInfo] | None = None
-) -> tuple[SourceFile, ...]:
-    files = source.files if files is None else files
-    with Transfers(source.store.concurrency) as pool:
-        surveys = pool.map(source.survey, files)
-        return tuple(
-            SourceFile(file.path, file.size, survey.rows, survey.fingerprint)
-            for file, survey in zip(files, surveys, strict=True)
-        )
-
-
-def plan_units(job: Job, sources: Sequence[SourceFile]) -> tuple[Unit, ...]:
-    paths = {file.path for file in sources if file.rows}
-    files = [file for file in job.source.files if file.path in paths]
-    if not files:
-        raise DatasetError(f"there is nothing to build: {sources[0].path} has no rows")
-    for file in files:
-        column, columns = job.splits.group_by, job.source.survey(file).columns
-        if column and top_column(column, columns) not in columns:
-            raise DatasetError(f"--group-by {column}: {file.path} has only {', '.join(columns)}")
-    return make_units(job.source, files, job.limit)
 
 
 def agree_on_plan(job: Job, check: ContentCheck | None) -> tuple[Base, BuildPlan | None]:
@@ -122,7 +49,7 @@ def agree_on_plan(job: Job, check: ContentCheck | None) -> tuple[Base, BuildPlan
         wanted = replace(ours, settings=job.recorded(dtype), generation=generation)
         if base.manifest:
             refuse_losses(job.out, base.manifest, job.out.list())
-            if _stored_tokenizer(job.out, file := base.manifest.tokenizer.file) is None:
+            if stored_tokenizer(job.out, file := base.manifest.tokenizer.file) is None:
                 raise DatasetError(f"{job.out.describe(file.path)} is damaged: run with --repair")
             added = _added_sources(job, base.manifest, wanted, check)
             if not added:
@@ -141,7 +68,7 @@ def agree_on_plan(job: Job, check: ContentCheck | None) -> tuple[Base, BuildPlan
             unfinished(job.out),
             start_again(job.out, theirs),
         )
-        if _stored_tokenizer(job.out, theirs.tokenizer.file) is None:
+        if stored_tokenizer(job.out, theirs.tokenizer.file) is None:
             job.out.write(theirs.tokenizer.file.path, model.vocabulary.definition.encode())
         return base, theirs
 

@@ -10,10 +10,11 @@ from wds_build.output.report import Report, describe
 from wds_build.output.sweep import sweep
 from wds_build.output.tally import check_expected
 from wds_build.output.timings import read_timings
-from wds_build.run.agreement import Base, agree_on_plan, start_again, unfinished
+from wds_build.run.agreement import agree_on_plan, start_again, unfinished
 from wds_build.run.changes import ContentCheck, refuse
 from wds_build.run.children import Child, run_children
 from wds_build.run.devices import choose_devices, choose_workers
+from wds_build.run.existing import Base
 from wds_build.run.finish import finish
 from wds_build.run.job import Job
 from wds_build.run.launch import BuildPart, local_rank

@@ -31,7 +31,7 @@ def choose_devices(job: Job, rows: int = 0) -> list[str]:
             raise DatasetError(f"--device {name}: choose cpu, cuda, cuda:N, mps or a list of those")
     if not job.drafter.model.vision.uses_torch:
         free = not (job.device or job.workers or _needs_this_process(job))
-        wanted = min(_cores(), MAX_PROCESSES, rows // ROWS_A_PROCESS) if free else 0
+        wanted = min(usable_cores(), MAX_PROCESSES, rows // ROWS_A_PROCESS) if free else 0
         devices = ["cpu"] * max(len(names), wanted)
     else:
         devices = [device for name in names for device in _expand(name)]
@@ -55,7 +55,7 @@ def choose_patch_budget(job: Job, device: str) -> int:
 def choose_workers(job: Job, processes: int) -> int:
     """Image workers for one of this many processes that share the cores."""
     sharing = max(processes, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    return job.workers or max(1, min(MAX_IMAGE_WORKERS, _cores() // sharing))
+    return job.workers or max(1, min(MAX_IMAGE_WORKERS, usable_cores() // sharing))
 
 
 def load_encoder(job: Job, device: str, dtype: str | None) -> Encoder | None:
@@ -86,6 +86,10 @@ def peak_gpu_bytes(device: str) -> int:
     return torch.cuda.max_memory_allocated(device)
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def _needs_this_process(job: Job) -> bool:
     """No other would see files in memory, or what a script has set in its row format's module."""
     in_memory = job.arguments is None or any("memory://" in word for word in job.arguments)
@@ -97,10 +101,6 @@ def _has_bfloat16(device: str) -> bool:
     import torch
 
     return device.startswith("cuda") and torch.cuda.get_device_capability(device)[0] >= 8
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _expand(name: str) -> list[str]:

@@ -12,11 +12,12 @@ from dataclasses import replace
 
 from wds_build.notices import NoticeCounter, refuse_notices
 from wds_build.output.gather import read_sidecars, write_index, write_shard_tables
-from wds_build.output.join import join_pieces
+from wds_build.output.join import join_shards
 from wds_build.output.tally import Tally, split_by_name
 from wds_build.output.timings import Timings, by_worker, read_timings
-from wds_build.run.agreement import Base, start_again, unfinished
+from wds_build.run.agreement import start_again, unfinished
 from wds_build.run.changes import ContentCheck, refuse
+from wds_build.run.existing import Base
 from wds_build.run.job import Job
 from wds_build.samples.identity import ContentHash
 from wds_load.errors import DatasetError
@@ -44,16 +45,16 @@ def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
     out, old = job.out, base.manifest
     done = BuildProgress(plan, read_markers(out, plan, range(len(plan.units))))
     listed = {(file.path, file.size) for file in out.list("shards")}
-    # Once a manifest stands, markers and pieces are swept, and a late worker may write others.
+    # Once a manifest stands, markers and fragments are swept, and a late worker may write more.
     if base.is_replaced(out):
         return
-    _check_pieces(out, done, listed)
+    _check_shards(out, done, listed)
     changes = check.of_sizes(plan.sources) or check.of_units(plan, done.markers, strict=False)
     refuse(changes, unfinished(out), start_again(out, plan))
 
     notices = _notices(job, old, done)
     rejects = _write_rejects(out, old, done)
-    added = sorted(join_pieces(out, done.shards, job.shard_size), key=lambda s: (s.task, s.split))
+    added = sorted(join_shards(out, done.shards, job.shard_size), key=lambda s: (s.task, s.split))
     tally, kept = Tally(), old.shards if old else ()
     for _ in _tallied(out, kept, tally):
         pass
@@ -98,7 +99,7 @@ def _notices(job: Job, old: Manifest | None, done: BuildProgress) -> Sequence[No
     return NoticeCounter(ignore).add([*before, *of_files, *of_rows]).counts()
 
 
-def _check_pieces(out: Store, done: BuildProgress, listed: set[tuple[str, int]]) -> None:
+def _check_shards(out: Store, done: BuildProgress, listed: set[tuple[str, int]]) -> None:
     for marker in done.markers:
         for file in (file for shard in marker.shards for file in (shard.tar, shard.index)):
             if (file.path, file.size) not in listed:

@@ -15,21 +15,21 @@ from itertools import pairwise
 
 import numpy as np
 
-from wds_build.output.gather import read_sidecars, write_shard_tables
-from wds_build.run.agreement import Base, check_same_settings
+from wds_build.output.gather import read_sidecars, write_piece, write_shard_tables
+from wds_build.run.agreement import check_same_settings
+from wds_build.run.existing import Base
 from wds_build.run.job import Job
 from wds_build.run.launch import BuildPart
 from wds_build.run.remake import Remaker, members_of, shard_of
 from wds_load.errors import DatasetError, MissingFileError, UsageError
 from wds_load.format import FORMAT_VERSION, tar
-from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, encode_table, join_tables
+from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table
 from wds_load.format.manifest import MANIFEST_NAME, REJECTS_NAME, FileRef, Manifest, Piece, Shard
 from wds_load.index.dataset_files import encode_manifest, read_file, read_sidecar, read_table
 from wds_load.storage import Store, Transfers
 from wds_load.terminal import Progress, counted, printable
 
 _RANGE_BYTES = 8 << 20
-_TABLES = {"counts": COUNT_COLUMNS, "keys": KEY_COLUMNS}
 
 
 def repair(job: Job, part: BuildPart) -> None:
@@ -144,12 +144,7 @@ class _Mender:
 
 
 def _repair_piece(out: Store, old: Piece, shards: Sequence[Shard]) -> Piece:
-    sidecars, files = [*read_sidecars(out, shards)], {}
-    for name, columns in _TABLES.items():
-        data = encode_table(join_tables(sidecars, columns))
-        files[name] = FileRef.of(f"{posixpath.dirname(old.keys.path)}/{name}-{{hash}}.table", data)
-        out.write(files[name].path, data)
-    return Piece(old.shards, **files)
+    return write_piece(out, [*read_sidecars(out, shards)], posixpath.dirname(old.keys.path))
 
 
 def _repair_rejects(out: Store, manifest: Manifest) -> None:

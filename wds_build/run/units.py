@@ -7,11 +7,14 @@ from itertools import islice, pairwise
 
 from wds_build.containers.cells import Row
 from wds_build.containers.survey import Block
+from wds_build.rows.columns import top_column
 from wds_build.rows.source import Source
+from wds_build.run.job import Job
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
+from wds_load.format.manifest import SourceFile
 from wds_load.format.progress import Unit
-from wds_load.storage import FileInfo
+from wds_load.storage import FileInfo, Transfers
 
 # A cost is in bytes of source. A row costs something however small it is: its images may be files.
 ROW_COST = 16 << 10
@@ -22,6 +25,30 @@ MAX_UNIT_COST = 512 << 20
 # A row group can only be read from its start, so each further part of one costs more reading.
 MIN_PART_COST = 32 << 20
 MAX_PARTS = 16
+
+
+def survey_sources(
+    source: Source, files: Sequence[FileInfo] | None = None
+) -> tuple[SourceFile, ...]:
+    files = source.files if files is None else files
+    with Transfers(source.store.concurrency) as pool:
+        surveys = pool.map(source.survey, files)
+        return tuple(
+            SourceFile(file.path, file.size, survey.rows, survey.fingerprint)
+            for file, survey in zip(files, surveys, strict=True)
+        )
+
+
+def plan_units(job: Job, sources: Sequence[SourceFile]) -> tuple[Unit, ...]:
+    paths = {file.path for file in sources if file.rows}
+    files = [file for file in job.source.files if file.path in paths]
+    if not files:
+        raise DatasetError(f"there is nothing to build: {sources[0].path} has no rows")
+    for file in files:
+        column, columns = job.splits.group_by, job.source.survey(file).columns
+        if column and top_column(column, columns) not in columns:
+            raise DatasetError(f"--group-by {column}: {file.path} has only {', '.join(columns)}")
+    return make_units(job.source, files, job.limit)
 
 
 def make_units(source: Source, files: Sequence[FileInfo], limit: int | None) -> tuple[Unit, ...]:

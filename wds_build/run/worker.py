@@ -14,8 +14,8 @@ from wds_build.encoders import Encoder, Pixels
 from wds_build.notices import NoticeCounter, is_ignored
 from wds_build.output.shard_writer import PackedShard, ShardPacker
 from wds_build.rows.plugin import FormatFailure
-from wds_build.run.agreement import Base
 from wds_build.run.devices import choose_patch_budget, load_encoder, peak_gpu_bytes
+from wds_build.run.existing import Base
 from wds_build.run.job import Job
 from wds_build.run.meter import Meter
 from wds_build.run.units import ROW_COST, UnitReader

@@ -13,14 +13,13 @@ import PIL.Image
 from wds_build.media.codes import as_array, content_of
 from wds_build.media.images import file_of
 from wds_build.rows.columns import cell_at
-from wds_build.rows.tidy import images_of
 from wds_build.samples.split_names import (
     FIRST_SPLIT_NAMES,
     SPLIT_NAMES,
     first_named_split,
     named_split,
 )
-from wds_build.trajectory import BadRow, Trajectory
+from wds_build.trajectory import BadRow, Trajectory, images_of
 from wds_load.errors import UsageError
 from wds_load.format.record import Origin
 from wds_load.layout.settings import LAYOUT_VERSION

@@ -7,7 +7,7 @@ from itertools import takewhile
 import numpy as np
 
 from wds_build.notices import Notice
-from wds_build.trajectory import BadRow, Codes, MediaTurn, Still, Trajectory, Video
+from wds_build.trajectory import BadRow, Codes, MediaTurn, Still, Trajectory, Video, first_trained
 from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Grid, Part
 from wds_load.format.spans import Span
@@ -97,17 +97,13 @@ def template_notices(sequences: Sequence[TokenSequence]) -> tuple[Notice, ...]:
     return tuple(_NOTICES[doubt] for laid in sequences for doubt in laid.doubts)
 
 
-def _fork(trajectory: Trajectory) -> int:
-    return next(place for place, turn in enumerate(trajectory.turns) if turn.trained)
-
-
 def _branches(trajectory: Trajectory) -> list[Sequence[MediaTurn]]:
     turns = trajectory.turns
     if trajectory.kind == "prompt":
         asked = turns[:-1] if turns[-1].role == "assistant" else turns
         return [[replace(turn, loss=turn.role != "assistant") for turn in asked]]
     if trajectory.rejected:
-        return [turns, [*turns[: _fork(trajectory)], *trajectory.rejected]]
+        return [turns, [*turns[: first_trained(turns)], *trajectory.rejected]]
     return [turns]
 
 

@@ -1,7 +1,8 @@
 """What the layout takes: turns of texts, thoughts, tool calls and sized images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Generic, TypeVar
 
 from wds_load.errors import DatasetError
@@ -108,6 +109,15 @@ SizedTurn = Turn[Slot | Clip | Markup | Tokens]
 
 def unmasked(part: T | Masked) -> T | str | Thought:
     return part.part if isinstance(part, Masked) else part
+
+
+def joined_texts(parts: Iterable[T]) -> list[T]:
+    """The parts, with neighbouring strings joined into one."""
+    joined: list[Any] = []
+    for are_texts, run in groupby(parts, lambda part: isinstance(part, str)):
+        items: list[Any] = [*run]
+        joined += ["".join(items)] if are_texts else items
+    return joined
 
 
 def text_of(part: object) -> str | None:

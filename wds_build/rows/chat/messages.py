@@ -8,7 +8,6 @@ from typing import Any
 from wds_build.containers.cells import as_text, excerpt, is_empty
 from wds_build.rows.chat.masks import by_ranges, confirm_no_loss, has_loss, with_masks
 from wds_build.rows.chat.tools import read_calls
-from wds_build.rows.tidy import joined_texts
 from wds_build.rows.tracking import filled, first, listed, parsed, peek, put_back, whole
 from wds_build.trajectory import BadRow
 from wds_load.layout.turns import (
@@ -18,6 +17,7 @@ from wds_load.layout.turns import (
     Thought,
     ToolCall,
     Turn,
+    joined_texts,
     unmasked,
 )
 

@@ -9,9 +9,9 @@ from wds_build.containers.cells import as_text, excerpt
 from wds_build.rows.chat.messages import Message
 from wds_build.rows.columns import Columns
 from wds_build.rows.lists import list_of_texts
-from wds_build.rows.tidy import joined_texts
 from wds_build.rows.tracking import first, listed, parsed, whole
 from wds_build.trajectory import BadRow
+from wds_load.layout.turns import joined_texts
 
 _LETTERS = "ABCDEFGHIJ"
 _SPELLINGS = (

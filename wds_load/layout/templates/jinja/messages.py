@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 from wds_load.layout.settings import THINK_END, THINK_START, LayoutSettings
@@ -22,6 +21,7 @@ from wds_load.layout.turns import (
     Slot,
     Thought,
     ToolCall,
+    joined_texts,
 )
 from wds_load.layout.writer import Place
 
@@ -105,8 +105,4 @@ class Messages:
 
 def _joined(items: list[str | Message]) -> list[str | Message]:
     """Neighbouring texts as one, since templates put white space between typed parts."""
-    joined: list[str | Message] = []
-    for are_texts, run in groupby(filter(None, items), lambda item: isinstance(item, str)):
-        same = [*run]
-        joined += ["".join(map(str, same))] if are_texts else same
-    return joined
+    return joined_texts(filter(None, items))
