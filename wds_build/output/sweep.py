@@ -1,4 +1,4 @@
-"""Removing what a finished build no longer needs: its fragments of shards, its markers and its plan."""
+"""Removing what a finished build no longer needs: its fragments, its markers and its plan."""
 
 import os
 import re

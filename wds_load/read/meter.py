@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from wds_load.index.catalog import Catalog
-from wds_load.storage.threads import PerProcess
+from wds_load.storage.per_process import PerProcess
 from wds_load.storage.traffic import COUNTERS, Traffic
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ import numpy as np
 from wds_load.errors import DatasetError
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
-from wds_load.storage.memory import untouched
+from wds_load.storage.buffers import untouched
 from wds_load.storage.store import Resident
 from wds_load.storage.threads import Transfers
 

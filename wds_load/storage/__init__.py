@@ -1,4 +1,10 @@
-"""The only code that opens a URL."""
+"""The only code that opens a URL. `store` has the interface, and this file the table of schemes.
+
+local, s3, hub, hub_bucket, web, drivers   one kind of store each
+ranged, connections, reply, refusals       HTTP, which S3, the Hub and web servers share
+cache, cache_folder                        a store that keeps another's blocks on disk
+retry, threads, forks, per_process         retrying, cancelling, and surviving a fork
+"""
 
 import os
 import re
@@ -32,6 +38,12 @@ __all__ = [
 
 Location = str | os.PathLike[str]
 
+
+def _open_hub(url: str, options: Mapping[str, Any]) -> Store:
+    is_bucket = url.partition("://")[2].startswith("buckets/")
+    return BucketStore(url, options) if is_bucket else HubStore(url, options)
+
+
 # Any other scheme is left to fsspec.
 _STORES: dict[str, Callable[[str, Mapping[str, Any]], Store]] = {
     "": lambda path, _: LocalStore(path),
@@ -40,9 +52,7 @@ _STORES: dict[str, Callable[[str, Mapping[str, Any]], Store]] = {
     "s3a": S3Store,
     "http": WebStore,
     "https": WebStore,
-    "hf": lambda url, given: (BucketStore if url[5:].startswith("buckets/") else HubStore)(
-        url, given
-    ),
+    "hf": _open_hub,
 }
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from wds_load.errors import UsageError
 from wds_load.format.manifest import FileRef
+from wds_load.storage.buffers import populate, untouched
 from wds_load.storage.cache_folder import BLOCK_BYTES, CacheFolder
 from wds_load.storage.local import LocalStore
-from wds_load.storage.memory import populate, untouched
 from wds_load.storage.store import FileInfo, Store
 from wds_load.storage.urls import redact, scheme_of
 

@@ -24,7 +24,8 @@ from pathlib import Path
 from xxhash import xxh3_64_digest
 
 from wds_load.format.manifest import FileRef
-from wds_load.storage.threads import PerProcess, pause
+from wds_load.storage.per_process import PerProcess
+from wds_load.storage.threads import pause
 
 # No smaller than the gaps that a loader reads through, so those never hold a block of their own.
 BLOCK_BYTES = 256 << 10

@@ -12,8 +12,9 @@ import time
 import uuid
 
 from wds_load.errors import MissingFileError
+from wds_load.storage.per_process import PerProcess
 from wds_load.storage.store import Store
-from wds_load.storage.threads import PerProcess, pause
+from wds_load.storage.threads import pause
 
 #: Beside the file that is claimed.
 CLAIMS_FOLDER = ".claims"

@@ -21,9 +21,10 @@ from urllib.request import getproxies, proxy_bypass
 from weakref import WeakValueDictionary
 
 from wds_load.storage.forks import setting_up
+from wds_load.storage.per_process import PerProcess
 from wds_load.storage.reply import Reply
 from wds_load.storage.retry import Transient, timeout_seconds
-from wds_load.storage.threads import PerProcess, interruptible
+from wds_load.storage.threads import interruptible
 
 REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_IDLE = 64

@@ -12,9 +12,9 @@ from urllib.parse import unquote
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.storage.claims import swap_by_claim
 from wds_load.storage.local import PARTIAL_SUFFIX
+from wds_load.storage.per_process import PerProcess
 from wds_load.storage.retry import TRANSIENT_STATUSES, Transient, retrying
 from wds_load.storage.store import FileInfo, Store
-from wds_load.storage.threads import PerProcess
 from wds_load.storage.urls import redact, scheme_of
 
 T = TypeVar("T")

@@ -20,11 +20,11 @@ from urllib.parse import quote, unquote
 
 from wds_load.errors import MissingFileError, StoreError, UsageError
 from wds_load.storage.connections import REDIRECTS, Connections, Network, Refused, Target
+from wds_load.storage.per_process import PerProcess
 from wds_load.storage.ranged import MAX_REDIRECTS, RangedStore
 from wds_load.storage.reply import Reply
 from wds_load.storage.store import FileInfo
-from wds_load.storage.threads import PerProcess
-from wds_load.storage.urls import check_options, redact
+from wds_load.storage.urls import as_prefix, check_options, redact
 
 _URL = re.compile(
     r"(?i:hf)://datasets/(?P<repo>[\w.-]+/[\w.-]+)"
@@ -51,7 +51,7 @@ class HubPlace:
                 f"{redact(url)} must have the form hf://datasets/OWNER/NAME[@REVISION][/FOLDER] "
                 "or hf://buckets/OWNER/NAME[/FOLDER]"
             )
-        prefix = f"{(match['folder'] or '').rstrip('/')}/".lstrip("/")
+        prefix = as_prefix(match["folder"] or "")
         return cls(match["repo"], unquote(match["revision"] or "main"), prefix)
 
 
@@ -104,7 +104,7 @@ class HubStore(RangedStore):
                 FileInfo(e["path"][len(prefix) :], e["size"])
                 for e in entries
                 # A bucket lists every name that begins alike.
-                if e["type"] == "file" and e["path"].startswith(f"{inside}/".lstrip("/"))
+                if e["type"] == "file" and e["path"].startswith(as_prefix(inside))
             ]
         return sorted(files, key=lambda file: file.path)
 

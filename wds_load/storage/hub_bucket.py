@@ -8,7 +8,7 @@ from wds_load.storage.connections import REDIRECTS, Refused, Target
 from wds_load.storage.hub import HubPlace, HubStore
 from wds_load.storage.ranged import MAX_REDIRECTS
 from wds_load.storage.store import FileInfo
-from wds_load.storage.urls import redact
+from wds_load.storage.urls import as_prefix, redact
 
 _URL = re.compile(r"(?i:hf)://buckets/(?P<bucket>[\w.-]+/[\w.-]+)(?:/(?P<folder>[^?]*))?")
 
@@ -24,7 +24,7 @@ class BucketStore(HubStore):
         match = _URL.fullmatch(url)
         if match is None:
             raise UsageError(f"{redact(url)} must have the form hf://buckets/OWNER/NAME[/FOLDER]")
-        return HubPlace(match["bucket"], "", f"{(match['folder'] or '').rstrip('/')}/".lstrip("/"))
+        return HubPlace(match["bucket"], "", as_prefix(match["folder"] or ""))
 
     def list(self, folder: str = "") -> list[FileInfo]:
         return self._tree(f"/api/buckets/{self.place.repo}/tree", folder)

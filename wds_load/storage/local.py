@@ -13,8 +13,8 @@ from typing import IO
 from weakref import WeakValueDictionary
 
 from wds_load.errors import MissingFileError, StoreError
+from wds_load.storage.buffers import populate
 from wds_load.storage.claims import swap_by_claim
-from wds_load.storage.memory import populate
 from wds_load.storage.store import FileInfo, Resident, Store
 
 # A killed writer leaves a file with this ending, which no reader ever names.

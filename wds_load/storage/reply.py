@@ -6,7 +6,7 @@ import ssl
 from contextlib import nullcontext
 from typing import Any
 
-from wds_load.storage.memory import populate
+from wds_load.storage.buffers import populate
 from wds_load.storage.retry import Transient
 from wds_load.storage.threads import long_body
 

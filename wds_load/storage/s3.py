@@ -16,14 +16,14 @@ from typing import IO, Any, TypeVar
 from wds_load.errors import DatasetError, MissingFileError, StoreError, UsageError
 from wds_load.storage.claims import swap_by_claim
 from wds_load.storage.connections import Connections, Target
+from wds_load.storage.per_process import PerProcess
 from wds_load.storage.ranged import RangedStore
 from wds_load.storage.refusals import message_of, with_message
 from wds_load.storage.reply import Reply
 from wds_load.storage.retry import TRANSIENT_STATUSES, Transient, asked_wait
 from wds_load.storage.s3_client import S3Client, S3Options
 from wds_load.storage.store import FileInfo
-from wds_load.storage.threads import PerProcess
-from wds_load.storage.urls import redact, redact_within
+from wds_load.storage.urls import as_prefix, redact, redact_within
 
 T = TypeVar("T")
 
@@ -73,7 +73,7 @@ class S3Store(RangedStore):
                 "Credentials and the endpoint go in AWS's variables or in storage_options."
             )
         self.url = url
-        self._prefix = f"{prefix.rstrip('/')}/".lstrip("/")
+        self._prefix = as_prefix(prefix)
         self._session = PerProcess(partial(_Session, S3Options.parse(url, options)))
         self._answered = self._has_credentials = False
 
@@ -82,7 +82,7 @@ class S3Store(RangedStore):
         return self._session.get().connections
 
     def list(self, folder: str = "") -> list[FileInfo]:
-        prefix = self._prefix + f"{folder.rstrip('/')}/".lstrip("/")
+        prefix = self._prefix + as_prefix(folder)
         files = []
         more: dict[str, str] = {}
         while True:

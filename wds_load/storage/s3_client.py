@@ -7,8 +7,8 @@ from typing import Any
 
 from wds_load.storage.connections import Network, Target
 from wds_load.storage.forks import setting_up
+from wds_load.storage.per_process import PerProcess
 from wds_load.storage.retry import timeout_seconds
-from wds_load.storage.threads import PerProcess
 from wds_load.storage.urls import check_options
 
 # S3 accepts a signature for 15 minutes, if its credentials last.

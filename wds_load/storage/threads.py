@@ -1,4 +1,4 @@
-"""Threads that can be stopped in the middle of a request, and state that a fork leaves behind."""
+"""Threads that can be stopped in the middle of a request."""
 
 import atexit
 import os
@@ -11,31 +11,11 @@ from concurrent.futures import CancelledError, Executor, Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 TURN_SECONDS = 0.25
-
-
-class PerProcess(Generic[T]):
-    """A value made on first use, and again after a fork or pickling: a client, a lock, a socket."""
-
-    def __init__(self, make: Callable[[], T]) -> None:
-        self._make = make
-        self._locks: dict[int, threading.Lock] = {}
-        self._values: dict[int, T] = {}
-
-    def get(self) -> T:
-        pid = os.getpid()
-        if pid not in self._values:
-            with self._locks.setdefault(pid, threading.Lock()):
-                if pid not in self._values:
-                    self._values = {pid: self._make()}
-        return self._values[pid]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return PerProcess, (self._make,)
 
 
 _thread = threading.local()

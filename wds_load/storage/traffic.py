@@ -2,7 +2,7 @@
 
 import threading
 
-from wds_load.storage.threads import PerProcess
+from wds_load.storage.per_process import PerProcess
 
 #: `bytes` came in ranges from the store itself. A cache hit is a range that needed no request.
 COUNTERS = ("bytes", "requests", "retries", "cache_hits")

@@ -29,6 +29,11 @@ def redact_within(text: str) -> str:
     return re.sub(r"[a-z]\w+://\S+", lambda url: redact(url[0]), text)
 
 
+def as_prefix(folder: str) -> str:
+    """A folder as the prefix of its files' keys: empty, or with one slash at its end."""
+    return f"{folder.rstrip('/')}/".lstrip("/")
+
+
 def check_options(url: str, options: Mapping[str, Any], known: Collection[str]) -> None:
     """Refuse unknown options: ignoring a misspelt endpoint would send requests to another host."""
     if unknown := sorted(set(options) - set(known)):

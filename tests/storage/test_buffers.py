@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from wds_load.storage.memory import untouched
+from wds_load.storage.buffers import untouched
 
 
 @pytest.mark.parametrize("size", [0, 5, 1 << 22])
