@@ -49,7 +49,7 @@ def build(source: Any, out: Location, model: Location | None = None, **options: 
 def run(
     parser: argparse.ArgumentParser, flags: argparse.Namespace, arguments: Sequence[str] | None
 ) -> Report:
-    """`arguments` are those of a command that says the same, for the processes that it starts."""
+    """Run the parsed flags. `arguments` is the same command line, for any child processes."""
     olds = find_datasets(flags.source)
     if fault := _fault(flags, olds):
         parser.error(fault)
@@ -64,6 +64,7 @@ def _guarded(
     arguments: Sequence[str] | None,
     child: Child | None,
 ) -> Report:
+    """`_run`, with a plug-in's `sys.exit` and a lack of memory turned into a user's errors."""
     try:
         return _run(flags, olds, arguments, child)
     except SystemExit as error:
@@ -80,6 +81,7 @@ def _guarded(
 
 
 def _fault(flags: argparse.Namespace, olds: Sequence[Old]) -> str | None:
+    """The message for flags that cannot go together, or `None`."""
     if not (flags.model or flags.verify or olds):
         return "--model is required: a Hub name, a checkpoint's folder, or builtin"
     if flags.append and flags.limit:

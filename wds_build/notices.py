@@ -72,12 +72,12 @@ class NoticeCounter:
 
 
 def merge_notices(notices: Iterable[NoticeCount]) -> tuple[NoticeCount, ...]:
-    """One of each kind, with the place of its first."""
+    """One count for each kind of notice, with the file and row of its first."""
     return NoticeCounter().add(notices).counts()
 
 
 def refuse_notices(notices: Iterable[NoticeCount], ignore: Collection[str]) -> None:
-    """`--strict`, for notices that are not of a row in hand, which could be made a bad row."""
+    """Raise under `--strict` for notices that cannot be turned into one bad row."""
     if left := NoticeCounter(ignore).add(notices).counts():
         lines = ["--strict allows no notice, and there are these:", *map(notice_line, left)]
         raise DatasetError("\n  ".join(lines) + "\nTo accept one, give its name to --ignore.")

@@ -47,7 +47,7 @@ Still = Image | Codes
 
 @dataclass(frozen=True)
 class Video:
-    """`times` has each frame's, in seconds from the start, where those are known."""
+    """A video's frames. `times` has each one's in seconds from the start, if those are known."""
 
     frames: Sequence[Still]
     times: Sequence[float] = ()

@@ -54,7 +54,7 @@ def rows_of(batch: pa.RecordBatch, with_json: list[pa.Field]) -> list[Row | BadR
 
 
 class _JsonObject(dict[str, Any]):
-    """Not a plain dict, by which row formats know that its nulls are not a struct's padding."""
+    """An object from a JSON cell. Its type tells row formats that its nulls are not padding."""
 
 
 def _as_json(value: Any) -> Any:

@@ -17,7 +17,7 @@ from wds_load.storage import FileInfo
 
 
 def choose(files: Sequence[FileInfo], probe: Probe) -> tuple[list[FileInfo], list[Entry], set[str]]:
-    """The containers or else the files that are a row each, and the paths that describe them."""
+    """Returns the data files, or else the entries that are a row each, and the metadata's paths."""
     candidates = _without_packed_copies([file for file in files if container_of(file.path)], probe)
     kept, expected, doubtful = without_metadata(candidates, files, probe)
 
@@ -41,7 +41,7 @@ def choose(files: Sequence[FileInfo], probe: Probe) -> tuple[list[FileInfo], lis
 
 
 def _without_packed_copies(files: list[FileInfo], probe: Probe) -> list[FileInfo]:
-    """One form of each file, unpacked if there is that. A build that has a copy keeps it."""
+    """Drop compressed duplicates of a data file, unless the build in OUT already has them."""
     paths, forms = {file.path for file in files}, ("", *compression.ENDINGS)
 
     def is_copy(path: str) -> bool:

@@ -31,7 +31,7 @@ _BUFFER = 4 << 20
 
 
 def open_stream(store: Store, file: FileInfo, buffer: int = _BUFFER) -> Any:
-    """Each request to the store is for `buffer` bytes, so a reader that skips wants it small."""
+    """Open a file, decompressing it if need be. Each request to the store is for `buffer` bytes."""
     stream = io.BufferedReader(StoreFile(store, file.path, file.size), buffer)
     head = stream.peek(16)[:32]
     if head.startswith(b"version https://git-lfs."):

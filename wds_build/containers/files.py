@@ -41,7 +41,10 @@ class Listing:
     prefix: str
 
     def apart_from_datasets(self, out: str | None) -> tuple[list[FileInfo], list[FileInfo]]:
-        """The source's own files, and those of datasets built inside it. OUT's are in neither."""
+        """Split the files into the source's own and those of datasets built inside SOURCE.
+
+        OUT's files are in neither list.
+        """
         if self.named:
             return self.files, []
         inside = _way_down(out, self.root) if out else None
@@ -58,7 +61,10 @@ class Listing:
 def find_files(
     location: str, source_root: str | None, endings: tuple[str, ...], said: str
 ) -> Listing:
-    """A file that SOURCE names must have one of `endings`, which messages give as `said`."""
+    """List SOURCE.
+
+    If it names one file, that must have one of `endings`; `said` lists them in errors.
+    """
     location = location if is_url(location) else os.path.expanduser(location)
     is_web = scheme_of(location) in ("http", "https")
     if is_web and not location.partition("?")[0].lower().endswith(endings):

@@ -50,7 +50,10 @@ def gather(entries: Sequence[Entry]) -> Folders:
 
 
 def survey(entries: Sequence[Entry]) -> Survey:
-    """From the listing alone. An edit that keeps a text's size shows in its row's hash."""
+    """Survey from the listing alone.
+
+    An edit that keeps a text's size shows only in its row's hash.
+    """
     digest, cutter, end = xxhash.xxh3_128(), BlockCutter(), 0
     for entry in entries:
         digest.update(ascii([(posixpath.basename(f.path), f.size) for f in entry.files]).encode())

@@ -21,7 +21,7 @@ _ROWS_AT_ONCE = 64
 
 
 class MemoryRows(Containers):
-    """They count as one file, named for a hash of them all, so two lists never share an id."""
+    """The rows count as one file, named for a hash of them all, so two lists never share an id."""
 
     def __init__(self, rows: Any, media_root: str | None) -> None:
         self._rows, self._media = rows, MediaFiles(open_store("."), media_root, ())

@@ -79,7 +79,7 @@ def without_metadata(
 
 
 def _of_img2dataset(files: Sequence[FileInfo], paths: set[str], probe: Probe) -> Iterator[str]:
-    """Beside each shard, a tar or a folder, it lists the same rows again and counts them."""
+    """The paths of the parquet listings and `_stats.json` that img2dataset writes beside shards."""
     folders = {posixpath.dirname(path) for path in paths}
     for file in files:
         stem = file.path.removesuffix(".parquet").removesuffix("_stats.json")
@@ -115,7 +115,7 @@ def _is_old_split(folder: str, saved: dict[str, Row]) -> bool:
 
 
 def _is_stale(path: str, saved: dict[str, Row]) -> bool:
-    """`save_to_disk` leaves the shards and splits of an earlier save, and only lists its own."""
+    """Whether an Arrow file is left over from an earlier `save_to_disk`, which deletes none."""
     folder, name = posixpath.split(path)
     state = saved.get(posixpath.join(folder, "state.json"))
     if not state or not name.endswith(".arrow"):
@@ -125,7 +125,7 @@ def _is_stale(path: str, saved: dict[str, Row]) -> bool:
 
 
 def _check_saved_files(state: Row, folder: str, store: Store) -> None:
-    """`datasets` lists its files, so one that a copy has lost need not go unnoticed."""
+    """Refuse a `save_to_disk` folder that lacks a file which its `state.json` lists."""
     for name in _listed(state.get("_data_files"), "filename"):
         path = posixpath.join(folder, posixpath.basename(name))
         if not store.exists(path):

@@ -42,7 +42,10 @@ Reading = tuple[str, Sequence[str], Iterator[Row | BadRow]]
 def notices_of(
     others: Sequence[FileInfo], readings: Iterable[Reading], members: Callable[[str], list[str]]
 ) -> list[NoticeCount]:
-    """`readings` gives the path, columns and rows of each chosen file, to look for media."""
+    """The notices for the unused files `others`.
+
+    `readings` gives each data file's path, columns and rows, which are searched for names of media.
+    """
     paths = [file.path for file in others if not is_paperwork(file.path)]
     media = {path for path in paths if media_kind(path) or path.lower().endswith(".zip")}
     unnamed = _unnamed(media, readings) if media else set()
@@ -66,11 +69,11 @@ def _kind(path: str) -> Notice:
 
 
 def _unnamed(media: set[str], readings: Iterable[Reading]) -> set[str]:
-    """A file counts as named by its own name, its stem, or the name of its folder of frames.
+    """The media files that no row names.
 
-    That is lenient, since a format of the user's may make a path of any cell. Any name of media
-    that is not a listed file's may be of a member of the zips.
-    Of namesakes, the path tells which is meant.
+    Its name, its stem or its folder of frames names a file. That is lenient, since a format of the
+    user's may make a path of any cell. Any name of media that is not a listed file's may be of a
+    member of the zips. Of namesakes, the path tells which is meant.
     """
     left = set(media)
     zips = {path for path in media if not media_kind(path)}

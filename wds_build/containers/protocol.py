@@ -12,7 +12,7 @@ from wds_load.storage import FileInfo, Store
 
 
 class Containers(ABC):
-    """Safe to use from many threads."""
+    """The files of a source, and their rows. Safe to use from many threads."""
 
     #: Has a size and a stamp for each path that `with_rows` gives.
     store: Store
@@ -29,20 +29,20 @@ class Containers(ABC):
         """One item for each row of those neighbouring blocks: the row, or why it is unreadable."""
 
     def media_folder(self, file: FileInfo) -> tuple[MediaFiles, str]:
-        """What finds the files that rows name, and the folder of that file's rows."""
+        """The finder of media files, and the folder at which this file's relative paths start."""
         raise NotImplementedError
 
     @property
     def notices(self) -> list[NoticeCount]:
-        """Those that are of no single row."""
+        """The notices about the source as a whole, such as files that were passed over."""
         return []
 
     def saved_surveys(self, units: Sequence[Unit]) -> tuple[SavedSurvey, ...]:
-        """For the plan: what took a pass over the rows to find."""
+        """The surveys for the plan to keep, so that resuming need not read each file again."""
         return ()
 
     def recall(self, saved: Sequence[SavedSurvey]) -> None:  # noqa: B027
-        """Use a plan's surveys, where they still hold."""
+        """Take over a plan's saved surveys, for the files that have not changed since."""
 
 
 class FixedFiles(Store):

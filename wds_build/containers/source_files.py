@@ -35,7 +35,7 @@ _EXPECTED = (
 
 
 class SourceFiles(Containers):
-    """Paths are relative to the source root."""
+    """The files of SOURCE. Paths are relative to the source root."""
 
     store: folders.FolderStore
 
@@ -78,7 +78,10 @@ class SourceFiles(Containers):
 
     @cached_property
     def notices(self) -> list[NoticeCount]:
-        """Of the files passed over. Where some are media, the rows are read to see if named."""
+        """Notices of the files passed over.
+
+        If some are media, the rows are read to find those that no row names.
+        """
         surveys = ((file, self.survey(file)) for file in self._chosen if not self._folders)
         readings = ((f.path, found.columns, self.rows(f, found.blocks)) for f, found in surveys)
         built = merge_notices(BUILT.at(file.path, 0) for file in self._built)
@@ -86,7 +89,7 @@ class SourceFiles(Containers):
         return [*passed, *built, *merge_notices(self._added_columns())]
 
     def _added_columns(self) -> Iterator[NoticeCount]:
-        """Those of img2dataset's parquet files that its shards have not."""
+        """A notice for each column of img2dataset's parquet listings that its shards lack."""
         chosen = self._chosen if self._listings else ()
         known = {name for file in chosen for name in self.survey(file).columns}
         for file in self._listings:
@@ -118,7 +121,7 @@ class SourceFiles(Containers):
             raise DatasetError(f"{self._store.describe(file.path)} changed while it was being read")
 
     def media_folder(self, file: FileInfo) -> tuple[MediaFiles, str]:
-        """What finds the files that rows name, and the folder of that file's rows."""
+        """The finder of media files, and the folder at which this file's relative paths start."""
         media = self._media.beside() if file in self._folders else self._media
         return media, posixpath.dirname(file.path)
 

@@ -36,7 +36,7 @@ _HIDDEN = re.compile(r"(.*/)?\.[^/]*|(\./)?__[^/]*__(/.*)?|(.*/)?__MACOSX/.*")
 
 @dataclass
 class _Sample:
-    """`members` has the content of each by its ending: empty, if that was not wanted."""
+    """The members that share a key. `members` maps each ending to its bytes, empty if not read."""
 
     key: str
     start: int

@@ -30,7 +30,7 @@ ENCODERS = {
 
 
 def vision_mode(model: Checkpoint | None, encoder: str | None) -> str:
-    """What `--vision` is by default. No checkpoint stands for the built-in model."""
+    """The default of `--vision`. A `model` of `None` is the built-in one."""
     if model is None or encoder:
         return "codes"
     family = family_of(model)

@@ -20,7 +20,7 @@ def family_of(model: Checkpoint) -> str:
 
 
 def read_geometry(model: Checkpoint, family: str = "") -> Geometry:
-    """With no family, as a plain grid of positions."""
+    """The checkpoint's image geometry by its family's rule. With no family, a plain grid's."""
     if family not in FAMILIES:
         known = ", ".join(filter(None, FAMILIES))
         raise DatasetError(

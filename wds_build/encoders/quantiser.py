@@ -24,12 +24,15 @@ class Quantiser:
         self.config = dict(whole if alone else whole.get("vq_config") or {})
 
     def hash(self, scaling: Any) -> str:
-        """Of its weights, and of how pixels are scaled for it."""
+        """A hash of the quantiser's weights, and of how pixels are scaled for it."""
         files = self._model.weight_files("", self._prefixes)
         return hash_files(files, json.dumps(scaling).encode())
 
     def load(self, network: Any, device: str, dtype: str) -> Any:
-        """`from_pretrained` on a whole model's checkpoint would silently leave it random."""
+        """Load the weights into `network`.
+
+        `from_pretrained` on a whole model's checkpoint would silently leave it random.
+        """
         import torch
 
         from wds_build.encoders.weights import read_weights

@@ -26,7 +26,7 @@ class _Parser(argparse.ArgumentParser):
 def parse_call(
     source: Any, out: Any, options: Mapping[str, Any]
 ) -> tuple[argparse.ArgumentParser, argparse.Namespace, list[str] | None]:
-    """The parser, the flags, and a command's arguments that say the same, if there are any."""
+    """The parser, the parsed flags, and an equivalent command line if the call has one."""
     parser = make_parser(_Parser)
     actions = {
         name.lstrip("-").replace("-", "_"): action
@@ -68,6 +68,7 @@ def _paths(source: Any) -> list[str] | None:
 
 
 def _words(action: argparse.Action, value: Any) -> list[str] | None:
+    """The command-line words for one keyword argument. `None` for an object that has none."""
     flag, repeats = action.option_strings[0], isinstance(action, argparse._AppendAction)
     if action.nargs == 0:
         if not isinstance(value, bool):

@@ -23,7 +23,7 @@ class StoredCodes(Codes):
 
 
 def as_array(value: Any) -> NDArray[Any]:
-    """From an array, a tensor or nested lists."""
+    """A NumPy array from an array, a tensor or nested lists."""
     try:
         return finished(value)
     except ValueError:
@@ -50,7 +50,10 @@ def grid_size(codes: Codes) -> tuple[int, int]:
 
 
 def stored_form(codes: Codes, vision: Vision) -> bytes | memoryview:
-    """Raises `BadRow` for codes that this model's encoder could not have given."""
+    """The codes as a shard stores them.
+
+    Raises `BadRow` if this model's encoder could not have given them.
+    """
     if isinstance(codes, StoredCodes):
         return memoryview(codes.array)
     array, (rows, cols), spec = as_array(codes.array), grid_size(codes), vision.codes

@@ -102,7 +102,7 @@ def decode_image(data: bytes, name: str = "an image") -> Decoded:
 
 
 def header_size(data: bytes, name: str) -> tuple[int, int]:
-    """Without decoding, and so before any turn that the file's EXIF asks for."""
+    """An image's size from its header, without decoding, and so before any EXIF rotation."""
     Image.init()
     with suppress(Exception), _our_limits:
         size = Image.open(io.BytesIO(data), formats=[f for f in FORMATS if f in Image.OPEN]).size
@@ -113,7 +113,7 @@ def header_size(data: bytes, name: str) -> tuple[int, int]:
 
 
 def resize(picture: Image.Image, size: tuple[int, int], resample: int | None = None) -> Image.Image:
-    """`resample` is the filter of the encoder's own processor. Without one, bicubic."""
+    """Resize with `resample`, the filter of the encoder's own processor, or else bicubic."""
     return picture if picture.size == size else picture.resize(size, resample)
 
 
@@ -128,7 +128,10 @@ def on_canvas(
 
 
 def centre_square(picture: Image.Image, side: int, resample: int | None = None) -> Image.Image:
-    """For an encoder's own processor, in its order: the whole image is resized, and then cut."""
+    """Crop the centre square.
+
+    Given a processor's filter, it follows that processor: the whole image is resized, then cut.
+    """
     width, height = (int(side * edge / min(picture.size)) for edge in picture.size)
     if resample is None or width * height > MAX_PIXELS:
         method = Image.Resampling.BICUBIC if resample is None else Image.Resampling(resample)
@@ -159,7 +162,7 @@ def file_of(image: Image.Image, name: str) -> bytes:
 
 
 def _orientation(image: Image.Image) -> int | None:
-    """EXIF's number for it, or `None` where the EXIF is damaged: viewers then show it as stored."""
+    """The EXIF orientation, or `None` if the EXIF is damaged: viewers then show it as stored."""
     try:
         found = image.getexif().get(ExifTags.Base.Orientation, 1)
     except (SyntaxError, ValueError, TypeError, OSError, struct.error):

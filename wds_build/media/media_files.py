@@ -89,13 +89,16 @@ class MediaFiles:
             self._root, self._linked = _Start(open_store(media_root), ""), local or None
 
     def beside(self) -> "MediaFiles":
-        """For rows that are a folder's own files: `--media-root` only says where links lead."""
+        """A copy for folders whose files are the rows.
+
+        `--media-root` then only says where links lead.
+        """
         files = copy.copy(self)
         files._root, files._root_zip = None, ""
         return files
 
     def read(self, folder: str, named: str, noun: str, limit: int) -> bytes:
-        """What a row of a file in `folder` names. Raises `BadRow`."""
+        """The bytes at the path `named`, in a row of a data file in `folder`. Raises `BadRow`."""
 
         def read_at(start: _Start) -> bytes:
             if self._root_zip:
@@ -135,7 +138,7 @@ class MediaFiles:
             return []
 
     def _first(self, folder: str, named: str, noun: str, take: Callable[[_Start], T]) -> T:
-        """From `--media-root`, or else from the data's folder, whose links may lead into it."""
+        """Apply `take` at `--media-root`, or else at the data file's folder. Raises `BadRow`."""
         beside = _Start(self._store, folder, self._linked)
         starts = [self._root or beside]
         if self._root and self._linked and isinstance(self._store, LocalStore):
@@ -190,7 +193,7 @@ class MediaFiles:
 
 
 def read_file(store: Store, path: str, shown: str, noun: str, limit: int) -> bytes:
-    """A file that is too large is its row's fault. Any other error is raised as it is."""
+    """Read a media file. One over `limit` makes a bad row; any other error is raised as it is."""
     try:
         return store.read(path, limit)
     except (MissingFileError, StoreError):

@@ -62,7 +62,7 @@ class FrameChoice:
 
 
 def video_of_frames(count: int, load: Callable[[int], Image], choice: FrameChoice) -> Video:
-    """A list has no times, and was chosen already: only `--frames` thins it."""
+    """A video from a list of images. They have no times, and only `--frames` thins them."""
     chosen = _within_limit(_spread(count, choice.frames or count), "the list of frames")
     frames = map(load, chosen)
     return _of_one_size((decode_image(f.data, f.name).picture, f) for f in frames)
@@ -125,7 +125,7 @@ def _damaged(name: str, why: object) -> BadRow:
 
 
 def _declared_size(data: bytes) -> int:
-    """FFmpeg takes a cut file for a shorter video. 0 where a file does not say, as a stream's."""
+    """The file size that the header declares, or 0. FFmpeg takes a cut file for a shorter video."""
     if data.startswith(b"RIFF"):
         return 0 if data[4:8] == b"\xff" * 4 else int.from_bytes(data[4:8], "little")
     if data.startswith(_MATROSKA) and (start := data.find(_SEGMENT, 0, 256) + 4) > 3:
@@ -204,7 +204,7 @@ def _count_off(frames: Iterable[Any], chosen: list[int]) -> Iterator[Any]:
 
 
 def _upright(frame: Any, pixel_shape: Any) -> PIL.Image.Image:
-    """As a player shows it: with square pixels, and turned as the phone was held."""
+    """A frame as a player shows it: with square pixels, and turned as the phone was held."""
     picture: PIL.Image.Image = frame.to_image()
     if pixel_shape and 1 / 4 <= pixel_shape <= 4:
         picture = resize(picture, (max(1, round(picture.width * pixel_shape)), picture.height))
@@ -216,7 +216,7 @@ def _upright(frame: Any, pixel_shape: Any) -> PIL.Image.Image:
 
 
 def _of_one_size(frames: Iterable[tuple[PIL.Image.Image, Image]]) -> Video:
-    """All at the first one's size. A frame that has a file of that size keeps it."""
+    """A video of the frames at the first one's size. A frame of that size keeps its own file."""
     kept: list[Image] = []
     size = None
     for picture, file in frames:

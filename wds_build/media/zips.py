@@ -30,7 +30,7 @@ class Zips:
         return archive.namelist() if archive else []
 
     def find(self, store: Store, path: str, shown: str, member: str) -> zipfile.ZipInfo | None:
-        """The member may lie in a folder of the zip's own name."""
+        """A zip's entry for `member`, which may also lie in a folder of the zip's own name."""
         archive = self._archive(store, path)
         member, stem = posixpath.normpath(member), posixpath.basename(shown)[: -len(".zip")]
         members = archive.NameToInfo if archive else {}

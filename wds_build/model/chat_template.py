@@ -18,7 +18,7 @@ Sources = Mapping[str, str]
 
 
 def own_sources(checkpoint: Checkpoint, loaded: Any) -> Sources:
-    """A processor's template beats its tokenizer's, in the order in which transformers looks."""
+    """The checkpoint's chat templates. A processor's beats its tokenizer's, as in transformers."""
     configs, found = checkpoint.configs, None
     if configs["image"]:
         found = configs["processor"].get("chat_template")
@@ -39,9 +39,9 @@ def file_sources(path: str) -> Sources:
 
 
 def own_template(checkpoint: Checkpoint | None, loaded: Any) -> ChatTemplate:
-    """The model's own, with every named token. Its source is empty if the model has none.
+    """The model's chat template, with all its special tokens.
 
-    With no checkpoint, for the built-in tokenizer.
+    The source is empty if it has none. With no checkpoint, for the built-in tokenizer.
     """
     if checkpoint is None:
         return ChatTemplate("", {"eos_token": BUILTIN_PAD, "bos_token": ""}, (BUILTIN_PAD,))
@@ -61,7 +61,7 @@ def sources_of(template: ChatTemplate) -> Sources:
 
 
 def chat_template(sources: Sources, options: Mapping[str, Any], own: ChatTemplate) -> ChatTemplate:
-    """That template, rendered as the model's `own` is."""
+    """The template in `sources`, with the user's options and the special tokens of `own`."""
     used = sources["default"], sources.get("tool_use", "")
     read = {name for source in used for name in Sandbox(source, {}).reads()}
     if unread := sorted(options.keys() - (read - _OF_THE_CHAT)):

@@ -42,7 +42,10 @@ class Earlier:
 
 @dataclass(frozen=True)
 class Model:
-    """`settings` leave nothing open. `reference` is transformers' tokenizer, for `proof`."""
+    """A build's model. `settings` have their defaults resolved.
+
+    `reference` is transformers' tokenizer, which `proof` compares with.
+    """
 
     name: str
     settings: SampleSettings
@@ -67,7 +70,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Settled:
-    """All of a model that comes from its tokenizer, in a form that another process can be given."""
+    """What a model takes from transformers, as plain values that a child process can be given."""
 
     name: str
     settings: SampleSettings
@@ -100,7 +103,7 @@ def open_model(
     sources: Sources | None = None,
     settled: Settled | None = None,
 ) -> Model:
-    """A rewrite brings its own `vision`, and the `sources` of a template that was a file."""
+    """Open `--model`. A rewrite passes its own `vision`, and the `sources` of a template file."""
     checkpoint = None if name == "builtin" else Checkpoint(name)
     if checkpoint and not (checkpoint.is_local or any(checkpoint.configs.values())):
         raise DatasetError(f"{name} is not a folder, and the Hub has no model of that name")
@@ -134,7 +137,7 @@ def make_model(
     own: ChatTemplate,
     sources: Sources | None = None,
 ) -> Model:
-    """From the parts of a checkpoint, or from those that a dataset has stored."""
+    """A model from the parts of a checkpoint, or from those that a dataset has stored."""
     kind = "file"
     if sources is None:
         kind, sources = _choose_template(settings, sources_of(own), vocabulary)
@@ -150,7 +153,10 @@ def make_model(
 
 
 def tokens_to_add(settings: SampleSettings) -> tuple[str, ...]:
-    """Under `--add-control-tokens`. A model with its own gets no token that it will not use."""
+    """The tokens that `--add-control-tokens` adds.
+
+    A model with image tokens of its own gets no token that it will not use.
+    """
     if not settings.add_control_tokens:
         return ()
     if not settings.layout.has_own_image_tokens:
@@ -160,7 +166,7 @@ def tokens_to_add(settings: SampleSettings) -> tuple[str, ...]:
 
 
 def _as_released(settings: SampleSettings, recipe: Recipe) -> SampleSettings:
-    """A build of layout 1 goes on in it, with the defaults that it began under."""
+    """The settings for continuing a build of layout version 1, with the defaults it began under."""
     return replace(
         settings,
         layout=replace(settings.layout, version=1),

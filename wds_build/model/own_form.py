@@ -35,7 +35,10 @@ class OwnForm:
 
 
 def own_form(checkpoint: Checkpoint, tokenizer: Any, vision: Vision) -> OwnForm | None:
-    """`None` for a model that has none, or whose codes come from another family's encoder."""
+    """The model's own image tokens.
+
+    `None` if it has none, or if its codes are another encoder's.
+    """
     family = family_of(checkpoint)
     if family not in _FORMS or family != vision.name:
         return None

@@ -12,7 +12,10 @@ from wds_load.layout.vocabulary import Vocabulary, tokenizer_identity
 
 
 def load_tokenizer(checkpoint: Checkpoint, hide_model_type: bool = False) -> Any:
-    """transformers corrects the tokenizer's class by the model's type. Layout 1 hid that type."""
+    """Load by `AutoTokenizer`, which picks the class by the model's type.
+
+    `hide_model_type` is for layout version 1, which loaded the tokenizer without it.
+    """
     from transformers import CONFIG_MAPPING, AutoTokenizer, PretrainedConfig
 
     configs = checkpoint.configs
@@ -35,7 +38,11 @@ def load_tokenizer(checkpoint: Checkpoint, hide_model_type: bool = False) -> Any
 
 
 def vocabulary_of(loaded: Any, to_add: Sequence[str], stored: str | None) -> Vocabulary:
-    """`stored` is the file of the build that this one continues, and stands if it is equivalent."""
+    """The tokenizer as a `Vocabulary`, with the tokens `to_add`.
+
+    `stored` is the `tokenizer.json` of the build that this one continues, and is kept if
+    equivalent.
+    """
     tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
     if to_add:
         present = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
@@ -58,7 +65,7 @@ def vocabulary_of(loaded: Any, to_add: Sequence[str], stored: str | None) -> Voc
 
 
 def bos_ids_of(loaded: Any) -> tuple[int, ...]:
-    """Many tokenizers name a BOS that they never write, so this looks at what they do write."""
+    """The ids that the tokenizer puts before a text. Many name a BOS that they never write."""
     encoding = loaded.backend_tokenizer.encode("a")
     first = encoding.sequence_ids.index(0) if 0 in encoding.sequence_ids else 0
     return tuple(encoding.ids[:first])

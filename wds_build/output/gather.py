@@ -16,7 +16,7 @@ _FOLDER_PIECES = 4000
 
 
 def read_sidecars(store: Store, shards: Sequence[Shard]) -> Iterator[Table]:
-    """In order, a few at a time."""
+    """The shards' sidecar tables, in order. A few are read at a time."""
     with Transfers(store.concurrency) as pool:
         for start in range(0, len(shards), store.concurrency):
             some = shards[start : start + store.concurrency]
@@ -26,7 +26,7 @@ def read_sidecars(store: Store, shards: Sequence[Shard]) -> Iterator[Table]:
 def write_index(
     store: Store, sidecars: Iterable[Table], earlier: Sequence[Piece] = ()
 ) -> tuple[Piece, ...]:
-    """The `earlier` pieces, and new ones for those sidecars. One is held at a time."""
+    """Write pieces for the sidecars, one at a time, and return them after the `earlier` ones."""
     pieces, held, samples = list(earlier), list[Table](), 0
     for table in sidecars:
         if held and samples + len(table) > PIECE_SAMPLES:

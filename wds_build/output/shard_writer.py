@@ -56,7 +56,7 @@ class Archive:
 
 @dataclass(frozen=True)
 class PackedShard:
-    """Whole, but for the archive's ending, and not yet stored."""
+    """A full shard that is not stored yet. Its archive lacks only the tar's end mark."""
 
     task: str
     split: str

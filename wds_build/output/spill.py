@@ -29,7 +29,7 @@ class Spill:
             self._write_run()
 
     def sorted_parts(self) -> Iterator[NDArray[np.bytes_]]:
-        """Call it once, when all have been added."""
+        """Yield the strings in sorted parts. Call it once, when all have been added."""
         if not self._runs:
             yield np.sort(np.frombuffer(self._held, self._type))
             return

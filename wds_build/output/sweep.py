@@ -42,9 +42,10 @@ def refuse_losses(store: Store, manifest: Manifest, listed: Iterable[FileInfo]) 
 
 
 def sweep(store: Store, *, wrote: bool) -> None:
-    """Safe beside other workers and readers. `wrote` says that this process may have left files.
+    """Delete the files that the manifest does not name. Safe beside other workers and readers.
 
-    Work files go last, since they tell the next run that this one did not get to the end.
+    `wrote` says that this process may have left files. Work files go last, since they tell the next
+    run that this one did not get to the end.
     """
     if wrote or store.list(BUILD_FOLDER):
         manifest = read_manifest(store)

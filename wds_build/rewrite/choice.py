@@ -22,7 +22,7 @@ Mask = NDArray[np.bool_]
 def left_out_by_index(
     catalog: Catalog, flags: argparse.Namespace, joined: Joined
 ) -> Iterator[tuple[str, Mask]]:
-    """Each of those flags that is given, and the samples that it alone would leave out."""
+    """Each filter flag that is given, with a mask of the samples that it would leave out."""
     if flags.subset is not None:
         yield "--subset", ~_mask(catalog, subset_rows(catalog, flags.subset))
     if flags.exclude is not None:
@@ -50,7 +50,10 @@ def _parsed(given: Any) -> list[Any]:
 
 
 def _where(catalog: Catalog, where: Any, joined: Joined) -> Mask:
-    """A column that is being joined is not in the index yet, and is looked up in its file."""
+    """The mask of the samples that meet `--where`.
+
+    A column of `--join` is looked up in its file.
+    """
     files = {name: file for file in joined.files for name in file.table.column_names}
     match where:
         case [str(name), str(), _] if name in files:

@@ -33,7 +33,7 @@ class Seen:
         self._keys: set[bytes] = set()
 
     def add(self, sample: Sample, old: Old) -> bool:
-        """Whether it is the first of its content."""
+        """Remember the sample's content, and return whether it is new."""
         trajectory, place = trajectory_of(sample, old.manifest.layout["system_prompt"]), count()
         images = [_content(i) for side in sample.sequences for i in stored_images(side)]
 
@@ -103,7 +103,7 @@ def check_comparable(old: Old, other: Old) -> None:
 
 
 def _content(image: StoredCodes) -> bytes:
-    """The hash of its file if that is kept, as a group's is made, and else of its codes."""
+    """An image's key: the SHA-256 of its kept file, as for a group, or a hash of its codes."""
     if image.image:
         return hashlib.sha256(image.image.data).digest()
     return xxh3_128_digest(image.array)
@@ -123,7 +123,7 @@ def _image_keys(sample: Sample, old: Old) -> Iterator[tuple[frozenset[bytes], bo
 
 
 def _grouped_by(sample: Sample, old: Old) -> int | None:
-    """The image of whose file the sample's group is the hash, if there is one."""
+    """The index of the image whose file's hash is the sample's group, if there is one."""
     if old.manifest.settings.get("group_by"):
         return None
     images, any_kind = enumerate(sample.images), sample.kind == "document"
@@ -131,7 +131,7 @@ def _grouped_by(sample: Sample, old: Old) -> int | None:
 
 
 def _prompt(sample: Sample) -> bytes:
-    """Of the first user's turn, or of a whole document, without regard to case and white space."""
+    """A hash of the first user's turn, or of a whole document, ignoring case and white space."""
     asked = [part for part in sample.parts if part.role == "user" or sample.kind == "document"]
     asked = [*sample.parts] if sample.kind == "text" else asked
     words = " ".join(part.text for part in asked if part.turn == asked[0].turn).casefold().split()

@@ -29,7 +29,7 @@ _LIMITS = ("max_long_edge", "max_sequence_length", "shard_size")
 
 @dataclass(frozen=True)
 class Old:
-    """A dataset that is read."""
+    """A built dataset that a rewrite reads."""
 
     store: Store
     manifest: Manifest
@@ -40,7 +40,7 @@ class Old:
 
     @property
     def mode(self) -> str:
-        """Its `--vision`."""
+        """The `--vision` that it was built with."""
         vision = self.manifest.vision
         return vision.encoder if vision.codes.type == "none" else "codes"
 
@@ -61,7 +61,7 @@ class Old:
         return [SplitSettings(**each) for each in stored] if stored else [self.splits]
 
     def new_splits(self, flags: argparse.Namespace) -> SplitSettings:
-        """Its own split settings but for those given, so that a merge alone moves no sample."""
+        """Its split settings with the given flags applied. A merge alone moves no sample."""
         given = given_splits(flags)
         for name in ("validation_fraction", "test_fraction", "split_seed"):
             values = sorted({getattr(each, name) for each in self.merged_splits})
@@ -78,7 +78,7 @@ def given_splits(flags: argparse.Namespace) -> dict[str, Any]:
 
 
 def find_datasets(source: Any) -> list[Old]:
-    """The datasets that SOURCE names. None if it names rows."""
+    """The built datasets that SOURCE names. Empty if it names rows."""
     if not (isinstance(source, list) and source and all(isinstance(s, str) for s in source)):
         return []
     if len(source) == 1 and not _is_dataset(source[0]):
@@ -132,7 +132,7 @@ def inherited(olds: Sequence[Old], flags: argparse.Namespace) -> argparse.Namesp
 
 
 def agreed(olds: Sequence[Old], values: Sequence[Any], flag: str) -> Any:
-    """The value that all the datasets have, of something that one dataset has only one of."""
+    """The value of `flag` that all the datasets share. Raises `UsageError` if they differ."""
     for old, value in zip(olds, values, strict=True):
         if value != values[0]:
             raise UsageError(

@@ -30,7 +30,7 @@ _OF_IMAGES = ("max_long_edge", "crop", "canvas", "canvas_background", "store_as"
 
 @dataclass(frozen=True)
 class Images:
-    """How a rewrite comes by its images' codes."""
+    """Where a rewrite gets its images' codes: from the shards, or by encoding kept images again."""
 
     vision: Vision
     #: For each dataset, whether its kept images are prepared and encoded again.
@@ -48,7 +48,7 @@ def choose_mode(olds: Sequence[Old], given: argparse.Namespace) -> str:
 
 
 def choose_images(olds: Sequence[Old], given: argparse.Namespace, new: SampleSettings) -> Images:
-    """Refuses a flag that needs other codes, unless there are images and an encoder for them."""
+    """Decide which datasets' images are encoded again, and refuse a flag that needs lost images."""
     old = first_with_images(olds)
     named, flag = _named_vision(old, given, new)
     info = _described(named, old) if named else old.manifest.vision
@@ -113,7 +113,7 @@ def rewrite_model(
 def _with_template(
     olds: Sequence[Old], settings: SampleSettings
 ) -> tuple[SampleSettings, Sources | None]:
-    """With the datasets' template and options, unless one is given; and its text if a file's."""
+    """The settings with the datasets' template, unless one is given, and a template file's text."""
     if settings.template:
         return settings, None
     templates = [old.manifest.chat_template for old in olds]
@@ -149,7 +149,7 @@ def _stored_tokenizer(old: Old, settings: SampleSettings) -> tuple[Vocabulary, t
 
 
 def _likely_template(old: Old, words: Vocabulary, bos_ids: tuple[int, ...]) -> ChatTemplate:
-    """What a template is rendered with, for a dataset that has not recorded its model's own."""
+    """A guess at the model's special tokens, for a dataset that has not recorded its template."""
     manifest = old.manifest
     if manifest.model == "builtin":
         return own_template(None, None)
@@ -198,7 +198,7 @@ def _described(vision: Vision, old: Old) -> VisionInfo:
 
 
 def _meaning(info: VisionInfo) -> tuple[object, ...]:
-    """Equal where the codes, or the sizes of stored pixels, can stand for each other."""
+    """A key that is equal for two encoders whose codes, or stored pixels, are interchangeable."""
     sizing = info.geometry if info.codes.type == "none" else info.geometry.step
     return info.encoder, info.weights, info.codes, info.codebook_size, sizing
 

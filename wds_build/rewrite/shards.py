@@ -50,7 +50,7 @@ def is_shard(path: str) -> bool:
 
 
 class StoredRow(dict[str, object]):
-    """A sample of dataset number `old`. `twins` chosen samples before it have its id."""
+    """A sample of dataset number `old`. `twins` counts the earlier chosen samples with its id."""
 
     def __init__(self, sample: Sample, old: int, twins: int) -> None:
         super().__init__(id=sample.sample_id)
@@ -63,7 +63,7 @@ class Shards(Containers):
     def __init__(
         self, olds: Sequence[Old], flags: argparse.Namespace, joined: Joined, whole: bool
     ) -> None:
-        """With `whole`, a shard is not cut into blocks."""
+        """With `whole`, each shard is one block, and so is never divided among units."""
         self._olds, self._flags, self._joined, self._whole = olds, flags, joined, whole
         given = flags.decontaminate or ()
         self.others = [open_dataset(location) for location in given]
@@ -150,7 +150,10 @@ class Shards(Containers):
         self._saved = {each.path: each for each in saved}
 
     def _own(self, path: str) -> NDArray[np.uint8]:
-        """A view of the reasons of one shard's samples."""
+        """For each sample of one shard, its index in `_REASONS`: 0 if chosen.
+
+        The array is a view.
+        """
         number, starts = self._numbers[path], self._catalog.shard_starts
         return self._reasons[starts[number] : starts[number + 1]]
 
@@ -186,7 +189,7 @@ class Shards(Containers):
         self._reasons = reasons
 
     def _find_twins(self) -> dict[int, int]:
-        """For each chosen sample whose id is taken, by how many before it."""
+        """For each chosen sample whose id is taken, how many earlier samples have that id."""
         if not len(rows := np.flatnonzero(self._reasons == 0)):
             counts = ", ".join(f"{n:,} by {k}" for k, n in self.left_out([*self._numbers]).items())
             raise DatasetError(f"every sample is left out, so there is no dataset: {counts}")

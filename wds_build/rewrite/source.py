@@ -94,7 +94,10 @@ class BuiltSource(Source):
         self._shards.notices  # noqa: B018 (to refuse a wrong --join before anything is built)
 
     def recorded(self) -> dict[str, Any]:
-        """How the rows were read stays on record, so that more of them can be appended."""
+        """The settings to record.
+
+        They keep how the rows were first read, so more can be appended.
+        """
         flags, own = self._flags, super().recorded()
         for name in own.keys() - {"join"}:
             values = [old.manifest.settings.get(name) for old in self._olds]

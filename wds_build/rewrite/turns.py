@@ -27,7 +27,7 @@ def frames_as_files(image: StoredCodes, is_frame: bool) -> Still:
 
 
 def trajectory_of(sample: Sample, system_prompt: str, form: Form = as_codes) -> Trajectory:
-    """Without the `system_prompt` that its build added. It is tidy, since it has been built."""
+    """The sample's tidy trajectory, without the `system_prompt` that its build added."""
     turns = _turns(sample, system_prompt, form)
     # Reading them is a good share of a rewrite's work, and only these have any outside the turns.
     has_more = sample.kind in ("text", "prompt") or sample.record["caption_tokens"]
@@ -79,7 +79,7 @@ def _turns(sample: Sample, system_prompt: str, form: Form) -> list[MediaTurn]:
 
 
 def _without_half_letter(part: Any) -> Any:
-    """A text that was cut between two bytes of a character has U+FFFD for that one."""
+    """Strip the U+FFFD that ends a text which was cut between two bytes of a character."""
     if isinstance(part, Masked):
         return Masked(_without_half_letter(part.part))
     if isinstance(part, Thought):

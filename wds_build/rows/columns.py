@@ -60,7 +60,10 @@ def with_class_names(row: Row, class_names: Mapping[str, Sequence[str]]) -> Row:
 
 
 def _copied(cell: Any) -> Any:
-    """Arrays are shared: the deep copy of a tensor's slice is a copy of the whole tensor."""
+    """A copy of a cell's dicts and lists.
+
+    Arrays are shared: the deep copy of a tensor's slice is a copy of the whole tensor.
+    """
     if isinstance(cell, dict):
         return {key: _copied(value) for key, value in cell.items()}
     return [*map(_copied, cell)] if isinstance(cell, list) else cell
@@ -104,7 +107,7 @@ class Columns(Mapping[str, Any]):
             put_back(self.tracked, top_column(own, self._row))
 
     def hide(self, names: Collection[str]) -> None:
-        """From now on those read as empty."""
+        """Make those columns read as empty from now on."""
         self._hidden = names
 
     def for_user(self) -> UsersRow:

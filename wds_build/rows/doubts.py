@@ -43,7 +43,7 @@ def doubts(trajectory: Trajectory) -> Iterator[Notice]:
 
 
 def texts_of(trajectory: Trajectory) -> Iterator[str]:
-    """Its texts, thoughts and captions. What a tool returned may hold anything, and is left out."""
+    """The texts, thoughts and captions. A tool's result may hold anything, and is left out."""
     yield from trajectory.captions
     for turn in (*trajectory.turns, *trajectory.rejected):
         if turn.role != "tool":
@@ -51,7 +51,7 @@ def texts_of(trajectory: Trajectory) -> Iterator[str]:
 
 
 def _said(turns: Sequence[MediaTurn]) -> list[Any]:
-    """Without the names of images, which differ where their bytes do not."""
+    """The turns in a form to compare: images by their content, since their names may differ."""
     return [
         (turn.role, [content_of(part) if isinstance(part, Still) else part for part in turn.parts])
         for turn in turns

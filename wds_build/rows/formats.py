@@ -56,7 +56,7 @@ def choose_format(
     prompts_only: bool = False,
     ignored: Collection[str] = (),
 ) -> RowFormat:
-    """A guess is refused where it would leave out media or text that the rows seem to hold."""
+    """The format `asked`, or the first that fits the columns and would lose no media or text."""
     mapped = [name for name, _ in mapping]
     names = [column for column in columns if column not in dict(mapping).values()] + mapped
     candidates = [asked] if asked else [name for name in FORMATS if name not in _NEVER_GUESSED]
@@ -121,7 +121,7 @@ def _present(row_format: RowFormat, names: Collection[str]) -> set[str]:
 
 
 def _open_ended(name: str) -> bool:
-    """Zebra-CoT's text may name any column."""
+    """Whether the format may read any column. Zebra-CoT's text names those that it uses."""
     return FORMATS[name] is ZEBRA_COT
 
 

@@ -22,7 +22,7 @@ Columns = Mapping[str, Any]
 
 
 class JoinedFile:
-    """Held whole in memory. `table` has its columns but the key."""
+    """One file of `--join`, held whole in memory. `table` has its columns but the key."""
 
     def __init__(self, location: str) -> None:
         store, self.name = open_parent(location)
@@ -54,7 +54,7 @@ class JoinedFile:
 
 
 class Joined:
-    """A file's column replaces one of that name, even in the samples that the file lacks."""
+    """All the files of `--join`. A file's column replaces one of that name in every sample."""
 
     def __init__(self, locations: Sequence[str]) -> None:
         self.files = [JoinedFile(location) for location in locations]

@@ -16,7 +16,7 @@ _FRACTION = re.compile(rf"({_INTEGER.pattern}(\.[0-9]+)?|-?\.[0-9]+)([eE][-+]?[0
 
 
 def checked_columns(columns: Any) -> dict[str, Any]:
-    """As plain values. A null is no value, and nor is NaN, which pandas writes for one."""
+    """The columns to keep, as plain values. Nulls are dropped, and so is NaN, pandas's null."""
     if not isinstance(columns, Mapping) or not all(isinstance(name, str) for name in columns):
         raise BadRow(f"columns must map names to values, and is {excerpt(columns)}", _KIND)
     kept = {}

@@ -49,7 +49,10 @@ class Leftover:
 
 
 def _is_mask(left: Leftover) -> bool:
-    """One that only asks for loss on a user's turn is a notice: many tools write it everywhere."""
+    """Whether it is a loss mask.
+
+    One that only asks for loss on a user's turn is a notice: many tools write it everywhere.
+    """
     value = truth(left.value)
     if left.made.kind == "prompt" or not left.in_chat:
         return False
@@ -86,13 +89,13 @@ def _is_options(left: Leftover) -> bool:
 
 
 def _fills_placeholders(left: Leftover) -> bool:
-    """ms-swift's grounding rows."""
+    """Whether it is the `objects` that fill `<bbox>` and `<ref-object>` in ms-swift's rows."""
     texts = texts_of(left.made) if left.key == "objects" else ()
     return any("<bbox>" in text or "<ref-object>" in text for text in texts)
 
 
 def _is_undesirable(left: Leftover) -> bool:
-    """KTO's label, of a row or a message. A number or a `no` is more likely a class."""
+    """Whether it is a false KTO label. A number or a `no` under `label` is more likely a class."""
     false = (
         truth(left.value) is False if left.key == "kto_tag" else str(left.value).lower() == "false"
     )

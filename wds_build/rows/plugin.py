@@ -65,7 +65,7 @@ def plugin_format(given: str | Callable[..., Any]) -> RowFormat:
 
 
 def code_digest(given: str | Callable[..., Any]) -> str | None:
-    """Of the function's file, so that a build is not resumed by other code.
+    """A hash of the file of a user's function, so that a build is not resumed by other code.
 
     Of a function that cannot be imported, what it refers to: its file also holds `build`'s call.
     """
@@ -76,7 +76,10 @@ def code_digest(given: str | Callable[..., Any]) -> str | None:
 
 
 def _loaded(value: Any, media: Media) -> Any:
-    """With the cell in each `Image` and `Video` read. Anything out of place is left for `tidy`."""
+    """The value, with the cell in each `Image` and `Video` read.
+
+    `tidy` refuses what is misplaced.
+    """
     if isinstance(value, list | tuple):
         return [_loaded(item, media) for item in value]
     if isinstance(value, Turn):

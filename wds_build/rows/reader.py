@@ -102,7 +102,7 @@ class FileReader:
         return tidy(made, self.context.trim), cells
 
     def _check_new_columns(self, row: Row) -> None:
-        """A JSON file's format is guessed from some of its rows, and another may have more."""
+        """Refuse a row whose columns would have changed the guess of its JSON file's format."""
         late = [name for name in row if name not in self.columns and not is_empty(row[name])]
         late = [name for name in late if not _may_go_unread(name, self.settings)]
         unread = unread_columns(self.format, late) if late else ()
@@ -195,7 +195,10 @@ def _in_held_out_folder(row: Row, made: Trajectory) -> bool:
 
 
 def _label(row: Row, column: str) -> str:
-    """A row's own id is only a note on its sample, so an odd one does not make the row bad."""
+    """A row's own `id` or `pid` as text.
+
+    It is only a note, so an odd one does not make the row bad.
+    """
     cell = whole(row.get(column))
     if isinstance(cell, bytes):
         return cell.hex()

@@ -46,7 +46,7 @@ def captioned_video(row: Columns, context: RowContext) -> Trajectory:
 
 
 def edit(row: Columns, context: RowContext) -> Trajectory:
-    """BAGEL's rows list the source and the target, and have a list of wordings for each step."""
+    """An image edit. BAGEL's rows list source and target, and several wordings for each step."""
     cells = {name: row.get(name) for name in ("source", "target")}
     if not (row.has("source") or row.has("target")) and row.has("image_list"):
         if len(images := listed(parsed(row.get("image_list")))) != 2:
@@ -74,7 +74,7 @@ def _captioned(kind: str, media: Image | Video, row: Columns) -> Trajectory:
 
 
 def _captions(row: Columns) -> tuple[str, ...]:
-    """An object holds captions by their style. In one `caption`, its JSON may be the caption."""
+    """A row's captions. An object holds them by style; JSON text in `caption` stays a caption."""
     cell = row.get("caption")
     if row.own_name("caption") == "captions":
         cell = parsed(cell, lambda item: isinstance(item, dict))

@@ -37,7 +37,7 @@ from wds_load.terminal import printable
 
 
 class Source:
-    """Safe to use from many threads. Paths are relative to the source root."""
+    """The rows to build. Safe to use from many threads. Paths are relative to the source root."""
 
     def __init__(
         self, location: str | Containers, settings: SourceSettings, quiet: bool = False
@@ -104,7 +104,10 @@ class Source:
         self._readers.clear()
 
     def survey(self, file: FileInfo) -> Survey:
-        """Raises `DatasetError` for a file that is unreadable or in no known format."""
+        """The file's columns and blocks.
+
+        Raises `DatasetError` if it is unreadable or in no known format.
+        """
         survey = self.containers.survey(file)
         if survey.rows and survey.columns:
             self._reader(file)

@@ -23,7 +23,7 @@ AnyPart = str | Thought | Masked | ToolCall | Still | Video
 
 
 def as_prompt(trajectory: Trajectory) -> Trajectory:
-    """For `--prompts-only`. Of a pair, the chosen side's answer is the one that is kept."""
+    """The chat as a prompt, for `--prompts-only`. Of a pair, the chosen answer is kept."""
     if trajectory.kind not in ("trajectory", "pair", "prompt"):
         raise BadRow(
             f"--prompts-only takes chats, and this is a record of the kind {trajectory.kind}"
@@ -94,7 +94,7 @@ def _check_record(kind: str, turns: Sequence[MediaTurn], rejected: Sequence[Medi
 
 
 def _listed(items: Any) -> Sequence[Any]:
-    """A user's format may give one item where a list is meant."""
+    """The items as a list, since a user's format may give one item where a list is meant."""
     return items if isinstance(items, list | tuple) else [items]
 
 

@@ -19,9 +19,10 @@ _FILE_KEYS = frozenset(("bytes", "path", "url"))
 
 
 class Tracked(dict[str, Any]):
-    """`padded` says that it is an Arrow struct, whose nulls only stand for keys that it lacks.
+    """A dict that records which keys were read.
 
-    So are the plain dicts in it. Arrow's cells of JSON come as a subclass, and have real nulls.
+    `padded` says that it is an Arrow struct, whose nulls only stand for keys that it lacks. So are
+    the plain dicts in it. Arrow's cells of JSON come as a subclass, and have real nulls.
     """
 
     __slots__ = ("opened", "padded", "read")
@@ -55,7 +56,7 @@ class Tracked(dict[str, Any]):
 
 
 class UsersRow(Tracked):
-    """For a user's function, which also uses values by iterating, copying or printing them."""
+    """The row for a user's function, which also uses values by iterating, copying or printing."""
 
     __slots__ = ()
 

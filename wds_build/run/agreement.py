@@ -129,6 +129,7 @@ def _files_to_agree_on(
 def _added_sources(
     job: Job, manifest: Manifest, wanted: BuildPlan, check: ContentCheck | None
 ) -> tuple[SourceFile, ...]:
+    """The source files that the finished dataset lacks. Refuses any other difference from it."""
     holds = f"{job.out.url} holds a finished dataset, and this is not the same one"
     remedy = "Undo that, or name another OUT."
     known = {file.path for file in manifest.sources}

@@ -128,7 +128,7 @@ def _changed(path: str) -> str:
 
 
 def _named(build: Recipe) -> dict[str, str]:
-    """Each setting by its name in messages. As JSON, so that a tuple equals a stored list."""
+    """A build's settings by their names in messages, as JSON, so that a tuple equals a list."""
     tokenizer, vision = build.tokenizer, build.vision
     values: dict[str, Any] = {
         "the tokenizer": f"{tokenizer.file.sha256[:12]}, pad {tokenizer.pad_id}, "

@@ -29,7 +29,10 @@ _NUMBER = struct.Struct("<I")
 
 @dataclass(frozen=True)
 class Child:
-    """`settled` is what the parent has learnt from transformers, which takes seconds to import."""
+    """What a child process is told by its parent, with the descriptors that they share.
+
+    `settled` is what the parent has learnt from transformers, which takes seconds to import.
+    """
 
     name: str
     device: str
@@ -42,7 +45,7 @@ class Child:
 
     @contextmanager
     def complaining(self) -> Iterator[None]:
-        """Leaves an error to the parent, unless its traceback is wanted."""
+        """Pass a `DatasetError` to the parent to report, unless its traceback is wanted."""
         try:
             yield
         except DatasetError as error:

@@ -91,13 +91,13 @@ def usable_cores() -> int:
 
 
 def _needs_this_process(job: Job) -> bool:
-    """No other would see files in memory, or what a script has set in its row format's module."""
+    """Whether a child would miss rows in memory, or state that a script has set in its format."""
     in_memory = job.arguments is None or any("memory://" in word for word in job.arguments)
     return in_memory or (job.is_call and job.source.may_give_codes)
 
 
 def _has_bfloat16(device: str) -> bool:
-    """From Ampere on. `is_bf16_supported` also says yes where it is emulated, which is slow."""
+    """Whether it is an Ampere GPU or later. `is_bf16_supported` also counts slow emulation."""
     import torch
 
     return device.startswith("cuda") and torch.cuda.get_device_capability(device)[0] >= 8

@@ -52,7 +52,7 @@ def read_earlier(out: Store) -> Earlier | None:
 
 
 def stored_tokenizer(out: Store, file: FileRef) -> str | None:
-    """`None` if it is missing or damaged."""
+    """The text of OUT's `tokenizer.json`, or `None` if it is missing or damaged."""
     with suppress(MissingFileError):
         if FileRef.of(file.path, data := out.read(file.path)) == file:
             return data.decode()

@@ -12,7 +12,7 @@ from wds_load.storage import Store
 
 @dataclass(frozen=True)
 class Job:
-    """`recorded` gives the settings that decide the bytes. The others may change on resuming."""
+    """One run's build. `recorded` gives the settings that decide the bytes; others may change."""
 
     source: Source
     out: Store

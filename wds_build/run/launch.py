@@ -50,7 +50,7 @@ def parse_part(text: str) -> BuildPart:
 
 
 def find_part(given: BuildPart | None) -> BuildPart:
-    """A job array, or `given`, divides the build; the ranks of a launcher divide each part."""
+    """This process's part. `given` or a job array divides the build, and ranks divide that."""
     outer = given or _array_task()
     rank, world = _rank_and_world()
     if rank >= world:

@@ -31,7 +31,7 @@ _MAY_DIFFER = ("size", "checksum")
 
 
 class Remaker:
-    """The encoder is loaded, and the source compared with the dataset's, only if there is need."""
+    """Builds listed samples again. It loads the encoder and checks the source only on need."""
 
     def __init__(self, job: Job, manifest: Manifest) -> None:
         self._job, self._manifest = replace(job, skip_bad_rows=True, strict=False), manifest

@@ -90,7 +90,7 @@ def work(
 
 
 def _on_first_use(load: Callable[[], Encoder | None]) -> Encoder:
-    """So that no weights are loaded if every image comes as `Codes`."""
+    """An encoder that loads on its first call, so never if every image comes as `Codes`."""
     loaded = cache(load)
 
     def encode(images: Sequence[Pixels]) -> Any:

@@ -12,7 +12,7 @@ from wds_load.layout.vocabulary import Vocabulary
 
 
 def cut_as_before(laid: TokenSequence, before: Sample, vocabulary: Vocabulary) -> TokenSequence:
-    """Without the closing tokens that a template adds, which would teach a model to stop there."""
+    """Cut `laid` where `before` was cut. A template's closing tokens would teach a stop there."""
     if not before.truncated_tokens:
         return laid
     ours, theirs = (

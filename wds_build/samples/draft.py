@@ -33,7 +33,10 @@ _LONG_DOCUMENT = Notice(
 
 @dataclass(frozen=True)
 class Draft:
-    """`sequences` has two entries for a pair. `uses` gives each one's places in `pictures`."""
+    """A laid-out sample.
+
+    `sequences` has two entries for a pair; `uses` gives each one's indices in `pictures`.
+    """
 
     origin: Origin
     kind: str
@@ -55,13 +58,13 @@ class Draft:
 
 
 class Drafter:
-    """Safe to call from many threads; decoding, resizing and tokenising release the GIL."""
+    """Makes drafts. Thread-safe: decoding, resizing and tokenising release the GIL."""
 
     def __init__(self, model: Model) -> None:
         self.model, self.settings = model, model.settings
 
     def draft(self, trajectory: Trajectory, origin: Origin, before: Sample | None = None) -> Draft:
-        """From a tidy trajectory. Raises `BadRow` for an image or a length that cannot be used.
+        """Draft a tidy trajectory. Raises `BadRow` for an image or a length that cannot be used.
 
         `before` is the stored sample that the trajectory was taken from, in a rewrite.
         """
@@ -70,7 +73,10 @@ class Drafter:
     def drafting(
         self, trajectory: Trajectory, origin: Origin, before: Sample | None = None
     ) -> Tokenising[Draft]:
-        """`draft`, for a caller who tokenises. A row with new images does not wait for that."""
+        """`draft` as a generator, to tokenise in batches.
+
+        A row with new images tokenises at once.
+        """
         try:
             draft = yield from self._draft(trajectory, origin, before)
         except LayoutError as error:

@@ -40,7 +40,7 @@ def fit(
     model: Model,
     before: Sample | None = None,
 ) -> Tokenising[Fit]:
-    """Raises `BadRow` if it cannot be made to fit. `before` is the sample that is rewritten."""
+    """Lay the row out within the length limit, or raise `BadRow`. A rewrite passes `before`."""
     settings, limit = model.settings, model.settings.max_sequence_length
 
     is_document = trajectory.kind == "document"

@@ -79,7 +79,7 @@ def sample_id(task: str, file: str, row: int) -> str:
 
 
 def own_id(given: str) -> str:
-    """The index has 12 bytes for an id, so one of another form than 24 hex digits is hashed."""
+    """A user's sample id as 24 hex digits, the index's 12 bytes. Any other form is hashed."""
     if re.fullmatch(r"[0-9a-fA-F]{24}", given):
         return given.lower()
     return hashlib.sha256(given.encode()).hexdigest()[:24]
@@ -118,7 +118,7 @@ def column_group(row: Mapping[str, Any], column: str) -> bytes:
 
 
 def group_of(trajectory: Trajectory) -> bytes:
-    """Rows that share their first given image, or with none their prompt, share a split."""
+    """A row's group, which shares a split: a hash of its first given image, or else its prompt."""
     # A document keeps its group under `--generate-images`.
     images, any_kind = images_of(trajectory.turns), trajectory.kind == "document"
     given = next((image for image, generated in images if any_kind or not generated), None)
@@ -164,7 +164,10 @@ def identify(
 
 
 def _packable(value: Any) -> Any:
-    """The text of an array leaves most of it out, and that of an image has its address."""
+    """A stable form of a value for hashing.
+
+    `str` would leave out most of an array, and would give an image's memory address.
+    """
     if isinstance(value, PIL.Image.Image):
         with suppress(BadRow):
             return file_of(value, "an image")

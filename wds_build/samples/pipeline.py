@@ -29,7 +29,7 @@ from wds_load.layout.runs import Tokenising
 
 
 class Boundary:
-    """No pass reaches across one, so what follows gives the same bytes whatever came before."""
+    """A marker that no encoder pass crosses, so later codes do not depend on earlier rows."""
 
 
 T = TypeVar("T")
@@ -86,7 +86,10 @@ class Pipeline:
     def run(
         self, steps: Iterable[Sequence[Tokenising[Draft | T]] | B]
     ) -> Generator[BuiltSample | T | B, None, None]:
-        """Drafts each batch of rows on a worker. Drafts become samples; all keeps its place."""
+        """Draft each batch of rows on a worker, and yield samples.
+
+        Other items pass through in order.
+        """
         with ThreadPoolExecutor(self._workers, "wds-images") as pool:
             batches = (
                 (s, [s] if isinstance(s, Boundary) else self._submit(pool, s)) for s in steps

@@ -71,7 +71,10 @@ def media_of(trajectory: Trajectory) -> tuple[list[Use], list[tuple[int, ...]]]:
 def lay_out(
     trajectory: Trajectory, grids: Sequence[Grid], layout: Layout
 ) -> Tokenising[list[TokenSequence]]:
-    """`grids` are those of `media_of`'s images."""
+    """The trajectory's token sequence, or two for a pair.
+
+    `grids` are those of `media_of`'s images.
+    """
     sequences, branches = [], _branches(trajectory)
     uses = media_of(trajectory)[1] if len(branches) > 1 else [tuple(range(len(grids)))]
     for turns, places in zip(branches, uses, strict=True):
@@ -133,7 +136,7 @@ def _sized(turns: Sequence[MediaTurn], grids: Iterator[Grid]) -> list[SizedTurn]
 
 
 def _with_one_prefix(sides: list[TokenSequence]) -> list[TokenSequence]:
-    """The prompt's last token may have merged with the start of one answer and not the other's."""
+    """Give a pair one prefix length. The prompt's last token may merge with only one answer."""
     end = min(side.prefix_length for side in sides)
     chosen, rejected = (side.input_ids[:end] for side in sides)
     end = int(np.append(chosen != rejected, True).argmax())

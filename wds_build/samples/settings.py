@@ -29,7 +29,7 @@ class SampleSettings:
 
     @property
     def cap(self) -> int | None:
-        """A vision tower of the model's own sees images at full size unless told otherwise."""
+        """The limit on an image's long edge. By default only images stored as codes have one."""
         return self.max_long_edge or (DEFAULT_CAP if self.vision == "codes" else None)
 
     @property

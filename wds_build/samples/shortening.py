@@ -21,7 +21,7 @@ def texts_of(turns: Sequence[MediaTurn]) -> list[str]:
 
 
 def shortened(trajectory: Trajectory, limit: int, vocabulary: Vocabulary) -> Trajectory:
-    """With each sequence's texts cut a little after `limit` tokens; itself if none is that long."""
+    """The trajectory with its texts cut a little after `limit` tokens, or itself if shorter."""
     if sum(map(len, texts_of([*trajectory.turns, *trajectory.rejected]))) <= 2 * WINDOW:
         return trajectory
     turns, rejected = (

@@ -39,7 +39,7 @@ class Picture:
 
 
 def size_of(image: Use, model: Model) -> Size:
-    """Without decoding it."""
+    """The image's size in pixels, without decoding it."""
     if isinstance(image.file, Codes):
         return _grid_of_codes(image.file, model).size
     return header_size(image.file.data, image.file.name)
@@ -108,6 +108,6 @@ def _kept_file(codes: Codes, model: Model) -> bytes | None:
 
 
 def _is_blank(picture: PIL.Image.Image) -> bool:
-    """Black, white or grey throughout. A few pixels clear most images without a pass over all."""
+    """Whether it is black, white or grey throughout. A few pixels clear most images at once."""
     few = picture.resize((8, 8), PIL.Image.Resampling.NEAREST)
     return all(np.ptp(np.array(each.getextrema())) <= _BLANK_LEVELS for each in (few, picture))

@@ -16,7 +16,7 @@ _FILLERS = frozenset(("", "of", "part", "partial", "split", "set"))
 
 
 def named_split(file: str) -> str | None:
-    """The last split that the path names. Names that say nothing else are heard first.
+    """The last split that the path names. A folder or file named for a split alone comes first.
 
     So `unit_tests/train.jsonl` is for training. Among those names a held-out split beats `train`,
     which is what the Hub calls the only split of a folder such as `test/`.

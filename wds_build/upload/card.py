@@ -26,7 +26,11 @@ _SEAL = "<!-- wds-upload rewrites this card until it is edited: {} -->\n"
 
 
 def write_card(manifest: Manifest, url: str, by_pattern: bool) -> str:
-    """Patterns stay right after an append, in an edited card too, but match any stray shard."""
+    """The card's text.
+
+    `by_pattern` names the shards by a glob, which stays right after an append, in an edited card
+    too, but matches any stray shard.
+    """
     splits = {name: [s for s in manifest.shards if s.split == name] for name in SPLITS}
     splits = {name: shards for name, shards in splits.items() if shards}
     files = [{"split": name, "path": _paths(name, s, by_pattern)} for name, s in splits.items()]

@@ -174,6 +174,6 @@ def _read_through(path: str, stream: IO[bytes]) -> None:
 
 
 def _hide_signatures(record: logging.LogRecord) -> bool:
-    """The client logs each URL that it retries, and those for uploads are signed."""
+    """A log filter that redacts URLs: the client logs those it retries, and uploads' are signed."""
     record.msg, record.args = redact_within(record.getMessage()), ()
     return True

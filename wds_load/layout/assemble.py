@@ -48,7 +48,7 @@ class Layout:
 
     @classmethod
     def of(cls, recipe: Recipe, vocabulary: Vocabulary) -> "Layout":
-        """The one that a dataset was built with."""
+        """The layout that a dataset was built with."""
         geometry, bos_ids = recipe.vision.geometry, recipe.tokenizer.bos_ids
         return cls(vocabulary, LayoutSettings.of(recipe), geometry, recipe.chat_template, bos_ids)
 
@@ -67,7 +67,7 @@ class Layout:
         )
 
     def image_rule(self) -> ImageRule:
-        """Or the reason why this model can be given no image."""
+        """The model's image rule. Raises `LayoutError` if the model can be given no image."""
         if self.images is None:
             known = ", ".join(filter(None, FAMILIES))
             raise LayoutError(
@@ -78,18 +78,24 @@ class Layout:
         return self.images
 
     def video_rule(self, role: str) -> VideoRule | None:
-        """`None` where a video in that role's turn is written as one image for each frame."""
+        """The video rule for that role's turns.
+
+        `None` where a video is written as one image for each frame.
+        """
         return self.template.video if role != "assistant" else None
 
 
 def assemble(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -> TokenSequence:
-    """Raises `LayoutError`. `vocabulary` stands in for the layout's own."""
+    """A chat as one token sequence. Raises `LayoutError`. `vocabulary` overrides the layout's."""
     vocabulary = vocabulary or layout.vocabulary
     return vocabulary.serve(assembling(chat, layout, vocabulary))
 
 
 def assembling(chat: Chat, layout: Layout, vocabulary: Vocabulary) -> Tokenising[TokenSequence]:
-    """The prefix ends where loss first begins. A row's own system turn beats the setting's."""
+    """`assemble` as a generator, so that many rows can be tokenised in one call.
+
+    The prefix ends where loss first begins. A row's own system turn beats the setting's.
+    """
     settings, template = layout.settings, layout.template
     # An empty system turn is how a row turns off the default prompt of a model's own template.
     is_empty = chat.turns[0].role == "system" and not chat.turns[0].parts

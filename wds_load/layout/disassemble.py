@@ -21,7 +21,7 @@ from wds_load.layout.turns import (
 
 
 def disassemble(sample: Sample, system_prompt: str = "") -> Chat:
-    """Without the `system_prompt` that its build added. Of a truncated sample, what is left.
+    """The sample's chat, without the `system_prompt` that its build added, up to any truncation.
 
     The slots and frames are in the order of `sample.images`.
     """

@@ -10,7 +10,10 @@ from wds_load.layout.vocabulary import Vocabulary
 
 
 def excerpt(record: Sample, window: Span, vocabulary: Vocabulary) -> Sample:
-    """No edge of the window may lie inside an image. Transitions that cross one are left out."""
+    """The window's tokens as a sample.
+
+    No edge of the window may lie inside an image. Transitions that cross an edge are left out.
+    """
     ids = record.stored_ids[window.start : window.end]
 
     def clipped(spans: Iterable[Span]) -> tuple[Span, ...]:

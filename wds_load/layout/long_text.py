@@ -40,7 +40,7 @@ def ids_in_pieces(
 
 
 def _seam(window: Encoded, following: Encoded, shift: int, size: int) -> tuple[int, int] | None:
-    """Where the middle half of the overlap begins in each, if they agree on all of it."""
+    """The token at which to switch, in each window. `None` if they differ mid-overlap."""
     start, end = size - _OVERLAP * 3 // 4, size - _OVERLAP // 4
     ours, theirs = window.span(start, end), following.span(start - shift, end - shift)
     moved = map(following.characters, range(theirs.start, theirs.end))

@@ -42,7 +42,7 @@ class Finished:
     runs: dict[int, Encoded]
 
     def span(self, marks: list[Mark]) -> Span:
-        """From the first mark through the last."""
+        """The token span from the first mark through the last."""
         first, last = marks[0], marks[-1]
         opening, closing = self.runs.get(first.segment), self.runs.get(last.segment)
         start = opening.first(first.start) if opening else first.start
@@ -64,7 +64,7 @@ class Tape:
         self._string_start = 0
 
     def open_with(self, ids: Iterable[int]) -> None:
-        """A BOS as a tokenizer adds it: before the string, and not as a part of it."""
+        """Write a BOS as a tokenizer adds it: before the string, and not as a part of it."""
         self._string_start = len(self.ids(ids, False))
 
     def token(self, token: int | str, loss: bool, repeat: int = 1) -> list[Mark]:
@@ -75,11 +75,11 @@ class Tape:
         return self._marked(0, repeat, loss)
 
     def text(self, text: str, loss: bool) -> list[Mark]:
-        """Users' text: only the tokens that were let through by name are tokens."""
+        """Write a user's text. Only the tokens of `--allow-token` become control tokens."""
         return self._write(self._vocabulary.split(text, self._allow_tokens), loss)
 
     def markup(self, text: str, loss: bool) -> list[Mark]:
-        """The template's text: any added token that it spells is that token."""
+        """Write the template's text. Any added token that it spells becomes that token."""
         return self._write(self._vocabulary.split(text, self._vocabulary.added), loss)
 
     def ids(self, ids: Iterable[int], loss: bool) -> list[Mark]:

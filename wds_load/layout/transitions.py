@@ -17,7 +17,10 @@ class Piece:
 
 
 def find_transitions(turns: Iterable[Sequence[Piece]]) -> tuple[Transition, ...]:
-    """One for each pair of neighbouring blocks whose first has a source; none crosses a turn."""
+    """A transition for each change between text and image that has a source.
+
+    None crosses a turn.
+    """
     found: list[Transition] = []
     for pieces in turns:
         blocks = [list(block) for _, block in groupby(pieces, lambda piece: piece.codes is None)]

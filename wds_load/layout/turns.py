@@ -121,7 +121,7 @@ def joined_texts(parts: Iterable[T]) -> list[T]:
 
 
 def text_of(part: object) -> str | None:
-    """That of a text or a thought, masked or not. `None` for any other part."""
+    """The string of a text or a thought, masked or not. `None` for any other part."""
     said = unmasked(part)
     if isinstance(said, Thought):
         return said.text
@@ -135,7 +135,7 @@ def is_blank(part: object) -> bool:
 
 @dataclass(frozen=True)
 class Chat:
-    """With `awaits_answer`, the template ends on its prompt for the assistant's turn."""
+    """The turns and tools to lay out. With `awaits_answer`, it ends on the generation prompt."""
 
     turns: Sequence[SizedTurn]
     tools: Sequence[Tool] = ()

@@ -115,7 +115,7 @@ class Vocabulary:
         return [[found[key] for key in own] for own in keys]
 
     def serve(self, work: Tokenising[T]) -> T:
-        """Run it to its end, and tokenise what it asks for at once."""
+        """Run a layout generator to its end, tokenising each of its requests at once."""
         try:
             wanted = next(work)
             while True:
@@ -128,7 +128,10 @@ class Vocabulary:
         return str(self._whole.decode(ids, skip_special_tokens=False))
 
     def _encode(self, texts: Sequence[tuple[str, str]], placed: bool) -> Iterator[Encoded]:
-        """Each text comes after its lead, which is `_BREAK` or nothing."""
+        """Tokenise pairs of a lead, which is `_BREAK` or nothing, and a text.
+
+        The lead is dropped.
+        """
         led = [lead + text for lead, text in texts]
         batch = self._plain.encode_batch if placed else self._plain.encode_batch_fast
         # A batch releases the GIL, but wakes a thread pool that short texts do not repay.
@@ -144,7 +147,7 @@ class Vocabulary:
             yield run
 
     def _spell_out(self, led: str, run: Encoded) -> Encoded:
-        """A Unigram model finds its control tokens by itself; take those a character at a time."""
+        """Tokenise by character the control tokens that a Unigram model has found in plain text."""
         ids, bounds = [], []
         for token, (start, end) in zip(run.ids, run.bounds, strict=True):
             spelt = [token]

@@ -50,7 +50,7 @@ class _Image:
 
 @dataclass
 class Writer:
-    """`images` is `None` only where the turns hold no image."""
+    """Writes one chat to a tape. `images` is `None` only where the turns hold no image."""
 
     turns: Sequence[SizedTurn]
     tape: Tape
@@ -117,7 +117,7 @@ class Writer:
             self._pieces[-1][-1].target += marks
 
     def image(self, place: Place, slot: Slot) -> None:
-        """In an assistant's turn, the scaffold and the opening marker have the turn's loss."""
+        """Write an image. In an assistant's turn, the scaffold and opening marker have its loss."""
         assert self.images is not None
         spelling, extent = [*self.images.spell(slot.grid)], [*self._lead]
         announced = self.turns[place[0]].role == "assistant" and slot.scaffold
@@ -164,7 +164,7 @@ class Writer:
         return self.loss and bool(self._pieces[-1]) and self._pieces[-1][-1].image is None
 
     def _spell(self, spelling: Spelling, token: str, extent: list[Mark]) -> list[list[Mark]]:
-        """Write it, add all its marks to `extent`, and return those of each run of the payload."""
+        """Write a spelling, add all its marks to `extent`, and return those of each payload run."""
         # With codes in the vocabulary, a generated image is predicted as text is.
         in_labels = self.loss and self.settings.code_offset is not None
         ends_have_loss = self.loss and bool(self.settings.image_end_loss)
@@ -178,7 +178,10 @@ class Writer:
         return runs
 
     def _parts(self, done: Finished, images: list[PlacedImage]) -> Iterator[Part]:
-        """In the row's order. A part that has no tokens stands, empty, at the end of its turn."""
+        """The stored parts, in the row's order.
+
+        One with no tokens is empty, at the end of its turn.
+        """
         spans = {place: [done.span(marks)] for place, marks in self._texts.items() if marks}
         for written, image in zip(self._images, images, strict=True):
             spans.setdefault(written.place, []).append(image.span)
@@ -196,7 +199,7 @@ class Writer:
 
 
 def describe_part(part: SizedPart, role: str) -> tuple[str, str]:
-    """The kind and the text under which a sample stores it."""
+    """The kind and the text under which a sample stores a part."""
     part = unmasked(part)
     if isinstance(part, Slot | Clip):
         return "frame" if isinstance(part, Clip) or part.frame else "image", ""
@@ -208,7 +211,7 @@ def describe_part(part: SizedPart, role: str) -> tuple[str, str]:
 
 
 def _without(spans: Sequence[Span], holes: Sequence[Span]) -> tuple[Span, ...]:
-    """Both are in order, and `spans` are merged."""
+    """`spans` minus `holes`. Both are in order, and `spans` are merged."""
     if not holes:
         return tuple(spans)
     kept, left = [], deque(holes)

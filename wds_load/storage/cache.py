@@ -41,7 +41,7 @@ def cached(
 
 
 class CachedStore(Store):
-    """Read only. Whatever goes wrong with the cache, the store is read in its place."""
+    """A read-only store with a disk cache. If the cache fails, the store is read in its place."""
 
     def __init__(self, store: Store, files: Iterable[FileRef], root: Path, limit: int | None):
         self.url, self.concurrency, self.traffic = store.url, store.concurrency, store.traffic
@@ -83,7 +83,7 @@ class CachedStore(Store):
         return file is not None
 
     def _fill_from_cache(self, file: FileRef, start: int, buffer: memoryview) -> tuple[int, ...]:
-        """Returns the starts of the blocks that are absent or damaged."""
+        """Fill the buffer from cached blocks. Returns the starts of those absent or damaged."""
         end, missing = start + len(buffer), []
         populate(buffer)
         with self._folder.reading(file) as read:

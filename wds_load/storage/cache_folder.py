@@ -59,7 +59,7 @@ class _InUse:
 
 
 class CacheFolder:
-    """One dataset's part of a cache. `hashes` are its files'. No method raises `OSError`."""
+    """One dataset's part of a cache. `hashes` name its shards. No method raises `OSError`."""
 
     def __init__(self, root: Path, dataset: str, hashes: Collection[str], limit: int | None):
         self._root, self._hashes, self._limit = root / "wds-cache", hashes, limit
@@ -209,7 +209,7 @@ def _slot(at: int) -> int:
 
 
 def _seed(file: FileRef, at: int) -> int:
-    """With this in its checksum, a block is sound only at its own place in its own file."""
+    """A checksum seed, by which a block is sound only at its own place in its own file."""
     return int(file.sha256[:16], 16) ^ at
 
 

@@ -108,7 +108,10 @@ class LocalStore(Store):
             (self.root / path).unlink(missing_ok=True)
 
     def _walk(self, folder: Path, above: tuple[Path, ...]) -> Iterator[FileInfo]:
-        """Follows links, as the Hub's cache needs, but not round in a circle."""
+        """The files under a folder.
+
+        It follows links, as the Hub's cache needs, but not a circle.
+        """
         real = folder.resolve()
         if real in above or not folder.is_dir():
             return

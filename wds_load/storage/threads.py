@@ -107,7 +107,7 @@ def pause(seconds: float) -> None:
 
 @contextmanager
 def long_body() -> Iterator[None]:
-    """A turn, among the threads of this thread's `Transfers`, to read an answer that has begun.
+    """Limit how many threads of a `Transfers` read a long body at once, to spare the GIL.
 
     Where turns are slow in coming, the network is the limit and not the GIL, so it goes ahead.
     """
@@ -135,7 +135,7 @@ def interruptible(connection: socket.socket) -> Iterator[None]:
 
 @atexit.register
 def _stop_all() -> None:
-    """A daemon thread that is still in native code when Python ends may abort the process."""
+    """Stop every `Transfers` at exit. A daemon thread in native code may abort the process."""
     executors = list(_executors)
     for wait in (False, True):
         for executor in executors:

@@ -22,7 +22,7 @@ _LEAST_ROOM = 4
 
 
 class Windows:
-    """Each window opens with the last token of the one before, since nothing predicts the first.
+    """The `text` view. Windows overlap by one token, since nothing predicts a window's first.
 
     The order is planned from the index, which knows only a document's longest image. So windows
     are shorter by that much, and a cut that would fall in an image moves back to its start.
@@ -103,7 +103,7 @@ def _chat(context: Context, wording: Wording, given: Tokens, reply: Tokens) -> T
 
 
 def _frame_tokens(context: Context) -> Iterator[int]:
-    """For each wording, what its chat takes beside the document's own tokens."""
+    """For each wording, the tokens that its chat adds to the document's own."""
     one = Tokens([0], "")
     for wording in context.settings.wordings["chat_text"]:
         yield len(_chat(context, wording, one, one).input_ids) - 2

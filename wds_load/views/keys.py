@@ -16,7 +16,10 @@ from wds_load.views.view import Context, Examples, View, ViewSettings
 
 @dataclass(frozen=True)
 class Key:
-    """A view of a source's `rows`, of every split. `speaker` lends its copy of the tokenizer."""
+    """One key of a mixture: a view of a source's `rows`, of every split.
+
+    `speaker` is the catalog whose loaded tokenizer it shares with other keys.
+    """
 
     source: str
     catalog: Catalog
@@ -40,7 +43,10 @@ class Key:
 def find_keys(
     sources: Mapping[str, tuple[Catalog, Ints]], wanted: list[str], split: Names
 ) -> dict[str, Key]:
-    """The wanted keys. It refuses one with no example in that split, and a mix of models."""
+    """Look up the wanted keys.
+
+    It refuses one with no example in that split, and a mix of models.
+    """
     known: dict[str, tuple[str, View]] = {
         f"{name}/{view}": (name, VIEWS[view]) for name in sources for view in VIEWS
     }

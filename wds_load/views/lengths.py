@@ -42,7 +42,7 @@ class Piecewise(Vocabulary):
         return ids or super().split(text, tokens)
 
     def digit_tokens(self) -> list[int]:
-        """What each of 0 to 9 takes in the template's text."""
+        """The number of tokens that each digit, 0 to 9, takes in the template's text."""
         return [len(self.split(str(digit), self.added)) for digit in range(10)]
 
 
@@ -62,5 +62,5 @@ def between(around: tuple[str, str], middle: Tokens, layout: Layout) -> Tokens:
 
 
 def further_digits(positions: Ints) -> Ints:
-    """The most digits, past the first of each, in rows and cols whose product is within that."""
+    """A bound on the digits beyond one each in `{rows}` and `{cols}`, for so many positions."""
     return np.searchsorted(10 ** np.arange(1, 11), positions, "right")

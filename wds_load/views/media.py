@@ -26,7 +26,10 @@ from wds_load.views.wordings import CAPTION, Wording, sides
 
 @dataclass(frozen=True)
 class Form:
-    """`given` says how many of n images the user gives; `caption` is whose turn has the caption."""
+    """A task such as `t2i`. `given` is how many of n images the user gives.
+
+    `caption` is the role whose turn has the caption.
+    """
 
     name: str
     kind: str
@@ -40,11 +43,11 @@ class Form:
 
     @property
     def uniar(self) -> bool:
-        """UniAR's own prompt is the text, any source image, and the marker of the one target."""
+        """Whether it uses UniAR's prompt: the text, any source image, and the target's marker."""
         return self.generates and self.kind != "video"
 
     def fits(self, images: Any, captions: Any) -> Any:
-        """For one record of its kind, or for columns of them."""
+        """Whether a record with so many images and captions gives an example. Takes arrays too."""
         one_target = images - self.given(images) == 1 if self.uniar else True
         return (images >= self.fewest_images) & one_target & (self.generates | (captions > 0))
 
@@ -57,7 +60,7 @@ class Form:
         layout: Layout,
         in_pieces: bool,
     ) -> Chat:
-        """`in_pieces` keeps the caption apart from its wording, for a `Piecewise` vocabulary."""
+        """The example's chat. `in_pieces` keeps caption and wording apart, for `Piecewise`."""
         asked, around = sides(wording, self.name)
         before, hole, after = asked.partition(CAPTION)
         words = [before, caption if hole else "", after]
@@ -193,7 +196,7 @@ def _frame_times(record: Sample) -> tuple[float, ...]:
 
 
 def _sizes_in(markup: str) -> int:
-    """How often it spells an image's size."""
+    """How many times the markup spells an image's `{rows}` or `{cols}`."""
     return max(markup.count(number) for number in ("{rows}", "{cols}"))
 
 

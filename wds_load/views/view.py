@@ -44,7 +44,7 @@ class ViewSettings:
         budget: int | None,
         first_caption: bool = False,
     ) -> "ViewSettings":
-        """From a user's arguments."""
+        """The settings from the arguments of `Mixture`, checked."""
         if not isinstance(caption_dropout, Real) or not 0 <= float(caption_dropout) <= 1:
             raise UsageError(f"caption_dropout is {caption_dropout!r}: it must be from 0 to 1")
         if window is None:
@@ -58,7 +58,7 @@ class ViewSettings:
 
 @dataclass(frozen=True)
 class Context:
-    """A dataset and how to view it. Datasets with one tokenizer share the copy in `speaker`."""
+    """A dataset and how to view it. `speaker` is the catalog whose loaded tokenizer it shares."""
 
     catalog: Catalog
     speaker: Catalog
@@ -76,7 +76,7 @@ class Context:
 
 @dataclass(frozen=True)
 class Draw:
-    """An example's luck, as numbers uniform in [0, 1). `direction` is that of its micro-step."""
+    """An example's random draws, uniform in [0, 1). `direction` is shared by its micro-step."""
 
     caption: float
     dropout: float
@@ -113,7 +113,7 @@ class View(Protocol):
         """Which of those rows give an example."""
 
     def examples(self, context: Context, rows: Ints) -> Examples:
-        """Of rows that it serves. The result can be pickled."""
+        """The examples of rows that the view serves. The result can be pickled."""
 
 
 def of_kind(counts: Table, rows: Ints, *kinds: str) -> Mask:

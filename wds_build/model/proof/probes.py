@@ -33,7 +33,7 @@ def about(image: Slot | Clip) -> Chat:
 
 
 def picture(size: Size, shade: int = 0) -> PIL.Image.Image:
-    """Smooth, and unlike itself when cropped, turned or taken out of order."""
+    """A smooth probe image that changes when it is cropped, turned or taken out of order."""
     ramp = PIL.Image.linear_gradient("L")
     bands = ramp, ramp.rotate(90), PIL.Image.new("L", ramp.size, 10 * shade)
     return PIL.Image.merge("RGB", bands).resize(size)

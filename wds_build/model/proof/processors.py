@@ -11,7 +11,7 @@ from wds_load.layout.images.tiles import TileRule
 
 
 def attempt(step: Callable[[], Any]) -> Any:
-    """`None` if it fails. A template and a processor can raise anything."""
+    """The step's result, or `None` if it fails. A template and a processor can raise anything."""
     with suppress(Exception):
         return step()
     return None
@@ -39,7 +39,7 @@ def load_image_processor(checkpoint: Checkpoint, rule: ImageRule) -> Any:
 
 
 def load_without_video(checkpoint: Checkpoint, family: str, images: Any, tokenizer: Any) -> Any:
-    """The processor's own class, let off the video processor that needs torchvision."""
+    """The checkpoint's processor without its video processor, which needs torchvision."""
     import transformers
 
     configs = checkpoint.configs

@@ -75,7 +75,10 @@ class Reference:
             yield from self._compare_video(self._rule)
 
     def _compare_own_form(self) -> Iterator[str]:
-        """A text and an image with no template. The processor also writes the BOS."""
+        """Compare the ids of a text and an image, with no template.
+
+        The processor writes the BOS.
+        """
         if self._whole is None:
             self.left_out.append("images' ids, since the model's processor does not load")
             return
@@ -142,7 +145,7 @@ class Reference:
             self.left_out.append("videos, since the template or the processor refuses the probe")
 
     def _same_ids(self, name: str, chat: Chat, **media: Any) -> bool:
-        """False if either side refuses the chat. A row like it is then refused too."""
+        """Compare a chat's ids, and raise if they differ. False if either side refuses the chat."""
         if not isinstance(jinja := self._layout.template, Jinja):
             return False
         try:
@@ -178,7 +181,7 @@ class Reference:
     def _same_pixels(
         self, name: str, frames: list[PIL.Image.Image], grid: Grid, text: str, **media: Any
     ) -> bool:
-        """Those that `transformers_inputs` gives. False if no processor takes the probe."""
+        """Compare the pixels of `transformers_inputs`. False if no processor takes the probe."""
         processor, key = (
             self._images,
             "pixel_values_videos" if "videos" in media else "pixel_values",

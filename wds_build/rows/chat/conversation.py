@@ -156,13 +156,13 @@ def _pair(row: Columns) -> tuple[list[Message], list[Message], list[Message]]:
 
 
 def _texts(messages: list[Message]) -> set[str]:
-    """What they say, without the markers and white space in which two copies of it may differ."""
+    """The messages' texts, without the markers and white space in which two copies may differ."""
     said = ("".join(p for p in message.parts if isinstance(p, str)) for message in messages)
     return {ANY_PLACEHOLDER.sub("", text).strip() for text in said}
 
 
 def _from_whole_texts(chosen: str, rejected: str) -> tuple[list[Message], list[Message]]:
-    """Two texts that each hold the prompt: HH-RLHF's transcripts, or else the words they share."""
+    """Split two texts that each hold the prompt: into HH-RLHF's turns, or after shared words."""
     if _TRANSCRIPT.match(chosen) and _TRANSCRIPT.match(rejected):
         return _transcript(chosen), _transcript(rejected)
     shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (they are not paths)
@@ -184,7 +184,10 @@ def _listed(row: Columns, column: str) -> list[Any]:
 
 
 def _videos(row: Columns) -> list[Any]:
-    """A flat list of picture files is one video's frames, as LLaVA-Video and Qwen-VL write it."""
+    """The row's video cells.
+
+    A flat list of pictures is one video, as in LLaVA-Video and Qwen-VL.
+    """
     cells = _listed(row, "videos")
     paths = (peek(cell, "path") if isinstance(cell, dict) else cell for cell in cells)
     pictures = (".jpg", ".jpeg", ".png", ".webp", ".bmp")

@@ -76,7 +76,10 @@ def place_media(
     user_only: bool = False,
     trim: bool = False,
 ) -> list[MediaTurn]:
-    """Every cell gets a place, or the row is bad. `cells` has the keys `image` and `video`."""
+    """The messages as turns with their media loaded. A cell that gets no place makes a bad row.
+
+    `cells` has the keys `image` and `video`.
+    """
     messages = _with_own_media_placed(messages, cells)
     supplies = {kind: _Supply(kind, listed, messages, media) for kind, listed in cells.items()}
     turns: list[MediaTurn] = []
@@ -152,5 +155,5 @@ def _split(text: str, supplies: Mapping[str, _Supply]) -> Iterator[_Part]:
 
 
 def _trimmed(parts: Sequence[_Part]) -> list[_Part]:
-    """The turn's leading white space would be inner white space once media stand before it."""
+    """Strip the turn's leading white space, which would be inner once media stand before it."""
     return [p.lstrip() if n == 0 and isinstance(p, str) else p for n, p in enumerate(parts)]

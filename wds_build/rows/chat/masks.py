@@ -31,7 +31,7 @@ def truth(cell: Any) -> bool | None:
 
 
 def has_loss(record: Mapping[str, Any], default: bool = True) -> bool:
-    """What an assistant's message, or a part of it, says. One key that says no is enough."""
+    """Whether an assistant's message, or a part of it, has loss. One key that says no is enough."""
     said = []
     for key, means_loss in MASK_KEYS.items():
         if key in record and not is_empty(cell := record[key]):
@@ -42,7 +42,7 @@ def has_loss(record: Mapping[str, Any], default: bool = True) -> bool:
 
 
 def confirm_no_loss(record: Mapping[str, Any]) -> None:
-    """For what is not an assistant's, and so never has loss. A key that asks for it is unused."""
+    """Use the mask keys of a turn that never has loss. One that asks for loss is left unused."""
     for key, means_loss in MASK_KEYS.items():
         if key in record and truth(record[key]) is not (not means_loss):
             put_back(record, key)

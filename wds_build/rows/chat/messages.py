@@ -73,7 +73,7 @@ def spells_messages(cell: Any) -> Any:
 
 
 def read_messages(cell: Any, column: str, speaker: str | None = None) -> list[Message]:
-    """With `speaker`, the cell may also be plain text or typed parts, which that role says."""
+    """A cell's messages. With `speaker`, it may be plain text or typed parts, said by that role."""
     items = listed(spells_messages(cell) if speaker else structured(cell, column))
     items = [spells_messages(item) for item in items]
     if speaker and items and not any(map(_is_message, items)):
@@ -95,7 +95,7 @@ def read_messages(cell: Any, column: str, speaker: str | None = None) -> list[Me
 
 
 def structured(cell: Any, column: str) -> Any:
-    """A cell that cannot be plain text, so that a string in it must be JSON."""
+    """Parse a cell that must hold messages, so that a string in it must be JSON."""
     value = parsed(cell)
     if isinstance(value, str) and value:
         raise BadRow(f"{column} is not a list of messages, nor sound JSON: {excerpt(value)}")
@@ -161,7 +161,7 @@ def _turn(
     before: Sequence[MessagePart] = (),
     after: Sequence[MessagePart] = (),
 ) -> Message:
-    """`message` has the turn's masks. Those of a part, or of a range of the text, beat them."""
+    """A turn from its content. A mask on a part, or on a range of text, beats that of `message`."""
     items = listed(content)
     parts = [_typed_part(i, column) if isinstance(i, dict) else as_text(i, column) for i in items]
     records = [item if isinstance(item, dict) else {} for item in items]
@@ -207,7 +207,7 @@ def _typed_part(part: dict[str, Any], column: str) -> MessagePart:
 
 
 def _result(cell: Any) -> Any:
-    """A tool's result is text or typed parts. Any other JSON value is written out as text."""
+    """A tool's result as text or typed parts. Any other JSON value is written out as text."""
     items = cell if isinstance(cell, list) else [cell]
     kinds = ("text", "image", "image_url")
     typed = items and all(isinstance(i, dict) and peek(i, "type") in kinds for i in items)

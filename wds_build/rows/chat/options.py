@@ -79,7 +79,7 @@ def _read(row: Columns) -> dict[str, str]:
 
 
 def _from_list(row: Columns) -> dict[str, str]:
-    """From texts, from objects with a `label` and a `text`, or from an object of letters."""
+    """The options by letter: from texts, `label` and `text` objects, or an object of letters."""
     cell = list_of_texts(parsed(row.get("options")))
     items = listed(cell)
     if items and items[0] is cell:
@@ -101,7 +101,7 @@ def _from_list(row: Columns) -> dict[str, str]:
 
 
 def _is_lettered(question: str, letter: str, text: str) -> bool:
-    """The option's text must end there too, so that `A. 10` is not taken for `A. 1`."""
+    """Whether the question already lists that option. `A. 10` is not taken for `A. 1`."""
     end = r"[ \t]*($|[\r\n<]|[,;.?!](?!\d)|((or|and) )?\(?\w[.):](?!\d))"
     option = rf"{re.escape(letter)}[.):]\s*{re.escape(text.strip())}"
     return re.search(option + end, question) is not None

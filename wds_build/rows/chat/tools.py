@@ -12,7 +12,7 @@ _ID_KEYS = ("id", "call_id", "tool_call_id")
 
 
 def read_tools(cell: Any) -> list[Tool]:
-    """As they are given. ShareGPT's JSON text lists bare functions, which its trainers wrap."""
+    """The tools' schemas as given. ShareGPT's bare functions are wrapped, as its trainers do."""
     tools = [*map(whole, _objects(cell, "tools"))]
     if not isinstance(cell, str):
         return tools

@@ -32,9 +32,10 @@ TEXT_ONLY = ", text only"
 
 
 def image_rule(geometry: Geometry, settings: LayoutSettings | None = None) -> ImageRule | None:
-    """`None` for a model that takes no images, or whose way of taking them is not known.
+    """The model's image rule.
 
-    The `settings` matter only to the tokens of images that are stored as codes.
+    `None` if it takes no images, or its way of taking them is not known. The `settings` matter only
+    to the tokens of images that are stored as codes.
     """
     if settings and settings.has_own_image_tokens:
         return OwnTokensRule(geometry, settings)

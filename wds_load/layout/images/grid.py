@@ -19,7 +19,7 @@ class GridRule(ImageRule):
 
     @classmethod
     def read(cls, configs: Configs) -> Geometry:
-        """With Qwen3-VL's values where the image processor's settings are silent."""
+        """The checkpoint's geometry, with Qwen3-VL's values for the settings that it omits."""
         config = configs["image"]
         if not config:
             raise DatasetError("it has no preprocessor_config.json")
@@ -43,7 +43,7 @@ class GridRule(ImageRule):
         return VISION_START, grid.positions, VISION_END
 
     def stored_size(self, size: Size, cap: int) -> Size:
-        """The grid's own, so that the image is resampled only once."""
+        """The size of the image's grid, so that the image is resampled only once."""
         return self.fit(size, cap).size
 
     def fit_square(self, side: int) -> Grid:

@@ -26,7 +26,10 @@ class InternVLRule(TileRule):
         return cls.geometry_of(config, CLIP, tile, tokens, crop_to_patches=True, **kept)
 
     def tiling(self, size: Size) -> tuple[int, int]:
-        """Of shapes that are equally near, a later one wins if the image fills over half of it."""
+        """The rows and columns of tiles whose aspect ratio is nearest the image's.
+
+        On a tie, the larger tiling wins if the image fills over half of it.
+        """
         (width, height), arguments = size, self.arguments
         counts = range(arguments["min_patches"], arguments["max_patches"] + 1)
         best, least = (1, 1), float("inf")

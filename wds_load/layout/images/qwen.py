@@ -27,7 +27,7 @@ class QwenRule(GridRule):
 
     @classmethod
     def read(cls, configs: Configs) -> Geometry:
-        """All generations share Qwen2-VL's image processor, and so its defaults."""
+        """The geometry by Qwen2-VL's image processor, whose defaults all generations share."""
         config = configs["image"]
         require(config, resample=BICUBIC)
         class_named(config, "image", ("Qwen2VLImageProcessor", "Qwen2_5_VLImageProcessor"))

@@ -32,7 +32,7 @@ _ASSUMED_RATE = 24
 
 
 def pixel_range(config: Mapping[str, Any], least: int, most: int) -> tuple[int, int]:
-    """Qwen's `shortest_edge` and `longest_edge` are areas. Their older names come first."""
+    """The least and most pixels. Qwen's `shortest_edge` and `longest_edge` are areas."""
     size = stated(config.get("size") or {}, shortest_edge=least, longest_edge=most)
     return (
         config.get("min_pixels") or size["shortest_edge"],
@@ -55,7 +55,10 @@ class QwenVideo(VideoRule):
 
     @classmethod
     def read(cls, config: Mapping[str, Any], images: Geometry) -> dict[str, Any]:
-        """Frames pass through the same vision tower as images, so they must be cut alike."""
+        """The video processor's settings.
+
+        Frames pass through the same vision tower as images, so their patches must be alike.
+        """
         class_named(config, "video", (cls._class,))
         cut = stated(config, patch_size=cls._patch, merge_size=2, temporal_patch_size=MERGED)
         mean, std = normalisation(config, cls._normalisation)

@@ -27,15 +27,15 @@ class VideoRule(ABC):
 
     @abstractmethod
     def choose_frames(self, count: int, rate: float) -> list[int]:
-        """Those that the model's processor takes of a file with `rate` frames a second."""
+        """The indices of the frames that the processor samples, of `count` at `rate` fps."""
 
     @abstractmethod
     def fit(self, size: Size, frames: int, cap: int | None) -> Grid:
-        """Of each frame."""
+        """The grid of each frame, in a video of that size and number of frames."""
 
     @abstractmethod
     def spell(self, clip: Clip) -> Spelling:
-        """One number for each frame, which is 0 for a frame merged into the one before."""
+        """The video's tokens. Each frame has a count, which is 0 if it is merged into the last."""
 
     def seconds_per_step(self, clip: Clip) -> float | None:
         """The time from one merged frame to the next, for a model that must be told it."""
@@ -47,7 +47,7 @@ class VideoRule(ABC):
 
 
 class ImageRule(ABC):
-    """A pure function of a `Geometry`, so that loading needs neither checkpoint nor processor."""
+    """How a family turns an image into tokens. It needs only a `Geometry`, and no checkpoint."""
 
     #: What the model's chat template writes for an image, and its processor replaces.
     placeholder: str
@@ -68,15 +68,18 @@ class ImageRule(ABC):
     @classmethod
     @abstractmethod
     def read(cls, configs: Configs) -> Geometry:
-        """A checkpoint's settings. A `DatasetError` names any that this rule cannot follow."""
+        """The geometry in a checkpoint's settings.
+
+        A `DatasetError` names any setting that this rule cannot follow.
+        """
 
     @abstractmethod
     def fit(self, size: Size, cap: int | None) -> Grid:
-        """What the model makes of an image of that size, once it is stored under that cap."""
+        """The model's grid for an image of that size, once it is stored under that cap."""
 
     @abstractmethod
     def spell(self, grid: Grid) -> Spelling:
-        """What stands in the placeholder's stead."""
+        """The markup and payload tokens that replace the template's placeholder."""
 
     def stored_size(self, size: Size, cap: int) -> Size:
         """The size to which an image over the cap is shrunk."""
@@ -84,5 +87,5 @@ class ImageRule(ABC):
         return width, height
 
     def fit_square(self, side: int) -> Grid:
-        """Of an image that the build has cropped, or put on a canvas."""
+        """The grid of an image that the build has cropped, or put on a canvas."""
         return self.fit((side, side), None)

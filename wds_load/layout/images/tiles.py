@@ -26,7 +26,10 @@ class TileRule(ImageRule):
     def geometry_of(
         cls, config: Mapping[str, Any], usual: Normalisation, tile: int, tokens: int, **kept: Any
     ) -> Geometry:
-        """`tile` is a tile's side in pixels. `kept` are the image processor's arguments."""
+        """The geometry for tiles of `tile` pixels a side.
+
+        `kept` are the image processor's arguments.
+        """
         if type(tokens) is not int or tokens < 1:
             raise DatasetError(f"its processor gives an image {tokens!r} tokens")
         mean, std = normalisation(config, usual)
@@ -66,6 +69,6 @@ class TileRule(ImageRule):
         return grid.rows // side, grid.cols // side
 
     def count_tiles(self, grid: Grid) -> int:
-        """An image that is cut up is followed by one more tile, which shows all of it."""
+        """The number of tiles. An image that is cut up has one more, which shows all of it."""
         count = math.prod(self.tiling_of(grid))
         return count + (count > 1)

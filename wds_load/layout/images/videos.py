@@ -6,7 +6,7 @@ from wds_load.layout.turns import Clip, Slot
 
 
 def own_videos(sample: Sample) -> dict[range, Clip]:
-    """By their frames' places in `sample.images`. Only that form has frames with no tokens."""
+    """The videos whose frames are merged, by their frames' indices in `sample.images`."""
     images, videos, first = sample.images, {}, 0
     if all(image.positions for image in images):
         return {}

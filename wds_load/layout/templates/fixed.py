@@ -42,7 +42,7 @@ class Fixed(ABC):
 
 
 def write_part(writer: Writer, place: Place, part: SizedPart) -> None:
-    """Any part that needs no tag."""
+    """Write a text, an image or markup: any part that needs no tags round it."""
     if isinstance(part, Markup):
         writer.marker(writer.markup(part.text))
     elif isinstance(part, Slot):

@@ -44,7 +44,7 @@ class Dialect:
         self._learn_content()
 
     def message(self, role: str, *items: str | Message, **more: Any) -> Message:
-        """Of texts and typed parts, in the form that the template takes."""
+        """A message of those texts and typed parts, in the form that the template takes."""
         texts = [item for item in items if isinstance(item, str)]
         if len(texts) == len(items) and not self._typed.get(role, self._typed["user"]):
             return {"role": role, "content": "".join(texts), **more}
@@ -65,7 +65,10 @@ class Dialect:
 
     @cached_property
     def thought_key(self) -> str | None:
-        """Some templates keep a thought only where it leads to a call."""
+        """The message key from which the template writes a thought.
+
+        Some templates keep a thought only where it leads to a call.
+        """
         for key in _THOUGHT_KEYS:
             answering = self.thinking(key, _THOUGHT, _SAID)
             calling = self.thinking(key, _THOUGHT, tool_calls=_calls(self._arguments))
@@ -89,13 +92,16 @@ class Dialect:
 
     @cached_property
     def takes_objects(self) -> bool:
-        """As a call's arguments. Python's own spelling of a dict does not count."""
+        """Whether it takes a call's arguments as a dict.
+
+        Printing Python's `repr` does not count.
+        """
         text = self._try(self._calling({"key": _VALUE}))
         return _VALUE in text and "{'key'" not in text
 
     @cached_property
     def takes_strings(self) -> bool:
-        """As a call's arguments. Quoting the string a second time does not count."""
+        """Whether it takes a call's arguments as JSON text. Quoting that again does not count."""
         spelt = f'{{"key":"{_VALUE}"}}'
         return spelt in self._try(self._calling(spelt))
 
@@ -136,7 +142,7 @@ class Dialect:
         return tuple(self._tags(self.common_start(last, between))[-1:])
 
     def common_start(self, first: str, second: str) -> str:
-        """What two texts open with. It never ends inside a tag."""
+        """The common prefix of two texts. It never ends inside a tag."""
         if first == second:
             return first
         pairs = zip(self._atom.finditer(first), self._atom.finditer(second), strict=False)
@@ -191,7 +197,7 @@ class Dialect:
 
     @cached_property
     def _unasked(self) -> str:
-        """A few templates end on the generation prompt whatever they are told."""
+        """The generation prompt of one of the few templates that always end on it. Else empty."""
         if self.prompt:
             return ""
         opening = self._try(self._asked).rpartition(_ASKED)[2]
@@ -201,7 +207,7 @@ class Dialect:
         return [match[0] for match in self._tag.finditer(text)]
 
     def _try(self, messages: Sequence[Message], prompt: bool = False) -> str:
-        """Empty if the template refuses."""
+        """The rendered messages, or an empty string if the template refuses them."""
         tools = _TOOLS if any("tool_calls" in message for message in messages) else self._tools
         with suppress(LayoutError):
             return self.sandbox.render(messages, tools, prompt)

@@ -30,7 +30,7 @@ class Found:
 
 
 class Marks:
-    """Those of one chat."""
+    """The marks of one chat, under a key that none of its texts holds."""
 
     def __init__(self, content: str, control: re.Pattern[str]) -> None:
         """`content` holds all of the chat's texts. `control` matches what must stay text."""
@@ -121,9 +121,10 @@ class Marks:
 
 
 def _moved(found: list[Found], stripped: str, plain: str) -> list[Found]:
-    """A template that edits a text may act otherwise for its marks, as by trimming it less.
+    """Shift positions from the marked rendering, with its marks stripped, to the plain one.
 
-    That is harmless if the two renderings differ only inside that one text.
+    A template that edits a text may act otherwise for its marks, as by trimming it less. That is
+    harmless if the two renderings differ only inside that one text.
     """
     head = len(commonprefix([stripped, plain]))  # noqa: RUF071 (they are not paths)
     tail = len(commonprefix([stripped[head:][::-1], plain[head:][::-1]]))  # noqa: RUF071

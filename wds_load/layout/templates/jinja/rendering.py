@@ -21,7 +21,7 @@ from wds_load.layout.writer import Place
 
 
 class Rendering:
-    """`text` still holds the marks for holes and for hidden tokens."""
+    """A rendered chat. `text` still holds the marks for holes and for hidden tokens."""
 
     def __init__(
         self,
@@ -67,7 +67,10 @@ class Rendering:
         return (Found(*m.span(), place) for m, (place, _) in zip(written, given, strict=True))
 
     def _left_out(self) -> Iterator[str]:
-        """Refuses a row that would lose a question, a call, a result, an image or an answer."""
+        """The doubts for parts that the template drops.
+
+        Raises `LayoutError` if it drops a question, a call, a result, an image or an answer.
+        """
         kept = {found.place for found in self.found}
         for number, turn in enumerate(self._chat.turns):
             places: list[Place] = [(number, place) for place in range(len(turn.parts))]
@@ -91,7 +94,7 @@ class Rendering:
             yield "list of tools"
 
     def _answers(self) -> Iterator[Span]:
-        """From the end of each trained turn's generation prompt through its end token.
+        """The spans with loss: from after each answer's generation prompt through its end token.
 
         A turn into which the template puts another, such as a tool's result, has several spans.
         """

@@ -32,7 +32,7 @@ class _Generation(ext.Extension):
 
 
 class _Environment(ImmutableSandboxedEnvironment):
-    """Checking attributes is half of a rendering, and most are keys of a message or of `loop`."""
+    """Jinja's sandbox, with a fast path for a message's keys and `loop`: half of a rendering."""
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
@@ -44,7 +44,7 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 
 class Sandbox:
-    """Safe to share between threads."""
+    """A compiled chat template and its variables. Safe to share between threads."""
 
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         environment = _Environment(

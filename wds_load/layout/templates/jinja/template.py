@@ -62,7 +62,7 @@ class Jinja:
         self._control: re.Pattern[str] = any_of(control - {*settings.allow_tokens})
 
     def _written_for_an_image(self, images: ImageRule, spelt: list[str]) -> str:
-        """A template writes all of an image's markers or none. Any other would double one."""
+        """What the template writes for an image. It must write all its markers or none."""
         if self.dialects[False].writes("image", images.marked_placeholder):
             return images.marked_placeholder
         if doubled := [t for t in images.tokens if t in spelt and t != images.token]:
