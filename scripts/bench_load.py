@@ -26,7 +26,7 @@ import numpy as np
 import torch
 
 from scripts.bench.limit import NoResult, limited
-from scripts.bench.loaders import LOADERS, PEERS, checks, ours, write_all
+from scripts.bench.loaders import LOADERS, OTHERS, OTHERS_MODULE, PEERS, checks, ours, write_all
 from scripts.bench.measure import peak_mib, ratios, spread
 from scripts.bench.relay import Relay
 from scripts.bench.workloads import BATCH, WORKLOADS
@@ -213,23 +213,25 @@ def main():
     parser.add_argument("--minutes", type=float, default=9, help="for the whole run")
     parser.add_argument("--limit", type=float, default=4, help="seconds for one epoch")
     parser.add_argument("--scale", type=float, default=1, help="of the numbers of samples")
-    parser.add_argument("--loaders", nargs="+", default=list(LOADERS), choices=list(LOADERS))
+    usual = [name for name in LOADERS if name not in OTHERS]
+    parser.add_argument("--loaders", nargs="+", default=usual, choices=list(LOADERS))
     parser.add_argument("--workloads", nargs="+", default=[*WORKLOADS], choices=[*WORKLOADS])
     parser.add_argument("--no-training", action="store_true", help="skip the slow training loops")
     flags, began = parser.parse_args(), time.monotonic()
     sys.stdout.reconfigure(line_buffering=True)
-    multiprocessing.set_forkserver_preload(["scripts.bench_load"])
+    others = [OTHERS_MODULE] if {*OTHERS} & {*flags.loaders} else []
+    multiprocessing.set_forkserver_preload(["scripts.bench_load", *others])
     with tempfile.TemporaryDirectory() as scratch, s3_server(tls=True) as server:
         # obstore, under litdata and Zephon, finds its certificates by the second name.
         os.environ.update(server.environment, SSL_CERT_FILE=server.ca_bundle)
         bucket, relay = server.create_bucket(), Relay(int(server.endpoint.rsplit(":")[-1]))
         for place, workload in enumerate(flags.workloads):
             folder, root = Path(scratch, workload), f"{bucket}/{workload}"
-            limited(LONG_LIMIT, write_all, folder, workload, flags.scale)
+            limited(LONG_LIMIT, write_all, folder, workload, flags.scale, bool(others))
             for own in sorted(folder.iterdir()):
                 size = sum(file.stat().st_size for file in own.rglob("*") if file.is_file())
                 print(f"{workload}, {own.name}: {size / 1e6:,.0f} MB on disk")
-                if own.name != "torch.load":
+                if own.name not in ("torch.load", *OTHERS):
                     server.put_folder(own, f"{root}/{own.name}")
             os.sync()
             later = len(flags.workloads) - place - 1

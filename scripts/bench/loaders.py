@@ -13,7 +13,8 @@ import struct
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
+from importlib import import_module
 from itertools import islice, takewhile
 from operator import attrgetter, itemgetter
 from pathlib import Path
@@ -39,6 +40,8 @@ from wds_load.storage import open_store
 
 PEER_SHARD_BYTES = 64_000_000
 CACHE_ROWS = 64
+# These run only when they are named, and need not be installed otherwise.
+OTHERS, OTHERS_MODULE = ("mosaic", "energon"), "scripts.bench.other_loaders"
 
 
 def checks(ids, labels, mask, codes, generated, flat, grids, spans):
@@ -93,7 +96,7 @@ def peer_row(number, sample):
     }
 
 
-def write_all(folder, workload, scale):
+def write_all(folder, workload, scale, others=False):
     """Writes each sample's `checks` too."""
     samples = samples_of(workload, scale)
     write_dataset(folder / "ours", samples, SHARD_BYTES)
@@ -124,6 +127,8 @@ def write_all(folder, workload, scale):
     for first in range(0, count, step):
         file = folder / "parquet" / f"{first:08}.parquet"
         pq.write_table(table.slice(first, step), file, compression="none", use_dictionary=False)
+    if others:
+        import_module(OTHERS_MODULE).write(folder, rows)
 
 
 _FIELDS = itemgetter("number", "input_ids", "loss_start", "codes", "images", "spans")
@@ -238,6 +243,10 @@ def stock_zephon(url, form, runner):
         yield collate([record.payload for record in batch.records])
 
 
+def other(name, url, **settings):
+    return import_module(OTHERS_MODULE).STOCK[name](url, **settings)
+
+
 def torch_cache(url):
     files = sorted(Path(url).glob("*.pt"))
     random.Random(0).shuffle(files)
@@ -272,7 +281,7 @@ _ZEPHON = [
     {"form": "parquet", "runner": "threads"},
     {"form": "litdata-tuple", "runner": "inline"},
 ]
-PEERS = ("webdataset", "litdata", "zephon", "torch.load")
+PEERS = ("webdataset", "litdata", "zephon", "torch.load", *OTHERS)
 # Each loader's function, the folder that it reads, and its settings to try on disk and on S3.
 LOADERS = {
     "ours": (ours, "ours", [{}], [{}]),
@@ -295,5 +304,6 @@ LOADERS = {
     ),
     "zephon": (stock_zephon, "parquet", _ZEPHON, _ZEPHON),
     "torch.load": (torch_cache, "torch.load", [{}], []),
+    **{name: (partial(other, name), name, [{}, {"workers": 2}], []) for name in OTHERS},
     "raw read": (raw_read, "ours", [{"threads": 2}], [{"threads": 2}, {"threads": 8}]),
 }
