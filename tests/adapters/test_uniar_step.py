@@ -112,6 +112,14 @@ def test_what_cannot_be_scored_is_refused(samples):
         uniar_loss(uniar(), collate(varied(codes=CodeSpec("bits", (2, 8, 64)))))
 
 
+def test_the_shares_of_an_update_add_up_to_its_mean_as_every_recipe_expects(samples, tmp_path):
+    model, source = uniar(), write_dataset(tmp_path / "data", samples)
+    loaders = [Loader(source, batch_size=1, accumulate=3, rank=r, world_size=2) for r in range(2)]
+    shares = [uniar_loss(model, batch) for loader in loaders for batch in loader]
+    assert len(shares) == 6
+    torch.testing.assert_close(sum(shares), uniar_loss(model, collate(samples)))
+
+
 def train(model, updates):
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
     for batches in updates:
@@ -121,7 +129,7 @@ def train(model, updates):
                 batch, batch.transitions, lambda *given: uniar_log_probs(model, *given), passes=2
             ).gain
             ranks = batch.origin[0].world_size if batch.origin else 1
-            (uniar_loss(model, batch) - 0.01 * ranks * gain.sum()).backward()
+            ((uniar_loss(model, batch) - 0.01 * gain.sum()) * ranks).backward()
         optimizer.step()
 
 

@@ -83,6 +83,24 @@ def test_fixed_shapes_change_no_loss(sources, tmp_path, kind, shape):
     check(result, tuning.updates_of([loader()]), sources[kind])
 
 
+def test_dpos_sft_term_is_a_mean_over_the_updates_chosen_targets(sources, tmp_path):
+    source, mixed = sources["dpo"], {"loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, 0.5]}
+    loader, pairs = Loader(source, batch_size=5, accumulate=2), list(Dataset(source))
+    trainer = trainer_for("dpo", source, tmp_path, loader, max_steps=1, **mixed)
+    weights, log, evaluated = outcome(trainer)
+
+    def whole(model):
+        targets = sum(int((pair.labels != -100).sum()) for pair in pairs)
+        chosen = sum(tuning.log_probability(model, pair) for pair in pairs)
+        return tuning.mean_loss(model, pairs) - 0.5 * chosen / targets
+
+    (loss := whole(model := llama())).backward()
+    torch.optim.SGD(model.parameters(), tuning.RATE).step()
+    torch.testing.assert_close(weights, model.state_dict(), rtol=0, atol=2e-5)
+    assert log[0]["loss"] == pytest.approx(loss.item(), abs=1e-4)
+    assert evaluated["eval_loss"] == pytest.approx(whole(model).item(), abs=1e-4)
+
+
 def test_sft_trains_on_a_mixture(sources, tmp_path):
     def mixture():
         return Mixture({"a": sources["sft"]}, {"a": 1}, token_budget=280, accumulate=2)

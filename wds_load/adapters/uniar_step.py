@@ -21,25 +21,24 @@ from wds_load.adapters.uniar_model import (
 from wds_load.batch.batch import Batch
 from wds_load.errors import UsageError
 from wds_load.format.sample import IGNORE_INDEX
-from wds_load.frameworks.distributed import find_rank
 
 
 def uniar_loss(model: nn.Module, batch: Batch, *, code_weight: float = 1.0) -> Tensor:
     """The mean loss of a text token, plus `code_weight` times that of a generated bit.
 
-    For a batch that has its update's totals, both are means over that update, scaled so that
-    gradients are right once they are summed over its steps and averaged over the ranks.
+    For a batch that has its update's totals, this is its share of the means over that update: the
+    shares of all steps and ranks add up to them. So it can be `Trainer`'s `batch_loss`. In a loop
+    of your own, multiply it by the world size, since DDP and FSDP average over the ranks.
     """
     log_probs = uniar_log_probs(model, batch)
     is_text, is_code = batch.labels != IGNORE_INDEX, batch.generated_sequence_mask
     if batch.update_text_targets is None or batch.update_visual_targets is None:
-        tokens, positions, ranks = int(is_text[:, 1:].sum()), int(is_code.sum()), 1
+        tokens, positions = int(is_text[:, 1:].sum()), int(is_code.sum())
     else:
         tokens, positions = batch.update_text_targets, batch.update_visual_targets
-        ranks = batch.origin[0].world_size if batch.origin else find_rank(None, None)[1]
     text = (log_probs * is_text).sum() / max(1, tokens)
     codes = (log_probs * is_code).sum() / max(1, positions * prod(batch.code_spec.shape))
-    return -(text + code_weight * codes) * (0 if batch.repeated else ranks)
+    return -(text + code_weight * codes) * (not batch.repeated)
 
 
 def uniar_log_probs(model: nn.Module, batch: Batch, mask: Tensor | None = None) -> Tensor:

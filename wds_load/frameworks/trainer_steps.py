@@ -64,6 +64,8 @@ class EvaluationSteps:
 
     def __init__(self, loader: Loader, device: torch.device) -> None:
         self.loader, self._device = loader, device
+        #: What a trainer's loss needs to know of the whole epoch. Each step's inputs have it too.
+        self.counts: dict[str, int] = {}
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -77,7 +79,7 @@ class EvaluationSteps:
         scale = loader.world_size * len(loader)
         for batch in loader:
             batch.update_text_targets, batch.update_visual_targets = totals
-            yield _inputs(batch, self._device, scale) | {"update_samples": len(loader.source)}
+            yield _inputs(batch, self._device, scale) | self.counts
 
 
 class Resume(transformers.TrainerCallback):

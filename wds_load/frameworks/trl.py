@@ -6,7 +6,7 @@ loader's, and each batch's loss is weighted by its part of the update, as in `Tr
 
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -123,7 +123,8 @@ class SFTTrainer(_TrlTrainer, trl.SFTTrainer):  # type: ignore[misc]
 class DPOTrainer(_TrlTrainer, trl.DPOTrainer):  # type: ignore[misc]
     """TRL's arguments, with loaders of preference pairs as the datasets.
 
-    The loss is a mean over all the pairs of an update.
+    The loss is a mean over all the pairs of an update, and an `sft` term in it over all the
+    targets of their chosen sides.
     """
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -137,15 +138,46 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):  # type: ignore[misc]
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Trainer fetches an update's batches here, so this is where its pairs can be counted."""
         update, items = super().get_batch_samples(*args, **kwargs)
-        own = sum(len(inputs["batch"]) for inputs in update if not inputs["batch"].repeated)
-        (pairs,) = sum_over_ranks([own], self.train_dataset.world_size, self.args.device)
-        return [inputs | {"update_samples": pairs} for inputs in update], items
+        counts = self._count((inputs["batch"] for inputs in update), self.train_dataset)
+        return [inputs | counts for inputs in update], items
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        steps = super().get_eval_dataloader(eval_dataset)
+        if "sft" in self.loss_types:
+            # The index counts a pair's targets together, so the chosen side's take a pass.
+            steps.counts = self._count(steps.loader, steps.loader)
+        else:
+            steps.counts = {"update_samples": len(steps.loader.source)}
+        return steps
+
+    def _count(self, batches: Iterable[Batch], loader: Any) -> dict[str, int]:
+        """The pairs of an update and the targets of their chosen sides, over all ranks."""
+        each = [(len(batch), _chosen_targets(batch)) for batch in batches if not batch.repeated]
+        own = [sum(pairs for pairs, _ in each), sum(targets for _, targets in each)]
+        pairs, targets = sum_over_ranks(own, loader.world_size, self.args.device)
+        return {"update_samples": pairs, "update_chosen_targets": targets}
 
     def _share(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         batch = inputs["batch"]
         given = self._model_inputs(_both_sides(batch))
         given["completion_mask"] = (given.pop("labels") != IGNORE_INDEX).long()
-        return self._stock_loss(model, batch, given) * len(batch) / max(1, inputs["update_samples"])
+        of_pairs = len(batch) / max(1, inputs["update_samples"])
+        weights: list[float] = self.loss_weights
+        if "sft" in self.loss_types:
+            # That term is a mean over tokens, where the others are means over pairs.
+            of_targets = _chosen_targets(batch) / max(1, inputs["update_chosen_targets"])
+            self.loss_weights = [
+                weight * of_targets / of_pairs if kind == "sft" else weight
+                for kind, weight in zip(self.loss_types, weights, strict=True)
+            ]
+        try:
+            return self._stock_loss(model, batch, given) * of_pairs
+        finally:
+            self.loss_weights = weights
+
+
+def _chosen_targets(batch: Batch) -> int:
+    return int((batch.labels[:, 1:] != IGNORE_INDEX).sum())
 
 
 def _both_sides(batch: Batch) -> Batch:
