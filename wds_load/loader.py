@@ -21,7 +21,7 @@ from wds_load.order.epoch import DEFAULT_POOL_BYTES, CostFunction, OrderSettings
 from wds_load.order.limits import Limits, whole_number
 from wds_load.order.position import Position, epoch_number
 from wds_load.order.ranks import TAILS, accumulation
-from wds_load.read.epochs import Epochs
+from wds_load.read.epochs import Epochs, History
 from wds_load.read.meter import Meter
 from wds_load.read.steps import rank_batches
 from wds_load.read.stream import check_transform, stream
@@ -97,7 +97,7 @@ class Loader(IterableDataset[Batch]):
             )
         shape = f"world_size={self.world_size} and accumulate={self.accumulate}"
         self._cursor = WorkerCursor(self._epochs, shape)
-        self._loaded = Position()
+        self._history = History()
         self._meter = Meter([self.source.catalog])
 
     def __len__(self) -> int:
@@ -136,33 +136,32 @@ class Loader(IterableDataset[Batch]):
         Where something reads ahead of the training loop, pass the last batch trained on.
         """
         if after is not None:
-            return self._epochs.save(self._epochs.states.position_after(after, "loader"))
-        return self._epochs.save(self.position) | self._cursor.extra_state()
+            position = self._epochs.states.position_after(after, "loader")
+            return self._epochs.save(position, self._history)
+        return self._epochs.save(self.position, self._history) | self._cursor.extra_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on with the next batch, on this or any other world size and accumulation.
 
         A loop that is running goes there too.
         """
-        position = self._epochs.load(state)
-        if self._epochs.changes_length(position):
+        history = self._epochs.load(state)
+        if self._epochs.changes_length(history.loaded):
             refuse_resize_by_lightning()
-        self._cursor.load(position, state)
-        self._loaded = position
+        self._cursor.load(history.loaded, state)
+        self._history = history
 
     def samples_at(self, epoch: int, update: int) -> list[str]:
         """The ids of that update's samples on all ranks, from the index alone.
 
         A batch's update is `batch.step // loader.accumulate`. Repeats are left out.
         """
-        epoch, loaded = epoch_number("epoch", epoch), self._loaded
-        # The epochs before a loaded state's were of the samples and the order that it knew.
-        whole = Position(epoch, edition=loaded.edition if epoch < loaded.epoch else None)
-        start = next(p for p in (self._cursor.current, loaded, whole) if p.epoch == epoch)
+        epoch, current = epoch_number("epoch", epoch), self._cursor.current
+        start = current if epoch == current.epoch else self._history.position_in(epoch)
         if self._epochs.is_resized(start):
             raise UsageError(
                 f"epoch {epoch} was resumed on another world size or accumulation, which changed "
-                "its updates: with global_batches they stay the same"
+                "its updates: they stay the same only in an epoch begun with global_batches"
             )
         start = Position(epoch, edition=start.edition)
         return self._epochs.sampler(start).sample_ids(start, whole_number("update", update, 0))

@@ -46,6 +46,53 @@ def test_a_state_finishes_its_epoch_on_what_it_knew(tmp_path, world_size):
     assert seen(*loaders) == sorted(Dataset(sources).sample_ids) and len(Dataset(sources)) == 80
 
 
+def delivered(*runs):
+    """The ids of each step of those ranks' next iteration, by epoch and step."""
+    return {(step[0].epoch, step[0].step): seen(step) for step in zip(*runs, strict=True)}
+
+
+def named(loader, updates):
+    return {place: sorted(loader.samples_at(*place)) for place in updates}
+
+
+@pytest.mark.parametrize("taken", [0, 2, 7])
+def test_samples_at_names_what_was_delivered_on_either_side_of_an_append(tmp_path, taken):
+    loader = Loader(add(tmp_path, "Middle"), batch_size=3)
+    old = delivered(loader)
+    loader.set_epoch(1)
+    old |= delivered(islice(loader, taken))
+    (resumed,) = ranks(add(tmp_path, "Added"), 1, loader.state_dict(), batch_size=3)
+    assert named(resumed, old) == old
+    # A state that is saved before that epoch's end knows as much.
+    (resumed,) = ranks(tmp_path / "out", 1, resumed.state_dict(), batch_size=3)
+    if taken:
+        assert named(resumed, old) == old
+        old |= delivered(islice(resumed, 7 - taken))
+    new = delivered(resumed) | delivered(resumed)
+    assert len(new) == 28 and named(resumed, new) == new
+    assert not taken or named(resumed, old) == old
+
+    # Later states do not hold the dataset's earlier extents, so they refuse its earlier epochs.
+    add(tmp_path, "Later")
+    for _ in range(2):
+        (resumed,) = ranks(tmp_path / "out", 1, resumed.state_dict(), batch_size=3)
+        assert named(resumed, new) == new
+        with pytest.raises(ValueError, match=f"epoch {max(old)[0]} came before an append"):
+            resumed.samples_at(*max(old))
+
+
+def test_samples_at_names_a_released_states_epoch_in_that_order():
+    loaders = [readers(STORED / "v1" / "dataset", rank=r, world_size=2)["budget"] for r in (0, 1)]
+    for loader in loaders:
+        loader.load_state_dict(expected("v1")["states"]["budget"])
+    old, new = delivered(*loaders), delivered(*loaders)
+    assert old and named(loader, old | new) == old | new
+    loader.load_state_dict(loader.state_dict())
+    assert named(loader, new) == new
+    with pytest.raises(ValueError, match="a change of the order"):
+        loader.samples_at(*min(old))
+
+
 def test_an_append_of_other_samples_changes_nothing(tmp_path):
     loader = Loader(add(tmp_path, "Middle"), tasks="Middle", batch_size=3)
     batches = iter(loader)

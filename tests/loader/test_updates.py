@@ -127,7 +127,7 @@ def test_balance_follows_a_cost_function_which_a_state_remembers(dataset):
         ({"balance": True, "shuffle": False}, "changes the stored order"),
         ({"balance": lambda counts: 1}, "must give each a finite cost"),
         ({"balance": lambda counts: counts["tokens"] * np.nan}, "must give each a finite cost"),
-        ({"pack": True}, "pack needs that or a batch_size"),
+        ({"pack": True}, "pack needs a token_budget or a batch_size"),
     ],
 )
 def test_wrong_settings_are_refused(dataset, settings, message):

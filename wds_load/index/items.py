@@ -54,8 +54,9 @@ def costs_of(catalog: Catalog, rows: Ints, cost: CostFunction) -> NDArray[np.flo
         cost({name: catalog.counts.column(name, rows) for name in _COST_COLUMNS}), np.float32
     )
     if costs.shape != rows.shape or not (np.isfinite(costs) & (costs >= 0)).all():
+        shown = np.array2string(costs, threshold=6)
         raise UsageError(
-            f"balance gave {costs!r:.200} for {len(rows)} samples: it must give each a finite cost "
-            f"of 0 or more, from the arrays {', '.join(_COST_COLUMNS)}"
+            f"balance gave {shown}, of shape {costs.shape}, for {len(rows)} samples: it must "
+            f"give each a finite cost of 0 or more, from the arrays {', '.join(_COST_COLUMNS)}"
         )
     return costs

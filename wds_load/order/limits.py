@@ -42,8 +42,10 @@ class Limits:
             batch_size = whole_number("batch_size", batch_size)
         if token_budget is not None:
             token_budget = whole_number("token_budget", token_budget)
-        elif buckets or (pack and batch_size is None):
-            raise UsageError("buckets need a token_budget, and pack needs that or a batch_size")
+        elif buckets:
+            raise UsageError("buckets need a token_budget")
+        elif pack and batch_size is None:
+            raise UsageError("pack needs a token_budget or a batch_size, to say how long a row is")
         elif batch_size is None:
             batch_size = DEFAULT_BATCH_SIZE
         if pack and buckets:

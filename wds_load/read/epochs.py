@@ -6,19 +6,48 @@ order, brings back that *edition* until its epoch is over. The next epoch is of 
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from wds_load.errors import UsageError
 from wds_load.index.items import costs_of
 from wds_load.index.selection import Selection
 from wds_load.order.epoch import PLAN_VERSION, CostFunction, OrderSettings
+from wds_load.order.limits import whole_number
 from wds_load.order.position import Edition, Position, StateFormat, fold, order_identity, unfold
 from wds_load.read.sampler import Sampler
 
 # The samples whose costs stand for a `balance` function in a state.
 _COSTS_COMPARED = 1 << 14
-_ADDED_KEYS = ("balance", "global_batches", "shards", "era", "earlier")
+_ADDED_KEYS = ("balance", "global_batches", "shards", "era", "earlier", "since")
+
+
+class History(NamedTuple):
+    """What a loaded state says of earlier epochs: those from `since` on were of `edition`."""
+
+    loaded: Position = Position()
+    edition: Edition | None = None
+    since: int = 0
+
+    def position_in(self, epoch: int) -> Position:
+        """A position in that epoch as the run took it, or is going to."""
+        if epoch < self.since:
+            raise UsageError(
+                f"epoch {epoch} came before an append or a change of the order, and the loaded "
+                f"state knows only the epochs from {self.since} on: load a state that was saved "
+                f"in epoch {epoch}"
+            )
+        if epoch == self.loaded.epoch:
+            return self.loaded
+        return Position(epoch, edition=self.edition if epoch < self.loaded.epoch else None)
+
+    def since_for(self, position: Position) -> int:
+        """The first of the epochs up to that position's which were all of its edition."""
+        first_present = self.loaded.epoch + bool(self.loaded.edition)
+        return min(
+            position.epoch, self.since if position.edition == self.edition else first_present
+        )
 
 
 class Epochs:
@@ -56,16 +85,21 @@ class Epochs:
         usual = self.sampler(position).epoch_steps == self.present.epoch_steps
         return self.is_resized(position) or not usual
 
-    def save(self, position: Position) -> dict[str, Any]:
+    def save(self, position: Position, history: History) -> dict[str, Any]:
         sampler, states = self._edition(position.edition)
         # Those updates do not depend on the world size, so no era is ever divided anew.
         if not sampler.settings.global_batches:
             position = sampler.in_its_era(position)
         extent = position.edition.extent if position.edition else sampler.selection.catalog.extent
-        return fold(states.save(position) | {"shards": list(extent)}, _ADDED_KEYS)
+        added = {"shards": list(extent), "since": history.since_for(position)}
+        return fold(states.save(position) | added, _ADDED_KEYS)
 
-    def load(self, state: Mapping[str, Any]) -> Position:
+    def load(self, state: Mapping[str, Any]) -> History:
         edition = self._edition_of(state := unfold(state))
+        position = self._position_of(state, edition)
+        return History(position, edition, whole_number("the saved since", state.get("since", 0), 0))
+
+    def _position_of(self, state: Mapping[str, Any], edition: Edition | None) -> Position:
         if edition is None:
             return self.states.load(state)
         states = self._states_of(*self._as_of(edition), edition.extent)
