@@ -11,7 +11,15 @@ from numpy.typing import NDArray
 
 from wds_load.format import RECORD_VERSION
 from wds_load.format.codes import CodeSpec
-from wds_load.format.sample import OWN_TO_EACH_SIDE, PART_KINDS, ROLES, Part, PlacedImage, Sample
+from wds_load.format.sample import (
+    OWN_TO_EACH_SIDE,
+    PART_KINDS,
+    ROLES,
+    Part,
+    PlacedImage,
+    Record,
+    Sample,
+)
 from wds_load.format.spans import INT32, Span, Transition, pack_rows, pack_transitions
 
 # A list gives the type of its items. A pair's `rejected` holds one more map of these fields,
@@ -109,20 +117,6 @@ def make_sample(
     caption_tokens: int = 0,
     columns: Mapping[str, Any] | None = None,
 ) -> Sample:
-    images = [
-        (i.span.start, i.generated, i.grid.rows, i.grid.cols, i.grid.merge, i.grid.patch)
-        for i in laid.images
-    ]
-    image_spans = [
-        (number, span.start, span.end)
-        for number, image in enumerate(laid.images)
-        if len(image.spans) > 1 or image.positions != image.grid.positions
-        for span in image.spans
-    ]
-    parts = [
-        (p.turn, ROLES.index(p.role), PART_KINDS.index(p.kind), p.span.start, p.span.end)
-        for p in laid.parts
-    ]
     return Sample(
         {
             "version": RECORD_VERSION,
@@ -142,22 +136,47 @@ def make_sample(
             "pad_id": pad_id,
             "code_type": code_spec.type,
             "code_shape": list(code_spec.shape),
-            "prefix_length": laid.prefix_length,
             "columns": msgpack.packb(columns) if columns else b"",
-            "input_ids": laid.input_ids.astype(INT32).tobytes(),
-            "loss_spans": pack_rows([(span.start, span.end) for span in laid.loss_spans]),
-            "images": pack_rows(images),
-            "image_spans": pack_rows(image_spans),
             "codes": codes,
             "pixels": list(pixels),
-            "parts": pack_rows(parts),
-            "texts": [part.text for part in laid.parts],
-            "transitions": pack_transitions(laid.transitions),
-            "details": json.dumps(laid.details, ensure_ascii=False) if laid.details else "",
-            "cut": laid.cut,
             "rejected": [],
+            **_fields_of(laid),
         }
     )
+
+
+def with_sequence(sample: Sample, laid: TokenSequence) -> Sample:
+    """A chat that was laid out from a sample's images or text, with all else of that sample."""
+    return Sample(sample.record | _fields_of(laid) | {"kind": "trajectory", "caption_tokens": 0})
+
+
+def _fields_of(laid: TokenSequence) -> Record:
+    images = [
+        (i.span.start, i.generated, i.grid.rows, i.grid.cols, i.grid.merge, i.grid.patch)
+        for i in laid.images
+    ]
+    image_spans = [
+        (number, span.start, span.end)
+        for number, image in enumerate(laid.images)
+        if image.runs or image.positions != image.grid.positions
+        for span in image.spans
+    ]
+    parts = [
+        (p.turn, ROLES.index(p.role), PART_KINDS.index(p.kind), p.span.start, p.span.end)
+        for p in laid.parts
+    ]
+    return {
+        "prefix_length": laid.prefix_length,
+        "input_ids": laid.input_ids.astype(INT32, copy=False).tobytes(),
+        "loss_spans": pack_rows([(span.start, span.end) for span in laid.loss_spans]),
+        "images": pack_rows(images),
+        "image_spans": pack_rows(image_spans),
+        "parts": pack_rows(parts),
+        "texts": [part.text for part in laid.parts],
+        "transitions": pack_transitions(laid.transitions),
+        "details": json.dumps(laid.details, ensure_ascii=False) if laid.details else "",
+        "cut": laid.cut,
+    }
 
 
 def make_pair(chosen: Sample, rejected: Sample) -> Sample:

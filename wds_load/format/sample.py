@@ -370,7 +370,7 @@ class Sample(Displayed):
     def _rows(self, key: str, width: int) -> list[list[int]]:
         data = self.record[key]
         self._require(len(data) % (width * INT32.itemsize) == 0, key)
-        return unpack_rows(data, width)
+        return unpack_rows(data, width) if data else []
 
     def _require(self, sound: bool, key: str) -> None:
         if not sound:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ INT32 = np.dtype("<i4")
 TEXT_TO_VISUAL = "text_to_visual"
 VISUAL_TO_TEXT = "visual_to_text"
 DIRECTIONS = (TEXT_TO_VISUAL, VISUAL_TO_TEXT)
+_START = attrgetter("start")
 
 
 @dataclass(frozen=True, order=True)
@@ -65,7 +67,7 @@ class Transition:
 
 
 def pack_rows(rows: Sequence[Sequence[int]]) -> bytes:
-    return np.array(rows, INT32).tobytes()
+    return np.array(rows, INT32).tobytes() if rows else b""
 
 
 def unpack_rows(data: bytes, width: int) -> list[list[int]]:
@@ -84,7 +86,7 @@ def span_mask(spans: Iterable[Span], length: int) -> NDArray[np.bool_]:
 def merge_spans(spans: Iterable[Span]) -> tuple[Span, ...]:
     """The same positions as the fewest spans, in order."""
     merged: list[Span] = []
-    for span in sorted(spans):
+    for span in sorted(spans, key=_START):
         if merged and span.start <= merged[-1].end:
             merged[-1] = Span(merged[-1].start, max(span.end, merged[-1].end))
         elif span.length:

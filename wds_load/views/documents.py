@@ -7,7 +7,7 @@ import numpy as np
 
 from wds_load.errors import UsageError
 from wds_load.format.index import Table
-from wds_load.format.record import TokenSequence, make_sample, origin_of
+from wds_load.format.record import TokenSequence, with_sequence
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints, Span
 from wds_load.layout.assemble import assemble
@@ -118,7 +118,4 @@ def _continuation(
     halves = piece[: len(piece) // 2], piece[len(piece) // 2 :]
     given, reply = (Tokens(ids, context.vocabulary.decode(ids)) for ids in halves)
     wording = choose(context.settings.wordings["chat_text"], draw.wording)
-    laid, pad_id = _chat(context, wording, given, reply), record.record["pad_id"]
-    return make_sample(
-        origin_of(record), laid, pad_id=pad_id, code_spec=record.code_spec, columns=record.columns
-    )
+    return with_sequence(record, _chat(context, wording, given, reply))

@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from wds_load.format.index import Table
-from wds_load.format.record import TokenSequence, make_sample, origin_of
+from wds_load.format.record import with_sequence
 from wds_load.format.sample import Grid, Sample
 from wds_load.format.spans import Ints
 from wds_load.layout.assemble import Layout, assemble
 from wds_load.layout.disassemble import disassemble
 from wds_load.layout.inline_codes import inline_codes
-from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.turns import Chat, Clip, Markup, SizedPart, Slot, Tokens, Turn
 from wds_load.views.lengths import SLACK, Piecewise, between, further_digits
 from wds_load.views.view import Context, Draw, Examples, Mask, choose, of_kind
@@ -182,7 +181,8 @@ class MediaView:
         if len(laid.input_ids) > bounds[number]:
             chat = form.chat(grids, times, wording, caption, layout, in_pieces=True)
             laid = assemble(chat, layout, Piecewise(context.vocabulary))
-        return _with_images_of(record, laid, layout.settings)
+        codes, offset = record.record["codes"], layout.settings.code_offset
+        return with_sequence(record, inline_codes(laid, codes, record.code_spec, offset))
 
 
 def _served(form: Form, counts: Table, rows: Ints) -> Mask:
@@ -191,27 +191,13 @@ def _served(form: Form, counts: Table, rows: Ints) -> Mask:
 
 
 def _frame_times(record: Sample) -> tuple[float, ...]:
-    turns = disassemble(record).turns if record.kind == "video" else ()
+    turns = disassemble(record).turns if record.kind == "video" and record.details else ()
     return next((p.times for turn in turns for p in turn.parts if isinstance(p, Clip)), ())
 
 
 def _sizes_in(markup: str) -> int:
     """How many times the markup spells an image's `{rows}` or `{cols}`."""
     return max(markup.count(number) for number in ("{rows}", "{cols}"))
-
-
-def _with_images_of(record: Sample, laid: TokenSequence, layout: LayoutSettings) -> Sample:
-    codes, spec = record.record["codes"], record.code_spec
-    return make_sample(
-        origin_of(record),
-        inline_codes(laid, codes, spec, layout.code_offset),
-        pad_id=record.record["pad_id"],
-        code_spec=spec,
-        codes=codes,
-        pixels=record.image_bytes,
-        cap=record.long_edge_cap,
-        columns=record.columns,
-    )
 
 
 def _form_named(name: str) -> Form:
