@@ -1,6 +1,7 @@
 import os
 import signal
 import uuid
+from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
 
@@ -41,12 +42,33 @@ def checkpoint(shared):
     return shared / "uniar-tiny" / "checkpoint"
 
 
+# What a tokenizer, a processor or a model may read beside config.json. No checkpoint has them all.
+_SMALL_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+
+
 def downloaded(name, *files):
-    """The name of a public model, once those of its files are in the Hub's cache."""
-    from huggingface_hub import snapshot_download
+    """The name of a public model, once those of its files are in the Hub's cache.
+
+    Files are fetched by name, as `from_pretrained` does: a mirror may not list a repository.
+    """
+    from huggingface_hub import errors, hf_hub_download
 
     try:
-        snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.jinja", *files])
+        for file in ("config.json", *files):
+            hf_hub_download(name, file)
+        for file in _SMALL_FILES:
+            with suppress(errors.EntryNotFoundError):
+                hf_hub_download(name, file)
     except Exception as error:
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop(f"{name} could not be downloaded: {error!r}")
