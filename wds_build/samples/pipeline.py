@@ -111,7 +111,7 @@ class Pipeline:
         """Each batch's results or their future, and then a future for each row that it left."""
         while True:
             with self.clock.timing("reading"):
-                rows, made = next(begun, (None, None))
+                rows, made = next(begun, ((), None))
             if made is None:
                 return
             yield made

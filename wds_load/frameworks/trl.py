@@ -127,6 +127,8 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):  # type: ignore[misc]
     targets of their chosen sides.
     """
 
+    loss_weights: list[float]
+
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint and self.args.sync_ref_model:
             raise StateError(
@@ -162,7 +164,7 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):  # type: ignore[misc]
         given = self._model_inputs(_both_sides(batch))
         given["completion_mask"] = (given.pop("labels") != IGNORE_INDEX).long()
         of_pairs = len(batch) / max(1, inputs["update_samples"])
-        weights: list[float] = self.loss_weights
+        weights = self.loss_weights
         if "sft" in self.loss_types:
             # That term is a mean over tokens, where the others are means over pairs.
             of_targets = _chosen_targets(batch) / max(1, inputs["update_chosen_targets"])
