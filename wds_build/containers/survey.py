@@ -25,7 +25,7 @@ class Survey:
     blocks: tuple[Block, ...]
     fingerprint: str
     #: How the rows are set apart, in the words of the module that reads them.
-    container: str = "parquet"
+    container: str
     #: For each column of class numbers, by its dotted path, the names that they stand for.
     class_names: dict[str, tuple[str, ...]] = field(default_factory=dict)
 

@@ -8,10 +8,9 @@ from wds_build.plugins import load_function
 from wds_load.errors import DatasetError
 from wds_load.format.codes import FLOAT_TYPES, CodeSpec
 from wds_load.format.manifest import Geometry
+from wds_load.format.sample import MAX_POSITION_PIXELS
 from wds_load.order.limits import whole_number
 
-# The most that a stored sample may state.
-_MAX_POSITION_PIXELS = 1024
 _NEEDED = (
     ("position_pixels", "patch_size"),
     ("codebook_size", "code_type"),
@@ -42,10 +41,10 @@ def _geometry(described: Any) -> Geometry:
         patch = whole_number("position_pixels", step) // merge
     else:
         patch = whole_number("patch_size", patch)
-    if step not in (None, patch * merge) or patch * merge > _MAX_POSITION_PIXELS:
+    if step not in (None, patch * merge) or patch * merge > MAX_POSITION_PIXELS:
         raise DatasetError(
             f"the encoder has position_pixels={step}, patch_size={patch} and merge_size={merge}: "
-            f"the first must be the product of the others, and at most {_MAX_POSITION_PIXELS}"
+            f"the first must be the product of the others, and at most {MAX_POSITION_PIXELS}"
         )
     return Geometry(patch=patch, merge=merge, min_pixels=(patch * merge) ** 2)
 

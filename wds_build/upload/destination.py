@@ -14,7 +14,7 @@ from wds_load.format.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, FileRef
 from wds_load.storage import Store, Transfers
 
 #: A progress callback, given the total number of bytes sent so far.
-Report = Callable[[int], None]
+OnProgress = Callable[[int], None]
 
 
 class Destination(Protocol):
@@ -25,7 +25,7 @@ class Destination(Protocol):
 
     def create(self) -> None: ...
 
-    def send(self, source: Store, files: Sequence[FileRef], report: Report) -> None: ...
+    def send(self, source: Store, files: Sequence[FileRef], report: OnProgress) -> None: ...
 
     def publish(self, manifest: bytes, before: bytes | None, others: Mapping[str, bytes]) -> None:
         """Write `others` and then the manifest, provided the stored manifest is still `before`."""
@@ -41,7 +41,7 @@ class StoreDestination:
     def create(self) -> None:
         """Folders and prefixes come with their first file."""
 
-    def send(self, source: Store, files: Sequence[FileRef], report: Report) -> None:
+    def send(self, source: Store, files: Sequence[FileRef], report: OnProgress) -> None:
         for_each_file(source, files, self._store.write, self._jobs, report)
 
     def publish(self, manifest: bytes, before: bytes | None, others: Mapping[str, bytes]) -> None:
@@ -70,7 +70,7 @@ def for_each_file(
     files: Sequence[FileRef],
     take: Callable[[str, IO[bytes]], None],
     jobs: int,
-    report: Report,
+    report: OnProgress,
 ) -> None:
     """Hand each file's checked stream to `take`, `jobs` at a time. The first failure ends all."""
     reached: dict[str, int] = {}

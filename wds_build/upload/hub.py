@@ -11,7 +11,7 @@ from huggingface_hub import CommitOperationAdd, HfApi
 from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
 from wds_build.upload.checked import RANGE_BYTES
-from wds_build.upload.destination import Report, for_each_file, overtaken, read_if_there
+from wds_build.upload.destination import OnProgress, for_each_file, overtaken, read_if_there
 from wds_load.errors import DatasetError, StoreError
 from wds_load.format.manifest import MANIFEST_NAME, FileRef
 from wds_load.storage import Store
@@ -69,7 +69,7 @@ class HubDestination:
             )
         self._has_repo = self._has_branch = True
 
-    def send(self, source: Store, files: Sequence[FileRef], report: Report) -> None:
+    def send(self, source: Store, files: Sequence[FileRef], report: OnProgress) -> None:
         sent = 0
         for group in _groups(files, None if isinstance(source, LocalStore) else STAGED_BYTES):
             with tempfile.TemporaryDirectory(prefix="wds-upload-") as scratch:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from wds_load.adapters.pictures import decode_picture, stored_images
 from wds_load.errors import DatasetError, UsageError
-from wds_load.format.sample import IGNORE_INDEX, Part, Sample
+from wds_load.format.sample import IGNORE_INDEX, IMAGE_KINDS, Part, Sample
 from wds_load.layout.vocabulary import any_of
 
 #: What stands before and after each kind of part in an assistant's turn.
@@ -207,7 +207,7 @@ def _opens_with(part: Part, marker: str) -> bool:
 
 
 def _is_image(part: Part) -> bool:
-    return part.kind in ("image", "frame")
+    return part.kind in IMAGE_KINDS
 
 
 def _entry(kind: str, enable_cfg: int, loss: int) -> dict[str, Any]:

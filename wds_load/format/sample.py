@@ -33,6 +33,7 @@ IGNORE_INDEX = -100
 SAMPLE_KINDS = ("trajectory", "pair", "text", "caption", "edit", "video", "prompt", "document")
 ROLES = ("system", "user", "assistant", "none", "tool")
 PART_KINDS = ("text", "thought", "answer", "image", "frame", "caption", "call", "reference")
+IMAGE_KINDS = ("image", "frame")
 IMAGE_COLUMNS = 6
 PART_COLUMNS = 5
 MAX_POSITION_PIXELS = 1024
@@ -305,7 +306,7 @@ class Sample(Displayed):
             known = role < len(ROLES) and kind < len(PART_KINDS)
             self._require(known and start <= end <= len(self), "parts")
             parts.append(Part(turn, ROLES[role], PART_KINDS[kind], Span(start, end), text))
-        self._require(sum(p.kind in ("image", "frame") for p in parts) == len(self.images), "parts")
+        self._require(sum(p.kind in IMAGE_KINDS for p in parts) == len(self.images), "parts")
         return tuple(parts)
 
     @property

@@ -40,10 +40,15 @@ def with_totals(loader: Any, device: torch.device | str = "cpu") -> Iterator[Bat
             update = []
 
 
+def text_targets(batch: Batch) -> int:
+    """The number of a batch's labels that have loss. Of pairs, it counts the chosen sides."""
+    return int((batch.labels[:, 1:] != IGNORE_INDEX).sum())
+
+
 def _targets(update: list[Batch]) -> list[int]:
     update = [batch for batch in update if not batch.repeated]
     return [
-        sum(int((batch.labels[:, 1:] != IGNORE_INDEX).sum()) for batch in update),
+        sum(map(text_targets, update)),
         sum(int(batch.generated_flat_mask.sum()) for batch in update),
     ]
 

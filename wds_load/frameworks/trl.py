@@ -22,7 +22,7 @@ from wds_load.batch.batch import Batch, batches_of
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format.bundle import bundle_samples
 from wds_load.format.sample import IGNORE_INDEX
-from wds_load.frameworks.totals import sum_over_ranks
+from wds_load.frameworks.totals import sum_over_ranks, text_targets
 from wds_load.frameworks.trainer import LoaderTrainer
 from wds_load.loader import Loader
 from wds_load.order.limits import Limits
@@ -154,7 +154,7 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):  # type: ignore[misc]
 
     def _count(self, batches: Iterable[Batch], loader: Any) -> dict[str, int]:
         """The pairs of an update and the targets of their chosen sides, over all ranks."""
-        each = [(len(batch), _chosen_targets(batch)) for batch in batches if not batch.repeated]
+        each = [(len(batch), text_targets(batch)) for batch in batches if not batch.repeated]
         own = [sum(pairs for pairs, _ in each), sum(targets for _, targets in each)]
         pairs, targets = sum_over_ranks(own, loader.world_size, self.args.device)
         return {"update_samples": pairs, "update_chosen_targets": targets}
@@ -167,7 +167,7 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):  # type: ignore[misc]
         weights = self.loss_weights
         if "sft" in self.loss_types:
             # That term is a mean over tokens, where the others are means over pairs.
-            of_targets = _chosen_targets(batch) / max(1, inputs["update_chosen_targets"])
+            of_targets = text_targets(batch) / max(1, inputs["update_chosen_targets"])
             self.loss_weights = [
                 weight * of_targets / of_pairs if kind == "sft" else weight
                 for kind, weight in zip(self.loss_types, weights, strict=True)
@@ -176,10 +176,6 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):  # type: ignore[misc]
             return self._stock_loss(model, batch, given) * of_pairs
         finally:
             self.loss_weights = weights
-
-
-def _chosen_targets(batch: Batch) -> int:
-    return int((batch.labels[:, 1:] != IGNORE_INDEX).sum())
 
 
 def _both_sides(batch: Batch) -> Batch:

@@ -4,24 +4,17 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from wds_load.errors import DatasetError, MissingFileError
-from wds_load.format.manifest import MAX_MANIFEST_BYTES, Manifest
-from wds_load.format.progress import (
-    BUILD_FOLDER,
-    BuildPlan,
-    BuildProgress,
-    Marker,
-    generation_after,
-    plan_path,
-)
+from wds_load.format.manifest import MAX_MANIFEST_BYTES
+from wds_load.format.progress import BUILD_FOLDER, BuildPlan, BuildProgress, Marker, plan_path
 from wds_load.format.typed_json import decode_versioned
 from wds_load.storage import Store, Transfers
 
 T = TypeVar("T")
 
 
-def read_progress(store: Store, base: Manifest | None = None) -> BuildProgress | None:
-    """The first build under way in a store, or with `base` an append to it; `None` if none is."""
-    plan = read_plan(store, generation_after(base))
+def read_progress(store: Store) -> BuildProgress | None:
+    """The progress of a store's first build, or `None` if that is not under way."""
+    plan = read_plan(store, 0)
     if plan is None:
         return None
     return BuildProgress(plan, read_markers(store, plan, done_units(store, plan)))

@@ -138,7 +138,7 @@ class Catalog:
 
     def members(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
         """Each row's shard, and where its member starts and ends in it."""
-        starts, lengths = self.counts.offsets(rows), self.counts.column("size", rows)
+        starts, lengths = self.counts.column("offset", rows), self.counts.column("size", rows)
         return self.shard_of(rows), starts, starts + tar.member_bytes(lengths)
 
     def find(self, sample_ids: Sequence[str]) -> tuple[Ints, Ints]:

@@ -78,9 +78,6 @@ class Counts(Table):
         held = self._hold(np.bincount(np.ravel(pieces), minlength=len(self._pieces)) > 0)
         return held.table.column(name, rows + held.shifts[pieces])
 
-    def offsets(self, rows: Ints) -> Ints:
-        return self.column("offset", rows)
-
     def load(self, rows: Ints) -> None:
         """Read and check the pieces that hold those rows, which must be in rising order."""
         self._hold(np.diff(np.searchsorted(rows, self._starts)) > 0)

@@ -129,14 +129,11 @@ def select_rows(
     rows: Ints | None = None,
     *,
     split: Names = None,
-    tasks: Names = None,
     subset: Subset | None = None,
     where: Where | None = None,
-    limit: Mapping[str, int] | None = None,
 ) -> Ints:
     """Those of `rows` (default: all) that pass every filter given, in rising order."""
-    given = Selection.of(catalog, rows)
-    return given.narrowed(split=split, tasks=tasks, subset=subset, where=where, limit=limit).rows
+    return Selection.of(catalog, rows).narrowed(split=split, subset=subset, where=where).rows
 
 
 def validation_rows(catalog: Catalog, rows: Ints, count: int) -> Ints:

@@ -11,7 +11,7 @@ from wds_load.errors import DatasetError
 from wds_load.format.codes import FLOAT_TYPES
 from wds_load.format.image_files import extension_of
 from wds_load.format.manifest import SPLITS, Manifest
-from wds_load.format.sample import Sample, payload_mask
+from wds_load.format.sample import IMAGE_KINDS, Sample, payload_mask
 from wds_load.format.spans import TEXT_TO_VISUAL, span_mask
 from wds_load.layout.images import image_rule
 from wds_load.layout.images.rule import ImageRule
@@ -145,7 +145,7 @@ def _loss(sample: Sample, manifest: Manifest | None) -> Iterator[str]:
 
 
 def _images(sample: Sample, manifest: Manifest | None) -> Iterator[str]:
-    parts = [part.span for part in sample.parts if part.kind in ("image", "frame")]
+    parts = [part.span for part in sample.parts if part.kind in IMAGE_KINDS]
     if parts != [image.span for image in sample.images]:
         yield "its parts and its images disagree on where the images are"
     if not all(map(extension_of, sample.image_bytes)):

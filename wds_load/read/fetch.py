@@ -35,6 +35,8 @@ GROUP_BYTES, _CODES_DISCOUNT = 2 << 20, 32
 MAX_GROUP_BATCHES = 64
 # From here on, copying a sample's codes twice costs more than reading it in two pieces.
 LARGE_SAMPLE_BYTES = 32 << 10
+#: The `spare` of a fetch that has no earlier buffer to use again.
+NO_BUFFER = memoryview(b"")
 
 # Members or their heads, end to end; the bytes of each; and the codes of a stretch of them.
 _Taken = tuple[bytes | bytearray, Ints, Callable[[int, int], bytearray | memoryview]]
@@ -52,7 +54,7 @@ def fetch_pools(
 ) -> Iterator[tuple[P, "Fetch"]]:
     """While one pool is used the next is read. Asking for that one gives up the first's buffer."""
     before: tuple[P, Fetch] | None = None
-    spare = memoryview(b"")
+    spare = NO_BUFFER
     for pool in pools:
         fetch = Fetch(catalog, pool, readers, spare, damage)
         if before:

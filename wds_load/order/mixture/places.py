@@ -5,7 +5,7 @@ epoch's batches are cut into contiguous *stretches*, one for each reader, and ar
 in rotation. When the number of stretches changes, what is left is cut anew.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -113,12 +113,3 @@ def dealing(place: Place, rank: int | None, arrange: Arrange) -> Ints:
         grid = arrange(grid.T, first + np.arange(len(grid))).T
         left = np.sort(grid[grid >= 0][dealt:])
     return grid
-
-
-def share_out(total: int, needs: Mapping[str, int]) -> dict[str, int]:
-    """Equal parts of `total`, except that what a small key does not need goes to the others."""
-    parts = {}
-    for done, key in enumerate(sorted(needs, key=lambda key: (needs[key], key))):
-        parts[key] = max(1, min(needs[key], total // (len(needs) - done)))
-        total -= parts[key]
-    return parts

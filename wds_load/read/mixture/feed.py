@@ -20,7 +20,7 @@ from wds_load.order.epoch import CostFunction, OrderSettings, Planner
 from wds_load.order.mixture.places import Edition, Place, dealing
 from wds_load.order.pools import Items, Pool
 from wds_load.read.damage import Damage
-from wds_load.read.fetch import Fetch
+from wds_load.read.fetch import NO_BUFFER, Fetch
 from wds_load.read.ranges import reader_threads
 from wds_load.read.stream import first_sound
 from wds_load.views.view import Draw, Examples, uniforms
@@ -125,7 +125,7 @@ class Feed:
         damage = replace(damage, skip=frozenset(), on_damage="skip") if damage.skip else damage
         pool = Pool(self.examples.rows[numbers], np.array([0, len(numbers)]))
         with reader_threads([self.catalog]) as readers:
-            (records,) = Fetch(self.catalog, pool, readers, memoryview(b""), damage).samples()
+            (records,) = Fetch(self.catalog, pool, readers, NO_BUFFER, damage).samples()
         return zip(numbers.tolist(), records, strict=True)
 
 

@@ -12,13 +12,11 @@ from wds_load.format.sample import Sample
 from wds_load.order.batch_list import Batches
 from wds_load.order.pools import Pool
 from wds_load.read.batches import batch_without_lost, stored_batches
-from wds_load.read.fetch import Fetch
+from wds_load.read.fetch import NO_BUFFER, Fetch
 from wds_load.read.mixture.feed import Feed
 from wds_load.storage import Transfers
 from wds_load.views.stored import unchanged
 from wds_load.views.view import Mask, uniforms
-
-_NO_BUFFER = memoryview(b"")
 
 
 class Mark(NamedTuple):
@@ -56,7 +54,7 @@ class Reading:
         self.feed, self._readers = feed, readers
         self._held: dict[int, Sample | str] = {}
         self._before: set[int] = set()
-        self._buffers = _NO_BUFFER, _NO_BUFFER
+        self._buffers = NO_BUFFER, NO_BUFFER
 
     def loads(self, batches: Batches, marks: Iterator[Mark]) -> Iterator[Load]:
         """A rank's batches of one epoch, in two buffers that take turns."""
@@ -69,7 +67,7 @@ class Reading:
             yield Load(made, 0 if left else size * 3 // 4)
 
     def begin(
-        self, pool: Pool, marks: Iterable[Mark], spare: memoryview = _NO_BUFFER
+        self, pool: Pool, marks: Iterable[Mark], spare: memoryview = NO_BUFFER
     ) -> tuple[Iterator[Batch], memoryview]:
         """Request a pool of examples now. Returns its batches, and the buffer that they are in."""
         feed = self.feed

@@ -11,7 +11,7 @@ from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.index.selection import Names
 from wds_load.order.epoch import CostFunction, OrderSettings
-from wds_load.order.mixture.places import Edition, share_out
+from wds_load.order.mixture.places import Edition
 from wds_load.order.position import StateError
 from wds_load.read.damage import Damage
 from wds_load.read.mixture.feed import Feed, Stock, items_for
@@ -87,6 +87,15 @@ def _sharing(stocks: list[Stock], order: OrderSettings) -> dict[str, Feed]:
         stock.key: Feed(stock, replace(order, pool_bytes=size))
         for stock, size in zip(stocks, sizes, strict=True)
     }
+
+
+def share_out(total: int, needs: Mapping[str, int]) -> dict[str, int]:
+    """Equal parts of `total`, except that what a small key does not need goes to the others."""
+    parts = {}
+    for done, key in enumerate(sorted(needs, key=lambda key: (needs[key], key))):
+        parts[key] = max(1, min(needs[key], total // (len(needs) - done)))
+        total -= parts[key]
+    return parts
 
 
 def _first_name(stock: Stock, extent: tuple[int, ...]) -> str:
