@@ -193,7 +193,7 @@ class Mixture(IterableDataset[Batch]):
         return normalised({key: share * mixing.batch_tokens(key) for key, share in shares.items()})
 
     def _follow(self) -> Generator[Batch, None, None]:
-        """The stream is opened again when a loaded state or another iterator moves the position."""
+        """Yield batches, reopening the stream if a state or another iterator moves the position."""
         self._rank.check()
         while True:
             position = self._position
@@ -213,7 +213,7 @@ class Mixture(IterableDataset[Batch]):
 
 
 def _listed(split: Names) -> Names:
-    """An iterator of names could be read only once."""
+    """The splits in a form that can be read twice, as an iterator of names cannot."""
     return split if split is None or isinstance(split, str) else list(split)
 
 

@@ -17,7 +17,7 @@ from wds_load.order.limits import whole_number
 
 
 def style_of(name: str, vit_transform: Any, frame_sampler: Any) -> Style:
-    """Each of Bagel's classes has arguments of its own, except that for text-to-image."""
+    """A group's style, told by its class's own arguments or, for text-to-image, by its name."""
     if vit_transform is not None:
         return INTERLEAVED
     if frame_sampler is not None:
@@ -65,7 +65,7 @@ def used_rows(chosen: Dataset, style: Style, used: Sequence[int] | None, seed: i
 
 
 def warn_of_caps(catalog: Catalog, transforms: Iterable[Any]) -> None:
-    """A build that shrank its images gives smaller ones than Bagel's own classes would."""
+    """Warn of a dataset whose images were shrunk below the size that the transforms take."""
     resizers = (getattr(transform, "resize_transform", None) for transform in transforms)
     wanted = max(getattr(resizer, "max_size", 0) for resizer in resizers)
     for store, manifest in catalog.datasets:

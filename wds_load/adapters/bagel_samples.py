@@ -67,7 +67,7 @@ class _Text(NamedTuple):
 
 
 def chosen_markers(markers: str | Markers) -> Markers | None:
-    """`None` for bare texts. A mapping changes some of ThinkMorph's."""
+    """The markers asked for, or `None` for bare texts. A mapping changes some of ThinkMorph's."""
     if markers in ("bare", "thinkmorph"):
         return None if markers == "bare" else THINKMORPH
     if isinstance(markers, Mapping) and all(
@@ -92,7 +92,7 @@ class Converter:
     added: Mapping[str, int]
 
     def __call__(self, sample: Sample, chance: int) -> dict[str, Any]:
-        """`chance` is a random number, which chooses among an image's captions."""
+        """The sample's dictionary. The random number `chance` chooses among its captions."""
         plan, tensors, texts, tokens = [], [], [], 0
         files = zip(sample.images, stored_images(sample), strict=True)
         for text in self._entries(sample, chance):
@@ -159,7 +159,7 @@ class Converter:
 
 
 def _images_first(parts: list[Part]) -> list[Part]:
-    """Bagel reads images before the question about them. Those inside a text stay in place."""
+    """Put a question's images before it, as Bagel does. Those inside a text stay in place."""
     first, *rest = parts
     lifted = first.role == "user" and not _is_image(first) and all(map(_is_image, rest))
     return [*rest, first] if lifted else parts

@@ -32,7 +32,7 @@ _HEEDS_EDGES = (5, 27)
 
 
 def model_type(batch: Batch, model: Any) -> str:
-    """That of the language model in `model` or, with none given, of the dataset's model."""
+    """The type of the language model in `model` or, with none given, of the dataset's model."""
     if model is not None:
         while not hasattr(model, "config") and hasattr(model, "module"):
             model = model.module
@@ -51,7 +51,10 @@ def model_type(batch: Batch, model: Any) -> str:
 
 
 def packing_inputs(batch: Batch, kind: str, is_certain: bool) -> dict[str, Any]:
-    """`is_certain` says that `kind` is of the model being trained, and not just the dataset's."""
+    """The arguments that give a model of type `kind` the edges of a packed row's samples.
+
+    `is_certain` says that `kind` is of the model being trained, and not just the dataset's.
+    """
     heeded = _installed_version() >= _HEEDS_EDGES
     if kind in RECURRENT and not heeded:
         raise DatasetError(
@@ -78,7 +81,7 @@ def packing_inputs(batch: Batch, kind: str, is_certain: bool) -> dict[str, Any]:
 
 @cache
 def _installed_version() -> tuple[int, ...]:
-    """Without importing transformers, which takes seconds in each worker."""
+    """transformers' version, found without the import, which takes seconds in each worker."""
     try:
         return tuple(map(int, re.findall(r"\d+", metadata.version("transformers"))[:2]))
     except metadata.PackageNotFoundError:

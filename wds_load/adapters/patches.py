@@ -66,7 +66,7 @@ def patch_inputs(batch: Batch, rule: ImageRule) -> dict[str, Any]:
 def pixel_values(
     frames: Sequence[Stored], merged: int, geometry: Geometry, device: torch.device
 ) -> Tensor:
-    """Each `merged` frames share their patches, which cross to the device as bytes."""
+    """Normalised patches, each of `merged` frames. They cross to the device as bytes."""
     cut = in_threads(lambda frame: _patches(*frame), frames)
     groups = [np.stack(cut[first : first + merged], 2) for first in range(0, len(cut), merged)]
     mean, std = torch.tensor([geometry.mean, geometry.std]).to(device)[..., None, None]
@@ -85,7 +85,7 @@ def _patches(data: bytes, grid: Grid) -> NDArray[np.uint8]:
 
 @cache
 def _takes_token_types() -> bool:
-    """transformers 4.57 refuses the argument that later versions need."""
+    """Whether Qwen-VL takes `mm_token_type_ids`, which transformers 4.57 refuses."""
     from transformers import Qwen3VLForConditionalGeneration
 
     forward = inspect.signature(Qwen3VLForConditionalGeneration.forward)

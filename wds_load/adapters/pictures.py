@@ -63,7 +63,7 @@ def in_threads(decode: Callable[[T], R], images: Iterable[T]) -> list[R]:
 
 
 def decode_picture(data: bytes, size: tuple[int, int] | None = None) -> Image.Image:
-    """RGB, at its stored size or resampled to `size`."""
+    """An image file as an RGB picture, at its stored size or resampled to `size`."""
     picture = open_picture(data).convert("RGB")
     picture.info = {}
     return picture.resize(size, Image.Resampling.BICUBIC) if size else picture

@@ -41,7 +41,7 @@ def cut_tiles(images: Sequence[tuple[bytes, Grid]], rule: TileRule) -> list[Tens
 
 
 def _image_processor(rule: TileRule) -> Any:
-    """The one on Pillow, which needs no torchvision. transformers 4 gives it the plain name."""
+    """The Pillow image processor, which needs no torchvision. transformers 4 omits its suffix."""
     import transformers
 
     geometry, name = rule.geometry, rule.geometry.processor["class"]
@@ -56,7 +56,7 @@ def _flat(batch: Batch, tiles: list[Tensor]) -> dict[str, Any]:
 
 
 def _with_token_types(batch: Batch, tiles: list[Tensor]) -> dict[str, Any]:
-    """Without those, the tokens of an image would not attend to its later ones."""
+    """Gemma 3's arguments. Its token types let an image's tokens attend to its later ones."""
     # In a packed row, its sliding layers look those up by a token's place in its own sample.
     if batch.packed:
         raise DatasetError(
@@ -67,7 +67,7 @@ def _with_token_types(batch: Batch, tiles: list[Tensor]) -> dict[str, Any]:
 
 
 def _by_row(batch: Batch, tiles: list[Tensor]) -> dict[str, Any]:
-    """Rows are filled up with tiles of zeros, which the model passes over."""
+    """SmolVLM's arguments: each row's tiles, padded with zeros that the model passes over."""
     rows: list[list[Tensor]] = [[] for _ in range(len(batch.input_ids))]
     remaining = iter(tiles)
     for sample, (row, _) in zip(batch.samples, batch.places, strict=True):

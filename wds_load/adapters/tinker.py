@@ -29,7 +29,7 @@ Weights = Literal["token", "example"]
 
 @dataclass(frozen=True)
 class TinkerTotals:
-    """Of one epoch. `tokens` is the length of all inputs, and `image_tokens` a part of that."""
+    """An epoch's totals. `tokens` is the length of all inputs, including `image_tokens`."""
 
     datums: int
     tokens: int
@@ -38,12 +38,12 @@ class TinkerTotals:
 
 
 def tinker_datum(sample: Sample, *, weights: Weights = "token") -> "Datum":
-    """One sequence. A pair's other one is `tinker_datum(sample.rejected)`."""
+    """The datum of one sequence. A pair's other one is `tinker_datum(sample.rejected)`."""
     return _datum(sample, geometry_for([sample], None), _token_weights(sample, weights))
 
 
 def tinker_datums(batch: Batch, *, weights: Weights = "token") -> "list[Datum]":
-    """One a sample or, for pairs, chosen and rejected by turns. A repeated batch has weight 0."""
+    """Each sample's datum, then any rejected side's. A repeated batch has weight 0."""
     sequences = [sequence for sample in batch.samples for sequence in sample.sequences]
     geometry = geometry_for(sequences, batch.geometry)
     return [
@@ -53,7 +53,7 @@ def tinker_datums(batch: Batch, *, weights: Weights = "token") -> "list[Datum]":
 
 
 def tinker_totals(dataset: Source) -> TinkerTotals:
-    """From the index alone, so no shard is read."""
+    """What an epoch would send to Tinker, counted from the index alone."""
     dataset = Dataset(dataset)
     tokens, rejected, positions, targets = (
         dataset.catalog.counts.column(name, dataset.rows)
@@ -101,7 +101,7 @@ def _datum(sample: Sample, geometry: Geometry, token_weights: NDArray[np.float64
 
 
 def _check_media(sample: Sample, geometry: Geometry) -> None:
-    """The service puts one run of tokens in an image's place, and has no chunk for a video."""
+    """Refuse videos, and images for any model whose count of tokens on Tinker is not known."""
     if sample.images and not isinstance(rule_for([sample], geometry), GridRule):
         raise DatasetError(
             f"sample {sample.sample_id} has images for a {geometry.family} model, and Tinker's "
@@ -115,7 +115,7 @@ def _check_media(sample: Sample, geometry: Geometry) -> None:
 
 
 def _image_chunk(sample: Sample, data: bytes, grid: Grid, geometry: Geometry) -> "ImageChunk":
-    """The service sizes an image from its bytes, so the count is the one that it will find.
+    """An image's chunk, with the count of tokens that the service will find from its bytes.
 
     The stored file goes as it is, unless only a resampled one would come out at `grid`. Neither
     does where a cap held the image under the model's minimum, and it then counts more tokens.

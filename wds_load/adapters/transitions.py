@@ -137,7 +137,7 @@ def _checked(batch: Batch, events: Events) -> list[Transition]:
 
 
 def _lies_in(batch: Batch, event: Transition) -> bool:
-    """Its spans may be the user's own, as long as they stay within its sample."""
+    """Whether an event is of this batch. Its spans may be the user's own, within its sample."""
     number = event.sample_index
     if number is None or number >= len(batch):
         return False

@@ -29,7 +29,7 @@ class UniARInputs:
 
 
 def uniar_inputs(batch: Batch) -> UniARInputs:
-    """On the batch's device, for padded, bucketed and packed batches alike."""
+    """A batch's codes and targets, on its device. It may be padded, bucketed or packed."""
     spec = batch.code_spec
     if spec.type != "bits" or spec.shape[-1] > 64:
         raise DatasetError(
@@ -50,7 +50,7 @@ def uniar_inputs(batch: Batch) -> UniARInputs:
 
 
 def _indices(packed: Tensor, width: int) -> Tensor:
-    """The first bit is the highest, which with 64 bits is the sign."""
+    """Packed bits as integers. The first bit is the highest, which with 64 bits is the sign."""
     indices = torch.zeros(packed.shape[:-1], dtype=torch.int64, device=packed.device)
     for place, byte in enumerate(packed.unbind(-1)):
         used = min(8, width - 8 * place)

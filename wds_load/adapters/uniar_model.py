@@ -27,12 +27,12 @@ def find_uniar(model: nn.Module) -> Any:
 
 
 def uses_flash(uniar: Any) -> bool:
-    """Flash attention takes a mask of padding only, and none for each pair of tokens."""
+    """Whether the model uses flash attention, which takes no mask but one of padding."""
     return "flash" in uniar.model.language_model.config._attn_implementation
 
 
 def check_codes(uniar: Any, batch: Batch) -> None:
-    """UniAR reshapes whatever it is given, so other codes might pass unnoticed."""
+    """Refuse codes of another shape than the model's, which it might reshape unnoticed."""
     config, spec = uniar.config.vision_config, batch.code_spec
     shape = 1 + len(config.deepstack_visual_indexes), config.spatial_merge_size**2, config.bsq_dim
     if (spec.type, tuple(spec.shape)) != ("bits", shape):
@@ -97,5 +97,5 @@ def replaced(module: nn.Module, name: str, method: Callable[..., Any]) -> Iterat
 
 
 def _in_own_dtype(projection: Any, given: tuple[Tensor]) -> Tensor:
-    """UniAR casts codes to bfloat16, whatever its weights are."""
+    """Cast codes to a projection's dtype. UniAR casts them to bfloat16, whatever that is."""
     return given[0].to(projection.norm.weight.dtype)

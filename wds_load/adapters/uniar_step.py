@@ -69,7 +69,7 @@ def uniar_log_probs(model: nn.Module, batch: Batch, mask: Tensor | None = None) 
 
 
 def _log_probs(uniar: Any, batch: Batch, mask: Tensor | None) -> Tensor:
-    """Every module runs on every batch, if only on no positions, so that ranks stay in step."""
+    """The forward pass. Every module runs, if only on no positions, so ranks stay in step."""
     bits = batch.visual_codes
     for_text, for_codes = _hidden_states(uniar, batch, bits, mask)
     labels, is_code = batch.labels[:, 1:], batch.generated_sequence_mask[:, 1:]

@@ -51,7 +51,7 @@ class Rank:
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """Arguments beat `torch.distributed`, which beats `RANK` and `WORLD_SIZE`."""
+    """The rank and world size: as given, else from `torch.distributed`, else the environment."""
     group = _process_group()
     if world_size is None:
         world_size = group[1] if group else _variable("WORLD_SIZE", 1)

@@ -79,7 +79,7 @@ class DataModule(lightning.LightningDataModule):
         self._saved, self._last = state_dict, None
 
     def _check(self, batch: Batch, index: int) -> None:
-        """Lightning ends updates and epochs by its own count of batches."""
+        """Refuse a batch that is out of step with the count by which Lightning ends updates."""
         cut_short = isinstance(self._loader, Loader) and index > (batch.step or 0)
         if cut_short or index % self._loader.accumulate != batch.micro_step:
             raise StateError(
@@ -90,7 +90,7 @@ class DataModule(lightning.LightningDataModule):
 
 
 def _recount_batches(trainer: Any, loader: Any, before: int) -> None:
-    """Lightning has counted the epoch's updates in batches of the old accumulation."""
+    """Correct Lightning's count of the epoch's batches, made under the old accumulation."""
     count = trainer.fit_loop.epoch_loop.batch_progress.current
     if isinstance(loader, Loader):
         taken = loader.position.steps_before + loader.position.steps
@@ -100,7 +100,7 @@ def _recount_batches(trainer: Any, loader: Any, before: int) -> None:
 
 
 def _follow_resize(trainer: Any, loader: Loader) -> None:
-    """Lightning takes every epoch to be as long as the first that it sees."""
+    """Make Lightning follow a change of epoch length. It would keep the first that it sees."""
     progress = trainer.fit_loop.epoch_loop.batch_progress
     if progress.is_last_batch:
         # It knows that a saved epoch was over only if its count has reached today's length.
@@ -110,7 +110,7 @@ def _follow_resize(trainer: Any, loader: Loader) -> None:
 
 
 class _Training:
-    """Stateful in name, so that Lightning does not warn. The data module keeps the state."""
+    """The training loader as Lightning sees it. Its empty state only keeps Lightning quiet."""
 
     def __init__(self, loader: Any, trainer: Any) -> None:
         self._loader, self._trainer = loader, trainer

@@ -39,7 +39,7 @@ class LoaderTrainer(transformers.Trainer):
         raise NotImplementedError
 
     def _model_inputs(self, batch: Batch) -> dict[str, Any]:
-        """Without `num_items_in_batch`, so that the model's loss is the batch's own mean."""
+        """The model's inputs without `num_items_in_batch`, so that its loss is a batch's mean."""
         given = transformers_inputs(batch, text_only=self._text_only, model=self.model)
         del given["num_items_in_batch"]
         return given
@@ -80,7 +80,7 @@ class LoaderTrainer(transformers.Trainer):
         return EvaluationSteps(loader, self.args.device)
 
     def num_examples(self, dataloader: Any) -> int:
-        """For the logs. Trainer would multiply the steps by a batch size that is not used."""
+        """The number of samples, for the logs. Trainer would use a batch size that is not ours."""
         return len(dataloader.loader.source)
 
     def compute_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Tensor:

@@ -83,7 +83,10 @@ class EvaluationSteps:
 
 
 class Resume(transformers.TrainerCallback):
-    """Not an `ExportableState`, which Trainer may rebuild from JSON, without the loader."""
+    """Saves the loader's state in each checkpoint, and restores it when training resumes.
+
+    It is not an `ExportableState`, which Trainer may rebuild from JSON, without the loader.
+    """
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader

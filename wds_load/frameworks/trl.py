@@ -138,7 +138,7 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):  # type: ignore[misc]
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        """Trainer fetches an update's batches here, so this is where its pairs can be counted."""
+        """Fetch an update's batches as Trainer does, and give each the update's counts."""
         update, items = super().get_batch_samples(*args, **kwargs)
         counts = self._count((inputs["batch"] for inputs in update), self.train_dataset)
         return [inputs | counts for inputs in update], items

@@ -30,7 +30,7 @@ from wds_load.storage import Location, Store, cached, open_store
 
 
 class Catalog:
-    """Making one reads nothing: counts, ids and the tokenizer are read when first used.
+    """The shards of some datasets. Their counts, ids and tokenizer are read when first used.
 
     `pieces` cover the manifests' shards in order. `paths` replace the shards' own.
     """
@@ -98,7 +98,7 @@ class Catalog:
 
     @cached_property
     def keys(self) -> Table:
-        """Whole, since a search by id needs every piece."""
+        """The keys of all samples, since a search by id needs every piece."""
         return join_tables(read_all(piece.read_keys for piece in self.pieces), KEY_COLUMNS)
 
     def keys_of(self, rows: Ints) -> Table:
@@ -198,7 +198,7 @@ def open_catalog(
 
 
 def _id_bytes(sample_id: str) -> bytes:
-    """A format's own id is stored as its hash. What is not text becomes 13 bytes, equal to none."""
+    """An id as the index has it: a format's own is hashed, and what is not text matches none."""
     if not isinstance(sample_id, str):
         return b"?" * 13
     if re.fullmatch(r"[0-9a-fA-F]{24}", sample_id):

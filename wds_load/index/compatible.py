@@ -27,7 +27,7 @@ def check_compatible(first: Opened, other: Opened) -> None:
 
 
 def check_list(datasets: Sequence[Opened]) -> None:
-    """The datasets of a list share batches, so they must also prepare pixels and chats alike."""
+    """Refuse datasets that cannot share batches: their pixels and chats must be alike too."""
     first = datasets[0]
     for other in datasets[1:]:
         check_compatible(first, other)
@@ -42,7 +42,7 @@ def check_list(datasets: Sequence[Opened]) -> None:
 
 
 def check_one_layout(datasets: Sequence[Opened]) -> None:
-    """Views lay samples out anew, and would give all of a list's the first one's layout."""
+    """Refuse datasets of different layouts, since views would give all of them the first's."""
     for other in datasets[1:]:
         differences = _differences(datasets[0], other, _layout)
         _refuse(datasets[0], other, differences, "For views, make each a source of its own.")

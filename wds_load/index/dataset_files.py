@@ -64,7 +64,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 
 def _shards_key(shard_tables: object) -> str:
-    """A reader that knows nothing of the tables must not take the last shards for all."""
+    """The key of the listed shards, renamed so that no older reader takes the last for all."""
     return "last_shards" if shard_tables else "shards"
 
 

@@ -24,7 +24,7 @@ _COST_COLUMNS = (
 def items_of(
     catalog: Catalog, rows: Ints, lengths: Ints | None = None, cost: CostFunction | None = None
 ) -> Items:
-    """`rows` must be in rising order. `lengths` replace their stored ones."""
+    """Those rows, in rising order, as the planner's items. `lengths` replace the stored ones."""
     if not len(rows):
         raise DatasetError(NO_SAMPLES)
     pairs = 0

@@ -45,7 +45,7 @@ def percentiles(counts: Mapping[int, int]) -> dict[str, int]:
 
 
 def stored_notices(statistics: Mapping[str, Any]) -> list[NoticeCount]:
-    """Those of a manifest's statistics, which are not checked when the manifest is read."""
+    """The notices in a manifest's statistics, or none if damaged: nothing else checks them."""
     try:
         return [from_json(NoticeCount, n, "a notice") for n in statistics.get("notices", ())]
     except (DatasetError, TypeError):

@@ -100,7 +100,7 @@ def _condition(given: Any) -> Condition:
 
 
 def _holds(table: Table, places: list[int], name: str, sign: str, wanted: Any) -> NDArray[np.bool_]:
-    """As in pyarrow, a sample that lacks the column meets no condition but `not in`."""
+    """Which samples meet a condition. As in pyarrow, a missing value meets only `not in`."""
     values = [*map(table.kept_values(name).__getitem__, places)]
     types = set(map(type, values)) - {type(None)}
     if list in types:

@@ -59,7 +59,7 @@ class Leg:
 
 
 class Course:
-    """`batch_tokens` is each key's tokens a batch, where the weights are shares of tokens.
+    """The legs from `start` on. `batch_tokens` converts shares of tokens to shares of batches.
 
     When no key is left, the last leg fills its update with batches that count for nothing.
     """
@@ -121,7 +121,7 @@ class Course:
         return Leg(start, start.slot + length, shares, schedule)
 
     def _spread(self, place: Place, share: float) -> Place:
-        """A key is read in one stretch for each batch that it has at a time.
+        """A key's place, divided into one stretch for each batch that it has at a time.
 
         With `global_batches` that follows its share, but not closely: each change adds to a state.
         """

@@ -37,7 +37,7 @@ class Run(NamedTuple):
 
 
 class Place(NamedTuple):
-    """`runs` into an epoch of `edition`. The epochs after it are of `later`."""
+    """A key's progress: `runs` into an epoch of `edition`. The epochs after it are of `later`."""
 
     edition: Edition
     later: Edition
@@ -85,7 +85,7 @@ class Place(NamedTuple):
         return self._replace(runs=(*(run for run in self.runs if run.dealt), Run(width)))
 
     def followed_by(self, later: Edition) -> "Place":
-        """An epoch that has not begun is of that edition already."""
+        """This place with `later` as the edition of each epoch that has not begun."""
         place = self._replace(later=later)
         return place if self.left < self.edition.batches else place.entering(self.epoch)
 

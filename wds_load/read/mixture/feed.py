@@ -57,7 +57,7 @@ def items_for(catalog: Catalog, examples: Examples, cost: CostFunction | None) -
 
 
 class Feed:
-    """It holds no position, so any number of streams may use it."""
+    """A key's examples and their planner. It holds no position, so streams may share it."""
 
     def __init__(self, stock: Stock, settings: OrderSettings) -> None:
         self.key, self.catalog, self.damage, self.examples, self.items = stock
@@ -118,7 +118,7 @@ class Feed:
         return (int(lengths.sum()) - spare * len(rows) / _PROBES) / self.planner.count
 
     def _probe(self, numbers: Ints) -> Iterable[tuple[int, Sample | str]]:
-        """Those in `skip=` are read too, if they are sound: naming one must not move the shares."""
+        """Read those examples' records, even ones in `skip=`, which must not move the shares."""
         if not len(numbers):
             return []
         damage = self.damage

@@ -22,10 +22,11 @@ from wds_load.read.mixture.supply import Supply
 
 @dataclass(frozen=True, eq=False)
 class Mixing:
-    """`feeds` are today's. A key finishes the epoch that it is in at `start` on its `earlier` one.
+    """All keys' feeds and their course, from `start` or else from step 0.
 
-    Without a `start` it begins at step 0. `weighed` has a state's tokens a batch, by a hash of the
-    key and its edition: damage since then would move a new estimate, and with it the keys' order.
+    `feeds` are today's. A key finishes the epoch that it is in at `start` on its `earlier` one.
+    `weighed` has a state's tokens a batch, by a hash of the key and its edition: damage since then
+    would move a new estimate, and with it the keys' order.
     """
 
     supply: Supply
@@ -144,7 +145,7 @@ class Mixing:
 
     @property
     def _settings(self) -> dict[str, Any]:
-        """Another value for any of these makes a state meaningless."""
+        """The settings that a loaded state must have been saved with."""
         viewing = self.supply.viewing
         return {
             **order_identity(self.order),

@@ -21,7 +21,7 @@ from wds_load.views.view import ViewSettings
 
 @dataclass(frozen=True)
 class Supply:
-    """`sources` and `damage` are by a source's name."""
+    """What feeds are made from. `sources` and `damage` are by a source's name."""
 
     sources: Mapping[str, tuple[Catalog, Ints]]
     damage: Mapping[str, Damage]
@@ -31,7 +31,7 @@ class Supply:
     cost: CostFunction | None
 
     def stocks(self, names: Iterable[str]) -> list[Stock]:
-        """Those of the keys that have examples in the split."""
+        """The stock of each of those keys that has examples in the split."""
         return [stock for name in names if (stock := self._stock(name, self.keys[name]))]
 
     def feeds(self, names: Iterable[str], order: OrderSettings) -> dict[str, Feed]:
