@@ -21,7 +21,7 @@ from wds_load.order.epoch import DEFAULT_POOL_BYTES, CostFunction, OrderSettings
 from wds_load.order.limits import Limits, whole_number
 from wds_load.order.position import Position, epoch_number
 from wds_load.order.ranks import TAILS, accumulation
-from wds_load.read.epochs import Epochs, History
+from wds_load.read.epochs import Epochs
 from wds_load.read.meter import Meter
 from wds_load.read.steps import rank_batches
 from wds_load.read.stream import check_transform, stream
@@ -97,7 +97,6 @@ class Loader(IterableDataset[Batch]):
             )
         shape = f"world_size={self.world_size} and accumulate={self.accumulate}"
         self._cursor = WorkerCursor(self._epochs, shape)
-        self._history = History()
         self._meter = Meter([self.source.catalog])
 
     def __len__(self) -> int:
@@ -135,10 +134,11 @@ class Loader(IterableDataset[Batch]):
 
         Where something reads ahead of the training loop, pass the last batch trained on.
         """
+        history = self._cursor.history
         if after is not None:
             position = self._epochs.states.position_after(after, "loader")
-            return self._epochs.save(position, self._history)
-        return self._epochs.save(self.position, self._history) | self._cursor.extra_state()
+            return self._epochs.save(position, history)
+        return self._epochs.save(self.position, history) | self._cursor.extra_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on with the next batch, on this or any other world size and accumulation.
@@ -148,8 +148,7 @@ class Loader(IterableDataset[Batch]):
         history = self._epochs.load(state)
         if self._epochs.changes_length(history.loaded):
             refuse_resize_by_lightning()
-        self._cursor.load(history.loaded, state)
-        self._history = history
+        self._cursor.load(history, state)
 
     def samples_at(self, epoch: int, update: int) -> list[str]:
         """The ids of that update's samples on all ranks, from the index alone.
@@ -157,7 +156,13 @@ class Loader(IterableDataset[Batch]):
         A batch's update is `batch.step // loader.accumulate`. Repeats are left out.
         """
         epoch, current = epoch_number("epoch", epoch), self._cursor.current
-        start = current if epoch == current.epoch else self._history.position_in(epoch)
+        if epoch < self._cursor.unknown_epochs:
+            raise UsageError(
+                f"epoch {epoch} came before an append or a change of the order, and only the "
+                "DataLoader's workers have loaded the state: ask another loader, which has loaded "
+                "a state_dict(after=batch) of that epoch"
+            )
+        start = current if epoch == current.epoch else self._cursor.history.position_in(epoch)
         if self._epochs.is_resized(start):
             raise UsageError(
                 f"epoch {epoch} was resumed on another world size or accumulation, which changed "

@@ -6,6 +6,7 @@ from itertools import islice
 
 import pytest
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.format.test_stored import FLAGS, STORED, expected, following, readers
 from tests.loader.looking import ranks, seen, summary
@@ -79,6 +80,34 @@ def test_samples_at_names_what_was_delivered_on_either_side_of_an_append(tmp_pat
         assert named(resumed, new) == new
         with pytest.raises(ValueError, match=f"epoch {max(old)[0]} came before an append"):
             resumed.samples_at(*max(old))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")
+def test_samples_at_refuses_an_epoch_whose_state_only_workers_have_loaded(tmp_path):
+    def stateful(loader):
+        return StatefulDataLoader(loader, batch_size=None, num_workers=2)
+
+    batches = stateful(Loader(add(tmp_path, "Middle"), batch_size=3))
+    old, state = delivered(islice(batches, 2)), batches.state_dict()
+    loader = Loader(add(tmp_path, "Added"), batch_size=3)
+    batches = stateful(loader)
+    batches.load_state_dict(state)
+    for batch in batches:
+        old |= delivered([batch])
+        with pytest.raises(ValueError, match="only the DataLoader's workers"):
+            loader.samples_at(0, batch.step)
+    (asked,) = ranks(tmp_path / "out", 1, loader.state_dict(after=batch), batch_size=3)
+    assert len(old) == 7 and named(asked, old) == old
+
+    later = list(batches)
+    new = delivered(later)
+    (asked,) = ranks(tmp_path / "out", 1, loader.state_dict(after=later[0]), batch_size=3)
+    assert len(new) == 14 and named(loader, new) == named(asked, new) == new
+    with pytest.raises(ValueError, match="epoch 0 came before an append"):
+        asked.samples_at(0, 0)
+    loader.load_state_dict(loader.state_dict(after=batch))
+    assert named(loader, old) == old
 
 
 def test_samples_at_names_a_released_states_epoch_in_that_order():

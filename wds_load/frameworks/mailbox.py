@@ -22,9 +22,9 @@ from torch.utils.data import get_worker_info
 
 #: The order for a place inside an epoch, which does not fit in an integer.
 INSIDE_AN_EPOCH = -1
-_ORDERS, _ORDERED_EPOCH, _RESTORES, _FAILED_ANSWERS, _FAILED_SERIAL = range(5)
+_ORDERS, _ORDERED_EPOCH, _RESTORES, _FAILED_ANSWERS, _FAILED_SERIAL, _FIRST_PRESENT = range(6)
 # Where the even and the odd iterations' cells start, and what each has.
-_HALVES = 5, 12
+_HALVES = 6, 13
 _ANSWERS, _SERIAL, _REPORTED_EPOCH, _FINISHED, _HELD_FOR, _HELD_ORDERS, _HELD_EPOCH = range(7)
 
 
@@ -37,7 +37,7 @@ class Mailbox:
     """A worker's `iteration` counts those that it has begun before."""
 
     def __init__(self) -> None:
-        self._seen = [0, 0, 0, -1, 0] + [-1, 0, 0, 0, 0, 0, 0] * len(_HALVES)
+        self._seen = [0, 0, 0, -1, 0, 0] + [-1, 0, 0, 0, 0, 0, 0] * len(_HALVES)
         self._detach()
         _MAILBOXES.add(self)
 
@@ -80,9 +80,9 @@ class Mailbox:
         failed: bool = cells[_FAILED_ANSWERS] == self._seen[_ORDERS]
         return failed and (before is None or cells[_FAILED_SERIAL] < self._serial(before))
 
-    def report_restore(self) -> None:
+    def report_restore(self, first_present: int) -> None:
         """A state was loaded, which makes up for a failure and outdates running workers."""
-        self._cells[_FAILED_ANSWERS] = -1
+        self._cells[_FAILED_ANSWERS], self._cells[_FIRST_PRESENT] = -1, first_present
         if get_worker_info() is None:
             self._cells[_RESTORES] += 1
 
@@ -90,6 +90,11 @@ class Mailbox:
     def restores(self) -> int:
         """How many states the main process has loaded."""
         return int(self._cells[_RESTORES])
+
+    @property
+    def first_present(self) -> int:
+        """`History.first_present` of the state that any process loaded last."""
+        return int(self._cells[_FIRST_PRESENT])
 
     def last_report(self) -> Report | None:
         """What workers have done since the last order. A worker is told only once."""

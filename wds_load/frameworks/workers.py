@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 from wds_load.frameworks.mailbox import INSIDE_AN_EPOCH, Mailbox, Report
 from wds_load.order.cursor import Cursor
 from wds_load.order.position import Position, StateError
-from wds_load.read.epochs import Epochs
+from wds_load.read.epochs import Epochs, History
 
 T = TypeVar("T")
 #: From a position and a stride to those steps' batches, up to the epoch's end.
@@ -46,6 +46,7 @@ class WorkerCursor(Cursor):
         self._iterations = 0
         # Whether the position is one worker's own next step, and not the whole rank's.
         self._of_worker = False
+        self._history = History()
 
     @property
     def position(self) -> Position:
@@ -66,6 +67,18 @@ class WorkerCursor(Cursor):
         finished = self._report.finished and not self._mailbox.has_failed()
         return self._upcoming() if finished else self._position
 
+    @property
+    def unknown_epochs(self) -> int:
+        """How many first epochs were of an edition that only restored workers were told of."""
+        first = self._mailbox.first_present
+        return first if first > self._history.first_present else 0
+
+    @property
+    def history(self) -> History:
+        """That of the loaded state. Of one that only workers loaded, it has the later epochs."""
+        first = self.unknown_epochs
+        return History(Position(first), since=first) if first else self._history
+
     def choose(self, epoch: int) -> None:
         self._sync()
         super().choose(epoch)
@@ -78,9 +91,9 @@ class WorkerCursor(Cursor):
         """Names the worker whose position this is: StatefulDataLoader saves one for each."""
         return {"worker": self._describe()} if self._of_worker else {}
 
-    def load(self, position: Position, state: Mapping[str, Any]) -> None:
+    def load(self, history: History, state: Mapping[str, Any]) -> None:
         """Check and restore the position that was saved in that state."""
-        worker = state.get("worker")
+        position, worker = history.loaded, state.get("worker")
         if worker not in (None, self._describe()):
             raise StateError(
                 f"the saved state is of {worker}, and this is {self._describe()}: to change "
@@ -89,7 +102,8 @@ class WorkerCursor(Cursor):
         # A worker's next step may lie past the end.
         self._epochs.sampler(position).check(position._replace(steps=0) if worker else position)
         self._sync()
-        self._mailbox.report_restore()
+        self._history = history
+        self._mailbox.report_restore(history.first_present)
         # StatefulDataLoader restores only once it is iterated, so after any `set_epoch`.
         if worker and self._chosen_epoch not in (None, position.epoch):
             self._refusal = (

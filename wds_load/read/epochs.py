@@ -30,6 +30,11 @@ class History(NamedTuple):
     edition: Edition | None = None
     since: int = 0
 
+    @property
+    def first_present(self) -> int:
+        """The first epoch that is known to be of the present samples and order."""
+        return self.loaded.epoch + bool(self.loaded.edition) if self.edition else self.since
+
     def position_in(self, epoch: int) -> Position:
         """A position in that epoch as the run took it, or is going to."""
         if epoch < self.since:
@@ -44,10 +49,9 @@ class History(NamedTuple):
 
     def since_for(self, position: Position) -> int:
         """The first of the epochs up to that position's which were all of its edition."""
-        first_present = self.loaded.epoch + bool(self.loaded.edition)
-        return min(
-            position.epoch, self.since if position.edition == self.edition else first_present
-        )
+        if position.edition == self.edition:
+            return min(position.epoch, self.since)
+        return position.epoch if position.edition else min(position.epoch, self.first_present)
 
 
 class Epochs:
