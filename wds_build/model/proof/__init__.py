@@ -83,8 +83,9 @@ def _text(layout: Layout, chat: Chat) -> str:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """transformers comments on each probe, and on each option that it passes to a template."""
-    logging.disable(logging.WARNING)
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
     try:
         yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)
