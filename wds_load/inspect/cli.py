@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from wds_load.inspect import epoch, export, report, show, subset, summary, verify
+from wds_load.inspect import export, plan, report, show, subset, summary, verify
 from wds_load.inspect.destination import check_destination
 from wds_load.terminal import run_command
 
@@ -15,7 +15,7 @@ COMMANDS: dict[str, ModuleType] = {
     "show": show,
     "verify": verify,
     "report": report,
-    "plan": epoch,
+    "plan": plan,
     "export": export,
     "subset": subset,
 }
