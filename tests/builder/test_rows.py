@@ -183,3 +183,13 @@ def test_the_report_agrees_with_the_samples(source, tmp_path, capsys):
     assert re.search(rf"{spread} +{sum(lengths):,}\n", report)
     assert "caps chosen: 960 for 117" in report
     assert re.search(r"0 on cpu +120 ", report)
+
+
+def test_the_report_counts_one_of_anything_in_the_singular(tmp_path, capsys):
+    source = tmp_path / "rows.jsonl"
+    source.write_text('{"text": "one"}\n{"text": ""}\n')
+    for _ in range(2):
+        build(source, tmp_path / "out", "--on-error", "skip")
+    report = capsys.readouterr().out
+    assert "2 rows: 1 sample and 1 reject\n" in report and ": 1 shard, " in report
+    assert report.endswith("is already finished: 1 sample\n")

@@ -7,7 +7,7 @@ from typing import Any
 from wds_build.output.timings import WorkerTiming
 from wds_load.format.manifest import SPLITS
 from wds_load.index.statistics import PERCENTILES, notice_line, stored_notices
-from wds_load.terminal import format_size, printable, table
+from wds_load.terminal import counted, format_size, printable, table
 
 _LIMITS = {
     "encoder": "the encoder",
@@ -52,8 +52,9 @@ def describe(
     rejects, left_out = statistics["rejects"], statistics.get("left_out", {})
     unchosen = sum(left_out.values())
     lines = [
-        f"{statistics['rows'] + unchosen:,} rows: {statistics['samples']:,} samples and "
-        f"{sum(rejects.values()):,} rejects" + (f", and {unchosen:,} left out" if left_out else "")
+        f"{counted(statistics['rows'] + unchosen, 'row')}: "
+        f"{counted(statistics['samples'], 'sample')} and {counted(sum(rejects.values()), 'reject')}"
+        + (f", and {unchosen:,} left out" if left_out else "")
     ]
     if statistics["samples"]:
         lines += ["", *_tasks(statistics["tasks"]), "", *_lengths(statistics), ""]

@@ -24,7 +24,7 @@ from wds_load.errors import DatasetError, StoreError
 from wds_load.format.manifest import REJECTS_NAME
 from wds_load.format.progress import BuildPlan, generation_after
 from wds_load.index.build_files import done_units, read_markers, read_plan
-from wds_load.terminal import format_size, printable
+from wds_load.terminal import counted, format_size, printable
 
 
 def build_part(job: Job, part: BuildPart) -> Report:
@@ -38,7 +38,8 @@ def build_part(job: Job, part: BuildPart) -> Report:
         assert base.manifest is not None
         sweep(out, wrote=False)
         check_expected(base.manifest.statistics.get("tasks", {}), job.expect)
-        said = f"{printable(out.url)} is already finished: {base.manifest.samples:,} samples"
+        samples = counted(base.manifest.samples, "sample")
+        said = f"{printable(out.url)} is already finished: {samples}"
         return Report.of(base.manifest.statistics, said)
     try:
         _do_part(job, base, plan, part, check)
@@ -132,7 +133,7 @@ def _conclude(job: Job, plan: BuildPlan) -> Report:
     check_expected(manifest.statistics["tasks"], job.expect)
     text = describe(manifest.statistics, job.proof, read_timings(out).workers)
     size = format_size(sum(shard.tar.size for shard in manifest.shards))
-    text += f"\n\nfinished {printable(out.url)}: {len(manifest.shards):,} shards, {size}"
+    text += f"\n\nfinished {printable(out.url)}: {counted(len(manifest.shards), 'shard')}, {size}"
     if manifest.rejects:
         text += f"\nthe rejects are in {printable(out.describe(REJECTS_NAME))}"
     return Report.of(manifest.statistics, text)
