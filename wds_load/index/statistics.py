@@ -53,6 +53,10 @@ def stored_notices(statistics: Mapping[str, Any]) -> list[NoticeCount]:
 
 
 def notice_line(notice: NoticeCount) -> str:
+    return printable(f"{notice.kind}: {notice.count:,}, {first_place(notice)}; {notice.remedy}")
+
+
+def first_place(notice: NoticeCount) -> str:
+    """Where a notice first arose. A file that was passed over has no row."""
     of_files = notice.kind.startswith("file passed over")
-    place = notice.file if of_files else f"in {notice.file}, row {notice.row}"
-    return printable(f"{notice.kind}: {notice.count:,}, first {place}; {notice.remedy}")
+    return f"first {notice.file}" if of_files else f"first in {notice.file}, row {notice.row}"

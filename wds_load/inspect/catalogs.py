@@ -58,9 +58,7 @@ def lone_catalog(store: Store, path: str) -> Catalog:
     if first is None:
         raise DatasetError(f"{url} holds no sample")
     table = make_sidecar(entries) if table is None else table
-    if tar.member_bytes(table.column("size")).sum() + len(tar.END) != size or (
-        int(table.column("checksum")[0]) != entries[0]["checksum"]
-    ):
+    if tar_size(table) != size or int(table.column("checksum")[0]) != entries[0]["checksum"]:
         raise DatasetError(
             f"{url} does not match {posixpath.basename(sidecar_of(path))}: "
             "`wds-inspect verify` lists the damage"
@@ -85,6 +83,11 @@ def lone_catalog(store: Store, path: str) -> Catalog:
 
 def sidecar_of(path: str) -> str:
     return path.removesuffix(".tar") + ".index"
+
+
+def tar_size(sidecar: Table) -> int:
+    """The bytes of the tar that a sidecar describes."""
+    return int(tar.member_bytes(sidecar.column("size")).sum()) + len(tar.END)
 
 
 def read_lone_sidecar(store: Store, path: str) -> Table | None:

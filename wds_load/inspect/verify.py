@@ -14,11 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wds_load.errors import DatasetError, MissingFileError, StoreError
-from wds_load.format import tar
 from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, encode_table, join_tables
 from wds_load.format.manifest import MANIFEST_NAME, FileRef, Manifest, Piece, Shard
 from wds_load.index.dataset_files import read_sidecar, read_table, read_vocabulary
-from wds_load.inspect.catalogs import read_lone_sidecar, sidecar_of
+from wds_load.inspect.catalogs import read_lone_sidecar, sidecar_of, tar_size
 from wds_load.inspect.output import Answer, emit
 from wds_load.inspect.shard_check import (
     Checked,
@@ -202,8 +201,8 @@ def _check_lone(found: _Findings, target: Inspected, size: int, quick: bool, rep
     sidecar = found.attempt(index, lambda: read_lone_sidecar(target.store, target.tar))
     if quick:
         if sidecar is not None:
-            expected = int(tar.member_bytes(sidecar.column("size")).sum()) + len(tar.END)
-            found.faults += [Fault(target.tar, size_problem(size, expected))] * (size != expected)
+            if size != (expected := tar_size(sidecar)):
+                found.faults.append(Fault(target.tar, size_problem(size, expected)))
         elif not found.faults:
             raise DatasetError(f"nothing records the size of {target.url}: leave out --quick")
         return

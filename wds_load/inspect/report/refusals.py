@@ -4,9 +4,9 @@ import io
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from wds_load.format.progress import NoticeCount, Reject
+from wds_load.format.progress import Reject
 from wds_load.format.typed_json import from_json, parse_json
-from wds_load.index.statistics import stored_notices
+from wds_load.index.statistics import first_place, stored_notices
 from wds_load.inspect.output import Answer
 from wds_load.inspect.report.document import shortened
 from wds_load.inspect.target import Inspected
@@ -35,13 +35,8 @@ def rejects_of(target: Inspected, counts: Mapping[str, int]) -> Answer:
 def notices_of(summary: Answer) -> Answer:
     """A build records the first place of each kind."""
     notices = stored_notices(summary)
-    examples = {notice.kind: [(_first_place(notice), notice.remedy)] for notice in notices}
+    examples = {notice.kind: [(first_place(notice), notice.remedy)] for notice in notices}
     return _kinds({notice.kind: notice.count for notice in notices}, examples)
-
-
-def _first_place(notice: NoticeCount) -> str:
-    of_files = notice.kind.startswith("file passed over")
-    return f"first {notice.file}" if of_files else f"first in {notice.file}, row {notice.row}"
 
 
 def _kinds(counts: Mapping[str, int], examples: Mapping[str, Iterable[Example]]) -> Answer:
