@@ -71,6 +71,15 @@ def test_ranges_with_other_edges_need_no_request(url, faulty_http, folder):
         assert again.traffic.totals() == {"bytes": 0, "requests": 0, "retries": 0, "cache_hits": 10}
 
 
+@pytest.mark.parametrize("blocks", [0, 3])
+def test_a_full_cache_downloads_only_the_bytes_that_it_lacks(url, faulty_http, folder, blocks):
+    store = cached(open_store(url), FILES, folder, blocks * BLOCK_BYTES + BLOCK_BYTES // 2)
+    assert store.read_range("a", 0, len(SHARDS["a"])) == SHARDS["a"]
+    before = store.traffic.totals()["bytes"]
+    epoch(store, 0)
+    assert store.traffic.totals()["bytes"] - before == TOTAL - blocks * BLOCK_BYTES
+
+
 def flip(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1

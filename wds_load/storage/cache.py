@@ -1,6 +1,7 @@
 """A store that keeps what it reads of some files on local disk, in blocks.
 
-A loader's ranges have other edges in each epoch, so they are widened to whole blocks.
+A loader's ranges have other edges in each epoch, so they are widened to whole blocks, unless the
+cache has no room for those.
 """
 
 import hashlib
@@ -70,6 +71,9 @@ class CachedStore(Store):
             return file.size
         # One request, even if it passes over blocks that are here.
         first, last = missing[0], min(missing[-1] + BLOCK_BYTES, file.size)
+        if self._folder.is_resting:
+            first, last = max(first, start), min(last, end)
+            return self._store.read_into(path, first, buffer[first - start : last - start])
         data = untouched(last - first)
         size = self._store.read_into(path, first, data)
         _copy_overlap(data, first, buffer, start)

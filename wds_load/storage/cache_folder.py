@@ -82,9 +82,14 @@ class CacheFolder:
                 )
             )
 
+    @property
+    def is_resting(self) -> bool:
+        """Whether `keep` stores nothing for now, since the cache was found full or broken."""
+        return time.monotonic() < self._resting_until
+
     def keep(self, file: FileRef, blocks: Mapping[int, memoryview]) -> None:
         """Store blocks, given by their starts, as far as there is room."""
-        if time.monotonic() < self._resting_until:
+        if self.is_resting:
             return
         path = self._folder / file.sha256
         with self._tolerating(), self._ledger() as ledger:
