@@ -1,6 +1,7 @@
 """Reading a dataset's small files from its store, each checked against `dataset.json`."""
 
 import hashlib
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, replace
 from functools import partial
@@ -21,6 +22,9 @@ from wds_load.layout.vocabulary import Vocabulary
 from wds_load.storage import Store, Transfers
 
 _MAX_READS = 16
+# How `dataset.json` ends: with the SHA-256 of the bytes before this ending.
+_ENDING = b',\n "checksum": "%s"\n}\n'
+_ENDING_BYTES = len(_ENDING % bytes(64))
 
 
 def read_manifest(store: Store) -> Manifest:
@@ -38,6 +42,7 @@ def decode_manifest(store: Store, data: bytes) -> Manifest:
     """A store's `dataset.json`, with the tables of shards that it names."""
     name = store.describe(MANIFEST_NAME)
     content = parse_versioned(data, name)
+    _check_ending(data, name)
     if content["format_version"] == 1 and isinstance(listed := content.get("shards"), list):
         tables = {table: content.get(table) for table in ("counts", "keys")}
         content["index"] = [{"shards": len(listed), **tables}]
@@ -60,7 +65,23 @@ def decode_manifest(store: Store, data: bytes) -> Manifest:
 def encode_manifest(manifest: Manifest) -> bytes:
     content = {own.name: getattr(manifest, own.name) for own in fields(manifest)}
     last = content.pop("shards")[len(manifest.shard_tables) * TABLE_SHARDS :]
-    return dump_json(content | {_shards_key(manifest.shard_tables): list(last)})
+    data = dump_json(content | {_shards_key(manifest.shard_tables): list(last)})
+    body = data.removesuffix(b"\n}\n")
+    return body + _ending_of(body)
+
+
+def _ending_of(body: bytes) -> bytes:
+    return _ENDING % hashlib.sha256(body).hexdigest().encode()
+
+
+def _check_ending(data: bytes, name: str) -> None:
+    """A file that an earlier release or another program wrote has no such ending, and passes."""
+    body, ending = data[:-_ENDING_BYTES], data[-_ENDING_BYTES:]
+    if re.fullmatch(_ENDING % b".{64}", ending) and ending != _ending_of(body):
+        raise DatasetError(
+            f"{name} is damaged: it does not match its own checksum. Copy it again from a sound "
+            'dataset or, if it was edited on purpose, remove its last key, "checksum".'
+        )
 
 
 def _shards_key(shard_tables: object) -> str:
