@@ -106,6 +106,7 @@ def _run(
     if flags.verify:
         verify(_rows(flags, from_flags(SourceSettings, flags)), flags.out, flags.subset)
         return Report.of(read_manifest(out).statistics, "verified")
+    from_flags(SplitSettings, flags)  # to refuse wrong fractions before a model is fetched
     check_apart(olds, out)
     earlier = None if flags.dry_run else read_earlier(out)
     source: Source
