@@ -28,7 +28,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from PIL import Image
 
 sys.path.insert(0, str(ROOT := Path(__file__).resolve().parent.parent))
@@ -88,7 +88,9 @@ def table(path, rows, group=1000):
 
 
 def text_model():
-    return snapshot_download(TEXT_MODEL, allow_patterns=["*.json", "*.txt"], ignore_patterns="*/*")
+    names = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+    (folder,) = {Path(hf_hub_download(TEXT_MODEL, name)).parent for name in names}
+    return folder
 
 
 def peer(name, *arguments):

@@ -18,7 +18,7 @@ from tests.batch.drafting import PAD, drafted, image, talk, varied
 from tests.batch.test_pairs import ROWS
 from tests.making import build, cell, picture, write_parquet
 from wds_build import trajectory
-from wds_load import Dataset, DatasetError, Loader, Mixture, collate
+from wds_load import Dataset, DatasetError, Loader, Mixture, Sample, collate
 from wds_load.adapters import transformers_inputs
 from wds_load.batch.collation import shape_batch
 from wds_load.format.codes import CodeSpec
@@ -162,7 +162,7 @@ def test_pixel_values_follow_another_processors_settings(checkpoint, tmp_path):
     dataset = build_conversations(tmp_path, other)
     assert_pixels_are_the_processors(dataset, other)
     with pytest.raises(DatasetError, match="from a Loader"):
-        transformers_inputs(collate(Dataset(dataset)))
+        transformers_inputs(collate(Sample(sample.record) for sample in Dataset(dataset)))
 
 
 @pytest.mark.slow

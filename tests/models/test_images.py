@@ -14,7 +14,7 @@ from tests.models.chats import IMAGE, about, own_inputs, turn, write_chats
 from tests.models.families import FAMILIES, PACKS_NO_IMAGES
 from wds_build.encoders.checkpoint import Checkpoint
 from wds_build.encoders.pixels import read_geometry
-from wds_load import DatasetError, Loader, collate
+from wds_load import Dataset, DatasetError, Loader, Sample, collate
 from wds_load.adapters import tinker_datum, tinker_datums, transformers_inputs
 from wds_load.inspect.cli import main as inspect
 from wds_load.layout.images import image_rule
@@ -108,6 +108,13 @@ def test_each_sample_has_the_logits_that_the_processors_inputs_give_it(family, c
     assert transformers_inputs(batch, model=family.model).keys() == inputs.keys()
 
 
+def test_a_collated_batch_knows_its_model_also_from_a_worker(family, chats):
+    (batch,) = Loader(chats)
+    settings = {"batch_sampler": [batch.sample_ids], "collate_fn": collate, "num_workers": 1}
+    (collated,) = torch.utils.data.DataLoader(Dataset(chats), **settings)
+    torch.testing.assert_close(transformers_inputs(collated), transformers_inputs(batch))
+
+
 def test_the_vision_tower_has_gradients(family, chats):
     (batch,) = Loader(chats)
     loss = family.model(**transformers_inputs(batch)).loss
@@ -144,7 +151,7 @@ def test_tinker_takes_only_qwens_images(family, chats):
             with pytest.raises(DatasetError, match="from a Loader"):
                 tinker_datum(sample)
             with pytest.raises(DatasetError, match="from a Loader"):
-                transformers_inputs(collate([sample]))
+                transformers_inputs(collate([Sample(sample.record)]))
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "internvl"])

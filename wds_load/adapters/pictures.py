@@ -42,7 +42,7 @@ def geometry_for(samples: Iterable[Sample], known: Geometry | None) -> Geometry:
     if sizes - {(_QWEN3_VL.patch, _QWEN3_VL.merge)}:
         raise DatasetError(
             "these images were not sized for Qwen3-VL, and only their dataset knows their model's "
-            "settings: take the batch from a Loader or a Mixture"
+            "settings: take the batch from a Loader or a Mixture, or collate a Dataset's samples"
         )
     return _QWEN3_VL
 

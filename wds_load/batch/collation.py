@@ -21,7 +21,10 @@ def collate(samples: Iterable[Sample]) -> Batch:
         raise UsageError("a batch needs at least one sample")
     if len({(s.code_spec, s.record["pad_id"]) for s in samples}) > 1:
         raise DatasetError("samples with different tokenizers or codes cannot share a batch")
-    return shape_batch(samples, _NO_LIMITS)
+    batch = shape_batch(samples, _NO_LIMITS)
+    if dataset := samples[0]._dataset:
+        batch._read_from(dataset).geometry = dataset[1].vision.geometry
+    return batch
 
 
 def shape_batch(samples: Sequence[Sample], limits: Limits) -> Batch:

@@ -12,7 +12,7 @@ T = TypeVar("T", bound="Displayed")
 
 class Displayed:
     draw_html: ClassVar[Callable[[Any, Any], str]]
-    #: The store and manifest that this was read from, for their tokenizer. It is not pickled.
+    #: The store and manifest that this was read from, for the model's settings. Not pickled.
     _dataset: Any = None
 
     def _read_from(self: T, dataset: Any) -> T:
