@@ -65,7 +65,9 @@ def stream(
             prefetch_until, not_before = 0.0 if transform is None else math.inf, 0.0
             # A forked child has none of these threads, so it opens the stream again.
             while forks == _forks:
-                while taken < prefetch_until and len(queue) < PREFETCH_DEPTH:
+                # Waking a thread is most of what a step costs the loop, so it is done seldom.
+                refill = transform is not None or len(queue) <= PREFETCH_DEPTH // 2
+                while refill and taken < prefetch_until and len(queue) < PREFETCH_DEPTH:
                     made = done = prefetcher.submit(_prepared, items, prepare, not_before)
                     if transform is not None:
                         done = transformers.submit(_apply, transform, made)
