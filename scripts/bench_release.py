@@ -1,9 +1,11 @@
-"""Ids, labels and codes from the page cache: this checkout's loader against another's.
+"""An epoch from the page cache: this checkout's loader against another's.
 
     git worktree add ../release TAG
     python scripts/bench_release.py ../release
 
-Each checkout writes its own dataset. Every epoch runs in a new process, and the two alternate.
+A `plain` epoch takes ids, labels and codes. A `whole` one also moves the batch, and takes the
+generated masks and the grids. Each checkout writes its own dataset. Every epoch runs in a new
+process, and the two alternate.
 """
 
 import argparse
@@ -18,10 +20,10 @@ from pathlib import Path
 
 from bench.measure import alone, ratios, spread
 
-WORKLOADS = ("heavy", "light")
+WORKLOADS, JOBS = ("heavy", "light"), ("plain", "whole")
 
 
-def epoch(folder, clock):
+def epoch(folder, job, clock):
     from bench.workloads import BATCH
 
     from wds_load import Loader
@@ -32,21 +34,24 @@ def epoch(folder, clock):
     started, count = getattr(time, clock)(), 0
     for batch in Loader(folder, batch_size=BATCH):
         _ = batch.input_ids, batch.labels, batch.attention_mask, batch.visual_codes_packed
+        if job == "whole":
+            moved = batch.to("meta")
+            _ = moved.generated_sequence_mask, moved.generated_flat_mask, moved.image_grid_thw
         count += len(batch.sample_ids)
     return count / (getattr(time, clock)() - started)
 
 
 def serve(flags):
-    """With one checkout's code, answer each line that names a workload with an epoch's rate."""
+    """With one checkout's code, answer each line of a workload and a job with an epoch's rate."""
     sys.path.insert(0, str(flags.checkout))
     import wds_load.loader
 
     assert Path(wds_load.__file__).is_relative_to(flags.checkout), wds_load.__file__
     with tempfile.TemporaryDirectory() as scratch:
-        for workload in map(str.strip, sys.stdin):
+        for workload, job in map(str.split, sys.stdin):
             if not (folder := Path(scratch, workload)).exists():
                 alone(write, folder, flags.scale, context="fork")
-            print(alone(epoch, folder, flags.clock, context="fork"), flush=True)
+            print(alone(epoch, folder, job, flags.clock, context="fork"), flush=True)
 
 
 def write(folder, scale):
@@ -57,15 +62,15 @@ def write(folder, scale):
     write_dataset(folder, samples_of(folder.name, scale), SHARD_BYTES)
 
 
-def ask(server, workload):
-    print(workload, file=server.stdin, flush=True)
+def ask(server, case):
+    print(case, file=server.stdin, flush=True)
     return float(server.stdout.readline())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("checkout", type=lambda path: Path(path).resolve())
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--scale", type=float, default=1, help="of the numbers of samples")
     parser.add_argument("--workloads", nargs="+", default=WORKLOADS, choices=WORKLOADS)
     parser.add_argument("--clock", default="perf_counter", choices=["perf_counter", "process_time"])
@@ -85,13 +90,11 @@ def main():
         checkouts = Path(__file__).resolve().parent.parent, flags.checkout
         servers = [stack.enter_context(subprocess.Popen([*words, c], **pipes)) for c in checkouts]
         print("| samples a second | this checkout | the other | ratio |")
-        for workload in flags.workloads:
-            rounds = [[ask(s, workload) for s in servers] for _ in range(flags.rounds + 1)]
+        for case in (f"{workload} {job}" for workload in flags.workloads for job in JOBS):
+            rounds = [[ask(s, case) for s in servers] for _ in range(flags.rounds + 1)]
             ours, theirs = zip(*rounds[1:], strict=True)
             medians = (f"{statistics.median(rates):,.0f}" for rates in (ours, theirs))
-            print(
-                "|", " | ".join((workload, *medians, spread(ratios(ours, theirs)))), "|", flush=True
-            )
+            print("|", " | ".join((case, *medians, spread(ratios(ours, theirs)))), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ from wds_load.storage import Transfers
 P = TypeVar("P", bound=Pool)
 
 # A group's heads. Codes count for much less, since they are only copied, and a batch at a time.
-GROUP_BYTES, _CODES_DISCOUNT = 2 << 20, 32
+GROUP_BYTES, _CODES_DISCOUNT = 1280 << 10, 32
 # Padded to a fixed shape, a batch may be far larger than its samples.
 MAX_GROUP_BATCHES = 64
 # From here on, copying a sample's codes twice costs more than reading it in two pieces.
