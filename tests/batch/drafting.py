@@ -49,7 +49,8 @@ def drafted(*trajectories, codes: CodeSpec | None = None, **settings):
         model = dataclasses.replace(model, vision=dataclasses.replace(model.vision, codes=codes))
     drafter, samples = Drafter(model), []
     for number, trajectory in enumerate(trajectories):
-        draft = drafter.draft(tidy(trajectory), Origin(f"{number:024x}", f"task{number}"))
+        drafting = drafter.drafting(tidy(trajectory), Origin(f"{number:024x}", f"task{number}"))
+        draft = drafter.model.vocabulary.serve(drafting)
         stored = [code_of(pixels, model.vision.codes) for pixels in draft.to_encode]
         samples.append(decode_sample(encode_sample(drafter.finish(draft, stored))))
     return samples

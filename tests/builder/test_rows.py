@@ -78,8 +78,8 @@ def test_a_build_that_keeps_nothing_fails(faulty, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("owner", "method", "error"),
     [
-        (Drafter, "draft", MemoryError()),
-        (Drafter, "draft", OSError(errno.EMFILE, "Too many open files")),
+        (Drafter, "drafting", MemoryError()),
+        (Drafter, "drafting", OSError(errno.EMFILE, "Too many open files")),
         (Drafter, "finish", MemoryError()),
         (LocalStore, "read_into", StoreError("the network is down")),
     ],

@@ -145,7 +145,8 @@ def test_ids_and_loss(name, opened, trajectories):
     for chat, messages in CHATS.items():
         form = accepted(tokenizer, source, messages)
         try:
-            draft = drafter.draft(trajectories[chat], Origin("0" * 24))
+            drafting = drafter.drafting(trajectories[chat], Origin("0" * 24))
+            draft = drafter.model.vocabulary.serve(drafting)
         except BadRow as error:
             assert form is None, f"{chat}: {error}"
             assert "chat template" in str(error)

@@ -63,19 +63,13 @@ class Drafter:
     def __init__(self, model: Model) -> None:
         self.model, self.settings = model, model.settings
 
-    def draft(self, trajectory: Trajectory, origin: Origin, before: Sample | None = None) -> Draft:
-        """Draft a tidy trajectory. Raises `BadRow` for an image or a length that cannot be used.
-
-        `before` is the stored sample that the trajectory was taken from, in a rewrite.
-        """
-        return self.model.vocabulary.serve(self.drafting(trajectory, origin, before))
-
     def drafting(
         self, trajectory: Trajectory, origin: Origin, before: Sample | None = None
     ) -> Tokenising[Draft]:
-        """`draft` as a generator, to tokenise in batches.
+        """Draft a tidy trajectory. Raises `BadRow` for an image or a length that cannot be used.
 
-        A row with new images tokenises at once.
+        A generator, so that rows are tokenised in batches; one with new images tokenises at once.
+        `before` is the stored sample that the trajectory was taken from, in a rewrite.
         """
         try:
             draft = yield from self._draft(trajectory, origin, before)
