@@ -83,7 +83,7 @@ def test_the_encoder_goes_on_while_a_unit_is_stored(source, tmp_path, monkeypatc
 
 @pytest.mark.parametrize(
     ("owner", "method", "seconds", "limit"),
-    [(encoders.Fake, "encode", 2, "the encoder"), (Drafter, "draft", 0.5, "the image workers")],
+    [(encoders.Fake, "encode", 2, "the encoder"), (Drafter, "drafting", 0.5, "the image workers")],
 )
 @pytest.mark.slow
 def test_the_report_names_the_slow_stage(
