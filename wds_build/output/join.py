@@ -1,23 +1,33 @@
 """Joining fragments, the small shards that each unit leaves, into shards of a proper size."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
 from wds_build.output.shard_writer import Archive, PackedShard
+from wds_load.errors import DatasetError
 from wds_load.format import tar
-from wds_load.format.index import SIDECAR_COLUMNS, join_tables
-from wds_load.format.manifest import Shard
-from wds_load.index.dataset_files import read_file, read_sidecar
-from wds_load.storage import Store, Transfers
+from wds_load.format.index import SIDECAR_COLUMNS, decode_table, join_tables
+from wds_load.format.manifest import FileRef, Shard
+from wds_load.storage import Transfers
+from wds_load.storage.piles import PiledStore
 from wds_load.terminal import Progress
 
 # Each holds one fragment in memory, and one shard in a temporary file.
 _THREADS = 4
 
 
-def join_shards(store: Store, fragments: Iterable[Shard], shard_size: int) -> list[Shard]:
+class DamagedFragment(DatasetError):
+    """A fragment's tar or sidecar, its `file`, is not as its unit wrote it."""
+
+    def __init__(self, file: FileRef) -> None:
+        super().__init__(f"{file.path} is damaged")
+        self.file = file
+
+
+def join_shards(store: PiledStore, fragments: Iterable[Shard], shard_size: int) -> list[Shard]:
     runs = _plan_runs(fragments, shard_size)
     shards: list[Shard] = []
     with Transfers(_THREADS) as pool, Progress(len(runs), "shards") as progress:
@@ -27,15 +37,17 @@ def join_shards(store: Store, fragments: Iterable[Shard], shard_size: int) -> li
     return shards
 
 
-def _plan_runs(fragments: Iterable[Shard], shard_size: int) -> list[list[Shard]]:
-    """The fragments of each shard. One over half full stays as it is, and is not read.
+def is_final(fragment: Shard, shard_size: int) -> bool:
+    """One over half full stays as it is, and is not read."""
+    return 2 * fragment.tar.size > shard_size
 
-    So, of each split of each task, only one shard can be left under half full.
-    """
+
+def _plan_runs(fragments: Iterable[Shard], shard_size: int) -> list[list[Shard]]:
+    """The fragments of each shard. Of each split of each task, one may be under half full."""
     runs: list[list[Shard]] = []
     filling: dict[tuple[str, str], tuple[list[Shard], int]] = {}
     for fragment in fragments:
-        if 2 * fragment.tar.size > shard_size:
+        if is_final(fragment, shard_size):
             runs.append([fragment])
             continue
         key, members = (fragment.task, fragment.split), fragment.tar.size - len(tar.END)
@@ -48,15 +60,22 @@ def _plan_runs(fragments: Iterable[Shard], shard_size: int) -> list[list[Shard]]
     return runs
 
 
-def _join(store: Store, run: Sequence[Shard]) -> Shard:
-    if len(run) == 1:
+def _join(store: PiledStore, run: Sequence[Shard]) -> Shard:
+    if len(run) == 1 and not store.is_piled(run[0].tar.path):
         return run[0]
     archive, tables = Archive(), []
     starts = accumulate((fragment.tar.size - len(tar.END) for fragment in run), initial=0)
     for fragment, start in zip(run, starts, strict=False):
-        archive.write(memoryview(read_file(store, fragment.tar))[: -len(tar.END)])
-        table = read_sidecar(store, fragment)
+        archive.write(memoryview(_read(store, fragment.tar))[: -len(tar.END)])
+        table = decode_table(_read(store, fragment.index), SIDECAR_COLUMNS, fragment.index.path)
         moved = {**table.stored, "offset": table.column("offset") + start}
         tables.append(replace(table, stored=moved))
     joined = join_tables(tables, SIDECAR_COLUMNS)
     return PackedShard(run[0].task, run[0].split, archive, joined).store(store)
+
+
+def _read(store: PiledStore, file: FileRef) -> bytes:
+    data = store.read(file.path, file.size)
+    if hashlib.sha256(data).hexdigest() != file.sha256:
+        raise DamagedFragment(file)
+    return data

@@ -9,6 +9,7 @@ from wds_load.errors import StoreError
 from wds_load.format import tar
 from wds_load.format.encoding import encode_sample
 from wds_load.format.index import Table, encode_table, make_sidecar, sidecar_entry
+from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import FileRef, Shard, shard_stem
 from wds_load.format.sample import Sample
 from wds_load.storage import Store
@@ -26,12 +27,17 @@ class Archive:
         self.digest = hashlib.sha256()
         self.size = 0
 
-    def write(self, data: bytes | memoryview) -> None:
+    def write(self, data: bytes | bytearray | memoryview) -> None:
         self._held += data
         self.digest.update(data)
         self.size += len(data)
         if len(self._held) > _HELD_BYTES:
             self._spill()
+
+    @property
+    def in_memory(self) -> bytearray | None:
+        """All its bytes, if they are few."""
+        return self._held if self._file is None else None
 
     def store(self, store: Store, path: str) -> None:
         if self._file is None:
@@ -56,23 +62,29 @@ class Archive:
 
 @dataclass(frozen=True)
 class PackedShard:
-    """A full shard that is not stored yet. Its archive lacks only the tar's end mark."""
+    """A full shard that is not stored yet. Until it is sealed, its tar has no end mark."""
 
     task: str
     split: str
     archive: Archive
     table: Table
 
-    def store(self, store: Store) -> Shard:
+    @cached_property
+    def sealed(self) -> tuple[Shard, bytes]:
+        """End the tar. Gives the shard as a manifest lists it, and its sidecar's content."""
         archive, table = self.archive, self.table
         archive.write(tar.END)
         digest, sidecar = archive.digest.hexdigest(), encode_table(table)
         stem = shard_stem(self.split, self.task, digest)
-        archive.store(store, f"{stem}.tar")
-        store.write(f"{stem}.index", sidecar)
         files = FileRef(f"{stem}.tar", archive.size, digest), FileRef.of(f"{stem}.index", sidecar)
         tokens, positions = (int(table.column(name).sum()) for name in ("tokens", "positions"))
-        return Shard(self.task, self.split, *files, len(table), tokens, positions)
+        return Shard(self.task, self.split, *files, len(table), tokens, positions), sidecar
+
+    def store(self, store: Store) -> Shard:
+        shard, sidecar = self.sealed
+        self.archive.store(store, shard.tar.path)
+        store.write(shard.index.path, sidecar)
+        return shard
 
 
 class ShardPacker:

@@ -16,7 +16,8 @@ from wds_load.storage.local import PARTIAL_SUFFIX, LocalStore
 _PARTIAL = rf"\.[0-9a-f]+{re.escape(PARTIAL_SUFFIX)}"
 _WORK_FILE = re.compile(
     rf"{BUILD_FOLDER}/(\d+)/(units/\d+/)?"
-    rf"(plan\.json|\d+\.json|{_PARTIAL}|{re.escape(CLAIMS_FOLDER)}/[^/]+)"
+    rf"(plan\.json|\d+\.json|\d+-[0-9a-f]{{20}}\.pile|{_PARTIAL}"
+    rf"|{re.escape(CLAIMS_FOLDER)}/[^/]+)"
 )
 # Older tables of the index are not among these: a loader that opened an older manifest reads them.
 _LEFT_OVER = re.compile(

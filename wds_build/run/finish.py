@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from wds_build.notices import NoticeCounter, refuse_notices
 from wds_build.output.gather import read_sidecars, write_index, write_shard_tables
-from wds_build.output.join import join_shards
+from wds_build.output.join import DamagedFragment, join_shards
 from wds_build.output.tally import Tally, split_by_name
 from wds_build.output.timings import Timings, by_worker, read_timings
 from wds_build.run.agreement import start_again, unfinished
@@ -31,10 +31,10 @@ from wds_load.format.manifest import (
     Shard,
     SourceFile,
 )
-from wds_load.format.progress import BuildPlan, BuildProgress, NoticeCount
+from wds_load.format.progress import BUILD_FOLDER, BuildPlan, BuildProgress, Marker, NoticeCount
 from wds_load.format.shard_list import ShardList
 from wds_load.format.typed_json import dump_json
-from wds_load.index.build_files import read_markers
+from wds_load.index.build_files import read_markers, with_piles
 from wds_load.index.dataset_files import encode_manifest, read_file
 from wds_load.index.statistics import stored_notices
 from wds_load.storage import Store
@@ -44,7 +44,7 @@ def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
     """Call when every unit is done. On return, this worker or another has written the manifest."""
     out, old = job.out, base.manifest
     done = BuildProgress(plan, read_markers(out, plan, range(len(plan.units))))
-    listed = {(file.path, file.size) for file in out.list("shards")}
+    listed = {(file.path, file.size) for file in out.list("shards") + out.list(BUILD_FOLDER)}
     # Once a manifest stands, markers and fragments are swept, and a late worker may write more.
     if base.is_replaced(out):
         return
@@ -54,7 +54,7 @@ def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
 
     notices = _notices(job, old, done)
     rejects = _write_rejects(out, old, done)
-    added = sorted(join_shards(out, done.shards, job.shard_size), key=lambda s: (s.task, s.split))
+    added = sorted(_joined(job, done), key=lambda shard: (shard.task, shard.split))
     tally, kept = Tally(), old.shards if old else ()
     for _ in _tallied(out, kept, tally):
         pass
@@ -101,12 +101,25 @@ def _notices(job: Job, old: Manifest | None, done: BuildProgress) -> Sequence[No
 
 def _check_shards(out: Store, done: BuildProgress, listed: set[tuple[str, int]]) -> None:
     for marker in done.markers:
-        for file in (file for shard in marker.shards for file in (shard.tar, shard.index)):
+        for file in marker.files:
             if (file.path, file.size) not in listed:
-                raise DatasetError(
-                    f"{out.describe(file.path)} was built, and is now missing or cut: delete "
-                    f"{out.describe(done.plan.marker_path(marker.unit))} and run the command again"
-                )
+                raise _lost(out, done.plan, marker, file, "missing or cut")
+
+
+def _joined(job: Job, done: BuildProgress) -> list[Shard]:
+    out = with_piles(job.out, done.markers)
+    try:
+        return join_shards(out, done.shards, job.shard_size)
+    except DamagedFragment as error:
+        owners = {f: m for m in done.markers for s in m.shards for f in (s.tar, s.index)}
+        raise _lost(out, done.plan, owners[error.file], error.file, "damaged") from None
+
+
+def _lost(out: Store, plan: BuildPlan, marker: Marker, file: FileRef, fault: str) -> DatasetError:
+    return DatasetError(
+        f"{out.describe(file.path)} was built, and is now {fault}: delete "
+        f"{out.describe(plan.marker_path(marker.unit))} and run the command again"
+    )
 
 
 def _write_rejects(out: Store, old: Manifest | None, done: BuildProgress) -> FileRef | None:

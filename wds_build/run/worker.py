@@ -13,6 +13,7 @@ from wds_build.containers.cells import Row
 from wds_build.encoders import Encoder, Pixels
 from wds_build.notices import NoticeCounter, is_ignored
 from wds_build.output.shard_writer import PackedShard, ShardPacker
+from wds_build.output.unit_output import UnitOutput
 from wds_build.rows.plugin import FormatFailure
 from wds_build.run.devices import choose_patch_budget, load_encoder, peak_gpu_bytes
 from wds_build.run.existing import Base
@@ -25,7 +26,6 @@ from wds_build.samples.identity import ContentHash, row_hash
 from wds_build.samples.pipeline import Boundary, Pipeline
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
-from wds_load.format.manifest import Shard
 from wds_load.format.progress import BuildPlan, Marker, Reject, Timing, Unit
 from wds_load.format.typed_json import dump_json
 from wds_load.layout.runs import Tokenising
@@ -72,21 +72,20 @@ def work(
     load = partial(load_encoder, job, device, plan.settings.get("dtype"))
     encoder = _on_first_use(load) if job.source.may_give_codes else load()
     pipeline = Pipeline(job.drafter, encoder, workers, choose_patch_budget(job, device))
-    shards: list[Shard] = []
-    started = time.monotonic()
+    output, started = UnitOutput(job.out, job.shard_size), time.monotonic()
     with closing(build_units(job, pipeline, still_to_do(), lambda _: meter.on_row())) as made:
         for item in made:
             if isinstance(item, PackedShard):
-                shards.append(item.store(job.out))
+                output.add(item)
                 continue
-            now = time.monotonic()
+            marker, now = output.close(item, plan), time.monotonic()
             spent, peak = pipeline.clock.lap(), peak_gpu_bytes(device)
             timing = Timing(f"{name} on {device}", now - started, spent, peak)
-            marker = replace(item, fingerprint=plan.fingerprint, shards=(*shards,), timing=timing)
+            marker = replace(marker, fingerprint=plan.fingerprint, timing=timing)
             # Of two workers with one unit the first wins. The other's shards are swept at the end.
             job.out.swap(plan.marker_path(marker.unit), dump_json(marker), None)
             meter.on_unit(marker.unit)
-            shards, started = [], now
+            output, started = UnitOutput(job.out, job.shard_size), now
 
 
 def _on_first_use(load: Callable[[], Encoder | None]) -> Encoder:

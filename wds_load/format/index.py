@@ -201,8 +201,9 @@ def _decode_column(name: str, column: Mapping[str, Any], count: int) -> NDArray[
         raise ValueError(f"column {name} has the wrong type")
     values = np.frombuffer(column["data"], column["type"])
     if not fixed and not len(values):
-        return np.broadcast_to(np.uint8(0), count)
+        return np.ndarray(count, np.uint8, bytes(1), strides=(0,))
     highest = 1 << 48 if name in _WIDE_COLUMNS else 1 << 31
-    if len(values) != count or (not fixed and int(values.max()) >= highest):
+    may_be_over = not fixed and values.itemsize > 2
+    if len(values) != count or (may_be_over and int(values.max()) >= highest):
         raise ValueError(f"column {name} has the wrong length or range")
     return values

@@ -2,16 +2,17 @@
 
     build/G/plan.json
     build/G/units/K/N.json
+    build/G/units/K/N-HASH.pile
 
 `G` is the number of source files in the dataset that the build adds to, so 0 unless it appends.
 Plans and markers are created only if absent and never changed; a marker is written after the
-shards that it names. All of `build/G` is removed once `dataset.json` stands.
+files that it names. All of `build/G` is removed once `dataset.json` stands.
 """
 
 from dataclasses import dataclass, field
 
 from wds_load.format import FORMAT_VERSION
-from wds_load.format.manifest import Manifest, Recipe, Shard, SourceFile
+from wds_load.format.manifest import FileRef, Manifest, Recipe, Shard, SourceFile
 
 BUILD_FOLDER = "build"
 
@@ -79,6 +80,10 @@ class BuildPlan(Recipe):
     def marker_path(self, unit: int) -> str:
         return f"{BUILD_FOLDER}/{self.generation}/units/{unit // 1000}/{unit}.json"
 
+    def pile_path(self, unit: int, sha256: str) -> str:
+        """Two workers may both build a unit, and their codes may differ."""
+        return f"{self.marker_path(unit).removesuffix('.json')}-{sha256[:20]}.pile"
+
 
 @dataclass(frozen=True)
 class Reject:
@@ -113,7 +118,11 @@ class Timing:
 
 @dataclass(frozen=True)
 class Marker:
-    """`content` is a hash of the unit's rows, and `stamp` the store's mark of their file's age."""
+    """`content` is a hash of the unit's rows, and `stamp` the store's mark of their file's age.
+
+    The shards at the places `piled` have no files of their own. Their tars and sidecars lie end to
+    end in `pile`, so that a unit with a thousand tasks stores one file.
+    """
 
     unit: int
     fingerprint: str
@@ -123,7 +132,20 @@ class Marker:
     stamp: str = ""
     timing: Timing = field(default_factory=Timing)
     notices: tuple[NoticeCount, ...] = ()
+    piled: tuple[int, ...] = ()
+    pile: FileRef | None = None
     format_version: int = FORMAT_VERSION
+
+    def __post_init__(self) -> None:
+        if not all(self.pile and 0 <= place < len(self.shards) for place in self.piled):
+            raise ValueError("its pile does not match its shards")
+
+    @property
+    def files(self) -> list[FileRef]:
+        """The files that the unit has stored."""
+        piled = set(self.piled)
+        alone = (shard for place, shard in enumerate(self.shards) if place not in piled)
+        return [f for s in alone for f in (s.tar, s.index)] + ([self.pile] if self.pile else [])
 
     @property
     def rows(self) -> int:

@@ -8,6 +8,7 @@ from wds_load.format.manifest import MAX_MANIFEST_BYTES
 from wds_load.format.progress import BUILD_FOLDER, BuildPlan, BuildProgress, Marker, plan_path
 from wds_load.format.typed_json import decode_versioned
 from wds_load.storage import Store, Transfers
+from wds_load.storage.piles import PiledStore, Stretch
 
 T = TypeVar("T")
 
@@ -42,6 +43,18 @@ def read_markers(store: Store, plan: BuildPlan, units: Iterable[int]) -> tuple[M
 
     with Transfers(store.concurrency) as pool:
         return tuple(pool.map(read, units))
+
+
+def with_piles(store: Store, markers: Iterable[Marker]) -> PiledStore:
+    """The store, in which every shard of those markers can be read by its own paths."""
+    stretches = {}
+    for marker in markers:
+        shards, start = (marker.shards[place] for place in marker.piled), 0
+        for file in (file for shard in shards for file in (shard.tar, shard.index)):
+            assert marker.pile is not None
+            stretches[file.path] = Stretch(marker.pile.path, start, file.size)
+            start += file.size
+    return PiledStore(store, stretches)
 
 
 def _read(kind: type[T], store: Store, path: str) -> T:

@@ -18,7 +18,7 @@ from wds_load.format.manifest import Manifest
 from wds_load.format.progress import BuildProgress
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
-from wds_load.index.build_files import read_progress
+from wds_load.index.build_files import read_progress, with_piles
 from wds_load.index.catalog import Catalog
 from wds_load.index.dataset_files import read_manifest
 from wds_load.index.selection import Selection
@@ -129,7 +129,8 @@ def open_target(location: str) -> Inspected:
         index=(),
         statistics=_statistics(progress),
     )
-    return Inspected(store.url, "unfinished", store, manifest, progress=progress)
+    whole = with_piles(store, progress.markers)
+    return Inspected(store.url, "unfinished", whole, manifest, progress=progress)
 
 
 def _statistics(progress: BuildProgress) -> dict[str, Any]:

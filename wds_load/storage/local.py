@@ -8,6 +8,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import BufferedReader, FileIO
 from pathlib import Path
 from typing import IO
 from weakref import WeakValueDictionary
@@ -41,14 +42,14 @@ class LocalStore(Store):
             return (self.root / path).stat().st_size
 
     def read(self, path: str, limit: int | None = None) -> bytes:
-        with self._errors(path), open(self.root / path, "rb") as file:
+        with self._errors(path), self._open(path) as file:
             size = os.fstat(file.fileno()).st_size
             if limit is not None and size > limit:
                 raise self._too_large(path, size, limit)
             return file.read(size)
 
     def read_into(self, path: str, start: int, buffer: memoryview) -> int:
-        with self._errors(path), open(self.root / path, "rb") as file:
+        with self._errors(path), self._open(path) as file:
             size = os.fstat(file.fileno()).st_size
             file.seek(start)
             populate(buffer)
@@ -106,6 +107,10 @@ class LocalStore(Store):
     def delete(self, path: str) -> None:
         with self._errors(path):
             (self.root / path).unlink(missing_ok=True)
+
+    def _open(self, path: str) -> BufferedReader:
+        """With fewer system calls than `open`, each of which hands over the GIL."""
+        return BufferedReader(FileIO(os.path.join(self.root, path)))
 
     def _walk(self, folder: Path, above: tuple[Path, ...]) -> Iterator[FileInfo]:
         """The files under a folder.
