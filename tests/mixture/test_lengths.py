@@ -73,7 +73,7 @@ def spare_tokens(dataset, view):
     context = Context(catalog, catalog, ViewSettings.of(128, 0.2, None, None))
     planned, rng = VIEWS[view].examples(context, served), np.random.default_rng(0)
     return [
-        bound - len(planned.make(records[row], number, Draw(*rng.random(5))))
+        bound - len(planned.make([(records[row], number, Draw(*rng.random(5)))])[0])
         for number, (row, bound) in enumerate(zip(planned.rows, planned.lengths, strict=True))
         for _ in range(30 if view == "chat_mm" else 4)
     ]

@@ -100,4 +100,4 @@ def test_no_example_passes_its_bound(tmp_path, tokenizer, marker):
         planned = VIEWS[view].examples(context, dataset.rows)
         for number, (row, bound) in enumerate(zip(planned.rows, planned.lengths, strict=True)):
             for _ in range(1 if kind == "docs" else 12):
-                assert len(planned.make(records[row], number, Draw(*rng.random(5)))) <= bound
+                assert len(planned.make([(records[row], number, Draw(*rng.random(5)))])[0]) <= bound

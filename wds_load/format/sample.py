@@ -368,7 +368,7 @@ class Sample(Displayed):
         if self.rejected is not None:
             self.rejected.check()
 
-    def _rows(self, key: str, width: int) -> list[list[int]]:
+    def _rows(self, key: str, width: int) -> list[tuple[int, ...]]:
         data = self.record[key]
         self._require(len(data) % (width * INT32.itemsize) == 0, key)
         return unpack_rows(data, width) if data else []

@@ -1,7 +1,9 @@
 """Half-open spans, and the flat int32 tables in which a sample stores them."""
 
+import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from operator import attrgetter
 
 import numpy as np
@@ -13,7 +15,7 @@ INT32 = np.dtype("<i4")
 TEXT_TO_VISUAL = "text_to_visual"
 VISUAL_TO_TEXT = "visual_to_text"
 DIRECTIONS = (TEXT_TO_VISUAL, VISUAL_TO_TEXT)
-_START = attrgetter("start")
+_EDGES = attrgetter("start", "end")
 
 
 @dataclass(frozen=True, order=True)
@@ -67,13 +69,13 @@ class Transition:
 
 
 def pack_rows(rows: Sequence[Sequence[int]]) -> bytes:
-    return np.array(rows, INT32).tobytes() if rows else b""
+    values = [*chain.from_iterable(rows)]
+    return struct.pack(f"<{len(values)}i", *values)
 
 
-def unpack_rows(data: bytes, width: int) -> list[list[int]]:
+def unpack_rows(data: bytes, width: int) -> list[tuple[int, ...]]:
     """Unsigned, so that a damaged number is too large and never an index from the end."""
-    rows: list[list[int]] = np.frombuffer(data, "<u4").reshape(-1, width).tolist()
-    return rows
+    return [*struct.iter_unpack(f"<{width}I", data)]
 
 
 def span_mask(spans: Iterable[Span], length: int) -> NDArray[np.bool_]:
@@ -85,13 +87,18 @@ def span_mask(spans: Iterable[Span], length: int) -> NDArray[np.bool_]:
 
 def merge_spans(spans: Iterable[Span]) -> tuple[Span, ...]:
     """The same positions as the fewest spans, in order."""
-    merged: list[Span] = []
-    for span in sorted(spans, key=_START):
-        if merged and span.start <= merged[-1].end:
-            merged[-1] = Span(merged[-1].start, max(span.end, merged[-1].end))
-        elif span.length:
-            merged.append(span)
-    return tuple(merged)
+    return merge_edges(map(_EDGES, spans))
+
+
+def merge_edges(edges: Iterable[tuple[int, int]]) -> tuple[Span, ...]:
+    """`merge_spans`, of starts and ends."""
+    merged: list[int] = []
+    for start, end in sorted(edges):
+        if merged and start <= merged[-1]:
+            merged[-1] = max(end, merged[-1])
+        elif start != end:
+            merged += start, end
+    return tuple(map(Span, merged[::2], merged[1::2]))
 
 
 def pack_transitions(transitions: Iterable[Transition]) -> bytes:

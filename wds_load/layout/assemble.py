@@ -1,6 +1,6 @@
 """Turns to one token sequence. A pure function: the builder and the views both call it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
@@ -33,6 +33,9 @@ from wds_load.layout.turns import (
 )
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.layout.writer import Writer
+
+# With more chats half laid out, their objects grow old, and Python collects its whole heap.
+_TOGETHER = 8
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,13 @@ def assemble(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -
     """A chat as one token sequence. Raises `LayoutError`. `vocabulary` overrides the layout's."""
     vocabulary = vocabulary or layout.vocabulary
     return vocabulary.serve(assembling(chat, layout, vocabulary))
+
+
+def assemble_all(chats: Sequence[Chat], layout: Layout) -> Iterator[TokenSequence]:
+    vocabulary = layout.vocabulary
+    for first in range(0, len(chats), _TOGETHER):
+        some = chats[first : first + _TOGETHER]
+        yield from vocabulary.serve_all([assembling(chat, layout, vocabulary) for chat in some])
 
 
 def assembling(chat: Chat, layout: Layout, vocabulary: Vocabulary) -> Tokenising[TokenSequence]:

@@ -9,6 +9,8 @@ from collections.abc import Generator, Sequence
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
+from msgspec import Struct
+
 from wds_load.format.spans import Span
 
 T = TypeVar("T")
@@ -25,7 +27,7 @@ class Runs(NamedTuple):
     placed: bool = True
 
 
-class Encoded(NamedTuple):
+class Encoded(Struct, frozen=True, gc=False):
     """Text tokenised as one piece. Each token covers the characters of its `bounds`, less `lead`.
 
     One may serve many rows, so its lists must not be changed.

@@ -5,20 +5,21 @@ as it is for the tokenizer on the whole string. Every write returns marks, which
 span once the tape is finished.
 """
 
+from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
-from wds_load.format.spans import Span, merge_spans
+from wds_load.format.spans import Span, merge_edges
 from wds_load.layout.runs import Encoded, Runs, Tokenising
 from wds_load.layout.vocabulary import Vocabulary
 
 
-class Mark(NamedTuple):
+# Structs, since a sample needs dozens: they are made five times as fast as tuples with names, and
+# the cycle collector need not look at them.
+class Mark(Struct, gc=False):
     """A stretch of one segment: characters of a text, or all of a control token's repeats."""
 
     segment: int
@@ -26,16 +27,14 @@ class Mark(NamedTuple):
     end: int
 
 
-@dataclass(slots=True)
-class _Segment:
+class _Segment(Struct, gc=False):
     loss: bool
     token: int | None
     size: int
     texts: list[str]
 
 
-@dataclass(frozen=True)
-class Finished:
+class Finished(Struct, gc=False):
     input_ids: NDArray[np.int32]
     loss_spans: tuple[Span, ...]
     starts: list[int]
@@ -43,11 +42,17 @@ class Finished:
 
     def span(self, marks: list[Mark]) -> Span:
         """The token span from the first mark through the last."""
-        first, last = marks[0], marks[-1]
+        return Span(*self.edges(marks[0], marks[-1]))
+
+    def edges(self, first: Mark, last: Mark) -> tuple[int, int]:
         opening, closing = self.runs.get(first.segment), self.runs.get(last.segment)
         start = opening.first(first.start) if opening else first.start
         end = closing.after(last.start, last.end) if closing else last.end
-        return Span(self.starts[first.segment] + start, self.starts[last.segment] + end)
+        return self.starts[first.segment] + start, self.starts[last.segment] + end
+
+    def covered(self, marks: list[Mark]) -> tuple[Span, ...]:
+        """The tokens that hold any of those marks, as the fewest spans."""
+        return merge_edges(map(self.edges, marks, marks))
 
 
 class Tape:
@@ -69,7 +74,8 @@ class Tape:
 
     def token(self, token: int | str, loss: bool, repeat: int = 1) -> list[Mark]:
         if isinstance(token, str):
-            self._vocabulary.require([token])
+            if token not in self._vocabulary.added:
+                self._vocabulary.require([token])
             token = self._vocabulary.added[token]
         self._segments.append(_Segment(loss, token, repeat, []))
         return self._marked(0, repeat, loss)
@@ -80,7 +86,8 @@ class Tape:
 
     def markup(self, text: str, loss: bool) -> list[Mark]:
         """Write the template's text. Any added token that it spells becomes that token."""
-        return self._write(self._vocabulary.split(text, self._vocabulary.added), loss)
+        vocabulary = self._vocabulary
+        return self._write(vocabulary.split(text, vocabulary.added), loss) if text else []
 
     def ids(self, ids: Iterable[int], loss: bool) -> list[Mark]:
         return self._write(ids, loss)
@@ -89,15 +96,16 @@ class Tape:
         segments = self._segments
         texts = {i: "".join(s.texts) for i, s in enumerate(segments) if s.token is None}
         runs = dict(zip(texts, (yield from self._encode(texts)), strict=True))
-        sizes = [len(runs[i].ids) if i in runs else s.size for i, s in enumerate(segments)]
-        starts = [0, *accumulate(sizes)]
-        input_ids = np.empty(starts[-1], np.int32)
+        ids, starts = array("i"), []
         for i, segment in enumerate(segments):
-            ids = runs[i].ids if segment.token is None else segment.token
-            input_ids[starts[i] : starts[i + 1]] = ids
-        done = Finished(input_ids, (), starts, runs)
-        loss_spans = merge_spans([done.span([mark]) for mark in self._with_loss])
-        return Finished(input_ids, loss_spans, starts, runs)
+            starts.append(len(ids))
+            if segment.token is None:
+                ids.fromlist(runs[i].ids)
+            else:
+                ids += array("i", [segment.token]) * segment.size
+        done = Finished(np.frombuffer(ids, np.int32), (), starts, runs)
+        done.loss_spans = done.covered(self._with_loss)
+        return done
 
     def _encode(self, texts: dict[int, str]) -> Tokenising[list[Encoded]]:
         kept, skipped = dict(texts), dict.fromkeys(texts, 0)
@@ -110,7 +118,7 @@ class Tape:
                 kept[i] = (text.rstrip() if tokens[i + 2] in left else text)[skipped[i] :]
         runs = yield Runs([*kept.values()], at_start=self._string_start in texts)
         return [
-            run._replace(lead=run.lead - shift) if shift else run
+            Encoded(run.ids, run.bounds, run.lead - shift) if shift else run
             for run, shift in zip(runs, skipped.values(), strict=True)
         ]
 

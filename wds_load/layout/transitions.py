@@ -1,14 +1,14 @@
 """Where one modality hands over to the other within an assistant's turn."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import groupby, pairwise
+
+from msgspec import Struct
 
 from wds_load.format.spans import TEXT_TO_VISUAL, VISUAL_TO_TEXT, Span, Transition
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(Struct, frozen=True, gc=False):
     """What to blind (`source`) and what to score (`target`). Only an image has `codes`."""
 
     source: Span | None

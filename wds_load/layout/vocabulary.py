@@ -103,14 +103,17 @@ class Vocabulary:
         """Tokenise each text alone. `at_start` says that the first one opens its sequence."""
         return self.encode_many([Runs(texts, at_start)])[0]
 
-    def encode_many(self, wanted: Sequence[Runs]) -> list[list[Encoded]]:
-        """In one call of the tokenizer. A text that recurs, as a template's do, goes in once."""
+    def encode_many(self, wanted: Sequence[Runs], pooled: bool = True) -> list[list[Encoded]]:
+        """A text that recurs, as a template's do, is tokenised once.
+
+        `pooled` lets the tokenizer use its threads. It then warns in any process forked later.
+        """
         keys = [
             [("" if at_start and not n else _BREAK, text) for n, text in enumerate(texts)]
             for texts, at_start, _ in wanted
         ]
         distinct = [*{key: None for own in keys for key in own}]
-        encoded = self._encode(distinct, any(runs.placed for runs in wanted))
+        encoded = self._encode(distinct, any(runs.placed for runs in wanted), pooled)
         found = dict(zip(distinct, encoded, strict=True))
         return [[found[key] for key in own] for own in keys]
 
@@ -124,10 +127,26 @@ class Vocabulary:
             result: T = end.value
             return result
 
+    def serve_all(self, works: Sequence[Tokenising[T]]) -> list[T]:
+        """`serve` for several, a stage at a time: each stage's code then stays in the caches."""
+        results: dict[int, T] = {}
+        answers: dict[int, Any] = dict.fromkeys(range(len(works)))
+        while answers:
+            wanted = {}
+            for place, answer in answers.items():
+                try:
+                    wanted[place] = works[place].send(answer)
+                except StopIteration as end:
+                    results[place] = end.value
+            answers = dict(zip(wanted, self.encode_many([*wanted.values()], False), strict=True))
+        return [results[place] for place in range(len(works))]
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._whole.decode(ids, skip_special_tokens=False))
 
-    def _encode(self, texts: Sequence[tuple[str, str]], placed: bool) -> Iterator[Encoded]:
+    def _encode(
+        self, texts: Sequence[tuple[str, str]], placed: bool, pooled: bool
+    ) -> Iterator[Encoded]:
         """Tokenise pairs of a lead, which is `_BREAK` or nothing, and a text.
 
         The lead is dropped.
@@ -135,15 +154,16 @@ class Vocabulary:
         led = [lead + text for lead, text in texts]
         batch = self._plain.encode_batch if placed else self._plain.encode_batch_fast
         # A batch releases the GIL, but wakes a thread pool that short texts do not repay.
-        encodings = map(self._plain.encode, led) if sum(map(len, led)) < 2000 else batch(led)
+        pooled &= sum(map(len, led)) >= 2000
+        encodings = batch(led) if pooled else [*map(self._plain.encode, led)]
         for (lead, text), encoding in zip(texts, encodings, strict=True):
             skip = bool(lead)
             run = Encoded(encoding.ids[skip:], encoding.offsets[skip:] if placed else [], len(lead))
             if not self._reserved.isdisjoint(run.ids):
                 bounds = self._plain.encode(lead + text).offsets[skip:]
-                run = self._spell_out(lead + text, run._replace(bounds=bounds))
+                run = self._spell_out(lead + text, Encoded(run.ids, bounds, run.lead))
             if self._renumbered:
-                run = run._replace(ids=[self._renumbered.get(i, i) for i in run.ids])
+                run = Encoded([self._renumbered.get(i, i) for i in run.ids], run.bounds, run.lead)
             yield run
 
     def _spell_out(self, led: str, run: Encoded) -> Encoded:

@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 
+from msgspec import Struct
+
 from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Grid, Part, PlacedImage
 from wds_load.format.spans import Span, merge_spans
@@ -33,15 +35,13 @@ from wds_load.layout.turns import (
 Place = tuple[int, int]
 
 
-@dataclass
-class _Piece:
+class _Piece(Struct, gc=False):
     source: list[Mark]
     target: list[Mark]
     image: int | None = None
 
 
-@dataclass
-class _Image:
+class _Image(Struct, gc=False):
     place: Place
     grid: Grid
     runs: list[list[Mark]]
@@ -146,7 +146,7 @@ class Writer:
             generated = self.turns[image.place[0]].trained
             images.append(PlacedImage.of(image.grid, [*runs], first, generated))
         # A token that holds any of a masked part has no loss, whatever else it holds.
-        masked = merge_spans(done.span([mark]) for mark in self._masked_marks)
+        masked = done.covered(self._masked_marks)
         answering = [*done.loss_spans[:1], *masked[:1], *(i.span for i in images if i.generated)]
         mixed = [own for own in self._pieces if any(piece.image is not None for piece in own)]
         return TokenSequence(

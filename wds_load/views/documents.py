@@ -15,7 +15,7 @@ from wds_load.layout.excerpt import excerpt
 from wds_load.layout.turns import Chat, SizedTurn, Tokens, Turn
 from wds_load.order.pools import concatenated_ranges
 from wds_load.views.lengths import between
-from wds_load.views.view import Context, Draw, Examples, Mask, choose, of_kind
+from wds_load.views.view import Context, Draw, Examples, Mask, choose, of_kind, one_by_one
 from wds_load.views.wordings import TEXT, Wording, sides
 
 _LEAST_ROOM = 4
@@ -46,7 +46,8 @@ class Windows:
         starts = places * strides[records]
         lengths = np.minimum(window, tokens[records] - np.maximum(0, starts - longest[records]))
         ends = starts + strides[records] + 1
-        return Examples(rows[records], lengths, partial(_window, context, starts, ends))
+        make = partial(one_by_one, partial(_window, context, starts, ends))
+        return Examples(rows[records], lengths, make)
 
 
 class ChatText:
@@ -72,7 +73,8 @@ class ChatText:
         records, places = _pieces(pieces)
         starts, ends = ((places + i) * tokens[records] // pieces[records] for i in (0, 1))
         lengths = ends - starts + template * documents[records]
-        return Examples(rows[records], lengths, partial(_continuation, context, starts, ends))
+        make = partial(one_by_one, partial(_continuation, context, starts, ends))
+        return Examples(rows[records], lengths, make)
 
 
 def _pieces(counts: Ints) -> tuple[Ints, Ints]:

@@ -14,12 +14,12 @@ from wds_load.format.index import Table
 from wds_load.format.record import with_sequence
 from wds_load.format.sample import Grid, Sample
 from wds_load.format.spans import Ints
-from wds_load.layout.assemble import Layout, assemble
+from wds_load.layout.assemble import Layout, assemble, assemble_all
 from wds_load.layout.disassemble import disassemble
 from wds_load.layout.inline_codes import inline_codes
 from wds_load.layout.turns import Chat, Clip, Markup, SizedPart, Slot, Tokens, Turn
 from wds_load.views.lengths import SLACK, Piecewise, between, further_digits
-from wds_load.views.view import Context, Draw, Examples, Mask, choose, of_kind
+from wds_load.views.view import Context, Draw, Examples, Mask, Wanted, choose, of_kind
 from wds_load.views.wordings import CAPTION, Wording, sides
 
 
@@ -155,9 +155,19 @@ class MediaView:
         bounds += sizes * further_digits(positions) * max(digits)
         return np.asarray(bounds + caption_tokens if form.caption else bounds)
 
-    def _make(
-        self, context: Context, bounds: Ints, record: Sample, number: int, draw: Draw
-    ) -> Sample:
+    def _make(self, context: Context, bounds: Ints, wanted: Sequence[Wanted]) -> list[Sample]:
+        layout, offset, made = context.layout, context.layout.settings.code_offset, []
+        chats = [self._drawn(context, record, draw) for record, _, draw in wanted]
+        sequences = assemble_all([chat(in_pieces=False) for chat in chats], layout)
+        for (record, number, _), chat, laid in zip(wanted, chats, sequences, strict=True):
+            if len(laid.input_ids) > bounds[number]:
+                laid = assemble(chat(in_pieces=True), layout, Piecewise(context.vocabulary))
+            laid = inline_codes(laid, record.record["codes"], record.code_spec, offset)
+            made.append(with_sequence(record, laid))
+        return made
+
+    def _drawn(self, context: Context, record: Sample, draw: Draw) -> Callable[..., Chat]:
+        """`Form.chat` of the form, the caption and the wording that the draw picks."""
         captions = [part.text for part in record.parts if part.kind == "caption"]
         grids, layout = [image.grid for image in record.images], context.layout
         forms = [
@@ -175,14 +185,7 @@ class MediaView:
         # The wording goes with the caption: guidance compares with a prompt that has no text.
         if form.caption == "user" and (dropped or not caption):
             wording = ""
-
-        times = _frame_times(record)
-        laid = assemble(form.chat(grids, times, wording, caption, layout, in_pieces=False), layout)
-        if len(laid.input_ids) > bounds[number]:
-            chat = form.chat(grids, times, wording, caption, layout, in_pieces=True)
-            laid = assemble(chat, layout, Piecewise(context.vocabulary))
-        codes, offset = record.record["codes"], layout.settings.code_offset
-        return with_sequence(record, inline_codes(laid, codes, record.code_spec, offset))
+        return partial(form.chat, grids, _frame_times(record), wording, caption, layout)
 
 
 def _served(form: Form, counts: Table, rows: Ints) -> Mask:

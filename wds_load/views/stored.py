@@ -1,11 +1,13 @@
 """A source's samples as they are. Media with no caption have no loss, and are left out."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from wds_load.format.index import Table
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
-from wds_load.views.view import Context, Draw, Examples, Mask
+from wds_load.views.view import Context, Examples, Mask, Wanted
 
 
 class Stored:
@@ -17,5 +19,5 @@ class Stored:
         return Examples(rows, None, unchanged)
 
 
-def unchanged(record: Sample, number: int, draw: Draw) -> Sample:
-    return record
+def unchanged(wanted: Sequence[Wanted]) -> list[Sample]:
+    return [record for record, _, _ in wanted]

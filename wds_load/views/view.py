@@ -4,8 +4,9 @@ import hashlib
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from numbers import Real
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,8 +75,7 @@ class Context:
         return Layout.of(self.catalog.manifest, self.vocabulary)
 
 
-@dataclass(frozen=True)
-class Draw:
+class Draw(NamedTuple):
     """An example's random draws, uniform in [0, 1). `direction` is shared by its micro-step."""
 
     caption: float
@@ -95,9 +95,17 @@ def choose(options: Sequence[T], uniform: float) -> T:
     return options[int(uniform * len(options))]
 
 
+class Wanted(NamedTuple):
+    """Example `number`, which is made from `record`."""
+
+    record: Sample
+    number: int
+    draw: Draw
+
+
 @dataclass(frozen=True)
 class Examples:
-    """Example `i` is `make(the record at rows[i], i, a draw)`, and never over `lengths[i]`.
+    """Example `i` is made from the record at `rows[i]`, and is never over `lengths[i]`.
 
     Rows do not fall, and a record that gives several examples is listed once for each. Without
     `lengths`, the stored ones hold.
@@ -105,7 +113,14 @@ class Examples:
 
     rows: Ints
     lengths: Ints | None
-    make: Callable[[Sample, int, Draw], Sample]
+    #: Takes a whole batch's, since a stage of the work is faster when it is done for many in a row.
+    make: Callable[[Sequence[Wanted]], list[Sample]]
+
+
+def one_by_one(
+    make: Callable[[Sample, int, Draw], Sample], wanted: Sequence[Wanted]
+) -> list[Sample]:
+    return [*starmap(make, wanted)]
 
 
 class View(Protocol):

@@ -23,7 +23,7 @@ from wds_load.read.damage import Damage
 from wds_load.read.fetch import NO_BUFFER, Fetch
 from wds_load.read.ranges import reader_threads
 from wds_load.read.stream import first_sound
-from wds_load.views.view import Draw, Examples, uniforms
+from wds_load.views.view import Draw, Examples, Wanted, uniforms
 
 # How many examples are made to learn how far the bounds are above the true lengths.
 _PROBES = 64
@@ -90,9 +90,12 @@ class Feed:
         arrange = partial(balanced, batches, costs=costs, key=seed)
         return Dealt(batches, useful, padded, dealing(place, rank, arrange))
 
-    def make(self, record: Sample, number: int, epoch: int, direction: float) -> Sample:
+    def draw(self, record: Sample, number: int, epoch: int, direction: float) -> Wanted:
         caption, dropout, wording, form = uniforms(*self.name, epoch, number)
-        return self.examples.make(record, number, Draw(caption, dropout, wording, form, direction))
+        return Wanted(record, number, Draw(caption, dropout, wording, form, direction))
+
+    def make(self, record: Sample, number: int, epoch: int, direction: float) -> Sample:
+        return self.examples.make([self.draw(record, number, epoch, direction)])[0]
 
     def stand_in(self, epoch: int = 0, direction: float = 0) -> Sample:
         """An example for a batch that has lost all of its own."""

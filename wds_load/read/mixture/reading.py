@@ -16,7 +16,7 @@ from wds_load.read.fetch import NO_BUFFER, Fetch
 from wds_load.read.mixture.feed import Feed
 from wds_load.storage import Transfers
 from wds_load.views.stored import unchanged
-from wds_load.views.view import Mask, uniforms
+from wds_load.views.view import Mask, Wanted, uniforms
 
 
 class Mark(NamedTuple):
@@ -103,14 +103,18 @@ class Reading:
     def _viewed(self, pool: Pool, marks: list[Mark], fetch: Fetch, fresh: Mask) -> Iterator[Batch]:
         feed, edges = self.feed, pairwise(pool.bounds.tolist())
         for (first, last), mark, read in zip(edges, marks, fetch.samples(), strict=True):
-            records, made = iter(read), list[Sample | str]()
+            records, wanted, lost = iter(read), list[Wanted](), list[str]()
             luck = mark.epoch, uniforms("turn", *feed.name, mark.turn)[0]
             for place, number in enumerate(pool.rows[first:last].tolist(), first):
                 row = int(feed.examples.rows[number])
                 record = next(records) if fresh[place] else self._held[row]
                 if feed.shared[number]:
                     self._held[row] = record
-                made.append(record if isinstance(record, str) else feed.make(record, number, *luck))
+                if isinstance(record, str):
+                    lost.append(record)
+                else:
+                    wanted.append(feed.draw(record, number, *luck))
             stand_in = partial(feed.stand_in, *luck)
+            made: list[Sample | str] = [*feed.examples.make(wanted), *lost]
             batch = batch_without_lost(made, feed.planner.settings.limits, stand_in)
             yield batch._read_from(fetch.dataset)
