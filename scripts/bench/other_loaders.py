@@ -39,8 +39,8 @@ def write(folder, rows):
     Path(tars, ".nv-meta", "dataset.yaml").write_text(kind)
 
 
-def stock_mosaic(url, workers=0):
-    dataset = StreamingDataset(local=url, shuffle=True, batch_size=BATCH)
+def stock_mosaic(url, workers=0, ahead=None):
+    dataset = StreamingDataset(local=url, shuffle=True, batch_size=BATCH, predownload=ahead)
     if not workers:
         return in_batches(dataset)
     options = {"num_workers": workers, "multiprocessing_context": "fork"}

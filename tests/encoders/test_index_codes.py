@@ -102,6 +102,9 @@ def test_an_append_never_brings_a_second_filter(chameleon, tmp_path, capsys, ver
     if version == 1:
         (added,) = (sample for sample in Dataset(out) if sample.source["file"] == "b.parquet")
         assert added.visual_codes.tolist() == bicubic_codes(quantiser, noise(171, 100))
+        new = build(tmp_path / "rows/b.parquet", tmp_path / "new", *arguments[2:], "--task", "new")
+        with pytest.warns(UserWarning, match="resized differently: Pillow's filter 3 against 1"):
+            Dataset([out, new])
     else:
         assert '{"resample": 1}' in capsys.readouterr().err
 

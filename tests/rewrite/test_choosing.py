@@ -189,3 +189,12 @@ def test_joined_columns(tmp_path):
         pq.write_table(pa.Table.from_pylist(wrong), file)
         with pytest.raises(DatasetError, match=message):
             build(old, tmp_path / "wrong", join=file)
+
+
+def test_another_subset_on_the_same_out_is_named_as_the_cause(tmp_path):
+    old = questions(tmp_path, range(4))
+    ids = Dataset(old).sample_ids
+    build(old, tmp_path / "new", subset=ids[:2])
+    with pytest.raises(DatasetError, match=r"--subset, --exclude or another filter chooses other"):
+        build(old, tmp_path / "new", subset=ids[2:])
+    assert Dataset(tmp_path / "new").sample_ids == ids[:2]

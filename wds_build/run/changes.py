@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from wds_build.flags.fields import spelling
+from wds_build.rewrite.shards import is_shard
 from wds_build.rows.source import Source
 from wds_build.run.units import UnitReader
 from wds_build.samples.identity import ContentHash, row_hash
@@ -124,6 +125,9 @@ class ContentCheck:
 
 
 def _changed(path: str) -> str:
+    # Such a file is named for its content, which therefore cannot be what has changed.
+    if is_shard(path):
+        return f"--subset, --exclude or another filter chooses other samples from {path}"
     return f"the source file {path} has changed"
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Manifest
 from wds_load.index.dataset_files import read_file
+from wds_load.layout.images.settings import BICUBIC
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.vocabulary import tokenizer_identity
 from wds_load.storage import Store
@@ -33,12 +34,13 @@ def check_list(datasets: Sequence[Opened]) -> None:
         check_compatible(first, other)
         remedy = "Build both with the same model and template, or make them sources of a Mixture."
         _refuse(first, other, _differences(first, other, _preparation), remedy)
-        if differences := _differences(first, other, _layout):
-            warnings.warn(
-                f"{first[0].url} and {other[0].url} are laid out differently: "
-                f"{'; '.join(differences)}. Each sample keeps its own layout.",
-                stacklevel=2,
-            )
+        for traits, (fault, outcome) in _TOLERATED.items():
+            if differences := _differences(first, other, traits):
+                warnings.warn(
+                    f"{first[0].url} and {other[0].url} {fault}: {'; '.join(differences)}. "
+                    f"Each sample keeps its own {outcome}.",
+                    stacklevel=2,
+                )
 
 
 def check_one_layout(datasets: Sequence[Opened]) -> None:
@@ -73,6 +75,17 @@ def _layout(manifest: Manifest) -> dict[str, object]:
     # An older dataset lacks the newer settings, and has their defaults.
     settings = {k: v for k, v in vars(LayoutSettings.of(manifest)).items() if k != "version"}
     return settings | {"template options": options, "BOS": manifest.tokenizer.bos_ids}
+
+
+def _resampling(manifest: Manifest) -> dict[str, object]:
+    used = manifest.vision.geometry.processor.get("resample", BICUBIC)
+    return {} if manifest.vision.codes.type == "none" else {"Pillow's filter": used}
+
+
+_TOLERATED = {
+    _layout: ("are laid out differently", "layout"),
+    _resampling: ("have their images resized differently", "codes"),
+}
 
 
 def _differences(first: Opened, other: Opened, traits: Traits) -> list[str]:
