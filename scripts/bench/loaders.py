@@ -281,6 +281,8 @@ _ZEPHON = [
     {"form": "parquet", "runner": "threads"},
     {"form": "litdata-tuple", "runner": "inline"},
 ]
+# By default it readies 64 samples ahead, and sleeps for 7 ms whenever those run out.
+_MOSAIC = [{"ahead": 4096}, {"ahead": 100_000}, {"ahead": 4096, "workers": 2}]
 PEERS = ("webdataset", "litdata", "zephon", "torch.load", *OTHERS)
 # Each loader's function, the folder that it reads, and its settings to try on disk and on S3.
 LOADERS = {
@@ -304,6 +306,7 @@ LOADERS = {
     ),
     "zephon": (stock_zephon, "parquet", _ZEPHON, _ZEPHON),
     "torch.load": (torch_cache, "torch.load", [{}], []),
-    **{name: (partial(other, name), name, [{}, {"workers": 2}], []) for name in OTHERS},
+    "mosaic": (partial(other, "mosaic"), "mosaic", _MOSAIC, []),
+    "energon": (partial(other, "energon"), "energon", [{}, {"workers": 2}], []),
     "raw read": (raw_read, "ours", [{"threads": 2}], [{"threads": 2}, {"threads": 8}]),
 }

@@ -18,6 +18,7 @@ sys.modules.update({f"streaming.{name}": MagicMock() for name in ("multimodal", 
 
 from megatron import energon  # noqa: E402
 from megatron.energon.epathlib import EPath  # noqa: E402
+from megatron.energon.savable_loader import BasicDataLoader  # noqa: E402
 from streaming import MDSWriter, StreamingDataset  # noqa: E402
 
 from scripts.bench.loaders import PEER_SHARD_BYTES, collate, in_batches  # noqa: E402
@@ -61,17 +62,17 @@ class _Encoder(energon.TaskEncoder):
 
 
 def stock_energon(url, workers=0):
-    return energon.get_loader(
-        energon.get_train_dataset(
-            url,
-            worker_config=energon.WorkerConfig(rank=0, world_size=1, num_workers=workers),
-            batch_size=BATCH,
-            shuffle_buffer_size=1000,
-            max_samples_per_sequence=None,
-            task_encoder=_Encoder(),
-            repeat=False,
-        )
+    dataset = energon.get_train_dataset(
+        url,
+        worker_config=energon.WorkerConfig(rank=0, world_size=1, num_workers=workers),
+        batch_size=BATCH,
+        shuffle_buffer_size=1000,
+        max_samples_per_sequence=None,
+        task_encoder=_Encoder(),
+        repeat=False,
     )
+    # `get_loader` would also collect garbage every ten batches.
+    return BasicDataLoader(dataset, gc_collect_every_n_steps=0, watchdog_timeout_seconds=None)
 
 
 STOCK = {"mosaic": stock_mosaic, "energon": stock_energon}

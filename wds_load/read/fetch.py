@@ -130,32 +130,34 @@ class Fetch:
                     yield sample_id
                     continue
             try:
-                record = decode_record(member[tar.BLOCK : end], "it")
+                record = decode_record(memoryview(member)[tar.BLOCK : end], "it")
             except DatasetError as error:
                 raise DatasetError(self._fault(place, str(error))[1]) from None
             yield record["id"] if record["id"] in skip else Sample(record)._read_from(self.dataset)
 
-    def _read_past_cache(self, place: int) -> memoryview | None:
+    def _read_past_cache(self, place: int) -> bytes | None:
         """A member anew, if a cache held it: its store may since have been mended."""
         shard, start, end = self._where(place)
         store, path = self._catalog.shard_stores[shard], self._catalog.path(shard)
         forgotten = store.forget(path, start, end)
-        return memoryview(store.read_range(path, start, end)) if forgotten else None
+        return bytes(store.read_range(path, start, end)) if forgotten else None
 
     def _sources(self, own: slice) -> list[int]:
         return list(map(self.ranges.__getitem__, self.ranges.numbers[own].tolist()))
 
-    def _members(self, own: slice, sources: list[int]) -> list[bytes | memoryview]:
-        """Whole members, not yet checked. Those in the buffer are views of it."""
+    def _members(self, own: slice, sources: list[int]) -> list[bytes]:
+        """Whole members, not yet checked. Copies: so many views would wake the collector."""
         ranges, buffer = self.ranges, self.ranges.buffer
-        sizes, members = self._ends[own].tolist(), list[bytes | memoryview]()
+        sizes, members = self._ends[own].tolist(), list[bytes]()
         try:
             if BUFFER not in sources:
                 members.extend(map(os.pread, sources, sizes, ranges.in_file[own].tolist()))
                 return members
             places = ranges.in_buffer[own].tolist(), ranges.in_file[own].tolist()
             members.extend(
-                buffer[held : held + size] if source == BUFFER else os.pread(source, size, stored)
+                buffer[held : held + size].tobytes()
+                if source == BUFFER
+                else os.pread(source, size, stored)
                 for source, size, held, stored in zip(sources, sizes, *places, strict=True)
             )
         except OSError as error:
