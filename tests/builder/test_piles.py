@@ -60,17 +60,22 @@ def test_the_inspector_reads_piles(chats, tmp_path, capsys):
     assert "Answer 7." in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("damage", ["lost", "cut", "flipped"])
+@pytest.mark.parametrize("damage", ["lost", "cut", "flipped", "flipped index"])
 def test_a_damaged_pile_is_named_and_never_joined(damage, chats, tmp_path, capsys):
     out = build(chats, tmp_path / "out", *FLAGS, "--part", "0/2")
     (pile,) = out.rglob("0-*.pile")
     data = pile.read_bytes()
     if damage == "lost":
         pile.unlink()
+    elif damage == "flipped index":
+        pile.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     else:
         pile.write_bytes(data[:-1] if damage == "cut" else data.replace(b"Answer 7", b"Answer 8"))
-    assert inspect(["verify", str(out)]) == 1
-    capsys.readouterr()
+    for flags in ([], ["--repair-index"], *([["--quick"]] * ("flipped" not in damage))):
+        capsys.readouterr()
+        assert inspect(["verify", str(out), "--json", *flags]) == 1
+        (fault,) = json.loads(capsys.readouterr().out)["faults"]
+        assert out / fault["file"] == pile and "delete build/0/units/0/0.json" in fault["problem"]
     assert run_build(chats, out, *FLAGS) == 1
     error, marker = capsys.readouterr().err, out / "build/0/units/0/0.json"
     assert str(pile) in error and f"delete {marker} and run" in error

@@ -89,13 +89,14 @@ def stopped_build(folder, **sound):
     source = thinkmorph_source(folder / "rows", **sound)
     bad = thinkmorph_row(0, "Zebras", problem_image_0=cell(b"no picture"))
     write_parquet(source / "Zebras" / "data" / "train-00000.parquet", [bad])
-    assert run_build(source, folder / "out", "--workers", 1) == 1
+    assert run_build(source, folder / "out", "--workers", 1, "--shard-size", "40KB") == 1
     return folder / "out"
 
 
 @pytest.mark.slow
 def test_an_unfinished_build(inspect, tmp_path):
     out = stopped_build(tmp_path, Charts=6, Mazes=9)
+    assert any(out.rglob("*.pile")) and any(out.rglob("*.tar"))
     answers = run_all(inspect, out, tmp_path)
     assert_counts(answers, 15)
     assert answers["summary"]["units"] == {"done": 2, "total": 3}

@@ -42,7 +42,7 @@ def source_changes(old: Sequence[SourceFile], new: Sequence[SourceFile], whole: 
 
 
 def refuse(changes: Sequence[str], holds: str, remedy: str) -> None:
-    if changes:
+    if changes := [*dict.fromkeys(changes)]:
         more = [f"and {len(changes) - _MAX_LISTED} more"] if len(changes) > _MAX_LISTED else []
         raise DatasetError(
             "\n  ".join([f"{holds}:", *changes[:_MAX_LISTED], *more]) + f"\n{remedy}"
@@ -127,7 +127,7 @@ class ContentCheck:
 def _changed(path: str) -> str:
     # Such a file is named for its content, which therefore cannot be what has changed.
     if is_shard(path):
-        return f"--subset, --exclude or another filter chooses other samples from {path}"
+        return "--subset, --exclude or another filter chooses other samples"
     return f"the source file {path} has changed"
 
 

@@ -8,6 +8,7 @@ import dataclasses
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, encode_table, join_tables
 from wds_load.format.manifest import MANIFEST_NAME, FileRef, Manifest, Piece, Shard
+from wds_load.format.progress import BuildProgress
 from wds_load.index.dataset_files import read_sidecar, read_table, read_vocabulary
 from wds_load.inspect.catalogs import read_lone_sidecar, sidecar_of, tar_size
 from wds_load.inspect.output import Answer, emit
@@ -85,11 +87,18 @@ def run(flags: argparse.Namespace) -> int:
         size = target.store.size(target.tar)
         _check_lone(found, target, size, flags.quick, flags.repair_index)
     else:
-        size = sum(shard.tar.size for shard in manifest.shards)
+        size, finished = (
+            sum(shard.tar.size for shard in manifest.shards),
+            target.state == "finished",
+        )
+        rest = manifest
+        if target.progress:
+            lost = set(_in_damaged_piles(found, target.progress, flags.quick))
+            rest = dataclasses.replace(manifest, shards=[s for s in rest.shards if s not in lost])
         if flags.quick:
-            _check_sizes(found, manifest, target.state == "finished")
+            _check_sizes(found, rest, finished)
         else:
-            _check_dataset(found, manifest, target.state == "finished", flags.repair_index)
+            _check_dataset(found, rest, finished, flags.repair_index)
     if target.state == "unfinished":
         found.notes.append("The build is unfinished: only what it has written was checked.")
     answer = {
@@ -108,15 +117,26 @@ def run(flags: argparse.Namespace) -> int:
     return 1 if found.faults else 0
 
 
+def _in_damaged_piles(found: _Findings, progress: BuildProgress, quick: bool) -> Iterator[Shard]:
+    """Check each pile as one file. Nothing in a damaged one can be mended, so it is not read."""
+    for marker in progress.markers:
+        if (pile := marker.pile) is None:
+            continue
+        own = _Findings(found.store)
+        own.attempt(pile.path, partial(_check_size if quick else _check_digest, own.store, pile))
+        remedy = f"delete {progress.plan.marker_path(marker.unit)} and run the build again"
+        for fault in own.faults:
+            found.faults.append(Fault(pile.path, f"{fault.problem}: {remedy}"))
+            yield from (marker.shards[place] for place in marker.piled)
+
+
 def _check_sizes(found: _Findings, manifest: Manifest, finished: bool) -> None:
     store = found.store
     files = manifest.files if finished else [f for s in manifest.shards for f in (s.tar, s.index)]
 
     def check(file: FileRef) -> list[Fault]:
         own = _Findings(store)
-        size = own.attempt(file.path, lambda: store.size(file.path))
-        if size is not None and size != file.size:
-            return [Fault(file.path, size_problem(size, file.size))]
+        own.attempt(file.path, lambda: _check_size(store, file))
         return own.faults
 
     with Progress(len(files), "files") as progress, Transfers(store.concurrency) as threads:
@@ -239,6 +259,11 @@ def _check_tokenizer(store: Store, manifest: Manifest) -> None:
     same = (words.size, control) == (info.vocab_size, info.control_ids)
     if not same or not all(0 <= token < words.size for token in (info.pad_id, info.eos_id)):
         raise DatasetError(f"its size or its special ids are not those in {MANIFEST_NAME}")
+
+
+def _check_size(store: Store, file: FileRef) -> None:
+    if (size := store.size(file.path)) != file.size:
+        raise DatasetError(size_problem(size, file.size))
 
 
 def _check_digest(store: Store, file: FileRef) -> None:
