@@ -24,10 +24,10 @@ def within_bounds(monkeypatch):
     """A view plans its batches by a bound on each example's length, which none may pass."""
     make = MediaView._make
 
-    def checked(view, context, bounds, record, number, draw):
-        sample = make(view, context, bounds, record, number, draw)
-        assert len(sample) <= bounds[number]
-        return sample
+    def checked(view, context, bounds, wanted):
+        samples = make(view, context, bounds, wanted)
+        assert all(len(s) <= bounds[own.number] for s, own in zip(samples, wanted, strict=True))
+        return samples
 
     monkeypatch.setattr(MediaView, "_make", checked)
 

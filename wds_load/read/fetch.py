@@ -130,34 +130,32 @@ class Fetch:
                     yield sample_id
                     continue
             try:
-                record = decode_record(memoryview(member)[tar.BLOCK : end], "it")
+                record = decode_record(member[tar.BLOCK : end], "it")
             except DatasetError as error:
                 raise DatasetError(self._fault(place, str(error))[1]) from None
             yield record["id"] if record["id"] in skip else Sample(record)._read_from(self.dataset)
 
-    def _read_past_cache(self, place: int) -> bytes | None:
+    def _read_past_cache(self, place: int) -> memoryview | None:
         """A member anew, if a cache held it: its store may since have been mended."""
         shard, start, end = self._where(place)
         store, path = self._catalog.shard_stores[shard], self._catalog.path(shard)
         forgotten = store.forget(path, start, end)
-        return bytes(store.read_range(path, start, end)) if forgotten else None
+        return memoryview(store.read_range(path, start, end)) if forgotten else None
 
     def _sources(self, own: slice) -> list[int]:
         return list(map(self.ranges.__getitem__, self.ranges.numbers[own].tolist()))
 
-    def _members(self, own: slice, sources: list[int]) -> list[bytes]:
-        """Whole members, not yet checked. Copies: so many views would wake the collector."""
+    def _members(self, own: slice, sources: list[int]) -> list[bytes | memoryview]:
+        """Whole members, not yet checked. Those in the buffer are views of it."""
         ranges, buffer = self.ranges, self.ranges.buffer
-        sizes, members = self._ends[own].tolist(), list[bytes]()
+        sizes, members = self._ends[own].tolist(), list[bytes | memoryview]()
         try:
             if BUFFER not in sources:
                 members.extend(map(os.pread, sources, sizes, ranges.in_file[own].tolist()))
                 return members
             places = ranges.in_buffer[own].tolist(), ranges.in_file[own].tolist()
             members.extend(
-                buffer[held : held + size].tobytes()
-                if source == BUFFER
-                else os.pread(source, size, stored)
+                buffer[held : held + size] if source == BUFFER else os.pread(source, size, stored)
                 for source, size, held, stored in zip(sources, sizes, *places, strict=True)
             )
         except OSError as error:
@@ -167,9 +165,16 @@ class Fetch:
     def _take_whole(self, own: slice, sources: list[int]) -> _Taken:
         members = self._members(own, sources)
         self._check(own.start, list(map(tar.member_checksum, members)))
-        starts, ends = self._code_starts[own].tolist(), self._content_ends[own].tolist()
-        codes = [member[a:b] for member, a, b in zip(members, starts, ends, strict=True)]
-        return b"".join(members), self._ends[own], lambda a, b: bytearray().join(codes[a:b])
+        data, sizes = b"".join(members), self._ends[own]
+        firsts = sizes.cumsum() - sizes
+        starts, ends = (
+            (firsts + at[own]).tolist() for at in (self._code_starts, self._content_ends)
+        )
+
+        def joined(first: int, last: int) -> bytearray:
+            return bytearray().join([data[starts[i] : ends[i]] for i in range(first, last)])
+
+        return data, sizes, joined
 
     def _take_apart(self, own: slice, sources: list[int]) -> _Taken:
         """Read the heads now, and a batch's codes when it is made. Both are checked then."""
