@@ -295,4 +295,6 @@ def main(source, folder):
 
 
 if __name__ == "__main__":
+    # From Python 3.14 on, each epoch's workers would import every framework anew.
+    torch.multiprocessing.set_start_method("fork")
     main(sys.argv[1], Path(sys.argv[2]))
