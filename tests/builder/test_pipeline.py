@@ -117,8 +117,8 @@ def test_joined_shards_are_those_that_one_unit_would_write(source, tmp_path, mon
 
 @pytest.mark.slow
 def test_finishing_reads_only_the_small_pieces(source, tmp_path, monkeypatch):
-    read, read_file = [], join._read
-    monkeypatch.setattr(join, "_read", lambda s, f: read.append(f.size) or read_file(s, f))
+    read, read_file = [], join.read_file
+    monkeypatch.setattr(join, "read_file", lambda s, f: read.append(f.size) or read_file(s, f))
     shards = manifest(build(source, tmp_path, *FLAGS))["shards"]
     assert max(read) <= 20_000 and sum(read) < sum(shard["tar"]["size"] for shard in shards)
     assert max(shard["tar"]["size"] for shard in shards) <= 40_000

@@ -1,16 +1,17 @@
 """Joining fragments, the small shards that each unit leaves, into shards of a proper size."""
 
-import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
 from wds_build.output.shard_writer import Archive, PackedShard
-from wds_load.errors import DatasetError
+from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.format import tar
-from wds_load.format.index import SIDECAR_COLUMNS, decode_table, join_tables
+from wds_load.format.index import SIDECAR_COLUMNS, join_tables
 from wds_load.format.manifest import FileRef, Shard
+from wds_load.index.dataset_files import read_file, read_sidecar
 from wds_load.storage import Transfers
 from wds_load.storage.piles import PiledStore
 from wds_load.terminal import Progress
@@ -66,16 +67,21 @@ def _join(store: PiledStore, run: Sequence[Shard]) -> Shard:
     archive, tables = Archive(), []
     starts = accumulate((fragment.tar.size - len(tar.END) for fragment in run), initial=0)
     for fragment, start in zip(run, starts, strict=False):
-        archive.write(memoryview(_read(store, fragment.tar))[: -len(tar.END)])
-        table = decode_table(_read(store, fragment.index), SIDECAR_COLUMNS, fragment.index.path)
+        with _naming_damage(fragment.tar):
+            archive.write(memoryview(read_file(store, fragment.tar))[: -len(tar.END)])
+        with _naming_damage(fragment.index):
+            table = read_sidecar(store, fragment)
         moved = {**table.stored, "offset": table.column("offset") + start}
         tables.append(replace(table, stored=moved))
     joined = join_tables(tables, SIDECAR_COLUMNS)
     return PackedShard(run[0].task, run[0].split, archive, joined).store(store)
 
 
-def _read(store: PiledStore, file: FileRef) -> bytes:
-    data = store.read(file.path, file.size)
-    if hashlib.sha256(data).hexdigest() != file.sha256:
-        raise DamagedFragment(file)
-    return data
+@contextmanager
+def _naming_damage(file: FileRef) -> Iterator[None]:
+    try:
+        yield
+    except (MissingFileError, StoreError):
+        raise
+    except DatasetError as error:
+        raise DamagedFragment(file) from error

@@ -87,11 +87,8 @@ def run(flags: argparse.Namespace) -> int:
         size = target.store.size(target.tar)
         _check_lone(found, target, size, flags.quick, flags.repair_index)
     else:
-        size, finished = (
-            sum(shard.tar.size for shard in manifest.shards),
-            target.state == "finished",
-        )
-        rest = manifest
+        size = sum(shard.tar.size for shard in manifest.shards)
+        rest, finished = manifest, target.state == "finished"
         if target.progress:
             lost = set(_in_damaged_piles(found, target.progress, flags.quick))
             rest = dataclasses.replace(manifest, shards=[s for s in rest.shards if s not in lost])

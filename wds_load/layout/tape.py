@@ -17,7 +17,7 @@ from wds_load.layout.runs import Encoded, Runs, Tokenising
 from wds_load.layout.vocabulary import Vocabulary
 
 
-# Structs, since a sample needs dozens: they are made five times as fast as tuples with names, and
+# Structs, since a sample needs dozens: they are made faster than tuples with names, and
 # the cycle collector need not look at them.
 class Mark(Struct, gc=False):
     """A stretch of one segment: characters of a text, or all of a control token's repeats."""
