@@ -1,11 +1,15 @@
 """Files whose checksums are right, and whose content no build wrote."""
 
 import json
+import tracemalloc
 
+import msgpack
 import pytest
+import xxhash
 
 from tests.making import build, thinkmorph_source
 from wds_load import Dataset, DatasetError
+from wds_load.format.index import decode_table
 from wds_load.layout.vocabulary import Vocabulary, builtin_vocabulary
 
 
@@ -23,3 +27,26 @@ def test_a_tokenizer_that_makes_its_library_panic_is_refused():
     definition["normalizer"] = {"type": "Precompiled", "precompiled_charsmap": "AAAA"}
     with pytest.raises(DatasetError, match="tokenizer cannot be read"):
         Vocabulary(json.dumps(definition), pad_id=0, eos_id=0)
+
+
+def sealed(body):
+    return body + xxhash.xxh3_64_digest(body)
+
+
+@pytest.mark.parametrize("key", [None, "version", "files", "columns", "kept", "unknown"])
+def test_an_index_of_lists_that_claim_to_be_long_takes_no_more_memory_than_its_size(key):
+    opening = b"\x82\xa5count\x00" + msgpack.packb(key) if key else b""
+    data = sealed(opening + b"\xdc\xff\xff" * 30_000)
+    tracemalloc.start()
+    try:
+        with pytest.raises(DatasetError, match="the index"):
+            decode_table(data, ["size"], "the index")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 10 * len(data)
+
+
+def test_an_index_of_a_later_version_is_named_so_whatever_its_shape():
+    with pytest.raises(DatasetError, match="format version 99"):
+        decode_table(sealed(msgpack.packb({"columns": [], "version": 99})), [], "the index")

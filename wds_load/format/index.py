@@ -52,6 +52,22 @@ Rows = slice | NDArray[np.int64]
 _Indexed = bool | int | float | str | list[None] | None
 
 
+class _Versioned(msgspec.Struct):
+    version: int = 0
+
+
+class _Column(msgspec.Struct):
+    type: str
+    data: bytes
+
+
+class _File(msgspec.Struct):
+    count: int
+    files: tuple[str, ...]
+    columns: dict[str, _Column]
+    kept: tuple[tuple[str, bytes], ...] = ()
+
+
 @dataclass(frozen=True)
 class Table:
     """`kept` has the users' own columns, each as one msgpack value a row, end to end."""
@@ -164,16 +180,13 @@ def decode_table(data: bytes, names: Sequence[str], name: str) -> Table:
     if xxhash.xxh3_64_digest(body) != data[-_TRAILER_BYTES:]:
         raise DatasetError(f"{name} is damaged: it does not match its own checksum")
     try:
-        content = msgpack.unpackb(body, max_map_len=256)
-        check_version(content["version"], TABLE_VERSION, name)
-        count, files = content["count"], tuple(content["files"])
-        if not 0 <= count <= len(data) // 8 or not all(isinstance(f, str) for f in files):
-            raise ValueError("its count or its file names are wrong")
-        stored = {n: _decode_column(n, content["columns"][n], count) for n in names}
-        kept = dict(content.get("kept", ()))
-        if not all(type(n) is str and type(values) is bytes for n, values in kept.items()):
-            raise ValueError("its kept columns are wrong")
-        table = Table(stored, files, kept)
+        check_version(msgspec.msgpack.decode(body, type=_Versioned).version, TABLE_VERSION, name)
+        content = msgspec.msgpack.decode(body, type=_File)
+        count, files = content.count, content.files
+        if not 0 <= count <= len(data) // 8:
+            raise ValueError("its count is wrong")
+        stored = {n: _decode_column(n, content.columns[n], count) for n in names}
+        table = Table(stored, files, dict(content.kept))
         for column, limit in (
             ("file", len(files)),
             ("kind", len(SAMPLE_KINDS)),
@@ -181,7 +194,7 @@ def decode_table(data: bytes, names: Sequence[str], name: str) -> Table:
         ):
             if count and column in names and table.stored[column].max() >= limit:
                 raise ValueError(f"column {column} is out of range")
-    except (ValueError, TypeError, LookupError, msgpack.UnpackException) as error:
+    except (ValueError, LookupError, RecursionError, msgspec.DecodeError) as error:
         raise DatasetError(f"{name} is not a sound index: {error!r}") from None
     return table
 
@@ -195,11 +208,11 @@ def _packed(values: Iterable[Any]) -> bytes:
     return b"".join(map(msgspec.msgpack.Encoder().encode, values))
 
 
-def _decode_column(name: str, column: Mapping[str, Any], count: int) -> NDArray[Any]:
+def _decode_column(name: str, column: _Column, count: int) -> NDArray[Any]:
     fixed = name in _FIXED_TYPES
-    if column["type"] not in ([_FIXED_TYPES[name]] if fixed else _COUNT_TYPES):
+    if column.type not in ([_FIXED_TYPES[name]] if fixed else _COUNT_TYPES):
         raise ValueError(f"column {name} has the wrong type")
-    values = np.frombuffer(column["data"], column["type"])
+    values = np.frombuffer(column.data, column.type)
     if not fixed and not len(values):
         return np.ndarray(count, np.uint8, bytes(1), strides=(0,))
     highest = 1 << 48 if name in _WIDE_COLUMNS else 1 << 31
