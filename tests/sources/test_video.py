@@ -77,6 +77,28 @@ def test_frames_are_turned_as_the_file_says(tmp_path, degrees, mirrored):
     assert np.array_equal(frame[..., 0] > 128, np.fliplr(expected) if mirrored else expected)
 
 
+@pytest.mark.parametrize("full", [False, True], ids=["limited range", "full range"])
+@pytest.mark.parametrize(
+    ("tag", "red", "blue"),
+    [(1, 0.2126, 0.0722), (2, 0.299, 0.114), (6, 0.299, 0.114), (9, 0.2627, 0.0593)],
+    ids=["BT.709", "untagged", "BT.601", "BT.2020"],
+)
+def test_colours_follow_the_standard_that_the_file_names(tmp_path, tag, red, blue, full):
+    colour = np.array([30, 200, 60])
+    luma = colour @ [red, 1 - red - blue, blue]
+    chroma = (colour[[2, 0]] - luma) / (2 - 2 * np.array([blue, red]))
+    stored = [luma, *128 + chroma] if full else [16 + luma * 219 / 255, *128 + chroma * 224 / 255]
+    planes = np.repeat(np.round(stored).astype(np.uint8), [1024, 256, 256]).reshape(48, 32)
+    with av.open(str(tmp_path / "v.mkv"), "w") as container:
+        stream = container.add_stream("ffv1", 10, width=32, height=32, pix_fmt="yuv420p")
+        frame = av.VideoFrame.from_ndarray(planes, "yuv420p")
+        for tagged in (stream.codec_context, frame):
+            tagged.colorspace, tagged.color_range = tag, 1 + full
+        container.mux(stream.encode(frame) + stream.encode())
+    (frame,) = frames(read_one(tmp_path, {"video": "v.mkv"}))
+    assert np.abs(frame - colour).max() <= 3
+
+
 def test_oblong_pixels_become_square(tmp_path):
     name = write_video(
         tmp_path / "v.mp4", 2, prepare=lambda s: setattr(s.codec_context, "sample_aspect_ratio", 2)

@@ -25,6 +25,7 @@ _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng"
 _INDEXED = ("mov", "matroska")
 _MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"moof", b"free", b"skip", b"wide", b"uuid", b"sidx")
+_FULL_RANGE = 2  # FFmpeg's number for it, which PyAV calls JPEG
 _TURN = PIL.Image.Transpose
 # By the signs of the four entries of a display matrix that turn and mirror.
 _UPRIGHT = {
@@ -205,7 +206,9 @@ def _count_off(frames: Iterable[Any], chosen: list[int]) -> Iterator[Any]:
 
 def _upright(frame: Any, pixel_shape: Any) -> PIL.Image.Image:
     """A frame as a player shows it: with square pixels, and turned as the phone was held."""
-    picture: PIL.Image.Image = frame.to_image()
+    # PyAV before 17 heeds the file's colour standard and range only when given two unlike ranges.
+    own, other = ("JPEG", "MPEG") if frame.color_range == _FULL_RANGE else ("MPEG", "JPEG")
+    picture: PIL.Image.Image = frame.to_image(src_color_range=own, dst_color_range=other)
     if pixel_shape and 1 / 4 <= pixel_shape <= 4:
         picture = resize(picture, (max(1, round(picture.width * pixel_shape)), picture.height))
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
