@@ -67,7 +67,9 @@ def test_ids_codes_and_logits_are_the_models_own(emu3, tmp_path, capsys):
         assert sample.input_ids.tolist() == ids.tolist()
         if len(sample) < 200:
             ours = model(**transformers_inputs(batch, text_only=True))
-            assert torch.allclose(ours.logits, model(**theirs).logits, atol=1e-6)
+            # The outer model of transformers 4 drops the pixels.
+            logits = model.lm_head(model.model(**theirs).last_hidden_state)
+            assert torch.allclose(ours.logits, logits, atol=1e-6)
 
 
 @pytest.mark.parametrize("flags", [(), ("--no-image-end-loss",)])

@@ -26,16 +26,16 @@ EMU3_TEMPLATE = (
 )
 
 
-def byte_tokenizer(tokens, **named):
+def byte_tokenizer(tokens, kind="PreTrainedTokenizerFast", **named):
     """A token for each byte, then those added tokens."""
-    from transformers import PreTrainedTokenizerFast
+    import transformers
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([*tokens])
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **named)
+    return getattr(transformers, kind)(tokenizer_object=tokenizer, **named)
 
 
 def write_chameleon(folder):
@@ -69,7 +69,8 @@ def write_emu3(folder):
     torch.manual_seed(0)
     visual = [f"<|visual token {code:06}|>" for code in range(EMU3_CODES)]
     tokens = [*EMU3_TOKENS.values(), *EMU3_IMAGE_TOKENS.values(), "<|extra_200|>", *visual]
-    tokenizer = byte_tokenizer(tokens, **EMU3_TOKENS, extra_special_tokens=EMU3_IMAGE_TOKENS)
+    named = EMU3_TOKENS | {"extra_special_tokens": EMU3_IMAGE_TOKENS}
+    tokenizer = byte_tokenizer(tokens, "GPT2TokenizerFast", **named)
     images = transformers.Emu3ImageProcessor(
         min_pixels=32 * 32, max_pixels=288 * 288, image_mean=[0.5] * 3, image_std=[0.5] * 3
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -173,6 +174,9 @@ class Reference:
         apply: Callable[..., Any] = (self._whole or self._tokenizer).apply_chat_template
         text = apply(messages, tokenize=False, **options)
         has_bos = text.startswith(self._tokenizer.bos_token or "\0")
+        if self._has_own_form and not has_bos and version("transformers") < "5":
+            # That Emu3 processor writes a BOS for each image, so none here. Later ones write one.
+            text = self._tokenizer.bos_token + text
         special = {"add_special_tokens": template.of_processor and not has_bos}
         if (encode := self._for_images if media else self._whole or self._tokenizer) is None:
             return None
