@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from textwrap import indent
 
 import pytest
 
@@ -45,10 +46,12 @@ def qwen(tmp_path_factory):
 
 
 def script_of(page, replacements):
-    """One Python program, in which each shell block is a call."""
+    """The body of one Python program, in which each shell block is a call."""
     lines = ["import subprocess as _subprocess"]
     for block in BLOCK.finditer(page.read_text()):
         code = block["setup"] or block["code"]
+        if "tinker_datums(" in code and sys.version_info < (3, 11):
+            continue  # Tinker's SDK needs a newer Python.
         for old, new in replacements.items():
             code = code.replace(old, new)
         if block["setup"] or (block["kind"] == "python" and not block["skip"]):
@@ -73,7 +76,8 @@ def test_snippets_run(page, given, qwen, s3, s3_server, tmp_path, request):
     assert re.search(r"^ *assert ", script, re.MULTILINE), "the page checks no result"
     if "SmolLM2" in script:
         request.getfixturevalue("smollm2")
-    (tmp_path / "page.py").write_text(script)
+    # As the manual says to, for DataLoader workers that are not forked.
+    (tmp_path / "page.py").write_text(f'if __name__ == "__main__":\n{indent(script, "    ")}')
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": path, "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
     done = subprocess.run(

@@ -10,6 +10,7 @@ from tests.adapters.models import qwen3_vl
 from tests.adapters.uniar_stand_in import slow_log_probs, uniar
 from tests.batch.drafting import drafted, image, talk, varied
 from tests.batch.test_shapes import every_shape
+from tests.loader.gloo import mend_averaging
 from tests.loader.launching import run
 from tests.synthetic import write_dataset
 from wds_load import DatasetError, Loader, collate
@@ -166,4 +167,5 @@ def test_two_ranks_of_ddp_or_fsdp_end_with_the_weights_of_one_large_batch(tmp_pa
 
 
 if __name__ == "__main__":
+    mend_averaging()
     one_rank(*sys.argv[1:])

@@ -25,6 +25,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from scripts.train_example import Toy
+from tests.loader.gloo import mend_averaging
 from wds_load import Loader, Mixture
 from wds_load.frameworks.lightning import DataModule
 from wds_load.frameworks.trainer import Trainer
@@ -297,4 +298,5 @@ def main(source, folder):
 if __name__ == "__main__":
     # From Python 3.14 on, each epoch's workers would import every framework anew.
     torch.multiprocessing.set_start_method("fork")
+    mend_averaging()
     main(sys.argv[1], Path(sys.argv[2]))

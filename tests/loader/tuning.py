@@ -122,7 +122,9 @@ def reference(updates):
 def outcome(trainer, resume=None):
     trainer.train(resume and str(resume))
     log = [entry for entry in trainer.state.log_history if "loss" in entry]
-    return trainer.model.state_dict(), log, trainer.evaluate()
+    # Older versions of TRL log their metrics, and do not return them.
+    evaluated = trainer.evaluate() | trainer.state.log_history[-1]
+    return trainer.model.state_dict(), log, evaluated
 
 
 def main(chats, pairs, folder):

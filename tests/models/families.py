@@ -7,7 +7,6 @@ import json
 import sys
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,6 +14,8 @@ import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from tests.templates.stock import stock_templates
 
 HAS_TORCHVISION = find_spec("torchvision") is not None
 VOCABULARY = 448
@@ -204,9 +205,7 @@ FAMILIES = {
 def chat_template(name):
     if not name:
         return INTERNVL_TEMPLATE
-    if (trl := find_spec("trl")) is None:
-        pytest.skip("the chat templates are trl's")
-    return (Path(trl.origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+    return (stock_templates() / f"{name}.jinja").read_text()
 
 
 def new_tokenizer(family):
@@ -227,8 +226,10 @@ def new_tokenizer(family):
             f"{bos} $A", special_tokens=[(bos, backend.token_to_id(bos))]
         )
     ends = dict.fromkeys(("eos_token", "pad_token"), "<|endoftext|>")
+    # As the published ones, which give no `token_type_ids`.
+    inputs = ["input_ids", "attention_mask"]
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, **ends, **family.tokenizer
+        tokenizer_object=backend, model_input_names=inputs, **ends, **family.tokenizer
     )
 
 

@@ -27,6 +27,8 @@ def test_a_file_is_resolved_once_until_its_address_expires(hub):
 def test_a_bucket_is_asked_as_the_hub_s_own_client_asks(hub):
     from huggingface_hub import HfApi, HfFileSystem
 
+    if not hasattr(HfApi, "list_bucket_tree"):
+        pytest.skip("this client of the Hub has no buckets to compare with")
     hub.buckets["me/data"] = {"in/a b.tar": DATA}
     (listed,) = HfApi(hub.url).list_bucket_tree("me/data", "in", recursive=True)
     address = HfFileSystem(endpoint=hub.url).url("buckets/me/data/in/a b.tar")

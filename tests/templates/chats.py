@@ -2,15 +2,13 @@
 
 import json
 import re
-from importlib.util import find_spec
-from pathlib import Path
 
 from tests.making import build
+from tests.templates.stock import stock_templates
 from wds_load import Dataset
 
-# Read in place. The files named `training` are trl's own patched copies.
-_FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
-STOCK = {f.stem: f for f in sorted(_FOLDER.glob("*.jinja")) if "training" not in f.stem}
+# The files named `training` are trl's own patched copies.
+STOCK = {f.stem: f for f in sorted(stock_templates().glob("*.jinja")) if "training" not in f.stem}
 _TAG = (
     r"<[|\uff5c][^<>\s'\"{}+~]+?>|<[a-z_]+\|>|\[/?[A-Z_]{4,}\]"
     r"|</?(?:think|tool_call|tool_response|start_of_turn|end_of_turn|end_of_utterance)>"
