@@ -93,6 +93,23 @@ def test_the_models_type_corrects_the_tokenizers_class(tmp_path, checkpoint):
     assert sample.input_ids.tolist()[:-1] == right != hidden
 
 
+def test_a_build_says_if_transformers_strays_from_the_tokenizers_file(
+    tmp_path, smollm2, pieces, capsys
+):
+    from huggingface_hub import hf_hub_download
+    from transformers import AutoTokenizer, __version__
+
+    text = "Steps:\n\n1. Mix"
+    loaded = AutoTokenizer.from_pretrained(smollm2).encode(text)
+    saved = Tokenizer.from_file(hf_hub_download(smollm2, "tokenizer.json")).encode(text).ids
+    (sample,) = built(tmp_path / "a", [{"text": text}], smollm2)
+    assert sample.input_ids.tolist()[:-1] == loaded
+    said = f"notice: transformers {__version__} splits" in capsys.readouterr().out
+    assert said == (loaded != saved)
+    built(tmp_path / "b", [{"text": text}], pieces[0])
+    assert "tokenizer.json does" not in capsys.readouterr().out
+
+
 def test_a_tokenizer_saved_by_another_version_is_the_same_one(tmp_path, pieces, capsys):
     def copy(name, change):
         folder = shutil.copytree(pieces[0], tmp_path / f"model-{name}")

@@ -23,6 +23,7 @@ def setting_changes(old: Recipe, new: Recipe) -> list[str]:
     before, after = _named(old), _named(new)
     return [
         f"{name} was {before.get(name, 'unset')}, and is now {after.get(name, 'unset')}"
+        + (" as this version of transformers loads it" if name == "the tokenizer" else "")
         for name in before | after
         if before.get(name) != after.get(name)
     ]

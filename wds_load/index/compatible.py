@@ -22,9 +22,11 @@ def check_compatible(first: Opened, other: Opened) -> None:
     """Refuse two datasets whose ids or codes mean different things."""
     differences = _differences(first, other, _meaning)
     files = [manifest.tokenizer.file.sha256 for _, manifest in (first, other)]
+    remedy = "Build both with the same model."
     if files[0] != files[1] and _identity(first) != _identity(other):
         differences.insert(0, f"tokenizer {files[0][:12]} against {files[1][:12]}")
-    _refuse(first, other, differences, "Build both with the same model.")
+        remedy += " Two versions of transformers may also load one tokenizer differently."
+    _refuse(first, other, differences, remedy)
 
 
 def check_list(datasets: Sequence[Opened]) -> None:

@@ -14,13 +14,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
+from importlib.metadata import version
+
+from tokenizers import Tokenizer
 
 from wds_build.model.chat_template import chat_template, sources_of
 from wds_build.model.model import Model
 from wds_build.model.proof.differences import require_equal
-from wds_build.model.proof.probes import ASKED, CHATS, TEXT
+from wds_build.model.proof.probes import ASKED, CHATS, LISTED, TEXT
+from wds_build.model.proof.processors import attempt
 from wds_build.model.proof.reference import Reference
 from wds_load.errors import DatasetError
+from wds_load.format.manifest import TOKENIZER_NAME
 from wds_load.layout.assemble import Layout, assemble, assemble_document
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.templates.jinja.sandbox import TODAY
@@ -56,7 +61,25 @@ def prove(model: Model) -> list[str]:
             f"notice: the model's own chat template gives other tokens than {settings.template} "
             f"for {', '.join(differing)}. --template model uses its own."
         )
+    if _tokenizer_file_differs(model):
+        lines.append(
+            f"notice: transformers {version('transformers')} splits some texts otherwise than the "
+            "model's tokenizer.json does. The build follows transformers: train, serve and append "
+            "with a version that does the same."
+        )
     return lines
+
+
+def _tokenizer_file_differs(model: Model) -> bool:
+    """transformers 5 builds many tokenizers from their class, and heeds only part of the file."""
+    assert model.checkpoint
+    path = model.checkpoint.find(TOKENIZER_NAME)
+    if path is None or (saved := attempt(lambda: Tokenizer.from_file(str(path)))) is None:
+        return False
+    saved.no_padding()
+    saved.no_truncation()
+    loaded: list[int] = model.reference(LISTED, add_special_tokens=False).input_ids
+    return loaded != list(saved.encode(LISTED, add_special_tokens=False).ids)
 
 
 def _own_template_differs(model: Model) -> list[str]:

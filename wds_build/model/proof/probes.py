@@ -7,6 +7,7 @@ from wds_load.layout.turns import Chat, Clip, SizedTurn, Slot, Thought, ToolCall
 
 # Scripts with combining marks, digits and runs of white space are where tokenizers go apart.
 TEXT = "Add 1234 to नमस्ते, สวัสดี, 你好 and café:\n\n    if x:  return 'y'"
+LISTED = TEXT + "\n\n1. Mix [\n    20, 3]"
 ASKED: SizedTurn = Turn("user", [TEXT])
 SAID: SizedTurn = Turn("assistant", ["It is\n  done."])
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "A name."}}}
