@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from wds_load.errors import DatasetError
 from wds_load.layout.assemble import Layout
+from wds_load.layout.prefix import shared_length
 
 _SHOWN_TOKENS = 12
 # On average, once normalised. Pillow and torchvision resample a little differently.
@@ -17,8 +18,7 @@ _PIXEL_TOLERANCE = 0.01
 def require_equal(layout: Layout, name: str, ours: Sequence[int], theirs: Sequence[int]) -> None:
     if ours == theirs:
         return
-    pairs = enumerate(zip(ours, theirs, strict=False))
-    first = next((place for place, (a, b) in pairs if a != b), min(len(ours), len(theirs)))
+    first = shared_length(ours, theirs)
     near = slice(max(0, first - _SHOWN_TOKENS), first + _SHOWN_TOKENS)
     sides = [
         f"{len(ids):,} tokens: {layout.vocabulary.decode(ids[near])!r} {ids[near]}"

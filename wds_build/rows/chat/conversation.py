@@ -1,6 +1,5 @@
 """Conversations and preference pairs: TRL, LLaVA, ShareGPT, LLaMA-Factory, Cauldron and Alpaca."""
 
-import os
 import re
 from dataclasses import replace
 from typing import Any
@@ -18,6 +17,7 @@ from wds_build.rows.lists import list_of_texts
 from wds_build.rows.row_format import RowContext, RowFormat, spellings
 from wds_build.rows.tracking import listed, parsed, peek
 from wds_build.trajectory import BadRow, Trajectory
+from wds_load.layout.prefix import shared_length
 from wds_load.layout.turns import Turn, unmasked
 
 # A column given by `--column` is read even beside those that would otherwise come first.
@@ -165,7 +165,7 @@ def _from_whole_texts(chosen: str, rejected: str) -> tuple[list[Message], list[M
     """Split two texts that each hold the prompt: into HH-RLHF's turns, or after shared words."""
     if _TRANSCRIPT.match(chosen) and _TRANSCRIPT.match(rejected):
         return _transcript(chosen), _transcript(rejected)
-    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (they are not paths)
+    shared = chosen[: shared_length(chosen, rejected)]
     cut = max(shared.rfind(" "), shared.rfind("\n"))
     if cut <= 0:
         raise BadRow(f"the pair has no prompt, and {excerpt(chosen)} shares none", "empty text")

@@ -13,9 +13,9 @@ space, so that a template which trims still does.
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
+from wds_load.layout.prefix import shared_length
 from wds_load.layout.turns import LayoutError
 from wds_load.layout.writer import Place
 
@@ -126,8 +126,8 @@ def _moved(found: list[Found], stripped: str, plain: str) -> list[Found]:
     A template that edits a text may act otherwise for its marks, as by trimming it less. That is
     harmless if the two renderings differ only inside that one text.
     """
-    head = len(commonprefix([stripped, plain]))  # noqa: RUF071 (they are not paths)
-    tail = len(commonprefix([stripped[head:][::-1], plain[head:][::-1]]))  # noqa: RUF071
+    head = shared_length(stripped, plain)
+    tail = shared_length(stripped[head:][::-1], plain[head:][::-1])
     shift = len(plain) - len(stripped)
     # Equal white space on both sides of a mark leaves it open on which side the difference lies.
     last = len(stripped[: len(stripped) - tail].rstrip())
