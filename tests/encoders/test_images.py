@@ -71,6 +71,20 @@ def test_orientation_is_applied_once_in_other_formats(form):
     assert (np.asarray(upright) == np.rot90(np.asarray(stored), -1)).all()
 
 
+@pytest.mark.parametrize("form", ["JPEG", "WEBP"])
+def test_an_orientation_that_only_xmp_holds_is_applied(form):
+    stored = Image.open(io.BytesIO(picture(40, 20)))
+    data = saved(stored, form, xmp=b'<rdf:Description tiff:Orientation="6"/>', quality=95)
+    upright = np.asarray(decode_image(data).picture, int)
+    assert abs(upright - np.rot90(np.asarray(stored), -1)).mean() < 8
+
+
+def test_avif_is_read():
+    stored = Image.open(io.BytesIO(picture(64, 48)))
+    read = np.asarray(decode_image(saved(stored, "AVIF", quality=95)).picture, int)
+    assert abs(read - np.asarray(stored)).mean() < 8
+
+
 @pytest.mark.parametrize(
     "data",
     [
