@@ -29,4 +29,6 @@ def program() -> int:
     try:
         return main()
     finally:
-        gc.freeze()
+        # Triton would bury the build's last lines under a list of what was not freed.
+        if "triton" not in sys.modules:
+            gc.freeze()

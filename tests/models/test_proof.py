@@ -1,7 +1,13 @@
 """The comparison with the model's own processor that every build makes before its first shard."""
 
 import dataclasses
+import json
 import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 import pytest
 import transformers
@@ -96,3 +102,23 @@ def test_other_times_stop_the_build(attempt, monkeypatch):
     monkeypatch.setattr(Qwen3Video, "_times", lambda _, clip: (0.0,) * clip.frames)
     built, printed = attempt("qwen3_vl")
     assert not built and "for a video" in printed and "<0.3 seconds>" in printed
+
+
+def test_a_template_that_the_tokenizer_has_and_the_processor_lacks(tiny, tmp_path, capsys):
+    model = shutil.copytree(tiny("idefics3").folder, tmp_path / "model")
+    template, config = model / "chat_template.jinja", model / "tokenizer_config.json"
+    settings = json.loads(config.read_text()) | {"chat_template": template.read_text()}
+    config.write_text(json.dumps(settings))
+    template.unlink()
+    assert transformers.AutoProcessor.from_pretrained(model).chat_template is None
+    assert run_build(write_chats(tmp_path, [about((70, 45))]), tmp_path / "out", model=model) == 0
+    equal = line(capsys.readouterr().out, "equal to")
+    assert "apply_chat_template on one turn" in equal and "ids for 2 images" in equal
+
+
+def test_the_command_ends_with_its_result_when_triton_is_loaded(tiny, tmp_path):
+    pytest.importorskip("triton", reason="only CUDA builds of torch bring triton")
+    source, model = write_chats(tmp_path, [about((70, 45))]), tiny("idefics3").folder
+    command = [Path(sys.executable).with_name("wds-build"), source, "out", "--model", model]
+    done = subprocess.run(command, cwd=tmp_path, stdout=PIPE, stderr=STDOUT, text=True, check=True)
+    assert done.stdout.splitlines()[-1].startswith("finished")

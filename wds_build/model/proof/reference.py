@@ -167,7 +167,8 @@ class Reference:
         options = {k: v for k, v in template.variables.items() if k not in own or own[k] != v}
         options |= {"tools": chat.tools or None, "add_generation_prompt": chat.awaits_answer}
         # The checkpoint's own is left for transformers to find, so that the choice is proved too.
-        unloaded = template.of_processor and self._whole is None
+        # A processor cannot find one that only its tokenizer has.
+        unloaded = template.of_processor and not getattr(self._whole, "chat_template", None)
         if unloaded or self._layout.settings.template == "file":
             with_tools = template.source_with_tools if chat.tools else ""
             options["chat_template"] = with_tools or template.source
