@@ -63,8 +63,8 @@ class Remaker:
             if len(differing) and name not in _MAY_DIFFER:
                 raise DatasetError(
                     f"the sample {before.sample_ids(differing)[0]} of {shard.tar.path} comes out "
-                    f"with other {name} than it had: a file that its row names, or a plug-in, has "
-                    "changed. Undo that, or build the dataset again."
+                    f"with other {name} than it had: a file that its row names, a plug-in or the "
+                    "video decoder has changed. Undo that, or build the dataset again."
                 )
 
     def _build(self, job: Job, split: str, keys: Table) -> list[bytes]:
