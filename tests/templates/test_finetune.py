@@ -56,9 +56,13 @@ def own_inputs(processor, messages):
 def test_smolvlm_trains_from_s3_on_what_its_processor_gives(
     shared, smolvlm, s3, tmp_path, monkeypatch, capsys
 ):
+    import transformers
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     processor, chat, wanted = AutoProcessor.from_pretrained(smolvlm), shared / "data" / "chat", {}
+    # Beside torchvision, transformers 5 would resample with that.
+    if on_pillow := getattr(transformers, "Idefics3ImageProcessorPil", None):
+        processor.image_processor = on_pillow.from_pretrained(smolvlm)
     for name, (file, root) in FILES.items():
         out = build(chat / file, tmp_path / name, "--media-root", chat / root, model=smolvlm)
         assert upload([str(out), f"{s3}/{name}"]) == 0
