@@ -5,8 +5,8 @@ import tracemalloc
 
 import msgpack
 import pytest
-import xxhash
 
+from tests.inspector.datasets import sealed
 from tests.making import build, thinkmorph_source
 from wds_load import Dataset, DatasetError
 from wds_load.format.index import decode_table
@@ -27,10 +27,6 @@ def test_a_tokenizer_that_makes_its_library_panic_is_refused():
     definition["normalizer"] = {"type": "Precompiled", "precompiled_charsmap": "AAAA"}
     with pytest.raises(DatasetError, match="tokenizer cannot be read"):
         Vocabulary(json.dumps(definition), pad_id=0, eos_id=0)
-
-
-def sealed(body):
-    return body + xxhash.xxh3_64_digest(body)
 
 
 @pytest.mark.parametrize("key", [None, "version", "files", "columns", "kept", "unknown"])
