@@ -15,7 +15,7 @@ from wds_load.layout.builtin_code import BUILTIN
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.transitions import Piece, find_transitions
 from wds_load.layout.vocabulary import builtin_vocabulary
-from wds_load.order.pools import Items
+from wds_load.sampling.pools import Items
 from wds_load.storage import open_store
 
 # Rows and the range of tokens of four tasks, shaped like ThinkMorph's.

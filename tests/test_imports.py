@@ -15,9 +15,9 @@ PURE = ("wds_load.errors", "wds_load.format")
 LAYERS = (
     ("__init__", "inspect"),
     ("dataset", "loader", "mixture", "adapters", "frameworks"),
-    ("read",),
-    ("index", "order", "batch", "views"),
-    ("layout", "format", "storage"),
+    ("reading",),
+    ("index", "sampling", "batch", "views"),
+    ("layout", "format", "storage", "migrations"),
     ("errors", "terminal"),
 )
 
@@ -68,7 +68,7 @@ def test_imports_point_down_the_layers(graph):
         return depths[f"{module}.__init__".split(".")[1]]
 
     edges = [(a, b) for a in graph if within(a, ["wds_load"]) for b in graph[a]]
-    assert ("wds_load.loader", "wds_load.read.stream") in edges
+    assert ("wds_load.loader", "wds_load.reading.prefetch") in edges
     assert [(a, b) for a, b in edges if depth(b) < depth(a)] == []
 
 
@@ -96,7 +96,7 @@ def test_only_frameworks_know_of_dataloader_workers():
         ("wds_load/storage", (), ("torch",)),
         ("wds_load/layout", (), ("torch",)),
         ("wds_load/format", (), ("torch", "tokenizers", "os", "pathlib")),
-        ("wds_load/order", (), ("torch", "tokenizers", "os", "pathlib", "time")),
+        ("wds_load/sampling", (), ("torch", "tokenizers", "os", "pathlib", "time")),
         ("wds_build", (), ("torchvision", "pickle")),
     ],
 )
@@ -105,7 +105,7 @@ def test_banned_imports(folder, without, banned):
     assert [found for found in imports(folder, without) if within(found[1], banned)] == []
 
 
-@pytest.mark.parametrize("name", ["format", "layout", "order", "storage"])
+@pytest.mark.parametrize("name", ["format", "layout", "sampling", "storage"])
 def test_the_lower_layers_stand_on_the_format_alone(name):
     ours = [found for found in imports(f"wds_load/{name}") if within(found[1], ["wds_load"])]
     assert [found for found in ours if not within(found[1], (*PURE, f"wds_load.{name}"))] == []

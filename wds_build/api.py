@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from wds_build.containers.memory import MemoryRows
 from wds_build.flags.fields import from_flags, spelling
 from wds_build.flags.keywords import parse_call
 from wds_build.flags.samples import sample_settings
@@ -14,6 +13,9 @@ from wds_build.model.model import Earlier, Model, Settled, open_model
 from wds_build.model.proof import prove
 from wds_build.notices import refuse_notices
 from wds_build.output.report import Report
+from wds_build.pipeline.draft import Drafter
+from wds_build.pipeline.identity import SplitSettings
+from wds_build.readers.memory import MemoryRows
 from wds_build.rewrite.datasets import Old, check_apart, find_datasets
 from wds_build.rewrite.source import open_rewrite
 from wds_build.rows.source import Source
@@ -26,8 +28,6 @@ from wds_build.run.job import Job
 from wds_build.run.launch import find_part
 from wds_build.run.repair import repair
 from wds_build.run.verify import verify
-from wds_build.samples.draft import Drafter
-from wds_build.samples.identity import SplitSettings
 from wds_load.errors import DatasetError
 from wds_load.index.dataset_files import read_manifest
 from wds_load.storage import Location, open_store

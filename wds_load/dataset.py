@@ -13,9 +13,9 @@ from wds_load.index.catalog import Catalog, open_catalog
 from wds_load.index.selection import Names, Selection, select_rows, validation_rows
 from wds_load.index.subset import Subset
 from wds_load.index.where import Where
-from wds_load.order import eras
-from wds_load.read.damage import STRICT, Damage
-from wds_load.read.stream import look_up, read_samples
+from wds_load.reading.damage import STRICT, Damage
+from wds_load.reading.prefetch import look_up, read_samples
+from wds_load.sampling import eras
 from wds_load.storage import Location
 from wds_load.views import available_views
 

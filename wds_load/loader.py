@@ -10,21 +10,21 @@ from torch.utils.data import IterableDataset
 
 from wds_load.batch.batch import Batch
 from wds_load.dataset import Dataset, Source
-from wds_load.errors import DatasetError, UsageError
+from wds_load.errors import DatasetError, UsageError, whole_number
 from wds_load.frameworks.distributed import Rank
 from wds_load.frameworks.workers import WorkerCursor
 from wds_load.frameworks.wrappers import refuse_resize_by_lightning, refuse_wrappers
 from wds_load.index.selection import Names
 from wds_load.index.statistics import measure
 from wds_load.index.subset import Subset
-from wds_load.order.epoch import DEFAULT_POOL_BYTES, CostFunction, OrderSettings
-from wds_load.order.limits import Limits, whole_number
-from wds_load.order.position import Position, epoch_number
-from wds_load.order.ranks import TAILS, accumulation
-from wds_load.read.epochs import Epochs
-from wds_load.read.meter import Meter
-from wds_load.read.steps import rank_batches
-from wds_load.read.stream import check_transform, stream
+from wds_load.reading.epochs import Epochs
+from wds_load.reading.meter import Meter
+from wds_load.reading.prefetch import check_transform, stream
+from wds_load.reading.steps import rank_batches
+from wds_load.sampling.epoch import DEFAULT_POOL_BYTES, CostFunction, OrderSettings
+from wds_load.sampling.limits import Limits
+from wds_load.sampling.position import Position, epoch_number
+from wds_load.sampling.ranks import TAILS, accumulation
 from wds_load.storage import Transfers
 
 if TYPE_CHECKING:

@@ -12,23 +12,23 @@ from torch.utils.data import IterableDataset
 
 from wds_load.batch.batch import Batch
 from wds_load.dataset import Dataset, Source
-from wds_load.errors import DatasetError, UsageError
+from wds_load.errors import DatasetError, UsageError, whole_number
 from wds_load.frameworks.distributed import Rank
 from wds_load.frameworks.wrappers import refuse_workers, refuse_wrappers
 from wds_load.index.selection import Names
-from wds_load.order.epoch import DEFAULT_POOL_BYTES, CostFunction, OrderSettings
-from wds_load.order.limits import Limits, whole_number
-from wds_load.order.mixture.course import Shape
-from wds_load.order.mixture.stages import shares_at, stages
-from wds_load.order.mixture.weights import Shares, Weights, normalised
-from wds_load.order.ranks import accumulation
-from wds_load.read.meter import Meter
-from wds_load.read.mixture.feed import Feed
-from wds_load.read.mixture.mixing import Mixing
-from wds_load.read.mixture.streams import first_batches, rank_batches, sample_ids
-from wds_load.read.mixture.supply import Supply
-from wds_load.read.ranges import reader_threads
-from wds_load.read.stream import check_transform, stream
+from wds_load.reading.meter import Meter
+from wds_load.reading.mixture.feed import Feed
+from wds_load.reading.mixture.mixing import Mixing
+from wds_load.reading.mixture.streams import first_batches, rank_batches, sample_ids
+from wds_load.reading.mixture.supply import Supply
+from wds_load.reading.prefetch import check_transform, stream
+from wds_load.reading.ranges import reader_threads
+from wds_load.sampling.epoch import DEFAULT_POOL_BYTES, CostFunction, OrderSettings
+from wds_load.sampling.limits import Limits
+from wds_load.sampling.mixture.course import Shape
+from wds_load.sampling.mixture.stages import shares_at, stages
+from wds_load.sampling.mixture.weights import Shares, Weights, normalised
+from wds_load.sampling.ranks import accumulation
 from wds_load.storage import Transfers
 from wds_load.terminal import table
 from wds_load.views.keys import find_keys

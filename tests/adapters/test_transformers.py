@@ -24,7 +24,7 @@ from wds_load.batch.collation import shape_batch
 from wds_load.format.codes import CodeSpec
 from wds_load.format.manifest import Geometry
 from wds_load.layout.settings import LayoutSettings
-from wds_load.order.limits import Limits
+from wds_load.sampling.limits import Limits
 
 SHAPES = {
     "padded": Limits(),

@@ -7,9 +7,9 @@ import numpy as np
 
 from tests.making import picture
 from wds_build.model.model import open_model
+from wds_build.pipeline.draft import Drafter
+from wds_build.pipeline.settings import SampleSettings
 from wds_build.rows.tidy import tidy
-from wds_build.samples.draft import Drafter
-from wds_build.samples.settings import SampleSettings
 from wds_build.trajectory import Image, Trajectory
 from wds_load.format.codes import CodeSpec
 from wds_load.format.encoding import decode_sample, encode_sample

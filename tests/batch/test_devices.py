@@ -15,7 +15,7 @@ from wds_load import collate
 from wds_load.batch.codes import unpack_bits
 from wds_load.batch.collation import shape_batch
 from wds_load.format.codes import CodeSpec
-from wds_load.order.limits import Limits
+from wds_load.sampling.limits import Limits
 
 TENSORS = (
     "input_ids",

@@ -13,7 +13,7 @@ from wds_load import DatasetError, Loader, Sample, collate
 from wds_load.batch.collation import shape_batch
 from wds_load.format.codes import CodeSpec
 from wds_load.layout.turns import Turn
-from wds_load.order.limits import Limits
+from wds_load.sampling.limits import Limits
 
 SHAPES = {
     "padded": Limits(),

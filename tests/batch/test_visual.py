@@ -14,8 +14,8 @@ from wds_load import Dataset, DatasetError, Loader, Sample, collate
 from wds_load.batch.collation import shape_batch
 from wds_load.format import bundle
 from wds_load.format.spans import pack_rows
-from wds_load.order.limits import Limits
-from wds_load.read import fetch, stream
+from wds_load.reading import fetch, prefetch
+from wds_load.sampling.limits import Limits
 
 SHAPES = [
     {"batch_size": 3},
@@ -82,7 +82,7 @@ def test_a_loaders_fields_are_those_of_its_samples(folder, options):
 
 
 def test_moving_a_batch_decodes_no_record(folder, monkeypatch):
-    monkeypatch.setattr(stream, "SLOW_STEP_SECONDS", 60)
+    monkeypatch.setattr(prefetch, "SLOW_STEP_SECONDS", 60)
     for module in (bundle, fetch):
         monkeypatch.setattr(module, "decode_record", None)
     moved = [batch.to("meta") for batch in Loader(folder)]

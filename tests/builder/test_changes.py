@@ -13,8 +13,8 @@ from tests.builder.running import FLAGS, contents, manifest, rejects
 from tests.format import test_stored
 from tests.making import build, run_build, thinkmorph_row, write_parquet
 from tests.sources.reading import write_jsonl
-from wds_build.containers import json_file, survey
 from wds_build.flags.samples import sample_settings
+from wds_build.readers import json_file, survey
 from wds_build.rows.source import Source
 from wds_load import Dataset, Loader
 from wds_load.index.build_files import read_plan

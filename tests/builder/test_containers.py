@@ -7,7 +7,7 @@ import pytest
 from tests.builder.running import command, contents, manifest, start, wait_until
 from tests.making import build, run_build
 from tests.sources import writing
-from wds_build.containers import survey
+from wds_build.readers import survey
 from wds_load import Dataset
 
 pytestmark = pytest.mark.slow

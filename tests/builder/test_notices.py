@@ -8,7 +8,7 @@ from tests.builder.running import manifest, records, rejects
 from tests.making import build, run_build
 from tests.sources.reading import open_source, write_jsonl
 from wds_build.notices import MAX_COLUMNS
-from wds_build.samples.identity import SplitSettings
+from wds_build.pipeline.identity import SplitSettings
 from wds_load.inspect.cli import main as inspect
 
 LINE = "unused column hint: 2, first in a.jsonl, row 1; "

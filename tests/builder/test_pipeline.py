@@ -10,8 +10,8 @@ from tests.builder import encoders
 from tests.builder.running import FLAGS, contents, manifest, records
 from tests.making import build, run_build, thinkmorph_row, write_parquet
 from wds_build.output import join
+from wds_build.pipeline.draft import Drafter
 from wds_build.rows.source import Source
-from wds_build.samples.draft import Drafter
 from wds_load.index.build_files import read_progress
 from wds_load.storage import open_store
 from wds_load.storage.local import LocalStore

@@ -9,7 +9,7 @@ import pytest
 from tests.builder import encoders
 from tests.builder.running import FLAGS, contents, manifest, records, rejects
 from tests.making import build, cell, picture, run_build, thinkmorph_row, write_parquet
-from wds_build.samples.draft import Drafter
+from wds_build.pipeline.draft import Drafter
 from wds_load import Dataset
 from wds_load.errors import StoreError
 from wds_load.storage.local import LocalStore
@@ -128,7 +128,7 @@ def test_expect(source, unbroken, tmp_path, capsys):
 @pytest.mark.slow
 def test_duplicate_ids_fail_the_build(source, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(
-        "wds_build.samples.identity.sample_id", lambda task, file, row: f"{row:022x}00"
+        "wds_build.pipeline.identity.sample_id", lambda task, file, row: f"{row:022x}00"
     )
     assert run_build(source, tmp_path, *FLAGS) == 1
     assert f"duplicate ids: more than one sample is {0:024x}" in capsys.readouterr().err

@@ -140,7 +140,9 @@ def test_verify_compares_rows_and_not_files(edit, message, source, out, tmp_path
 
 def test_verify_recomputes_ids(source, tmp_path, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr("wds_build.samples.identity.sample_id", lambda task, file, row: f"{row:024x}")
+        patch.setattr(
+            "wds_build.pipeline.identity.sample_id", lambda task, file, row: f"{row:024x}"
+        )
         build(source / "Charts", tmp_path, *FLAGS)
     assert run_build(source / "Charts", tmp_path, "--verify") == 1
     assert "is not this row's id" in capsys.readouterr().err

@@ -17,8 +17,8 @@ from tests.making import build, cell, picture, thinkmorph_row, write_parquet
 from wds_load import Dataset, Loader, Mixture
 from wds_load.format import FORMAT_VERSION
 from wds_load.inspect.cli import main as inspect
-from wds_load.order.epoch import PLAN_VERSION
-from wds_load.order.position import unfold
+from wds_load.sampling.epoch import PLAN_VERSION
+from wds_load.sampling.position import unfold
 
 STORED = Path(__file__).parent / "stored"
 FLAGS = "--max-long-edge", 64, "--keep-images", "--on-error", "skip", "--validation-fraction", 0.25

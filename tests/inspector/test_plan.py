@@ -5,7 +5,7 @@ from tests.inspector.datasets import all_records, packed
 from tests.synthetic import random_sample, write_dataset
 from wds_build.output import gather
 from wds_load import Loader
-from wds_load.order import eras
+from wds_load.sampling import eras
 
 CASES = [
     {},

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.making import build, lay_out, run_build, thinkmorph_row, write_parquet
 from wds_build.model.model import open_model
-from wds_build.samples.settings import SampleSettings
+from wds_build.pipeline.settings import SampleSettings
 from wds_load import Dataset
 from wds_load.format.sample import Grid
 from wds_load.layout.settings import CONTROL_TOKENS, LayoutSettings

@@ -12,7 +12,7 @@ from wds_build.output import shard_writer
 from wds_load import DatasetError, Loader, collate
 from wds_load.format import bundle
 from wds_load.format.sample import Sample
-from wds_load.read import fetch, stream
+from wds_load.reading import fetch, prefetch
 
 
 @pytest.fixture(params=[3, 400], ids=["small", "large"])
@@ -86,7 +86,7 @@ def test_batches_hold_what_tarfile_and_msgpack_read(tmp_path, positions, options
 
 
 def test_no_record_is_decoded_until_the_samples_are_asked_for(tmp_path, monkeypatch, positions):
-    monkeypatch.setattr(stream, "SLOW_STEP_SECONDS", 60)
+    monkeypatch.setattr(prefetch, "SLOW_STEP_SECONDS", 60)
     decoded, decode = [], bundle.decode_record
     for module in (bundle, fetch):
         monkeypatch.setattr(module, "decode_record", lambda *a: decoded.append(1) or decode(*a))

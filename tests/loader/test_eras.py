@@ -12,9 +12,9 @@ from tests.synthetic import random_sample, write_dataset
 from wds_build.output import gather
 from wds_load import Dataset, DatasetError, Loader
 from wds_load.index import catalog
-from wds_load.order import eras
-from wds_load.order.position import unfold
-from wds_load.read import sampler, steps
+from wds_load.reading import sampler, steps
+from wds_load.sampling import eras
+from wds_load.sampling.position import unfold
 
 SAMPLES = 900
 IDS = [f"{n:024x}" for n in range(SAMPLES)]

@@ -14,8 +14,8 @@ import pytest
 
 from tests.synthetic import random_sample, repeat_shards, write_dataset
 from wds_load import Dataset, DatasetError, Loader
-from wds_load.read import ranges, stream
-from wds_load.read.fetch import Fetch
+from wds_load.reading import prefetch, ranges
+from wds_load.reading.fetch import Fetch
 from wds_load.storage.local import LocalStore
 
 POOL = 1 << 20
@@ -68,7 +68,7 @@ def test_a_rank_reads_little_more_than_its_share(stored, monkeypatch, uncached):
 @pytest.mark.slow
 def test_memory_is_flat_over_an_epoch_ten_times_as_long(tmp_path, monkeypatch, uncached):
     # On a crowded machine this loop would at times count as busy, and get batches made ahead.
-    monkeypatch.setattr(stream, "SLOW_STEP_SECONDS", 60)
+    monkeypatch.setattr(prefetch, "SLOW_STEP_SECONDS", 60)
 
     def peak(times):
         folder = repeat_shards(write_dataset(tmp_path / str(times), samples(1000)), times)

@@ -11,7 +11,7 @@ from tests.loader.launching import run
 from tests.loader.looking import ranks, seen, summary
 from tests.synthetic import random_sample, write_dataset
 from wds_load import DatasetError, Loader
-from wds_load.read import fetch
+from wds_load.reading import fetch
 
 SAMPLES = 600
 

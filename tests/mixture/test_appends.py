@@ -10,7 +10,7 @@ from tests.format import test_stored
 from tests.making import build, write_parquet
 from tests.mixture.records import content, ids_of, make_ranks, take, updates
 from wds_load import Dataset, DatasetError, Mixture
-from wds_load.order.position import unfold
+from wds_load.sampling.position import unfold
 
 
 def add(folder, name, count, task="Talk"):

@@ -20,7 +20,7 @@ from tests.mixture.records import build_rows, content, take, written
 from tests.synthetic import random_sample, repeat_shards, write_dataset
 from wds_load import Dataset, DatasetError, Loader, Mixture, Sample
 from wds_load.frameworks.totals import with_totals
-from wds_load.read.mixture import reading
+from wds_load.reading.mixture import reading
 
 WEIGHTS = {"cot": 2, "docs/text": 3, "photos/t2i": 7, "photos/chat_mm": 2, "clips/v2t": 1}
 WEIGHTS |= {"edits/i2i": 0.3, "two/t2i": 1.7}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.mixture.records import content, ids_of, make_ranks, take, updates
 from wds_load import Dataset, DatasetError, Mixture
-from wds_load.order.position import unfold
+from wds_load.sampling.position import unfold
 
 SMALL = {"pool_bytes": 40_000}
 SHAPES = [

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wds_load.order.mixture.places import Edition, Place, dealing
-from wds_load.order.mixture.schedule import Schedule, drawn_offsets
-from wds_load.read.mixture.supply import share_out
+from wds_load.reading.mixture.supply import share_out
+from wds_load.sampling.mixture.places import Edition, Place, dealing
+from wds_load.sampling.mixture.schedule import Schedule, drawn_offsets
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 

@@ -9,11 +9,11 @@ import pytest
 from tests.mixture.records import content, ids_of, make_ranks, take, updates
 from tests.synthetic import random_sample, repeat_shards, write_dataset
 from wds_load import Dataset, DatasetError, Mixture
-from wds_load.order.mixture.course import Course, Shape, Standing
-from wds_load.order.mixture.places import Edition, Place
-from wds_load.order.mixture.updates import parts_of, seating
-from wds_load.order.mixture.weights import Weights
-from wds_load.read.mixture import reading
+from wds_load.reading.mixture import reading
+from wds_load.sampling.mixture.course import Course, Shape, Standing
+from wds_load.sampling.mixture.places import Edition, Place
+from wds_load.sampling.mixture.updates import parts_of, seating
+from wds_load.sampling.mixture.weights import Weights
 
 WEIGHTS = {"cot": 2, "docs/text": 3, "photos/chat_mm": 5, "two/t2i": 0.7}
 OPTIONS = {"token_budget": 512, "window": 128, "pool_bytes": 150_000, "global_batches": 12}

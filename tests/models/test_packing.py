@@ -14,7 +14,7 @@ from wds_load import DatasetError, Loader
 from wds_load.adapters import packing, transformers_inputs
 from wds_load.batch.collation import shape_batch
 from wds_load.format.manifest import Geometry
-from wds_load.order.limits import Limits
+from wds_load.sampling.limits import Limits
 
 pytestmark = pytest.mark.slow
 

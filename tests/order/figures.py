@@ -5,10 +5,10 @@ from itertools import combinations
 import numpy as np
 
 from tests.synthetic import long_tail_items, stored_items, thinkmorph_items
-from wds_load.order.epoch import DEFAULT_POOL_BYTES, OrderSettings, Planner
-from wds_load.order.limits import Limits
-from wds_load.order.ranks import divide
-from wds_load.read.ranges import GAP_BYTES
+from wds_load.reading.ranges import GAP_BYTES
+from wds_load.sampling.epoch import DEFAULT_POOL_BYTES, OrderSettings, Planner
+from wds_load.sampling.limits import Limits
+from wds_load.sampling.ranks import divide
 
 STRETCH = 20
 BUDGET = {"token_budget": 32768}

@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wds_load.order import eras
-from wds_load.order.epoch import OrderSettings, Planner
-from wds_load.order.limits import Limits
-from wds_load.order.pools import Items, concatenated_ranges
-from wds_load.order.ranks import TAILS, Phase, divide_after
+from wds_load.sampling import eras
+from wds_load.sampling.epoch import OrderSettings, Planner
+from wds_load.sampling.limits import Limits
+from wds_load.sampling.pools import Items, concatenated_ranges
+from wds_load.sampling.ranks import TAILS, Phase, divide_after
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 worlds = st.tuples(st.sampled_from([1, 2, 3, 8, 50, 400]), st.integers(1, 3))

@@ -13,8 +13,8 @@ from tests.order.figures import (
     useful_share,
 )
 from tests.synthetic import stored_items, thinkmorph_items
-from wds_load.order.epoch import OrderSettings, Planner
-from wds_load.order.limits import Limits
+from wds_load.sampling.epoch import OrderSettings, Planner
+from wds_load.sampling.limits import Limits
 
 
 @pytest.mark.parametrize("seed", range(3))

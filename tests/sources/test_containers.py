@@ -11,7 +11,7 @@ from tests.making import write_parquet
 from tests.sources import writing
 from tests.sources.reading import A, B, assert_bad, open_source, read, spelt
 from tests.sources.test_files import noticed, paths
-from wds_build.containers import survey
+from wds_build.readers import survey
 from wds_load.errors import DatasetError, StoreError
 from wds_load.storage.local import LocalStore
 
@@ -40,7 +40,7 @@ PAIRS = [("0.png", A), ("0.txt", b"zero"), ("1.png", B), ("1.txt", b"one")]
 @pytest.mark.parametrize("large", [False, True])
 def test_a_tar_cut_anywhere_is_an_error_that_names_it(tmp_path, large, monkeypatch):
     if large:
-        monkeypatch.setattr("wds_build.containers.tar_file.HASHED_WHOLE", 0)
+        monkeypatch.setattr("wds_build.readers.tar_file.HASHED_WHOLE", 0)
     path = write_tar(tmp_path / "x.tar", PAIRS)
     data = path.read_bytes()
     for size in range(0, data.rindex(b"one") + 1024, 256):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.sources.reading import assert_bad, open_source, read, said, spelt
-from wds_build.containers import json_file, survey
+from wds_build.readers import json_file, survey
 from wds_load.errors import DatasetError
 
 ROWS = [{"text": f'{n} "é" \\ ],[{{ \u2028 x\\', "more": [{"n": n}]} for n in range(600)]

@@ -11,8 +11,8 @@ from tests.templates.chats import STOCK, TOOLS, assistant, call, result, taught,
 from wds_build import BadRow
 from wds_build.model.chat_template import chat_template
 from wds_build.model.model import open_model
-from wds_build.samples.draft import Drafter
-from wds_build.samples.settings import SampleSettings
+from wds_build.pipeline.draft import Drafter
+from wds_build.pipeline.settings import SampleSettings
 from wds_load.format.record import Origin
 
 pytestmark = pytest.mark.slow

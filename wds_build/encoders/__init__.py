@@ -12,7 +12,7 @@ from wds_build.encoders.protocol import Encoder, Pixels, Vision
 from wds_build.encoders.uniar import FOLDER as UNIAR_FOLDER
 from wds_build.encoders.uniar import uniar_vision
 from wds_build.encoders.vae import vae_folder, vae_vision
-from wds_build.samples.settings import SampleSettings
+from wds_build.pipeline.settings import SampleSettings
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Geometry
 from wds_load.layout.images import FAMILIES, TEXT_ONLY

@@ -5,11 +5,10 @@ from typing import Any
 from wds_build.encoders.protocol import Encoder, Vision
 from wds_build.encoders.stored import stored_codes
 from wds_build.plugins import load_function
-from wds_load.errors import DatasetError
+from wds_load.errors import DatasetError, whole_number
 from wds_load.format.codes import FLOAT_TYPES, CodeSpec
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import MAX_POSITION_PIXELS
-from wds_load.order.limits import whole_number
 
 _NEEDED = (
     ("position_pixels", "patch_size"),

@@ -5,9 +5,9 @@ import re
 
 from wds_build.flags.rows import add_source_flags
 from wds_build.flags.samples import add_sample_flags
+from wds_build.pipeline.split_names import SPLIT_NAMES
 from wds_build.run.devices import CPU_PATCH_BUDGET, GPU_PATCH_BUDGET
 from wds_build.run.launch import parse_part
-from wds_build.samples.split_names import SPLIT_NAMES
 from wds_load.terminal import parse_size, positive
 
 _USAGE = """\

@@ -7,7 +7,7 @@ from typing import Any
 from PIL import ImageColor
 
 from wds_build.flags.fields import from_flags
-from wds_build.samples.settings import DEFAULT_CAP, SampleSettings
+from wds_build.pipeline.settings import DEFAULT_CAP, SampleSettings
 from wds_load.format.codes import FLOAT_TYPES
 from wds_load.layout.settings import IMAGE_PAD, VISION_END, VISION_START, LayoutSettings
 from wds_load.terminal import positive

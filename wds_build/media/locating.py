@@ -10,10 +10,10 @@ from urllib.parse import unquote
 
 import PIL.Image
 
-from wds_build.containers.cells import as_list, excerpt, is_empty
 from wds_build.media.images import file_of
 from wds_build.media.media_files import MediaFiles, read_file
 from wds_build.media.video import FrameChoice, video_of_file, video_of_frames
+from wds_build.readers.cells import as_list, excerpt, is_empty
 from wds_build.trajectory import BadRow, Image, Video
 from wds_load.errors import MissingFileError
 from wds_load.storage import Store, open_parent, open_store, redact, scheme_of

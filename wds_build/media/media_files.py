@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from wds_build.containers.files import is_url, media_kind
 from wds_build.media.zips import Zips
+from wds_build.readers.files import is_url, media_kind
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.storage import Store, open_parent, open_store

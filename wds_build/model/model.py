@@ -14,7 +14,7 @@ from wds_build.model.chat_template import (
 )
 from wds_build.model.own_form import OwnForm, own_form
 from wds_build.model.tokenizer import bos_ids_of, load_tokenizer, vocabulary_of
-from wds_build.samples.settings import SampleSettings
+from wds_build.pipeline.settings import SampleSettings
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import TOKENIZER_NAME, ChatTemplate, FileRef, Recipe, TokenizerInfo
 from wds_load.layout.assemble import Layout

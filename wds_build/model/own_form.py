@@ -7,7 +7,7 @@ from typing import Any
 from wds_build.encoders import Vision
 from wds_build.encoders.checkpoint import Checkpoint
 from wds_build.encoders.pixels import family_of
-from wds_build.samples.settings import SampleSettings
+from wds_build.pipeline.settings import SampleSettings
 from wds_load.errors import DatasetError
 from wds_load.layout.settings import LayoutSettings
 

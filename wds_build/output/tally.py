@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from wds_build.output.spill import Spill
-from wds_build.samples.identity import SplitSettings
+from wds_build.pipeline.identity import SplitSettings
 from wds_load.errors import DatasetError
 from wds_load.format.index import Table
 from wds_load.format.manifest import SPLITS

@@ -19,7 +19,7 @@ from wds_build.trajectory import Video
 from wds_load.errors import UsageError
 from wds_load.format.sample import Sample
 from wds_load.index.catalog import Catalog
-from wds_load.read.stream import read_samples
+from wds_load.reading.prefetch import read_samples
 from wds_load.terminal import Progress
 
 DUPLICATE = "--dedupe"

@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from wds_build.containers.table import container_of
 from wds_build.flags.fields import spelling
-from wds_build.samples.identity import SplitSettings
-from wds_build.samples.settings import SampleSettings
+from wds_build.pipeline.identity import SplitSettings
+from wds_build.pipeline.settings import SampleSettings
+from wds_build.readers.table import container_of
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format.manifest import MANIFEST_NAME, Manifest
 from wds_load.format.progress import plan_path

@@ -15,8 +15,8 @@ from wds_build.flags.fields import spelling
 from wds_build.model.chat_template import Sources, own_template, sources_of
 from wds_build.model.model import Earlier, Model, make_model, open_model, tokens_to_add
 from wds_build.model.tokenizer import bos_ids_of, vocabulary_of
+from wds_build.pipeline.settings import SampleSettings
 from wds_build.rewrite.datasets import Old, agreed, first_with_images
-from wds_build.samples.settings import SampleSettings
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format.manifest import ChatTemplate, VisionInfo
 from wds_load.index.dataset_files import read_file, read_vocabulary

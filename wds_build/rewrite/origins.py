@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from wds_build.pipeline.identity import SplitSettings, column_group, sample_id, split_score
 from wds_build.rewrite.datasets import given_splits
 from wds_build.rewrite.shards import StoredRow
-from wds_build.samples.identity import SplitSettings, column_group, sample_id, split_score
 from wds_load.format.record import Origin, origin_of
 
 

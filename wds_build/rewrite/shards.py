@@ -14,10 +14,10 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_build.containers.cells import Row
-from wds_build.containers.protocol import Containers, FixedFiles
-from wds_build.containers.survey import Block, BlockCutter, Survey
 from wds_build.notices import Notice
+from wds_build.readers.cells import Row
+from wds_build.readers.protocol import Containers, FixedFiles
+from wds_build.readers.survey import Block, BlockCutter, Survey
 from wds_build.rewrite.choice import ids_of, left_out_by_index
 from wds_build.rewrite.content import (
     BY_IMAGE,
@@ -35,7 +35,7 @@ from wds_load.format.progress import NoticeCount, SavedSurvey, Unit
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
-from wds_load.read.stream import read_samples
+from wds_load.reading.prefetch import read_samples
 from wds_load.storage import FileInfo
 from wds_load.terminal import Progress
 

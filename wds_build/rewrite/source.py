@@ -8,13 +8,15 @@ from typing import Any
 
 import msgpack
 
-from wds_build.containers.cells import Row
-from wds_build.containers.survey import Survey
 from wds_build.flags.fields import from_flags, spelling
 from wds_build.flags.keywords import LASTING
 from wds_build.flags.samples import sample_settings
 from wds_build.model.model import Earlier, Model
 from wds_build.notices import Notice
+from wds_build.pipeline.draft import Draft, Drafter
+from wds_build.pipeline.identity import SplitSettings, row_hash
+from wds_build.readers.cells import Row
+from wds_build.readers.survey import Survey
 from wds_build.rewrite.choice import filter_of
 from wds_build.rewrite.datasets import Old, first_with_images, given_splits, inherited
 from wds_build.rewrite.model import Images, choose_images, choose_mode, rewrite_model
@@ -26,8 +28,6 @@ from wds_build.rows.source import Source
 from wds_build.rows.source_settings import SourceSettings
 from wds_build.rows.tidy import as_prompt
 from wds_build.run.devices import usable_cores
-from wds_build.samples.draft import Draft, Drafter
-from wds_build.samples.identity import SplitSettings, row_hash
 from wds_build.trajectory import BadRow
 from wds_load.errors import UsageError
 from wds_load.format.manifest import SourceFile

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from wds_build.containers.cells import Row, is_empty
+from wds_build.readers.cells import Row, is_empty
 from wds_build.rows.tracking import KeyPath, Tracked, UsersRow, filled, parsed, put_back, unused
 
 _MEDIA = re.compile(

@@ -1,6 +1,6 @@
 """Interleaved documents, as OBELICS and MINT-1T have them: parallel lists of texts and images."""
 
-from wds_build.containers.cells import as_text, is_empty
+from wds_build.readers.cells import as_text, is_empty
 from wds_build.rows.columns import Columns, names_media
 from wds_build.rows.row_format import RowContext, RowFormat
 from wds_build.rows.tracking import listed, parsed

@@ -10,8 +10,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from wds_build.notices import Notice
+from wds_build.pipeline.identity import own_id
 from wds_build.rows.kept import checked_columns
-from wds_build.samples.identity import own_id
 from wds_load.errors import DatasetError
 from wds_load.format.spans import Ints
 from wds_load.storage import open_parent

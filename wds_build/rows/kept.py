@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from wds_build.containers.cells import excerpt
 from wds_build.media.codes import as_array
+from wds_build.readers.cells import excerpt
 from wds_build.trajectory import BadRow
 
 _KIND = "column cannot be kept"

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from wds_build.containers.cells import Row, as_list, excerpt
 from wds_build.notices import Notice, is_ignored, unused_column
+from wds_build.readers.cells import Row, as_list, excerpt
 from wds_build.rows.chat.masks import MASK_KEYS, truth
 from wds_build.rows.columns import names_media
 from wds_build.rows.doubts import texts_of

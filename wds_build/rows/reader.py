@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from wds_build.containers.cells import FileRow, Row, as_text, is_empty
-from wds_build.containers.protocol import Containers
-from wds_build.containers.table import CSV, container_of
 from wds_build.media.locating import Media
 from wds_build.media.video import FrameChoice
 from wds_build.notices import Notice, is_ignored, unused_column
+from wds_build.pipeline.identity import DEFAULT_TASK, folder_task
+from wds_build.pipeline.split_names import SPLIT_NAMES, named_split
+from wds_build.readers.cells import FileRow, Row, as_text, is_empty
+from wds_build.readers.protocol import Containers
+from wds_build.readers.table import CSV, container_of
 from wds_build.rows.chat.conversation import CHAT
 from wds_build.rows.columns import Columns, cell_at, top_column, with_class_names
 from wds_build.rows.doubts import doubts
@@ -23,8 +25,6 @@ from wds_build.rows.row_format import RowContext, RowFormat, spellings
 from wds_build.rows.source_settings import SourceSettings
 from wds_build.rows.tidy import as_prompt, tidy
 from wds_build.rows.tracking import whole
-from wds_build.samples.identity import DEFAULT_TASK, folder_task
-from wds_build.samples.split_names import SPLIT_NAMES, named_split
 from wds_build.trajectory import BadRow, Image, Trajectory, images_of
 from wds_load.errors import DatasetError
 from wds_load.storage import FileInfo

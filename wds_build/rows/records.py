@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from wds_build.containers.cells import as_text
+from wds_build.readers.cells import as_text
 from wds_build.rows.columns import Columns, names_media
 from wds_build.rows.lists import list_of_texts
 from wds_build.rows.row_format import RowContext, RowFormat

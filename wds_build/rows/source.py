@@ -6,12 +6,20 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from wds_build.containers.cells import Row
-from wds_build.containers.protocol import Containers
-from wds_build.containers.source_files import SourceFiles
-from wds_build.containers.survey import Block, Survey
 from wds_build.media.video import FrameChoice
 from wds_build.notices import Notice
+from wds_build.pipeline.draft import Draft, Drafter
+from wds_build.pipeline.identity import (
+    DEFAULT_TASK,
+    SplitSettings,
+    folder_task,
+    held_out_split,
+    identify,
+)
+from wds_build.readers.cells import Row
+from wds_build.readers.protocol import Containers
+from wds_build.readers.source_files import SourceFiles
+from wds_build.readers.survey import Block, Survey
 from wds_build.rows.columns import top_column
 from wds_build.rows.formats import (
     FORMATS,
@@ -20,14 +28,6 @@ from wds_build.rows.joined import Joined
 from wds_build.rows.plugin import FormatFailure, plugin_format
 from wds_build.rows.reader import FileReader, open_reader, task_cell
 from wds_build.rows.source_settings import SourceSettings
-from wds_build.samples.draft import Draft, Drafter
-from wds_build.samples.identity import (
-    DEFAULT_TASK,
-    SplitSettings,
-    folder_task,
-    held_out_split,
-    identify,
-)
 from wds_build.trajectory import BadRow, Trajectory
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import SourceFile

@@ -1,6 +1,6 @@
 """ThinkMorph: a question and its image, then a thought, an image, a thought and the answer."""
 
-from wds_build.containers.cells import Row, as_text, text_cell
+from wds_build.readers.cells import Row, as_text, text_cell
 from wds_build.rows.row_format import RowContext, RowFormat
 from wds_build.trajectory import BadRow, MediaTurn, Trajectory
 from wds_load.layout.turns import Thought, Turn

@@ -8,8 +8,8 @@ large column that no format wants costs nothing.
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from wds_build.containers.cells import as_list, is_empty
-from wds_build.containers.json_text import embedded
+from wds_build.readers.cells import as_list, is_empty
+from wds_build.readers.json_text import embedded
 
 #: The keys from the row down to a value. Places in lists are left out.
 KeyPath = tuple[str, ...]

@@ -2,7 +2,7 @@
 
 import re
 
-from wds_build.containers.cells import Row, as_text, text_cell
+from wds_build.readers.cells import Row, as_text, text_cell
 from wds_build.rows.row_format import RowContext, RowFormat
 from wds_build.trajectory import Image, Trajectory
 from wds_load.layout.turns import Thought, Turn

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from wds_build.flags.fields import spelling
+from wds_build.pipeline.identity import ContentHash, row_hash
 from wds_build.rewrite.shards import is_shard
 from wds_build.rows.source import Source
 from wds_build.run.units import UnitReader
-from wds_build.samples.identity import ContentHash, row_hash
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Recipe, SourceFile
 from wds_load.format.progress import BuildPlan, Marker, Unit

@@ -13,11 +13,11 @@ from wds_build.notices import NoticeCounter, refuse_notices
 from wds_build.output.report import Report, describe
 from wds_build.output.shard_writer import PackedShard
 from wds_build.output.tally import Tally, split_by_name
+from wds_build.pipeline.pipeline import Pipeline
 from wds_build.run.devices import CPU_PATCH_BUDGET, choose_workers
 from wds_build.run.job import Job
 from wds_build.run.units import plan_units, survey_sources
 from wds_build.run.worker import build_units
-from wds_build.samples.pipeline import Pipeline
 from wds_load.terminal import Progress, format_size, printable
 
 

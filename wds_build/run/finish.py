@@ -15,11 +15,11 @@ from wds_build.output.gather import read_sidecars, write_index, write_shard_tabl
 from wds_build.output.join import DamagedFragment, join_shards
 from wds_build.output.tally import Tally, split_by_name
 from wds_build.output.timings import Timings, by_worker, read_timings
+from wds_build.pipeline.identity import ContentHash
 from wds_build.run.agreement import start_again, unfinished
 from wds_build.run.changes import ContentCheck, refuse
 from wds_build.run.existing import Base
 from wds_build.run.job import Job
-from wds_build.samples.identity import ContentHash
 from wds_load.errors import DatasetError
 from wds_load.format.index import Table
 from wds_load.format.manifest import (

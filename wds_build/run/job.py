@@ -4,9 +4,9 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+from wds_build.pipeline.draft import Drafter
+from wds_build.pipeline.identity import SplitSettings
 from wds_build.rows.source import Source
-from wds_build.samples.draft import Drafter
-from wds_build.samples.identity import SplitSettings
 from wds_load.storage import Store
 
 

@@ -12,12 +12,12 @@ import numpy as np
 
 from wds_build.output.shard_writer import PackedShard
 from wds_build.output.timings import read_timings
+from wds_build.pipeline.pipeline import Pipeline
 from wds_build.run.changes import ContentCheck, refuse, source_changes
 from wds_build.run.devices import choose_devices, choose_patch_budget, choose_workers, load_encoder
 from wds_build.run.job import Job
 from wds_build.run.units import make_units, survey_sources
 from wds_build.run.worker import build_units
-from wds_build.samples.pipeline import Pipeline
 from wds_load.errors import DatasetError
 from wds_load.format import tar
 from wds_load.format.encoding import decode_sample

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, pairwise
 
-from wds_build.containers.cells import Row
-from wds_build.containers.survey import Block
+from wds_build.readers.cells import Row
+from wds_build.readers.survey import Block
 from wds_build.rows.columns import top_column
 from wds_build.rows.source import Source
 from wds_build.run.job import Job

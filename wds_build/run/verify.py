@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_build.containers.cells import Row
+from wds_build.pipeline.identity import own_id, row_hash, sample_id
+from wds_build.readers.cells import Row
 from wds_build.rewrite.shards import is_shard
 from wds_build.rows.source import Source
-from wds_build.samples.identity import own_id, row_hash, sample_id
 from wds_build.trajectory import BadRow
 from wds_load.dataset import Dataset
 from wds_load.errors import DatasetError

@@ -9,21 +9,21 @@ from functools import cache, partial
 from itertools import islice
 from typing import Any
 
-from wds_build.containers.cells import Row
 from wds_build.encoders import Encoder, Pixels
 from wds_build.notices import NoticeCounter, is_ignored
 from wds_build.output.shard_writer import PackedShard, ShardPacker
 from wds_build.output.unit_output import UnitOutput
+from wds_build.pipeline.ahead import ahead
+from wds_build.pipeline.draft import Draft
+from wds_build.pipeline.identity import ContentHash, row_hash
+from wds_build.pipeline.pipeline import Boundary, Pipeline
+from wds_build.readers.cells import Row
 from wds_build.rows.plugin import FormatFailure
 from wds_build.run.devices import choose_patch_budget, load_encoder, peak_gpu_bytes
 from wds_build.run.existing import Base
 from wds_build.run.job import Job
 from wds_build.run.meter import Meter
 from wds_build.run.units import ROW_COST, UnitReader
-from wds_build.samples.ahead import ahead
-from wds_build.samples.draft import Draft
-from wds_build.samples.identity import ContentHash, row_hash
-from wds_build.samples.pipeline import Boundary, Pipeline
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
 from wds_load.format.progress import BuildPlan, Marker, Reject, Timing, Unit

@@ -17,11 +17,11 @@ from wds_load.frameworks.distributed import find_rank
 from wds_load.frameworks.workers import worker_place
 from wds_load.index.items import items_of
 from wds_load.index.selection import Names
-from wds_load.order.epoch import OrderSettings, Planner
-from wds_load.order.limits import Limits
-from wds_load.order.pools import Pool
-from wds_load.read.fetch import fetch_pools
-from wds_load.read.stream import stream
+from wds_load.reading.fetch import fetch_pools
+from wds_load.reading.prefetch import stream
+from wds_load.sampling.epoch import OrderSettings, Planner
+from wds_load.sampling.limits import Limits
+from wds_load.sampling.pools import Pool
 from wds_load.storage import Transfers
 
 # Every worker of every rank holds two pools.

@@ -10,10 +10,9 @@ import numpy as np
 
 from wds_load.adapters.bagel_samples import CHAT, INTERLEAVED, STUDENT, TEXT_TO_IMAGE, Style
 from wds_load.dataset import Dataset
-from wds_load.errors import UsageError
+from wds_load.errors import UsageError, whole_number
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
-from wds_load.order.limits import whole_number
 
 
 def style_of(name: str, vit_transform: Any, frame_sampler: Any) -> Style:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import accumulate, chain, pairwise
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -27,9 +27,9 @@ from wds_load.format.bundle import Bundle, bundle_samples, tables_of
 from wds_load.format.display import Displayed
 from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import Geometry
-from wds_load.format.sample import Sample
+from wds_load.format.sample import IGNORE_INDEX, Sample
 from wds_load.format.spans import TEXT_TO_VISUAL, VISUAL_TO_TEXT, Ints, Span, Transition
-from wds_load.order.limits import Limits
+from wds_load.sampling.limits import Limits
 
 T = TypeVar("T")
 
@@ -38,8 +38,9 @@ _INT64, _VISUAL_FIELDS = np.dtype(np.int64), frozenset(FIELDS)
 _MARKS = (
     "repeated",
     "skipped_ids",
-    "update_text_targets",
-    "update_visual_targets",
+    "totals",
+    "loss_scale",
+    "run_has_images",
     "epoch",
     "step",
     "micro_step",
@@ -49,7 +50,17 @@ _MARKS = (
 )
 _NO_TENSORS = frozenset(
     (*_MARKS, "sample_ids", "_starts", "packed", "code_spec", "_source", "origin", "step_cost")
-) - {"update_text_targets", "update_visual_targets"}
+)
+
+
+class Totals(Protocol):
+    """The targets of one update, over all its steps and ranks. Reading may be a collective call."""
+
+    @property
+    def text(self) -> int: ...
+
+    @property
+    def visual(self) -> int: ...
 
 
 class Batch(Displayed):
@@ -65,9 +76,12 @@ class Batch(Displayed):
     repeated: bool = False
     #: The samples that were planned for it and left out: damaged ones, and those in `skip=`.
     skipped_ids: tuple[str, ...] = ()
-    #: Targets in this batch's whole update, over all ranks. Set by a loader.
-    update_text_targets: int | None = None
-    update_visual_targets: int | None = None
+    #: The source of `update_text_targets` and `update_visual_targets`. Set by a loader.
+    totals: Totals | None = None
+    #: The factor that undoes the framework's averaging of gradients: under DDP, the world size.
+    loss_scale: float = 1
+    #: Whether any batch of this batch's loader may have images, on any rank.
+    run_has_images: bool = False
     #: Where a loader was: the epoch, this rank's step in it, and the step within its update.
     epoch: int | None = None
     step: int | None = None
@@ -116,6 +130,40 @@ class Batch(Displayed):
     @rejected.setter
     def rejected(self, batch: "Batch | None") -> None:
         self._rejected = batch
+
+    @cached_property
+    def update_text_targets(self) -> int | None:
+        """The labels with loss in this batch's whole update, over all ranks."""
+        return None if self.totals is None else self.totals.text
+
+    @cached_property
+    def update_visual_targets(self) -> int | None:
+        """The generated image positions in this batch's whole update, over all ranks."""
+        return None if self.totals is None else self.totals.visual
+
+    def count_targets(self) -> tuple[int, int]:
+        """This batch's own text and visual targets, as it now is. A pair counts both sides."""
+        if self.repeated:
+            return 0, 0
+        sides = [self] if self._rejected is None else [self, self._rejected]
+        text = sum(int((side.labels[:, 1:] != IGNORE_INDEX).sum()) for side in sides)
+        visual = sum(int(side.generated_flat_mask.sum()) for side in sides)
+        return text, visual
+
+    def loss(self, text: Tensor | float = 0.0, visual: Tensor | float = 0.0) -> Tensor:
+        """The loss to call `backward` on, from sums over this batch's text and visual targets.
+
+        Its gradient is that of the means over the whole update, on any number of ranks.
+        """
+        text_targets, visual_targets = self.update_text_targets, self.update_visual_targets
+        if text_targets is None or visual_targets is None:
+            text_targets, visual_targets = self.count_targets()
+        share = text / max(1, text_targets) + visual / max(1, visual_targets)
+        return torch.as_tensor(share) * (0 if self.repeated else self.loss_scale)
+
+    def mark_repeated(self) -> None:
+        """Make this a batch that only keeps its rank in step."""
+        self.repeated = True
 
     @property
     def device(self) -> torch.device:
@@ -300,6 +348,9 @@ class Batch(Displayed):
 
     def _marked(self, other: "Batch") -> "Batch":
         for name in _MARKS:
+            setattr(other, name, getattr(self, name))
+        # Only if they were read or set: reading them may be a collective call.
+        for name in vars(self).keys() & {"update_text_targets", "update_visual_targets"}:
             setattr(other, name, getattr(self, name))
         return other
 

@@ -9,7 +9,7 @@ from wds_load.batch.grids import needed_widths
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format.bundle import bundle_samples
 from wds_load.format.sample import Sample
-from wds_load.order.limits import Limits
+from wds_load.sampling.limits import Limits
 
 _NO_LIMITS = Limits()
 

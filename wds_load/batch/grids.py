@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from wds_load.format.bundle import Bundle
 from wds_load.format.sample import IGNORE_INDEX
 from wds_load.format.spans import Ints
-from wds_load.order.limits import Limits
+from wds_load.sampling.limits import Limits
 
 
 class Placement:

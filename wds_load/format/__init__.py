@@ -5,6 +5,8 @@ Each kind of file has a version of its own, so a change to one leaves the others
 
 from wds_load.errors import DatasetError
 
+#: The version of wds-interleaved, which `--version` prints and a dataset records.
+PACKAGE_VERSION = "0.3.0"
 #: Of `dataset.json`, and of an unfinished build's plan and markers. A dataset is known by this one.
 FORMAT_VERSION = 2
 RECORD_VERSION = 2

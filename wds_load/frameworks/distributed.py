@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed
 
-from wds_load.errors import UsageError
-from wds_load.order.limits import whole_number
+from wds_load.errors import UsageError, whole_number
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

@@ -11,10 +11,9 @@ from typing import Any
 import lightning
 
 from wds_load.batch.batch import Batch
-from wds_load.errors import UsageError
+from wds_load.errors import StateError, UsageError
 from wds_load.frameworks.totals import with_totals
 from wds_load.loader import Loader
-from wds_load.order.position import StateError
 
 # Saved beside the keys of the loader's own state.
 _ACCUMULATE = "lightning_accumulate"

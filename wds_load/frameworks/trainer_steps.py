@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from wds_load.batch.batch import Batch
+from wds_load.errors import StateError
 from wds_load.frameworks.totals import with_totals
 from wds_load.loader import Loader
-from wds_load.order.position import StateError
 
 # Among the callbacks' states in `trainer_state.json`.
 _SAVED_AS = "wds_load"

@@ -19,14 +19,13 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from wds_load.batch.batch import Batch, batches_of
-from wds_load.errors import DatasetError, UsageError
+from wds_load.errors import DatasetError, StateError, UsageError
 from wds_load.format.bundle import bundle_samples
 from wds_load.format.sample import IGNORE_INDEX
 from wds_load.frameworks.totals import sum_over_ranks, text_targets
 from wds_load.frameworks.trainer import LoaderTrainer
 from wds_load.loader import Loader
-from wds_load.order.limits import Limits
-from wds_load.order.position import StateError
+from wds_load.sampling.limits import Limits
 
 # TRL's settings that a loader cannot obey: the values that ask for nothing, and what to do instead.
 _UNHEEDED: dict[str, tuple[tuple[Any, ...], str]] = {

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 
 from torch.utils.data import get_worker_info
 
+from wds_load.errors import StateError
 from wds_load.frameworks.mailbox import INSIDE_AN_EPOCH, Mailbox, Report
-from wds_load.order.cursor import Cursor
-from wds_load.order.position import Position, StateError
-from wds_load.read.epochs import Epochs, History
+from wds_load.reading.epochs import Epochs, History
+from wds_load.sampling.cursor import Cursor
+from wds_load.sampling.position import Position
 
 T = TypeVar("T")
 #: From a position and a stride to those steps' batches, up to the epoch's end.

@@ -7,8 +7,8 @@ from wds_load.errors import DatasetError, UsageError
 from wds_load.format import tar
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
-from wds_load.order.epoch import CostFunction
-from wds_load.order.pools import Items
+from wds_load.sampling.epoch import CostFunction
+from wds_load.sampling.pools import Items
 
 NO_SAMPLES = "no sample is left to load: check split, tasks, subset, where and limit"
 _COST_COLUMNS = (

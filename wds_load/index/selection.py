@@ -7,16 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_load.errors import DatasetError, UsageError
+from wds_load.errors import DatasetError, UsageError, whole_number
 from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import SPLITS
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.index.subset import Subset, subset_rows
 from wds_load.index.where import Where, rows_where
-from wds_load.order import eras
-from wds_load.order.limits import whole_number
-from wds_load.order.pools import concatenated_ranges
+from wds_load.sampling import eras
+from wds_load.sampling.pools import concatenated_ranges
 
 Names = str | Iterable[str] | None
 

@@ -11,9 +11,9 @@ from wds_load.errors import DatasetError
 from wds_load.format.spans import Ints
 from wds_load.index.selection import Selection
 from wds_load.inspect.output import Answer
-from wds_load.order.epoch import OrderSettings
-from wds_load.order.limits import Limits
-from wds_load.read.sampler import EraPlan, Sampler
+from wds_load.reading.sampler import EraPlan, Sampler
+from wds_load.sampling.epoch import OrderSettings
+from wds_load.sampling.limits import Limits
 
 # A smaller gain in the useful share is not worth a change.
 LEAST_GAIN = 0.01

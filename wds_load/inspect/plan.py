@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from wds_load.inspect.forecast import forecast, suggestions
 from wds_load.inspect.output import Answer, emit
 from wds_load.inspect.target import add_selection_flags, open_target
-from wds_load.order.epoch import DEFAULT_POOL_BYTES, OrderSettings
-from wds_load.order.limits import DEFAULT_BATCH_SIZE, Limits
-from wds_load.order.ranks import TAILS, accumulation
-from wds_load.read.sampler import Sampler
+from wds_load.reading.sampler import Sampler
+from wds_load.sampling.epoch import DEFAULT_POOL_BYTES, OrderSettings
+from wds_load.sampling.limits import DEFAULT_BATCH_SIZE, Limits
+from wds_load.sampling.ranks import TAILS, accumulation
 from wds_load.terminal import counted, format_size, parse_size, positive, table
 
 EXAMPLES = (

@@ -23,7 +23,7 @@ from wds_load.inspect.output import Answer
 from wds_load.inspect.segments import Segment, segments_of, within
 from wds_load.inspect.target import Inspected, add_selection_flags, open_target
 from wds_load.layout.vocabulary import Vocabulary
-from wds_load.read.stream import read_samples
+from wds_load.reading.prefetch import read_samples
 from wds_load.terminal import Progress, counted, printable
 
 EXAMPLES = (

@@ -26,7 +26,7 @@ from wds_load.index.where import parse_where
 from wds_load.inspect.catalogs import catalog_from_sidecars, lone_catalog
 from wds_load.inspect.invariants import check_identity
 from wds_load.layout.vocabulary import Vocabulary
-from wds_load.read.stream import read_samples
+from wds_load.reading.prefetch import read_samples
 from wds_load.storage import Store, open_parent, open_store, redact, scheme_of
 
 _SHARD_PATH = re.compile(r"(.*)/(shards/[^/]+/[^/]+/[^/]+\.tar)")

@@ -13,7 +13,7 @@ from wds_load.format.spans import Ints, Span
 from wds_load.layout.assemble import assemble
 from wds_load.layout.excerpt import excerpt
 from wds_load.layout.turns import Chat, SizedTurn, Tokens, Turn
-from wds_load.order.pools import concatenated_ranges
+from wds_load.sampling.pools import concatenated_ranges
 from wds_load.views.lengths import between
 from wds_load.views.view import Context, Draw, Examples, Mask, choose, of_kind, one_by_one
 from wds_load.views.wordings import TEXT, Wording, sides

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_load.errors import UsageError
+from wds_load.errors import UsageError, whole_number
 from wds_load.format.index import Table
 from wds_load.format.lazy import cached_property
 from wds_load.format.sample import SAMPLE_KINDS, Sample
@@ -20,7 +20,6 @@ from wds_load.index.catalog import Catalog
 from wds_load.index.compatible import check_one_layout
 from wds_load.layout.assemble import Layout
 from wds_load.layout.vocabulary import Vocabulary
-from wds_load.order.limits import whole_number
 from wds_load.views.wordings import Wording, Wordings, check_wordings
 
 DEFAULT_WINDOW = 2048

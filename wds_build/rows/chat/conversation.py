@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from wds_build.containers.cells import as_text, excerpt
+from wds_build.readers.cells import as_text, excerpt
 from wds_build.rows.chat.markers import place_media
 from wds_build.rows.chat.masks import truth
 from wds_build.rows.chat.messages import Message, read_messages, spells_messages, unsupported_audio

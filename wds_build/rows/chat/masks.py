@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from wds_build.containers.cells import excerpt, is_empty
+from wds_build.readers.cells import excerpt, is_empty
 from wds_build.rows.tracking import first, listed, parsed, peek, put_back
 from wds_build.trajectory import BadRow
 from wds_load.layout.turns import Masked, Thought

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from wds_build.containers.cells import as_text, excerpt, is_empty
+from wds_build.readers.cells import as_text, excerpt, is_empty
 from wds_build.rows.chat.masks import by_ranges, confirm_no_loss, has_loss, with_masks
 from wds_build.rows.chat.tools import read_calls
 from wds_build.rows.tracking import filled, first, listed, parsed, peek, put_back, whole

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from string import ascii_uppercase
 
-from wds_build.containers.cells import as_text, excerpt
+from wds_build.readers.cells import as_text, excerpt
 from wds_build.rows.chat.messages import Message
 from wds_build.rows.columns import Columns
 from wds_build.rows.lists import list_of_texts

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from wds_build.containers.cells import as_text, excerpt, is_empty
+from wds_build.readers.cells import as_text, excerpt, is_empty
 from wds_build.rows.tracking import first, listed, parsed, peek, whole
 from wds_build.trajectory import BadRow
 from wds_load.layout.turns import Tool, ToolCall
