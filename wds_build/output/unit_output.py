@@ -29,6 +29,6 @@ class UnitOutput:
         pile = None
         if self._piled:
             digest = self._pile.digest.hexdigest()
-            pile = FileRef(plan.pile_path(marker.unit, digest), self._pile.size, digest)
+            pile = FileRef(plan.pack_path(marker.unit, digest), self._pile.size, digest)
             self._pile.store(self._store, pile.path)
         return replace(marker, shards=(*self._shards,), piled=(*self._piled,), pile=pile)

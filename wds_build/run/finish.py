@@ -101,7 +101,7 @@ def _notices(job: Job, old: Manifest | None, done: BuildProgress) -> Sequence[No
 
 def _check_shards(out: Store, done: BuildProgress, listed: set[tuple[str, int]]) -> None:
     for marker in done.markers:
-        for file in marker.files:
+        for file in (part.file for p in marker.partial_shards for part in (p.tar, p.sidecar)):
             if (file.path, file.size) not in listed:
                 raise _lost(out, done.plan, marker, file, "missing or cut")
 

@@ -1,12 +1,14 @@
-"""An unfinished build: its plan, and a marker for each unit of work that is done.
+"""What an unfinished build stores: its plan, and a completion marker for each finished unit.
 
-    build/G/plan.json
-    build/G/units/K/N.json
-    build/G/units/K/N-HASH.pile
+    build/G/plan.json              the settings, and the list of units
+    build/G/units/K/N.json         the completion marker of unit N
+    build/G/units/K/N-HASH.pile    its pack file: its small partial shards, end to end
 
-`G` is the number of source files in the dataset that the build adds to, so 0 unless it appends.
-Plans and markers are created only if absent and never changed; a marker is written after the
-files that it names. All of `build/G` is removed once `dataset.json` stands.
+`G`, the generation, is the number of source files in the dataset that the build adds to, so 0
+unless it appends. Plans and markers are created only if absent, and never changed. A marker is
+written after the files that it names. All of `build/G` is removed once `dataset.json` is written.
+
+The fields of these classes are the keys of the stored JSON, so they cannot be renamed.
 """
 
 from dataclasses import dataclass, field
@@ -19,12 +21,14 @@ BUILD_FOLDER = "build"
 
 @dataclass(frozen=True)
 class Unit:
-    """The rows `[start, end)` of one source file; or, under `--limit`, `only` some of those."""
+    """The piece of work by which a build resumes: the rows `[start, end)` of one source file."""
 
     file: str
     start: int
     end: int
+    #: An estimate of the work, in bytes of source.
     cost: int
+    #: The numbers of the rows to build, where those are not all, as under `--limit`.
     only: tuple[int, ...] | None = None
 
     @property
@@ -48,8 +52,8 @@ class Block:
 
 
 @dataclass(frozen=True)
-class SavedSurvey:
-    """What a pass over a source file found. It holds while the file has that size and stamp."""
+class SavedScan:
+    """What a scan of a source file found. Valid while the file has that size and etag (`stamp`)."""
 
     path: str
     size: int
@@ -65,12 +69,12 @@ class SavedSurvey:
 
 @dataclass(frozen=True)
 class BuildPlan(Recipe):
-    """`sources` are this build's own, without those of a dataset that it adds to."""
+    """What all workers of a build share. In an append, `sources` are only the new files."""
 
     sources: tuple[SourceFile, ...]
     units: tuple[Unit, ...]
     generation: int = 0
-    surveys: tuple[SavedSurvey, ...] = ()
+    surveys: tuple[SavedScan, ...] = ()
     format_version: int = FORMAT_VERSION
 
     @property
@@ -80,8 +84,8 @@ class BuildPlan(Recipe):
     def marker_path(self, unit: int) -> str:
         return f"{BUILD_FOLDER}/{self.generation}/units/{unit // 1000}/{unit}.json"
 
-    def pile_path(self, unit: int, sha256: str) -> str:
-        """Two workers may both build a unit, and their codes may differ."""
+    def pack_path(self, unit: int, sha256: str) -> str:
+        """Named for its content, since two workers may build one unit and get other codes."""
         return f"{self.marker_path(unit).removesuffix('.json')}-{sha256[:20]}.pile"
 
 
@@ -107,8 +111,8 @@ class NoticeCount:
 
 
 @dataclass(frozen=True)
-class Timing:
-    """`spent` has the seconds that each stage kept the others waiting."""
+class UnitTiming:
+    """How long a unit took. `spent` has the seconds that each stage kept the next one waiting."""
 
     worker: str = ""
     seconds: float = 0.0
@@ -117,35 +121,78 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Marker:
-    """`content` is a hash of the unit's rows, and `stamp` the store's mark of their file's age.
+class FileRange:
+    """`size` bytes of a stored file, from `offset` on, and the SHA-256 of those bytes."""
 
-    The shards at the places `piled` have no files of their own. Their tars and sidecars lie end to
-    end in `pile`, so that a unit with a thousand tasks stores one file.
+    file: FileRef
+    offset: int
+    size: int
+    sha256: str
+
+    @classmethod
+    def whole(cls, file: FileRef) -> "FileRange":
+        return cls(file, 0, file.size, file.sha256)
+
+
+@dataclass(frozen=True)
+class PartialShard:
+    """A shard as one unit left it, and where its tar and its sidecar are stored.
+
+    It is a valid shard, though perhaps a very small one. If it lies in a pack file, no files have
+    the paths that `shard` gives.
     """
 
     unit: int
+    shard: Shard
+    tar: FileRange
+    sidecar: FileRange
+
+    @property
+    def is_packed(self) -> bool:
+        return self.tar.file != self.shard.tar
+
+
+@dataclass(frozen=True)
+class CompletionMarker:
+    """Says that a unit is done, and what came of its rows."""
+
+    unit: int
+    #: The plan's fingerprint.
     fingerprint: str
     shards: tuple[Shard, ...]
     rejects: tuple[Reject, ...]
+    #: A hash of the unit's rows.
     content: str
+    #: The source file's etag when those rows were read.
     stamp: str = ""
-    timing: Timing = field(default_factory=Timing)
+    timing: UnitTiming = field(default_factory=UnitTiming)
     notices: tuple[NoticeCount, ...] = ()
+    #: The indices in `shards` of those that lie in the pack file, each a tar and then its sidecar.
     piled: tuple[int, ...] = ()
+    #: The pack file, by which a unit with a thousand tasks stores one file and not two thousand.
     pile: FileRef | None = None
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:
-        if not all(self.pile and 0 <= place < len(self.shards) for place in self.piled):
-            raise ValueError("its pile does not match its shards")
+        if not all(self.pile and 0 <= index < len(self.shards) for index in self.piled):
+            raise ValueError("its pack file does not match its shards")
 
     @property
-    def files(self) -> list[FileRef]:
-        """The files that the unit has stored."""
-        piled = set(self.piled)
-        alone = (shard for place, shard in enumerate(self.shards) if place not in piled)
-        return [f for s in alone for f in (s.tar, s.index)] + ([self.pile] if self.pile else [])
+    def partial_shards(self) -> list[PartialShard]:
+        packed = set(self.piled)
+        partials = []
+        offset = 0
+        for index, shard in enumerate(self.shards):
+            if self.pile and index in packed:
+                tar = FileRange(self.pile, offset, shard.tar.size, shard.tar.sha256)
+                offset += tar.size
+                sidecar = FileRange(self.pile, offset, shard.index.size, shard.index.sha256)
+                offset += sidecar.size
+            else:
+                tar = FileRange.whole(shard.tar)
+                sidecar = FileRange.whole(shard.index)
+            partials.append(PartialShard(self.unit, shard, tar, sidecar))
+        return partials
 
     @property
     def rows(self) -> int:
@@ -154,10 +201,14 @@ class Marker:
 
 @dataclass(frozen=True)
 class BuildProgress:
-    """What is done so far. The shards are whole, with sidecars, but small ones are not joined."""
+    """A plan, and the markers of the units that are done so far."""
 
     plan: BuildPlan
-    markers: tuple[Marker, ...]
+    markers: tuple[CompletionMarker, ...]
+
+    @property
+    def partial_shards(self) -> list[PartialShard]:
+        return [partial for marker in self.markers for partial in marker.partial_shards]
 
     @property
     def shards(self) -> tuple[Shard, ...]:
@@ -173,8 +224,14 @@ class BuildProgress:
 
 
 def generation_after(base: Manifest | None) -> int:
+    """The generation of a build that adds to that dataset."""
     return len(base.sources) if base else 0
 
 
 def plan_path(generation: int) -> str:
     return f"{BUILD_FOLDER}/{generation}/plan.json"
+
+
+Marker = CompletionMarker  # MOVED
+SavedSurvey = SavedScan  # MOVED
+Timing = UnitTiming  # MOVED

@@ -1,12 +1,23 @@
-"""Reading an unfinished build's plan and markers from its store."""
+"""Reading an unfinished build's plan, completion markers and partial shards from its store."""
 
+import hashlib
 from collections.abc import Iterable
 from typing import TypeVar
 
 from wds_load.errors import DatasetError, MissingFileError
+from wds_load.format.index import SIDECAR_COLUMNS, Table, decode_table
 from wds_load.format.manifest import MAX_MANIFEST_BYTES
-from wds_load.format.progress import BUILD_FOLDER, BuildPlan, BuildProgress, Marker, plan_path
+from wds_load.format.progress import (
+    BUILD_FOLDER,
+    BuildPlan,
+    BuildProgress,
+    CompletionMarker,
+    FileRange,
+    PartialShard,
+    plan_path,
+)
 from wds_load.format.typed_json import decode_versioned
+from wds_load.index.dataset_files import read_file
 from wds_load.storage import Store, Transfers
 from wds_load.storage.piles import PiledStore, Stretch
 
@@ -33,10 +44,12 @@ def done_units(store: Store, plan: BuildPlan) -> list[int]:
     return [unit for unit in range(len(plan.units)) if plan.marker_path(unit) in listed]
 
 
-def read_markers(store: Store, plan: BuildPlan, units: Iterable[int]) -> tuple[Marker, ...]:
-    def read(unit: int) -> Marker:
+def read_markers(
+    store: Store, plan: BuildPlan, units: Iterable[int]
+) -> tuple[CompletionMarker, ...]:
+    def read(unit: int) -> CompletionMarker:
         path = plan.marker_path(unit)
-        marker = _read(Marker, store, path)
+        marker = _read(CompletionMarker, store, path)
         if (marker.unit, marker.fingerprint) != (unit, plan.fingerprint):
             raise DatasetError(f"{store.describe(path)} is another build's: delete it")
         return marker
@@ -45,7 +58,33 @@ def read_markers(store: Store, plan: BuildPlan, units: Iterable[int]) -> tuple[M
         return tuple(pool.map(read, units))
 
 
-def with_piles(store: Store, markers: Iterable[Marker]) -> PiledStore:
+def read_file_range(store: Store, part: FileRange) -> bytes:
+    """The bytes of a partial shard's tar or sidecar, checked against their SHA-256."""
+    if part.size == part.file.size:
+        return read_file(store, part.file)
+    end = part.offset + part.size
+    data = bytes(store.read_range(part.file.path, part.offset, end))
+    if hashlib.sha256(data).hexdigest() != part.sha256:
+        raise DatasetError(
+            f"{store.describe(part.file.path)} is damaged: its bytes {part.offset} to {end} do not "
+            "match their checksum"
+        )
+    return data
+
+
+def read_partial_sidecar(store: Store, partial: PartialShard) -> Table:
+    """A partial shard's sidecar. Its offsets count from the start of the tar, not of the file."""
+    name = store.describe(partial.sidecar.file.path)
+    table = decode_table(read_file_range(store, partial.sidecar), SIDECAR_COLUMNS, name)
+    if len(table) != partial.shard.samples:
+        raise DatasetError(
+            f"{name} lists {len(table)} samples, and its marker {partial.shard.samples}"
+        )
+    return table
+
+
+# TEMP-ALIAS: use BuildProgress.partial_shards, and delete storage/piles.py with this
+def with_piles(store: Store, markers: Iterable[CompletionMarker]) -> PiledStore:
     """The store, in which every shard of those markers can be read by its own paths."""
     stretches = {}
     for marker in markers:
