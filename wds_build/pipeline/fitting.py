@@ -1,107 +1,397 @@
-"""Laying a trajectory out within `--max-sequence-length`: with smaller images, or cut short."""
+"""Laying a trajectory out within `--max-sequence-length`.
 
-from collections.abc import Sequence
+A trajectory gives one token sequence, or two for a preference pair. One that is too long is tried
+again with smaller images or, under `--overflow truncate`, cut short. Nothing here decodes an image:
+the sizes are enough.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from enum import StrEnum
+from itertools import takewhile
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from wds_build.media.codes import StoredCodes, grid_size
 from wds_build.model.model import Model
-from wds_build.pipeline.cut_before import cut_as_before
-from wds_build.pipeline.sequences import Use, lay_out
-from wds_build.pipeline.shortening import shortened, tokens_lost
-from wds_build.pipeline.sizing import grid_of
-from wds_build.trajectory import BadRow, Codes, Trajectory
+from wds_build.trajectory import BadRow, Codes, MediaTurn, Still, Trajectory, Video, first_trained
 from wds_load.format.record import TokenSequence
-from wds_load.format.sample import Sample
+from wds_load.format.sample import Grid, Part, Sample
+from wds_load.layout.assemble import Rendered, render_chat, render_interleaved, tokenise
 from wds_load.layout.images.grid import smaller_caps
 from wds_load.layout.images.rule import Size
-from wds_load.layout.runs import Tokenising
+from wds_load.layout.long_text import WINDOW, ids_in_pieces
 from wds_load.layout.truncate import truncate
+from wds_load.layout.turns import (
+    Chat,
+    Clip,
+    Masked,
+    SizedPart,
+    SizedTurn,
+    Slot,
+    Thought,
+    Turn,
+    text_of,
+)
+from wds_load.layout.vocabulary import Vocabulary
 
 #: A document has no limit of tokens, and its images wait for the encoder at 3 bytes a pixel.
 MAX_DOCUMENT_PIXELS = 300_000_000
-_NO_SHRINKING = ". Codes cannot be made smaller, but --overflow truncate cuts the completion"
+# How far back from its end a prompt's tokens may depend on the text that follows it.
+_MERGED_TOKENS = 8
+# Texts that are laid out together may take fewer tokens than each does alone.
+_SPARE_TOKENS = 1000
+# Enough of a text past the limit to keep its turn's form.
+_KEPT_CHARACTERS = 16
+
+
+class RejectKind(StrEnum):
+    """The `BadRow.kind`s of the sample builder. Datasets store the text."""
+
+    TOO_LONG = "too long"
+    WRONG_CODES = "wrong codes"
+    MISSING_IMAGE = "missing image"
+    NO_RESPONSE = "no response"
+    TEMPLATE = "refused by the template"
+
+
+@dataclass(frozen=True)
+class RowImage:
+    """One image of a row, as a file or as codes, and how the row uses it."""
+
+    file: Still
+    role: str
+    generated: bool
+    #: The number of frames in its video, or 0 for an image that is no frame.
+    frames: int = 0
+
+
+@dataclass(frozen=True)
+class RowImages:
+    """Each of a row's images once: the two sequences of a pair share those of their prompt."""
+
+    images: list[RowImage]
+    #: For each sequence, the indices of its images.
+    by_sequence: list[tuple[int, ...]]
+
+    @classmethod
+    def of(cls, trajectory: Trajectory) -> "RowImages":
+        chosen, *others = _turns_by_sequence(trajectory)
+        images = _images_in(chosen)
+        by_sequence = [tuple(range(len(images)))]
+        if others:
+            rejected = _images_in(trajectory.rejected)
+            shared = len(_images_in(others[0])) - len(rejected)
+            by_sequence.append((*range(shared), *range(len(images), len(images) + len(rejected))))
+            images += rejected
+        return cls(images, by_sequence)
 
 
 @dataclass(frozen=True)
 class Fit:
-    """One sequence, or two for a pair, and the cap on the images' long edge that gave them."""
+    """A row's sequences, and the cap on the images' long edge that gave them."""
 
     sequences: list[TokenSequence]
     cap: int | None
 
     @property
     def length(self) -> int:
-        return max(len(laid.input_ids) for laid in self.sequences)
+        return max(len(sequence.input_ids) for sequence in self.sequences)
 
 
-def fit(
-    trajectory: Trajectory,
-    images: Sequence[Use],
-    sizes: Sequence[Size],
-    model: Model,
-    before: Sample | None = None,
-) -> Tokenising[Fit]:
-    """Lay the row out within the length limit, or raise `BadRow`. A rewrite passes `before`."""
-    settings, limit = model.settings, model.settings.max_sequence_length
+class Fitter:
+    """Fits one row to the length limit. Its methods raise `BadRow` and `LayoutError`.
 
-    is_document = trajectory.kind == "document"
-    row = trajectory if is_document else shortened(trajectory, limit, model.vocabulary)
+    Most rows fit at the first attempt, so that attempt comes in two halves: the caller tokenises
+    what `render` gives, along with other rows, and passes the sequences to `fit`.
+    """
 
-    def at(cap: int | None) -> Tokenising[Fit]:
-        nonlocal row
-        grids = [grid_of(*sized, cap, model) for sized in zip(images, sizes, strict=True)]
-        sequences = yield from lay_out(row, grids, model.layout)
-        if before and row is trajectory and trajectory.kind != "prompt":
-            sides = zip(sequences, before.sequences, strict=True)
-            sequences = [cut_as_before(laid, side, model.vocabulary) for laid, side in sides]
-        tried = Fit(sequences, cap)
-        if tried.length <= limit and row is not trajectory:
+    def __init__(
+        self,
+        trajectory: Trajectory,
+        media: RowImages,
+        sizes: Sequence[Size],
+        model: Model,
+        before: Sample | None,
+    ) -> None:
+        """`sizes` are those of `media.images`. `before` is the stored sample, in a rewrite."""
+        self.media = media
+        self.sizes = sizes
+        self._model = model
+        self._before = before
+        self._limit = model.settings.max_sequence_length
+        self._whole = trajectory
+        #: What is laid out: the trajectory, with its texts shortened if they are far too long.
+        self._shown = trajectory
+        if trajectory.kind != "document":
+            self._shown = _shortened(trajectory, self._limit, model.vocabulary)
+
+    def render(self, cap: int | None) -> list[Rendered]:
+        """The row's sequences with its images under that cap, not yet tokenised."""
+        trajectory, layout = self._shown, self._model.layout
+        grids = [
+            grid_of(image, size, cap, self._model)
+            for image, size in zip(self.media.images, self.sizes, strict=True)
+        ]
+        rendered: list[Rendered] = []
+        by_sequence = zip(_turns_by_sequence(trajectory), self.media.by_sequence, strict=True)
+        for turns, indices in by_sequence:
+            sized = _with_grids(turns, (grids[index] for index in indices))
+            if trajectory.kind == "document":
+                return [render_interleaved(sized[0], layout)]
+            chat = Chat(sized, trajectory.tools, awaits_answer=trajectory.kind == "prompt")
+            rendered.append(render_chat(chat, layout))
+        return rendered
+
+    def fit(self, sequences: list[TokenSequence]) -> Fit:
+        """The row within the limit. `sequences` are those of `render` at the build's own cap."""
+        settings = self._model.settings
+        attempt = self._attempt_of(sequences, settings.cap)
+        if self._whole.kind == "document":
+            self._check_pixels(attempt.sequences[0])
+            return attempt
+        if attempt.length <= self._limit:
+            return attempt
+        if settings.overflow == "truncate":
+            return self._truncated(attempt)
+        return self._with_smaller_images(attempt)
+
+    def _attempt(self, cap: int | None) -> Fit:
+        return self._attempt_of(tokenise(self.render(cap), self._model.vocabulary), cap)
+
+    def _attempt_of(self, sequences: list[TokenSequence], cap: int | None) -> Fit:
+        is_shortened = self._shown is not self._whole
+        if len(sequences) == 2:
+            sequences = _with_one_prefix(sequences)
+        if self._before and not is_shortened and self._whole.kind != "prompt":
+            sequences = [
+                _cut_as_before(sequence, stored, self._model.vocabulary)
+                for sequence, stored in zip(sequences, self._before.sequences, strict=True)
+            ]
+        attempt = Fit(sequences, cap)
+        if is_shortened and attempt.length <= self._limit:
             # The template has dropped what made the row so long.
-            row = trajectory
-            return (yield from at(cap))
-        return tried
+            self._shown = self._whole
+            return self._attempt(cap)
+        return attempt
 
-    tried = yield from at(settings.cap)
-    if is_document:
-        return _within_memory(tried, images)
-    if tried.length > limit and settings.overflow == "truncate":
-        return _truncated(tried, trajectory, row, model)
-    largest = settings.cap or max(map(max, sizes), default=0)
-    encoded = [isinstance(image.file, Codes) for image in images]
-    for cap in smaller_caps(0 if all(encoded) else largest, model.vision.geometry.step):
-        if tried.length <= limit:
-            break
-        tried = yield from at(cap)
-    if tried.length > limit:
-        raise BadRow(
-            f"the sample is too long: {tried.length} tokens at the least, over "
-            f"--max-sequence-length {limit}" + (_NO_SHRINKING if any(encoded) else ""),
-            "too long",
+    def _with_smaller_images(self, attempt: Fit) -> Fit:
+        are_codes = [isinstance(image.file, Codes) for image in self.media.images]
+        if not all(are_codes):
+            largest = self._model.settings.cap or max(map(max, self.sizes))
+            for cap in smaller_caps(largest, self._model.vision.geometry.step):
+                attempt = self._attempt(cap)
+                if attempt.length <= self._limit:
+                    return attempt
+        cause = (
+            f"the sample is too long: {attempt.length} tokens at the least, over "
+            f"--max-sequence-length {self._limit}"
         )
-    return tried
+        if any(are_codes):
+            cause += ". Codes cannot be made smaller, but --overflow truncate cuts the completion"
+        raise BadRow(cause, RejectKind.TOO_LONG)
 
+    def _truncated(self, attempt: Fit) -> Fit:
+        vocabulary = self._model.vocabulary
+        whole, shown = self._whole, self._shown
+        sides = [(whole.turns, shown.turns), (whole.rejected, shown.rejected)]
+        kept = []
+        for sequence, (whole_turns, shown_turns) in zip(attempt.sequences, sides, strict=False):
+            truncated = truncate(sequence, self._limit, vocabulary)
+            if truncated is None:
+                raise BadRow(
+                    f"the sample is too long: its prompt of {sequence.prefix_length} tokens leaves "
+                    f"no room for the completion within --max-sequence-length {self._limit}",
+                    RejectKind.TOO_LONG,
+                )
+            lost_now = len(sequence.input_ids) - len(truncated.input_ids)
+            never_shown = _tokens_left_out(whole_turns, shown_turns, vocabulary)
+            kept.append(replace(truncated, cut=sequence.cut + lost_now + never_shown))
+        return Fit(kept, attempt.cap)
 
-def _truncated(tried: Fit, whole: Trajectory, short: Trajectory, model: Model) -> Fit:
-    limit, words, kept = model.settings.max_sequence_length, model.vocabulary, []
-    sides = (whole.turns, short.turns), (whole.rejected, short.rejected)
-    for laid, side in zip(tried.sequences, sides, strict=False):
-        if (cut := truncate(laid, limit, words)) is None:
+    def _check_pixels(self, document: TokenSequence) -> None:
+        sizes = [
+            placed.grid.size
+            for placed, image in zip(document.images, self.media.images, strict=True)
+            if not isinstance(image.file, Codes)
+        ]
+        if sum(width * height for width, height in sizes) > MAX_DOCUMENT_PIXELS:
             raise BadRow(
-                f"the sample is too long: its prompt of {laid.prefix_length} tokens leaves no "
-                f"room for the completion within --max-sequence-length {limit}",
-                "too long",
+                f"the document's images have more than {MAX_DOCUMENT_PIXELS:,} pixels in all: "
+                "lower --max-long-edge",
+                RejectKind.TOO_LONG,
             )
-        lost = laid.cut + len(laid.input_ids) - len(cut.input_ids)
-        kept.append(replace(cut, cut=lost + tokens_lost(*side, words)))
-    return Fit(kept, tried.cap)
 
 
-def _within_memory(document: Fit, images: Sequence[Use]) -> Fit:
-    placed = zip(document.sequences[0].images, images, strict=True)
-    sizes = (image.grid.size for image, use in placed if not isinstance(use.file, Codes))
-    if sum(width * height for width, height in sizes) > MAX_DOCUMENT_PIXELS:
+def grid_of(image: RowImage, size: Size, cap: int | None, model: Model) -> Grid:
+    """The positions that the model gives an image of that size, under that cap."""
+    if isinstance(image.file, Codes):
+        return grid_of_codes(image.file, model)
+    settings = model.settings
+    square = settings.canvas if image.generated and settings.canvas else settings.crop
+    video = model.layout.video_rule(image.role) if image.frames else None
+    if video and square:
+        return video.fit((square, square), image.frames, None)
+    if video:
+        return video.fit(size, image.frames, cap)
+    rule = model.layout.image_rule()
+    return rule.fit_square(square) if square else rule.fit(size, cap)
+
+
+def grid_of_codes(codes: Codes, model: Model) -> Grid:
+    if isinstance(codes, StoredCodes):
+        return codes.grid
+    if model.vision.load is None:
         raise BadRow(
-            f"the document's images have more than {MAX_DOCUMENT_PIXELS:,} pixels in all: lower "
-            "--max-long-edge",
-            "too long",
+            f"the row has Codes, and the build stores none (--vision {model.settings.vision}): "
+            "name the --encoder that made them",
+            RejectKind.WRONG_CODES,
         )
-    return document
+    geometry = model.vision.geometry
+    return Grid(*grid_size(codes), geometry.merge, geometry.patch)
+
+
+def texts_of(turns: Sequence[MediaTurn]) -> list[str]:
+    """The turns' texts and thoughts, in order."""
+    texts = (text_of(part) for turn in turns for part in turn.parts)
+    return [text for text in texts if text is not None]
+
+
+def _turns_by_sequence(trajectory: Trajectory) -> list[Sequence[MediaTurn]]:
+    turns = trajectory.turns
+    if trajectory.kind == "prompt":
+        asked = turns[:-1] if turns[-1].role == "assistant" else turns
+        return [[replace(turn, loss=turn.role != "assistant") for turn in asked]]
+    if trajectory.rejected:
+        return [turns, [*turns[: first_trained(turns)], *trajectory.rejected]]
+    return [turns]
+
+
+def _images_in(turns: Sequence[MediaTurn]) -> list[RowImage]:
+    images = []
+    for turn in turns:
+        for part in turn.parts:
+            if isinstance(part, Still):
+                images.append(RowImage(part, turn.role, turn.trained))
+            elif isinstance(part, Video):
+                count = len(part.frames)
+                images += [RowImage(frame, turn.role, turn.trained, count) for frame in part.frames]
+    return images
+
+
+def _with_grids(turns: Sequence[MediaTurn], grids: Iterator[Grid]) -> list[SizedTurn]:
+    """The turns with a `Slot` for each image and a `Clip` for each video."""
+    sized: list[SizedTurn] = []
+    for turn in turns:
+        parts: list[SizedPart] = []
+        for part in turn.parts:
+            if isinstance(part, Video):
+                frames = [next(grids) for _ in part.frames]
+                if isinstance(part.frames[0], Codes) and len(set(frames)) > 1:
+                    raise BadRow("the frames of a video differ in size", RejectKind.WRONG_CODES)
+                parts.append(Clip(frames[0], len(frames), tuple(part.times)))
+            elif isinstance(part, Still):
+                parts.append(Slot(next(grids)))
+            else:
+                parts.append(part)
+        sized.append(Turn(turn.role, parts, turn.loss, turn.fields))
+    return sized
+
+
+def _with_one_prefix(pair: list[TokenSequence]) -> list[TokenSequence]:
+    """Give a pair one prefix length. The prompt's last token may merge with only one answer."""
+    chosen, rejected = pair
+    prompt_length = min(chosen.prefix_length, rejected.prefix_length)
+    end = _shared_ids(chosen.input_ids[:prompt_length], rejected.input_ids[:prompt_length])
+
+    def parts_before(sequence: TokenSequence, end: int) -> list[Part]:
+        return list(takewhile(lambda part: part.span.end <= end, sequence.parts))
+
+    while parts_before(chosen, end) != parts_before(rejected, end):
+        end -= 1
+    if end < prompt_length - _MERGED_TOKENS:
+        raise BadRow(
+            "the chat template writes the pair's prompt differently before its two answers",
+            RejectKind.TEMPLATE,
+        )
+    return [replace(sequence, prefix_length=end) for sequence in pair]
+
+
+def _cut_as_before(
+    sequence: TokenSequence, stored: Sample, vocabulary: Vocabulary
+) -> TokenSequence:
+    """Cut a rewritten sample where it was cut: the template's end token would teach a stop."""
+    if not stored.truncated_tokens:
+        return sequence
+    end = _end_of_parts(sequence.parts)
+    # It keeps any closing tokens that it had, such as the tag after a whole thought.
+    end += _shared_ids(sequence.input_ids[end:], stored.stored_ids[_end_of_parts(stored.parts) :])
+    end = max([end, *(extent.end for extent in sequence.image_extents)])
+    truncated = truncate(sequence, end, vocabulary)
+    if truncated is None:
+        raise BadRow("nothing is left of the sample's answer to learn from", RejectKind.NO_RESPONSE)
+    return replace(truncated, cut=stored.truncated_tokens)
+
+
+def _end_of_parts(parts: Sequence[Part]) -> int:
+    return max((part.span.end for part in parts if part.span.length), default=0)
+
+
+def _shared_ids(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    """The length of the two arrays' common prefix."""
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length
+
+
+def _shortened(trajectory: Trajectory, limit: int, vocabulary: Vocabulary) -> Trajectory:
+    """A huge row with its texts cut a little after `limit` tokens. Any other row is itself.
+
+    Tokenising it whole would take 400 bytes a character.
+    """
+    if sum(map(len, texts_of([*trajectory.turns, *trajectory.rejected]))) <= 2 * WINDOW:
+        return trajectory
+    short = replace(
+        trajectory,
+        turns=_first_tokens(trajectory.turns, limit + _SPARE_TOKENS, vocabulary),
+        rejected=_first_tokens(trajectory.rejected, limit + _SPARE_TOKENS, vocabulary),
+    )
+    return trajectory if short == trajectory else short
+
+
+def _first_tokens(
+    turns: Sequence[MediaTurn], room: int, vocabulary: Vocabulary
+) -> tuple[MediaTurn, ...]:
+    """The turns with all their parts, and a little over `room` tokens of text in all."""
+
+    def shorten(part: Any) -> Any:
+        nonlocal room
+        if isinstance(part, Masked):
+            return Masked(shorten(part.part))
+        if isinstance(part, Thought):
+            return replace(part, text=shorten(part.text))
+        if not isinstance(part, str):
+            return part
+        if room < 0:
+            leading_space = len(part) - len(part.lstrip())
+            return part[: leading_space + _KEPT_CHARACTERS]
+        for ids, characters in ids_in_pieces(vocabulary, part, at_start=False):
+            room -= len(ids)
+            if room < 0:
+                return part[:characters]
+        return part
+
+    return tuple(replace(turn, parts=tuple(map(shorten, turn.parts))) for turn in turns)
+
+
+def _tokens_left_out(
+    whole: Sequence[MediaTurn], short: Sequence[MediaTurn], vocabulary: Vocabulary
+) -> int:
+    """The tokens of the texts' ends that `_shortened` took off."""
+    count = 0
+    for text, kept in zip(texts_of(whole), texts_of(short), strict=True):
+        if rest := text[len(kept) :]:
+            count += sum(len(ids) for ids, _ in ids_in_pieces(vocabulary, rest, at_start=False))
+    return count

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from wds_load.layout.details import details_of
 from wds_load.layout.images import FAMILIES, image_rule
 from wds_load.layout.images.rule import ImageRule, VideoRule
 from wds_load.layout.long_text import WINDOW, ids_in_pieces
-from wds_load.layout.runs import Runs, Tokenising
+from wds_load.layout.runs import Encoded, Runs
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.tape import Tape
 from wds_load.layout.templates import Template, open_template
@@ -88,24 +89,67 @@ class Layout:
         return self.template.video if role != "assistant" else None
 
 
+@dataclass(frozen=True)
+class RenderedChat:
+    request: Runs
+    writer: Writer
+    details: dict[str, Any]
+    is_document: bool = False
+
+    def finish(self, encoded: list[Encoded]) -> TokenSequence:
+        laid, details = self.writer.finish(encoded), self.details
+        if self.is_document and laid.image_extents:
+            details = {"extents": [[extent.start, extent.end] for extent in laid.image_extents]}
+        return replace(laid, details=details) if details else laid
+
+
+@dataclass(frozen=True)
+class RenderedDocument:
+    request: Runs
+    text: str
+    pieces: list[str | int]
+    layout: Layout
+
+    def finish(self, encoded: list[Encoded]) -> TokenSequence:
+        layout, short = self.layout, iter(encoded)
+        vocabulary, arrays = layout.vocabulary, [np.array(layout.bos_ids, np.int32)]
+        for place, piece in enumerate(self.pieces):
+            if isinstance(piece, int):
+                arrays.append(np.array([piece], np.int32))
+            elif len(piece) <= WINDOW:
+                arrays.append(np.array(next(short).ids, np.int32))
+            else:
+                pieces = ids_in_pieces(vocabulary, piece, not place)
+                arrays += [np.array(ids, np.int32) for ids, _ in pieces]
+        input_ids = np.concatenate([*arrays, np.array([vocabulary.eos_id], np.int32)])
+        first, length = len(layout.bos_ids), len(input_ids)
+        part = Part(0, "none", "text", Span(first, length - 1), self.text)
+        return TokenSequence(input_ids, first, (Span(first, length),), parts=(part,))
+
+
+Rendered = RenderedChat | RenderedDocument
+
+
+def tokenise(
+    rendered: Sequence[Rendered], vocabulary: Vocabulary, threads: bool = True
+) -> list[TokenSequence]:
+    encoded = vocabulary.encode_batch([each.request for each in rendered], threads)
+    return [each.finish(own) for each, own in zip(rendered, encoded, strict=True)]
+
+
 def assemble(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -> TokenSequence:
     """A chat as one token sequence. Raises `LayoutError`. `vocabulary` overrides the layout's."""
-    vocabulary = vocabulary or layout.vocabulary
-    return vocabulary.serve(assembling(chat, layout, vocabulary))
+    return tokenise([render_chat(chat, layout, vocabulary)], vocabulary or layout.vocabulary)[0]
 
 
 def assemble_all(chats: Sequence[Chat], layout: Layout) -> Iterator[TokenSequence]:
-    vocabulary = layout.vocabulary
     for first in range(0, len(chats), _TOGETHER):
-        some = chats[first : first + _TOGETHER]
-        yield from vocabulary.serve_all([assembling(chat, layout, vocabulary) for chat in some])
+        rendered = [render_chat(chat, layout) for chat in chats[first : first + _TOGETHER]]
+        yield from tokenise(rendered, layout.vocabulary, threads=False)
 
 
-def assembling(chat: Chat, layout: Layout, vocabulary: Vocabulary) -> Tokenising[TokenSequence]:
-    """`assemble` as a generator, so that many rows can be tokenised in one call.
-
-    The prefix ends where loss first begins. A row's own system turn beats the setting's.
-    """
+def render_chat(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -> RenderedChat:
+    """The prefix ends where loss first begins. A row's own system turn beats the setting's."""
     settings, template = layout.settings, layout.template
     # An empty system turn is how a row turns off the default prompt of a model's own template.
     is_empty = chat.turns[0].role == "system" and not chat.turns[0].parts
@@ -124,36 +168,24 @@ def assembling(chat: Chat, layout: Layout, vocabulary: Vocabulary) -> Tokenising
     }
     if masked:
         turns = [replace(turn, parts=[*map(unmasked, turn.parts)]) for turn in turns]
-    tape = Tape(vocabulary, settings.allow_tokens, template.seamless)
+    tape = Tape(vocabulary or layout.vocabulary, settings.allow_tokens, template.seamless)
     writer = Writer(turns, tape, settings, layout.images, masked)
     template.write(Chat(turns, chat.tools, chat.awaits_answer), writer)
-    laid, details = (yield from writer.finish()), details_of(chat, own_system)
-    return replace(laid, details=details) if details else laid
+    return RenderedChat(tape.request(), writer, details_of(chat, own_system))
 
 
 def assemble_document(text: str, layout: Layout) -> TokenSequence:
-    return layout.vocabulary.serve(assembling_document(text, layout))
+    return tokenise([render_document(text, layout)], layout.vocabulary)[0]
 
 
-def assembling_document(text: str, layout: Layout) -> Tokenising[TokenSequence]:
+def render_document(text: str, layout: Layout) -> RenderedDocument:
     """The tokenizer's BOS, the text and the end token, with no template and loss throughout."""
-    vocabulary, arrays = layout.vocabulary, [np.array(layout.bos_ids, np.int32)]
-    for place, piece in enumerate(vocabulary.split(text, layout.settings.allow_tokens)):
-        if isinstance(piece, int):
-            arrays.append(np.array([piece], np.int32))
-        elif len(piece) <= WINDOW:
-            (run,) = yield Runs([piece], not place, placed=False)
-            arrays.append(np.array(run.ids, np.int32))
-        else:
-            pieces = ids_in_pieces(vocabulary, piece, not place)
-            arrays += [np.array(ids, np.int32) for ids, _ in pieces]
-    input_ids = np.concatenate([*arrays, np.array([vocabulary.eos_id], np.int32)])
-    first, length = len(layout.bos_ids), len(input_ids)
-    part = Part(0, "none", "text", Span(first, length - 1), text)
-    return TokenSequence(input_ids, first, (Span(first, length),), parts=(part,))
+    pieces = layout.vocabulary.split(text, layout.settings.allow_tokens)
+    short = [piece for piece in pieces if isinstance(piece, str) and len(piece) <= WINDOW]
+    return RenderedDocument(Runs(short, short[:1] == pieces[:1], False), text, pieces, layout)
 
 
-def assemble_interleaved(turn: SizedTurn, layout: Layout) -> TokenSequence:
+def render_interleaved(turn: SizedTurn, layout: Layout) -> RenderedChat:
     """A document with images among its texts. They are generated if the turn is an assistant's."""
     turn = replace(turn, parts=[*_written(replace(turn, role="assistant"), layout)])
     tape = Tape(layout.vocabulary, layout.settings.allow_tokens)
@@ -168,9 +200,7 @@ def assemble_interleaved(turn: SizedTurn, layout: Layout) -> TokenSequence:
         if given:
             writer.set_loss(True)
     writer.close(tape.token(layout.vocabulary.eos_id, True))
-    laid = layout.vocabulary.serve(writer.finish())
-    extents = [[extent.start, extent.end] for extent in laid.image_extents]
-    return replace(laid, details={"extents": extents} if extents else {})
+    return RenderedChat(tape.request(), writer, {}, is_document=True)
 
 
 def _written(turn: SizedTurn, layout: Layout) -> Iterator[SizedPart]:

@@ -1,8 +1,4 @@
-"""Runs of text on their way to the tokenizer and back.
-
-Laying out a row is a generator, which yields the texts that it needs and is sent their tokens.
-So whoever drives it may tokenise many rows' texts in one call.
-"""
+"""Texts on their way to the tokenizer and back."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Sequence
@@ -54,4 +50,4 @@ class Encoded(Struct, frozen=True, gc=False):
         return max(self.first(start), bisect_left(self.bounds, end + self.lead, key=_START))
 
 
-Tokenising = Generator[Runs, list[Encoded], T]
+Tokenising = Generator[Runs, list[Encoded], T]  # TEMP-ALIAS: use SampleBuilder.render

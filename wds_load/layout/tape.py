@@ -13,7 +13,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from wds_load.format.spans import Span, merge_edges
-from wds_load.layout.runs import Encoded, Runs, Tokenising
+from wds_load.layout.runs import Encoded, Runs
 from wds_load.layout.vocabulary import Vocabulary
 
 
@@ -92,10 +92,25 @@ class Tape:
     def ids(self, ids: Iterable[int], loss: bool) -> list[Mark]:
         return self._write(ids, loss)
 
-    def finish(self) -> Tokenising[Finished]:
+    def request(self) -> Runs:
+        texts = {i: "".join(s.texts) for i, s in enumerate(self._segments) if s.token is None}
+        kept, skipped = dict(texts), dict.fromkeys(texts, 0)
+        left, right = self._vocabulary.strips
+        if self._seamless and (left or right):
+            tokens = [None, *(segment.token for segment in self._segments), None]
+            for i, text in texts.items():
+                if tokens[i] in right and i != self._string_start:
+                    skipped[i] = len(text) - len(text.lstrip())
+                kept[i] = (text.rstrip() if tokens[i + 2] in left else text)[skipped[i] :]
+        self._skipped = skipped
+        return Runs([*kept.values()], at_start=self._string_start in texts)
+
+    def finish(self, encoded: list[Encoded]) -> Finished:
         segments = self._segments
-        texts = {i: "".join(s.texts) for i, s in enumerate(segments) if s.token is None}
-        runs = dict(zip(texts, (yield from self._encode(texts)), strict=True))
+        runs = {
+            i: Encoded(run.ids, run.bounds, run.lead - shift) if shift else run
+            for run, (i, shift) in zip(encoded, self._skipped.items(), strict=True)
+        }
         ids, starts = array("i"), []
         for i, segment in enumerate(segments):
             starts.append(len(ids))
@@ -106,21 +121,6 @@ class Tape:
         done = Finished(np.frombuffer(ids, np.int32), (), starts, runs)
         done.loss_spans = done.covered(self._with_loss)
         return done
-
-    def _encode(self, texts: dict[int, str]) -> Tokenising[list[Encoded]]:
-        kept, skipped = dict(texts), dict.fromkeys(texts, 0)
-        left, right = self._vocabulary.strips
-        if self._seamless and (left or right):
-            tokens = [None, *(segment.token for segment in self._segments), None]
-            for i, text in texts.items():
-                if tokens[i] in right and i != self._string_start:
-                    skipped[i] = len(text) - len(text.lstrip())
-                kept[i] = (text.rstrip() if tokens[i + 2] in left else text)[skipped[i] :]
-        runs = yield Runs([*kept.values()], at_start=self._string_start in texts)
-        return [
-            Encoded(run.ids, run.bounds, run.lead - shift) if shift else run
-            for run, shift in zip(runs, skipped.values(), strict=True)
-        ]
 
     def _write(self, pieces: Iterable[str | int], loss: bool) -> list[Mark]:
         marks, segments = [], self._segments

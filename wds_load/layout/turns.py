@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from itertools import groupby
 from typing import Any, Generic, TypeVar
 
@@ -23,6 +24,17 @@ class LayoutError(DatasetError):
     def __init__(self, cause: str, kind: str = "refused by the template") -> None:
         super().__init__(cause)
         self.kind = kind
+
+
+class TemplateWarning(StrEnum):
+    """What a model's own template left out of a chat, or has no form for."""
+
+    THOUGHT = "thought"
+    THINK_TAGS = "think tags"
+    SYSTEM_PROMPT = "system prompt"
+    TEXT_BESIDE_CALL = "text beside a call"
+    TOOLS = "list of tools"
+    END_TOKEN = "end token"
 
 
 @dataclass(frozen=True)

@@ -97,13 +97,13 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """The bare ids of a text alone, with no control token among them."""
-        return self.encode_many([Runs([text], True, placed=False)])[0][0].ids
+        return self.encode_batch([Runs([text], True, placed=False)])[0][0].ids
 
     def encode_runs(self, texts: Sequence[str], *, at_start: bool) -> list[Encoded]:
         """Tokenise each text alone. `at_start` says that the first one opens its sequence."""
-        return self.encode_many([Runs(texts, at_start)])[0]
+        return self.encode_batch([Runs(texts, at_start)])[0]
 
-    def encode_many(self, wanted: Sequence[Runs], pooled: bool = True) -> list[list[Encoded]]:
+    def encode_batch(self, wanted: Sequence[Runs], pooled: bool = True) -> list[list[Encoded]]:
         """A text that recurs, as a template's do, is tokenised once.
 
         `pooled` lets the tokenizer use its threads. It then warns in any process forked later.
@@ -117,29 +117,19 @@ class Vocabulary:
         found = dict(zip(distinct, encoded, strict=True))
         return [[found[key] for key in own] for own in keys]
 
+    def encode_many(self, wanted: Sequence[Runs]) -> list[list[Encoded]]:
+        return self.encode_batch(wanted)  # TEMP-ALIAS: use encode_batch
+
+    # TEMP-ALIAS: use SampleBuilder.prepare
     def serve(self, work: Tokenising[T]) -> T:
         """Run a layout generator to its end, tokenising each of its requests at once."""
         try:
             wanted = next(work)
             while True:
-                wanted = work.send(self.encode_many([wanted])[0])
+                wanted = work.send(self.encode_batch([wanted])[0])
         except StopIteration as end:
             result: T = end.value
             return result
-
-    def serve_all(self, works: Sequence[Tokenising[T]]) -> list[T]:
-        """`serve` for several, a stage at a time: each stage's code then stays in the caches."""
-        results: dict[int, T] = {}
-        answers: dict[int, Any] = dict.fromkeys(range(len(works)))
-        while answers:
-            wanted = {}
-            for place, answer in answers.items():
-                try:
-                    wanted[place] = works[place].send(answer)
-                except StopIteration as end:
-                    results[place] = end.value
-            answers = dict(zip(wanted, self.encode_many([*wanted.values()], False), strict=True))
-        return [results[place] for place in range(len(works))]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._whole.decode(ids, skip_special_tokens=False))

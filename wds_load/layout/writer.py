@@ -15,7 +15,7 @@ from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Grid, Part, PlacedImage
 from wds_load.format.spans import Span, merge_spans
 from wds_load.layout.images.rule import ImageRule, Spelling, VideoRule
-from wds_load.layout.runs import Tokenising
+from wds_load.layout.runs import Encoded
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.tape import Finished, Mark, Tape
 from wds_load.layout.transitions import Piece, find_transitions
@@ -138,8 +138,8 @@ class Writer:
         runs = self._spell(video.spell(clip), video.token, extent)
         self._images += [_Image(place, clip.grid, [run], extent) for run in runs]
 
-    def finish(self) -> Tokenising[TokenSequence]:
-        done = yield from self.tape.finish()
+    def finish(self, encoded: list[Encoded]) -> TokenSequence:
+        done = self.tape.finish(encoded)
         images: list[PlacedImage] = []
         for image in self._images:
             first, runs = images[-1].code_span.end if images else 0, map(done.span, image.runs)

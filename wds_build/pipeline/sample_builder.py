@@ -1,0 +1,498 @@
+"""Where a row becomes tokens: a `Trajectory` to a `Sample`, in three steps.
+
+    render        one row through the chat template, to text               RenderedSample
+    prepare_all   many rows through one call of the tokenizer; then each
+                  is fitted to the length limit, and its images decoded    PendingSample
+    finish        one row, with the codes that the encoder has made        Sample
+
+`wds_load.layout` decides the tokens, and `fitting` what happens to a row that is too long.
+"""
+
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import PIL.Image
+
+from wds_build.encoders import Pixels
+from wds_build.media.codes import StoredCodes, stored_form
+from wds_build.media.images import (
+    centre_square,
+    decode_image,
+    header_size,
+    jpeg_bytes,
+    on_canvas,
+    png_bytes,
+    resize,
+)
+from wds_build.model.model import Model
+from wds_build.notices import Notice
+from wds_build.pipeline.fitting import (
+    Fit,
+    Fitter,
+    RejectKind,
+    RowImage,
+    RowImages,
+    grid_of,
+    grid_of_codes,
+    texts_of,
+)
+from wds_build.pipeline.split_names import SPLIT_NAMES
+from wds_build.trajectory import BadRow, Codes, Image, Trajectory
+from wds_load.format.record import Origin, TokenSequence, make_pair, make_sample
+from wds_load.format.sample import Part, Sample
+from wds_load.format.spans import Span
+from wds_load.layout.assemble import Rendered, render_document, tokenise
+from wds_load.layout.images.rule import Size
+from wds_load.layout.inline_codes import inline_codes
+from wds_load.layout.runs import Encoded
+from wds_load.layout.turns import LayoutError, TemplateWarning, ToolCall, unmasked
+from wds_load.layout.writer import describe_part
+
+T = TypeVar("T")
+
+# The text for one call of the tokenizer, which holds some 400 bytes for each character.
+_MAX_CHARACTERS = 1 << 17
+# Of 255. A 10-bit scan read as 16 bits spans 4 levels.
+_BLANK_LEVELS = 8
+
+_BLANK = Notice(
+    "images that are nearly blank",
+    "look at one with wds-inspect report. A scan of 10 or 12 bits needs scaling to 8 first",
+)
+_LONG_DOCUMENT = Notice(
+    "documents over --max-sequence-length",
+    "a Loader hands such a one out whole, and a Mixture's text view cuts it into windows",
+)
+_TEMPLATE_NOTICES: dict[str, Notice] = {
+    TemplateWarning.THOUGHT: Notice(
+        "thoughts that the template drops",
+        "many keep only the last turn's, or none. To train on each, give each turn a row of its "
+        "own, or give another --template",
+    ),
+    TemplateWarning.THINK_TAGS: Notice(
+        "<think> tags that the template takes for text",
+        "for the model's own form of a thought, put it in the message's reasoning_content",
+    ),
+    TemplateWarning.SYSTEM_PROMPT: Notice(
+        "system prompts that the template drops", "put that text in the user's turn"
+    ),
+    TemplateWarning.TEXT_BESIDE_CALL: Notice(
+        "texts beside a call that the template drops", "it writes a turn's calls or its text"
+    ),
+    TemplateWarning.TOOLS: Notice(
+        "lists of tools that the template drops", "describe the tools in the system prompt"
+    ),
+    TemplateWarning.END_TOKEN: Notice(
+        "answers to which the template gives no end token",
+        "the model does not learn to stop there, unless --answer-wrapper '{answer}TOKEN' adds one",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class RenderedSample:
+    """A row as text for the tokenizer. `SampleBuilder.render` describes the other fields."""
+
+    trajectory: Trajectory
+    origin: Origin
+    #: One, or two for a preference pair.
+    sequences: list[Rendered]
+    #: `None` for a document of text alone, which has no images and no limit.
+    fitter: Fitter | None
+    notices: Sequence[Notice]
+    columns: Mapping[str, Any]
+    receipt: tuple[int, bytes]
+    before: Sample | None
+    fallback: Callable[[], Trajectory] | None
+    builder: "SampleBuilder"  # TEMP-ALIAS: only `__iter__` needs it
+
+    @property
+    def has_new_images(self) -> bool:
+        """Whether it has images that no dataset has stored yet. Those are slow and large."""
+        images = self.fitter.media.images if self.fitter else ()
+        return not all(isinstance(image.file, StoredCodes) for image in images)
+
+    # TEMP-ALIAS: use SampleBuilder.prepare_all
+    def __iter__(self) -> Generator[Any, list[Encoded], "PendingSample"]:
+        if self.has_new_images:
+            return self.builder.prepare(self)
+        encoded = []
+        for sequence in self.sequences:
+            encoded.append((yield sequence.request))
+        return self.builder._prepare(self, encoded)
+
+
+@dataclass(frozen=True)
+class PreparedImage:
+    """An image at the size that its sample needs. With only a size, it is one that was cut off."""
+
+    #: Its size before any resizing, once it is turned upright.
+    original: Size
+    #: `[height, width, 3]`, if the encoder must make its codes.
+    pixels: Pixels | None = None
+    #: The file to store, if the build keeps images.
+    stored: bytes | None = None
+    is_blank: bool = False
+    #: Its codes as they are stored, if it came with them.
+    codes: bytes | memoryview = b""
+
+
+@dataclass(frozen=True)
+class PendingSample:
+    """A sample that lacks only its images' codes."""
+
+    origin: Origin
+    kind: str
+    #: One, or two for a preference pair.
+    sequences: Sequence[TokenSequence] = ()
+    #: For each sequence, the indices of its images in `pictures`.
+    uses: Sequence[tuple[int, ...]] = ()
+    pictures: Sequence[PreparedImage] = ()
+    cap: int | None = None
+    caption_tokens: int = 0
+    notices: tuple[Notice, ...] = ()
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    #: Its row's number in the unit's file, and that row's hash.
+    receipt: tuple[int, bytes] = (0, b"")
+    #: A stored sample that a rewrite keeps as it is, in place of `sequences`.
+    whole: Sample | None = None
+
+    @classmethod
+    def unchanged(
+        cls,
+        sample: Sample,
+        origin: Origin,
+        *,
+        notices: Sequence[Notice],
+        columns: Mapping[str, Any],
+        receipt: tuple[int, bytes],
+    ) -> "PendingSample":
+        """A stored sample whose tokens and codes stay as they are."""
+        return cls(
+            origin,
+            sample.kind,
+            notices=tuple(notices),
+            columns=columns,
+            receipt=receipt,
+            whole=sample,
+        )
+
+    @property
+    def to_encode(self) -> list[Pixels]:
+        return [picture.pixels for picture in self.pictures if picture.pixels is not None]
+
+    # TEMP-ALIAS: use SampleBuilder.prepare_all
+    def __iter__(self) -> Generator[Any, Any, "PendingSample"]:
+        yield from ()
+        return self
+
+
+class SampleBuilder:
+    """Makes one model's samples. Thread-safe: decoding, resizing and tokenising release the GIL."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.settings = model.settings
+
+    def render(
+        self,
+        trajectory: Trajectory,
+        origin: Origin,
+        *,
+        notices: Sequence[Notice] = (),
+        columns: Mapping[str, Any] | None = None,
+        receipt: tuple[int, bytes] = (0, b""),
+        before: Sample | None = None,
+        fallback: Callable[[], Trajectory] | None = None,
+    ) -> RenderedSample:
+        """Put a normalised trajectory through the template. Raises `BadRow`.
+
+        `notices`, `columns` and `receipt` pass on to the `PendingSample`. A rewrite gives the
+        stored sample as `before`, and may give a `fallback` that is tried if the row is too long.
+        """
+        model = self.model
+        fitter = None
+        try:
+            if trajectory.kind == "text":
+                text = "".join(texts_of(trajectory.turns))
+                sequences: list[Rendered] = [render_document(text, model.layout)]
+            else:
+                media = RowImages.of(trajectory)
+                # Headers give the sizes, so a row that cannot fit is refused with nothing decoded.
+                sizes = [_size_of(image, model) for image in media.images]
+                fitter = Fitter(trajectory, media, sizes, model, before)
+                sequences = fitter.render(self.settings.cap)
+        except LayoutError as error:
+            raise BadRow(str(error), error.kind) from None
+        return RenderedSample(
+            trajectory=trajectory,
+            origin=origin,
+            sequences=sequences,
+            fitter=fitter,
+            notices=notices,
+            columns=columns or {},
+            receipt=receipt,
+            before=before,
+            fallback=fallback,
+            builder=self,  # TEMP-ALIAS
+        )
+
+    # TEMP-ALIAS: use render, then prepare_all
+    def drafting(
+        self, trajectory: Trajectory, origin: Origin, before: Sample | None = None
+    ) -> Generator[Any, list[Encoded], PendingSample]:
+        return (yield from self.render(trajectory, origin, before=before))
+
+    def prepare(self, rendered: RenderedSample) -> PendingSample:
+        """`prepare_all` for one row. Raises `BadRow`."""
+        requests = [sequence.request for sequence in rendered.sequences]
+        return self._prepare(rendered, self.model.vocabulary.encode_batch(requests))
+
+    def prepare_all(
+        self, items: Sequence[RenderedSample | T]
+    ) -> list[PendingSample | Exception | T]:
+        """Tokenise the rendered rows together, then fit each and decode its images.
+
+        A row that fails gives its exception, in its place, so that the caller can name the first
+        bad row. Items of other types pass through.
+        """
+        results: list[PendingSample | Exception | T] = []
+        for batch in _tokenizer_batches(items):
+            rows = [item for item in batch if isinstance(item, RenderedSample)]
+            requests = [sequence.request for row in rows for sequence in row.sequences]
+            encoded = iter(self.model.vocabulary.encode_batch(requests))
+            for item in batch:
+                if isinstance(item, Generator):  # TEMP-ALIAS: for sources that still yield
+                    try:
+                        results.append(self.model.vocabulary.serve(item))
+                    except Exception as error:
+                        results.append(error)
+                    continue
+                if not isinstance(item, RenderedSample):
+                    results.append(item)
+                    continue
+                try:
+                    results.append(self._prepare(item, [next(encoded) for _ in item.sequences]))
+                except Exception as error:
+                    results.append(error)
+        return results
+
+    def finish(self, pending: PendingSample, codes: Sequence[bytes]) -> Sample:
+        """The sample, given the stored codes of each of `pending.to_encode`."""
+        if pending.whole is not None:
+            return pending.whole
+        spec = self.model.vision.codes
+        new_codes = iter(codes)
+        all_codes = [
+            picture.codes if picture.pixels is None else next(new_codes)
+            for picture in pending.pictures
+        ]
+        samples = []
+        for sequence, indices in zip(pending.sequences, pending.uses, strict=True):
+            joined = b"".join(all_codes[index] for index in indices)
+            files = [pending.pictures[index].stored for index in indices]
+            sample = make_sample(
+                pending.origin,
+                inline_codes(sequence, joined, spec, self.settings.layout.code_offset),
+                pad_id=self.model.vocabulary.pad_id,
+                code_spec=spec,
+                codes=joined,
+                pixels=[file for file in files if file],
+                kind=pending.kind,
+                cap=pending.cap,
+                caption_tokens=pending.caption_tokens,
+                columns=pending.columns,
+            )
+            samples.append(sample)
+        return make_pair(*samples) if len(samples) == 2 else samples[0]
+
+    def _prepare(self, row: RenderedSample, encoded: Sequence[list[Encoded]]) -> PendingSample:
+        """`encoded` is the tokenizer's answer for each of the row's sequences."""
+        sequences = [each.finish(own) for each, own in zip(row.sequences, encoded, strict=True)]
+        if row.fitter is None:
+            return self._pending(row, Fit(sequences, None), [()], [])
+        try:
+            return self._fit_and_decode(row, row.fitter, sequences)
+        except LayoutError as error:
+            raise BadRow(str(error), error.kind) from None
+        except BadRow as error:
+            if error.kind != RejectKind.TOO_LONG or row.fallback is None:
+                raise
+        other = self.render(
+            row.fallback(),
+            row.origin,
+            notices=row.notices,
+            columns=row.columns,
+            receipt=row.receipt,
+            before=row.before,
+        )
+        return self.prepare(other)
+
+    def _fit_and_decode(
+        self, row: RenderedSample, fitter: Fitter, sequences: list[TokenSequence]
+    ) -> PendingSample:
+        model, media = self.model, fitter.media
+        while True:
+            fit = fitter.fit(sequences)
+            # Truncation may have cut off a sequence's last images.
+            uses = [
+                indices[: len(sequence.images)]
+                for indices, sequence in zip(media.by_sequence, fit.sequences, strict=True)
+            ]
+            needed = {index for indices in uses for index in indices}
+            pictures = [
+                _prepare_image(image, fit.cap, model) if index in needed else PreparedImage(size)
+                for index, (image, size) in enumerate(zip(media.images, fitter.sizes, strict=True))
+            ]
+            upright_sizes = [picture.original for picture in pictures]
+            if upright_sizes == fitter.sizes:
+                break
+            # An image that its EXIF turns on its side has another size than its header gave.
+            fitter = Fitter(row.trajectory, media, upright_sizes, model, row.before)
+            sequences = tokenise(fitter.render(self.settings.cap), model.vocabulary)
+        if media.images and all(isinstance(image.file, Codes) for image in media.images):
+            # This build's cap has touched no image.
+            fit = Fit(fit.sequences, row.before.long_edge_cap if row.before else None)
+        return self._pending(row, fit, uses, pictures)
+
+    def _pending(
+        self,
+        row: RenderedSample,
+        fit: Fit,
+        uses: Sequence[tuple[int, ...]],
+        pictures: Sequence[PreparedImage],
+    ) -> PendingSample:
+        trajectory, split = row.trajectory, row.origin.split
+        first, *others = fit.sequences
+        if text_only := _parts_without_tokens(trajectory):
+            first = replace(first, parts=first.parts + text_only)
+        if split != "train" and SPLIT_NAMES.get(str(trajectory.split).lower()) == split:
+            # Nothing else would tell a rewrite that other fractions must not move this sample.
+            first = replace(first, details={**first.details, "held_out": True})
+        return PendingSample(
+            origin=row.origin,
+            kind=trajectory.kind,
+            sequences=(first, *others),
+            uses=uses,
+            pictures=pictures,
+            cap=fit.cap,
+            caption_tokens=self._longest_piece(trajectory, first),
+            notices=(*row.notices, *self._notices(trajectory, fit.sequences, pictures)),
+            columns=row.columns,
+            receipt=row.receipt,
+        )
+
+    def _longest_piece(self, trajectory: Trajectory, sequence: TokenSequence) -> int:
+        """The most tokens that a view must keep together: a caption, or a document's image."""
+        if trajectory.kind == "document":
+            return max((extent.length for extent in sequence.image_extents), default=0)
+        encode = self.model.vocabulary.encode
+        return max((len(encode(caption)) for caption in trajectory.captions), default=0)
+
+    def _notices(
+        self,
+        trajectory: Trajectory,
+        sequences: Sequence[TokenSequence],
+        pictures: Sequence[PreparedImage],
+    ) -> list[Notice]:
+        notices = [_TEMPLATE_NOTICES[name] for sequence in sequences for name in sequence.doubts]
+        notices += [_BLANK for picture in pictures if picture.is_blank]
+        if len(sequences[0].input_ids) > self.settings.max_sequence_length:
+            notices.append(_LONG_DOCUMENT)
+        texts = [*texts_of([*trajectory.turns, *trajectory.rejected]), *trajectory.captions]
+        spelt = {token for text in texts for token in self.model.vocabulary.spelt_in(text)}
+        for token in sorted(spelt.difference(self.settings.layout.allow_tokens)):
+            remedy = f"it stays text. If they mean the token, add --allow-token '{token}'"
+            notices.append(Notice(f"rows that spell the control token {token}", remedy))
+        return notices
+
+
+def _tokenizer_batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
+    """The items in order, in runs whose text the tokenizer can hold at once."""
+    start = characters = 0
+    for end, item in enumerate(items, 1):
+        if isinstance(item, RenderedSample):
+            characters += sum(len(text) for each in item.sequences for text in each.request.texts)
+        if characters > _MAX_CHARACTERS or end == len(items):
+            yield items[start:end]
+            start = end
+            characters = 0
+
+
+def _parts_without_tokens(trajectory: Trajectory) -> tuple[Part, ...]:
+    """What a sample keeps only as text: its captions, and the reference answer to a prompt."""
+    texts = [("caption", caption) for caption in trajectory.captions]
+    if trajectory.kind == "prompt" and trajectory.turns[-1].role == "assistant":
+        for part in map(unmasked, trajectory.turns[-1].parts):
+            if isinstance(part, str | ToolCall):
+                _, text = describe_part(part, "assistant")
+                texts.append(("reference", text.lstrip("\n")))
+    return tuple(Part(0, "none", kind, Span(0, 0), text) for kind, text in texts)
+
+
+def _size_of(image: RowImage, model: Model) -> Size:
+    """The image's size in pixels, without decoding it."""
+    if isinstance(image.file, Codes):
+        return grid_of_codes(image.file, model).size
+    return header_size(image.file.data, image.file.name)
+
+
+def _prepare_image(image: RowImage, cap: int | None, model: Model) -> PreparedImage:
+    """Decode an image, and make what the encoder and the shard need of it."""
+    if isinstance(image.file, Codes):
+        size = _size_of(image, model)
+        file = _file_of_codes(image.file) if model.settings.stores_pixels else None
+        return PreparedImage(size, stored=file, codes=stored_form(image.file, model.vision))
+
+    settings = model.settings
+    has_encoder = model.vision.load is not None
+    resample = model.vision.geometry.processor.get("resample") if has_encoder else None
+    decoded = decode_image(image.file.data, image.file.name)
+    original = decoded.picture
+
+    resized = None
+    if image.generated and settings.canvas:
+        resized = on_canvas(original, settings.canvas, settings.canvas_background, resample)
+    elif settings.crop:
+        resized = centre_square(original, settings.crop, resample)
+    elif cap and max(original.size) > cap:
+        size = model.layout.image_rule().stored_size(original.size, cap)
+        resized = resize(original, size, resample)
+
+    pixels = None
+    if has_encoder and resized is not None:
+        pixels = np.asarray(resized)
+    elif has_encoder:
+        size = grid_of(image, original.size, cap, model).size
+        pixels = np.asarray(resize(original, size, resample))
+
+    # An image within the cap is stored at its own size, so that it is resampled only once.
+    file = None
+    if settings.stores_pixels and resized is None and decoded.plain:
+        file = image.file.data
+    elif settings.stores_pixels:
+        save = jpeg_bytes if settings.store_as == "jpeg" else png_bytes
+        file = save(original if resized is None else resized)
+
+    # Videos fade to black, so a blank frame is no fault.
+    is_blank = not image.frames and _is_blank(original)
+    return PreparedImage(original.size, pixels, file, is_blank)
+
+
+def _file_of_codes(codes: Codes) -> bytes:
+    """The image file to store beside codes that a row brought."""
+    if not isinstance(codes.image, Image):
+        cause = "--keep-images needs each image: give Codes(..., image=)"
+        raise BadRow(cause, RejectKind.MISSING_IMAGE)
+    if isinstance(codes, StoredCodes):
+        return codes.image.data
+    decoded = decode_image(codes.image.data, codes.image.name)
+    return codes.image.data if decoded.plain else png_bytes(decoded.picture)
+
+
+def _is_blank(picture: PIL.Image.Image) -> bool:
+    """Whether it is black, white or grey throughout. A few pixels clear most images at once."""
+    few = picture.resize((8, 8), PIL.Image.Resampling.NEAREST)
+    return all(np.ptp(np.array(each.getextrema())) <= _BLANK_LEVELS for each in (few, picture))
