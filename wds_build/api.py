@@ -14,7 +14,7 @@ from wds_build.model.proof import prove
 from wds_build.notices import refuse_notices
 from wds_build.output.report import Report
 from wds_build.pipeline.draft import Drafter
-from wds_build.pipeline.identity import SplitSettings
+from wds_build.pipeline.splits import SplitRule, SplitSettings
 from wds_build.readers.memory import MemoryRows
 from wds_build.rewrite.datasets import Old, check_apart, find_datasets
 from wds_build.rewrite.source import open_rewrite
@@ -116,13 +116,15 @@ def _run(
         source, model = _open_rows(flags, earlier, child.settled if child else None)
     if flags.strict and not flags.dry_run and not child:
         refuse_notices(source.containers.notices, source.settings.ignore)
+    rule = SplitRule.FIRST_WORD if source.settings.layout_version == 1 else SplitRule.LAST_WORD
     job = from_flags(
         Job,
         flags,
         source=source,
         out=out,
         drafter=Drafter(model),
-        splits=from_flags(SplitSettings, flags, layout_version=source.settings.layout_version),
+        splits=from_flags(SplitSettings, flags, split_rule=rule),
+        ignore=source.settings.ignore,
         skip_bad_rows=flags.on_error == "skip",
         expect=dict(flags.expect or ()),
         proof=() if child else tuple(prove(model)),

@@ -8,7 +8,7 @@ from tests.builder.running import manifest, records, rejects
 from tests.making import build, run_build
 from tests.sources.reading import open_source, write_jsonl
 from wds_build.notices import MAX_COLUMNS
-from wds_build.pipeline.identity import SplitSettings
+from wds_build.pipeline.splits import SplitRule, SplitSettings
 from wds_load.inspect.cli import main as inspect
 
 LINE = "unused column hint: 2, first in a.jsonl, row 1; "
@@ -110,7 +110,7 @@ def test_clean_data_gives_none(shared, monkeypatch, path, flags):
 )
 def test_splits_by_name(file, split, at_first):
     assert SplitSettings().held_out(file) == split
-    assert SplitSettings(layout_version=1).held_out(file) == at_first
+    assert SplitSettings(split_rule=SplitRule.FIRST_WORD).held_out(file) == at_first
 
 
 def test_files_split_by_name_are_listed_and_the_flag_overrides(tmp_path, capsys):

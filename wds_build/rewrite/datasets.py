@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from wds_build.flags.fields import spelling
-from wds_build.pipeline.identity import SplitSettings
 from wds_build.pipeline.settings import SampleSettings
+from wds_build.pipeline.splits import SplitRule, SplitSettings
 from wds_build.readers.table import container_of
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format.manifest import MANIFEST_NAME, Manifest
@@ -22,7 +22,7 @@ from wds_load.storage import Store, open_store, redact
 
 # People also call their rows dataset.json, and those may be too large to read for a look.
 _MANIFEST_START = re.compile(rb'\s*\{\s*"(chat_template|counts|fingerprint|format_version)"')
-_SPLIT_SETTINGS = [f.name for f in dataclasses.fields(SplitSettings) if f.name != "layout_version"]
+_SPLIT_SETTINGS = [f.name for f in dataclasses.fields(SplitSettings) if f.name != "split_rule"]
 # Where merged datasets differ in one of these, the largest holds for all their samples.
 _LIMITS = ("max_long_edge", "max_sequence_length", "shard_size")
 
@@ -52,13 +52,15 @@ class Old:
     def splits(self) -> SplitSettings:
         settings, version = self.manifest.settings, self.manifest.layout["version"]
         stored = {name: settings[name] for name in _SPLIT_SETTINGS if name in settings}
-        return SplitSettings(**stored, layout_version=version)
+        rule = SplitRule.FIRST_WORD if version == 1 else SplitRule.LAST_WORD
+        return SplitSettings(**stored, split_rule=rule)
 
     @property
     def merged_splits(self) -> list[SplitSettings]:
         """The split settings of each dataset that was merged into it, or else just its own."""
         stored = self.manifest.settings.get("splits")
-        return [SplitSettings(**each) for each in stored] if stored else [self.splits]
+        found = [SplitSettings(**{n: each[n] for n in _SPLIT_SETTINGS}) for each in stored or ()]
+        return found or [self.splits]
 
     def new_splits(self, flags: argparse.Namespace) -> SplitSettings:
         """Its split settings with the given flags applied. A merge alone moves no sample."""

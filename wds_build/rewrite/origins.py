@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from wds_build.pipeline.identity import SplitSettings, column_group, sample_id, split_score
+from wds_build.pipeline.identity import column_group, sample_id, split_score
+from wds_build.pipeline.splits import SplitRule, SplitSettings
 from wds_build.rewrite.datasets import given_splits
 from wds_build.rewrite.shards import StoredRow
 from wds_load.format.record import Origin, origin_of
@@ -44,7 +45,7 @@ def held_out(row: StoredRow, old: SplitSettings, flags: argparse.Namespace) -> s
         return None if flags.split in (None, "train") else str(flags.split)
     # Layout 1 did not mark such samples.
     is_fixed = sample.details.get("held_out") or (
-        old.layout_version == 1
+        old.split_rule == SplitRule.FIRST_WORD
         and (
             sample.split != old.by_score(sample.split_score)
             or sample.split == old.held_out(sample.record["file"])

@@ -14,7 +14,8 @@ from wds_build.flags.samples import sample_settings
 from wds_build.model.model import Earlier, Model
 from wds_build.notices import Notice
 from wds_build.pipeline.draft import Draft, Drafter
-from wds_build.pipeline.identity import SplitSettings, row_hash
+from wds_build.pipeline.identity import row_hash
+from wds_build.pipeline.splits import SplitSettings
 from wds_build.readers.cells import Row
 from wds_build.readers.survey import Survey
 from wds_build.rewrite.choice import filter_of
@@ -106,8 +107,11 @@ class BuiltSource(Source):
             own[name] = values[0] if stays else own[name]
         if not any(self._images.anew):
             own["dtype"] = first_with_images(self._olds).manifest.settings.get("dtype")
-        changes: dict[str, Any] = given_splits(flags) | {"layout_version": 0}
+        changes: dict[str, Any] = given_splits(flags)
         splits = [asdict(replace(s, **changes)) for old in self._olds for s in old.merged_splits]
+        for each in splits:
+            del each["split_rule"]
+            each["layout_version"] = 0
         return own | {
             "where": None if flags.where is None else _spelt(filter_of(flags.where)),
             "dedupe": flags.dedupe,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from wds_build.config import Conventions
 from wds_build.plugins import name_of
 from wds_build.rows.chat.conversation import OPTIONAL_COLUMNS
 from wds_build.rows.formats import FORMATS, format_name
@@ -41,6 +42,10 @@ class SourceSettings:
     layout_version: int = LAYOUT_VERSION
     #: The split of every file, under which no folder's name is a notice.
     split: str | None = None
+
+    @property
+    def conventions(self) -> Conventions:
+        return Conventions(trim_texts=self.layout_version == 1)
 
     @property
     def format_name(self) -> str | None:

@@ -1,0 +1,90 @@
+"""Which split a sample goes to: the one that its file's path names, or else by its split score."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+from wds_load.errors import UsageError
+
+#: The words for a split that Hugging Face `datasets` knows, and the split that each means.
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "testmini", "eval", "evaluation"), "test"),
+}
+#: Folders of these names are not tasks. Sample ids depend on tasks, so this list cannot grow.
+SPLIT_FOLDERS = ("train", "validation", "valid", "val", "test")
+
+_BETWEEN_WORDS = re.compile(r"[-._ \d]+")
+# Words that leave a name saying nothing but its split, as in `partial-test` or `dev-0-of-2`.
+_FILLERS = frozenset(("", "of", "part", "partial", "split", "set"))
+
+
+class SplitRule(StrEnum):
+    """How a split is read from a source file's path."""
+
+    #: The last of `SPLIT_NAMES` anywhere in the path: see `named_split`.
+    LAST_WORD = "last word"
+    #: A folder whose whole name is in `SPLIT_FOLDERS`, or else the file name's first such word.
+    FIRST_WORD = "first word"
+
+
+@dataclass(frozen=True)
+class SplitSettings:
+    """The split options of one dataset. A merge has one of these for each dataset that it reads."""
+
+    validation_fraction: float = 0.0
+    test_fraction: float = 0.0
+    split_seed: int = 0
+    group_by: str | None = None
+    split: str | None = None
+    split_rule: str = SplitRule.LAST_WORD
+
+    def __post_init__(self) -> None:
+        validation = self.validation_fraction
+        test = self.test_fraction
+        if not (validation >= 0 and test >= 0 and validation + test <= 1):
+            raise UsageError(
+                f"--validation-fraction is {validation:g} and --test-fraction {test:g}: they are "
+                "fractions, as 0.01 for 1%, and together at most 1"
+            )
+
+    def held_out(self, file: str) -> str | None:
+        """The split that takes all of a file's rows, or `None` if the fractions divide them."""
+        by_name = _first_named_split if self.split_rule == SplitRule.FIRST_WORD else named_split
+        split = self.split or by_name(file)
+        return None if split == "train" else split
+
+    def by_score(self, score: float) -> str:
+        """The split of a group with this score in [0, 1)."""
+        if score < self.test_fraction:
+            return "test"
+        return "validation" if score < self.test_fraction + self.validation_fraction else "train"
+
+
+def named_split(file: str) -> str | None:
+    """The last split that the path names. A folder or file named for a split alone comes first.
+
+    So `unit_tests/train.jsonl` is for training. Among those names a held-out split beats `train`,
+    which is what the Hub calls the only split of a folder such as `test/`.
+    """
+    *folders, name = file.lower().split("/")
+    stems = [*folders, name.split(".")[0]]
+    mentioned = []
+    named_alone = []
+    for step, stem in zip([*folders, name], stems, strict=True):
+        splits = [SPLIT_NAMES[word] for word in _BETWEEN_WORDS.split(step) if word in SPLIT_NAMES]
+        if not splits:
+            continue
+        mentioned.append(splits[-1])
+        if set(_BETWEEN_WORDS.split(stem)) <= _FILLERS | SPLIT_NAMES.keys():
+            named_alone.append(splits[-1])
+    held_out = [split for split in named_alone if split != "train"]
+    candidates = held_out or named_alone or mentioned
+    return candidates[-1] if candidates else None
+
+
+def _first_named_split(file: str) -> str | None:
+    *folders, name = file.lower().split("/")
+    words = (*reversed(folders), *re.split(r"[^a-z]+", name))
+    return next((SPLIT_NAMES[word] for word in words if word in SPLIT_FOLDERS), None)
