@@ -96,6 +96,15 @@ def make_source(photos, folder, rows_a_file, copies):
     return [sized(one) for one in cells]
 
 
+def write_model(config, checkpoint, device):
+    """A checkpoint with random weights. A GPU draws the full size's much sooner than a CPU."""
+    sizes = json.loads(json.dumps(dataclasses.asdict(config)))
+    with torch.device(device):
+        reference = ReferenceEncoder(sizes)
+    save_checkpoint(reference, checkpoint)
+    (checkpoint / "tokenizer.json").write_text(builtin_vocabulary().definition)
+
+
 def our_rate(source, out, checkpoint, device, dtype):
     shutil.rmtree(out, ignore_errors=True)
     started = time.perf_counter()
@@ -195,9 +204,7 @@ def main():
         source, checkpoint, ours, theirs = (Path(scratch, n) for n in ("rows", "model", "a", "b"))
         images = make_source(flags.photos, source, rows_a_file, copies)
         model = checkpoint, device, dtype
-        sizes = json.loads(json.dumps(dataclasses.asdict(config)))
-        save_checkpoint(ReferenceEncoder(sizes), checkpoint)
-        (checkpoint / "tokenizer.json").write_text(builtin_vocabulary().definition)
+        fresh(write_model, config, checkpoint, device)
         rounds = []
         for number in range(flags.rounds):
             bare = fresh(encoder_alone, config, images, *model)

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from tests.making import build
-from tests.servers import s3 as s3_servers
 from tests.servers.faulty_http import FaultyHttp
 from tests.servers.hub import Hub
 from wds_load.storage.local import LocalStore
@@ -112,6 +111,9 @@ def any_cache(request, monkeypatch):
 @pytest.fixture(scope="session")
 def s3_server():
     """One server for all tests, with a bucket named `bucket`."""
+    # Imported here, so that the other tests run without boto3 and cryptography.
+    from tests.servers import s3 as s3_servers
+
     with s3_servers.s3_server() as server:
         server.create_bucket("bucket")
         yield server
@@ -120,7 +122,9 @@ def s3_server():
 @pytest.fixture
 def s3(s3_server, monkeypatch):
     """An empty `s3://bucket/PREFIX`, which this process and its children can reach."""
-    for name in s3_servers.FOREIGN_VARIABLES:
+    from tests.servers.s3 import FOREIGN_VARIABLES
+
+    for name in FOREIGN_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     for name, value in s3_server.environment.items():
         monkeypatch.setenv(name, value)

@@ -1,3 +1,4 @@
+import copy
 import io
 import json
 from types import SimpleNamespace
@@ -51,6 +52,19 @@ def test_codes_equal_chameleons_own(chameleon, source, tmp_path):
         assert sample.image_grid_thw.tolist() == [[1, 3, 6], [1, 5, 4]]
     (batch,) = Loader(out)
     assert batch.visual_codes.tolist() == expected * 2
+
+
+def test_the_codebook_is_not_rounded_to_bfloat16(chameleon, source, tmp_path):
+    """Its entries are all the same in bfloat16, where every position would get the first."""
+    quantiser = copy.deepcopy(chameleon[1])
+    codebook = quantiser.quantize.embedding.weight.detach()
+    codebook.copy_(1 + (torch.rand_like(codebook) - 0.5) / 512)
+    assert (codebook.bfloat16() == 1).all()
+    quantiser.save_pretrained(tmp_path / "model")
+    out = build(source, tmp_path / "out", "--encoder", tmp_path / "model", "--dtype", "bfloat16")
+    expected = its_own_codes(quantiser, GIVEN) + its_own_codes(quantiser, GENERATED)
+    assert len(set(expected)) > 1 and 0 not in expected
+    assert (Dataset(out)[0].visual_codes == expected).mean() > 0.8
 
 
 def test_crop_gives_every_image_one_square(chameleon, source, tmp_path):

@@ -13,6 +13,9 @@ from wds_load.format.manifest import Geometry, VisionInfo
 
 Pixels = NDArray[np.uint8]
 
+# torch's allocator and the CUDA runtime say the first, cuBLAS and cuDNN the others.
+_OUT_OF_MEMORY = ("out of memory", "_STATUS_ALLOC_FAILED", "_DEVICE_ALLOCATION_FAILED")
+
 
 class Encoder(Protocol):
     def __call__(self, images: Sequence[Pixels], /) -> Any:
@@ -52,3 +55,12 @@ def finished(codes: Any) -> NDArray[Any]:
         # numpy has no bfloat16, and float32 holds every narrower float exactly.
         codes = codes.float() if codes.is_floating_point() else codes
     return np.asarray(codes.cpu() if hasattr(codes, "cpu") else codes)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an encoder failed for lack of GPU memory.
+
+    Only torch's own allocator raises `OutOfMemoryError`. The libraries that it calls allocate too,
+    and their failures are plain `RuntimeError`s, so the message decides.
+    """
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY)

@@ -42,10 +42,11 @@ class Quantiser:
             network.load_state_dict({k.split("vqmodel.", 1)[-1]: v for k, v in weights.items()})
         except RuntimeError as error:
             raise DatasetError(f"{self._model.location} has no sound quantiser: {error}") from None
-        network.to(device, getattr(torch, dtype)).eval()
-        # Distances to thousands of entries are too close together for bfloat16 to rank.
-        network.quantize.float()
-        return network
+        for layers in network.children():
+            # Distances to thousands of entries are too close together for bfloat16 to rank.
+            is_codebook = layers is network.quantize
+            layers.to(device, torch.float32 if is_codebook else getattr(torch, dtype))
+        return network.eval()
 
 
 def batches_of_one_size(images: Sequence[Pixels], device: str) -> Iterator[Any]:

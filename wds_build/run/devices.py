@@ -3,10 +3,11 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from wds_build.encoders import Encoder, Pixels
+from wds_build.encoders.protocol import Encoder, Pixels, is_out_of_memory
 from wds_build.run.job import Job
 from wds_build.run.launch import local_rank
 from wds_load.errors import DatasetError
@@ -59,23 +60,87 @@ def choose_workers(job: Job, processes: int) -> int:
 
 
 def load_encoder(job: Job, device: str, dtype: str | None) -> Encoder | None:
+    """The job's encoder, loaded on `device`. `None` if the job makes no codes."""
     load = job.drafter.model.vision.load
-    if load is None or not device.startswith("cuda"):
-        return load(device, dtype or "float32") if load else None
+    if load is None:
+        return None
+    dtype = dtype or "float32"
+    if device.startswith("cuda"):
+        return GpuEncoder(load, device, dtype)
+    return load(device, dtype)
+
+
+class GpuEncoder:
+    """An encoder whose passes run on one GPU, under the torch settings that a build needs."""
+
+    def __init__(self, load: Callable[[str, str], Encoder], device: str, dtype: str) -> None:
+        import torch
+
+        self._device = device
+        self._dtype = dtype
+        self._ran_out_of_memory = False
+        try:
+            with torch.cuda.device(device):
+                self._encoder = load(device, dtype)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise DatasetError(f"{device} has too little free memory for the encoder") from None
+
+    def __call__(self, images: Sequence[Pixels]) -> Any:
+        import torch
+
+        # Each thread has its own current device, which is otherwise the first GPU.
+        with torch.cuda.device(self._device), ExitStack() as settings:
+            if self._ran_out_of_memory:
+                # cuBLAS and cuDNN cannot use the memory that torch has kept from the failed pass.
+                torch.cuda.empty_cache()
+                self._ran_out_of_memory = False
+            settings.enter_context(_without_cudnn_attention())
+            if self._dtype == "float32":
+                settings.enter_context(_without_tf32())
+            try:
+                return self._encoder(images)
+            except RuntimeError as error:
+                self._ran_out_of_memory = is_out_of_memory(error)
+                raise
+
+
+@contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """cuDNN, torch's first choice on an H100, compiles a plan for every new size of image."""
     import torch
 
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
     try:
-        with torch.cuda.device(device):
-            encoder = load(device, dtype or "float32")
-    except torch.OutOfMemoryError:
-        raise DatasetError(f"{device} has too little free memory for the encoder") from None
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
-    def encode(images: Sequence[Pixels]) -> Any:
-        # Each thread has its own current device, which is otherwise the first GPU.
-        with torch.cuda.device(device):
-            return encoder(images)
 
-    return encode
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Make float32 convolutions and matrix products keep all their bits. TF32 keeps 10 of 23."""
+    import torch
+
+    cudnn: Any = torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
+    if hasattr(cudnn, "conv"):
+        # From torch 2.9, reading `allow_tf32` is an error once a program has set this.
+        switches = [cudnn.conv, matmul]
+        name, on, off = "fp32_precision", "tf32", "ieee"
+    else:
+        switches = [cudnn, matmul]
+        name, on, off = "allow_tf32", True, False
+    enabled = [switch for switch in switches if getattr(switch, name) == on]
+    for switch in enabled:
+        setattr(switch, name, off)
+    try:
+        yield
+    finally:
+        for switch in enabled:
+            setattr(switch, name, on)
 
 
 def peak_gpu_bytes(device: str) -> int:
