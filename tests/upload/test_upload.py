@@ -12,6 +12,7 @@ from tests.servers.relay import Relay
 from tests.synthetic import random_sample, write_dataset
 from tests.upload.conftest import files_of, small_dataset, upload
 from wds_load import Dataset, DatasetError, Loader
+from wds_load.format import PACKAGE_VERSION
 from wds_load.inspect.cli import main as inspect
 from wds_load.storage import open_store
 from wds_load.storage.s3 import PART_BYTES
@@ -36,7 +37,7 @@ def test_a_killed_upload_to_s3_is_unreadable_and_is_finished_by_the_next(s3, s3_
                 return "hang"
 
         relay.fault = hold
-        process = subprocess.Popen([sys.executable, "-m", "wds_build.upload", dataset, s3])
+        process = subprocess.Popen([sys.executable, "-m", "wds_build.upload.cli", dataset, s3])
         try:
             # Two files of small4 and the large shard hang, and the manifest and card wait for them.
             while len(held) < 3 or len(open_store(s3).list()) < len(everything) - 5:
@@ -176,6 +177,12 @@ def test_downloads_in_parallel_through_faults(dataset, tmp_path, faulty_http, ca
     faulty_http.gate = meet
     assert upload(faulty_http.serve(dataset), tmp_path / "again", "--jobs", 4) == 0
     assert not together.broken
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        upload("--version")
+    assert capsys.readouterr().out == f"wds-upload {PACKAGE_VERSION}\n"
 
 
 def test_mistaken_destinations(dataset, faulty_http, tmp_path, capsys):

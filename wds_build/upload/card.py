@@ -12,38 +12,69 @@ from typing import Any
 
 import yaml
 
+from wds_load.errors import DatasetError
 from wds_load.format.manifest import SPLITS, Manifest, Shard
 from wds_load.format.record import FIELDS
-from wds_load.storage import scheme_of
+from wds_load.storage import Store, scheme_of
 from wds_load.terminal import format_size, printable
 
 CARD_NAME = "README.md"
 
+_MAX_CARD_BYTES = 64 << 20
 _DTYPES = {int: "int64", float: "float64", str: "string", bytes: "binary"}
 # All but letters, digits and the marks that mean nothing inside a line of Markdown.
 _MARKUP = re.compile(r"[^\w ,./-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.", re.IGNORECASE)
-_SEAL = "<!-- wds-upload rewrites this card until it is edited: {} -->\n"
+_CHECKSUM_LINE = "<!-- wds-upload rewrites this card until it is edited: {} -->\n"
+
+
+def choose_card(
+    source: Store, manifest: Manifest, url: str, existing: bytes | None, by_pattern: bool
+) -> tuple[bytes, list[str]]:
+    """The card that the destination at `url` should have, and any warnings about it.
+
+    An edited card may hold a licence, so the destination's comes first, and then the source's.
+    """
+    generated = write_card(manifest, url, by_pattern).encode()
+    warnings = []
+    if existing is not None and _is_edited(existing):
+        card = existing
+        warnings.append(f"{CARD_NAME} there has been edited, and is kept")
+    else:
+        card = _read_edited_card(source) or generated
+    if card != generated and _configs(generated)[0] not in _configs(card):
+        warnings.append(
+            f"the edited {CARD_NAME}'s `configs` do not name these shards, which `datasets` needs. "
+            "Move it away and upload again to get a new card."
+        )
+    return card, warnings
 
 
 def write_card(manifest: Manifest, url: str, by_pattern: bool) -> str:
-    """The card's text.
+    """The text of a generated card.
 
     `by_pattern` names the shards by a glob, which stays right after an append, in an edited card
     too, but matches any stray shard.
     """
-    splits = {name: [s for s in manifest.shards if s.split == name] for name in SPLITS}
-    splits = {name: shards for name, shards in splits.items() if shards}
-    files = [{"split": name, "path": _paths(name, s, by_pattern)} for name, s in splits.items()]
+    by_split = {}
+    for split in SPLITS:
+        if shards := [shard for shard in manifest.shards if shard.split == split]:
+            by_split[split] = shards
+    data_files = [
+        {"split": split, "path": _shard_paths(split, shards, by_pattern)}
+        for split, shards in by_split.items()
+    ]
     # Undeclared, the features are guessed from five samples, and an empty list among them is fatal.
     columns = {"msg": FIELDS, "__key__": str, "__url__": str}
     header = {
         "tags": ["webdataset", "wds-interleaved"],
-        "configs": [{"config_name": "default", "data_files": files}],
+        "configs": [{"config_name": "default", "data_files": data_files}],
         "dataset_info": {"features": _features(columns)},
     }
-    place = json.dumps(url if scheme_of(url) else "path/to/this/folder")
-    first = next(iter(splits), "train")
-    layout = [(k, json.dumps(value, ensure_ascii=False)) for k, value in manifest.layout.items()]
+    location = json.dumps(url if scheme_of(url) else "path/to/this/folder")
+    first_split = next(iter(by_split), "train")
+    layout_rows = [
+        (name, json.dumps(value, ensure_ascii=False)) for name, value in manifest.layout.items()
+    ]
     text = f"""---
 {yaml.safe_dump(header, sort_keys=False)}---
 
@@ -55,7 +86,7 @@ wds-interleaved. Each is one msgpack map of token ids, loss spans and image code
 ```python
 from wds_load import Loader
 
-for batch in Loader({place}, split="{first}", batch_size=8):
+for batch in Loader({location}, split="{first_split}", batch_size=8):
     print(batch.input_ids.shape)
 ```
 
@@ -63,47 +94,56 @@ for batch in Loader({place}, split="{first}", batch_size=8):
 
 ## Counts
 
-{_table(("Split", "Task", "Samples", "Tokens", "Image positions", "Size"), _counts(splits))}
+{_table(("Split", "Task", "Samples", "Tokens", "Image positions", "Size"), _count_rows(by_split))}
 
 ## Model
 
-{_table(("Property", "Value"), _model(manifest))}
+{_table(("Property", "Value"), _model_rows(manifest))}
 
 ## Layout
 
-{_table(("Setting", "Value"), layout)}
+{_table(("Setting", "Value"), layout_rows)}
 
 """
-    return text + _seal(text.encode())
+    return text + _checksum_line(text.encode())
 
 
-def is_untouched(card: bytes) -> bool:
-    start = card.rfind(b"<!--")
-    return card[start:] == _seal(card[:start]).encode()
+def _checksum_line(text: bytes) -> str:
+    return _CHECKSUM_LINE.format(hashlib.sha256(text).hexdigest()[:16])
 
 
-def lists_same_files(card: bytes, other: bytes) -> bool:
-    def configs(data: bytes) -> Any:
-        try:
-            return next(yaml.safe_load_all(data))["configs"]
-        except (yaml.YAMLError, StopIteration, TypeError, KeyError):
-            return []
-
-    found = configs(card)
-    return isinstance(found, list) and configs(other)[0] in found
+def _is_edited(card: bytes) -> bool:
+    last_line = card.rfind(b"<!--")
+    return card[last_line:] != _checksum_line(card[:last_line]).encode()
 
 
-def _seal(text: bytes) -> str:
-    return _SEAL.format(hashlib.sha256(text).hexdigest()[:16])
+def _read_edited_card(store: Store) -> bytes | None:
+    try:
+        card = store.read(CARD_NAME, _MAX_CARD_BYTES)
+    except DatasetError:
+        # Where listing is forbidden, a server answers for an absent file as for a private one.
+        return None
+    return card if _is_edited(card) else None
 
 
-def _paths(split: str, shards: Sequence[Shard], by_pattern: bool) -> list[str]:
+def _configs(card: bytes) -> list[Any]:
+    """The `configs` of a card's YAML header, which name the shards. Empty if there are none."""
+    try:
+        configs = next(yaml.safe_load_all(card))["configs"]
+    except (yaml.YAMLError, StopIteration, TypeError, KeyError):
+        return []
+    return configs if isinstance(configs, list) else []
+
+
+def _shard_paths(split: str, shards: Sequence[Shard], by_pattern: bool) -> list[str]:
     paths = [shard.tar.path for shard in shards]
-    regular = all(re.fullmatch(rf"shards/{split}/[^/]+/[^/]+\.tar", path) for path in paths)
-    return [f"shards/{split}/*/*.tar"] if by_pattern and regular else paths
+    all_match = all(re.fullmatch(rf"shards/{split}/[^/]+/[^/]+\.tar", path) for path in paths)
+    return [f"shards/{split}/*/*.tar"] if by_pattern and all_match else paths
 
 
 def _features(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """The fields of a record, in the form in which a card declares them to `datasets`."""
+
     def describe(kind: Any) -> dict[str, Any]:
         if isinstance(kind, dict):
             return {"struct": _features(kind)}
@@ -115,20 +155,20 @@ def _features(fields: dict[str, Any]) -> list[dict[str, Any]]:
     return [{"name": name, **describe(kind)} for name, kind in fields.items()]
 
 
-def _counts(splits: dict[str, list[Shard]]) -> Iterable[Sequence[str]]:
-    for split, shards in splits.items():
-        tasks = defaultdict(list)
-        for shard in shards:
-            tasks[shard.task].append(shard)
-        for task, own in sorted(tasks.items()):
-            sums = (
-                sum(getattr(s, name) for s in own) for name in ("samples", "tokens", "positions")
-            )
-            size = format_size(sum(shard.tar.size for shard in own))
-            yield (split, task, *(f"{total:,}" for total in sums), size)
+def _count_rows(by_split: dict[str, list[Shard]]) -> Iterable[Sequence[str]]:
+    for split, split_shards in by_split.items():
+        by_task = defaultdict(list)
+        for shard in split_shards:
+            by_task[shard.task].append(shard)
+        for task, shards in sorted(by_task.items()):
+            samples = sum(shard.samples for shard in shards)
+            tokens = sum(shard.tokens for shard in shards)
+            positions = sum(shard.positions for shard in shards)
+            size = sum(shard.tar.size for shard in shards)
+            yield split, task, f"{samples:,}", f"{tokens:,}", f"{positions:,}", format_size(size)
 
 
-def _model(manifest: Manifest) -> Iterable[Sequence[str]]:
+def _model_rows(manifest: Manifest) -> Iterable[Sequence[str]]:
     vision = manifest.vision
     return (
         ("Model", manifest.model),
@@ -139,10 +179,11 @@ def _model(manifest: Manifest) -> Iterable[Sequence[str]]:
     )
 
 
-def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [heads, ["---"] * len(heads), *([_plain(cell) for cell in row] for row in rows)]
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [headings, ["---"] * len(headings)]
+    lines += [[_escape_markdown(cell) for cell in row] for row in rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _plain(text: str) -> str:
+def _escape_markdown(text: str) -> str:
     return _MARKUP.sub(lambda mark: f"&#{ord(mark[0])};", printable(text))

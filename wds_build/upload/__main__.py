@@ -1,5 +1,0 @@
-import sys
-
-from wds_build.upload.cli import main
-
-sys.exit(main())
