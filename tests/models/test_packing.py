@@ -11,7 +11,7 @@ from tests.making import build
 from tests.models.chats import turn, write_rows
 from tests.models.families import EXPERTS, FAMILIES, RECURRENT, TEXT
 from wds_load import DatasetError, Loader
-from wds_load.adapters import packing, transformers_inputs
+from wds_load.adapters import model_checks, transformers_inputs
 from wds_load.batch.collation import shape_batch
 from wds_load.format.manifest import Geometry
 from wds_load.sampling.limits import Limits
@@ -19,7 +19,7 @@ from wds_load.sampling.limits import Limits
 pytestmark = pytest.mark.slow
 
 # The last two are tested inside their models with a vision tower.
-ATTENDING = sorted(packing.BY_POSITIONS - {"qwen3_vl_text", "qwen3_vl_moe_text"})
+ATTENDING = sorted(model_checks.BY_POSITIONS - {"qwen3_vl_text", "qwen3_vl_moe_text"})
 MORE = {
     "qwen3_moe": EXPERTS,
     "lfm2": {"layer_types": ["conv", "full_attention"]},
@@ -100,7 +100,7 @@ def test_the_edges_are_those_of_transformers_own_collator(batch):
 
 
 def test_recurrent_layers_are_refused_where_transformers_may_drop_the_edges(batch, monkeypatch):
-    monkeypatch.setattr(packing, "_installed_version", lambda: (5, 2))
+    monkeypatch.setattr(model_checks, "transformers_version", lambda: (5, 2))
     assert "seq_idx" not in transformers_inputs(batch)
     batch.geometry = Geometry(family="lfm2, text only")
     with pytest.raises(DatasetError, match=r"before transformers 5\.27"):

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
-from wds_load.adapters.packing import FOUR_ROWS, model_type, packing_inputs
+from wds_load.adapters import model_checks
 from wds_load.adapters.patches import patch_inputs
 from wds_load.adapters.pictures import rule_for
 from wds_load.adapters.tiles import tile_inputs
@@ -14,21 +15,31 @@ from wds_load.layout.images.tiles import TileRule
 
 
 def transformers_inputs(
-    batch: Batch, *, text_only: bool = False, model: Any = None
+    batch: Batch, *, text_only: bool = False, model: Any = None, own_mean: bool = False
 ) -> dict[str, Any]:
-    """For `model(**inputs)` or, from `batch.prompts()`, for `model.generate(**inputs)`.
-
-    Tensors are on the batch's device. A repeated batch has no labels, and a loss of 0.
-    `text_only` is for images whose codes are in `input_ids`. `model` is the one being trained, or
-    its config: a packed row is then refused unless that model is known to keep its samples apart.
-    """
+    """For `model(**inputs)` or, from `batch.prompts()`, for `model.generate(**inputs)`."""
+    config = None
+    if model is not None:
+        config = model_checks.config_of(model)
+        if config is None:
+            raise TypeError(
+                f"model is a {type(model).__name__}: give a transformers model or config"
+            )
+        model_checks.check_model(batch, model, text_only=text_only)
     inputs: dict[str, Any] = {"input_ids": batch.input_ids}
     three_axes = False
     if batch.packed:
-        kind = model_type(batch, model)
-        inputs |= packing_inputs(batch, kind, is_certain=model is not None)
-        three_axes = kind in FOUR_ROWS
-    if not text_only and any(sample.images for sample in batch.samples):
+        kind = model_checks.check_packing(batch, config)
+        three_axes = kind in model_checks.FOUR_ROWS
+        if model_checks.takes_edges():
+            lengths = np.diff(batch.cu_seqlens.cpu().numpy())
+            numbers = np.arange(len(lengths), dtype=np.int32).repeat(lengths)
+            inputs |= {
+                "seq_idx": torch.from_numpy(numbers)[None].to(batch.device),
+                **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), batch.cu_seqlens),
+                **dict.fromkeys(("max_length_q", "max_length_k"), int(lengths.max())),
+            }
+    if not text_only and batch.has_images:
         rule = rule_for(batch.samples, batch.geometry)
         if isinstance(rule, TileRule):
             inputs |= tile_inputs(batch, rule)
@@ -47,10 +58,7 @@ def transformers_inputs(
         # A filler row that attends to nothing is 0 / 0 in some kernels.
         inputs["attention_mask"][len(batch) :, 0] = 1
     labels = torch.full_like(batch.labels, IGNORE_INDEX) if batch.repeated else batch.labels
-    return inputs | {
-        "position_ids": positions,
-        "labels": labels,
-        # The loss is still the mean, except that over no labels it is 0 and not NaN.
-        "num_items_in_batch": (labels[:, 1:] != IGNORE_INDEX).sum().clamp(min=1),
-        "use_cache": False,
-    }
+    if not own_mean:
+        model_checks.check_loss_divisor(batch, model)
+        inputs["num_items_in_batch"] = batch.loss_divisor()
+    return inputs | {"position_ids": positions, "labels": labels, "use_cache": False}

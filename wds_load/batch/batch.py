@@ -7,7 +7,7 @@ once; the rest is made when it is first read, on the batch's device.
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain, pairwise
 from typing import Any, Protocol, TypeVar
 
@@ -41,6 +41,7 @@ _MARKS = (
     "totals",
     "loss_scale",
     "run_has_images",
+    "max_sequence_tokens",
     "epoch",
     "step",
     "micro_step",
@@ -63,6 +64,17 @@ class Totals(Protocol):
     def visual(self) -> int: ...
 
 
+@dataclass(frozen=True)
+class BuiltFor:
+    """What a batch knows of its dataset's tokenizer. Unlike the dataset, it is pickled with it."""
+
+    model: str
+    vocab_size: int
+    control_ids: dict[str, int]
+    special_ids: frozenset[int]
+    has_inline_codes: bool
+
+
 class Batch(Displayed):
     """`input_ids`, `labels` and `attention_mask` are int64 `[rows, length]`.
 
@@ -82,6 +94,8 @@ class Batch(Displayed):
     loss_scale: float = 1
     #: Whether any batch of this batch's loader may have images, on any rank.
     run_has_images: bool = False
+    #: The loader's own, if it was given one: samples so long may pass a model's context.
+    max_sequence_tokens: int | None = None
     #: Where a loader was: the epoch, this rank's step in it, and the step within its update.
     epoch: int | None = None
     step: int | None = None
@@ -116,6 +130,7 @@ class Batch(Displayed):
 
     def __getstate__(self) -> dict[str, Any]:
         self.prepare()
+        _ = self.built_for
         # The source has the samples of other batches too.
         return to_state(vars(self) | {"samples": self.samples, "_source": None, "_dataset": None})
 
@@ -160,6 +175,33 @@ class Batch(Displayed):
             text_targets, visual_targets = self.count_targets()
         share = text / max(1, text_targets) + visual / max(1, visual_targets)
         return torch.as_tensor(share) * (0 if self.repeated else self.loss_scale)
+
+    def count_labels(self) -> int:
+        """The labels with loss. Of a pair, those of this side."""
+        return 0 if self.repeated else int((self.labels[:, 1:] != IGNORE_INDEX).sum())
+
+    def loss_divisor(self) -> Tensor:
+        """What a sum over the text targets is divided by to give `loss`, on the batch's device."""
+        targets = self.update_text_targets
+        if targets is not None:
+            return torch.full((), max(1, targets) / self.loss_scale, device=self.device)
+        return (self.labels[:, 1:] != IGNORE_INDEX).sum().clamp(min=1) / self.loss_scale
+
+    @property
+    def has_images(self) -> bool:
+        return any(sample.images for sample in self.samples)
+
+    @cached_property
+    def built_for(self) -> BuiltFor | None:
+        if self._dataset is None:
+            return None
+        manifest = self._dataset[1]
+        tokens = manifest.tokenizer
+        special = {tokens.eos_id, tokens.pad_id, *tokens.bos_ids, *tokens.control_ids.values()}
+        inline = manifest.layout.get("code_offset") is not None
+        return BuiltFor(
+            manifest.model, tokens.vocab_size, tokens.control_ids, frozenset(special), inline
+        )
 
     def mark_repeated(self) -> None:
         """Make this a batch that only keeps its rank in step."""
@@ -350,7 +392,11 @@ class Batch(Displayed):
         for name in _MARKS:
             setattr(other, name, getattr(self, name))
         # Only if they were read or set: reading them may be a collective call.
-        for name in vars(self).keys() & {"update_text_targets", "update_visual_targets"}:
+        for name in vars(self).keys() & {
+            "update_text_targets",
+            "update_visual_targets",
+            "built_for",
+        }:
             setattr(other, name, getattr(self, name))
         return other
 

@@ -1,0 +1,360 @@
+"""Whether a transformers model can take a batch.
+
+Each check refuses a combination that would otherwise train with no error and a wrong result:
+another tokenizer's ids, a sample longer than the context, packed samples that see each other, or a
+loss that is not divided by the update's targets.
+"""
+
+import inspect
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from wds_load.batch.batch import Batch, BuiltFor
+from wds_load.errors import DatasetError, UsageError
+from wds_load.index.catalog import Catalog
+from wds_load.index.dataset_files import read_vocabulary
+from wds_load.layout.images import TEXT_ONLY, image_rule
+
+# All by model type. Attention separates packed samples where plain positions restart, if it has
+# neither a mask nor a cache. The tests show each of these to give the logits of each sample alone.
+BY_POSITIONS = frozenset(
+    {"gemma2", "gemma3_text", "gpt2", "llama", "mistral", "olmo2", "phi3", "smollm3"}
+    | {"qwen2", "qwen3", "qwen3_moe", "qwen3_vl_text", "qwen3_vl_moe_text"}
+)
+# These do so only if they are given four rows of positions.
+FOUR_ROWS = frozenset({"qwen2_vl", "qwen2_5_vl", "qwen2_vl_text", "qwen2_5_vl_text"})
+# Recurrent and convolution layers ignore positions. Given the samples' edges, these separate the
+# samples, or raise for want of a kernel that does.
+RECURRENT = frozenset(
+    {"qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next", "lfm2"}
+)
+# The published checkpoints of these families all have a language model of `BY_POSITIONS`.
+_FAMILIES_BY_POSITIONS = frozenset(
+    {"gemma3", "idefics3", "internvl", "llava", "qwen3_vl", "qwen3_vl_moe", "smolvlm", "uniar"}
+)
+_USE_BUCKETS = "load with buckets=True instead of pack=True"
+_REBUILD = "build with the trained model as --model"
+# Embeddings are padded to a round number, and a fine-tune adds a few control tokens.
+_SPARE_EMBEDDINGS = 1024
+# By the hash of a dataset's tokenizer and a checkpoint's name: whether the two were compared.
+_compared: dict[tuple[str, str], bool] = {}
+
+
+def check_model(batch: Batch, model: Any, *, text_only: bool = False) -> None:
+    """Refuse a model that has another tokenizer than the batch's dataset, or too short a context.
+
+    `model` is a transformers model, bare or wrapped, or its config. Any other passes unchecked.
+    Only the first call for a dataset reads any file.
+    """
+    config = config_of(model)
+    if config is None:
+        return
+    if batch.built_for is not None and not _compare_saved_tokenizer(batch, config):
+        _check_end_tokens(batch.built_for, config)
+    if not text_only:
+        _check_image_token(batch, config)
+    _check_embeddings(batch, config)
+    _check_context(batch, config)
+
+
+def check_tokenizer(source: Batch | Catalog, tokenizer: Any) -> None:
+    """Refuse a transformers tokenizer or processor whose ids are not those of the dataset."""
+    dataset = source._dataset if isinstance(source, Batch) else source.datasets[0]
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+    if dataset is not None and hasattr(tokenizer, "get_vocab"):
+        added = frozenset(token.content for token in tokenizer.added_tokens_decoder.values())
+        _compare_tokens(dataset, _Tokens(tokenizer.get_vocab(), added), "the trainer's tokenizer")
+
+
+def unwrap(model: Any) -> Any:
+    """The model inside the wrappers of DDP, FSDP, `torch.compile` and PEFT."""
+    while True:
+        children = getattr(model, "_modules", {})
+        names = children.keys() & {"module", "_fsdp_wrapped_module", "_orig_mod"}
+        if names and "config" not in vars(model):
+            model = children[names.pop()]
+        elif hasattr(type(model), "get_base_model"):
+            model = model.get_base_model()
+        else:
+            return model
+
+
+def config_of(model: Any) -> Any:
+    """The transformers config that `model` is or has, else `None`."""
+    model = unwrap(model)
+    config = getattr(model, "config", model)
+    return config if hasattr(config, "get_text_config") else None
+
+
+@cache
+def transformers_version() -> tuple[int, ...]:
+    """Found without the import, which takes seconds in each worker. Empty if not installed."""
+    try:
+        return tuple(map(int, re.findall(r"\d+", metadata.version("transformers"))[:2]))
+    except metadata.PackageNotFoundError:
+        return ()
+
+
+# Tokenizers
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    """A tokenizer's id of each token, and the tokens among those that are added ones."""
+
+    ids: Mapping[str, int]
+    added: frozenset[str]
+
+    @classmethod
+    def from_json(cls, definition: str) -> "_Tokens":
+        tokenizer = Tokenizer.from_str(definition)
+        added = tokenizer.get_added_tokens_decoder().values()
+        return cls(tokenizer.get_vocab(), frozenset(token.content for token in added))
+
+
+def _compare_tokens(dataset: Any, theirs: _Tokens, whose: str) -> None:
+    """Ordinary tokens must agree, and so must the control tokens that both tokenizers have.
+
+    Other added tokens may differ: a fine-tune adds some, and renames reserved ones.
+    """
+    store, manifest = dataset
+    ours = _Tokens.from_json(read_vocabulary(store, manifest).definition)
+    reserved = {theirs.ids.get(token) for token in theirs.added}
+    differing = [
+        token
+        for token, number in ours.ids.items()
+        if token not in ours.added and number not in reserved and theirs.ids.get(token) != number
+    ]
+    differing += [
+        token
+        for token, number in manifest.tokenizer.control_ids.items()
+        if theirs.ids.get(token, number) != number
+    ]
+    if differing:
+        raise DatasetError(
+            f"the dataset was built for {manifest.model}, and {len(differing):,} of its tokens, "
+            f"such as {min(differing)!r}, have other ids in {whose}: {_REBUILD}"
+        )
+
+
+def _compare_saved_tokenizer(batch: Batch, config: Any) -> bool:
+    """Compare with the tokenizer in the model's checkpoint. False if either is not at hand."""
+    name = config.name_or_path
+    if not name or batch._dataset is None:
+        return False
+    key = batch._dataset[1].tokenizer.file.sha256, name
+    if key not in _compared:
+        definition = _saved_tokenizer(name)
+        if definition is not None:
+            _compare_tokens(batch._dataset, _Tokens.from_json(definition), f"{name}'s tokenizer")
+        _compared[key] = definition is not None
+    return _compared[key]
+
+
+def _saved_tokenizer(name: str) -> str | None:
+    """The `tokenizer.json` of a folder or of the Hub's cache. Nothing is downloaded."""
+    from transformers.utils import cached_file
+
+    try:
+        path = cached_file(name, "tokenizer.json", local_files_only=True)
+    except (OSError, ValueError):
+        return None
+    return Path(path).read_text(encoding="utf-8") if path else None
+
+
+def _check_end_tokens(built: BuiltFor, config: Any) -> None:
+    """With no tokenizer to compare, refuse a model that differs in both size and end token.
+
+    Neither is proof alone: codes enlarge a vocabulary, and a random model has default end tokens.
+    """
+    text = config.get_text_config()
+    size = getattr(text, "vocab_size", None)
+    if size is None or built.has_inline_codes or abs(size - built.vocab_size) <= _SPARE_EMBEDDINGS:
+        return
+    stated = getattr(text, "eos_token_id", None)
+    listed = stated if isinstance(stated, list | tuple) else [stated]
+    ends = [number for number in listed if number is not None and number < size]
+    if ends and built.special_ids.isdisjoint(ends):
+        raise DatasetError(
+            f"the dataset was built for {built.model}, with {built.vocab_size:,} tokens, and this "
+            f"{config.model_type} model has {size:,} and another end token: {_REBUILD}"
+        )
+
+
+def _image_token_id(config: Any) -> int | None:
+    return getattr(config, "image_token_id", getattr(config, "image_token_index", None))
+
+
+def _check_image_token(batch: Batch, config: Any) -> None:
+    built, theirs = batch.built_for, _image_token_id(config)
+    if built is None or theirs is None or batch.geometry is None or not batch.has_images:
+        return
+    rule = image_rule(batch.geometry)
+    ours = built.control_ids.get(rule.token) if rule else None
+    if ours is not None and ours != theirs:
+        raise DatasetError(
+            f"the dataset was built for {built.model}, whose image token is {ours}, and this "
+            f"{config.model_type} model's is {theirs}: {_REBUILD}"
+        )
+
+
+def _check_embeddings(batch: Batch, config: Any) -> None:
+    """On a GPU, an id with no embedding fails in some later kernel, which names nothing."""
+    size = getattr(config.get_text_config(), "vocab_size", None)
+    for sample in batch.samples if size else ():
+        beyond = sample.stored_ids[sample.stored_ids >= size]
+        # Some models keep their image token outside the embeddings.
+        beyond = beyond[beyond != _image_token_id(config)]
+        if len(beyond):
+            raise DatasetError(
+                f"sample {sample.sample_id} has the token {beyond.max()}, and the model has "
+                f"{size:,} embeddings: {_REBUILD} or, if the build added tokens, call "
+                "model.resize_token_embeddings"
+            )
+
+
+def _check_context(batch: Batch, config: Any) -> None:
+    text = config.get_text_config()
+    context = getattr(text, "max_position_embeddings", None)
+    if not context or context < 0:
+        return
+    # A config that stretches its rotary positions, as by YaRN, often keeps the old maximum.
+    scaling = getattr(text, "rope_scaling", None) or {}
+    original = scaling.get("original_max_position_embeddings") or context
+    context = max(context, int(original * (scaling.get("factor") or 1)))
+    for sample in batch.samples:
+        if len(sample) > max(context, batch.max_sequence_tokens or 0):
+            raise DatasetError(
+                f"sample {sample.sample_id} has {len(sample):,} tokens, and the model's context is "
+                f"{context:,}: build with --max-sequence-length {context}, or give the loader a "
+                "max_sequence_tokens that allows it"
+            )
+
+
+# Attention
+
+
+def takes_edges() -> bool:
+    """Earlier versions may drop a packed row's edges unseen, or hand them to the vision tower."""
+    return transformers_version() >= (5, 27)
+
+
+def check_packing(batch: Batch, config: Any) -> str:
+    """Refuse a packed row unless the model keeps its samples apart, and return the model's type.
+
+    That is the language model of `config` or, if that is `None`, the dataset's model.
+    """
+    kind = _dataset_model_type(batch) if config is None else config.get_text_config().model_type
+    if not kind:
+        raise DatasetError(
+            "this batch's dataset names no model, and only some models keep the samples of a "
+            f"packed row apart: give transformers_inputs the model as model=, or {_USE_BUCKETS}"
+        )
+    if kind not in BY_POSITIONS | FOUR_ROWS | RECURRENT | _FAMILIES_BY_POSITIONS:
+        raise DatasetError(
+            f"a {kind} model is not known to keep the samples of a packed row apart: {_USE_BUCKETS}"
+        )
+    if kind in RECURRENT and not takes_edges():
+        raise DatasetError(
+            f"before transformers 5.27, the samples of a packed row see each other in a {kind} "
+            f"model: upgrade it, or {_USE_BUCKETS}"
+        )
+    if kind == "gpt2" and _uses_flash_attention(config) and transformers_version() < (5,):
+        raise DatasetError(
+            "before transformers 5, the samples of a packed row see each other in GPT-2's flash "
+            f'attention: use attn_implementation="sdpa", or {_USE_BUCKETS}'
+        )
+    return str(kind)
+
+
+def check_gemma3_images(batch: Batch, config: Any) -> None:
+    """Gemma 3 lets an image's tokens attend to its later ones, which needs a mask of its own."""
+    # Its sliding layers look up a token's type by the token's place in its own sample.
+    if batch.packed:
+        raise DatasetError(
+            "in a packed row, Gemma 3 takes the wrong tokens for its images and lets them see "
+            f"ahead: {_USE_BUCKETS}"
+        )
+    if _uses_flash_attention(config):
+        raise UsageError(
+            "flash attention drops the mask in which Gemma 3's image tokens see each other: load "
+            'the model with attn_implementation="sdpa"'
+        )
+
+
+def _dataset_model_type(batch: Batch) -> str:
+    geometry = batch.geometry
+    if geometry is None:
+        return ""
+    if not geometry.family and (geometry.patch, geometry.merge) == (14, 2):
+        # A plain grid of such patches is made for no other model.
+        return "qwen2_5_vl"
+    return geometry.family.removesuffix(TEXT_ONLY)
+
+
+def _uses_flash_attention(config: Any) -> bool:
+    return config is not None and "flash" in str(config.get_text_config()._attn_implementation)
+
+
+# The loss
+
+
+def check_loss_divisor(batch: Batch, model: Any) -> None:
+    """Refuse a model whose loss is always its batch's own mean, unless that is what is wanted."""
+    model_class = _model_class(batch, model)
+    if model_class is None or _divides_by_given_count(model_class):
+        return
+    if batch.repeated or batch.loss_divisor() != max(1, batch.count_labels()):
+        raise UsageError(
+            f"the installed {model_class.__name__} ignores num_items_in_batch, so its loss cannot "
+            "be a share of an update of several batches: upgrade transformers, or weight its mean "
+            "with batch.loss(mean.nan_to_num() * batch.count_labels()), from "
+            "transformers_inputs(batch, own_mean=True)"
+        )
+
+
+def _model_class(batch: Batch, model: Any) -> type | None:
+    """The class of `model`, or the one that its config or the batch's dataset names."""
+    model = unwrap(model)
+    if hasattr(model, "forward"):
+        return type(model)
+    if batch.totals is None and batch.update_text_targets is None:
+        return None
+    kind = _dataset_model_type(batch) if model is None else model.model_type
+    return _class_of_type(kind) if kind and transformers_version() else None
+
+
+@cache
+def _class_of_type(kind: str) -> type | None:
+    import transformers
+    from transformers.models.auto import modeling_auto
+
+    names = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    name = (names | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES).get(kind)
+    return getattr(transformers, name) if name else None
+
+
+@cache
+def _divides_by_given_count(model_class: type) -> bool:
+    """Whether the `forward` that computes the loss hands `num_items_in_batch` on to it.
+
+    That differs by model and by version, and no attribute says it: `accepts_loss_kwargs` is false
+    for many models that do. So the source is read.
+    """
+    for base in model_class.__mro__:
+        try:
+            source = inspect.getsource(vars(base)["forward"])
+        except (KeyError, OSError, TypeError):
+            continue
+        if call := re.search(r"loss_function\((?:[^()]|\([^()]*\))*\)", source):
+            return "**" in call[0] or "num_items_in_batch" in call[0]
+        if re.search(r"CrossEntropyLoss|cross_entropy", source):
+            return "num_items_in_batch" in source
+    return True
