@@ -11,8 +11,8 @@ from wds_load import collate
 from wds_load.format.encoding import decode_sample, encode_sample
 from wds_load.format.manifest import Geometry
 from wds_load.format.record import Origin, make_sample
-from wds_load.layout.builtin_code import BUILTIN
-from wds_load.layout.images.grid import fit_grid, smaller_caps
+from wds_load.layout.codes import BUILTIN
+from wds_load.layout.images.grids import fit_grid, smaller_caps
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.turns import Slot, Thought, Turn
 from wds_load.layout.vocabulary import builtin_vocabulary

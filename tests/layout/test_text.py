@@ -1,6 +1,7 @@
 """Ids against the tokenizer's own, and users' text staying text."""
 
 import pickle
+import random
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -179,3 +180,16 @@ def test_added_runs_of_white_space_keep_their_ids():
     words = Vocabulary(tokenizer.to_str(), pad_id=2, eos_id=2)
     assert words.encode("a   a a") == tokenizer.encode("a   a a").ids == [0, 3, 0, 1, 0]
     assert words.size == 4
+
+
+@pytest.mark.slow
+def test_a_text_in_windows_has_the_ids_of_the_whole(qwen, theirs, monkeypatch):
+    monkeypatch.setattr("wds_load.layout.vocabulary.WINDOW", 600)
+    monkeypatch.setattr("wds_load.layout.vocabulary.OVERLAP", 200)
+    rng = random.Random(0)
+    runs = ["a", " ", "\n", "7", "你好", "e\u0301", "😀", "the cat ", "=-", "นี่"]
+    for _ in range(30):
+        text = "".join(rng.choice(runs) * rng.choice([1, 3, 50, 700]) for _ in range(20))
+        windows = [ids for ids, _ in qwen.encode_in_windows(text, at_start=True)]
+        assert len(windows) > 1
+        assert [token for ids in windows for token in ids] == theirs.encode(text)

@@ -4,9 +4,9 @@ from tests.making import build, lay_out, run_build, thinkmorph_row, write_parque
 from wds_load import Dataset
 from wds_load.format.record import Origin, make_sample
 from wds_load.format.sample import Grid
-from wds_load.layout.builtin_code import BUILTIN
+from wds_load.layout.codes import BUILTIN
+from wds_load.layout.cutting import truncate
 from wds_load.layout.settings import LayoutSettings
-from wds_load.layout.truncate import truncate
 from wds_load.layout.turns import Slot, Thought, Turn
 from wds_load.layout.vocabulary import builtin_vocabulary
 

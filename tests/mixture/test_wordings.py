@@ -9,8 +9,8 @@ from tests.mixture.records import build_rows, examples, written
 from tests.mixture.test_lengths import rows, saved, sentence_piece
 from wds_load import Dataset, Mixture
 from wds_load.errors import UsageError
-from wds_load.views import VIEWS
-from wds_load.views.view import Context, Draw, ViewSettings
+from wds_load.views.registry import VIEWS
+from wds_load.views.view import Draw, ViewContext, ViewSettings
 
 USER, REPLY = "<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"
 START, END = "<|vision_start|>", "<|vision_end|>"
@@ -96,7 +96,7 @@ def test_no_example_passes_its_bound(tmp_path, tokenizer, marker):
     for kind, view in {"photos": "chat_mm", "clips": "chat_mm", "docs": "chat_text"}.items():
         some = [row for name, row in rows() if name == kind]
         dataset = Dataset(build_rows(tmp_path / kind, some, *flags, model=model))
-        context, records = Context(dataset.catalog, dataset.catalog, settings), list(dataset)
+        context, records = ViewContext(dataset.catalog, dataset.catalog, settings), list(dataset)
         planned = VIEWS[view].examples(context, dataset.rows)
         for number, (row, bound) in enumerate(zip(planned.rows, planned.lengths, strict=True)):
             for _ in range(1 if kind == "docs" else 12):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.models import families
-from wds_load.adapters.packing import RECURRENT
+from wds_load.adapters.model_checks import RECURRENT
 from wds_load.layout.images import FAMILIES
 
 PAGE = (Path(__file__).parents[2] / "docs" / "models.md").read_text()

@@ -11,7 +11,8 @@ from tests.models.chats import IMAGE, VIDEO, own_inputs, turn, write_images, wri
 from wds_load import Dataset, Loader, Mixture
 from wds_load.adapters import transformers_inputs
 from wds_load.inspect.cli import main as inspect
-from wds_load.views.media import MediaView
+from wds_load.views.registry import VIEWS
+from wds_load.views.view import Draw, ViewContext, ViewSettings
 
 pytestmark = pytest.mark.slow
 
@@ -19,17 +20,13 @@ SIZES = [(70, 45), (30, 90), (200, 200)]
 every_form = pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "smolvlm", "internvl"])
 
 
-@pytest.fixture(autouse=True)
-def within_bounds(monkeypatch):
+def assert_within_bounds(folder, view):
     """A view plans its batches by a bound on each example's length, which none may pass."""
-    make = MediaView._make
-
-    def checked(view, context, bounds, wanted):
-        samples = make(view, context, bounds, wanted)
-        assert all(len(s) <= bounds[own.number] for s, own in zip(samples, wanted, strict=True))
-        return samples
-
-    monkeypatch.setattr(MediaView, "_make", checked)
+    dataset = Dataset(folder)
+    context = ViewContext(dataset.catalog, dataset.catalog, ViewSettings.of(None, 0, None, None))
+    planned, records = VIEWS[view].examples(context, dataset.rows), list(dataset)
+    requests = [(records[row], n, Draw(*[0.5] * 5)) for n, row in enumerate(planned.rows)]
+    assert ([len(sample) for sample in planned.make(requests)] <= planned.lengths).all()
 
 
 def build_rows(family, folder, rows, *flags):
@@ -50,6 +47,7 @@ def test_a_caption_is_described_as_the_processor_would_ask(tiny, name, tmp_path)
     family = tiny(name)
     rows = [{"image": file, "caption": "A blur."} for file in write_images(tmp_path, SIZES)]
     dataset = build_rows(family, tmp_path, rows)
+    assert_within_bounds(dataset, "i2t")
     for batch in islice(Mixture({"d": dataset}, {"d/i2t": 1}, batch_size=1), len(SIZES)):
         size = SIZES[batch.samples[0].source["row"]]
         chat = [turn("user", IMAGE), turn("assistant", "A blur.")], [size]
@@ -67,6 +65,7 @@ def test_each_view_of_a_video_reaches_the_model(tiny, name, tmp_path):
     dataset = build_rows(family, tmp_path, rows, "--frames", 7)
     # How many of 3 and of 7 frames the user gives.
     for view, given in {"v2t": (3, 7), "t2v": (0, 0), "vcont": (1, 3), "i2v": (1, 1)}.items():
+        assert_within_bounds(dataset, view)
         mixture = Mixture({"d": dataset}, {f"d/{view}": 1}, batch_size=1, caption_dropout=0)
         for batch in islice(mixture, 2):
             (sample,), inputs = batch.samples, transformers_inputs(batch)

@@ -11,7 +11,7 @@ from tests.templates.chats import STOCK, TOOLS, assistant, call, result, taught,
 from wds_build import BadRow
 from wds_build.model.chat_template import chat_template
 from wds_build.model.model import open_model
-from wds_build.pipeline.draft import Drafter
+from wds_build.pipeline.sample_builder import SampleBuilder
 from wds_build.pipeline.settings import SampleSettings
 from wds_load.format.record import Origin
 
@@ -113,7 +113,7 @@ def with_template(model, source):
     layout = dataclasses.replace(
         model.layout, chat_template=dataclasses.replace(template, variables=variables)
     )
-    return Drafter(dataclasses.replace(model, layout=layout))
+    return SampleBuilder(dataclasses.replace(model, layout=layout))
 
 
 def check_loss(tokenizer, source, form, sample, notices, exact_ends):
@@ -141,25 +141,24 @@ def test_the_whole_set_is_there():
 @pytest.mark.parametrize("name", STOCK)
 def test_ids_and_loss(name, opened, trajectories):
     (model, has_tags), source = opened, STOCK[name].read_text()
-    tokenizer, drafter, compared = model.reference, with_template(model, source), []
+    tokenizer, builder, compared = model.reference, with_template(model, source), []
     for chat, messages in CHATS.items():
         form = accepted(tokenizer, source, messages)
         try:
-            drafting = drafter.drafting(trajectories[chat], Origin("0" * 24))
-            draft = drafter.model.vocabulary.serve(drafting)
+            pending = builder.prepare(builder.render(trajectories[chat], Origin("0" * 24)))
         except BadRow as error:
             assert form is None, f"{chat}: {error}"
             assert "chat template" in str(error)
             continue
-        sample = drafter.finish(draft, [])
+        sample = builder.finish(pending, [])
         sample.check()
         if form is None:
             # It builds only if the template loses no more than a system prompt, and that is said.
-            assert any("system prompts" in notice.kind for notice in draft.notices), chat
+            assert any("system prompts" in notice.kind for notice in pending.notices), chat
             continue
         text = render(tokenizer, source, form, has_calls(form))
         assert sample.input_ids.tolist() == tokenizer.encode(text, add_special_tokens=False), chat
-        assert name.startswith("glm") == any("no end" in n.kind for n in draft.notices), chat
-        check_loss(tokenizer, source, form, sample, draft.notices, has_tags)
+        assert name.startswith("glm") == any("no end" in n.kind for n in pending.notices), chat
+        check_loss(tokenizer, source, form, sample, pending.notices, has_tags)
         compared.append(chat)
     assert {"one turn", "many turns", "thinking"} <= {*compared}

@@ -20,10 +20,9 @@ from wds_build.trajectory import BadRow, Codes, MediaTurn, Still, Trajectory, Vi
 from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Grid, Part, Sample
 from wds_load.layout.assemble import Rendered, render_chat, render_interleaved, tokenise
-from wds_load.layout.images.grid import smaller_caps
+from wds_load.layout.cutting import truncate
+from wds_load.layout.images.grids import smaller_caps
 from wds_load.layout.images.rule import Size
-from wds_load.layout.long_text import WINDOW, ids_in_pieces
-from wds_load.layout.truncate import truncate
 from wds_load.layout.turns import (
     Chat,
     Clip,
@@ -35,7 +34,7 @@ from wds_load.layout.turns import (
     Turn,
     text_of,
 )
-from wds_load.layout.vocabulary import Vocabulary
+from wds_load.layout.vocabulary import WINDOW, Vocabulary
 
 #: A document has no limit of tokens, and its images wait for the encoder at 3 bytes a pixel.
 MAX_DOCUMENT_PIXELS = 300_000_000
@@ -377,7 +376,7 @@ def _first_tokens(
         if room < 0:
             leading_space = len(part) - len(part.lstrip())
             return part[: leading_space + _KEPT_CHARACTERS]
-        for ids, characters in ids_in_pieces(vocabulary, part, at_start=False):
+        for ids, characters in vocabulary.encode_in_windows(part, at_start=False):
             room -= len(ids)
             if room < 0:
                 return part[:characters]
@@ -393,5 +392,5 @@ def _tokens_left_out(
     count = 0
     for text, kept in zip(texts_of(whole), texts_of(short), strict=True):
         if rest := text[len(kept) :]:
-            count += sum(len(ids) for ids, _ in ids_in_pieces(vocabulary, rest, at_start=False))
+            count += sum(len(ids) for ids, _ in vocabulary.encode_in_windows(rest, at_start=False))
     return count

@@ -38,16 +38,16 @@ from wds_build.pipeline.fitting import (
     grid_of_codes,
     texts_of,
 )
-from wds_build.pipeline.split_names import SPLIT_NAMES
+from wds_build.pipeline.splits import SPLIT_NAMES
 from wds_build.trajectory import BadRow, Codes, Image, Trajectory
 from wds_load.format.record import Origin, TokenSequence, make_pair, make_sample
 from wds_load.format.sample import Part, Sample
 from wds_load.format.spans import Span
 from wds_load.layout.assemble import Rendered, render_document, tokenise
+from wds_load.layout.codes import inline_codes
 from wds_load.layout.images.rule import Size
-from wds_load.layout.inline_codes import inline_codes
-from wds_load.layout.runs import Encoded
 from wds_load.layout.turns import LayoutError, TemplateWarning, ToolCall, unmasked
+from wds_load.layout.vocabulary import Encoded
 from wds_load.layout.writer import describe_part
 
 T = TypeVar("T")
@@ -402,7 +402,7 @@ class SampleBuilder:
         if len(sequences[0].input_ids) > self.settings.max_sequence_length:
             notices.append(_LONG_DOCUMENT)
         texts = [*texts_of([*trajectory.turns, *trajectory.rejected]), *trajectory.captions]
-        spelt = {token for text in texts for token in self.model.vocabulary.spelt_in(text)}
+        spelt = {token for text in texts for token in self.model.vocabulary.control_tokens_in(text)}
         for token in sorted(spelt.difference(self.settings.layout.allow_tokens)):
             remedy = f"it stays text. If they mean the token, add --allow-token '{token}'"
             notices.append(Notice(f"rows that spell the control token {token}", remedy))

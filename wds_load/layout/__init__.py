@@ -1,8 +1,15 @@
-"""Turns to token ids, loss spans and transitions. Shared by the builder, views and inspector.
+"""Where a chat becomes tokens. The builder, the views and the inspector share it.
 
-assemble     the pure function from turns to a sequence; `disassemble` is its inverse
-templates/   where roles, texts and images go: one module for each kind of template
-images/      how an image becomes tokens: one module for each family of models
-writer       what a template writes with; it notes where each part went
-tape         text and control ids, tokenised together at the end
+    Chat --render_chat--> text and control ids --Vocabulary.encode_batch--> finish --> TokenSequence
+
+assemble      those steps: start here
+turns         their input: chats, turns and parts
+settings      the layout's options, which a dataset records
+templates/    where roles, texts and images go: our fixed templates, or a model's own Jinja
+images/       how many tokens an image takes, and between which markers
+writer        what templates write to; it finds the loss spans, the parts and the transitions
+vocabulary    the tokenizer, in which users' text never becomes a control token
+disassemble   a stored sample back to its chat
+cutting       truncating a sequence, and taking a window of a document
+codes         image codes among the ids, and the built-in code
 """

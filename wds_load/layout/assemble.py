@@ -1,4 +1,11 @@
-"""Turns to one token sequence. A pure function: the builder and the views both call it."""
+"""A chat or a document to one token sequence, in three plain steps.
+
+    rendered = render_chat(chat, layout)                      # the template's text; no tokens yet
+    (encoded,) = vocabulary.encode_batch([rendered.request])  # may take many rows at once
+    sequence = rendered.finish(encoded)                       # ids, loss spans, parts, transitions
+
+`tokenise` does the last two for a list, and `assemble` all three for one chat.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -11,15 +18,11 @@ from wds_load.format.manifest import ChatTemplate, Geometry, Recipe
 from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Part
 from wds_load.format.spans import Span
-from wds_load.layout.details import details_of
+from wds_load.layout.disassemble import details_of
 from wds_load.layout.images import FAMILIES, image_rule
 from wds_load.layout.images.rule import ImageRule, VideoRule
-from wds_load.layout.long_text import WINDOW, ids_in_pieces
-from wds_load.layout.runs import Encoded, Runs
 from wds_load.layout.settings import LayoutSettings
-from wds_load.layout.tape import Tape
 from wds_load.layout.templates import Template, open_template
-from wds_load.layout.templates.fixed import write_part
 from wds_load.layout.turns import (
     Chat,
     Clip,
@@ -29,14 +32,16 @@ from wds_load.layout.turns import (
     SizedTurn,
     Slot,
     Thought,
+    Tokens,
     Turn,
     unmasked,
 )
-from wds_load.layout.vocabulary import Vocabulary
-from wds_load.layout.writer import Writer
+from wds_load.layout.vocabulary import WINDOW, Encoded, EncodeRequest, Vocabulary
+from wds_load.layout.writer import SequenceWriter, TokenBuffer
 
 # With more chats half laid out, their objects grow old, and Python collects its whole heap.
-_TOGETHER = 8
+_CHATS_AT_ONCE = 8
+_EMPTY_PARTS = ("", Thought(""))
 
 
 @dataclass(frozen=True)
@@ -53,8 +58,13 @@ class Layout:
     @classmethod
     def of(cls, recipe: Recipe, vocabulary: Vocabulary) -> "Layout":
         """The layout that a dataset was built with."""
-        geometry, bos_ids = recipe.vision.geometry, recipe.tokenizer.bos_ids
-        return cls(vocabulary, LayoutSettings.of(recipe), geometry, recipe.chat_template, bos_ids)
+        return cls(
+            vocabulary,
+            LayoutSettings.of(recipe),
+            recipe.vision.geometry,
+            recipe.chat_template,
+            recipe.tokenizer.bos_ids,
+        )
 
     def __reduce__(self) -> tuple[object, ...]:
         # A compiled template cannot be pickled.
@@ -62,6 +72,7 @@ class Layout:
 
     @cached_property
     def images(self) -> ImageRule | None:
+        """The model's image rule, or `None` if it can be given no image."""
         return image_rule(self.geometry, self.settings)
 
     @cached_property
@@ -82,138 +93,175 @@ class Layout:
         return self.images
 
     def video_rule(self, role: str) -> VideoRule | None:
-        """The video rule for that role's turns.
-
-        `None` where a video is written as one image for each frame.
-        """
+        """The rule for a video in that role's turn. `None` where each frame is an image."""
         return self.template.video if role != "assistant" else None
 
 
 @dataclass(frozen=True)
 class RenderedChat:
-    request: Runs
-    writer: Writer
+    """A chat, or a document with images, that waits for the tokenizer."""
+
+    request: EncodeRequest
+    writer: SequenceWriter
+    #: What `disassemble` needs besides the parts.
     details: dict[str, Any]
     is_document: bool = False
 
-    def finish(self, encoded: list[Encoded]) -> TokenSequence:
-        laid, details = self.writer.finish(encoded), self.details
-        if self.is_document and laid.image_extents:
-            details = {"extents": [[extent.start, extent.end] for extent in laid.image_extents]}
-        return replace(laid, details=details) if details else laid
+    def finish(self, encoded: Sequence[Encoded]) -> TokenSequence:
+        sequence = self.writer.finish(encoded)
+        details = self.details
+        if self.is_document and sequence.image_extents:
+            details = {"extents": [[span.start, span.end] for span in sequence.image_extents]}
+        return replace(sequence, details=details) if details else sequence
 
 
 @dataclass(frozen=True)
 class RenderedDocument:
-    request: Runs
+    """A document of text alone that waits for the tokenizer."""
+
+    #: The pieces that are short enough to be tokenised whole.
+    request: EncodeRequest
     text: str
+    #: The text, split at the control tokens of `--allow-token`.
     pieces: list[str | int]
     layout: Layout
 
-    def finish(self, encoded: list[Encoded]) -> TokenSequence:
-        layout, short = self.layout, iter(encoded)
-        vocabulary, arrays = layout.vocabulary, [np.array(layout.bos_ids, np.int32)]
+    def finish(self, encoded: Sequence[Encoded]) -> TokenSequence:
+        vocabulary, bos_ids = self.layout.vocabulary, self.layout.bos_ids
+        short_pieces = iter(encoded)
+        arrays = [np.array(bos_ids, np.int32)]
         for place, piece in enumerate(self.pieces):
             if isinstance(piece, int):
                 arrays.append(np.array([piece], np.int32))
             elif len(piece) <= WINDOW:
-                arrays.append(np.array(next(short).ids, np.int32))
+                arrays.append(np.array(next(short_pieces).ids, np.int32))
             else:
-                pieces = ids_in_pieces(vocabulary, piece, not place)
-                arrays += [np.array(ids, np.int32) for ids, _ in pieces]
+                windows = vocabulary.encode_in_windows(piece, at_start=place == 0)
+                arrays += [np.array(ids, np.int32) for ids, _ in windows]
         input_ids = np.concatenate([*arrays, np.array([vocabulary.eos_id], np.int32)])
-        first, length = len(layout.bos_ids), len(input_ids)
-        part = Part(0, "none", "text", Span(first, length - 1), self.text)
-        return TokenSequence(input_ids, first, (Span(first, length),), parts=(part,))
+        loss = Span(len(bos_ids), len(input_ids))
+        part = Part(0, "none", "text", Span(loss.start, loss.end - 1), self.text)
+        return TokenSequence(input_ids, loss.start, (loss,), parts=(part,))
 
 
 Rendered = RenderedChat | RenderedDocument
 
 
+def render_chat(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -> RenderedChat:
+    """Put a chat through the template. Raises `LayoutError`. `vocabulary` beats the layout's."""
+    settings, template = layout.settings, layout.template
+    chat, repeats_system_prompt = _with_system_prompt(chat, layout)
+    turns: list[SizedTurn] = []
+    masked = set()
+    for number, turn in enumerate(chat.turns):
+        parts = _parts_to_write(turn.parts, turn.role, layout)
+        for place, part in enumerate(parts):
+            if isinstance(part, Masked):
+                masked.add((number, place))
+                parts[place] = part.part
+        turns.append(Turn(turn.role, parts, turn.loss, turn.fields))
+    buffer = TokenBuffer(vocabulary or layout.vocabulary, settings.allow_tokens, template.seamless)
+    writer = SequenceWriter(turns, buffer, settings, layout.images, masked)
+    template.write(Chat(turns, chat.tools, chat.awaits_answer), writer)
+    return RenderedChat(buffer.request(), writer, details_of(chat, repeats_system_prompt))
+
+
+def render_document(text: str, layout: Layout) -> RenderedDocument:
+    """The tokenizer's BOS, the text and the end token, with no template and loss after the BOS."""
+    pieces = layout.vocabulary.split_text(text, layout.settings.allow_tokens)
+    short = [piece for piece in pieces if isinstance(piece, str) and len(piece) <= WINDOW]
+    request = EncodeRequest(short, at_start=short[:1] == pieces[:1], with_offsets=False)
+    return RenderedDocument(request, text, pieces, layout)
+
+
+def render_interleaved(turn: SizedTurn, layout: Layout) -> RenderedChat:
+    """A document with images among its texts. They are generated if the turn is an assistant's."""
+    # As in an assistant's turn, a video is an image for each frame.
+    turn = replace(turn, parts=_parts_to_write(turn.parts, "assistant", layout))
+    buffer = TokenBuffer(layout.vocabulary, layout.settings.allow_tokens)
+    writer = SequenceWriter([turn], buffer, layout.settings, layout.images)
+    buffer.bos(layout.bos_ids)
+    writer.set_loss(True)
+    for place, part in enumerate(turn.parts):
+        if isinstance(part, Slot) and not turn.trained:
+            writer.set_loss(False)
+            writer.image((0, place), part)
+            writer.set_loss(True)
+        else:
+            writer.part((0, place), part)
+    writer.add_closing(buffer.write([layout.vocabulary.eos_id], loss=True))
+    return RenderedChat(buffer.request(), writer, {}, is_document=True)
+
+
 def tokenise(
     rendered: Sequence[Rendered], vocabulary: Vocabulary, threads: bool = True
 ) -> list[TokenSequence]:
+    """Finish them all with one call of the tokenizer."""
     encoded = vocabulary.encode_batch([each.request for each in rendered], threads)
     return [each.finish(own) for each, own in zip(rendered, encoded, strict=True)]
 
 
 def assemble(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -> TokenSequence:
-    """A chat as one token sequence. Raises `LayoutError`. `vocabulary` overrides the layout's."""
+    """One chat's sequence. Raises `LayoutError`. `vocabulary` beats the layout's."""
     return tokenise([render_chat(chat, layout, vocabulary)], vocabulary or layout.vocabulary)[0]
 
 
 def assemble_all(chats: Sequence[Chat], layout: Layout) -> Iterator[TokenSequence]:
-    for first in range(0, len(chats), _TOGETHER):
-        rendered = [render_chat(chat, layout) for chat in chats[first : first + _TOGETHER]]
+    """`assemble` for many chats while loading, where the process may fork later: no threads."""
+    for first in range(0, len(chats), _CHATS_AT_ONCE):
+        rendered = [render_chat(chat, layout) for chat in chats[first : first + _CHATS_AT_ONCE]]
         yield from tokenise(rendered, layout.vocabulary, threads=False)
-
-
-def render_chat(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -> RenderedChat:
-    """The prefix ends where loss first begins. A row's own system turn beats the setting's."""
-    settings, template = layout.settings, layout.template
-    # An empty system turn is how a row turns off the default prompt of a model's own template.
-    is_empty = chat.turns[0].role == "system" and not chat.turns[0].parts
-    if is_empty and (settings.system_prompt or not layout.chat_template):
-        chat = replace(chat, turns=chat.turns[1:])
-    system: SizedTurn = Turn("system", [settings.system_prompt])
-    own_system = chat.turns[0].role == "system" and [*chat.turns[0].parts] == system.parts
-    if settings.system_prompt and chat.turns[0].role != "system":
-        chat = replace(chat, turns=[system, *chat.turns])
-    turns = [Turn(t.role, [*_written(t, layout)], t.loss, t.fields) for t in chat.turns]
-    masked = {
-        (number, place)
-        for number, turn in enumerate(turns)
-        for place, part in enumerate(turn.parts)
-        if isinstance(part, Masked)
-    }
-    if masked:
-        turns = [replace(turn, parts=[*map(unmasked, turn.parts)]) for turn in turns]
-    tape = Tape(vocabulary or layout.vocabulary, settings.allow_tokens, template.seamless)
-    writer = Writer(turns, tape, settings, layout.images, masked)
-    template.write(Chat(turns, chat.tools, chat.awaits_answer), writer)
-    return RenderedChat(tape.request(), writer, details_of(chat, own_system))
 
 
 def assemble_document(text: str, layout: Layout) -> TokenSequence:
     return tokenise([render_document(text, layout)], layout.vocabulary)[0]
 
 
-def render_document(text: str, layout: Layout) -> RenderedDocument:
-    """The tokenizer's BOS, the text and the end token, with no template and loss throughout."""
-    pieces = layout.vocabulary.split(text, layout.settings.allow_tokens)
-    short = [piece for piece in pieces if isinstance(piece, str) and len(piece) <= WINDOW]
-    return RenderedDocument(Runs(short, short[:1] == pieces[:1], False), text, pieces, layout)
+def surrounded(middle: Tokens, before: str, after: str, layout: Layout) -> Tokens:
+    """Those tokens with a text on each side, as one part, which an answer wrapper needs."""
+    vocabulary = layout.vocabulary
+
+    def ids_of(text: str) -> list[int]:
+        ids = []
+        for piece in vocabulary.split_text(text, layout.settings.allow_tokens):
+            ids += [piece] if isinstance(piece, int) else vocabulary.encode(piece, at_start=False)
+        return ids
+
+    return Tokens([*ids_of(before), *middle.ids, *ids_of(after)], before + middle.text + after)
 
 
-def render_interleaved(turn: SizedTurn, layout: Layout) -> RenderedChat:
-    """A document with images among its texts. They are generated if the turn is an assistant's."""
-    turn = replace(turn, parts=[*_written(replace(turn, role="assistant"), layout)])
-    tape = Tape(layout.vocabulary, layout.settings.allow_tokens)
-    writer = Writer([turn], tape, layout.settings, layout.images)
-    tape.open_with(layout.bos_ids)
-    writer.set_loss(True)
-    for place, part in enumerate(turn.parts):
-        given = isinstance(part, Slot) and not turn.trained
-        if given:
-            writer.set_loss(False)
-        write_part(writer, (0, place), part)
-        if given:
-            writer.set_loss(True)
-    writer.close(tape.token(layout.vocabulary.eos_id, True))
-    return RenderedChat(tape.request(), writer, {}, is_document=True)
+def _with_system_prompt(chat: Chat, layout: Layout) -> tuple[Chat, bool]:
+    """The chat with the build's system prompt, unless it has a system turn of its own.
+
+    Also says whether that turn of its own equals the build's prompt.
+    """
+    prompt = layout.settings.system_prompt
+    first = chat.turns[0]
+    # An empty system turn stays only to turn off the default prompt of a model's own template.
+    if first.role == "system" and not first.parts and (prompt or not layout.chat_template):
+        chat = replace(chat, turns=chat.turns[1:])
+        first = chat.turns[0]
+    if first.role == "system":
+        return chat, list(first.parts) == [prompt]
+    if prompt:
+        chat = replace(chat, turns=[Turn("system", [prompt]), *chat.turns])
+    return chat, False
 
 
-def _written(turn: SizedTurn, layout: Layout) -> Iterator[SizedPart]:
+def _parts_to_write(parts: Sequence[SizedPart], role: str, layout: Layout) -> list[SizedPart]:
     """The parts that a template is given: none empty, and no video that it has no form for."""
-    for part in turn.parts:
+    kept: list[SizedPart] = []
+    for part in parts:
         if isinstance(part, str):
-            yield from [part] if part else ()
+            if part:
+                kept.append(part)
             continue
         if isinstance(part, Slot | Clip):
-            layout.image_rule()
-        if isinstance(unmasked(part), Thought) and turn.role != "assistant":
-            raise LayoutError(f"a {turn.role} turn holds a thought: only an assistant's can")
-        if isinstance(part, Clip) and not layout.video_rule(turn.role):
-            yield from [Slot(part.grid, frame=True)] * part.frames
-        elif unmasked(part) not in ("", Thought("")):
-            yield part
+            layout.image_rule()  # Refuses a model that takes no images.
+        elif isinstance(unmasked(part), Thought) and role != "assistant":
+            raise LayoutError(f"a {role} turn holds a thought: only an assistant's can")
+        if isinstance(part, Clip) and not layout.video_rule(role):
+            kept += [Slot(part.grid, frame=True)] * part.frames
+        elif unmasked(part) not in _EMPTY_PARTS:
+            kept.append(part)
+    return kept

@@ -1,7 +1,20 @@
-"""The inverse of `assemble`: a sample's turns and images, so that it can be laid out anew."""
+"""A stored sample back to its chat, so that it can be laid out anew: the inverse of `assemble`.
+
+A sample's parts say most of that. The rest is in its `details`, which most samples lack:
+
+    {"tools": [...], "own_system": true,
+     "turns": {"2": {"fields": {...}, "thoughts": ["inline"], "clips": [[8, [0.0, 0.5, ...]]]}}}
+
+own_system   the row's own system turn equals the build's system prompt
+thoughts     each thought's form
+clips        each video's number of frames, and their times
+masked       the places of the turn's parts that have no loss
+extents      of an interleaved document: the start and end of each image with its markers
+held_out     from the builder: the sample is held out at any split score
+"""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby, islice
 from typing import Any
 
@@ -17,7 +30,14 @@ from wds_load.layout.turns import (
     Thought,
     ToolCall,
     Turn,
+    unmasked,
 )
+
+
+def details_of(chat: Chat, own_system: bool) -> dict[str, Any]:
+    """The `details` to store with a chat's sample."""
+    turns = {str(number): _turn_details(turn) for number, turn in enumerate(chat.turns)}
+    return _filled({"tools": list(chat.tools), "own_system": own_system, "turns": _filled(turns)})
 
 
 def disassemble(sample: Sample, system_prompt: str = "") -> Chat:
@@ -25,37 +45,82 @@ def disassemble(sample: Sample, system_prompt: str = "") -> Chat:
 
     The slots and frames are in the order of `sample.images`.
     """
-    details, images = sample.details, iter(sample.images)
-    taught = span_mask(sample.loss_spans, len(sample)) | sample.generated_sequence_mask
-    said = (part for part in sample.parts if part.kind not in ("caption", "reference"))
+    details = sample.details
+    images = iter(sample.images)
+    is_target = span_mask(sample.loss_spans, len(sample)) | sample.generated_sequence_mask
+    in_turns = (part for part in sample.parts if part.kind not in ("caption", "reference"))
     turns: list[SizedTurn] = []
-    for number, group in groupby(said, lambda part: part.turn):
-        parts, own = [*group], details.get("turns", {}).get(str(number), {})
-        role = parts[0].role
-        loss = role != "assistant" or any(taught[p.span.start : p.span.end].any() for p in parts)
-        masked = set(own.get("masked", ()))
-        content = [
+    for number, group in groupby(in_turns, lambda part: part.turn):
+        stored = list(group)
+        role = stored[0].role
+        turn_details = details.get("turns", {}).get(str(number), {})
+        masked = set(turn_details.get("masked", ()))
+        parts = [
             Masked(part) if place in masked and isinstance(part, str | Thought) else part
-            for place, part in enumerate(_parts(parts, own, images))
+            for place, part in enumerate(_restored_parts(stored, turn_details, images))
         ]
-        turns.append(Turn(role, content, loss or bool(masked), own.get("fields", {})))
+        targets = (is_target[part.span.start : part.span.end].any() for part in stored)
+        loss = role != "assistant" or bool(masked) or any(targets)
+        turns.append(Turn(role, parts, loss, turn_details.get("fields", {})))
     if turns[:1] == [Turn("system", [system_prompt])] and not details.get("own_system"):
         del turns[0]
-    return Chat(turns, details.get("tools", ()), sample.kind == "prompt")
+    return Chat(turns, details.get("tools", ()), awaits_answer=sample.kind == "prompt")
 
 
-def _parts(
-    parts: list[Part], details: dict[str, Any], images: Iterator[PlacedImage]
+def own_videos(sample: Sample) -> dict[range, Clip]:
+    """The videos in the model's own form, with merged frames, by their range of `sample.images`."""
+    # A frame that is merged into the one before has no positions.
+    is_merged = [not image.positions for image in sample.images]
+    if not any(is_merged):
+        return {}
+    videos = {}
+    first = 0
+    for turn in disassemble(sample).turns:
+        for part in turn.parts:
+            if isinstance(part, Slot):
+                first += 1
+            elif isinstance(part, Clip):
+                end = first + part.frames
+                if any(is_merged[first:end]):
+                    videos[range(first, end)] = part
+                first = end
+    return videos
+
+
+def _turn_details(turn: SizedTurn) -> dict[str, Any]:
+    forms, clips, masked = [], [], []
+    for place, part in enumerate(turn.parts):
+        if isinstance(part, Masked):
+            masked.append(place)
+        said = unmasked(part)
+        if isinstance(said, Thought):
+            forms.append(said.form)
+        elif isinstance(said, Clip):
+            clips.append([said.frames, list(said.times)])
+    thoughts = forms if any(forms) else []
+    if not (turn.fields or thoughts or clips or masked):
+        return {}
+    details = {"fields": dict(turn.fields), "thoughts": thoughts, "clips": clips, "masked": masked}
+    return _filled(details)
+
+
+def _filled(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value}
+
+
+def _restored_parts(
+    stored: list[Part], details: Mapping[str, Any], images: Iterator[PlacedImage]
 ) -> Iterator[SizedPart]:
-    forms, clips = iter(details.get("thoughts", ())), iter(details.get("clips", ()))
-    for kind, group in groupby(parts, lambda part: part.kind):
-        same = [*group]
+    forms = iter(details.get("thoughts", ()))
+    clips = iter(details.get("clips", ()))
+    for kind, group in groupby(stored, lambda part: part.kind):
+        same = list(group)
         if kind == "frame":
-            # A sample of format version 1 lists no videos, so neighbouring frames are one.
             left = len(same)
             while left > 0:
+                # Neighbouring frames that the details do not list are one video.
                 count, times = next(clips, (left, ()))
-                frames = [*islice(images, min(count, left))]
+                frames = list(islice(images, min(count, left)))
                 yield Clip(frames[0].grid, len(frames), tuple(times[: len(frames)]))
                 left -= count
         elif kind == "image":

@@ -1,4 +1,4 @@
-"""The choices that no published trainer fixes. A dataset records the ones it was built with."""
+"""The layout's options, and the control tokens of its defaults. A dataset records its options."""
 
 import re
 from dataclasses import dataclass
@@ -7,8 +7,7 @@ from wds_load.errors import UsageError
 from wds_load.format.manifest import Recipe
 from wds_load.format.typed_json import from_json
 
-# Raise this when the same turns and settings would give other ids or spans.
-# Version 1 trimmed every row's text, wrote no BOS, and gave every model Qwen's image tokens.
+#: A label that datasets store. Raise it when the same turns and settings give other ids or spans.
 LAYOUT_VERSION = 2
 #: `model` is the checkpoint's own Jinja template, and `file` the user's.
 JINJA_TEMPLATES = ("model", "file")
@@ -23,10 +22,13 @@ CONTROL_TOKENS = (IM_START, IM_END, *IMAGE_TOKENS, THINK_START, THINK_END)
 IMAGE_FORM = ("image_start", "image_end", "image_placeholder", "row_end", "image_end_loss")
 
 _BRACKETED = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class LayoutSettings:
+    """Each field but `version` is the `wds-build` flag of that name."""
+
     template: str = "chatml"
     system_prompt: str = ""
     scaffold: str = "<image_gen> generate image {rows} {cols}"
@@ -53,11 +55,10 @@ class LayoutSettings:
             raise UsageError(f"the answer wrapper {self.answer_wrapper!r} needs {{answer}} once")
         if self.code_offset is not None and self.code_offset < 0:
             raise UsageError(f"the code offset is {self.code_offset}: it cannot be negative")
-        free_text = (self.scaffold, self.separator, self.answer_wrapper, *self.allow_tokens)
         start, placeholder, end = self.image_markers
         markers = (start, end, self.row_end or "")
-        every_text = "".join([self.system_prompt, placeholder, *markers, *free_text])
-        if any("\ud800" <= letter <= "\udfff" for letter in every_text):
+        free_texts = (self.scaffold, self.separator, self.answer_wrapper, *self.allow_tokens)
+        if _SURROGATE.search("".join([self.system_prompt, placeholder, *markers, *free_texts])):
             raise UsageError("a flag's text is not UTF-8: check the terminal's encoding")
         if any(placeholder in marker for marker in markers):
             raise UsageError(
@@ -65,7 +66,7 @@ class LayoutSettings:
                 "--image-start, --image-end and --row-end"
             )
         for token in self.image_tokens:
-            if any(token in text for text in free_text):
+            if any(token in text for text in free_texts):
                 raise UsageError(f"{token} can come only from an image: take it out of the flags")
 
     @property
@@ -92,6 +93,7 @@ class LayoutSettings:
         return tuple(dict.fromkeys(filter(None, [*around, placeholder, self.row_end])))
 
     def scaffold_for(self, rows: int, cols: int) -> str:
+        """The text that announces a generated image of that many positions."""
         return with_size(self.scaffold, rows, cols)
 
 

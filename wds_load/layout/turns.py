@@ -1,4 +1,4 @@
-"""What the layout takes: turns of texts, thoughts, tool calls and sized images."""
+"""What the layout takes: chats, whose turns hold texts, thoughts, tool calls and sized images."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,12 +10,16 @@ from wds_load.errors import DatasetError
 from wds_load.format.sample import Grid
 
 T = TypeVar("T")
-Picture = TypeVar("Picture", covariant=True)
+#: What a turn holds besides text: files in the builder, and here `Slot`s and `Clip`s.
+MediaPart = TypeVar("MediaPart", covariant=True)
 
 #: A tool's description, as chat templates take it: a JSON schema of a function.
 Tool = Mapping[str, Any]
-#: A field of a tool's turn, and its value where the text is an object that the row held as one.
-CONTENT_TYPE, JSON_OBJECT = "content_type", "json object"
+#: A tool's turn has this field and value where the row held its result as an object.
+CONTENT_TYPE = "content_type"
+JSON_OBJECT = "json object"
+#: The number of a part's turn in its chat, and the part's place in that turn.
+PartIndex = tuple[int, int]
 
 
 class LayoutError(DatasetError):
@@ -99,14 +103,14 @@ class Clip:
 
 
 @dataclass(frozen=True)
-class Turn(Generic[Picture]):
+class Turn(Generic[MediaPart]):
     """What `system`, `user`, `assistant` or `tool` says. An assistant's has loss unless told not.
 
     `fields` are further keys of the message for the template, such as a result's `tool_call_id`.
     """
 
     role: str
-    parts: Sequence[str | Thought | Masked | ToolCall | Picture]
+    parts: Sequence[str | Thought | Masked | ToolCall | MediaPart]
     loss: bool = True
     fields: Mapping[str, str] = field(default_factory=dict, hash=False)
 
@@ -117,6 +121,15 @@ class Turn(Generic[Picture]):
 
 SizedPart = str | Thought | Masked | ToolCall | Slot | Clip | Markup | Tokens
 SizedTurn = Turn[Slot | Clip | Markup | Tokens]
+
+
+@dataclass(frozen=True)
+class Chat:
+    """The turns and tools to lay out. With `awaits_answer`, it ends on the generation prompt."""
+
+    turns: Sequence[SizedTurn]
+    tools: Sequence[Tool] = ()
+    awaits_answer: bool = False
 
 
 def unmasked(part: T | Masked) -> T | str | Thought:
@@ -142,13 +155,13 @@ def text_of(part: object) -> str | None:
 
 def is_blank(part: object) -> bool:
     """Whether it is a text or a thought of white space alone."""
-    return (text := text_of(part)) is not None and not text.strip()
+    text = text_of(part)
+    return text is not None and not text.strip()
 
 
-@dataclass(frozen=True)
-class Chat:
-    """The turns and tools to lay out. With `awaits_answer`, it ends on the generation prompt."""
-
-    turns: Sequence[SizedTurn]
-    tools: Sequence[Tool] = ()
-    awaits_answer: bool = False
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """The length of the common prefix of two texts, or of two lists."""
+    for place, (ours, theirs) in enumerate(zip(one, other, strict=False)):
+        if ours != theirs:
+            return place
+    return min(len(one), len(other))

@@ -1,4 +1,4 @@
-"""A tokenizer in which text stays text.
+"""A tokenizer in which users' text stays text.
 
 `split_special_tokens` is not enough: Qwen's `<think>` is an added token that is not special. So
 text goes through a copy of the tokenizer with no added tokens, and control ids go in by number.
@@ -7,72 +7,123 @@ text goes through a copy of the tokenizer with no added tokens, and control ids 
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, TypeVar
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
 
-from tokenizers import AddedToken, Tokenizer, decoders, models
+from msgspec import Struct
+from tokenizers import AddedToken, Encoding, Tokenizer, decoders, models
 
 from wds_load.errors import DatasetError
 from wds_load.format.lazy import cached_property
-from wds_load.layout.runs import Encoded, Runs, Tokenising
+from wds_load.format.spans import Span
 from wds_load.layout.settings import CONTROL_TOKENS
 
-T = TypeVar("T")
-
 BUILTIN_PAD = "<|endoftext|>"
-# Stands before a run that is not the first, so that it is tokenised as it would be after a control
-# token: SentencePiece tokenizers put a space before the start of a string.
+#: The characters of a long text that the tokenizer is given at once. It holds 400 bytes for each.
+WINDOW = 1 << 17
+OVERLAP = 1 << 11
+# A batch releases the GIL, but wakes a thread pool that fewer characters do not repay.
+_WORTH_THREADS = 2000
+# Stands before a text that does not open its sequence, so that the text is tokenised as it would be
+# after a control token: SentencePiece tokenizers put a space before the start of a string.
 _BREAK = "\ufdd0break\ufdd1"
-_STRIPS = ("lstrip", "rstrip")
 # Gemma's vocabulary adds its runs of spaces, and HTML's tags.
 _WORDLIKE = re.compile(r"▁+|</?(?!think>)[a-z][a-z0-9]*>")
+_START = itemgetter(0)
+_END = itemgetter(1)
+
+
+class EncodeRequest(NamedTuple):
+    """The texts of one sequence, which lie between its control tokens. Each is tokenised alone."""
+
+    texts: Sequence[str]
+    #: Whether the first text opens the sequence.
+    at_start: bool
+    #: Whether the tokens' offsets are needed. Finding them takes a fifth of the time.
+    with_offsets: bool = True
+
+
+class Encoded(Struct, frozen=True, gc=False):
+    """One text's tokens. It may serve many rows, so its lists must not be changed."""
+
+    ids: list[int]
+    #: Each token's characters in the string that the tokenizer saw.
+    offsets: list[tuple[int, int]]
+    #: What to add to a position in the text to get its position in that string.
+    shift: int = 0
+
+    def characters(self, token: int) -> tuple[int, int]:
+        """The start and end of a token in the text."""
+        start, end = self.offsets[token]
+        return start - self.shift, end - self.shift
+
+    def first(self, start: int) -> int:
+        """The first token that holds any character from `start` on."""
+        return bisect_right(self.offsets, start + self.shift, key=_END)
+
+    def after(self, start: int, end: int) -> int:
+        """The token after those that hold any of the characters `[start, end)`."""
+        return max(self.first(start), bisect_left(self.offsets, end + self.shift, key=_START))
+
+    def span(self, start: int, end: int) -> Span:
+        """The tokens that hold any of the characters `[start, end)`."""
+        return Span(self.first(start), self.after(start, end))
+
+
+T = TypeVar("T")  # TEMP-ALIAS
+Tokenising = Generator[EncodeRequest, list[Encoded], T]  # TEMP-ALIAS: use SampleBuilder.render
 
 
 class Vocabulary:
-    """Made from a `tokenizer.json`. Safe to share between threads."""
+    """Made from the text of a `tokenizer.json`. Safe to share between threads."""
 
     def __init__(self, definition: str, *, pad_id: int, eos_id: int) -> None:
-        self.definition, self.pad_id, self.eos_id = definition, pad_id, eos_id
+        self.definition = definition
+        self.pad_id = pad_id
+        self.eos_id = eos_id
         with _reading():
-            plain = json.loads(definition)
-            added, words = plain["added_tokens"], plain["model"]["vocab"]
+            config = json.loads(definition)
+            added, words = config["added_tokens"], config["model"]["vocab"]
             highest = max(words.values(), default=-1) if isinstance(words, dict) else len(words) - 1
             self.size: int = max([highest, *(token["id"] for token in added)]) + 1
+
             ordinary = [token for token in added if _is_ordinary(token, words)]
-            texts = {token["content"] for token in ordinary}
-            control = [token for token in added if token["content"] not in texts]
-            #: The added tokens that users' text must not yield.
+            ordinary_texts = {token["content"] for token in ordinary}
+            control = [token for token in added if token["content"] not in ordinary_texts]
+            #: The ids of the control tokens: the added tokens that users' text must not yield.
             self.added: dict[str, int] = {token["content"]: token["id"] for token in control}
-            #: Those that swallow the white space on their left, and on their right.
-            self.strips = tuple({t["id"] for t in control if t[side]} for side in _STRIPS)
-            plain.update(added_tokens=[], post_processor=None, truncation=None, padding=None)
-            self._plain = Tokenizer.from_str(json.dumps(plain))
+            #: The control ids that swallow the white space on their left, and on their right.
+            self.lstrip_ids: set[int] = {token["id"] for token in control if token["lstrip"]}
+            self.rstrip_ids: set[int] = {token["id"] for token in control if token["rstrip"]}
+
+            config.update(added_tokens=[], post_processor=None, truncation=None, padding=None)
+            self._plain = Tokenizer.from_str(json.dumps(config))
             self._plain.add_tokens(
-                [AddedToken(t["content"], normalized=t["normalized"]) for t in ordinary]
+                [AddedToken(token["content"], normalized=token["normalized"]) for token in ordinary]
             )
         self._plain.add_tokens([AddedToken(_BREAK, normalized=False)])
-        self._renumbered = {self._plain.token_to_id(t["content"]): t["id"] for t in ordinary}
-        unknown = plain["model"].get("unk_token")
-        self._reserved = {self._plain.token_to_id(t) for t in (*self.added, _BREAK) if t != unknown}
-        self._reserved.discard(plain["model"].get("unk_id"))
-        self._any_added = any_of(self.added)
+        plain_id = self._plain.token_to_id
+        # Adding tokens again may have given them other ids.
+        self._true_ids = {plain_id(token["content"]): token["id"] for token in ordinary}
+        unknown = config["model"].get("unk_token")
+        self._reserved = {plain_id(token) for token in (*self.added, _BREAK) if token != unknown}
+        self._reserved.discard(config["model"].get("unk_id"))
+        self._any_control = any_of(self.added)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _restore, (self.definition, self.pad_id, self.eos_id)
 
-    @cached_property
-    def _whole(self) -> Tokenizer:
-        """Only decoding needs it, and a large vocabulary takes most of a second to load."""
-        with _reading():
-            return Tokenizer.from_str(self.definition)
-
     @property
     def control_ids(self) -> dict[str, int]:
+        """The ids of those of ChatML's and Qwen's tokens that it has."""
         return {token: self.added[token] for token in CONTROL_TOKENS if token in self.added}
 
     def require(self, tokens: Iterable[str]) -> None:
+        """Refuse a tokenizer that lacks any of those control tokens."""
         if missing := [token for token in tokens if token not in self.added]:
             raise DatasetError(
                 f"the tokenizer lacks the control tokens {' '.join(missing)}: choose another "
@@ -81,48 +132,104 @@ class Vocabulary:
                 "embeddings"
             )
 
-    def split(self, text: str, tokens: Iterable[str]) -> list[str | int]:
-        """The text, with each of those added tokens that it spells replaced by its id."""
+    def control_tokens_in(self, text: str) -> set[str]:
+        return set(self._any_control.findall(text))
+
+    spelt_in = control_tokens_in  # TEMP-ALIAS: use control_tokens_in
+
+    def split_markup(self, text: str) -> list[str | int]:
+        """A template's text in pieces, with an id for each control token that it spells."""
         # Emu3 has 33,000 added tokens to search for, and one of them after each row of codes.
-        if tokens is self.added and text in self.added:
+        if text in self.added:
             return [self.added[text]]
-        if not (text and tokens):
-            return [text] if text else []
-        pieces = (self._any_added if tokens is self.added else any_of(tokens)).split(text)
-        return [self.added[p] if i % 2 else p for i, p in enumerate(pieces) if p]
+        return self._split(text, self._any_control)
 
-    def spelt_in(self, text: str) -> set[str]:
-        """The control tokens that a text spells."""
-        return {match[0] for match in self._any_added.finditer(text)}
+    def split_text(self, text: str, allowed: Sequence[str]) -> list[str | int]:
+        """A user's text in pieces, with an id only for the `allowed` tokens that it spells."""
+        if allowed:
+            return self._split(text, any_of(allowed))
+        return [text] if text else []
 
-    def encode(self, text: str) -> list[int]:
-        """The bare ids of a text alone, with no control token among them."""
-        return self.encode_batch([Runs([text], True, placed=False)])[0][0].ids
+    def encode_batch(
+        self, requests: Sequence[EncodeRequest], threads: bool = True
+    ) -> list[list[Encoded]]:
+        """For each request, its texts' tokens, from one call of the tokenizer.
 
-    def encode_runs(self, texts: Sequence[str], *, at_start: bool) -> list[Encoded]:
-        """Tokenise each text alone. `at_start` says that the first one opens its sequence."""
-        return self.encode_batch([Runs(texts, at_start)])[0]
-
-    def encode_batch(self, wanted: Sequence[Runs], pooled: bool = True) -> list[list[Encoded]]:
-        """A text that recurs, as a template's do, is tokenised once.
-
-        `pooled` lets the tokenizer use its threads. It then warns in any process forked later.
+        A text that recurs, as a template's do, is tokenised once. `threads` lets the tokenizer use
+        its thread pool, after which it warns in any process that is forked.
         """
-        keys = [
-            [("" if at_start and not n else _BREAK, text) for n, text in enumerate(texts)]
-            for texts, at_start, _ in wanted
-        ]
-        distinct = [*{key: None for own in keys for key in own}]
-        encoded = self._encode(distinct, any(runs.placed for runs in wanted), pooled)
-        found = dict(zip(distinct, encoded, strict=True))
-        return [[found[key] for key in own] for own in keys]
+        keys = []
+        for texts, at_start, _ in requests:
+            own = [(_BREAK, text) for text in texts]
+            if at_start and own:
+                own[0] = "", texts[0]
+            keys.append(own)
+        distinct = {key: key[0] + key[1] for own in keys for key in own}
+        strings = list(distinct.values())
+        with_offsets = any(request.with_offsets for request in requests)
 
-    def encode_many(self, wanted: Sequence[Runs]) -> list[list[Encoded]]:
-        return self.encode_batch(wanted)  # TEMP-ALIAS: use encode_batch
+        if not threads or sum(map(len, strings)) < _WORTH_THREADS:
+            encodings = [self._plain.encode(string) for string in strings]
+        elif with_offsets:
+            encodings = self._plain.encode_batch(strings)
+        else:
+            encodings = self._plain.encode_batch_fast(strings)
+
+        encoded = {
+            key: self._without_lead(*key, encoding, with_offsets)
+            for key, encoding in zip(distinct, encodings, strict=True)
+        }
+        return [[encoded[key] for key in own] for own in keys]
+
+    def encode(self, text: str, at_start: bool = True) -> list[int]:
+        """One text's ids, with no control token among them."""
+        request = EncodeRequest([text], at_start, with_offsets=False)
+        return self.encode_batch([request])[0][0].ids
+
+    def encode_in_windows(self, text: str, at_start: bool) -> Iterator[tuple[list[int], int]]:
+        """The ids that a text gets as a whole, in bounded memory however long it is.
+
+        Yields runs of ids, each with the number of characters that are used up by its end.
+
+        The text goes in as windows that overlap. Near a window's edge its tokens may be wrong, so
+        the next window takes over where the two agree on a stretch well inside both.
+        """
+
+        def encode(start: int, size: int) -> Encoded:
+            request = EncodeRequest([text[start : start + size]], at_start and start == 0)
+            return self.encode_batch([request])[0][0]
+
+        start = 0
+        size = WINDOW
+        taken = 0  # The window's first tokens, which the window before has yielded.
+        window = encode(start, size)
+        while start + size < len(text):
+            # Beginning at a token keeps the phase of a run of digits or of one letter.
+            first = window.first(size - OVERLAP)
+            step = window.characters(first)[0] if taken < first < len(window.ids) else 0
+            following = encode(start + step, WINDOW) if step else window
+            seam = _find_seam(window, following, step, size) if step else None
+            if seam is None:
+                size *= 2
+                window = encode(start, size)
+                continue
+            end, taken_next = seam
+            yield window.ids[taken:end], start + window.characters(end)[0]
+            start += step
+            size = WINDOW
+            taken = taken_next
+            window = following
+        yield window.ids[taken:], len(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._whole.decode(ids, skip_special_tokens=False))
+
+    # TEMP-ALIAS: use encode_batch
+    def encode_many(self, requests: Sequence[EncodeRequest]) -> list[list[Encoded]]:
+        return self.encode_batch(requests)
 
     # TEMP-ALIAS: use SampleBuilder.prepare
     def serve(self, work: Tokenising[T]) -> T:
-        """Run a layout generator to its end, tokenising each of its requests at once."""
         try:
             wanted = next(work)
             while True:
@@ -131,64 +238,44 @@ class Vocabulary:
             result: T = end.value
             return result
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._whole.decode(ids, skip_special_tokens=False))
+    @cached_property
+    def _whole(self) -> Tokenizer:
+        """Only decoding needs it, and a large vocabulary takes most of a second to load."""
+        with _reading():
+            return Tokenizer.from_str(self.definition)
 
-    def _encode(
-        self, texts: Sequence[tuple[str, str]], placed: bool, pooled: bool
-    ) -> Iterator[Encoded]:
-        """Tokenise pairs of a lead, which is `_BREAK` or nothing, and a text.
+    def _split(self, text: str, tokens: re.Pattern[str]) -> list[str | int]:
+        # `re.split` puts the matches at the odd places.
+        pieces = enumerate(tokens.split(text))
+        return [self.added[piece] if place % 2 else piece for place, piece in pieces if piece]
 
-        The lead is dropped.
-        """
-        led = [lead + text for lead, text in texts]
-        batch = self._plain.encode_batch if placed else self._plain.encode_batch_fast
-        # A batch releases the GIL, but wakes a thread pool that short texts do not repay.
-        pooled &= sum(map(len, led)) >= 2000
-        encodings = batch(led) if pooled else [*map(self._plain.encode, led)]
-        for (lead, text), encoding in zip(texts, encodings, strict=True):
-            skip = bool(lead)
-            run = Encoded(encoding.ids[skip:], encoding.offsets[skip:] if placed else [], len(lead))
-            if not self._reserved.isdisjoint(run.ids):
-                bounds = self._plain.encode(lead + text).offsets[skip:]
-                run = self._spell_out(lead + text, Encoded(run.ids, bounds, run.lead))
-            if self._renumbered:
-                run = Encoded([self._renumbered.get(i, i) for i in run.ids], run.bounds, run.lead)
-            yield run
+    def _without_lead(
+        self, lead: str, text: str, encoding: Encoding, with_offsets: bool
+    ) -> Encoded:
+        """The tokens of `text`, from those of `lead + text`. The lead is `_BREAK` or nothing."""
+        skip = 1 if lead else 0
+        ids = encoding.ids[skip:]
+        offsets = encoding.offsets[skip:] if with_offsets else []
+        if not self._reserved.isdisjoint(ids):
+            offsets = self._plain.encode(lead + text).offsets[skip:]
+            ids, offsets = self._spell_out(lead + text, ids, offsets)
+        if self._true_ids:
+            ids = [self._true_ids.get(token, token) for token in ids]
+        return Encoded(ids, offsets, len(lead))
 
-    def _spell_out(self, led: str, run: Encoded) -> Encoded:
+    def _spell_out(
+        self, string: str, ids: list[int], offsets: list[tuple[int, int]]
+    ) -> tuple[list[int], list[tuple[int, int]]]:
         """Tokenise by character the control tokens that a Unigram model has found in plain text."""
-        ids, bounds = [], []
-        for token, (start, end) in zip(run.ids, run.bounds, strict=True):
+        new_ids, new_offsets = [], []
+        for token, (start, end) in zip(ids, offsets, strict=True):
             spelt = [token]
             if token in self._reserved:
-                letters = self._plain.encode_batch([_BREAK + c for c in led[start:end]])
-                spelt = [i for letter in letters for i in letter.ids[1:]]
-            ids += spelt
-            bounds += [(start, end)] * len(spelt)
-        return Encoded(ids, bounds, run.lead)
-
-
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of those texts, as its one group."""
-    return _any_of(tuple(texts))
-
-
-@lru_cache(64)
-def _any_of(texts: tuple[str, ...]) -> re.Pattern[str]:
-    ordered = sorted(texts, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, ordered)) or '(?!)'})")
-
-
-def tokenizer_identity(definition: str) -> str:
-    """A hash of all that decides a text's ids. Libraries' versions write the rest differently."""
-    with _reading():
-        # Loading it and saving it again brings the older spellings up to date.
-        parts = json.loads(Tokenizer.from_str(definition).to_str())
-    decisive = [parts[name] for name in ("added_tokens", "normalizer", "pre_tokenizer")]
-    # An empty prefix or suffix of a word is no prefix or suffix.
-    decisive.append({key: value for key, value in parts["model"].items() if value})
-    return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
+                letters = self._plain.encode_batch([_BREAK + each for each in string[start:end]])
+                spelt = [each for letter in letters for each in letter.ids[1:]]
+            new_ids += spelt
+            new_offsets += [(start, end)] * len(spelt)
+        return new_ids, new_offsets
 
 
 def builtin_vocabulary(more: Sequence[str] = ()) -> Vocabulary:
@@ -199,6 +286,49 @@ def builtin_vocabulary(more: Sequence[str] = ()) -> Vocabulary:
     tokenizer.add_special_tokens([BUILTIN_PAD, *CONTROL_TOKENS, *more])
     pad_id = len(alphabet)
     return Vocabulary(tokenizer.to_str(), pad_id=pad_id, eos_id=pad_id)
+
+
+def tokenizer_identity(definition: str) -> str:
+    """A hash of all that decides a text's ids. Libraries' versions write the rest differently."""
+    with _reading():
+        # Loading it and saving it again brings the older spellings up to date.
+        config = json.loads(Tokenizer.from_str(definition).to_str())
+    decisive = [config[name] for name in ("added_tokens", "normalizer", "pre_tokenizer")]
+    # An empty prefix or suffix of a word is no prefix or suffix.
+    decisive.append({key: value for key, value in config["model"].items() if value})
+    return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """A pattern that matches the longest of those texts, as its one group."""
+    return _any_of(tuple(texts))
+
+
+@lru_cache(64)
+def _any_of(texts: tuple[str, ...]) -> re.Pattern[str]:
+    choices = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
+    return re.compile(f"({choices or '(?!)'})")
+
+
+def _find_seam(window: Encoded, following: Encoded, step: int, size: int) -> tuple[int, int] | None:
+    """The token at which to switch, in each window. `None` if they differ mid-overlap.
+
+    `window` has `size` characters, and `following` starts `step` characters into it.
+    """
+    start = size - OVERLAP * 3 // 4
+    end = size - OVERLAP // 4
+
+    def tokens(encoded: Encoded, offset: int) -> tuple[int, list[tuple[int, int, int]]]:
+        span = encoded.span(start - offset, end - offset)
+        found = []
+        for index in range(span.start, span.end):
+            left, right = encoded.characters(index)
+            found.append((encoded.ids[index], left + offset, right + offset))
+        return span.start, found
+
+    our_first, ours = tokens(window, 0)
+    their_first, theirs = tokens(following, step)
+    return (our_first, their_first) if ours and ours == theirs else None
 
 
 def _is_ordinary(token: dict[str, Any], words: Any) -> bool:

@@ -1,197 +1,405 @@
-"""What every template writes with. It notes where each part and image goes as that is written.
+"""What templates write to, and how that becomes a `TokenSequence`.
 
-So spans come from the writing and never from a search of the ids. Within a turn that has loss, the
-writing is also divided into the *pieces* from which `transitions` finds its sources and targets.
+A `TokenBuffer` collects text and control ids. It tokenises nothing, so that all the text between
+two control tokens stays one piece, as it is for the tokenizer on the whole string. Each write
+returns `SegmentRef`s, which become token spans once the buffer is tokenised.
+
+A `SequenceWriter` keeps those references for each part and image of a chat. So loss spans, parts
+and transitions come from the writing, and never from a search of the ids.
 """
 
 import json
+from array import array
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import asdict
+from itertools import groupby, pairwise
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Grid, Part, PlacedImage
-from wds_load.format.spans import Span, merge_spans
-from wds_load.layout.images.rule import ImageRule, Spelling, VideoRule
-from wds_load.layout.runs import Encoded
+from wds_load.format.spans import (
+    TEXT_TO_VISUAL,
+    VISUAL_TO_TEXT,
+    Span,
+    Transition,
+    merge_edges,
+    merge_spans,
+)
+from wds_load.layout.images.rule import Expansion, ImageRule, VideoRule
 from wds_load.layout.settings import LayoutSettings
-from wds_load.layout.tape import Finished, Mark, Tape
-from wds_load.layout.transitions import Piece, find_transitions
 from wds_load.layout.turns import (
     Clip,
     Markup,
+    PartIndex,
     SizedPart,
     SizedTurn,
     Slot,
+    TemplateWarning,
     Thought,
     Tokens,
     ToolCall,
     unmasked,
 )
-
-#: A part's turn, and its place in that turn.
-Place = tuple[int, int]
+from wds_load.layout.vocabulary import Encoded, EncodeRequest, Vocabulary
 
 
-class _Piece(Struct, gc=False):
-    source: list[Mark]
-    target: list[Mark]
+# Structs, since a sample needs dozens: they are made faster than named tuples, and the cycle
+# collector need not look at them.
+class SegmentRef(Struct, gc=False):
+    """`[start, end)` of one segment of a buffer: characters of a text, or repeats of a token."""
+
+    segment: int
+    start: int
+    end: int
+
+
+class _BufferSegment(Struct, gc=False):
+    """A control token `size` times or, with no `token`, `texts` of `size` characters in all."""
+
+    loss: bool
+    token: int | None
+    size: int
+    texts: list[str]
+
+
+class TokenisedBuffer(Struct, gc=False):
+    """A buffer's ids, and what turns its references into token spans."""
+
+    input_ids: NDArray[np.int32]
+    #: Each segment's first token.
+    starts: list[int]
+    #: The tokens of the segments that are text.
+    texts: dict[int, Encoded]
+
+    def span(self, refs: list[SegmentRef]) -> Span:
+        """The tokens from the first reference through the last."""
+        return Span(*self._edges(refs[0], refs[-1]))
+
+    def covered(self, refs: list[SegmentRef]) -> tuple[Span, ...]:
+        """The tokens that hold any of those references, as the fewest spans."""
+        return merge_edges(map(self._edges, refs, refs))
+
+    def _edges(self, first: SegmentRef, last: SegmentRef) -> tuple[int, int]:
+        opening = self.texts.get(first.segment)
+        closing = self.texts.get(last.segment)
+        start = opening.first(first.start) if opening else first.start
+        end = closing.after(last.start, last.end) if closing else last.end
+        return self.starts[first.segment] + start, self.starts[last.segment] + end
+
+
+class TokenBuffer:
+    """A sequence under construction: segments of text and of control ids, with or without loss.
+
+    A `seamless` buffer gives the tokenizer's own ids for the whole string, and a token has loss if
+    any of its characters has. Any other breaks its text where the loss switches on or off.
+    """
+
+    def __init__(
+        self, vocabulary: Vocabulary, allow_tokens: Sequence[str], seamless: bool = False
+    ) -> None:
+        #: All that was written with loss.
+        self.with_loss: list[SegmentRef] = []
+        self._vocabulary = vocabulary
+        self._allow_tokens = allow_tokens
+        self._seamless = seamless
+        self._segments: list[_BufferSegment] = []
+        self._bos_segments = 0
+        # By segment, the white space at its start that the token before it swallows.
+        self._swallowed: dict[int, int] = {}
+
+    def bos(self, ids: Iterable[int]) -> None:
+        """Write a BOS as a tokenizer adds it: before the string, and not as a part of it."""
+        self._bos_segments = len(self.write(ids, loss=False))
+
+    def text(self, text: str, loss: bool) -> list[SegmentRef]:
+        """Write a user's text. Only the tokens of `--allow-token` become control tokens."""
+        return self.write(self._vocabulary.split_text(text, self._allow_tokens), loss)
+
+    def markup(self, text: str, loss: bool) -> list[SegmentRef]:
+        """Write the template's text. Any control token that it spells becomes that token."""
+        return self.write(self._vocabulary.split_markup(text), loss) if text else []
+
+    def repeat(self, token: str, count: int, loss: bool) -> SegmentRef:
+        """Write one control token `count` times, as for an image's positions."""
+        if token not in self._vocabulary.added:
+            self._vocabulary.require([token])
+        ref = SegmentRef(len(self._segments), 0, count)
+        self._segments.append(_BufferSegment(loss, self._vocabulary.added[token], count, []))
+        if loss:
+            self.with_loss.append(ref)
+        return ref
+
+    def write(self, pieces: Iterable[str | int], loss: bool) -> list[SegmentRef]:
+        """Write texts and ids as they are. Returns a reference for each."""
+        segments = self._segments
+        refs = []
+        for piece in pieces:
+            if isinstance(piece, int):
+                refs.append(SegmentRef(len(segments), 0, 1))
+                segments.append(_BufferSegment(loss, piece, 1, []))
+                continue
+            follows_text = segments and segments[-1].token is None
+            if not (follows_text and (self._seamless or segments[-1].loss == loss)):
+                segments.append(_BufferSegment(loss, None, 0, []))
+            last = segments[-1]
+            refs.append(SegmentRef(len(segments) - 1, last.size, last.size + len(piece)))
+            last.texts.append(piece)
+            last.size += len(piece)
+        if loss:
+            self.with_loss += refs
+        return refs
+
+    def request(self) -> EncodeRequest:
+        """The texts to tokenise, once all is written."""
+        texts = {
+            index: "".join(segment.texts)
+            for index, segment in enumerate(self._segments)
+            if segment.token is None
+        }
+        if self._seamless and (self._vocabulary.lstrip_ids or self._vocabulary.rstrip_ids):
+            texts = {index: self._stripped(index, text) for index, text in texts.items()}
+        return EncodeRequest(list(texts.values()), at_start=self._bos_segments in texts)
+
+    def finish(self, encoded: Sequence[Encoded]) -> TokenisedBuffer:
+        """`encoded` is the tokenizer's answer to `request`."""
+        remaining = iter(encoded)
+        ids = array("i")
+        starts = []
+        texts = {}
+        for index, segment in enumerate(self._segments):
+            starts.append(len(ids))
+            if segment.token is None:
+                texts[index] = next(remaining)
+                ids.fromlist(texts[index].ids)
+            elif segment.size == 1:
+                ids.append(segment.token)
+            else:
+                ids += array("i", [segment.token]) * segment.size
+        for index, count in self._swallowed.items():
+            text = texts[index]
+            texts[index] = Encoded(text.ids, text.offsets, text.shift - count)
+        return TokenisedBuffer(np.frombuffer(ids, np.int32), starts, texts)
+
+    def _stripped(self, index: int, text: str) -> str:
+        """A segment's text without the white space that the tokens beside it swallow."""
+        segments, vocabulary = self._segments, self._vocabulary
+        if index > self._bos_segments and segments[index - 1].token in vocabulary.rstrip_ids:
+            self._swallowed[index] = len(text) - len(text.lstrip())
+            text = text.lstrip()
+        if index + 1 < len(segments) and segments[index + 1].token in vocabulary.lstrip_ids:
+            text = text.rstrip()
+        return text
+
+
+class TransitionPiece(Struct, frozen=True, gc=False):
+    """A text or an image of an answer: the tokens to blind (`source`) and to score (`target`)."""
+
+    source: Span | None
+    target: Span
+    #: An image's rows of the codes. `None` for a text.
+    codes: Span | None = None
+
+
+class _WrittenPiece(Struct, gc=False):
+    """A `TransitionPiece` before tokenising. `image` is the image's index in the sequence."""
+
+    source: list[SegmentRef]
+    target: list[SegmentRef]
     image: int | None = None
 
 
-class _Image(Struct, gc=False):
-    place: Place
+class _WrittenImage(Struct, gc=False):
+    part: PartIndex
     grid: Grid
-    runs: list[list[Mark]]
-    extent: list[Mark]
+    #: Each run of its payload tokens.
+    runs: list[SegmentRef]
+    #: The payload with its markers.
+    extent: list[SegmentRef]
 
 
-@dataclass
-class Writer:
-    """Writes one chat to a tape. `images` is `None` only where the turns hold no image."""
+class SequenceWriter:
+    """Writes one chat's parts to a buffer, and notes where each goes.
 
-    turns: Sequence[SizedTurn]
-    tape: Tape
-    settings: LayoutSettings
-    images: ImageRule | None
-    #: The parts that have no loss, whatever their turn has.
-    masked: Collection[Place] = ()
-    #: Whether what is written now has loss.
-    loss: bool = False
-    doubts: list[str] = field(default_factory=list)
-    _texts: dict[Place, list[Mark]] = field(default_factory=dict)
-    _images: list[_Image] = field(default_factory=list)
-    _pieces: list[list[_Piece]] = field(default_factory=list)
-    _lead: list[Mark] = field(default_factory=list)
-    _masked_marks: list[Mark] = field(default_factory=list)
-    _in_masked_thought: bool = False
+    Within a turn that has loss, it also divides the writing into the pieces between which
+    transitions lie. Markup joins a piece through `add_opening`, `add_closing` or `add_marker`.
+    """
+
+    def __init__(
+        self,
+        turns: Sequence[SizedTurn],
+        buffer: TokenBuffer,
+        settings: LayoutSettings,
+        image_rule: ImageRule | None,
+        masked: Collection[PartIndex] = (),
+    ) -> None:
+        """`masked` are the parts that have no loss, whatever their turn has."""
+        self.buffer = buffer
+        self.settings = settings
+        #: Whether what is written now has loss.
+        self.loss = False
+        self.warnings: list[TemplateWarning] = []
+        self._turns = turns
+        self._image_rule = image_rule
+        self._masked = masked
+        self._texts: dict[PartIndex, list[SegmentRef]] = {}
+        self._images: list[_WrittenImage] = []
+        # A list for each call of `set_loss`.
+        self._pieces: list[list[_WrittenPiece]] = []
+        # The markup that waits for the next piece.
+        self._opening: list[SegmentRef] = []
+        self._masked_refs: list[SegmentRef] = []
+        self._in_masked_thought = False
 
     def set_loss(self, loss: bool) -> None:
         """Call where an assistant's turn begins and ends. No transition reaches across a call."""
-        self.loss, self._lead = loss, []
+        self.loss = loss
+        self._opening = []
         self._pieces.append([])
 
-    def markup(self, text: str) -> list[Mark]:
-        return self.tape.markup(text, self.loss)
+    def markup(self, text: str) -> list[SegmentRef]:
+        return self.buffer.markup(text, self.loss)
 
-    def lead(self, marks: list[Mark]) -> None:
-        """Those marks open the next piece, as `<think>` does."""
-        self._lead += marks
+    def add_opening(self, refs: list[SegmentRef]) -> None:
+        """That markup opens the next piece, as `<think>` does."""
+        self._opening += refs
 
-    def close(self, marks: list[Mark]) -> None:
-        """Those marks end the text before them, as `</think>` does. An image has no such end."""
+    def add_closing(self, refs: list[SegmentRef]) -> None:
+        """That markup ends the text before it, as `</think>` does. An image has no such end."""
         if self._in_masked_thought:
-            self._masked_marks += marks
+            self._masked_refs += refs
             self._in_masked_thought = False
-        elif self._after_text():
-            self._pieces[-1][-1].target += marks
+        elif self._follows_text():
+            self._pieces[-1][-1].target += refs
         else:
-            self.lead(marks)
+            self._opening += refs
 
-    def text(self, place: Place, text: str | Tokens) -> None:
-        """Write the part at that place, as the template shows it."""
-        loss = self.loss and place not in self.masked
+    def add_marker(self, refs: list[SegmentRef]) -> None:
+        """That markup is a target in itself: it joins the text before it, or has no source."""
+        refs = self._opening + refs
+        self._opening = []
+        if self.loss and refs:
+            if not self._follows_text():
+                self._pieces[-1].append(_WrittenPiece([], []))
+            self._pieces[-1][-1].target += refs
+
+    def part(self, index: PartIndex, part: SizedPart) -> None:
+        """Write a text, an image or markup: any part that needs no tags round it."""
+        if isinstance(part, Markup):
+            self.add_marker(self.markup(part.text))
+        elif isinstance(part, Slot):
+            self.image(index, part)
+        else:
+            assert isinstance(part, str | Tokens)
+            self.text(index, part)
+
+    def text(self, index: PartIndex, text: str | Tokens) -> None:
+        """Write the part at `index` as that text, which is how the template shows it."""
+        loss = self.loss and index not in self._masked
         if isinstance(text, Tokens):
-            marks = self.tape.ids(text.ids, loss)
+            refs = self.buffer.write(text.ids, loss)
         else:
-            marks = self.tape.text(text, loss)
-        self._texts[place] = marks
-        if self.loss and not loss:
-            parts = self.turns[place[0]].parts
-            # The markup after a turn's last part holds the end token.
-            tagged = isinstance(parts[place[1]], Thought) and place[1] + 1 < len(parts)
-            self._masked_marks += self._lead + marks if tagged else marks
-            self._in_masked_thought = tagged
-        if loss and (self._lead or marks):
-            self._pieces[-1].append(_Piece(marks, self._lead + marks))
-        self._lead = []
+            refs = self.buffer.text(text, loss)
+        self._texts[index] = refs
+        if loss and (self._opening or refs):
+            self._pieces[-1].append(_WrittenPiece(refs, self._opening + refs))
+        elif self.loss and not loss:
+            turn, place = index
+            parts = self._turns[turn].parts
+            # A thought's tags go with it, but the markup after a last part holds the end token.
+            with_tags = isinstance(parts[place], Thought) and place + 1 < len(parts)
+            self._masked_refs += self._opening + refs if with_tags else refs
+            self._in_masked_thought = with_tags
+        self._opening = []
 
-    def marker(self, marks: list[Mark]) -> None:
-        """Markup that is a target in itself: it joins the text before it, or has no source."""
-        marks, self._lead = self._lead + marks, []
-        if self.loss and marks:
-            if not self._after_text():
-                self._pieces[-1].append(_Piece([], []))
-            self._pieces[-1][-1].target += marks
-
-    def image(self, place: Place, slot: Slot) -> None:
+    def image(self, index: PartIndex, slot: Slot) -> None:
         """Write an image. In an assistant's turn, the scaffold and opening marker have its loss."""
-        assert self.images is not None
-        spelling, extent = [*self.images.spell(slot.grid)], [*self._lead]
-        announced = self.turns[place[0]].role == "assistant" and slot.scaffold
-        scaffold = self.settings.scaffold_for(slot.grid.rows, slot.grid.cols) if announced else ""
-        opening = self.markup(scaffold)
-        if isinstance(spelling[0], str):
-            opening += self.markup(str(spelling.pop(0)))
-        self.marker(opening)
-        extent += opening
-        runs = self._spell(spelling, self.images.token, extent)
+        rule, grid = self._image_rule, slot.grid
+        assert rule is not None
+        first, *rest = expansion = rule.expand(grid)
+        marker = []
+        if self._turns[index[0]].role == "assistant" and slot.scaffold:
+            marker += self.markup(self.settings.scaffold_for(grid.rows, grid.cols))
+        if isinstance(first, str):
+            marker += self.markup(first)
+            expansion = rest
+        before = self._opening + marker
+        self.add_marker(marker)
+        runs, written = self._expansion(expansion, rule.token)
         if self.loss:
-            payload = [*runs[0], *runs[-1]]
-            self._pieces[-1].append(_Piece(payload, payload, len(self._images)))
-        self._images.append(_Image(place, slot.grid, runs, extent))
+            payload = [runs[0], runs[-1]]
+            self._pieces[-1].append(_WrittenPiece(payload, payload, len(self._images)))
+        self._images.append(_WrittenImage(index, grid, runs, before + written))
 
-    def clip(self, place: Place, clip: Clip, video: VideoRule) -> None:
-        extent: list[Mark] = []
-        runs = self._spell(video.spell(clip), video.token, extent)
-        self._images += [_Image(place, clip.grid, [run], extent) for run in runs]
+    def clip(self, index: PartIndex, clip: Clip, rule: VideoRule) -> None:
+        """Write a video in its model's own form. Each frame counts as an image."""
+        runs, written = self._expansion(rule.expand(clip), rule.token)
+        self._images += [_WrittenImage(index, clip.grid, [run], written) for run in runs]
 
-    def finish(self, encoded: list[Encoded]) -> TokenSequence:
-        done = self.tape.finish(encoded)
+    def finish(self, encoded: Sequence[Encoded]) -> TokenSequence:
+        """The sequence, given the tokenizer's answer to `buffer.request()`."""
+        tokens = self.buffer.finish(encoded)
         images: list[PlacedImage] = []
         for image in self._images:
-            first, runs = images[-1].code_span.end if images else 0, map(done.span, image.runs)
-            generated = self.turns[image.place[0]].trained
-            images.append(PlacedImage.of(image.grid, [*runs], first, generated))
+            first_code = images[-1].code_span.end if images else 0
+            runs = [tokens.span([run]) for run in image.runs]
+            generated = self._turns[image.part[0]].trained
+            images.append(PlacedImage.of(image.grid, runs, first_code, generated))
+
+        with_loss = tokens.covered(self.buffer.with_loss)
         # A token that holds any of a masked part has no loss, whatever else it holds.
-        masked = done.covered(self._masked_marks)
-        answering = [*done.loss_spans[:1], *masked[:1], *(i.span for i in images if i.generated)]
-        mixed = [own for own in self._pieces if any(piece.image is not None for piece in own)]
+        masked = tokens.covered(self._masked_refs)
+        answers = [*with_loss[:1], *masked[:1], *(each.span for each in images if each.generated)]
+        turns_that_draw = [
+            _resolve_pieces(pieces, tokens, images)
+            for pieces in self._pieces
+            if any(piece.image is not None for piece in pieces)
+        ]
         return TokenSequence(
-            input_ids=done.input_ids,
-            prefix_length=min((span.start for span in answering), default=len(done.input_ids)),
-            loss_spans=_without(done.loss_spans, masked),
+            input_ids=tokens.input_ids,
+            prefix_length=min((span.start for span in answers), default=len(tokens.input_ids)),
+            loss_spans=_without(with_loss, masked),
             images=tuple(images),
-            parts=tuple(self._parts(done, images)),
-            transitions=find_transitions(_resolved(own, done, images) for own in mixed),
-            image_extents=tuple(done.span(image.extent) for image in self._images),
-            doubts=tuple(self.doubts),
+            parts=tuple(self._stored_parts(tokens, images)),
+            transitions=find_transitions(turns_that_draw),
+            image_extents=tuple(tokens.span(image.extent) for image in self._images),
+            doubts=tuple(self.warnings),
         )
 
-    def _after_text(self) -> bool:
+    def _follows_text(self) -> bool:
         return self.loss and bool(self._pieces[-1]) and self._pieces[-1][-1].image is None
 
-    def _spell(self, spelling: Spelling, token: str, extent: list[Mark]) -> list[list[Mark]]:
-        """Write a spelling, add all its marks to `extent`, and return those of each payload run."""
+    def _expansion(
+        self, expansion: Expansion, token: str
+    ) -> tuple[list[SegmentRef], list[SegmentRef]]:
+        """Write an expansion. Returns its runs of payload tokens, and all that it wrote."""
         # With codes in the vocabulary, a generated image is predicted as text is.
-        in_labels = self.loss and self.settings.code_offset is not None
-        ends_have_loss = self.loss and bool(self.settings.image_end_loss)
-        runs = []
-        for item in spelling:
+        payload_loss = self.loss and self.settings.code_offset is not None
+        marker_loss = self.loss and bool(self.settings.image_end_loss)
+        runs, written = [], []
+        for item in expansion:
             if isinstance(item, str):
-                extent += self.tape.markup(item, ends_have_loss)
+                written += self.buffer.markup(item, marker_loss)
             else:
-                runs.append(self.tape.token(token, in_labels, item))
-                extent += runs[-1]
-        return runs
+                runs.append(self.buffer.repeat(token, item, payload_loss))
+                written.append(runs[-1])
+        return runs, written
 
-    def _parts(self, done: Finished, images: list[PlacedImage]) -> Iterator[Part]:
-        """The stored parts, in the row's order.
-
-        One with no tokens is empty, at the end of its turn.
-        """
-        spans = {place: [done.span(marks)] for place, marks in self._texts.items() if marks}
+    def _stored_parts(self, tokens: TokenisedBuffer, images: list[PlacedImage]) -> Iterator[Part]:
+        """The parts in the row's order. One with no tokens has an empty span at its turn's end."""
+        spans = {index: [tokens.span(refs)] for index, refs in self._texts.items() if refs}
         for written, image in zip(self._images, images, strict=True):
-            spans.setdefault(written.place, []).append(image.span)
+            spans.setdefault(written.part, []).append(image.span)
         end = 1
-        for number, turn in enumerate(self.turns):
-            own = [spans.get((number, place)) for place in range(len(turn.parts))]
-            end = max((found[-1].end for found in own if found), default=end)
+        for number, turn in enumerate(self._turns):
+            by_part = [spans.get((number, place)) for place in range(len(turn.parts))]
+            end = max((found[-1].end for found in by_part if found), default=end)
             if not turn.parts:
                 yield Part(number, turn.role, "text", Span(end, end))
-            for part, found in zip(turn.parts, own, strict=True):
+            for part, found in zip(turn.parts, by_part, strict=True):
                 if not isinstance(part, Markup):
                     kind, text = describe_part(part, turn.role)
                     for span in found or [Span(end, end)]:
@@ -207,14 +415,44 @@ def describe_part(part: SizedPart, role: str) -> tuple[str, str]:
         return "call", json.dumps(asdict(part), ensure_ascii=False)
     if isinstance(part, Thought):
         return "thought", part.text
-    return "answer" if role == "assistant" else "text", part if isinstance(part, str) else part.text
+    kind = "answer" if role == "assistant" else "text"
+    return kind, part if isinstance(part, str) else part.text
+
+
+def find_transitions(turns: Iterable[Sequence[TransitionPiece]]) -> tuple[Transition, ...]:
+    """Within each turn, a transition for each change between text and image that has a source."""
+    transitions: list[Transition] = []
+    for pieces in turns:
+        blocks = [list(block) for _, block in groupby(pieces, lambda piece: piece.codes is None)]
+        for before, after in pairwise(blocks):
+            if sources := tuple(piece.source for piece in before if piece.source):
+                targets = tuple(piece.target for piece in after)
+                codes = tuple(piece.codes for piece in after if piece.codes)
+                direction = TEXT_TO_VISUAL if codes else VISUAL_TO_TEXT
+                transitions.append(Transition(len(transitions), direction, sources, targets, codes))
+    return tuple(transitions)
+
+
+def _resolve_pieces(
+    pieces: list[_WrittenPiece], tokens: TokenisedBuffer, images: list[PlacedImage]
+) -> list[TransitionPiece]:
+    resolved: list[TransitionPiece] = []
+    for piece in pieces:
+        source = tokens.span(piece.source) if piece.source else None
+        target = tokens.span(piece.target)
+        # A token that holds characters of two pieces is a target only once.
+        start = max(target.start, resolved[-1].target.end) if resolved else target.start
+        codes = None if piece.image is None else images[piece.image].code_span
+        resolved.append(TransitionPiece(source, Span(min(start, target.end), target.end), codes))
+    return resolved
 
 
 def _without(spans: Sequence[Span], holes: Sequence[Span]) -> tuple[Span, ...]:
     """`spans` minus `holes`. Both are in order, and `spans` are merged."""
     if not holes:
         return tuple(spans)
-    kept, left = [], deque(holes)
+    kept = []
+    left = deque(holes)
     for span in spans:
         start = span.start
         while left and left[0].start < span.end:
@@ -225,15 +463,3 @@ def _without(spans: Sequence[Span], holes: Sequence[Span]) -> tuple[Span, ...]:
             left.popleft()
         kept.append(Span(start, span.end))
     return merge_spans(kept)
-
-
-def _resolved(pieces: list[_Piece], done: Finished, images: list[PlacedImage]) -> list[Piece]:
-    resolved: list[Piece] = []
-    for piece in pieces:
-        target = done.span(piece.target)
-        # A token that holds characters of two pieces is a target only once.
-        start = max(target.start, resolved[-1].target.end) if resolved else target.start
-        source = done.span(piece.source) if piece.source else None
-        codes = None if piece.image is None else images[piece.image].code_span
-        resolved.append(Piece(source, Span(min(start, target.end), target.end), codes))
-    return resolved

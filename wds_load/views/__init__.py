@@ -1,27 +1,11 @@
-"""Views: training examples made from stored records while they are loaded. No torch.
+"""Views: training examples that a `Mixture` makes from stored records as it loads them. No torch.
 
-view       what every view is
+view       what every view is, and the one that leaves samples as they are stored
+registry   the views by name. A new one is a class and a line there.
 media      images, edits and videos, plain and in chat wordings
-lengths    bounds on their lengths that hold for any tokenizer
 documents  windows of text, plain and as chat
-stored     samples as they are
 wordings   the instructions of the chat views
-keys       a mixture's weights, checked against its sources
 """
 
-from wds_load.format.spans import Ints
-from wds_load.index.catalog import Catalog
-from wds_load.views.documents import ChatText, Windows
-from wds_load.views.media import FORMS, MediaView
-from wds_load.views.view import View
-
-VIEWS: dict[str, View] = {
-    "text": Windows(),
-    **{form.name: MediaView((form,)) for form in FORMS},
-    "chat_text": ChatText(),
-    "chat_mm": MediaView(FORMS, worded=True),
-}
-
-
-def available_views(catalog: Catalog, rows: Ints) -> list[str]:
-    return [name for name, view in VIEWS.items() if view.serves(catalog.counts, rows).any()]
+from wds_load.views.registry import VIEWS as VIEWS  # MOVED
+from wds_load.views.registry import available_views as available_views  # MOVED

@@ -1,6 +1,6 @@
-"""Views of documents. They cut the stored ids, so nothing is tokenised again."""
+"""The views `text` and `chat_text`. They cut a document's stored ids, and tokenise none of it."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -10,19 +10,18 @@ from wds_load.format.index import Table
 from wds_load.format.record import TokenSequence, with_sequence
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints, Span
-from wds_load.layout.assemble import assemble
-from wds_load.layout.excerpt import excerpt
+from wds_load.layout.assemble import assemble, surrounded
+from wds_load.layout.cutting import excerpt
 from wds_load.layout.turns import Chat, SizedTurn, Tokens, Turn
-from wds_load.sampling.pools import concatenated_ranges
-from wds_load.views.lengths import between
-from wds_load.views.view import Context, Draw, Examples, Mask, choose, of_kind, one_by_one
+from wds_load.views.view import ExampleRequest, Examples, Mask, ViewContext, choose, of_kind
 from wds_load.views.wordings import TEXT, Wording, sides
 
+# The fewest tokens of a document that a chat's window must have room for.
 _LEAST_ROOM = 4
 
 
-class Windows:
-    """The `text` view. Windows overlap by one token, since nothing predicts a window's first.
+class TextView:
+    """A document in windows. They overlap by one token, since nothing predicts a window's first.
 
     The order is planned from the index, which knows only a document's longest image. So windows
     are shorter by that much, and a cut that would fall in an image moves back to its start.
@@ -31,93 +30,123 @@ class Windows:
     def serves(self, counts: Table, rows: Ints) -> Mask:
         return of_kind(counts, rows, "text", "document") & (counts.column("tokens", rows) > 1)
 
-    def examples(self, context: Context, rows: Ints) -> Examples:
+    def examples(self, context: ViewContext, rows: Ints) -> Examples:
         window, counts = context.settings.window, context.catalog.counts
         tokens = counts.column("tokens", rows)
-        longest = np.where(tokens > window, counts.column("caption_tokens", rows), 0)
-        if (needed := 2 * int(longest.max()) + 2) > window:
+        # For a document, that column has its longest image. One that fits is never cut.
+        longest_image = np.where(tokens > window, counts.column("caption_tokens", rows), 0)
+        needed = 2 * int(longest_image.max()) + 2
+        if needed > window:
             raise UsageError(
-                f"a document has an image of {longest.max()} tokens, for which the text view needs "
-                f"a window of {needed}: raise window and token_budget, or build with a lower "
+                f"a document has an image of {longest_image.max()} tokens, for which the text view "
+                f"needs a window of {needed}: raise window and token_budget, or build with a lower "
                 "--max-long-edge"
             )
-        strides = window - 1 - longest
-        records, places = _pieces(-(-(tokens - 1) // strides))
+        strides = window - 1 - longest_image
+        records, places = _number_pieces(_divide_up(tokens - 1, strides))
         starts = places * strides[records]
-        lengths = np.minimum(window, tokens[records] - np.maximum(0, starts - longest[records]))
         ends = starts + strides[records] + 1
-        make = partial(one_by_one, partial(_window, context, starts, ends))
-        return Examples(rows[records], lengths, make)
+        earliest_starts = np.maximum(0, starts - longest_image[records])
+        lengths = np.minimum(window, tokens[records] - earliest_starts)
+        return Examples(rows[records], lengths, partial(_make_windows, context, starts, ends))
 
 
-class ChatText:
+class ChatTextView:
     """Chats with no image as they are, and documents as a text that the assistant continues."""
 
     def serves(self, counts: Table, rows: Ints) -> Mask:
         chats: Mask = of_kind(counts, rows, "trajectory") & (counts.column("images", rows) == 0)
         return chats | (of_kind(counts, rows, "text") & (counts.column("tokens", rows) > 2))
 
-    def examples(self, context: Context, rows: Ints) -> Examples:
-        counts, window = context.catalog.counts, context.settings.window
-        documents = of_kind(counts, rows, "text")
-        template = max(_frame_tokens(context)) if documents.any() else 0
-        if documents.any() and window < template + _LEAST_ROOM:
-            raise UsageError(
-                f"chat_text's template and wording take {template} tokens, which leaves no room "
-                f"in a window of {window}: raise window and token_budget"
-            )
-        # The chat has a BOS and an end token of its own. Pieces are even, so the last is no stub.
-        edges = 1 + len(context.catalog.manifest.tokenizer.bos_ids)
-        tokens = counts.column("tokens", rows) - documents * edges
-        pieces = np.where(documents, -(-tokens // max(1, window - template)), 1)
-        records, places = _pieces(pieces)
-        starts, ends = ((places + i) * tokens[records] // pieces[records] for i in (0, 1))
-        lengths = ends - starts + template * documents[records]
-        make = partial(one_by_one, partial(_continuation, context, starts, ends))
-        return Examples(rows[records], lengths, make)
+    def examples(self, context: ViewContext, rows: Ints) -> Examples:
+        window, counts = context.settings.window, context.catalog.counts
+        is_document = of_kind(counts, rows, "text")
+        added = 0
+        if is_document.any():
+            added = _most_added_tokens(context)
+            if window < added + _LEAST_ROOM:
+                raise UsageError(
+                    f"chat_text's template and wording take {added} tokens, which leaves no room "
+                    f"in a window of {window}: raise window and token_budget"
+                )
+        # A document's BOS and end token are left out: the chat has its own.
+        bos_and_end = len(context.catalog.manifest.tokenizer.bos_ids) + 1
+        tokens = counts.column("tokens", rows) - np.where(is_document, bos_and_end, 0)
+        pieces = np.where(is_document, _divide_up(tokens, window - added), 1)
+        records, places = _number_pieces(pieces)
+        # The pieces are even, so that the last is no stub.
+        starts = places * tokens[records] // pieces[records]
+        ends = (places + 1) * tokens[records] // pieces[records]
+        lengths = ends - starts + np.where(is_document[records], added, 0)
+        return Examples(rows[records], lengths, partial(_make_chats, context, starts, ends))
 
 
-def _pieces(counts: Ints) -> tuple[Ints, Ints]:
-    """For each piece of records that have that many, its record and its place in it."""
+def _divide_up(numbers: Ints, by: Ints | int) -> Ints:
+    return -(-numbers // by)
+
+
+def _number_pieces(counts: Ints) -> tuple[Ints, Ints]:
+    """For records of that many pieces each: every piece's record, and its place in that record."""
     records = np.repeat(np.arange(len(counts)), counts)
-    return records, concatenated_ranges(np.zeros_like(counts), counts)
+    firsts = np.cumsum(counts) - counts
+    return records, np.arange(len(records)) - firsts[records]
 
 
-def _window(
-    context: Context, starts: Ints, ends: Ints, record: Sample, number: int, draw: Draw
-) -> Sample:
-    if len(record) <= context.settings.window:
-        return record
-    start, end = int(starts[number]), min(int(ends[number]), len(record))
-    for first, last in record.details.get("extents", ()):
-        # The window after opens with the last token of this one, which must be no image's.
-        start = first if first <= start < last else start
-        end = first if first < end <= last and end < len(record) else end
-    return excerpt(record, Span(start, end), context.vocabulary)
+def _make_windows(
+    context: ViewContext, starts: Ints, ends: Ints, requests: Sequence[ExampleRequest]
+) -> list[Sample]:
+    samples = []
+    for record, number, _ in requests:
+        if len(record) <= context.settings.window:
+            samples.append(record)
+        else:
+            window = _outside_images(record, int(starts[number]), int(ends[number]))
+            samples.append(excerpt(record, window, context.vocabulary))
+    return samples
 
 
-def _chat(context: Context, wording: Wording, given: Tokens, reply: Tokens) -> TokenSequence:
-    asked, around = sides(wording, "chat_text")
+def _outside_images(record: Sample, start: int, end: int) -> Span:
+    """The window `[start, end)`, with an edge that falls in an image moved back to its start."""
+    end = min(end, len(record))
+    for image_start, image_end in record.details.get("extents", ()):
+        if image_start <= start < image_end:
+            start = image_start
+        # The next window opens with the last token of this one, which must be no image's.
+        if image_start < end <= image_end and end < len(record):
+            end = image_start
+    return Span(start, end)
+
+
+def _make_chats(
+    context: ViewContext, starts: Ints, ends: Ints, requests: Sequence[ExampleRequest]
+) -> list[Sample]:
+    samples = []
+    for record, number, draw in requests:
+        if record.kind != "text":
+            samples.append(record)
+            continue
+        piece = record.stored_ids[record.prefix_length :][starts[number] : ends[number]].tolist()
+        middle = len(piece) // 2
+        given = Tokens(piece[:middle], context.vocabulary.decode(piece[:middle]))
+        reply = Tokens(piece[middle:], context.vocabulary.decode(piece[middle:]))
+        wording = choose(context.settings.wordings["chat_text"], draw.wording)
+        samples.append(with_sequence(record, _continuation(context, wording, given, reply)))
+    return samples
+
+
+def _continuation(
+    context: ViewContext, wording: Wording, given: Tokens, reply: Tokens
+) -> TokenSequence:
+    """The chat in which the user gives some of a text, and the assistant goes on."""
+    asked, around_reply = sides(wording, "chat_text")
     before, _, after = asked.partition(TEXT)
-    reply = between(around, reply, context.layout)
+    reply = surrounded(reply, *around_reply, context.layout)
     turns: list[SizedTurn] = [Turn("user", [before, given, after]), Turn("assistant", [reply])]
     return assemble(Chat(turns), context.layout)
 
 
-def _frame_tokens(context: Context) -> Iterator[int]:
-    """For each wording, the tokens that its chat adds to the document's own."""
+def _most_added_tokens(context: ViewContext) -> int:
+    """The tokens that the template and the longest wording add to a document's own."""
     one = Tokens([0], "")
-    for wording in context.settings.wordings["chat_text"]:
-        yield len(_chat(context, wording, one, one).input_ids) - 2
-
-
-def _continuation(
-    context: Context, starts: Ints, ends: Ints, record: Sample, number: int, draw: Draw
-) -> Sample:
-    if record.kind != "text":
-        return record
-    piece = record.stored_ids[record.prefix_length :][starts[number] : ends[number]].tolist()
-    halves = piece[: len(piece) // 2], piece[len(piece) // 2 :]
-    given, reply = (Tokens(ids, context.vocabulary.decode(ids)) for ids in halves)
-    wording = choose(context.settings.wordings["chat_text"], draw.wording)
-    return with_sequence(record, _chat(context, wording, given, reply))
+    chats = [_continuation(context, w, one, one) for w in context.settings.wordings["chat_text"]]
+    return max(len(chat.input_ids) for chat in chats) - 2

@@ -1,10 +1,13 @@
-"""The words round a record in `chat_mm` and `chat_text`."""
+"""The wordings of `chat_mm` and `chat_text`: instructions that turn a record into a chat."""
 
 from collections.abc import Mapping, Sequence
 
 from wds_load.errors import UsageError
 
-CAPTION, TEXT, IMAGE = "{caption}", "{text}", "{image}"
+# The placeholders at which the record goes.
+CAPTION = "{caption}"
+TEXT = "{text}"
+IMAGE = "{image}"
 
 #: The user's side alone, or the user's and the assistant's.
 Wording = str | tuple[str, str]
@@ -95,16 +98,18 @@ def _is_wording(given: object) -> bool:
 def _checked(view: str, given: str | Mapping[str, str]) -> Wording:
     asked = given if isinstance(given, str) else given["user"]
     usual = WORDINGS[view][0]
-    _require_holes(view, asked, {hole: usual.count(hole) for hole in (CAPTION, TEXT)})
+    _require_placeholders(
+        view, asked, {placeholder: usual.count(placeholder) for placeholder in (CAPTION, TEXT)}
+    )
     if isinstance(given, str):
         return given
-    holes = dict.fromkeys((CAPTION, TEXT, IMAGE), 0) | {_ANSWERS.get(view, IMAGE): 1}
-    _require_holes(view, given["assistant"], holes)
+    placeholders = dict.fromkeys((CAPTION, TEXT, IMAGE), 0) | {_ANSWERS.get(view, IMAGE): 1}
+    _require_placeholders(view, given["assistant"], placeholders)
     return asked, given["assistant"]
 
 
-def _require_holes(view: str, text: str, holes: Mapping[str, int]) -> None:
-    for hole, wanted in holes.items():
-        if text.count(hole) != wanted:
-            rule = f"needs {hole} once" if wanted else f"cannot hold {hole}"
+def _require_placeholders(view: str, text: str, placeholders: Mapping[str, int]) -> None:
+    for placeholder, wanted in placeholders.items():
+        if text.count(placeholder) != wanted:
+            rule = f"needs {placeholder} once" if wanted else f"cannot hold {placeholder}"
             raise UsageError(f"the wording {text!r} of {view} {rule}")

@@ -1,14 +1,14 @@
-"""How each family of models turns an image into tokens. A new family is a file and a line here."""
+"""How each family of models turns an image into tokens. A new family is a class and a line here.
+
+rule    what a family's rule must say, and how it reads a processor's settings
+grids   images as a grid of positions: codes, and Qwen-VL with its videos
+tiles   images as square tiles: SmolVLM, Gemma 3, InternVL and LLaVA
+"""
 
 from wds_load.format.manifest import Geometry
-from wds_load.layout.images.gemma3 import Gemma3Rule
-from wds_load.layout.images.grid import GridRule
-from wds_load.layout.images.internvl import InternVLRule
-from wds_load.layout.images.llava import LlavaRule
-from wds_load.layout.images.own_tokens import OwnTokensRule
-from wds_load.layout.images.qwen import Qwen2Rule, Qwen3Rule, Qwen25Rule
+from wds_load.layout.images.grids import GridRule, OwnTokensRule, Qwen2Rule, Qwen3Rule, Qwen25Rule
 from wds_load.layout.images.rule import ImageRule
-from wds_load.layout.images.smolvlm import SmolVLMRule
+from wds_load.layout.images.tiles import Gemma3Rule, InternVLRule, LlavaRule, SmolVLMRule
 from wds_load.layout.settings import LayoutSettings
 
 #: By the `model_type` of a checkpoint's config.json. Datasets with codes have none.

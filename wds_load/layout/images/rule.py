@@ -1,20 +1,34 @@
-"""What the layout asks of a family of models about its images and videos."""
+"""What the layout asks of a family of models about its images and videos.
+
+A rule reads a checkpoint's processor settings once, into the `Geometry` that a dataset stores. The
+functions at the end help with that: each version of transformers saves them a little differently.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from wds_load.errors import DatasetError
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import Grid
 from wds_load.layout.turns import Clip
 
 #: Width and height in pixels.
 Size = tuple[int, int]
-#: An image's tokens in order. A string is markup, and a number that many payload tokens.
-Spelling = Sequence[str | int]
+#: What replaces a placeholder, in order: a string is markup, and a number that many payload tokens.
+Expansion = Sequence[str | int]
 #: The content of a checkpoint's JSON files, by `model`, `processor`, `image`, `video` and
 #: `tokenizer`. One that the checkpoint lacks is empty.
 Configs = Mapping[str, Mapping[str, Any]]
+#: A mean and a standard deviation for each channel.
+Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
+
+HALVES: Normalisation = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
+CLIP: Normalisation = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+# Pillow's numbers for its filters.
+LANCZOS, BILINEAR, BICUBIC = 1, 2, 3
+
+_USUAL = {"do_resize": True, "do_rescale": True, "do_normalize": True, "rescale_factor": 1 / 255}
 
 
 class VideoRule(ABC):
@@ -34,7 +48,7 @@ class VideoRule(ABC):
         """The grid of each frame, in a video of that size and number of frames."""
 
     @abstractmethod
-    def spell(self, clip: Clip) -> Spelling:
+    def expand(self, clip: Clip) -> Expansion:
         """The video's tokens. Each frame has a count, which is 0 if it is merged into the last."""
 
     def seconds_per_step(self, clip: Clip) -> float | None:
@@ -51,7 +65,7 @@ class ImageRule(ABC):
 
     #: What the model's chat template writes for an image, and its processor replaces.
     placeholder: str
-    #: What a template may write in its stead: the placeholder with the tokens round it.
+    #: What a template may write instead: the placeholder with its markers.
     marked_placeholder = ""
     #: The token of each position.
     token: str
@@ -78,8 +92,11 @@ class ImageRule(ABC):
         """The model's grid for an image of that size, once it is stored under that cap."""
 
     @abstractmethod
-    def spell(self, grid: Grid) -> Spelling:
+    def expand(self, grid: Grid) -> Expansion:
         """The markup and payload tokens that replace the template's placeholder."""
+
+    def spell(self, grid: Grid) -> Expansion:  # TEMP-ALIAS: use expand
+        return self.expand(grid)
 
     def stored_size(self, size: Size, cap: int) -> Size:
         """The size to which an image over the cap is shrunk."""
@@ -89,3 +106,53 @@ class ImageRule(ABC):
     def fit_square(self, side: int) -> Grid:
         """The grid of an image that the build has cropped, or put on a canvas."""
         return self.fit((side, side), None)
+
+
+def stated(config: Mapping[str, Any], **defaults: Any) -> dict[str, Any]:
+    """Those settings, each with its default where the checkpoint has none, or null."""
+    settings = dict(defaults)
+    for name in defaults:
+        value = config.get(name)
+        if isinstance(value, dict):
+            settings[name] = {key: item for key, item in value.items() if item}
+        elif value is not None:
+            settings[name] = value
+    return settings
+
+
+def require(config: Mapping[str, Any], whose: str = "image", **needed: Any) -> None:
+    """Refuses a processor that does not resize and normalise, or differs from what is `needed`."""
+    if not config:
+        raise DatasetError("it has no preprocessor_config.json")
+    needed = _USUAL | needed
+    for name, value in stated(config, **needed).items():
+        if value != needed[name]:
+            raise DatasetError(
+                f"its {whose} processor has {name}={value!r}, and only {needed[name]!r} is followed"
+            )
+
+
+def class_named(config: Mapping[str, Any], whose: str, known: tuple[str, ...]) -> str:
+    """The processor's class, without the suffix of a backend. The first is the default."""
+    name = str(config.get(f"{whose}_processor_type") or known[0])
+    plain = name.removesuffix("Fast").removesuffix("Pil")
+    if plain not in known:
+        raise DatasetError(f"its {whose} processor is a {name}, and not a {' or '.join(known)}")
+    return plain
+
+
+def normalisation(config: Mapping[str, Any], usual: Normalisation) -> Normalisation:
+    """The processor's mean and standard deviation. One number stands for all three channels."""
+    values = stated(config, image_mean=usual[0], image_std=usual[1]).values()
+    mean, std = (tuple(v) if isinstance(v, list | tuple) else (v,) * 3 for v in values)
+    return mean, std
+
+
+def side_of(size: Any, name: str, *keys: str) -> int:
+    """The side of a square, which a setting gives as a number or under each of those keys."""
+    sides = [size.get(key) for key in keys] if isinstance(size, dict) else [size]
+    if type(sides[0]) is not int or sides[0] < 1 or sides.count(sides[0]) < len(sides):
+        raise DatasetError(
+            f"its image processor has {name}={size!r}, and not one {' and '.join(keys)}"
+        )
+    return sides[0]

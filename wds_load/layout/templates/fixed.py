@@ -1,33 +1,23 @@
-"""What the templates of this project's own have in common: how they write a turn's parts."""
+"""This project's own templates: `chatml`, `raw` and `plain`. They write an answer alike."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 
 from wds_load.layout.images.rule import VideoRule
-from wds_load.layout.settings import THINK_END, THINK_START, LayoutSettings
-from wds_load.layout.turns import (
-    Chat,
-    LayoutError,
-    Markup,
-    SizedPart,
-    SizedTurn,
-    Slot,
-    Thought,
-    Tokens,
-    ToolCall,
-)
-from wds_load.layout.writer import Place, Writer
+from wds_load.layout.settings import IM_END, IM_START, THINK_END, THINK_START, LayoutSettings
+from wds_load.layout.turns import Chat, LayoutError, SizedTurn, Slot, Thought, Tokens, ToolCall
+from wds_load.layout.writer import SequenceWriter
 
 
-@dataclass
-class Fixed(ABC):
-    bos_ids: tuple[int, ...]
-    eos_id: int
-    seamless: bool = False
+class FixedTemplate(ABC):
+    seamless = False
     tokens: tuple[str, ...] = ()
     video: VideoRule | None = None
 
-    def write(self, chat: Chat, writer: Writer) -> None:
+    def __init__(self, bos_ids: tuple[int, ...], eos_id: int) -> None:
+        self._bos_ids = bos_ids
+        self._eos_id = eos_id
+
+    def write(self, chat: Chat, writer: SequenceWriter) -> None:
         calls = (isinstance(part, ToolCall) for turn in chat.turns for part in turn.parts)
         if chat.tools or any(calls) or any(turn.role == "tool" for turn in chat.turns):
             raise LayoutError(
@@ -38,38 +28,95 @@ class Fixed(ABC):
         self._write_turns(chat, writer)
 
     @abstractmethod
-    def _write_turns(self, chat: Chat, writer: Writer) -> None: ...
+    def _write_turns(self, chat: Chat, writer: SequenceWriter) -> None: ...
 
 
-def write_part(writer: Writer, place: Place, part: SizedPart) -> None:
-    """Write a text, an image or markup: any part that needs no tags round it."""
-    if isinstance(part, Markup):
-        writer.marker(writer.markup(part.text))
-    elif isinstance(part, Slot):
-        writer.image(place, part)
-    else:
-        assert isinstance(part, str | Tokens)
-        writer.text(place, part)
+class ChatML(FixedTemplate):
+    """For models that draw: `<|im_start|>{role}\\n{parts}<|im_end|>`, a turn a line."""
+
+    tokens: tuple[str, ...] = (IM_START, IM_END, THINK_START, THINK_END)
+
+    def _write_turns(self, chat: Chat, writer: SequenceWriter) -> None:
+        newline = ""
+        for number, turn in enumerate(chat.turns):
+            writer.markup(f"{newline}{IM_START}{turn.role}\n")
+            newline = "\n"
+            if turn.role == "assistant":
+                _write_answer(writer, number, turn, IM_END)
+            else:
+                _write_parts(writer, number, turn)
+                writer.markup(IM_END)
+        if chat.awaits_answer:
+            writer.markup(f"{newline}{IM_START}assistant\n")
+
+
+class Plain(FixedTemplate):
+    """For base models: the BOS, then prompt and completion as one string, and the end token."""
+
+    seamless = True
+
+    def _write_turns(self, chat: Chat, writer: SequenceWriter) -> None:
+        writer.buffer.bos(self._bos_ids)
+        for number, turn in enumerate(chat.turns):
+            if turn.role == "assistant":
+                _write_answer(writer, number, turn, self._eos_id)
+            else:
+                self._write_prompt(writer, number, turn)
+
+    def _write_prompt(self, writer: SequenceWriter, number: int, turn: SizedTurn) -> None:
+        _write_parts(writer, number, turn)
+
+
+class Raw(Plain):
+    """As `Plain`, with each turn of the prompt on its own line, and `<image>\\n{image}\\n`."""
+
+    seamless = False
+
+    def _write_prompt(self, writer: SequenceWriter, number: int, turn: SizedTurn) -> None:
+        for place, part in enumerate(turn.parts):
+            if isinstance(part, Slot):
+                writer.buffer.text("<image>\n", loss=False)
+            elif isinstance(part, str) and place and isinstance(turn.parts[place - 1], Slot):
+                part = part.removeprefix("\n") or part
+            writer.part((number, place), part)
+            # The turn's own newline follows an image that ends it.
+            if isinstance(part, Slot) and place + 1 < len(turn.parts):
+                writer.buffer.text("\n", loss=False)
+        writer.markup("\n")
+
+
+FIXED_TEMPLATES: dict[str, type[FixedTemplate]] = {"chatml": ChatML, "raw": Raw, "plain": Plain}
 
 
 def wrapping(turn: SizedTurn, place: int, settings: LayoutSettings) -> tuple[str, str]:
-    """What the settings put before and after a part of an assistant's turn."""
-    ends_turn = place + 1 == len(turn.parts) and isinstance(turn.parts[place], str | Tokens)
-    opening, _, closing = (settings.answer_wrapper if ends_turn else "").partition("{answer}")
-    return (settings.separator if place else "") + opening, closing
+    """What `--separator` and `--answer-wrapper` put before and after a part of an answer."""
+    separator = settings.separator if place else ""
+    if place + 1 == len(turn.parts) and isinstance(turn.parts[place], str | Tokens):
+        opening, _, closing = settings.answer_wrapper.partition("{answer}")
+        return separator + opening, closing
+    return separator, ""
 
 
-def write_response(writer: Writer, number: int, turn: SizedTurn, end_token: int | str) -> None:
+def _write_parts(writer: SequenceWriter, number: int, turn: SizedTurn) -> None:
+    for place, part in enumerate(turn.parts):
+        writer.part((number, place), part)
+
+
+def _write_answer(writer: SequenceWriter, number: int, turn: SizedTurn, end: int | str) -> None:
+    """Write an assistant's turn, through its `end` token, which is an id or a token's text."""
     writer.set_loss(turn.trained)
     for place, part in enumerate(turn.parts):
         before, after = wrapping(turn, place, writer.settings)
-        writer.lead(writer.markup(before))
+        writer.add_opening(writer.markup(before))
         if isinstance(part, Thought):
-            writer.lead(writer.markup(THINK_START))
-            write_part(writer, (number, place), part.text)
-            writer.close(writer.markup(THINK_END))
+            writer.add_opening(writer.markup(THINK_START))
+            writer.text((number, place), part.text)
+            writer.add_closing(writer.markup(THINK_END))
         else:
-            write_part(writer, (number, place), part)
-            writer.close(writer.markup(after))
-    writer.close(writer.tape.token(end_token, writer.loss))
+            writer.part((number, place), part)
+            writer.add_closing(writer.markup(after))
+    if isinstance(end, str):
+        writer.add_closing([writer.buffer.repeat(end, 1, writer.loss)])
+    else:
+        writer.add_closing(writer.buffer.write([end], writer.loss))
     writer.set_loss(False)
