@@ -37,9 +37,8 @@ from scripts.bench.row_by_row import build_row_by_row, load_model, sized
 from tests.encoders.reference import ReferenceEncoder, save_checkpoint
 from tests.making import build, cell, thinkmorph_row, write_parquet
 from wds_build.encoders.checkpoint import Checkpoint
-from wds_build.encoders.protocol import finished
-from wds_build.encoders.uniar import uniar_vision
-from wds_build.encoders.uniar.config import UniARConfig
+from wds_build.encoders.protocol import as_array
+from wds_build.encoders.uniar import UniARConfig, uniar_vision
 from wds_build.run.devices import CPU_PATCH_BUDGET, GPU_PATCH_BUDGET
 from wds_load import Dataset
 from wds_load.layout.vocabulary import builtin_vocabulary
@@ -176,10 +175,10 @@ def encoder_alone(config, images, checkpoint, device, dtype):
 
     def work():
         codes = [*map(encode, passes)]
-        return codes if gpu else [*map(finished, codes)]
+        return codes if gpu else [*map(as_array, codes)]
 
     seconds = seconds_each(work, device, 5 if gpu else 1)
-    bits = [np.unpackbits(finished(e(passes[0]))) for e in (encode, vision.load(device, "float32"))]
+    bits = [np.unpackbits(as_array(e(passes[0]))) for e in (encode, vision.load(device, "float32"))]
     differing = np.mean(bits[0] != bits[1])
     return len(images) / 2 / seconds, flops(config, images) / seconds, product, differing
 

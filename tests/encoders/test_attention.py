@@ -13,7 +13,7 @@ import torch
 from tests.encoders.reference import OTHER_SIZES, ReferenceEncoder, save_checkpoint
 from tests.gpu import needs_cuda
 from wds_build.encoders.checkpoint import Checkpoint
-from wds_build.encoders.protocol import finished
+from wds_build.encoders.protocol import as_array
 from wds_build.encoders.uniar import attention, network, uniar_vision
 from wds_build.encoders.uniar.attention import grouped_attention, varlen_attention
 
@@ -91,7 +91,7 @@ def test_the_network_equals_transformers_blocks_with_either(way, monkeypatch, tm
     images = [rng.integers(0, 256, (24 * r, 24 * c, 3), np.uint8) for r, c in ((2, 4), (1, 1))]
     for some in (images, images[1:]):
         expected = torch.cat([reference(image) for image in some]).numpy()
-        bits = vision.codes.unpack(finished(encode(some)))
+        bits = vision.codes.unpack(as_array(encode(some)))
         assert (bits == expected).mean() >= (0.999 if dtype == torch.float32 else 0.97)
 
 

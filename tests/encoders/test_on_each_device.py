@@ -12,7 +12,7 @@ from tests.encoders.tiny import write_chameleon, write_emu3, write_vae
 from tests.gpu import needs_cuda, on_each_device
 from tests.making import build, cell, picture, write_parquet
 from wds_build.encoders.checkpoint import Checkpoint
-from wds_build.encoders.protocol import finished
+from wds_build.encoders.protocol import as_array
 from wds_build.encoders.uniar import uniar_vision
 from wds_load import Dataset
 
@@ -57,11 +57,11 @@ def test_uniars_bits_are_the_references(uniar, tmp_path, capsys, device, dtype, 
 @needs_cuda
 def test_passes_queued_on_a_gpu_each_give_their_own_bits_every_time(uniar):
     encode = uniar_vision(Checkpoint(str(uniar[0]))).load("cuda", "bfloat16")
-    alone = [finished(encode([image])).tobytes() for image in IMAGES]
+    alone = [as_array(encode([image])).tobytes() for image in IMAGES]
     # The GPU is kept busy, so that codes handed over before their copy would be wrong.
     torch.cuda._sleep(1 << 30)
     queued = [encode([image]) for image in IMAGES[::-1] * 3]
-    assert [finished(codes).tobytes() for codes in queued] == alone[::-1] * 3
+    assert [as_array(codes).tobytes() for codes in queued] == alone[::-1] * 3
 
 
 @on_each_device

@@ -10,7 +10,7 @@ from tests.encoders.reference import OTHER_SIZES, ReferenceEncoder, save_checkpo
 from tests.gpu import needs_cuda
 from tests.making import build, cell, run_build, thinkmorph_row, write_parquet
 from wds_build.encoders.checkpoint import Checkpoint
-from wds_build.encoders.protocol import finished
+from wds_build.encoders.protocol import as_array
 from wds_build.encoders.uniar import uniar_vision
 from wds_load import Dataset, DatasetError
 
@@ -42,9 +42,9 @@ def test_bits_equal_uniars_alone_and_batched(checkpoint, cases, capsys, device, 
     encode = uniar_vision(Checkpoint(str(checkpoint))).load(device, dtype)
     # Twice in a row, so that images of one size share an attention call too.
     doubled = [case for case in cases for _ in range(2)]
-    together = finished(encode([pixels for _, pixels, _ in doubled]))
+    together = as_array(encode([pixels for _, pixels, _ in doubled]))
     for _, pixels, expected in doubled:
-        assert agreement(finished(encode([pixels])), expected) >= least
+        assert agreement(as_array(encode([pixels])), expected) >= least
         assert agreement(together[: len(expected)], expected) >= least
         together = together[len(expected) :]
     assert not len(together)
@@ -85,7 +85,7 @@ def test_a_sharded_checkpoint_of_other_sizes_equals_transformers_blocks(tmp_path
     vision = uniar_vision(Checkpoint(str(tmp_path)))
     rng = np.random.default_rng(0)
     images = [rng.integers(0, 256, (24 * r, 24 * c, 3), np.uint8) for r, c in ((2, 5), (4, 3))]
-    bits = vision.codes.unpack(finished(vision.load("cpu", "float32")(images)))
+    bits = vision.codes.unpack(as_array(vision.load("cpu", "float32")(images)))
     expected = torch.cat([reference(i, [0.4, 0.5, 0.6], [0.2, 0.3, 0.4]) for i in images]).numpy()
     assert bits.shape == expected.shape == (22, 2, 9, 20)
     assert 0.3 < expected.mean() < 0.7

@@ -1,19 +1,30 @@
-"""A model's files, in a folder or on the Hub. Only those that are asked for are downloaded."""
+"""A model's files, in a folder or on the Hub: its settings, its image geometry and its weights.
+
+Only the files that are asked for are downloaded.
+"""
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
 
 from wds_load.errors import DatasetError
+from wds_load.format.manifest import Geometry
 from wds_load.format.typed_json import parse_json
+from wds_load.layout.images import FAMILIES
 from wds_load.layout.images.rule import Configs
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    #: A folder, or a name on the Hub.
     location: str
 
     @property
@@ -22,41 +33,17 @@ class Checkpoint:
 
     @property
     def name(self) -> str:
-        """What a dataset may record: never a path of this machine."""
+        """The name that a dataset records, which is never a path of this machine."""
         return Path(self.location).resolve().name if self.is_local else self.location
-
-    def find(self, name: str) -> Path | None:
-        if self.is_local:
-            path = Path(self.location, name)
-            return path if path.is_file() else None
-        if self.location.startswith(("/", ".", "~")) or self.location.count("/") > 1:
-            raise DatasetError(f"the model {self.location} is not a folder, nor a name on the Hub")
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return Path(hf_hub_download(self.location, name))
-        except Exception as error:  # its HTTP library, and so its errors, differ by version
-            if not isinstance(error, errors.LocalEntryNotFoundError):
-                absent = isinstance(error, errors.EntryNotFoundError)
-            else:
-                # A mirror answers 404 without the header by which the Hub says what is missing.
-                response = getattr(error.__cause__, "response", None)
-                absent = getattr(response, "status_code", 0) == 404 or self._cache_lacks(name)
-            if absent:
-                return None
-            raise DatasetError(
-                f"{self.location} is not a folder, and the Hub did not give its {name} "
-                f"({type(error).__name__}): check the name, the network and `hf auth login`"
-            ) from None
 
     @cached_property
     def configs(self) -> Configs:
         """The settings of the model and its processor, wherever each version has saved them."""
         processor = self.json("processor_config.json") or {}
         image = processor.get("image_processor") or self.json("preprocessor_config.json") or {}
-        video = processor.get("video_processor") or (
-            image and self.json("video_preprocessor_config.json")
-        )
+        video = processor.get("video_processor")
+        if image and not video:
+            video = self.json("video_preprocessor_config.json")
         return {
             "model": self.json("config.json") or {},
             "tokenizer": self.json("tokenizer_config.json") or {},
@@ -65,9 +52,31 @@ class Checkpoint:
             "video": video or {},
         }
 
+    def find(self, name: str) -> Path | None:
+        """The local path of one of the model's files, or `None` if the model has no such file."""
+        if self.is_local:
+            path = Path(self.location, name)
+            return path if path.is_file() else None
+        if self.location.startswith(("/", ".", "~")) or self.location.count("/") > 1:
+            raise DatasetError(f"the model {self.location} is not a folder, nor a name on the Hub")
+        from huggingface_hub import hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.location, name))
+        except Exception as error:  # its HTTP library, and so its errors, differ by version
+            if self._is_absent(name, error):
+                return None
+            raise DatasetError(
+                f"{self.location} is not a folder, and the Hub did not give its {name} "
+                f"({type(error).__name__}): check the name, the network and `hf auth login`"
+            ) from None
+
     def json(self, name: str) -> dict[str, Any] | None:
+        """The object in one of the model's JSON files, or `None` if there is no such file."""
         path = self.find(name)
-        content = path and parse_json(path.read_bytes(), f"{self.location}/{name}")
+        if path is None:
+            return None
+        content = parse_json(path.read_bytes(), f"{self.location}/{name}")
         if content is None or isinstance(content, dict):
             return content
         raise DatasetError(f"{self.location}/{name} is not a JSON object")
@@ -76,34 +85,72 @@ class Checkpoint:
         self, folder: str = "", prefixes: tuple[str, ...] = ("",), stem: str = "model"
     ) -> list[Path]:
         """The safetensors files that hold the weights whose names start with those prefixes."""
-        index = self.json(f"{folder}{stem}.safetensors.index.json")
-        names = [f"{stem}.safetensors"]
-        if index:
-            names = sorted(
-                {f for key, f in index["weight_map"].items() if key.startswith(prefixes)}
-            )
-        paths = {name: self.find(folder + name) for name in names}
-        if missing := [name for name, path in paths.items() if path is None]:
-            raise DatasetError(f"{self.location} has no {folder}{missing[0]}")
-        return [path for path in paths.values() if path]
+        if index := self.json(f"{folder}{stem}.safetensors.index.json"):
+            names = {file for key, file in index["weight_map"].items() if key.startswith(prefixes)}
+        else:
+            names = {f"{stem}.safetensors"}
+        paths = []
+        for name in sorted(names):
+            path = self.find(folder + name)
+            if path is None:
+                raise DatasetError(f"{self.location} has no {folder}{name}")
+            paths.append(path)
+        return paths
 
-    def _cache_lacks(self, name: str) -> bool:
-        """Whether a file counts as absent though the Hub could not be asked.
+    def read_weights(self, folder: str, prefixes: tuple[str, ...]) -> dict[str, "Tensor"]:
+        """The weights whose names start with those prefixes, on the CPU."""
+        weights = {}
+        for path in self.weight_files(folder, prefixes):
+            try:
+                with safe_open(path, "pt") as file:
+                    names = file.keys()
+                    weights |= {n: file.get_tensor(n) for n in names if n.startswith(prefixes)}
+            except SafetensorError as error:
+                raise DatasetError(f"{path} is damaged ({error}): download it again") from None
+        return weights
 
-        The cache knows of some that they are. Under `HF_HUB_OFFLINE`, a cached model is whatever
-        the cache has of it, as it is for transformers.
-        """
-        from huggingface_hub import constants, try_to_load_from_cache
+    def _is_absent(self, name: str, error: Exception) -> bool:
+        """Whether a failed download means that the model has no such file."""
+        from huggingface_hub import constants, errors, try_to_load_from_cache
 
+        if not isinstance(error, errors.LocalEntryNotFoundError):
+            return isinstance(error, errors.EntryNotFoundError)
+        # A mirror answers 404 without the header by which the Hub says what is missing.
+        response = getattr(error.__cause__, "response", None)
+        if getattr(response, "status_code", 0) == 404:
+            return True
+        # The Hub could not be asked, but the cache remembers files that it once said were absent.
         if try_to_load_from_cache(self.location, name) is not None:
             return True
-        usual = ("config.json", "tokenizer_config.json")
-        cached = (isinstance(try_to_load_from_cache(self.location, file), str) for file in usual)
-        return bool(constants.HF_HUB_OFFLINE) and any(cached)
+        # Offline, a cached model is whatever the cache has of it, as it is for transformers.
+        return bool(constants.HF_HUB_OFFLINE) and any(
+            isinstance(try_to_load_from_cache(self.location, file), str)
+            for file in ("config.json", "tokenizer_config.json")
+        )
 
 
-def hash_files(paths: Iterable[Path], start: bytes = b"") -> str:
-    digest = hashlib.sha256(start)
+def family_of(model: Checkpoint) -> str:
+    """The checkpoint's `model_type`."""
+    return str(model.configs["model"].get("model_type") or "unnamed")
+
+
+def read_geometry(model: Checkpoint, family: str = "") -> Geometry:
+    """The checkpoint's image geometry by its family's rule. With no family, a plain grid's."""
+    if family not in FAMILIES:
+        known = ", ".join(filter(None, FAMILIES))
+        raise DatasetError(
+            f"{model.location} is of the model type {family}, whose image tokens are not known. "
+            f"These are: {known}. For text alone, leave out --vision pixels."
+        )
+    try:
+        return replace(FAMILIES[family].read(model.configs), family=family)
+    except DatasetError as error:
+        raise DatasetError(f"{model.location} cannot be given images: {error}") from None
+
+
+def hash_files(paths: Iterable[Path], settings: bytes = b"") -> str:
+    """The SHA-256 of `settings` and then the files, by which a dataset knows its encoder."""
+    digest = hashlib.sha256(settings)
     for path in paths:
         with path.open("rb") as file:
             while block := file.read(1 << 22):

@@ -1,4 +1,8 @@
-"""What the builder asks of an image encoder."""
+"""What the builder asks of an image encoder, and the checks on what an encoder returns.
+
+An encoder cuts an image into a grid of positions and gives each position a code: bits, an index or
+floats. A *pass* is one call of an encoder, on several images. This module does not import torch.
+"""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -8,9 +12,11 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_load.format.codes import CodeSpec
+from wds_load.errors import DatasetError
+from wds_load.format.codes import FLOAT_TYPES, CodeSpec
 from wds_load.format.manifest import Geometry, VisionInfo
 
+#: An RGB image, `[height, width, 3]`.
 Pixels = NDArray[np.uint8]
 
 # torch's allocator and the CUDA runtime say the first, cuBLAS and cuDNN the others.
@@ -19,42 +25,49 @@ _OUT_OF_MEMORY = ("out of memory", "_STATUS_ALLOC_FAILED", "_DEVICE_ALLOCATION_F
 
 class Encoder(Protocol):
     def __call__(self, images: Sequence[Pixels], /) -> Any:
-        """One pass over `[height, width, 3]` images whose sides are whole positions.
+        """Run one pass over images whose sides are whole numbers of positions.
 
-        Returns every position's stored code, in order, as an array, a tensor or a future of one.
-        It may still be in the making: another thread waits for it.
+        Returns the codes of all positions in their stored form, image after image, as an array, a
+        tensor or a future of one. The pass may still be running: `as_array` waits for it.
         """
 
 
 @dataclass(frozen=True)
 class Vision:
-    """An encoder that is described but not loaded, so that a dry run touches no weights.
-
-    `load` takes a device and a dtype, and is `None` where no codes are made. `uses_torch` is
-    false where neither of those two matters.
-    """
+    """An encoder that is described but not loaded, so that a dry run touches no weights."""
 
     name: str
     codes: CodeSpec
     geometry: Geometry
     hash_weights: Callable[[], str]
+    #: Takes a device and a dtype, such as `cuda:0` and `bfloat16`. `None` if no codes are made.
     load: Callable[[str, str], Encoder] | None
     codebook_size: int | None = None
+    #: False where neither the device nor the dtype matters.
     uses_torch: bool = True
 
     def info(self) -> VisionInfo:
+        """What a dataset records of the encoder. It reads the weights, to hash them."""
         weights = self.hash_weights()
         return VisionInfo(self.name, weights, self.codes, self.geometry, self.codebook_size)
 
 
-def finished(codes: Any) -> NDArray[Any]:
-    """What an encoder returned, as an array, once it is made."""
-    codes = codes.result() if isinstance(codes, Future) else codes
-    if hasattr(codes, "detach"):
-        codes = codes.detach().cpu()
-        # numpy has no bfloat16, and float32 holds every narrower float exactly.
-        codes = codes.float() if codes.is_floating_point() else codes
-    return np.asarray(codes.cpu() if hasattr(codes, "cpu") else codes)
+def as_array(codes: Any) -> NDArray[Any]:
+    """Wait for what an encoder returned, and copy it to the host if it is on a device."""
+    if isinstance(codes, Future):
+        codes = codes.result()
+    is_tensor = hasattr(codes, "detach")
+    if hasattr(codes, "cpu"):
+        codes = codes.cpu()
+    if is_tensor:
+        codes = codes.detach()
+        if codes.is_floating_point():
+            # numpy has no bfloat16, and float32 holds every narrower float exactly.
+            codes = codes.float()
+    return np.asarray(codes)
+
+
+finished = as_array  # MOVED
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -64,3 +77,71 @@ def is_out_of_memory(error: BaseException) -> bool:
     and their failures are plain `RuntimeError`s, so the message decides.
     """
     return isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY)
+
+
+def pack_pass_codes(
+    images: Sequence[Pixels],
+    results: Sequence[Any],
+    spec: CodeSpec,
+    position_pixels: int,
+    codebook_size: int | None = None,
+) -> NDArray[Any]:
+    """Check an array or tensor of codes for each image, and join them in their stored form."""
+    if len(results) != len(images):
+        raise DatasetError(f"the encoder gave {len(results)} results for {len(images)} images")
+    packed = []
+    for image, codes in zip(images, results, strict=True):
+        rows = image.shape[0] // position_pixels
+        cols = image.shape[1] // position_pixels
+        packed.append(pack_image_codes(codes, rows, cols, spec, codebook_size))
+    return np.concatenate(packed)
+
+
+def pack_image_codes(
+    values: Any,
+    rows: int,
+    cols: int,
+    spec: CodeSpec,
+    codebook_size: int | None,
+    giver: str = "the encoder",
+) -> NDArray[Any]:
+    """Check one image's codes, and return them in their stored form.
+
+    `values` is `[rows, cols, *spec.shape]` or `[rows * cols, *spec.shape]`. Without the checks, an
+    index could wrap round or a float overflow unseen. Errors say that `giver` gave the codes.
+    """
+    codes = as_array(values)
+    if codes.shape not in ((rows, cols, *spec.shape), (rows * cols, *spec.shape)):
+        raise DatasetError(
+            f"{giver} gave codes of shape {list(codes.shape)} for an image of {rows} rows and "
+            f"{cols} columns, not {[rows, cols, *spec.shape]}"
+        )
+    codes = codes.reshape(-1, *spec.shape)
+    if spec.type in FLOAT_TYPES:
+        return _pack_floats(codes, spec, giver)
+    return _pack_integers(codes, spec, codebook_size or 2, giver)
+
+
+def _pack_integers(codes: NDArray[Any], spec: CodeSpec, size: int, giver: str) -> NDArray[Any]:
+    if codes.dtype.kind not in "biu":
+        raise DatasetError(f"{giver} gave codes of type {codes.dtype}, not integers")
+    if codes.min() < 0 or codes.max() >= size:
+        raise DatasetError(
+            f"{giver} gave codes from {codes.min()} to {codes.max()}, outside its codebook "
+            f"of {size}"
+        )
+    return spec.pack(codes)
+
+
+def _pack_floats(codes: NDArray[Any], spec: CodeSpec, giver: str) -> NDArray[Any]:
+    if codes.dtype.kind != "f":
+        raise DatasetError(f"{giver} gave codes of type {codes.dtype}, not floats")
+    if not np.isfinite(codes).all():
+        raise DatasetError(f"{giver} gave codes that are NaN or infinite")
+    packed = spec.pack(codes)
+    if not np.isfinite(spec.unpack(packed)).all():
+        raise DatasetError(
+            f"{giver} gave codes as large as {np.abs(codes).max():.4g}, which {spec.type} cannot "
+            "hold: choose another --code-type"
+        )
+    return packed

@@ -1,4 +1,7 @@
-"""The choices that follow from the hardware. torch is imported only for an encoder that uses it."""
+"""What a build chooses by the hardware: devices, dtype, pass size and threads; and GPU set-up.
+
+torch is imported only for an encoder that uses it.
+"""
 
 import os
 import re
@@ -17,46 +20,49 @@ GPU_PATCH_BUDGET = 32768
 CPU_PATCH_BUDGET = 4096
 # Beyond this, threads mostly wait for the interpreter.
 MAX_IMAGE_WORKERS = 16
-# With no network to run the interpreter is the limit, so each core gets a process, if that has
-# rows enough to repay its start. Until then the tokenizer's and the images' threads use the cores.
+# Without a torch encoder the GIL limits a build, so it starts a process for each core. A process
+# repays its start from about this many rows.
 ROWS_A_PROCESS = 2000
-# Each holds a tokenizer, of up to some hundreds of megabytes.
+# Each process holds a tokenizer, of up to some hundreds of megabytes.
 MAX_PROCESSES = 32
 
 
 def choose_devices(job: Job, rows: int = 0) -> list[str]:
     """A device for each process that this command should run, to build that many rows."""
-    names = [name.strip() for name in (job.device or "auto").split(",")]
+    names = [name.strip() for name in (job.config.device or "auto").split(",")]
     for name in names:
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
             raise DatasetError(f"--device {name}: choose cpu, cuda, cuda:N, mps or a list of those")
-    if not job.drafter.model.vision.uses_torch:
-        free = not (job.device or job.workers or _needs_this_process(job))
-        wanted = min(usable_cores(), MAX_PROCESSES, rows // ROWS_A_PROCESS) if free else 0
-        devices = ["cpu"] * max(len(names), wanted)
-    else:
+    if job.drafter.model.vision.uses_torch:
         devices = [device for name in names for device in _expand(name)]
-    local = local_rank()
-    return devices if local is None else [devices[local % len(devices)]]
+    elif job.config.device or job.config.workers or job.needs_this_process:
+        devices = ["cpu"] * len(names)
+    else:
+        processes = min(usable_cores(), MAX_PROCESSES, rows // ROWS_A_PROCESS)
+        devices = ["cpu"] * max(1, processes)
+    # Under a launcher such as torchrun, each process takes one of the machine's devices.
+    rank = local_rank()
+    return devices if rank is None else [devices[rank % len(devices)]]
 
 
 def choose_dtype(job: Job, recorded: str | None) -> str | None:
     """The encoder's dtype: the flag's, else that of the build so far, else the device's."""
     if not job.drafter.model.vision.uses_torch:
         return None
-    if chosen := job.dtype or recorded:
+    if chosen := job.config.dtype or recorded:
         return chosen
     return "bfloat16" if all(map(_has_bfloat16, choose_devices(job))) else "float32"
 
 
 def choose_patch_budget(job: Job, device: str) -> int:
-    return job.patch_budget or (CPU_PATCH_BUDGET if device == "cpu" else GPU_PATCH_BUDGET)
+    """The most patches in one pass of the encoder."""
+    return job.config.patch_budget or (CPU_PATCH_BUDGET if device == "cpu" else GPU_PATCH_BUDGET)
 
 
 def choose_workers(job: Job, processes: int) -> int:
     """Image workers for one of this many processes that share the cores."""
     sharing = max(processes, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    return job.workers or max(1, min(MAX_IMAGE_WORKERS, usable_cores() // sharing))
+    return job.config.workers or max(1, min(MAX_IMAGE_WORKERS, usable_cores() // sharing))
 
 
 def load_encoder(job: Job, device: str, dtype: str | None) -> Encoder | None:
@@ -155,12 +161,6 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _needs_this_process(job: Job) -> bool:
-    """Whether a child would miss rows in memory, or state that a script has set in its format."""
-    in_memory = job.arguments is None or any("memory://" in word for word in job.arguments)
-    return in_memory or (job.is_call and job.source.may_give_codes)
-
-
 def _has_bfloat16(device: str) -> bool:
     """Whether it is an Ampere GPU or later. `is_bf16_supported` also counts slow emulation."""
     import torch
@@ -169,6 +169,7 @@ def _has_bfloat16(device: str) -> bool:
 
 
 def _expand(name: str) -> list[str]:
+    """The devices that one name in `--device` stands for."""
     if name == "cpu":
         return [name]
     import torch

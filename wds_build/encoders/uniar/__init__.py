@@ -1,46 +1,67 @@
-"""UniAR's image tokenizer, as its checkpoint describes it. Only loading it imports torch."""
+"""UniAR's image tokenizer: Qwen3-VL's vision transformer with binary spherical quantisation.
 
-import dataclasses
+This file describes a checkpoint, without importing torch. `network` runs it, `attention` has its
+rotary positions and attention, and `kernels` their faster forms for a GPU.
+"""
 
-from wds_build.encoders.checkpoint import Checkpoint, hash_files
-from wds_build.encoders.pixels import read_geometry
+from dataclasses import dataclass, replace
+
+from wds_build.encoders.checkpoint import Checkpoint, hash_files, read_geometry
 from wds_build.encoders.protocol import Encoder, Vision
-from wds_build.encoders.uniar.config import UniARConfig
 from wds_load.errors import DatasetError
+from wds_load.format.codes import CodeSpec
 from wds_load.format.typed_json import dump_json, from_json
 
 FOLDER = "bsq_encoder/"
 # The mergers and the output projections play no part in the codes.
-USED_WEIGHTS = ("patch_embed.", "pos_embed.", "blocks.", "bsq_input_proj")
+_USED_WEIGHTS = ("patch_embed.", "pos_embed.", "blocks.", "bsq_input_proj")
+
+
+@dataclass(frozen=True)
+class UniARConfig:
+    """The sizes in the encoder's `config.json`. The defaults are the published model's."""
+
+    depth: int = 27
+    hidden_size: int = 1152
+    intermediate_size: int = 4304
+    num_heads: int = 16
+    patch_size: int = 16
+    spatial_merge_size: int = 2
+    temporal_patch_size: int = 2
+    num_position_embeddings: int = 2304
+    deepstack_visual_indexes: tuple[int, ...] = (8, 16, 24)
+    bsq_dim: int = 64
+    bsq_hidden_dim: int = 8192
+    hidden_act: str = "gelu_pytorch_tanh"
+
+    @property
+    def codes(self) -> CodeSpec:
+        """A position's code is bits, `[levels, patches in the position, bsq_dim]`."""
+        levels = 1 + len(self.deepstack_visual_indexes)
+        return CodeSpec("bits", (levels, self.spatial_merge_size**2, self.bsq_dim))
 
 
 def uniar_vision(model: Checkpoint) -> Vision:
-    stated = model.json(f"{FOLDER}config.json")
-    if stated is None:
+    settings = model.json(f"{FOLDER}config.json")
+    if settings is None:
         raise DatasetError(
             f"{model.location} has no {FOLDER}config.json, so it is not a UniAR checkpoint: "
             "use --vision pixels for a model with its own vision tower, or name an --encoder "
             "(UniAR, Chameleon, Emu3, an AutoencoderKL, or package.module:factory)"
         )
-    config = from_json(UniARConfig, stated, f"{model.location}/{FOLDER}config.json")
+    config = from_json(UniARConfig, settings, f"{model.location}/{FOLDER}config.json")
     if config.hidden_act != UniARConfig.hidden_act:
         raise DatasetError(f"the encoder's hidden_act {config.hidden_act!r} is not supported")
-    geometry = dataclasses.replace(
-        read_geometry(model), patch=config.patch_size, merge=config.spatial_merge_size
-    )
+    geometry = read_geometry(model)
+    geometry = replace(geometry, patch=config.patch_size, merge=config.spatial_merge_size)
 
     def hash_weights() -> str:
-        return hash_files(model.weight_files(FOLDER, USED_WEIGHTS), dump_json(config))
+        return hash_files(model.weight_files(FOLDER, _USED_WEIGHTS), dump_json(config))
 
     def load(device: str, dtype: str) -> Encoder:
-        from wds_build.encoders.passes import end_to_end, side_by_side
-        from wds_build.encoders.uniar.network import UniARNetwork
-        from wds_build.encoders.weights import read_weights
+        from wds_build.encoders.uniar.network import UniARNetwork, overlapping
 
-        weights = read_weights(model.weight_files(FOLDER, USED_WEIGHTS), USED_WEIGHTS)
-        network = UniARNetwork(config, geometry, weights, device, dtype)
-        if device.startswith("cuda"):
-            return end_to_end(network)
-        return side_by_side(network) if device == "cpu" else network
+        weights = model.read_weights(FOLDER, _USED_WEIGHTS)
+        return overlapping(UniARNetwork(config, geometry, weights, device, dtype), device)
 
     return Vision("uniar", config.codes, geometry, hash_weights, load)

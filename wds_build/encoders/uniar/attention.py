@@ -1,6 +1,7 @@
-"""Attention within each of several images whose patches lie end to end, with no padding or mask.
+"""Rotary positions, and attention within each of several images whose patches lie end to end.
 
-`qkv` is `[patches, 3, heads, head size]` throughout, and a result is `[patches, hidden size]`.
+Each has a form that works anywhere, and a faster one for a GPU that is used if it passes a trial.
+`qkv` is `[patches, 3, heads, head size]` throughout.
 """
 
 import sys
@@ -12,17 +13,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+#: Rotates the queries and keys of `qkv` in place, and returns it. See `rotate`.
+Rotation = Callable[[Tensor, Tensor], Tensor]
+#: From `qkv` to the heads' outputs, `[patches, hidden size]`.
 Attend = Callable[[Tensor], Tensor]
 #: Makes the attention of one pass, from the number of patches in each of its images.
 Attention = Callable[[list[int], torch.device], Attend]
 
 _TRIAL_LENGTHS = [324, 4, 128]
 # Several times the error of rounding to bfloat16.
-_TOLERANCE = 0.03
+_TRIAL_TOLERANCE = 0.03
 
 
 def rotate(qkv: Tensor, rotations: Tensor) -> Tensor:
-    """Apply rotary positions to the queries and keys, in place.
+    """Apply rotary positions to the queries and keys, in place and in float32.
 
     Each two neighbouring values are one complex number, and are multiplied by their patch's entry
     of `rotations`, which is `[patches, head size / 2]`.
@@ -38,16 +42,18 @@ def grouped_attention(lengths: list[int], device: torch.device) -> Attend:
     """One call for each run of images of equal size. It works on any device, in any dtype."""
 
     def attend(qkv: Tensor) -> Tensor:
-        attended, start = [], 0
-        for length, same in groupby(lengths):
-            end = start + length * len(list(same))
+        outputs = []
+        start = 0
+        for length, same_size in groupby(lengths):
+            end = start + length * len(list(same_size))
+            # `[3, images, heads, patches, head size]`
             by_head = qkv[start:end].unflatten(0, (-1, length)).permute(2, 0, 3, 1, 4)
             # The CPU kernel gains more from contiguous heads than the copy costs.
             query, key, value = by_head.contiguous() if qkv.is_cpu else by_head
             heads = functional.scaled_dot_product_attention(query, key, value)
-            attended.append(heads.transpose(1, 2).reshape(end - start, -1))
+            outputs.append(heads.transpose(1, 2).reshape(end - start, -1))
             start = end
-        return attended[0] if len(attended) == 1 else torch.cat(attended)
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     return attend
 
@@ -56,17 +62,22 @@ def varlen_attention(lengths: list[int], device: torch.device) -> Attend:
     """One FlashAttention call for all images. It needs a recent torch and GPU, and 16-bit input."""
     from torch.nn.attention.varlen import varlen_attn
 
-    pinned, longest = device.type == "cuda", max(lengths)
-    edges = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, pin_memory=pinned)
-    edges = edges.to(device, non_blocking=True)
+    longest = max(lengths)
+    edges = [0, *accumulate(lengths)]
+    staged = torch.tensor(edges, dtype=torch.int32, pin_memory=device.type == "cuda")
+    cu_seqlens = staged.to(device, non_blocking=True)
 
     def attend(qkv: Tensor) -> Tensor:
         query, key, value = qkv.unbind(1)
-        heads = varlen_attn(query, key, value, edges, edges, longest, longest)
+        heads = varlen_attn(query, key, value, cu_seqlens, cu_seqlens, longest, longest)
         assert isinstance(heads, Tensor)
         return heads.flatten(1)
 
     return attend
+
+
+def choose_rotation(device: torch.device, dtype: torch.dtype, heads: int, size: int) -> Rotation:
+    return rotate
 
 
 def choose_attention(device: torch.device, dtype: torch.dtype, heads: int, size: int) -> Attention:
@@ -83,12 +94,21 @@ def choose_attention(device: torch.device, dtype: torch.dtype, heads: int, size:
 
 def varlen_fault(device: torch.device, dtype: torch.dtype, heads: int, size: int) -> str | None:
     """What goes wrong on a small input, if anything. Support varies by GPU, build and head size."""
-    shape, seeded = (sum(_TRIAL_LENGTHS), 3, heads, size), torch.Generator().manual_seed(0)
-    qkv = torch.randn(shape, generator=seeded).to(device, dtype)
+    qkv = _random(sum(_TRIAL_LENGTHS), 3, heads, size).to(device, dtype)
     expected = grouped_attention(_TRIAL_LENGTHS, device)(qkv.float())
+    return _fault(lambda: varlen_attention(_TRIAL_LENGTHS, device)(qkv), expected)
+
+
+def _random(*shape: int) -> Tensor:
+    """From a generator of its own, since the global one belongs to the caller's script."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def _fault(run: Callable[[], Tensor], expected: Tensor) -> str | None:
+    """Words on how `run` fails or differs from `expected` in some patch. `None` if it does not."""
     try:
-        errors = varlen_attention(_TRIAL_LENGTHS, device)(qkv) - expected
-    except (RuntimeError, TypeError) as error:
+        errors = (run() - expected).flatten(1).norm(dim=1)
+    except Exception as error:  # a kernel's compiler may raise anything
         return f"fails ({error})".replace("\n", " ")
-    agrees = (errors.norm(dim=1) < _TOLERANCE * expected.norm(dim=1)).all()
-    return None if agrees else "gives wrong results"
+    agrees = errors < _TRIAL_TOLERANCE * expected.flatten(1).norm(dim=1)
+    return None if agrees.all() else "gives wrong results"
