@@ -8,7 +8,9 @@ import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from wds_load.format import FORMAT_VERSION
 from wds_load.format.codes import CodeSpec
@@ -25,6 +27,7 @@ MAX_MANIFEST_BYTES = 1 << 30
 _SAFE_PATH = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _TOO_LARGE = 1 << 63
+_TokenId = Annotated[int, msgspec.Meta(gt=-_TOO_LARGE, le=_TOO_LARGE - 1)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,9 +105,9 @@ class TokenizerInfo:
     vocab_size: int
     pad_id: int
     eos_id: int
-    control_ids: dict[str, int]
+    control_ids: dict[str, _TokenId]
     #: What the tokenizer puts before a plain text: for most, one BOS or nothing.
-    bos_ids: tuple[int, ...] = ()
+    bos_ids: tuple[_TokenId, ...] = ()
     #: The model's own template, used or not, so that a rewrite can change to it with no model.
     own_template: ChatTemplate | None = None
 

@@ -1,11 +1,9 @@
 """JSON to frozen dataclasses, with every value checked against its annotation."""
 
 import dataclasses
-import functools
 import json
-import types
-from collections.abc import Sequence
-from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
+from itertools import chain
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -15,8 +13,7 @@ from wds_load.format import FORMAT_VERSION, check_version
 T = TypeVar("T")
 
 MAX_DEPTH = 32
-
-_hints = functools.cache(get_type_hints)
+_MAX_INT = (1 << 63) - 1
 
 
 def dump_json(value: Any) -> bytes:
@@ -34,9 +31,11 @@ def parse_json(data: bytes, name: str) -> Any:
 def from_json(kind: type[T], value: Any, name: str) -> T:
     """Parsed JSON as a `kind`. Unknown keys are ignored; absent ones take their defaults."""
     try:
-        return cast(T, _convert(kind, value, "the top level"))
+        converted = msgspec.convert(value, kind)
+        _check_limits(converted, "the top level")
     except (ValueError, TypeError, msgspec.ValidationError) as error:
         raise DatasetError(f"{name} is damaged: {error}") from None
+    return converted
 
 
 def parse_versioned(data: bytes, name: str) -> dict[str, Any]:
@@ -51,37 +50,18 @@ def decode_versioned(kind: type[T], data: bytes, name: str) -> T:
     return from_json(kind, parse_versioned(data, name), name)
 
 
-def _convert(kind: Any, value: Any, key: str) -> Any:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if kind is Any:
-        _check_depth(value, key)
-        return value
-    if origin is types.UnionType:
-        return None if value is None else _convert(arguments[0], value, key)
-    if origin in (tuple, Sequence) and dataclasses.is_dataclass(arguments[0]):
-        # The long lists, such as the shards, are of this kind, and msgspec is ten times as fast.
-        return tuple(msgspec.convert(value, kind))
-    if origin is tuple and isinstance(value, list):
-        return tuple(_convert(arguments[0], item, key) for item in value)
-    if origin is dict and isinstance(value, dict):
-        return {name: _convert(arguments[1], item, key) for name, item in value.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        hints = _hints(kind).items()
-        return kind(**{n: _convert(hint, value[n], n) for n, hint in hints if n in value})
-    if kind is int and type(value) is int and abs(value) >= 1 << 63:
+def _check_limits(value: Any, key: str) -> None:
+    """Refuse what has the right type, but is too large for numpy or too deep to write again."""
+    if dataclasses.is_dataclass(value):
+        for own in dataclasses.fields(value):
+            _check_limits(getattr(value, own.name), own.name)
+    elif isinstance(value, int) and abs(value) > _MAX_INT:
         raise ValueError(f"{key} is out of range")
-    if type(value) is kind or (kind is float and type(value) is int):
-        return value
-    raise TypeError(f"{key} has a value of type {type(value).__name__}")
-
-
-def _check_depth(value: Any, key: str) -> None:
-    """What parses may still be too deep to compare or to write again."""
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        nested = [
-            v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list)
-        ]
-        level = [item for items in nested for item in items]
-    if level:
-        raise ValueError(f"{key} is nested more than {MAX_DEPTH} deep")
+    elif isinstance(value, dict):
+        level: list[Any] = [*value.values()]
+        for _ in range(MAX_DEPTH):
+            maps = [item.values() for item in level if isinstance(item, dict)]
+            lists = [item for item in level if isinstance(item, list)]
+            level = [*chain(*maps, *lists)]
+        if level:
+            raise ValueError(f"{key} is nested more than {MAX_DEPTH} deep")

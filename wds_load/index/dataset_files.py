@@ -48,7 +48,7 @@ def decode_manifest(store: Store, data: bytes) -> Manifest:
         content["index"] = [{"shards": len(listed), **tables}]
     last = content.get(_shards_key(content.get("shard_tables")))
     manifest = from_json(Manifest, content | {"shards": last, "index": []}, name)
-    shards = manifest.shards
+    shards: Sequence[Shard] = tuple(manifest.shards)
     if manifest.shard_tables:
         reads = (
             partial(read_table, store, f, SHARD_COLUMNS, TABLE_SHARDS)
