@@ -4,15 +4,18 @@ import argparse
 import os
 import re
 import sys
-import time
+import threading
 import traceback
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from tqdm import tqdm
 
 from wds_load.errors import DatasetError
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
+_LOG_LINE = "{n_fmt} of {total_fmt}{unit}, {rate_noinv_fmt}, {remaining} left\n"
 _BIDI_CONTROLS = frozenset(map(chr, (*range(0x202A, 0x202F), *range(0x2066, 0x206A))))
 
 
@@ -97,32 +100,40 @@ def _width(text: str) -> int:
     return len(text) + sum(unicodedata.east_asian_width(char) in "WF" for char in text)
 
 
+class _Bar(tqdm):  # type: ignore[type-arg]
+    """tqdm without its monitor thread and its lock between processes, which outlive a bar."""
+
+    monitor_interval = 0
+
+
+_Bar.set_lock(threading.RLock())
+
+
 class Progress:
-    """A line on standard error: redrawn on a terminal, and written every 30 s in a log."""
+    """A progress bar on standard error: redrawn on a terminal, and a line every 30 s in a log."""
 
     def __init__(self, total: int, unit: str, done: int = 0) -> None:
-        self._total, self._unit, self._before = total, unit, done
-        self._live = sys.stderr.isatty()
-        self._started = self._shown = time.monotonic()
-        self._drawn = False
+        on_terminal = sys.stderr.isatty()
+        interval = 0.2 if on_terminal else 30
+        self._bar = _Bar(
+            total=total,
+            initial=done,
+            unit="B" if unit == "bytes" else f" {unit}",
+            unit_scale=True,
+            bar_format=None if on_terminal else _LOG_LINE,
+            delay=interval,
+            mininterval=interval,
+            miniters=0,
+            smoothing=0,
+            leave=False,
+        )
 
     def update(self, done: int) -> None:
-        now = time.monotonic()
-        if now - self._shown < (0.2 if self._live else 30):
-            return
-        self._shown, self._drawn = now, True
-        rate = (done - self._before) / (now - self._started)
-        amount = format_size if self._unit == "bytes" else lambda n: f"{n:,.0f} {self._unit}"
-        line = f"{amount(done)} of {amount(self._total)}, {amount(rate)}/s"
-        if rate > 0:
-            minutes, seconds = divmod(round(max(0, self._total - done) / rate), 60)
-            line += f", {minutes // 60}:{minutes % 60:02}:{seconds:02} left"
-        sys.stderr.write(f"\r{line}\x1b[K" if self._live else f"{line}\n")
-        sys.stderr.flush()
+        """`done` is the amount so far, and not the step since the last call."""
+        self._bar.update(done - self._bar.n)
 
     def __enter__(self) -> "Progress":
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self._live and self._drawn:
-            sys.stderr.write("\r\x1b[K")
+        self._bar.close()
