@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from wds_load.format import FORMAT_VERSION
+from wds_load.format import FORMAT_VERSION, PACKAGE_VERSION
 from wds_load.format.codes import CodeSpec
 
 MANIFEST_NAME = "dataset.json"
@@ -192,6 +192,8 @@ class Manifest(Recipe):
     #: By the hash of a shard to which a repair gave other codes, the hash that it had at first.
     repaired: dict[str, str] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
+    #: The release that built it, or that last appended to it. Nothing depends on this.
+    package_version: str = PACKAGE_VERSION
 
     def identity(self, shard: Shard) -> str:
         """The hash by which a loader's state knows a shard."""

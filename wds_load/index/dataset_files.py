@@ -19,6 +19,7 @@ from wds_load.format.manifest import (
 from wds_load.format.shard_list import SHARD_COLUMNS, TABLE_SHARDS, ShardList
 from wds_load.format.typed_json import dump_json, from_json, parse_versioned
 from wds_load.layout.vocabulary import Vocabulary
+from wds_load.migrations.datasets import upgrade_manifest
 from wds_load.storage import Store, Transfers
 
 _MAX_READS = 16
@@ -43,9 +44,7 @@ def decode_manifest(store: Store, data: bytes) -> Manifest:
     name = store.describe(MANIFEST_NAME)
     content = parse_versioned(data, name)
     _check_ending(data, name)
-    if content["format_version"] == 1 and isinstance(listed := content.get("shards"), list):
-        tables = {table: content.get(table) for table in ("counts", "keys")}
-        content["index"] = [{"shards": len(listed), **tables}]
+    content = upgrade_manifest(content)
     last = content.get(_shards_key(content.get("shard_tables")))
     manifest = from_json(Manifest, content | {"shards": last, "index": []}, name)
     shards: Sequence[Shard] = tuple(manifest.shards)

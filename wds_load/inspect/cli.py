@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+from wds_load.format import PACKAGE_VERSION
 from wds_load.inspect import export, plan, report, show, subset, summary, verify
 from wds_load.inspect.destination import check_destination
 from wds_load.terminal import run_command
@@ -49,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog=_examples([module.EXAMPLES[0] for module in COMMANDS.values()]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {PACKAGE_VERSION}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
         about = module.__doc__ or ""

@@ -54,6 +54,7 @@ def describe(target: Inspected) -> Answer:
         "url": target.url,
         "state": target.state,
         "units": units and {"done": units[0], "total": units[1]},
+        "package_version": (manifest.package_version or None) if manifest else None,
         "model": manifest and manifest.model,
         "vocab_size": manifest and manifest.tokenizer.vocab_size,
         "vision": manifest and dataclasses.asdict(manifest.vision),
@@ -120,6 +121,8 @@ def _lines(answer: Answer) -> Iterator[str]:
             f"model {answer['model']}, {answer['vocab_size']:,} token ids; "
             f"images: {vision['encoder']}{stored}"
         )
+    if answer["package_version"]:
+        yield f"built by wds-interleaved {answer['package_version']}"
     if answer["samples"]:
         yield ""
         names = [(group["task"], group["split"]) for group in answer["groups"]]

@@ -128,6 +128,7 @@ def open_target(location: str) -> Inspected:
         shards=tuple(shards),
         index=(),
         statistics=_statistics(progress),
+        package_version="",
     )
     whole = with_piles(store, progress.markers)
     return Inspected(store.url, "unfinished", whole, manifest, progress=progress)
