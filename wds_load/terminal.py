@@ -1,6 +1,7 @@
 """What the commands share: error reports, argument types, escaped text, tables and progress."""
 
 import argparse
+import json
 import os
 import re
 import sys
@@ -8,14 +9,17 @@ import threading
 import traceback
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from tqdm import tqdm
 
 from wds_load.errors import DatasetError
 
+#: What a command has found, as plain JSON values.
+Answer = dict[str, Any]
+
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
-_LOG_LINE = "{n_fmt} of {total_fmt}{unit}, {rate_noinv_fmt}, {remaining} left\n"
 _BIDI_CONTROLS = frozenset(map(chr, (*range(0x202A, 0x202F), *range(0x2066, 0x206A))))
 
 
@@ -23,13 +27,12 @@ def printable(text: str, keep: str = "") -> str:
     """The text with its control characters escaped, except those in `keep`."""
     if text.isprintable():
         return text
-    return "".join(
-        char.encode("unicode_escape").decode()
-        if char not in keep
-        and (unicodedata.category(char) in ("Cc", "Cs") or char in _BIDI_CONTROLS)
-        else char
-        for char in text
-    )
+    return "".join(char if char in keep else _escaped(char) for char in text)
+
+
+def _escaped(char: str) -> str:
+    is_control = unicodedata.category(char) in ("Cc", "Cs") or char in _BIDI_CONTROLS
+    return char.encode("unicode_escape").decode() if is_control else char
 
 
 def run_command(name: str, command: Callable[[], int | None]) -> int:
@@ -87,9 +90,25 @@ def table(rows: Iterable[Sequence[str]], left: int = 1) -> Iterator[str]:
     # One very long cell must not widen every line.
     widths = [min(60, max(map(_width, column))) for column in zip(*cells, strict=True)]
     for row in cells:
-        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
-        pairs = enumerate(zip(row, gaps, strict=True))
-        yield "  ".join(cell + gap if i < left else gap + cell for i, (cell, gap) in pairs).rstrip()
+        padded = []
+        for column, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            gap = " " * (width - _width(cell))
+            padded.append(cell + gap if column < left else gap + cell)
+        yield "  ".join(padded).rstrip()
+
+
+def emit(
+    flags: argparse.Namespace, answer: Answer, lines: Callable[[Answer], Iterable[str]]
+) -> None:
+    """Print a command's answer: as JSON under `--json`, else as the lines that `lines` makes of it.
+
+    Every line is escaped here, so no command can hand a terminal a user's control codes.
+    """
+    if flags.json:
+        print(json.dumps(answer))
+        return
+    for line in lines(answer):
+        print(printable(line))
 
 
 def counted(number: int, noun: str) -> str:
@@ -110,17 +129,22 @@ _Bar.set_lock(threading.RLock())
 
 
 class Progress:
-    """A progress bar on standard error: redrawn on a terminal, and a line every 30 s in a log."""
+    """A line on standard error: redrawn on a terminal, and written every 30 s in a log."""
 
     def __init__(self, total: int, unit: str, done: int = 0) -> None:
         on_terminal = sys.stderr.isatty()
         interval = 0.2 if on_terminal else 30
+        if unit == "bytes":
+            line = f"{{n_fmt}}B of {format_size(total)}, {{rate_noinv_fmt}}"
+        else:
+            line = f"{{n:,}} {unit} of {total:,} {unit}, {{rate:,.0f}} {unit}/s"
+        line += ", {remaining} left"
         self._bar = _Bar(
             total=total,
             initial=done,
-            unit="B" if unit == "bytes" else f" {unit}",
+            unit="B",
             unit_scale=True,
-            bar_format=None if on_terminal else _LOG_LINE,
+            bar_format=line if on_terminal else f"{line}\n",
             delay=interval,
             mininterval=interval,
             miniters=0,

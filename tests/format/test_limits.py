@@ -9,7 +9,7 @@ import pytest
 from tests.inspector.datasets import sealed
 from tests.making import build, thinkmorph_source
 from wds_load import Dataset, DatasetError
-from wds_load.format.index import decode_table
+from wds_load.format.tables import decode_table
 from wds_load.layout.vocabulary import Vocabulary, builtin_vocabulary
 
 

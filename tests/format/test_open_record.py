@@ -1,15 +1,15 @@
 """A record may have keys that we do not know, lack optional ones, and hold codes of any type."""
 
 import msgpack
+import msgspec
 import numpy as np
 import pytest
 import torch
 
 from tests.format.test_stored import STORED
 from wds_load import Dataset, DatasetError, Loader, collate, decode
-from wds_load.format.codes import CodeSpec
-from wds_load.format.encoding import encode_sample
-from wds_load.format.record import Origin, TokenSequence, make_sample
+from wds_load.format.manifest import CodeSpec
+from wds_load.format.record import Origin, TokenSequence, encode_sample, make_sample
 from wds_load.format.sample import Grid, Part, PlacedImage
 from wds_load.format.spans import Span
 from wds_load.layout.inline_codes import inline_codes
@@ -60,7 +60,9 @@ def test_columns_and_unknown_keys():
 @pytest.mark.parametrize("version", sorted(folder.name for folder in STORED.iterdir()))
 def test_every_version_loads_without_decoding_a_record(version, monkeypatch):
     dataset = STORED / version / "dataset"
-    wanted = {sample.sample_id: sample.labels.tolist() for sample in Dataset(dataset)}
-    monkeypatch.setattr("wds_load.format.encoding._RECORD", None)
+    wanted = {sample.sample_id: sample.labels.tolist() for sample in Dataset(dataset, split=None)}
+    decoded = []
+    monkeypatch.setattr(msgspec.structs, "asdict", decoded.append)
     batches = list(Loader(dataset, tasks="Mazes", batch_size=1))
+    assert not decoded
     assert batches and all(b.labels[0].tolist() == wanted[b.sample_ids[0]] for b in batches)

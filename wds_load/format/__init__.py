@@ -1,9 +1,17 @@
 """The one definition of what is on disk, in both directions. `docs/format.md` describes it.
 
+manifest      `dataset.json`: a dataset's description and files, and reading versioned JSON
+tables        the index: a shard's sidecar, the index chunks, and long lists of shards
+tar           a shard: tar members and their checksums
+record        a sample's stored record: its fields, and encoding and decoding it
+sample        `Sample`, a read-only view of a record
+spans         spans of tokens, and transitions between text and images
+batch_arrays  the arrays of many samples, sliced from their records without decoding those
+progress      an unfinished build's plan and completion markers
+lazy          what samples and batches compute only when asked
+
 Each kind of file has a version of its own, so a change to one leaves the others as they are.
 """
-
-from wds_load.errors import DatasetError
 
 #: The version of wds-interleaved, which `--version` prints and a dataset records.
 PACKAGE_VERSION = "0.3.0"
@@ -13,13 +21,4 @@ RECORD_VERSION = 2
 TABLE_VERSION = 1
 STATE_VERSION = 2
 
-
-def check_version(version: object, newest: int, name: str) -> None:
-    """Refuse a file that a later release wrote, before its fields are misread."""
-    if type(version) is not int or version < 1:
-        raise DatasetError(f"{name} has no format version: it is damaged, or not of this format")
-    if version > newest:
-        raise DatasetError(
-            f"{name} has format version {version}, and this release reads up to {newest}: "
-            "upgrade wds-interleaved"
-        )
+from wds_load.format.manifest import check_version as check_version  # noqa: E402  # MOVED

@@ -1,16 +1,24 @@
-"""The fields of a stored sample, and making one from a laid-out sequence."""
+"""A sample's stored record: its fields, its bytes, and making one from a laid-out sequence.
+
+A record is one msgpack map, with the same keys and types in every sample. Decoding a whole map
+takes longer than all the rest of loading a short sample. So the arrays that every batch needs have
+lengths of a fixed width, and come first or last, where `batch_arrays` slices them out. To any
+other reader it is an ordinary map.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import msgpack
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from wds_load.errors import DatasetError
 from wds_load.format import RECORD_VERSION
-from wds_load.format.codes import CodeSpec
+from wds_load.format.manifest import CodeSpec, check_version
 from wds_load.format.sample import (
     OWN_TO_EACH_SIDE,
     PART_KINDS,
@@ -21,48 +29,114 @@ from wds_load.format.sample import (
     Sample,
 )
 from wds_load.format.spans import INT32, Span, Transition, pack_rows, pack_transitions
+from wds_load.format.tables import stored_version
 
-# A list gives the type of its items. A pair's `rejected` holds one more map of these fields,
-# with only what follows the prefix.
-SEQUENCE_FIELDS: dict[str, Any] = {
-    "input_ids": bytes,
-    "loss_spans": bytes,
-    "images": bytes,
-    "image_spans": bytes,
-    "codes": bytes,
-    "pixels": [bytes],
-    "parts": bytes,
-    "texts": [str],
-    "transitions": bytes,
-    "details": str,
-    "cut": int,
-}
-FIELDS: dict[str, Any] = {
-    "version": int,
-    "id": str,
-    "task": str,
-    "split": str,
-    "kind": str,
-    "file": str,
-    "row": int,
-    "pid": str,
-    "row_id": str,
-    "row_hash": bytes,
-    "group": bytes,
-    "split_score": float,
-    "cap": int,
-    "caption_tokens": int,
-    "pad_id": int,
-    "code_type": str,
-    "code_shape": [int],
-    "prefix_length": int,
-    "columns": bytes,
-    **SEQUENCE_FIELDS,
-    "rejected": [SEQUENCE_FIELDS],
-}
-#: What a record that lacks one of these keys means. A new key goes here, and needs no new version
-#: as long as a reader that passes over it still gets the right tokens and masks.
-OPTIONAL: dict[str, Any] = {"image_spans": b"", "details": "", "columns": b""}
+MAX_SAMPLE_BYTES = (1 << 31) - 1
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+
+
+class StoredSequence(msgspec.Struct, kw_only=True, gc=False):
+    """The fields of one token sequence. `docs/format.md` says what each holds.
+
+    A field with a default may be absent from a record. A new field gets one, and needs no new
+    version as long as a reader that passes over it still gets the right tokens and masks.
+    """
+
+    input_ids: bytes
+    loss_spans: bytes
+    images: bytes
+    image_spans: bytes = b""
+    codes: bytes
+    pixels: list[bytes]
+    parts: bytes
+    texts: list[str]
+    transitions: bytes
+    details: str = ""
+    cut: _Count
+
+
+class StoredRecord(StoredSequence, kw_only=True):
+    """All fields of a record. Their order here decides their order in a shard."""
+
+    version: _Count
+    id: str
+    task: str
+    split: str
+    kind: str
+    file: str
+    row: _Count
+    pid: str
+    row_id: str
+    row_hash: bytes
+    group: bytes
+    split_score: float
+    cap: _Count
+    caption_tokens: _Count
+    pad_id: _Count
+    code_type: str
+    code_shape: list[_Count]
+    prefix_length: _Count
+    columns: bytes = b""
+    #: For a preference pair, what follows the prefix on its rejected side.
+    rejected: list[StoredSequence]
+
+
+#: What stands before each sliced array's four bytes of length: its key, and msgpack's `bin 32`.
+ARRAY_PREFIXES = {key: msgpack.packb(key) + b"\xc6" for key in ("input_ids", "loss_spans", "codes")}
+
+_SEQUENCE_KEYS = StoredSequence.__struct_fields__
+_FIRST_KEYS = ("version", "id", "input_ids", "loss_spans", "rejected")
+_MIDDLE_KEYS = (
+    *(key for key in StoredRecord.__struct_fields__ if key not in _FIRST_KEYS + _SEQUENCE_KEYS),
+    *(key for key in _SEQUENCE_KEYS if key not in (*_FIRST_KEYS, "codes")),
+)
+_KEYS = (*_FIRST_KEYS, *_MIDDLE_KEYS, "codes")
+_DECODER = msgspec.msgpack.Decoder(StoredRecord)
+
+
+def encode_sample(sample: Sample) -> bytes:
+    record: Record = {**sample.record, "version": RECORD_VERSION}
+    packer = msgpack.Packer()
+    pieces = [packer.pack_map_header(len(_KEYS))]
+    for key in _KEYS:
+        if key in ARRAY_PREFIXES:
+            pieces += (ARRAY_PREFIXES[key], len(record[key]).to_bytes(4, "big"), record[key])
+        else:
+            pieces += (packer.pack(key), packer.pack(record[key]))
+    return b"".join(pieces)
+
+
+def decode_sample(data: bytes | memoryview, name: str = "a sample") -> Sample:
+    """Decode bytes of any origin, and check all of them now. Errors call the sample `name`."""
+    sample = Sample(decode_record(data, name))
+    sample.check()
+    return sample
+
+
+def decode_record(data: bytes | memoryview, name: str) -> Record:
+    """Decode a record: check the types, fill in optional keys and pass over unknown ones.
+
+    A `Sample` checks each of the record's tables when that is first read.
+    """
+    try:
+        record = msgspec.structs.asdict(_DECODER.decode(data))
+    except msgspec.ValidationError as error:
+        # A later version's record may have other types, and is not damaged.
+        check_version(_version_or_none(data), RECORD_VERSION, name)
+        raise DatasetError(f"{name} is damaged: {error}") from None
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise DatasetError(f"{name} is not a msgpack map: {error!r}") from None
+    check_version(record["version"], RECORD_VERSION, name)
+    record["rejected"] = [msgspec.structs.asdict(tail) for tail in record["rejected"]]
+    return record
+
+
+def _version_or_none(data: bytes | memoryview) -> int | None:
+    try:
+        return stored_version(data)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return None
 
 
 @dataclass(frozen=True)
@@ -146,7 +220,7 @@ def make_sample(
 
 
 def with_sequence(sample: Sample, laid: TokenSequence) -> Sample:
-    """A chat that was laid out from a sample's images or text, with all else of that sample."""
+    """A copy of a sample whose tokens are `laid`, a chat made from its images or its text."""
     return Sample(sample.record | _fields_of(laid) | {"kind": "trajectory", "caption_tokens": 0})
 
 
@@ -180,12 +254,13 @@ def _fields_of(laid: TokenSequence) -> Record:
 
 
 def make_pair(chosen: Sample, rejected: Sample) -> Sample:
-    """One sample from two whose prefix, stored once, is equal. A `ValueError` if it is not."""
-    shared, whole = chosen.prompt().record, rejected.record
-    continued = [key for key in SEQUENCE_FIELDS if key not in OWN_TO_EACH_SIDE]
+    """A preference pair, which stores its prefix once. A `ValueError` if the prefixes differ."""
+    shared = chosen.prompt().record
+    whole = rejected.record
+    continued = [key for key in _SEQUENCE_KEYS if key not in OWN_TO_EACH_SIDE]
     if any(whole[key][: len(shared[key])] != shared[key] for key in continued):
         raise ValueError("the two sides of the pair have different prefixes")
-    tail = {key: whole[key] for key in SEQUENCE_FIELDS}
+    tail = {key: whole[key] for key in _SEQUENCE_KEYS}
     tail |= {key: whole[key][len(shared[key]) :] for key in continued}
     return Sample(chosen.record | {"kind": "pair", "rejected": [tail]})
 
@@ -194,3 +269,15 @@ def origin_of(sample: Sample) -> Origin:
     record = sample.record
     names = [name for name in Origin.__dataclass_fields__ if name != "sample_id"]
     return Origin(record["id"], **{name: record[name] for name in names})
+
+
+def _plain_type(kind: Any) -> Any:
+    if isinstance(kind, msgspec.inspect.StructType):
+        return {own.name: _plain_type(own.type) for own in kind.fields}
+    if isinstance(kind, msgspec.inspect.ListType):
+        return [_plain_type(kind.item_type)]
+    return {"BytesType": bytes, "StrType": str, "IntType": int}.get(type(kind).__name__, float)
+
+
+# TEMP-ALIAS: use msgspec.inspect.type_info(StoredRecord), and delete _plain_type with this
+FIELDS = _plain_type(msgspec.inspect.type_info(StoredRecord))

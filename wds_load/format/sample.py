@@ -1,23 +1,23 @@
-"""A sample: a read-only view of one stored record.
+"""A sample: a read-only view of one stored record, and of the image files in it.
 
 The record is the msgpack map itself. Arrays and spans stay bytes until they are asked for, so a
 training step pays only for the fields that it reads. Each is checked as it is read.
 """
 
+import io
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby, takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from wds_load.errors import DatasetError
-from wds_load.format.codes import CodeSpec
-from wds_load.format.display import Displayed
-from wds_load.format.lazy import cached_property
+from wds_load.format.lazy import Displayed, cached_property
+from wds_load.format.manifest import CodeSpec
 from wds_load.format.spans import (
     DIRECTIONS,
     INT32,
@@ -28,6 +28,9 @@ from wds_load.format.spans import (
     unpack_transitions,
 )
 
+if TYPE_CHECKING:
+    from PIL import Image
+
 IGNORE_INDEX = -100
 # Tables store places in these tuples, so names may be appended and never moved.
 SAMPLE_KINDS = ("trajectory", "pair", "text", "caption", "edit", "video", "prompt", "document")
@@ -35,10 +38,13 @@ ROLES = ("system", "user", "assistant", "none", "tool")
 PART_KINDS = ("text", "thought", "answer", "image", "frame", "caption", "call", "reference")
 IMAGE_KINDS = ("image", "frame")
 IMAGE_COLUMNS = 6
+IMAGE_SPAN_COLUMNS = 3
 PART_COLUMNS = 5
 MAX_POSITION_PIXELS = 1024
 # The other fields of a pair's rejected side continue those of the shared prefix.
 OWN_TO_EACH_SIDE = ("cut", "details")
+_SIGNATURES = {"png": b"\x89PNG\r\n\x1a\n", "jpg": b"\xff\xd8\xff"}
+_COMPRESSED_METADATA = (b"zTXt", b"iTXt", b"iCCP")
 
 Record = dict[str, Any]
 
@@ -73,7 +79,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class PlacedImage:
-    """An image's payload in `input_ids`, and its rows of `visual_codes`.
+    """Where an image is: its payload (its tokens in `input_ids`), and its rows of `visual_codes`.
 
     Where a model puts markers between an image's tiles or rows, the payload is the `runs` between
     those, and `span` reaches from the first to the last. A video frame that the model merges into
@@ -88,7 +94,7 @@ class PlacedImage:
 
     @classmethod
     def of(cls, grid: Grid, runs: Sequence[Span], first: int, generated: bool) -> "PlacedImage":
-        """From the runs of its payload, and the positions of the images before it."""
+        """`runs` are the spans of its payload, and `first` its first row of `visual_codes`."""
         codes = Span(first, first + sum(run.length for run in runs))
         several = tuple(runs) if len(runs) > 1 else ()
         return cls(grid, Span(runs[0].start, runs[-1].end), codes, generated, several)
@@ -174,8 +180,12 @@ class Sample(Displayed):
     def source(self) -> Mapping[str, Any]:
         """`file` and `row`, and the row's own `pid` or `id` if it has one."""
         record = self.record
-        own = {"pid": record["pid"], "id": record["row_id"]}
-        return {"file": record["file"], "row": record["row"]} | {k: v for k, v in own.items() if v}
+        source = {"file": record["file"], "row": record["row"]}
+        if record["pid"]:
+            source["pid"] = record["pid"]
+        if record["row_id"]:
+            source["id"] = record["row_id"]
+        return source
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -200,7 +210,7 @@ class Sample(Displayed):
 
     @property
     def long_edge_cap(self) -> int | None:
-        """The cap at which the images fitted."""
+        """The limit on the images' long edge, in pixels, under which the sample fitted."""
         return int(self.record["cap"]) or None
 
     @property
@@ -231,23 +241,26 @@ class Sample(Displayed):
 
     @cached_property
     def images(self) -> tuple[PlacedImage, ...]:
-        listed: dict[int, list[Span]] = {}
-        for number, start, end in self._rows("image_spans", 3):
-            listed.setdefault(number, []).append(Span(start, end))
+        # An image that is one run of rows x cols tokens has no entry in `image_spans`.
+        listed_runs: dict[int, list[Span]] = {}
+        for number, start, end in self._rows("image_spans", IMAGE_SPAN_COLUMNS):
+            listed_runs.setdefault(number, []).append(Span(start, end))
         images: list[PlacedImage] = []
-        first = end = 0
+        positions = 0
+        last_end = 0
         for start, generated, rows, cols, merge, patch in self._rows("images", IMAGE_COLUMNS):
             self._require(rows * cols > 0 and 0 < merge * patch <= MAX_POSITION_PIXELS, "images")
-            runs = listed.pop(len(images), None) or [Span(start, start + rows * cols)]
+            runs = listed_runs.pop(len(images), None) or [Span(start, start + rows * cols)]
             for run in runs:
-                self._require(end <= run.start <= run.end, "images")
-                end = run.end
-            grid = Grid(rows, cols, merge, patch)
-            images.append(PlacedImage.of(grid, runs, first, generated > 0))
-            first = images[-1].code_span.end
-        self._require(not listed, "image_spans")
-        self._require(end <= len(self), "images")
-        self._require(len(self.record["codes"]) == first * self.code_spec.position_bytes, "codes")
+                self._require(last_end <= run.start <= run.end, "images")
+                last_end = run.end
+            image = PlacedImage.of(Grid(rows, cols, merge, patch), runs, positions, generated > 0)
+            images.append(image)
+            positions = image.code_span.end
+        self._require(not listed_runs, "image_spans")
+        self._require(last_end <= len(self), "images")
+        code_bytes = positions * self.code_spec.position_bytes
+        self._require(len(self.record["codes"]) == code_bytes, "codes")
         return tuple(images)
 
     @property
@@ -291,7 +304,9 @@ class Sample(Displayed):
 
     @property
     def transitions(self) -> tuple[Transition, ...]:
-        rows, limits = self._rows("transitions", 5), (len(self), len(self), self.positions)
+        rows = self._rows("transitions", 5)
+        # Of the source's tokens, the target's tokens and the target's codes.
+        limits = (len(self), len(self), self.positions)
         for _, direction, which, start, end in rows:
             known = direction < len(DIRECTIONS) and which < len(limits)
             self._require(known and start <= end <= limits[which], "transitions")
@@ -300,8 +315,10 @@ class Sample(Displayed):
     @property
     def parts(self) -> tuple[Part, ...]:
         """The row's texts and images in order; the n-th image or frame is `images[n]`."""
-        rows, texts, parts = self._rows("parts", PART_COLUMNS), self.record["texts"], []
+        rows = self._rows("parts", PART_COLUMNS)
+        texts = self.record["texts"]
         self._require(len(rows) == len(texts), "texts")
+        parts = []
         for (turn, role, kind, start, end), text in zip(rows, texts, strict=True):
             known = role < len(ROLES) and kind < len(PART_KINDS)
             self._require(known and start <= end <= len(self), "parts")
@@ -315,21 +332,28 @@ class Sample(Displayed):
 
         For a prompt, the answer that its row had, if any.
         """
-        after = [p for p in self.parts if p.span.end > self.prefix_length or p.kind == "reference"]
-        own = (part for part in after if part.turn == after[0].turn)
-        runs = groupby(own, lambda part: part.kind in ("answer", "reference"))
-        text = "\n".join("".join(part.text for part in run) for said, run in runs if said)
+        prefix_length = self.prefix_length
+        after = [p for p in self.parts if p.span.end > prefix_length or p.kind == "reference"]
+        if not after:
+            return ""
+        turn = [part for part in after if part.turn == after[0].turn]
+        paragraphs = []
+        for is_answer, run in groupby(turn, lambda part: part.kind in ("answer", "reference")):
+            if is_answer:
+                paragraphs.append("".join(part.text for part in run))
+        text = "\n".join(paragraphs)
         # The blank line after a thought's closing tag is no part of the answer.
-        return text.lstrip("\n") if after and after[0].kind == "thought" else text
+        return text.lstrip("\n") if turn[0].kind == "thought" else text
 
     @cached_property
     def rejected(self) -> "Sample | None":
         """For a preference pair, the same prompt with the rejected continuation."""
         if not self.record["rejected"]:
             return None
-        record, tail = self.prompt().record, self.record["rejected"][0]
-        continued = {key: record[key] + tail[key] for key in tail if key not in OWN_TO_EACH_SIDE}
-        return Sample(record | tail | continued)._read_from(self._dataset)
+        prefix = self.prompt().record
+        tail = self.record["rejected"][0]
+        continued = {key: prefix[key] + tail[key] for key in tail if key not in OWN_TO_EACH_SIDE}
+        return Sample(prefix | tail | continued)._read_from(self._dataset)
 
     @property
     def sequences(self) -> tuple["Sample", ...]:
@@ -338,16 +362,18 @@ class Sample(Displayed):
 
     def prompt(self) -> "Sample":
         """The prefix alone, with its images: what a model is given to continue."""
-        record, end = self.record, self.prefix_length
+        end = self.prefix_length
         images = [image for image in self.images if image.span.end <= end]
         parts = len([*takewhile(lambda part: 0 < part.span.end <= end, self.parts)])
-        runs = sum(number < len(images) for number, _, _ in self._rows("image_spans", 3))
+        image_spans = self._rows("image_spans", IMAGE_SPAN_COLUMNS)
+        runs = sum(number < len(images) for number, _, _ in image_spans)
         positions = images[-1].code_span.end if images else 0
-        kept = {
+        # How much of each field is the prefix's: bytes of a table, or items of a list.
+        sizes = {
             "input_ids": end * INT32.itemsize,
             "loss_spans": 0,
             "images": len(images) * IMAGE_COLUMNS * INT32.itemsize,
-            "image_spans": runs * 3 * INT32.itemsize,
+            "image_spans": runs * IMAGE_SPAN_COLUMNS * INT32.itemsize,
             "codes": positions * self.code_spec.position_bytes,
             "pixels": len(images),
             "parts": parts * PART_COLUMNS * INT32.itemsize,
@@ -355,8 +381,8 @@ class Sample(Displayed):
             "transitions": 0,
             "rejected": 0,
         }
-        prefix = record | {key: record[key][:size] for key, size in kept.items()}
-        return Sample(prefix)._read_from(self._dataset)
+        prefix = {key: self.record[key][:size] for key, size in sizes.items()}
+        return Sample(self.record | prefix)._read_from(self._dataset)
 
     def check(self) -> None:
         """Read every table now, and raise `DatasetError` if one contradicts the others."""
@@ -373,8 +399,8 @@ class Sample(Displayed):
         self._require(len(data) % (width * INT32.itemsize) == 0, key)
         return unpack_rows(data, width) if data else []
 
-    def _require(self, sound: bool, key: str) -> None:
-        if not sound:
+    def _require(self, holds: bool, key: str) -> None:
+        if not holds:
             raise self._damaged(key)
 
     def _damaged(self, key: str) -> DatasetError:
@@ -382,3 +408,39 @@ class Sample(Displayed):
             f"sample {self.sample_id[:64]} is damaged: its {key} is out of range, or does not "
             "agree with its tokens and images"
         )
+
+
+def extension_of(data: bytes) -> str | None:
+    """`png` or `jpg` for one of a sample's `image_bytes`, or `None` if it is neither."""
+    return next((name for name, start in _SIGNATURES.items() if data.startswith(start)), None)
+
+
+def open_picture(data: bytes) -> "Image.Image":
+    """Open a stored image lazily. `Image.open` would refuse large ones that the build accepts."""
+    # Imported here, since a loader of codes needs no Pillow.
+    from PIL import JpegImagePlugin, PngImagePlugin
+
+    try:
+        if extension_of(data) == "png":
+            return PngImagePlugin.PngImageFile(io.BytesIO(_without_metadata(data)))
+        return JpegImagePlugin.JpegImageFile(io.BytesIO(data))
+    except (OSError, SyntaxError, ValueError) as error:
+        raise DatasetError(f"a stored image is not a sound PNG or JPEG: {error}") from None
+
+
+def _without_metadata(png: bytes) -> bytes:
+    """Drop the text and profile chunks, of which Pillow refuses any that inflates past 1 MB.
+
+    A PNG is stored as it came, perhaps with an editor's whole workflow. No pixel depends on them.
+    """
+    kept = []
+    start = 0
+    at = len(_SIGNATURES["png"])
+    while at < len(png):
+        # A chunk is its length, its type, its content and a checksum.
+        end = at + 12 + int.from_bytes(png[at : at + 4], "big")
+        if png[at + 4 : at + 8] in _COMPRESSED_METADATA:
+            kept.append(png[start:at])
+            start = end
+        at = end
+    return b"".join([*kept, png[start:]])

@@ -57,7 +57,7 @@ class Transition:
         return sum(span.length for span in self.target_visual_spans or self.target_sequence_spans)
 
     def placed(self, sample_id: str, sample_index: int, tokens: int, codes: int) -> "Transition":
-        """This transition in a batch where its sample starts at those offsets."""
+        """This transition in a batch, where its sample starts after that many tokens and codes."""
         return replace(
             self,
             sample_id=sample_id,
@@ -74,7 +74,10 @@ def pack_rows(rows: Sequence[Sequence[int]]) -> bytes:
 
 
 def unpack_rows(data: bytes, width: int) -> list[tuple[int, ...]]:
-    """Unsigned, so that a damaged number is too large and never an index from the end."""
+    """A stored table as rows of `width` numbers.
+
+    They are read unsigned, so that a damaged one is too large and never an index from the end.
+    """
     return [*struct.iter_unpack(f"<{width}I", data)]
 
 
@@ -91,32 +94,27 @@ def merge_spans(spans: Iterable[Span]) -> tuple[Span, ...]:
 
 
 def merge_edges(edges: Iterable[tuple[int, int]]) -> tuple[Span, ...]:
-    """`merge_spans`, of starts and ends."""
-    merged: list[int] = []
+    """`merge_spans`, for `(start, end)` pairs."""
+    starts: list[int] = []
+    ends: list[int] = []
     for start, end in sorted(edges):
-        if merged and start <= merged[-1]:
-            merged[-1] = max(end, merged[-1])
+        if ends and start <= ends[-1]:
+            ends[-1] = max(end, ends[-1])
         elif start != end:
-            merged += start, end
-    return tuple(map(Span, merged[::2], merged[1::2]))
+            starts.append(start)
+            ends.append(end)
+    return tuple(map(Span, starts, ends))
 
 
 def pack_transitions(transitions: Iterable[Transition]) -> bytes:
     """One row a span: index, direction, which of the three lists, start, end."""
-    return pack_rows(
-        [
-            (event.index, DIRECTIONS.index(event.direction), which, span.start, span.end)
-            for event in transitions
-            for which, spans in enumerate(
-                (
-                    event.source_sequence_spans,
-                    event.target_sequence_spans,
-                    event.target_visual_spans,
-                )
-            )
-            for span in spans
-        ]
-    )
+    rows = []
+    for event in transitions:
+        direction = DIRECTIONS.index(event.direction)
+        lists = event.source_sequence_spans, event.target_sequence_spans, event.target_visual_spans
+        for which, spans in enumerate(lists):
+            rows += [(event.index, direction, which, span.start, span.end) for span in spans]
+    return pack_rows(rows)
 
 
 def unpack_transitions(rows: Iterable[Sequence[int]]) -> tuple[Transition, ...]:

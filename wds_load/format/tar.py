@@ -17,7 +17,7 @@ END = bytes(2 * BLOCK)
 EXTENSION = "msg"
 
 _BLANK = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)
-# The checksum of that header, less the digits of its size.
+# A header's size field is bytes 124 to 135, and its checksum, the sum of its bytes, 148 to 154.
 _BLANK_SUM = int(_BLANK[148:154], 8) - sum(_BLANK[124:135])
 
 Size = TypeVar("Size", int, NDArray[np.int64])
@@ -34,13 +34,14 @@ def pieces_checksum(*pieces: memoryview) -> int:
 
 
 def member_bytes(size: Size) -> Size:
-    """What a sample of `size` bytes takes in the archive."""
+    """The bytes that a record of `size` bytes takes: a header block, and padding to a block."""
     return (size + (2 * BLOCK - 1)) & -BLOCK
 
 
 def make_member(sample_id: str, data: bytes) -> bytes:
-    """With the header that `tarfile` would write, in a tenth of its time."""
-    name, size = f"{sample_id}.{EXTENSION}".encode(), b"%011o" % len(data)
+    """A record as a tar member. The header is what `tarfile` writes, in a tenth of its time."""
+    name = f"{sample_id}.{EXTENSION}".encode()
+    size = b"%011o" % len(data)
     checksum = b"%06o" % (_BLANK_SUM + sum(name) + sum(size))
     header = (name, _BLANK[len(name) : 124], size, _BLANK[135:148], checksum, _BLANK[154:])
     return b"".join((*header, data, bytes(-len(data) % BLOCK)))
