@@ -1,1 +1,11 @@
-"""A dataset's manifest and counts, and the choice of samples from those alone."""
+"""What is known of a dataset from its manifest and its index, and the checks of its files.
+
+dataset_files  reading and checking the manifest, tables, tokenizer and rejects
+build_files    the same for an unfinished build
+catalog        `Catalog`: the shards and samples of one or more datasets, numbered as *rows*
+compatible     which datasets may be loaded together
+selection      `Selection`: the rows that splits, tasks, filters and limits choose
+filters        the two filters: subset files, and `where` on kept columns
+statistics     sums, histograms and percentiles of the index's counts
+integrity      hashing a file, walking a shard, rebuilding its sidecar, finding repeated ids
+"""

@@ -1,70 +1,192 @@
 """Everything known about one or more datasets before a byte of any shard is read.
 
-Samples are numbered from 0 through the shards, in the order of the manifests. Plans, selections
-and streams all speak in those numbers, as `rows`.
+Samples are numbered from 0 through the shards, in the order of the manifests. Selections, samplers
+and readers all speak in those numbers, as `rows`.
+
+The index is read in *chunks*. A chunk covers a run of whole shards: it is one of a finished
+dataset's pairs of tables, or one shard's sidecar. Only the chunks of the rows asked for are read.
 """
 
 import copy
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format import tar
-from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, join_tables
 from wds_load.format.lazy import cached_property
-from wds_load.format.manifest import SPLITS, Manifest
-from wds_load.format.shard_list import ShardList
+from wds_load.format.manifest import SPLITS, Manifest, Shard
 from wds_load.format.spans import Ints
+from wds_load.format.tables import COUNT_COLUMNS, KEY_COLUMNS, Rows, ShardList, Table, join_tables
 from wds_load.index.compatible import check_list
-from wds_load.index.counts import Counts, IndexPiece
-from wds_load.index.dataset_files import read_all, read_manifest, read_table, read_vocabulary
-from wds_load.layout.vocabulary import Vocabulary
+from wds_load.index.dataset_files import (
+    read_all,
+    read_manifest,
+    read_sidecar,
+    read_table,
+    read_vocabulary,
+)
 from wds_load.storage import Location, Store, cached, open_store
+
+if TYPE_CHECKING:
+    from wds_load.layout.vocabulary import Vocabulary
+
+_LOADED_COLUMNS = (*COUNT_COLUMNS, "offset")
+
+
+@dataclass(frozen=True)
+class ChunkReader:
+    """The shards of one chunk of the index, and functions that read its two tables."""
+
+    store: Store
+    shards: Sequence[Shard]
+    read_counts: Callable[[], Table]
+    read_keys: Callable[[], Table]
+    #: Where a shard starts in its file: not at 0 in an unfinished build's pack file.
+    shard_offset: int = 0
+
+    def read_with_offsets(self) -> Table:
+        """Its counts, and as `offset` the byte at which each sample's member starts in its file."""
+        counts = self.read_counts()
+        member_bytes = tar.member_bytes(counts.column("size"))
+        offsets = np.empty_like(member_bytes)
+        first = 0
+        for shard in self.shards:
+            own = slice(first, first + shard.samples)
+            ends = member_bytes[own].cumsum()
+            if ends[-1] + len(tar.END) != shard.tar.size:
+                name = self.store.describe(shard.tar.path)
+                raise DatasetError(f"the index and the manifest disagree on {name}")
+            offsets[own] = ends - member_bytes[own]
+            first += shard.samples
+        offsets += self.shard_offset
+        return Table({**counts.stored, "offset": offsets.astype(np.min_scalar_type(offsets.max()))})
+
+
+class _Loaded(NamedTuple):
+    """The chunks that have been read so far, joined into one table."""
+
+    table: Table
+    #: `[chunks]`: which of them are in it.
+    present: NDArray[np.bool_]
+    #: `[chunks]`: a catalog's row `r`, of chunk `c`, is the table's row `r + shifts[c]`.
+    shifts: Ints
+    has_all: bool
+
+
+class Counts(Table):
+    """The counts of all of a catalog's rows. It reads chunks on demand, and keeps them."""
+
+    def __init__(self, chunks: Sequence[ChunkReader], starts: Ints) -> None:
+        """`starts` are each chunk's first row, and then the number of rows."""
+        self._chunks = chunks
+        self._starts = starts
+        empty = Table({name: np.empty(0, np.uint8) for name in _LOADED_COLUMNS})
+        # Replaced whole, since several threads use it.
+        self._loaded = _Loaded(
+            empty, np.zeros(len(chunks), np.bool_), np.zeros(len(chunks), np.int64), has_all=False
+        )
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __repr__(self) -> str:
+        return f"Counts({len(self)} samples in {len(self._chunks)} chunks)"
+
+    def column(self, name: str, rows: Rows = slice(None)) -> NDArray[Any]:
+        if isinstance(rows, slice):
+            rows = np.arange(*rows.indices(len(self)))
+        loaded = self._loaded
+        if loaded.has_all:
+            return loaded.table.column(name, rows)
+        chunks = np.searchsorted(self._starts, rows, "right") - 1
+        loaded = self._load_chunks(np.bincount(np.ravel(chunks), minlength=len(self._chunks)) > 0)
+        return loaded.table.column(name, rows + loaded.shifts[chunks])
+
+    def load(self, rows: Ints) -> None:
+        """Read and check the chunks that hold those rows, which must be in rising order."""
+        self._load_chunks(np.diff(np.searchsorted(rows, self._starts)) > 0)
+
+    def _load_chunks(self, needed: NDArray[np.bool_]) -> _Loaded:
+        before = self._loaded
+        unread = np.flatnonzero(needed & ~before.present).tolist()
+        if not unread:
+            return before
+        tables = {}
+        for chunk in np.flatnonzero(before.present).tolist():
+            start, end = self._starts[chunk : chunk + 2] + before.shifts[chunk]
+            tables[chunk] = before.table.take(slice(start, end))
+        read = read_all(self._chunks[chunk].read_with_offsets for chunk in unread)
+        tables.update(zip(unread, read, strict=True))
+        table = join_tables([tables[chunk] for chunk in sorted(tables)], _LOADED_COLUMNS)
+        present = before.present | needed
+        absent_rows = np.where(present, 0, np.diff(self._starts))
+        loaded = _Loaded(table, present, -np.cumsum(absent_rows), has_all=bool(present.all()))
+        self._loaded = loaded
+        return loaded
 
 
 class Catalog:
     """The shards of some datasets. Their counts, ids and tokenizer are read when first used.
 
-    `pieces` cover the manifests' shards in order. `paths` replace the shards' own.
+    Shards with no gathered index come with `chunks`, one for each, which read their sidecars.
+    `paths` replace the shards' own.
     """
 
     def __init__(
         self,
         datasets: Sequence[tuple[Store, Manifest]],
-        pieces: Sequence[IndexPiece] | None = None,
+        chunks: Sequence[ChunkReader] | None = None,
         *,
         paths: Sequence[str] | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        check_list(datasets)
-        self.datasets, self.manifest, self.options = list(datasets), datasets[0][1], options
+        if len(datasets) > 1:
+            check_list(datasets)
+        self.datasets = list(datasets)
+        #: The first dataset's, which stands for all in what they must share.
+        self.manifest = datasets[0][1]
+        #: The storage options, for a subset file.
+        self.options = options
         self.shards = ShardList.joined([manifest.shards for _, manifest in datasets])
-        self.shard_stores = [s for store, listed in datasets for s in [store] * len(listed.shards)]
-        self._paths, self._listed = paths, self.shards.table
-        # Rows are listed before any piece is read, so a wrong count must not size an allocation.
-        room = self._listed.column("tar_size") // tar.BLOCK
-        for shard in np.flatnonzero(self._listed.column("samples") > room).tolist():
-            raise DatasetError(f"the manifest gives {self.describe(shard)} more samples than fit")
-        self.shard_starts: Ints = np.append(0, self._listed.column("samples").cumsum())
-        self.tasks = sorted(self._listed.files)
-        numbers = {task: number for number, task in enumerate(self.tasks)}
-        by_place = np.array([numbers[task] for task in self._listed.files], np.int64)
-        self.shard_tasks: Ints = by_place[self._listed.column("file")]
-        #: As places in `SPLITS`.
-        self.shard_splits: Ints = self._listed.column("split")
-        self.shard_tokens: Ints = self._listed.column("shard_tokens")
-        self.pieces = pieces or list(self._gathered())
-        #: The first shard of each piece, and the number of shards.
-        self.piece_shards: Ints = np.cumsum([0, *(len(piece.shards) for piece in self.pieces)])
-        self.piece_starts = self.shard_starts[self.piece_shards]
-        self.counts = Counts(self.pieces, self.piece_starts)
+        self.shard_stores: list[Store] = []
+        for store, manifest in datasets:
+            self.shard_stores += [store] * len(manifest.shards)
+        self._paths = paths
+        self._chunks_are_sidecars = bool(chunks)
+        self._shard_table = table = self.shards.table
+
+        # Rows are listed before any chunk is read, so a wrong count must not size an allocation.
+        overfull = np.flatnonzero(table.column("samples") > table.column("tar_size") // tar.BLOCK)
+        if len(overfull):
+            name = self.describe(int(overfull[0]))
+            raise DatasetError(f"the manifest gives {name} more samples than fit")
+        #: `[shards + 1]`: each shard's first row, and then the number of rows.
+        self.shard_starts: Ints = np.append(0, table.column("samples").cumsum())
+        self.tasks = sorted(table.files)
+        task_numbers = {task: number for number, task in enumerate(self.tasks)}
+        renumbered = np.array([task_numbers[task] for task in table.files], np.int64)
+        #: `[shards]`, as indices into `tasks`.
+        self.shard_tasks: Ints = renumbered[table.column("file")]
+        #: `[shards]`, as indices into `SPLITS`.
+        self.shard_splits: Ints = table.column("split")
+        self.shard_tokens: Ints = table.column("shard_tokens")
+
+        self.chunks = chunks or list(self._stored_chunks())
+        #: `[chunks + 1]`: each chunk's first shard, and then the number of shards.
+        self.chunk_shards: Ints = np.cumsum([0, *(len(chunk.shards) for chunk in self.chunks)])
+        #: `[chunks + 1]`: each chunk's first row, and then the number of rows.
+        self.chunk_starts = self.shard_starts[self.chunk_shards]
+        self.counts = Counts(self.chunks, self.chunk_starts)
+        self.pieces = self.chunks  # TEMP-ALIAS: use chunks
+        self.piece_shards = self.chunk_shards  # TEMP-ALIAS: use chunk_shards
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -72,7 +194,7 @@ class Catalog:
     def unread(self) -> "Catalog":
         """A copy with no counts read. Those that it reads are freed with it."""
         other = copy.copy(self)
-        other.counts = Counts(self.pieces, self.piece_starts)
+        other.counts = Counts(self.chunks, self.chunk_starts)
         return other
 
     @cached_property
@@ -81,42 +203,56 @@ class Catalog:
         return self.fingerprint_of(np.ones(len(self.shards), np.bool_))
 
     def fingerprint_of(self, shards: NDArray[np.bool_]) -> str:
-        hashes = self._listed.column("tar_sha256")[shards].tobytes().hex()
-        if first := {now: was for _, m in self.datasets for now, was in m.repaired.items()}:
-            hashes = "".join(first.get(each, each) for each in re.findall(".{64}", hashes))
+        """A hash of those shards' hashes. A repaired shard counts as what it was at first."""
+        hashes = self._shard_table.column("tar_sha256")[shards].tobytes().hex()
+        originals: dict[str, str] = {}
+        for _, manifest in self.datasets:
+            originals |= manifest.repaired
+        if originals:
+            hashes = "".join(originals.get(each, each) for each in re.findall(".{64}", hashes))
         return hashlib.sha256(hashes.encode()).hexdigest()[:16]
 
     @property
-    def extent(self) -> tuple[int, ...]:
-        """Each dataset's number of shards. Appends only add shards, so it names a past state."""
+    def shard_counts(self) -> tuple[int, ...]:
+        """Each dataset's number of shards. Appends only add shards, so it names a snapshot."""
         return tuple(len(manifest.shards) for _, manifest in self.datasets)
 
-    def shards_within(self, extent: Sequence[int]) -> NDArray[np.bool_]:
-        """Which shards the datasets had when that was their extent."""
-        sizes = zip(self.extent, extent, strict=True)
+    extent = shard_counts  # TEMP-ALIAS: use shard_counts
+
+    def shards_within(self, shard_counts: Sequence[int]) -> NDArray[np.bool_]:
+        """`[shards]`: which of them the datasets had when those were their `shard_counts`."""
+        sizes = zip(self.shard_counts, shard_counts, strict=True)
         return np.concatenate([np.arange(now) < then for now, then in sizes])
 
     @cached_property
     def keys(self) -> Table:
-        """The keys of all samples, since a search by id needs every piece."""
-        return join_tables(read_all(piece.read_keys for piece in self.pieces), KEY_COLUMNS)
+        """The keys of all samples, since a search by id needs every chunk."""
+        return join_tables(read_all(chunk.read_keys for chunk in self.chunks), KEY_COLUMNS)
 
     def keys_of(self, rows: Ints) -> Table:
-        """The keys of some rows, in the order given. Only the pieces that hold them are read."""
-        if "keys" in vars(self) or len(self.pieces) == 1:
+        """The keys of some rows, in the order given. Only the chunks that hold them are read."""
+        if "keys" in vars(self) or len(self.chunks) == 1:
             return self.keys.take(rows)
-        pieces, places = np.unique(
-            self.piece_starts.searchsorted(rows, "right") - 1, return_inverse=True
-        )
-        tables = read_all(self.pieces[p].read_keys for p in (pieces.tolist() or [0]))
-        firsts = np.cumsum([0, *map(len, tables)])[places]
-        return join_tables(tables, KEY_COLUMNS).take(
-            firsts + rows - self.piece_starts[pieces][places]
-        )
+        row_chunks = self.chunk_starts.searchsorted(rows, "right") - 1
+        needed, row_tables = np.unique(row_chunks, return_inverse=True)
+        # With no rows, one table still gives the columns their types.
+        tables = read_all(self.chunks[chunk].read_keys for chunk in needed.tolist() or [0])
+        table_starts = np.cumsum([0, *map(len, tables)])
+        joined_rows = table_starts[row_tables] + rows - self.chunk_starts[row_chunks]
+        return join_tables(tables, KEY_COLUMNS).take(joined_rows)
 
     @cached_property
-    def vocabulary(self) -> Vocabulary:
+    def vocabulary(self) -> "Vocabulary":
         return read_vocabulary(*self.datasets[0])
+
+    def read_sidecar(self, shard: int) -> Table:
+        """A shard's sidecar. Its `offset`s count from the start of the file `path(shard)`."""
+        if not self._chunks_are_sidecars:
+            return read_sidecar(self.shard_stores[shard], self.shards[shard])
+        chunk = self.chunks[shard]
+        table = chunk.read_keys()
+        offsets = table.column("offset") + chunk.shard_offset
+        return Table({**table.stored, "offset": offsets}, table.files, table.kept)
 
     def path(self, shard: int) -> str:
         return self._paths[shard] if self._paths else self.shards[shard].tar.path
@@ -130,7 +266,7 @@ class Catalog:
         return sorted(names[number] for number in set(numbers[shards].tolist()))
 
     def labels(self, kind: str) -> tuple[Sequence[str], Ints]:
-        """The names of all splits or tasks, and each shard's place among them."""
+        """The names of all splits or tasks, and each shard's index among them."""
         return (SPLITS, self.shard_splits) if kind == "split" else (self.tasks, self.shard_tasks)
 
     def shard_of(self, rows: Ints) -> Ints:
@@ -138,17 +274,20 @@ class Catalog:
 
     def members(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
         """Each row's shard, and where its member starts and ends in it."""
-        starts, lengths = self.counts.column("offset", rows), self.counts.column("size", rows)
-        return self.shard_of(rows), starts, starts + tar.member_bytes(lengths)
+        starts = self.counts.column("offset", rows)
+        ends = starts + tar.member_bytes(self.counts.column("size", rows))
+        return self.shard_of(rows), starts, ends
 
     def find(self, sample_ids: Sequence[str]) -> tuple[Ints, Ints]:
         """For each id, its first row and how many rows have it: several datasets may."""
         order, ids = self._ids_in_order
         wanted = np.array([_id_bytes(sample_id) for sample_id in sample_ids], "S13")
-        first, last = (np.searchsorted(ids, wanted, side) for side in ("left", "right"))
+        first = ids.searchsorted(wanted)
+        last = ids.searchsorted(wanted, "right")
         return order[np.minimum(first, len(order) - 1)], last - first
 
     def rows_with(self, sample_id: str) -> Ints:
+        """Every row that has this id."""
         order, ids = self._ids_in_order
         wanted = np.array(_id_bytes(sample_id), "S13")
         return order[ids.searchsorted(wanted) : ids.searchsorted(wanted, "right")]
@@ -162,18 +301,19 @@ class Catalog:
             "which needs no GPU"
         )
 
-    def _gathered(self) -> Iterator[IndexPiece]:
+    def _stored_chunks(self) -> Iterator[ChunkReader]:
         first = 0
         for store, manifest in self.datasets:
-            for piece, shards in manifest.pieces():
-                samples = int(self.shard_starts[first + piece.shards] - self.shard_starts[first])
-                counts = partial(read_table, store, piece.counts, COUNT_COLUMNS, samples)
-                keys = partial(read_table, store, piece.keys, KEY_COLUMNS, samples)
-                yield IndexPiece(store, shards, counts, keys)
-                first += piece.shards
+            for chunk, shards in manifest.chunks():
+                samples = int(self.shard_starts[first + chunk.shards] - self.shard_starts[first])
+                read_counts = partial(read_table, store, chunk.counts, COUNT_COLUMNS, samples)
+                read_keys = partial(read_table, store, chunk.keys, KEY_COLUMNS, samples)
+                yield ChunkReader(store, shards, read_counts, read_keys)
+                first += chunk.shards
 
     @cached_property
     def _ids_in_order(self) -> tuple[Ints, NDArray[np.bytes_]]:
+        """The rows sorted by id, and their ids. A 13th byte leaves room for one that none has."""
         ids = self.keys.column("id").view("S12")
         order = np.argsort(ids, kind="stable")
         return order, ids[order].astype("S13")

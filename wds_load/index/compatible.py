@@ -1,4 +1,8 @@
-"""Which datasets may be loaded together."""
+"""Which datasets may be loaded together.
+
+Each check compares some *traits* of two manifests: a dictionary from the words that a message uses
+to values that must be equal. `layout` is imported only on need, since it brings the tokenizer.
+"""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -6,9 +10,6 @@ from collections.abc import Callable, Sequence
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Manifest
 from wds_load.index.dataset_files import read_file
-from wds_load.layout.images.settings import BICUBIC
-from wds_load.layout.settings import LayoutSettings
-from wds_load.layout.vocabulary import tokenizer_identity
 from wds_load.storage import Store
 
 Opened = tuple[Store, Manifest]
@@ -21,10 +22,10 @@ _identities: dict[str, str] = {}
 def check_compatible(first: Opened, other: Opened) -> None:
     """Refuse two datasets whose ids or codes mean different things."""
     differences = _differences(first, other, _meaning)
-    files = [manifest.tokenizer.file.sha256 for _, manifest in (first, other)]
+    ours, theirs = (manifest.tokenizer.file.sha256 for _, manifest in (first, other))
     remedy = "Build both with the same model."
-    if files[0] != files[1] and _identity(first) != _identity(other):
-        differences.insert(0, f"tokenizer {files[0][:12]} against {files[1][:12]}")
+    if ours != theirs and _identity(first) != _identity(other):
+        differences.insert(0, f"tokenizer {ours[:12]} against {theirs[:12]}")
         remedy += " Two versions of transformers may also load one tokenizer differently."
     _refuse(first, other, differences, remedy)
 
@@ -53,6 +54,7 @@ def check_one_layout(datasets: Sequence[Opened]) -> None:
 
 
 def _meaning(manifest: Manifest) -> dict[str, object]:
+    """What gives ids and codes their meaning, but for the tokenizer."""
     vision = manifest.vision
     return {
         "tokenizer's padding": manifest.tokenizer.pad_id,
@@ -63,27 +65,37 @@ def _meaning(manifest: Manifest) -> dict[str, object]:
 
 
 def _preparation(manifest: Manifest) -> dict[str, object]:
-    geometry, template = manifest.vision.geometry, manifest.chat_template
-    return {
+    """What decides how a batch is prepared for a model."""
+    geometry = manifest.vision.geometry
+    template = manifest.chat_template
+    traits: dict[str, object] = {
         "chat template": template.digest if template else "none",
         "pixel normalisation": (geometry.mean, geometry.std, geometry.temporal_patch),
-        # A dataset that names no family was built for Qwen-VL, and needs no further settings.
-        **({"image processor": (geometry.family, geometry.processor)} if geometry.family else {}),
     }
+    # With no family, images are Qwen-VL's plain grids, which need no further settings.
+    if geometry.family:
+        traits["image processor"] = (geometry.family, geometry.processor)
+    return traits
 
 
 def _layout(manifest: Manifest) -> dict[str, object]:
-    options = manifest.chat_template and manifest.chat_template.variables
-    # An older dataset lacks the newer settings, and has their defaults.
+    from wds_load.layout.settings import LayoutSettings
+
+    # Read as settings, so that an absent key equals its default.
     settings = {k: v for k, v in vars(LayoutSettings.of(manifest)).items() if k != "version"}
+    options = manifest.chat_template and manifest.chat_template.variables
     return settings | {"template options": options, "BOS": manifest.tokenizer.bos_ids}
 
 
 def _resampling(manifest: Manifest) -> dict[str, object]:
-    used = manifest.vision.geometry.processor.get("resample", BICUBIC)
-    return {} if manifest.vision.codes.type == "none" else {"Pillow's filter": used}
+    from wds_load.layout.images.settings import BICUBIC
+
+    if manifest.vision.codes.type == "none":
+        return {}
+    return {"Pillow's filter": manifest.vision.geometry.processor.get("resample", BICUBIC)}
 
 
+# Traits that may differ, with the two phrases of their warning.
 _TOLERATED = {
     _layout: ("are laid out differently", "layout"),
     _resampling: ("have their images resized differently", "codes"),
@@ -91,7 +103,9 @@ _TOLERATED = {
 
 
 def _differences(first: Opened, other: Opened, traits: Traits) -> list[str]:
-    ours, theirs = traits(first[1]), traits(other[1])
+    """The traits that both datasets have, with other values, in words."""
+    ours = traits(first[1])
+    theirs = traits(other[1])
     differing = [name for name in ours if ours[name] != theirs.get(name, ours[name])]
     return [f"{name} {ours[name]!r} against {theirs[name]!r}" for name in differing]
 
@@ -105,7 +119,11 @@ def _refuse(first: Opened, other: Opened, differences: list[str], remedy: str) -
 
 
 def _identity(dataset: Opened) -> str:
-    store, file = dataset[0], dataset[1].tokenizer.file
+    """A hash that two tokenizers share if they give the same ids, however their files differ."""
+    from wds_load.layout.vocabulary import tokenizer_identity
+
+    store, manifest = dataset
+    file = manifest.tokenizer.file
     if file.sha256 not in _identities:
         definition = read_file(store, file).decode(errors="replace")
         _identities[file.sha256] = tokenizer_identity(definition)

@@ -2,25 +2,38 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from wds_load.errors import DatasetError, MissingFileError
-from wds_load.format.index import SIDECAR_COLUMNS, Table, decode_table
 from wds_load.format.manifest import (
     MANIFEST_NAME,
     MAX_MANIFEST_BYTES,
     FileRef,
     Manifest,
-    Piece,
     Shard,
+    dump_json,
+    from_json,
+    parse_json,
+    parse_versioned,
 )
-from wds_load.format.shard_list import SHARD_COLUMNS, TABLE_SHARDS, ShardList
-from wds_load.format.typed_json import dump_json, from_json, parse_versioned
-from wds_load.layout.vocabulary import Vocabulary
+from wds_load.format.progress import Reject
+from wds_load.format.tables import (
+    SHARD_COLUMNS,
+    SIDECAR_COLUMNS,
+    TABLE_SHARDS,
+    ShardList,
+    Table,
+    decode_table,
+)
+from wds_load.index.integrity import open_checked
 from wds_load.migrations.datasets import upgrade_manifest
 from wds_load.storage import Store, Transfers
+
+if TYPE_CHECKING:
+    from wds_load.layout.vocabulary import Vocabulary
 
 _MAX_READS = 16
 # How `dataset.json` ends: with the SHA-256 of the bytes before this ending.
@@ -45,26 +58,26 @@ def decode_manifest(store: Store, data: bytes) -> Manifest:
     content = parse_versioned(data, name)
     _check_ending(data, name)
     content = upgrade_manifest(content)
-    last = content.get(_shards_key(content.get("shard_tables")))
-    manifest = from_json(Manifest, content | {"shards": last, "index": []}, name)
+    listed = content.get(_shards_key(content.get("shard_tables")))
+    manifest = from_json(Manifest, content | {"shards": listed}, name)
     shards: Sequence[Shard] = tuple(manifest.shards)
     if manifest.shard_tables:
-        reads = (
-            partial(read_table, store, f, SHARD_COLUMNS, TABLE_SHARDS)
-            for f in manifest.shard_tables
+        tables = read_all(
+            partial(read_table, store, file, SHARD_COLUMNS, TABLE_SHARDS)
+            for file in manifest.shard_tables
         )
-        shards = ShardList.joined([*map(ShardList, read_all(reads)), shards])
-    index = from_json(tuple[Piece, ...], content.get("index"), name)
-    sizes = [piece.shards for piece in index]
+        shards = ShardList.joined([*map(ShardList, tables), shards])
+    sizes = [chunk.shards for chunk in manifest.index]
     if min(sizes, default=0) < 1 or sum(sizes) != len(shards):
         raise DatasetError(f"{name} is damaged: its index does not cover its shards")
-    return replace(manifest, shards=shards, index=index)
+    return replace(manifest, shards=shards)
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
     content = {own.name: getattr(manifest, own.name) for own in fields(manifest)}
-    last = content.pop("shards")[len(manifest.shard_tables) * TABLE_SHARDS :]
-    data = dump_json(content | {_shards_key(manifest.shard_tables): list(last)})
+    in_tables = len(manifest.shard_tables) * TABLE_SHARDS
+    listed = list(content.pop("shards")[in_tables:])
+    data = dump_json(content | {_shards_key(manifest.shard_tables): listed})
     body = data.removesuffix(b"\n}\n")
     return body + _ending_of(body)
 
@@ -74,8 +87,9 @@ def _ending_of(body: bytes) -> bytes:
 
 
 def _check_ending(data: bytes, name: str) -> None:
-    """A file that an earlier release or another program wrote has no such ending, and passes."""
-    body, ending = data[:-_ENDING_BYTES], data[-_ENDING_BYTES:]
+    """Compare a manifest with its own checksum, which is optional."""
+    body = data[:-_ENDING_BYTES]
+    ending = data[-_ENDING_BYTES:]
     if re.fullmatch(_ENDING % b".{64}", ending) and ending != _ending_of(body):
         raise DatasetError(
             f"{name} is damaged: it does not match its own checksum. Copy it again from a sound "
@@ -84,7 +98,7 @@ def _check_ending(data: bytes, name: str) -> None:
 
 
 def _shards_key(shard_tables: object) -> str:
-    """The key of the listed shards, renamed so that no older reader takes the last for all."""
+    """The key of the listed shards. Beside tables it is another, so none takes those for all."""
     return "last_shards" if shard_tables else "shards"
 
 
@@ -97,6 +111,7 @@ def read_all(reads: Iterable[Callable[[], Table]]) -> list[Table]:
 
 
 def read_file(store: Store, file: FileRef) -> bytes:
+    """A small file's content, checked against its SHA-256."""
     data = store.read(file.path, file.size)
     if hashlib.sha256(data).hexdigest() != file.sha256:
         raise DatasetError(
@@ -118,7 +133,20 @@ def read_sidecar(store: Store, shard: Shard) -> Table:
     return read_table(store, shard.index, SIDECAR_COLUMNS, shard.samples)
 
 
-def read_vocabulary(store: Store, manifest: Manifest) -> Vocabulary:
+def read_vocabulary(store: Store, manifest: Manifest) -> "Vocabulary":
+    # Imported here, since a plain loader needs no tokenizer.
+    from wds_load.layout.vocabulary import Vocabulary
+
     info = manifest.tokenizer
     definition = read_file(store, info.file).decode(errors="replace")
     return Vocabulary(definition, pad_id=info.pad_id, eos_id=info.eos_id)
+
+
+def read_rejects(store: Store, manifest: Manifest) -> Iterator[Reject]:
+    """The rows that became no sample. The file is read only as far as they are asked for."""
+    if manifest.rejects is None:
+        return
+    name = store.describe(manifest.rejects.path)
+    with open_checked(store, manifest.rejects) as lines:
+        for line in lines:
+            yield from_json(Reject, parse_json(line, name), name)

@@ -12,8 +12,7 @@ from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import SPLITS
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
-from wds_load.index.subset import Subset, subset_rows
-from wds_load.index.where import Where, rows_where
+from wds_load.index.filters import JoinedColumns, Subset, Where, rows_where, subset_rows
 from wds_load.sampling import eras
 from wds_load.sampling.pools import concatenated_ranges
 
@@ -22,13 +21,16 @@ Names = str | Iterable[str] | None
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """`sizes[s]` samples of each shard. They are `listed` only if they are not whole shards.
+    """Some of a catalog's rows, in rising order.
 
-    A sample's *place* is its number among those selected.
+    A sample's *place* is its number among those selected. While whole shards are selected, no list
+    of rows is needed, so a selection from a billion samples takes a number for each shard.
     """
 
     catalog: Catalog
+    #: `[shards]`: how many samples of each are selected.
     sizes: Ints
+    #: The selected rows, or `None` if each shard is selected whole or not at all.
     listed: Ints | None = None
 
     @classmethod
@@ -42,7 +44,7 @@ class Selection:
 
     @cached_property
     def edges(self) -> Ints:
-        """The first place of each shard, and the number of places."""
+        """`[shards + 1]`: each shard's first place, and then the number of places."""
         return np.append(0, np.cumsum(self.sizes))
 
     @cached_property
@@ -53,13 +55,18 @@ class Selection:
         return concatenated_ranges(starts, starts + self.sizes)
 
     def rows_at(self, places: Ints) -> Ints:
+        """`rows[places]`, without listing all rows."""
         if self.listed is not None:
             return self.listed[places]
+        shards = self.edges.searchsorted(places, "right") - 1
         shifts = self.catalog.shard_starts - self.edges
-        return np.asarray(places + shifts[self.edges.searchsorted(places, "right") - 1])
+        return np.asarray(places + shifts[shards])
 
     def part(self, starts: Ints, ends: Ints) -> tuple[Catalog, Ints]:
-        """The rows of those runs of places, and a catalog that holds only what is read for them."""
+        """A catalog, and the rows at the places from `starts[i]` up to `ends[i]`.
+
+        Unless those are all, the catalog is a copy, so the counts read for them are freed with it.
+        """
         if (ends - starts).sum() == len(self):
             return self.catalog, self.rows
         return self.catalog.unread(), self.rows_at(concatenated_ranges(starts, ends))
@@ -73,8 +80,9 @@ class Selection:
             yield catalog, rows
 
     def within(self, shards: NDArray[np.bool_]) -> "Selection":
+        """Those of its samples that lie in the shards of a mask."""
         listed = None if self.listed is None else self.listed[np.repeat(shards, self.sizes)]
-        return Selection(self.catalog, self.sizes * shards, listed)
+        return Selection(self.catalog, np.where(shards, self.sizes, 0), listed)
 
     def narrowed(
         self,
@@ -86,12 +94,14 @@ class Selection:
         limit: Mapping[str, int] | None = None,
     ) -> "Selection":
         """Those of its samples that pass every filter given."""
-        catalog, chosen = self.catalog, self
+        catalog = self.catalog
+        chosen = self
         for kind, names in (("split", split), ("task", tasks)):
             if names is not None:
-                wanted = _known(catalog, kind, [names] if isinstance(names, str) else names)
-                every, numbers = catalog.labels(kind)
-                chosen = chosen.within(np.array([name in wanted for name in every])[numbers])
+                wanted = _checked_names(catalog, kind, [names] if isinstance(names, str) else names)
+                all_names, shard_names = catalog.labels(kind)
+                is_wanted = np.array([name in wanted for name in all_names])
+                chosen = chosen.within(is_wanted[shard_names])
         if subset is None and where is None and limit is None:
             return chosen
         rows = chosen.rows
@@ -103,23 +113,27 @@ class Selection:
         if limit is not None:
             # A set's order differs between processes, so ranks would keep different samples.
             unordered = subset is None or isinstance(subset, set | frozenset)
-            rows = rows if unordered else listed[np.isin(listed, rows)]
-            rows = np.sort(_limited(catalog, rows, limit, unordered))
+            if not unordered:
+                rows = listed[np.isin(listed, rows)]
+            rows = np.sort(_limited(catalog, rows, limit, in_source_order=unordered))
         return Selection.of(catalog, rows)
 
     @cached_property
     def fingerprint(self) -> str:
-        """Names the shards that hold these samples."""
+        """A hash of the shards that hold these samples."""
         return self.catalog.fingerprint_of(self.sizes > 0)
 
     @cached_property
     def digest(self) -> str:
-        """Names these samples. It stays the same when the dataset moves, or gains others."""
-        catalog, sizes = self.catalog, self.sizes
+        """These samples' number and hash. It holds when the dataset moves, or gains others."""
+        catalog = self.catalog
+        sizes = self.sizes
         digest = hashlib.sha256(self.fingerprint.encode())
-        if ((sizes > 0) & (sizes < np.diff(catalog.shard_starts))).any():
+        partly_selected = (sizes > 0) & (sizes < np.diff(catalog.shard_starts))
+        if partly_selected.any():
+            rows_in_shards = self.rows - np.repeat(catalog.shard_starts[:-1], sizes)
             digest.update(sizes[sizes > 0].tobytes())
-            digest.update((self.rows - np.repeat(catalog.shard_starts[:-1], sizes)).data)
+            digest.update(rows_in_shards.data)
         return f"{len(self)}:{digest.hexdigest()[:16]}"
 
 
@@ -130,9 +144,11 @@ def select_rows(
     split: Names = None,
     subset: Subset | None = None,
     where: Where | None = None,
+    joined: JoinedColumns | None = None,
 ) -> Ints:
     """Those of `rows` (default: all) that pass every filter given, in rising order."""
-    return Selection.of(catalog, rows).narrowed(split=split, subset=subset, where=where).rows
+    rows = Selection.of(catalog, rows).narrowed(split=split, subset=subset).rows
+    return rows if where is None else rows_where(catalog, rows, where, joined)
 
 
 def validation_rows(catalog: Catalog, rows: Ints, count: int) -> Ints:
@@ -144,8 +160,10 @@ def validation_rows(catalog: Catalog, rows: Ints, count: int) -> Ints:
     return np.concatenate((by_score[firsts], np.delete(by_score, firsts)))[:count]
 
 
-def _known(catalog: Catalog, kind: str, names: Iterable[str]) -> set[str]:
-    present, wanted = set(catalog.names(kind)), set(names)
+def _checked_names(catalog: Catalog, kind: str, names: Iterable[str]) -> set[str]:
+    """Names of splits or tasks, refused unless the catalog has them."""
+    present = set(catalog.names(kind))
+    wanted = set(names)
     # Of several real splits, some may be empty.
     allowed = set(SPLITS) if kind == "split" and wanted & present else present
     if unknown := sorted(wanted - allowed):
@@ -157,7 +175,7 @@ def _limited(catalog: Catalog, rows: Ints, limit: Mapping[str, int], in_source_o
     """Each named task's first rows: as a subset lists them, or else by source file and row."""
     if not isinstance(limit, Mapping):
         raise UsageError(f"limit is {limit!r}: give one for each task, as {{'Mazes': 100}}")
-    _known(catalog, "task", limit)
+    _checked_names(catalog, "task", limit)
     tasks = catalog.shard_tasks[catalog.shard_of(rows)]
     dropped = np.zeros(len(rows), np.bool_)
     for task, count in limit.items():

@@ -1,18 +1,20 @@
 """The figures that a build's closing report and `wds-inspect summary` both give."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from wds_load.errors import DatasetError
 from wds_load.format import tar
+from wds_load.format.manifest import from_json
 from wds_load.format.progress import NoticeCount
 from wds_load.format.spans import Ints
-from wds_load.format.typed_json import from_json
 from wds_load.terminal import printable
 
 PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+SUMS = ("samples", "tokens", "text_targets", "visual_targets", "images", "positions", "bytes")
 
 #: Gives a column of an index, for some samples.
 Column = Callable[[str], Ints]
@@ -22,6 +24,41 @@ _DERIVED: dict[str, Callable[[Column], Ints]] = {
     "length": lambda column: np.maximum(column("tokens"), column("rejected_tokens")),
     "bytes": lambda column: np.asarray(tar.member_bytes(column("size"))),
 }
+
+
+class Tally:
+    """Adds up the index's counts, a part at a time and so in bounded memory.
+
+    It keeps the `SUMS` of each group of samples and, over all groups, a histogram of each measure
+    that is named: how often each of its values occurs.
+    """
+
+    def __init__(self, histograms: Iterable[str] = ()) -> None:
+        self.histograms: dict[str, Counter[int]] = {name: Counter() for name in histograms}
+        # `[len(SUMS), groups]`
+        self._sums = np.zeros((len(SUMS), 1), np.int64)
+
+    def add(self, column: Column, groups: Ints | int = 0) -> None:
+        """Count some samples. `groups` is the number of each one's group, or one for all."""
+        sample_groups = np.broadcast_to(groups, len(column("size")))
+        new_groups = int(sample_groups.max(initial=0)) + 1 - self._sums.shape[1]
+        if new_groups > 0:
+            self._sums = np.pad(self._sums, ((0, 0), (0, new_groups)))
+        for name, sums in zip(SUMS, self._sums, strict=True):
+            weights = None if name == "samples" else measure(name, column)
+            # A part's sums are far below 2**53, so they are exact as floats.
+            sums += np.bincount(sample_groups, weights, len(sums)).astype(np.int64)
+        for name, histogram in self.histograms.items():
+            histogram.update(occurrences(measure(name, column)))
+
+    def groups(self) -> list[int]:
+        """The groups that have samples, in rising order."""
+        return list(map(int, np.flatnonzero(self._sums[SUMS.index("samples")])))
+
+    def sums(self, group: int | None = None) -> dict[str, int]:
+        """The `SUMS` of one group, or of all."""
+        sums = self._sums.sum(axis=1) if group is None else self._sums[:, group]
+        return dict(zip(SUMS, sums.tolist(), strict=True))
 
 
 def measure(name: str, column: Column) -> Ints:
@@ -35,13 +72,18 @@ def occurrences(values: Ints) -> dict[int, int]:
     return dict(zip(distinct.tolist(), counts.tolist(), strict=True))
 
 
-def percentiles(counts: Mapping[int, int]) -> dict[str, int]:
-    """The `PERCENTILES` of values that occur that often. Each is one of the values."""
-    values = sorted(counts)
-    reached = np.cumsum([counts[value] for value in values]) * 100
-    total = sum(counts.values())
-    marks = PERCENTILES.items() if values else ()
-    return {name: values[np.searchsorted(reached, share * total)] for name, share in marks}
+def percentiles(histogram: Mapping[int, int]) -> dict[str, int]:
+    """The `PERCENTILES` of a histogram, or none if it is empty. Each is one of its values."""
+    if not histogram:
+        return {}
+    values = sorted(histogram)
+    # Both sides are multiplied by 100, to stay with whole numbers.
+    reached = np.cumsum([histogram[value] for value in values]) * 100
+    total = sum(histogram.values())
+    return {
+        name: values[np.searchsorted(reached, percent * total)]
+        for name, percent in PERCENTILES.items()
+    }
 
 
 def stored_notices(statistics: Mapping[str, Any]) -> list[NoticeCount]:

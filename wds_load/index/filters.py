@@ -1,0 +1,247 @@
+"""Choosing samples from the index alone: by a subset, or by `where` on their kept columns.
+
+A subset lists samples by id or by source row, directly or in a JSON file.
+
+`where` has pyarrow's notation: a list of `(column, operator, value)` that must all hold, or a list
+of such lists of which one must.
+"""
+
+import ast
+import math
+import operator
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wds_load.errors import DatasetError, UsageError
+from wds_load.format.manifest import from_json, parse_json
+from wds_load.format.spans import Ints
+from wds_load.format.tables import MAX_INDEXED_CHARACTERS
+from wds_load.index.catalog import Catalog
+from wds_load.storage import Location, open_parent
+
+ID_FORMAT = "wds_interleaved_subset_v1"
+ROW_FORMAT = "zebra_cot_raw_parquet_subset_v1"
+MAX_SUBSET_BYTES = 1 << 30
+
+Subset = Location | Iterable[str]
+Condition = tuple[str, str, Any]
+Where = Sequence[Condition] | Sequence[Sequence[Condition]]
+#: Columns from outside the index. Each function gives one value for each of a catalog's rows.
+JoinedColumns = Mapping[str, Callable[[Ints], Sequence[Any]]]
+
+_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
+    "==": operator.eq,
+    "=": operator.eq,
+    "!=": operator.ne,
+    "<=": operator.le,
+    ">=": operator.ge,
+    "<": operator.lt,
+    ">": operator.gt,
+    "in": lambda value, listed: value in listed,
+    "not in": lambda value, listed: value not in listed,
+}
+_KINDS = {bool: "truth values", int: "numbers", float: "numbers", str: "text"}
+_CONDITION = re.compile(r"(.+?)(==?|!=|<=?|>=?| not in | in )(.+)", re.DOTALL)
+_WORD = re.compile(r"[^\s=<>!&|,'\"()\[\]]+")
+_TRUTH_VALUES = {"true": "True", "false": "False"}
+
+
+@dataclass(frozen=True)
+class IdSubset:
+    """A subset file that lists samples by id."""
+
+    sample_ids: tuple[str, ...]
+    format: str = ID_FORMAT
+
+
+@dataclass(frozen=True)
+class SelectedRow:
+    """`file` is the base name of a source file."""
+
+    file: str
+    row: int
+
+
+@dataclass(frozen=True)
+class TaskRows:
+    """`output_file` is a parquet of the selected rows, in order, beside the subset file."""
+
+    name: str
+    selected_rows: tuple[SelectedRow, ...]
+    output_file: str = ""
+
+
+@dataclass(frozen=True)
+class RowSubset:
+    """A subset file that lists source rows, task by task."""
+
+    configs: tuple[TaskRows, ...]
+    source_root: str | None = None
+
+
+def read_subset(
+    location: Location, options: Mapping[str, Any] | None = None
+) -> IdSubset | RowSubset:
+    store, path = open_parent(location, options)
+    name = store.describe(path)
+    content = parse_json(store.read(path, MAX_SUBSET_BYTES), name)
+    if isinstance(content, list):
+        content = {"format": ID_FORMAT, "sample_ids": content}
+    form = content.get("format") if isinstance(content, dict) else None
+    if form == ROW_FORMAT:
+        return from_json(RowSubset, content, name)
+    if form == ID_FORMAT:
+        return from_json(IdSubset, content, name)
+    raise DatasetError(f"{name} has the format {form!r}, not {ID_FORMAT} or {ROW_FORMAT}")
+
+
+def subset_rows(catalog: Catalog, subset: Subset) -> Ints:
+    """The rows in the subset's own order. One that is absent or listed twice is an error."""
+    if isinstance(subset, str | os.PathLike):
+        listed = read_subset(subset, catalog.options)
+    else:
+        listed = IdSubset(tuple(subset))
+    if isinstance(listed, IdSubset):
+        names = [f"sample {sample_id}" for sample_id in listed.sample_ids]
+        rows, matches = catalog.find(listed.sample_ids)
+    else:
+        wanted = [(task.name, r.file, r.row) for task in listed.configs for r in task.selected_rows]
+        names = [f"row {row} of {file} in {task}" for task, file, row in wanted]
+        rows, matches = _find_source_rows(catalog, wanted)
+    seen = set()
+    for name, row, count in zip(names, rows.tolist(), matches.tolist(), strict=True):
+        if count > 1 and isinstance(listed, IdSubset):
+            sample_id = name.removeprefix("sample ")
+            raise DatasetError(catalog.describe_collision(sample_id, catalog.rows_with(sample_id)))
+        if count != 1:
+            fault = "matches more than one sample" if count else "is not in the dataset"
+            raise DatasetError(f"the subset lists {name}, which {fault}")
+        if row in seen:
+            raise DatasetError(f"the subset lists {name} twice")
+        seen.add(row)
+    return rows
+
+
+def _find_source_rows(catalog: Catalog, wanted: list[tuple[str, str, int]]) -> tuple[Ints, Ints]:
+    """For each task, file name and source row: its first row, and how many rows match it."""
+    keys = catalog.keys
+    base_names = [posixpath.basename(file) for file in keys.files]
+    candidates = np.flatnonzero(np.isin(keys.column("row"), [number for _, _, number in wanted]))
+    tasks = catalog.shard_tasks[catalog.shard_of(candidates)]
+    columns = (candidates, tasks, keys.column("file", candidates), keys.column("row", candidates))
+    found: dict[tuple[str, str, int], list[int]] = {}
+    for row, task, file, number in zip(*(column.tolist() for column in columns), strict=True):
+        found.setdefault((catalog.tasks[task], base_names[file], number), []).append(row)
+    rows = np.array([found.get(key, [0])[0] for key in wanted], np.int64)
+    matches = np.array([len(found.get(key, ())) for key in wanted], np.int64)
+    return rows, matches
+
+
+def parse_where(text: str) -> list[Condition]:
+    """A command's `difficulty>=3`, `source==web` or `lang in ["en", "de"]`, as a filter."""
+    if match := _CONDITION.fullmatch(text.strip()):
+        name, sign, value = (part.strip() for part in match.groups())
+        try:
+            return [(name, sign, ast.literal_eval(_TRUTH_VALUES.get(value, value)))]
+        except (ValueError, SyntaxError, RecursionError, TypeError):
+            if _WORD.fullmatch(value):
+                return [(name, sign, value)]
+    raise UsageError(
+        f"--where {text!r} is not one condition, such as 'difficulty>=3': put text with spaces "
+        "or signs in quotes, and repeat --where for each further condition"
+    )
+
+
+def rows_where(
+    catalog: Catalog, rows: Ints, where: Where, joined: JoinedColumns | None = None
+) -> Ints:
+    """Those of `rows`, which must be in rising order, that the filter chooses.
+
+    The index is read a chunk at a time. A column of `joined` hides a kept one of its name.
+    """
+    clauses = _clauses(where)
+    names = list(dict.fromkeys(name for clause in clauses for name, _, _ in clause))
+    joined = joined or {}
+    known = set(joined)
+    chosen = [rows[:0]]
+    edges = np.searchsorted(rows, catalog.chunk_starts)
+    for chunk in np.flatnonzero(np.diff(edges)).tolist():
+        table = catalog.chunks[chunk].read_keys()
+        known.update(table.kept)
+        own = rows[edges[chunk] : edges[chunk + 1]]
+        table_rows = (own - catalog.chunk_starts[chunk]).tolist()
+        columns = {}
+        for name in names:
+            if name in joined:
+                columns[name] = [_none_if_nan(value) for value in joined[name](own)]
+            else:
+                columns[name] = [*map(table.kept_values(name).__getitem__, table_rows)]
+        meets_any = np.zeros(len(own), np.bool_)
+        for clause in clauses:
+            meets_any |= np.all([_meets(columns[each[0]], each) for each in clause], axis=0)
+        chosen.append(own[meets_any])
+    unknown = [name for name in names if name not in known]
+    if unknown and len(rows):
+        raise DatasetError(
+            f"where names the column {unknown[0]!r}, and the samples have "
+            f"{sorted(known) or 'none'}: build with --keep-column, or add it with --join"
+        )
+    return np.concatenate(chosen)
+
+
+def _none_if_nan(value: Any) -> Any:
+    """A build keeps no NaN, so a joined one is no value either."""
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _clauses(where: Any) -> list[list[Condition]]:
+    """A filter as alternatives, each of conditions that must all hold."""
+    match where:
+        case [[str(), *_], *_]:
+            return [[*map(_condition, where)]]
+        case [_, *_] if all(isinstance(clause, list | tuple) and clause for clause in where):
+            return [[*map(_condition, clause)] for clause in where]
+    raise UsageError(f"where is {where!r:.200}: give a list, such as [('difficulty', '>=', 3)]")
+
+
+def _condition(given: Any) -> Condition:
+    """A checked condition, with plain Python values: a frozenset for `in` and `not in`."""
+    match given:
+        case [str(name), str(sign), value] if sign in _OPERATORS:
+            several = isinstance(value, list | tuple | set | frozenset | range | np.ndarray)
+            values = list(value) if several else [value]
+            values = [v.item() if isinstance(v, np.generic) else v for v in values]
+            if several == sign.endswith("in") and all(type(v) in _KINDS for v in values):
+                return name, sign, frozenset(values) if several else values[0]
+    raise UsageError(
+        f"where has {given!r:.200}: a condition is a column, one of {', '.join(_OPERATORS)}, and a "
+        "number, text or truth value, or for the last two a list of those"
+    )
+
+
+def _meets(values: list[Any], condition: Condition) -> NDArray[np.bool_]:
+    """Which of a column's values meet a condition. As in pyarrow, `None` meets only `not in`."""
+    name, sign, wanted = condition
+    types = set(map(type, values)) - {type(None)}
+    if list in types:
+        raise DatasetError(
+            f"where cannot choose by {name!r}, which holds lists or texts of over "
+            f"{MAX_INDEXED_CHARACTERS} characters: the index does not have those"
+        )
+    held = {_KINDS.get(kind, f"{kind.__name__} values") for kind in types}
+    asked = {_KINDS[type(v)] for v in (wanted if isinstance(wanted, frozenset) else [wanted])}
+    if held and len(held | asked) > 1:
+        raise UsageError(
+            f"the column {name!r} holds {' and '.join(sorted(held))}, which where cannot compare "
+            f"with {' and '.join(sorted(asked))}: text needs quotes, and a number has none"
+        )
+    test = _OPERATORS[sign]
+    if_absent = sign == "not in"
+    return np.array([if_absent if v is None else test(v, wanted) for v in values], np.bool_)
