@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from tests.inspector.datasets import build_rows, edit_table, manifest_of, save
 from wds_build.cli import main as build_main
 from wds_build.output import gather
-from wds_load.inspect import columns, totals
+from wds_load.inspect import totals
 
 ROWS = [
     {
@@ -40,7 +40,7 @@ def scored(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def few_pieces_at_once(monkeypatch):
-    monkeypatch.setattr(totals, "PIECES_AT_ONCE", 2)
+    monkeypatch.setattr(totals, "CHUNKS_AT_ONCE", 2)
 
 
 def test_show_and_export_have_the_rows_values(inspect, scored, tmp_path):
@@ -89,7 +89,7 @@ def test_totals_by_value(inspect, scored, name):
 
 @pytest.mark.parametrize("limit", [1000, 20])
 def test_many_numbers_are_counted_in_ranges(inspect, scored, monkeypatch, limit):
-    monkeypatch.setattr(columns, "MAX_VALUES", limit)
+    monkeypatch.setattr(totals, "MAX_VALUES", limit)
     *ranges, last = inspect.json("summary", scored, "--by", "score")["by"]["groups"]
     assert (last["value"], last["samples"]) == ("-Infinity", 1)
     assert [group["start"] for group in ranges] == [n / 20 for n in range(12)]
@@ -100,7 +100,7 @@ def test_many_numbers_are_counted_in_ranges(inspect, scored, monkeypatch, limit)
 def test_columns_that_cannot_be_counted(inspect, scored, cot, monkeypatch):
     assert "holds lists" in inspect.error("summary", scored, "--by", "logprobs")
     assert "--keep-column" in inspect.error("summary", cot, "--by", "level")
-    monkeypatch.setattr(columns, "MAX_VALUES", 1)
+    monkeypatch.setattr(totals, "MAX_VALUES", 1)
     assert "different texts" in inspect.error("summary", scored, "--by", "origin")
 
 

@@ -17,7 +17,7 @@ from tests.inspector.datasets import (
 from tests.making import lay_out
 from wds_load import Dataset
 from wds_load.format.record import Origin, make_sample
-from wds_load.inspect.segments import segments_of
+from wds_load.inspect.rendering import segments_of
 from wds_load.layout.builtin_code import BUILTIN
 from wds_load.layout.settings import CONTROL_TOKENS, LayoutSettings
 from wds_load.layout.turns import Thought, Turn

@@ -35,7 +35,7 @@ def test_figures_equal_those_of_the_samples_and_need_no_shard(inspect, cot, copy
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_dataset(inspect, tmp_path, monkeypatch):
-    monkeypatch.setattr(totals, "PIECES_AT_ONCE", 2)
+    monkeypatch.setattr(totals, "CHUNKS_AT_ONCE", 2)
     rng, peaks = np.random.default_rng(0), []
     samples = [random_sample(n, rng, 10 + n % 64, task="ab"[n % 2]) for n in range(2048)]
     for count in (1 << 18, 1 << 22):

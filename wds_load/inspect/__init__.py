@@ -1,12 +1,10 @@
-"""`wds-inspect`: one file a subcommand, listed in `cli.py`. Nothing here imports torch.
+"""`wds-inspect`. Nothing here imports torch.
 
-target      what a location is: a dataset, an unfinished build or a lone tar
-members     walking a tar that may be damaged
-invariants  what must hold in every sample
-segments    a sample's ids as stretches of decoded text
-totals      a selection's counts, added up a few pieces of the index at a time
-columns     the users' kept columns, and totals by their values
-forecast    the figures of an epoch, for `plan`
-report/     the HTML page, and its cards in a notebook
-thumbnails  a sample's images, as stored or decoded from built-in codes
+cli          the command, and its table of subcommands
+summary, show, verify, report/, plan, export, subset      one subcommand each
+target       what a location is: a dataset, an unfinished build or a lone tar
+totals       a selection's sums and histograms, and what its kept columns hold
+rendering    a sample as JSON, as stretches of decoded text, and as pictures
+shard_check  what must hold in a shard, and in each of its samples
+forecast     the figures of an epoch, for `plan`
 """

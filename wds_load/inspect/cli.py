@@ -2,13 +2,18 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 from types import ModuleType
+from urllib.parse import unquote
 
+from wds_load.errors import UsageError
 from wds_load.format import PACKAGE_VERSION
+from wds_load.format.manifest import MANIFEST_NAME, REJECTS_NAME, TIMINGS_NAME, TOKENIZER_NAME
+from wds_load.format.progress import BUILD_FOLDER, plan_path
 from wds_load.inspect import export, plan, report, show, subset, summary, verify
-from wds_load.inspect.destination import check_destination
+from wds_load.storage import open_store, redact, scheme_of
 from wds_load.terminal import run_command
 
 COMMANDS: dict[str, ModuleType] = {
@@ -20,6 +25,9 @@ COMMANDS: dict[str, ModuleType] = {
     "export": export,
     "subset": subset,
 }
+
+# What a build writes into a dataset's top folder.
+_OWN_NAMES = (TOKENIZER_NAME, REJECTS_NAME, TIMINGS_NAME, BUILD_FOLDER, "shards", "index")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -35,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     def command() -> int | None:
         if getattr(flags, "output", None):
-            check_destination(flags.output)
+            _check_destination(flags.output)
         status: int | None = COMMANDS[flags.command].run(flags)
         sys.stdout.flush()
         return status
@@ -69,3 +77,43 @@ def _parser() -> argparse.ArgumentParser:
 
 def _examples(lines: Sequence[str]) -> str:
     return "examples:\n" + "\n".join(f"  wds-inspect {line}" for line in lines)
+
+
+def _check_destination(location: str) -> None:
+    """Refuse an `--output` that would replace a file of a dataset or of an unfinished build.
+
+    The output's own surroundings decide, and not the dataset that is inspected. So every spelling
+    of a path is covered, and every other dataset too.
+    """
+    if any(map(_is_of_a_dataset, _spellings(location))):
+        raise UsageError(
+            f"--output is {redact(location)}, which is the place of a dataset's own files: "
+            "choose another name, such as one outside the dataset"
+        )
+
+
+def _spellings(location: str) -> list[str]:
+    """A URL as it is, or a path both as it is written and with its links followed."""
+    if scheme_of(location) == "file":
+        location = unquote(location.partition("://")[2].removeprefix("localhost"))
+    if scheme_of(location):
+        return [location]
+    path = os.path.expanduser(location)
+    folder, name = os.path.split(path)
+    return [os.path.abspath(path), f"{os.path.realpath(folder)}/{name}", os.path.realpath(path)]
+
+
+def _is_of_a_dataset(location: str) -> bool:
+    steps = location.rstrip("/").split("/")
+    # Some file systems ignore case.
+    names = [step.lower() for step in steps]
+    if names[-1] == MANIFEST_NAME or names[-1].endswith((".tar", ".index")):
+        return True
+    # In a URL, the first three steps are the scheme and the host or bucket.
+    first = 3 if scheme_of(location) else 1
+    for depth in range(first, len(steps)):
+        if names[depth] in _OWN_NAMES:
+            folder = open_store("/".join(steps[:depth]) + "/")
+            if folder.exists(MANIFEST_NAME) or folder.exists(plan_path(0)):
+                return True
+    return False

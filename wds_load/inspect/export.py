@@ -15,12 +15,10 @@ import numpy as np
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Manifest
 from wds_load.format.sample import Sample
-from wds_load.inspect.fields import identity_fields, sequence_fields
-from wds_load.inspect.output import Answer, emit
+from wds_load.inspect.rendering import identity_fields, image_file, sequence_fields
 from wds_load.inspect.target import add_selection_flags, open_target
-from wds_load.inspect.thumbnails import image_file
 from wds_load.storage import Store, open_parent, open_store
-from wds_load.terminal import Progress, counted, positive
+from wds_load.terminal import Answer, Progress, counted, emit, positive
 
 EXAMPLES = (
     "export cot -o exported --count 100",
@@ -39,16 +37,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     target = open_target(flags.dataset)
     selection = target.select(flags)
-    rows = selection.rows_at(np.arange(min(flags.count or len(selection), len(selection))))
+    count = min(flags.count or len(selection), len(selection))
+    rows = selection.rows_at(np.arange(count))
     if flags.output.endswith(".jsonl"):
         store, name = open_parent(flags.output)
         folder = name.removesuffix(".jsonl") + "-images"
     else:
-        store, name, folder = open_store(flags.output), "samples.jsonl", "images"
+        store = open_store(flags.output)
+        name = "samples.jsonl"
+        folder = "images"
     if store.exists(name):
         raise DatasetError(f"{store.describe(name)} exists: remove it, or choose another --output")
 
-    writer = _Writer(store, target.manifest, flags.codes)
+    writer = _ImageWriter(store, target.manifest, flags.codes)
     # The list is stored last and whole, so one that exists names no image that is missing.
     with tempfile.TemporaryFile() as lines, Progress(len(rows), "samples") as progress:
         for done, sample in enumerate(target.samples(rows), 1):
@@ -64,27 +65,42 @@ def run(flags: argparse.Namespace) -> None:
     emit(flags, {"file": store.describe(name), "samples": len(rows), **counts}, _lines)
 
 
-class _Writer:
-    def __init__(self, store: Store, manifest: Manifest | None, codes: bool) -> None:
-        self._store, self._manifest, self._codes = store, manifest, codes
-        self.written = self.unwritten = 0
+class _ImageWriter:
+    """Stores samples' images, and counts those that had pixels and those that had none."""
+
+    def __init__(self, store: Store, manifest: Manifest | None, with_codes: bool) -> None:
+        self._store = store
+        self._manifest = manifest
+        self._with_codes = with_codes
+        self.written = 0
+        self.unwritten = 0
 
     def sequence(self, sample: Sample, stem: str) -> Answer:
-        """Store its images. In its fields, they have paths relative to the JSONL file."""
-        fields, spec = sequence_fields(sample), sample.code_spec
+        """Store a sequence's images, and return its fields with their relative paths."""
+        fields = sequence_fields(sample)
         for number, image in enumerate(fields["images"]):
-            image["file"] = image["codes_file"] = None
-            if file := image_file(sample, number, self._manifest):
-                image["file"] = f"{stem}-{number}.{file[0]}"
-                self._store.write(image["file"], file[1])
-                self.written += 1
-            else:
-                self.unwritten += 1
-            if self._codes and spec.position_bytes:
-                buffer, image["codes_file"] = io.BytesIO(), f"{stem}-{number}.npy"
-                np.save(buffer, spec.unpack(sample.visual_codes_packed[slice(*image["code_span"])]))
-                self._store.write(image["codes_file"], buffer.getvalue())
+            image["file"] = self._write_image(sample, number, f"{stem}-{number}")
+            image["codes_file"] = self._write_codes(sample, number, f"{stem}-{number}.npy")
         return fields
+
+    def _write_image(self, sample: Sample, number: int, stem: str) -> str | None:
+        file = image_file(sample, number, self._manifest)
+        if file is None:
+            self.unwritten += 1
+            return None
+        extension, data = file
+        self._store.write(f"{stem}.{extension}", data)
+        self.written += 1
+        return f"{stem}.{extension}"
+
+    def _write_codes(self, sample: Sample, number: int, path: str) -> str | None:
+        if not self._with_codes or not sample.code_spec.position_bytes:
+            return None
+        span = sample.images[number].code_span
+        buffer = io.BytesIO()
+        np.save(buffer, sample.code_spec.unpack(sample.visual_codes_packed[span.start : span.end]))
+        self._store.write(path, buffer.getvalue())
+        return path
 
 
 def _lines(answer: Answer) -> Iterator[str]:

@@ -18,13 +18,17 @@ import numpy as np
 from wds_load.errors import DatasetError
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints, Span
-from wds_load.inspect.fields import identity_fields, sequence_fields
-from wds_load.inspect.output import Answer
-from wds_load.inspect.segments import Segment, segments_of, within
+from wds_load.inspect.rendering import (
+    Segment,
+    identity_fields,
+    segments_of,
+    sequence_fields,
+    within,
+)
 from wds_load.inspect.target import Inspected, add_selection_flags, open_target
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.reading.prefetch import read_samples
-from wds_load.terminal import Progress, counted, printable
+from wds_load.terminal import Answer, Progress, counted, printable
 
 EXAMPLES = (
     "show cot 5d41402abc4b2a76b9719d91",
@@ -77,7 +81,9 @@ def run(flags: argparse.Namespace) -> None:
 
 
 def _find(target: Inspected, flags: argparse.Namespace) -> Ints:
-    catalog, rows = target.catalog, target.select(flags).rows
+    """The row of the sample that the flags name, as an array of one."""
+    catalog = target.catalog
+    rows = target.select(flags).rows
     asked = []
     if flags.sample_id is not None:
         asked.append(f"with the id {flags.sample_id!r}")
@@ -99,8 +105,8 @@ def _find(target: Inspected, flags: argparse.Namespace) -> Ints:
         hint = "; to choose by number, use --position" if (flags.sample_id or "").isdigit() else ""
         raise DatasetError(f"{target.url} has no sample {' '.join(asked)}{hint}")
     if flags.row is not None and flags.position is None and len(rows) > 1:
-        places = np.unique(catalog.keys.column("file", rows))[:5].tolist()
-        names = ", ".join(repr(catalog.keys.files[place]) for place in places)
+        files_of_rows = np.unique(catalog.keys.column("file", rows))[:5].tolist()
+        names = ", ".join(repr(catalog.keys.files[number]) for number in files_of_rows)
         raise DatasetError(
             f"{len(rows)} samples are from row {flags.row} of a file, such as {names}: "
             "choose one with --file, --task or --position"
@@ -125,7 +131,8 @@ def _with_row_id(target: Inspected, rows: Ints, wanted: str, position: int) -> I
 
 
 def _fields(sample: Sample, vocabulary: Vocabulary | None) -> Answer:
-    fields, segments = sequence_fields(sample), list(segments_of(sample, vocabulary))
+    fields = sequence_fields(sample)
+    segments = list(segments_of(sample, vocabulary))
     for event, texts in zip(fields["transitions"], _texts(sample, segments), strict=True):
         event["source_text"], event["target_text"] = texts
     return fields | {"segments": [dataclasses.asdict(segment) for segment in segments]}
@@ -137,7 +144,8 @@ def _texts(sample: Sample, segments: Sequence[Segment]) -> Iterator[tuple[list[s
 
     def text(span: Span) -> str:
         nonlocal left
-        if (left := left - span.length) < 0:
+        left -= span.length
+        if left < 0:
             raise DatasetError(f"sample {sample.sample_id} is damaged: its transitions overlap")
         pieces = (segments[place] for place in within(segments, span))
         return "".join(_note(sample, s) if s.kind in ("image", "ids") else s.text for s in pieces)
@@ -147,6 +155,7 @@ def _texts(sample: Sample, segments: Sequence[Segment]) -> Iterator[tuple[list[s
 
 
 def _note(sample: Sample, segment: Segment) -> str:
+    """What stands for a segment that has no text: an image, or bare ids."""
     if segment.image is None:
         return f"[ids {segment.text}]"
     image = sample.images[segment.image]
@@ -196,22 +205,26 @@ def _token_lines(
 ) -> Iterator[Line]:
     tokens = list(vocabulary.added) if vocabulary else []
 
-    def look(segment: Segment) -> tuple[str, str, int]:
-        """The mark, the rule after it, and a number that keeps a note on its own line."""
-        drawn = segment.image is not None and sample.images[segment.image].generated
-        mark = "loss" if segment.loss else "codes" if drawn else "-"
+    def margin(segment: Segment) -> tuple[str, str, int]:
+        """A segment's mark and sign, and a number that keeps a note on a line of its own."""
+        if segment.loss:
+            mark = "loss"
+        elif segment.image is not None and sample.images[segment.image].generated:
+            mark = "codes"
+        else:
+            mark = "-"
         if segment.kind in ("image", "ids"):
             return mark, "#", segment.start
-        spelt = segment.kind == "text" and any(token in segment.text for token in tokens)
-        return mark, '"' if spelt else "|", 0
+        spells_a_token = segment.kind == "text" and any(token in segment.text for token in tokens)
+        return mark, '"' if spells_a_token else "|", 0
 
-    rules = set()
-    for (mark, rule, _), alike in groupby(segments, look):
+    signs = set()
+    for (mark, sign, _), alike in groupby(segments, margin):
         run = list(alike)
-        text = _note(sample, run[0]) if rule == "#" else "".join(s.text for s in run)
-        yield from _wrapped(mark, f"{run[0].start:>6} {mark:<5}", rule, text, f"{'':6} {mark:<5}")
-        rules.add(rule)
-    if '"' in rules:
+        text = _note(sample, run[0]) if sign == "#" else "".join(s.text for s in run)
+        yield from _wrapped(mark, f"{run[0].start:>6} {mark:<5}", sign, text, f"{'':6} {mark:<5}")
+        signs.add(sign)
+    if '"' in signs:
         yield "", 'A line marked " is ordinary text, though it spells a control token.'
 
 
@@ -225,8 +238,11 @@ def _transition_lines(sample: Sample, segments: Sequence[Segment]) -> Iterator[L
                 yield from _wrapped("", f"  {name} {f'[{span.start}, {span.end})':<14}", "|", text)
 
 
-def _wrapped(style: str, first: str, rule: str, text: str, later: str = "") -> Iterator[Line]:
-    """Every line of a text gets the margin, so that no text can pass for a line of ours."""
+def _wrapped(style: str, first: str, sign: str, text: str, later: str = "") -> Iterator[Line]:
+    """A text's lines, the first after the margin `first` and the others after `later`.
+
+    Every line has a margin and the sign, so that no text can pass for a line of ours.
+    """
     lines = text.replace("\n", "↵\n").removesuffix("\n").split("\n")
     for number, line in enumerate(lines):
-        yield style, f"{later.ljust(len(first)) if number else first} {rule} {line}"
+        yield style, f"{later.ljust(len(first)) if number else first} {sign} {line}"

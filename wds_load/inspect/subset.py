@@ -9,12 +9,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from wds_load.format.typed_json import dump_json
-from wds_load.index.subset import IdSubset
-from wds_load.inspect.output import Answer, emit
+from wds_load.format.manifest import dump_json
+from wds_load.index.filters import IdSubset
 from wds_load.inspect.target import add_selection_flags, open_target
 from wds_load.storage import open_parent
-from wds_load.terminal import counted, positive, table
+from wds_load.terminal import Answer, counted, emit, positive, table
 
 EXAMPLES = (
     "subset cot --per-task 500 -o small.json",
@@ -31,10 +30,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     target = open_target(flags.dataset)
-    catalog, rows = target.catalog, target.select(flags, "train").rows
-    keys, tasks = catalog.keys, catalog.shard_tasks[catalog.shard_of(rows)]
-    ids, scores = keys.column("id", rows).view("S12"), keys.column("split_score", rows)
-    order = np.lexsort((ids, scores, tasks))
+    rows = target.select(flags, "train").rows
+    catalog = target.catalog
+    keys = catalog.keys
+    tasks = catalog.shard_tasks[catalog.shard_of(rows)]
+    ids = keys.column("id", rows).view("S12")
+    order = np.lexsort((ids, keys.column("split_score", rows), tasks))
+    # Each sample's number within its task, in that order.
     ranks = np.arange(len(order)) - np.searchsorted(tasks[order], tasks[order])
     kept = order[ranks < flags.per_task]
     data = dump_json(IdSubset(tuple(keys.sample_ids(rows[kept]))))

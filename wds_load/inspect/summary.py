@@ -1,6 +1,6 @@
 """What is this? Counts, lengths, loss, settings, rejects and notices.
 
-It reads the index, a few pieces at a time, and no shard.
+It reads the index, a few chunks at a time, and no shard.
 """
 
 import argparse
@@ -13,12 +13,18 @@ from wds_load.format.manifest import SPLITS
 from wds_load.format.sample import SAMPLE_KINDS
 from wds_load.index.selection import Selection
 from wds_load.index.statistics import PERCENTILES, notice_line, occurrences, stored_notices
-from wds_load.inspect.bins import distribution
-from wds_load.inspect.columns import column_text, describe_columns, totals_by, value_text
-from wds_load.inspect.output import Answer, emit
 from wds_load.inspect.target import Inspected, add_selection_flags, open_target, selection_text
-from wds_load.inspect.totals import shard_groups, tally_of
-from wds_load.terminal import counted, format_size, table
+from wds_load.inspect.totals import (
+    column_text,
+    describe_columns,
+    distribution,
+    figures_of,
+    shard_groups,
+    tally_of,
+    totals_by,
+    value_text,
+)
+from wds_load.terminal import Answer, counted, emit, format_size, table
 
 EXAMPLES = (
     "summary s3://bucket/cot",
@@ -26,7 +32,7 @@ EXAMPLES = (
     "summary cot --where 'difficulty>=3' --by source",
 )
 
-_BAR = 40
+_BAR_WIDTH = 40
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +54,8 @@ def run(flags: argparse.Namespace) -> None:
 
 def describe(target: Inspected) -> Answer:
     """The part of the summary that comes from the manifest alone."""
-    manifest, units = target.manifest, target.units
+    manifest = target.manifest
+    units = target.units
     statistics = manifest.statistics if manifest else {}
     return {
         "url": target.url,
@@ -70,28 +77,31 @@ def describe(target: Inspected) -> Answer:
 
 
 def _counts(stored: object) -> dict[str, int]:
-    """A manifest's statistics are not checked when it is read."""
+    """The valid counts in an entry of a manifest's statistics, which nothing else checks."""
     items = stored.items() if isinstance(stored, dict) else ()
     return {cause: count for cause, count in items if type(count) is int}
 
 
 def summarise(target: Inspected, selection: Selection, bins: int = 12) -> Answer:
-    catalog, tally = target.catalog, tally_of(selection)
+    """The whole summary of a selection, with about `bins` bins in each histogram."""
+    catalog = target.catalog
+    tally = tally_of(selection)
+    kinds = sorted(tally.histograms["kind"].items())
     shards = occurrences(shard_groups(catalog)[selection.sizes > 0])
     groups = []
-    for number, figures in tally.groups.filled():
+    for number in tally.groups():
         task, split = divmod(number, len(SPLITS))
         names = {"task": catalog.tasks[task], "split": SPLITS[split]}
-        groups.append({**names, **figures, "shards": shards[number]})
+        groups.append({**names, **figures_of(tally, number), "shards": shards[number]})
     return describe(target) | {
-        **tally.groups.whole(),
+        **figures_of(tally),
         "shards": sum(shards.values()),
-        "kinds": {SAMPLE_KINDS[kind]: count for kind, count in sorted(tally.kind.items())},
+        "kinds": {SAMPLE_KINDS[kind]: count for kind, count in kinds},
         "splits": _samples_by(groups, "split"),
         "tasks": _samples_by(groups, "task"),
         "groups": groups,
-        "lengths": distribution(tally.length, bins),
-        "image_positions": distribution(tally.positions, bins),
+        "lengths": distribution(tally.histograms["length"], bins),
+        "image_positions": distribution(tally.histograms["positions"], bins),
         "columns": describe_columns(selection) if target.may_have_columns else {},
     }
 
@@ -104,6 +114,13 @@ def _samples_by(groups: list[Answer], key: str) -> dict[str, int]:
 
 
 def _lines(answer: Answer) -> Iterator[str]:
+    yield from _opening_lines(answer)
+    if answer["samples"]:
+        yield from _count_lines(answer)
+    yield from _build_lines(answer)
+
+
+def _opening_lines(answer: Answer) -> Iterator[str]:
     state = {"finished": "a dataset", "tar": "one shard", "unfinished": "an UNFINISHED build"}
     units = answer["units"]
     progress = f", {units['done']:,} of {counted(units['total'], 'unit')} done" if units else ""
@@ -123,20 +140,26 @@ def _lines(answer: Answer) -> Iterator[str]:
         )
     if answer["package_version"]:
         yield f"built by wds-interleaved {answer['package_version']}"
-    if answer["samples"]:
+
+
+def _count_lines(answer: Answer) -> Iterator[str]:
+    yield ""
+    names = [(group["task"], group["split"]) for group in answer["groups"]]
+    yield from _group_lines(("task", "split"), names, answer["groups"], answer)
+    if by := answer["by"]:
         yield ""
-        names = [(group["task"], group["split"]) for group in answer["groups"]]
-        yield from _group_lines(("task", "split"), names, answer["groups"], answer)
-        if by := answer["by"]:
-            yield ""
-            values = [(value_text(group),) for group in by["groups"]]
-            yield from _group_lines((by["column"],), values, by["groups"], answer)
-        yield from _histogram_lines("tokens a sample", answer["lengths"])
-        if answer["positions"]:
-            yield from _histogram_lines("image positions a sample", answer["image_positions"])
+        values = [(value_text(group),) for group in by["groups"]]
+        yield from _group_lines((by["column"],), values, by["groups"], answer)
+    yield from _histogram_lines("tokens a sample", answer["lengths"])
+    if answer["positions"]:
+        yield from _histogram_lines("image positions a sample", answer["image_positions"])
     if columns := answer["columns"]:
         yield from ("", "kept columns")
         yield from table(((f"  {name}", column_text(c)) for name, c in columns.items()), 2)
+
+
+def _build_lines(answer: Answer) -> Iterator[str]:
+    """The settings, and what the build rejected, left out or took notice of."""
     for title in ("layout", "settings"):
         if answer[title]:
             yield from ("", title)
@@ -156,8 +179,10 @@ def _lines(answer: Answer) -> Iterator[str]:
 def _group_lines(
     head: Sequence[str], names: Sequence[Sequence[str]], groups: list[Answer], whole: Answer
 ) -> Iterator[str]:
+    """A table with a row for each group. `head` are the titles of the cells in each of `names`."""
     named = [*zip(names, groups, strict=True)]
-    named += [(("total", "")[: len(head)], whole)] if len(groups) > 1 else []
+    if len(groups) > 1:
+        named.append((("total", "")[: len(head)], whole))
     rows = [
         (
             *own,
@@ -179,4 +204,4 @@ def _histogram_lines(title: str, spread: Answer) -> Iterator[str]:
     most = max(entry["samples"] for entry in bins)
     rows = [(f"  {b['start']:,} to {b['end'] - 1:,}", f"{b['samples']:,}") for b in bins]
     for line, entry in zip(table(rows, 0), bins, strict=True):
-        yield f"{line}  {'█' * math.ceil(_BAR * entry['samples'] / most)}".rstrip()
+        yield f"{line}  {'█' * math.ceil(_BAR_WIDTH * entry['samples'] / most)}".rstrip()

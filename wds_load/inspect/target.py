@@ -5,49 +5,69 @@ Each is opened as a `Catalog`, so that subcommands need not care.
 
 import argparse
 import os
+import posixpath
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Literal
 
 from wds_load.errors import DatasetError, MissingFileError, StoreError
-from wds_load.format.manifest import Manifest
-from wds_load.format.progress import BuildProgress
+from wds_load.format import tar
+from wds_load.format.manifest import (
+    NO_CODES,
+    FileRef,
+    Geometry,
+    Manifest,
+    Shard,
+    TokenizerInfo,
+    VisionInfo,
+)
+from wds_load.format.progress import BuildProgress, PartialShard
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
-from wds_load.index.build_files import read_progress, with_piles
-from wds_load.index.catalog import Catalog
-from wds_load.index.dataset_files import read_manifest
+from wds_load.format.tables import SIDECAR_COLUMNS, Table, decode_table, make_sidecar
+from wds_load.index.build_files import read_partial_sidecar, read_progress
+from wds_load.index.catalog import Catalog, ChunkReader
+from wds_load.index.dataset_files import read_manifest, read_sidecar
+from wds_load.index.filters import parse_where
+from wds_load.index.integrity import Gap, TarWalk, check_identity
 from wds_load.index.selection import Selection
-from wds_load.index.where import parse_where
-from wds_load.inspect.catalogs import catalog_from_sidecars, lone_catalog
-from wds_load.inspect.invariants import check_identity
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.reading.prefetch import read_samples
 from wds_load.storage import Store, open_parent, open_store, redact, scheme_of
 
+_NO_FILE = FileRef.of("none", b"")
 _SHARD_PATH = re.compile(r"(.*)/(shards/[^/]+/[^/]+/[^/]+\.tar)")
 
 
 @dataclass(frozen=True)
 class Inspected:
-    """A tar that no dataset lists has `tar`, its name in `store`, in place of a manifest."""
+    """What a subcommand was given to look into."""
 
     url: str
-    state: str
+    state: Literal["finished", "unfinished", "tar"]
     store: Store
+    #: For one tar of a dataset, it lists only that. `None` for a *lone* tar, which none lists.
     manifest: Manifest | None
+    #: A lone tar's name in `store`.
     tar: str = ""
     progress: BuildProgress | None = None
 
     @property
     def units(self) -> tuple[int, int] | None:
         """How many of an unfinished build's units are done, and how many it has."""
-        done = self.progress
-        return (len(done.markers), len(done.plan.units)) if done else None
+        if self.progress is None:
+            return None
+        return len(self.progress.markers), len(self.progress.plan.units)
+
+    @property
+    def packed_shards(self) -> dict[Shard, PartialShard]:
+        """An unfinished build's shards that lie in pack files, and where they lie."""
+        partials = self.progress.partial_shards if self.progress else []
+        return {own.shard: own for own in partials if own.is_packed}
 
     @property
     def may_have_columns(self) -> bool:
@@ -59,12 +79,12 @@ class Inspected:
     @cached_property
     def catalog(self) -> Catalog:
         if self.manifest is None:
-            return lone_catalog(self.store, self.tar)
+            return _lone_catalog(self.store, self.tar)
         if self.state == "finished":
             return Catalog([(self.store, self.manifest)])
         if not self.manifest.shards:
             raise DatasetError(f"the build in {self.url} has not yet finished any sample")
-        return catalog_from_sidecars(self.store, self.manifest)
+        return catalog_from_sidecars(self.store, self.manifest, self.packed_shards)
 
     @cached_property
     def vocabulary(self) -> Vocabulary | None:
@@ -84,12 +104,11 @@ class Inspected:
     def samples(self, rows: Ints) -> Iterator[Sample]:
         """Those samples, with every check of their structure. A loader trusts the checksums."""
         shards, starts, _ = self.catalog.members(rows)
-        for shard, start, sample in zip(
-            shards, starts, read_samples(self.catalog, rows), strict=True
-        ):
-            name = f"the sample at byte {start} of {self.catalog.describe(shard)}"
+        samples = read_samples(self.catalog, rows)
+        for shard, start, sample in zip(shards, starts, samples, strict=True):
             sample.check()
-            yield check_identity(sample, name)
+            check_identity(sample, f"the sample at byte {start} of {self.catalog.describe(shard)}")
+            yield sample
 
 
 def add_selection_flags(parser: argparse.ArgumentParser, usual_split: str = "all") -> None:
@@ -113,25 +132,25 @@ def selection_text(flags: argparse.Namespace) -> str:
 
 
 def open_target(location: str) -> Inspected:
-    if _address(location)[0].endswith(".tar") and not os.path.isdir(location):
+    address, _ = _split_query(location)
+    if address.endswith(".tar") and not os.path.isdir(location):
         return _open_tar(location)
     store = open_store(location)
     try:
         return Inspected(store.url, "finished", store, read_manifest(store))
     except MissingFileError:
-        if (progress := read_progress(store)) is None:
+        progress = read_progress(store)
+        if progress is None:
             raise
-    plan, shards = progress.plan, sorted(progress.shards, key=lambda s: (s.task, s.split))
     manifest = Manifest(
-        **plan.recipe(),
-        sources=plan.sources,
-        shards=tuple(shards),
+        **progress.plan.recipe(),
+        sources=progress.plan.sources,
+        shards=tuple(sorted(progress.shards, key=lambda shard: (shard.task, shard.split))),
         index=(),
         statistics=_statistics(progress),
         package_version="",
     )
-    whole = with_piles(store, progress.markers)
-    return Inspected(store.url, "unfinished", whole, manifest, progress=progress)
+    return Inspected(store.url, "unfinished", store, manifest, progress=progress)
 
 
 def _statistics(progress: BuildProgress) -> dict[str, Any]:
@@ -143,8 +162,8 @@ def _statistics(progress: BuildProgress) -> dict[str, Any]:
     return {"rejects": dict(rejects), "notices": [*notices.values()]}
 
 
-def _address(location: str) -> tuple[str, str]:
-    """A whole path or URL, and a URL's query."""
+def _split_query(location: str) -> tuple[str, str]:
+    """An absolute path or a URL without its query, and that query with its `?`."""
     if not scheme_of(location):
         return os.path.abspath(os.path.expanduser(location)), ""
     address, mark, query = location.partition("?")
@@ -152,18 +171,121 @@ def _address(location: str) -> tuple[str, str]:
 
 
 def _open_tar(location: str) -> Inspected:
+    """A tar, with the dataset or the build above it if one lists it."""
     store, name = open_parent(location)
-    url = store.describe(name)
-    address, query = _address(location)
-    if inside := _SHARD_PATH.fullmatch(address):
+    lone = Inspected(store.describe(name), "tar", store, None, name)
+    address, query = _split_query(location)
+    match = _SHARD_PATH.fullmatch(address)
+    if match is None:
+        return lone
+    root, path = match.groups()
+    try:
+        above = open_target(f"{root}/{query}")
+    except (MissingFileError, StoreError):
+        # Access to one shard is no promise of access to what lies above it.
+        return lone
+    if above.manifest:
+        for shard in above.manifest.shards:
+            if shard.tar.path == path:
+                manifest = replace(above.manifest, shards=(shard,), rejects=None, statistics={})
+                return Inspected(lone.url, "tar", above.store, manifest)
+    return lone
+
+
+def catalog_from_sidecars(
+    store: Store, manifest: Manifest, packed: Mapping[Shard, PartialShard] | None = None
+) -> Catalog:
+    """The catalog of shards that have no gathered index: each one's sidecar is a chunk."""
+    chunks = []
+    stored_shards = []
+    for shard in manifest.shards:
+        if packed and shard in packed:
+            within = packed[shard]
+            read = partial(read_partial_sidecar, store, within)
+            chunks.append(ChunkReader(store, [shard], read, read, within.tar.offset))
+            # To whoever reads its samples, the pack file is the shard.
+            stored_shards.append(replace(shard, tar=within.tar.file))
+        else:
+            read = partial(read_sidecar, store, shard)
+            chunks.append(ChunkReader(store, [shard], read, read))
+            stored_shards.append(shard)
+    return Catalog([(store, replace(manifest, shards=stored_shards))], chunks)
+
+
+def _lone_catalog(store: Store, path: str) -> Catalog:
+    """The catalog of a tar that no dataset lists."""
+    first, table = _read_lone_tar(store, path)
+    shard = Shard(
+        first.task,
+        first.split,
+        tar=replace(_NO_FILE, size=tar_size(table)),
+        index=_NO_FILE,
+        samples=len(table),
+        tokens=int(table.column("tokens").sum()),
+        positions=int(table.column("positions").sum()),
+    )
+    manifest = Manifest(
+        model="",
+        fingerprint="",
+        tokenizer=TokenizerInfo(_NO_FILE, 0, 0, 0, {}),
+        vision=VisionInfo("", "", NO_CODES, Geometry()),
+        layout={},
+        settings={},
+        shards=(shard,),
+        index=(),
+    )
+    chunk = ChunkReader(store, [shard], lambda: table, lambda: table)
+    # A lone tar may have a name that no manifest allows.
+    return Catalog([(store, manifest)], [chunk], paths=[path])
+
+
+def _read_lone_tar(store: Store, path: str) -> tuple[Sample, Table]:
+    """A tar's first sample and its sidecar. With none beside it, one is made from all the tar."""
+    size = store.size(path)
+    url = store.describe(path)
+    table = read_lone_sidecar(store, path)
+    first = None
+    entries = []
+    for member in TarWalk.of_stored(store, path, size):
         try:
-            above = open_target(f"{inside[1]}/{query}")
-        except (MissingFileError, StoreError):
-            # Access to one shard is no promise of access to what lies above it.
-            above = None
-        if above and above.manifest:
-            shards = tuple(s for s in above.manifest.shards if s.tar.path == inside[2])[:1]
-            if shards:
-                manifest = replace(above.manifest, shards=shards, rejects=None, statistics={})
-                return Inspected(url, "tar", above.store, manifest)
-    return Inspected(url, "tar", store, None, name)
+            if isinstance(member, Gap):
+                raise DatasetError(member.problem)
+            sample, entry = member.decode()
+        except DatasetError as error:
+            raise DatasetError(
+                f"{url} is damaged, or not a shard of this format: at byte {member.start}, "
+                f"{error}. `wds-inspect verify` lists all the damage."
+            ) from None
+        if first is None:
+            first = sample
+        entries.append(entry)
+        if table is not None:
+            break
+    if first is None:
+        raise DatasetError(f"{url} holds no sample")
+    if table is None:
+        table = make_sidecar(entries)
+    if tar_size(table) != size or int(table.column("checksum")[0]) != entries[0]["checksum"]:
+        raise DatasetError(
+            f"{url} does not match {posixpath.basename(sidecar_path(path))}: "
+            "`wds-inspect verify` lists the damage"
+        )
+    return first, table
+
+
+def sidecar_path(path: str) -> str:
+    return path.removesuffix(".tar") + ".index"
+
+
+def tar_size(sidecar: Table) -> int:
+    """The bytes of the tar that a sidecar describes."""
+    return int(tar.member_bytes(sidecar.column("size")).sum()) + len(tar.END)
+
+
+def read_lone_sidecar(store: Store, path: str) -> Table | None:
+    try:
+        # A sample takes less of its sidecar than of its tar.
+        data = store.read(sidecar_path(path), store.size(path) + (1 << 20))
+    except MissingFileError:
+        return None
+    return decode_table(data, SIDECAR_COLUMNS, store.describe(sidecar_path(path)))

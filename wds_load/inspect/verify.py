@@ -5,35 +5,40 @@ It names each bad file and sample, and exits with status 1 if there is one.
 
 import argparse
 import dataclasses
-import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wds_load.errors import DatasetError, MissingFileError, StoreError
-from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table, encode_table, join_tables
-from wds_load.format.manifest import MANIFEST_NAME, FileRef, Manifest, Piece, Shard
-from wds_load.format.progress import BuildProgress
+from wds_load.format.manifest import MANIFEST_NAME, FileRef, IndexChunk, Manifest, Shard
+from wds_load.format.progress import BuildProgress, PartialShard
+from wds_load.format.tables import COUNT_COLUMNS, KEY_COLUMNS, Table, encode_table, join_tables
+from wds_load.index.build_files import read_partial_sidecar
 from wds_load.index.dataset_files import read_sidecar, read_table, read_vocabulary
-from wds_load.inspect.catalogs import read_lone_sidecar, sidecar_of, tar_size
-from wds_load.inspect.output import Answer, emit
+from wds_load.index.integrity import TarWalk, is_intact, repeated_rows
 from wds_load.inspect.shard_check import (
-    Checked,
+    CheckedTar,
     Fault,
     check_tar,
     disagreements,
     named_hash,
     size_problem,
 )
-from wds_load.inspect.target import Inspected, open_target
+from wds_load.inspect.target import (
+    Inspected,
+    open_target,
+    read_lone_sidecar,
+    sidecar_path,
+    tar_size,
+)
 from wds_load.layout.settings import LayoutSettings
 from wds_load.storage import Store, Transfers
-from wds_load.storage.reader import StoreFile
-from wds_load.terminal import Progress, counted, format_size
+from wds_load.terminal import Answer, Progress, counted, emit, format_size
 
 EXAMPLES = ("verify s3://bucket/cot", "verify cot --quick", "verify cot --repair-index")
 
@@ -42,7 +47,7 @@ T = TypeVar("T")
 
 @dataclass
 class _Findings:
-    """What one run finds. A store that fails stops the run, since that says nothing of the data."""
+    """What a run, or one of its threads, has found."""
 
     store: Store
     faults: list[Fault] = field(default_factory=list)
@@ -51,6 +56,10 @@ class _Findings:
     samples: int = 0
 
     def attempt(self, path: str, read: Callable[[], T]) -> T | None:
+        """What `read` gives, or `None` if it finds the file `path` damaged or missing.
+
+        A store that fails stops the run, since that says nothing of the data.
+        """
         try:
             return read()
         except StoreError:
@@ -62,7 +71,7 @@ class _Findings:
         return None
 
     def repair(self, path: str, table: Table, expected: FileRef | None) -> None:
-        """Only with the very bytes that the dataset records."""
+        """Write a table, but only if it has the very bytes that the dataset records."""
         data = encode_table(table)
         if expected is None or FileRef.of(path, data) == expected:
             self.store.write(path, data)
@@ -82,20 +91,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> int:
     target = open_target(flags.dataset)
-    found, manifest = _Findings(target.store), target.manifest
+    manifest = target.manifest
+    found = _Findings(target.store)
     if manifest is None:
         size = target.store.size(target.tar)
-        _check_lone(found, target, size, flags.quick, flags.repair_index)
+        if flags.quick:
+            _check_lone_size(found, target, size)
+        else:
+            _check_lone_tar(found, target, size, flags.repair_index)
     else:
         size = sum(shard.tar.size for shard in manifest.shards)
-        rest, finished = manifest, target.state == "finished"
-        if target.progress:
-            lost = set(_in_damaged_piles(found, target.progress, flags.quick))
-            rest = dataclasses.replace(manifest, shards=[s for s in rest.shards if s not in lost])
         if flags.quick:
-            _check_sizes(found, rest, finished)
+            _check_sizes(found, target, manifest)
         else:
-            _check_dataset(found, rest, finished, flags.repair_index)
+            _DatasetCheck(found, target, manifest, flags.repair_index).run()
     if target.state == "unfinished":
         found.notes.append("The build is unfinished: only what it has written was checked.")
     answer = {
@@ -114,22 +123,34 @@ def run(flags: argparse.Namespace) -> int:
     return 1 if found.faults else 0
 
 
-def _in_damaged_piles(found: _Findings, progress: BuildProgress, quick: bool) -> Iterator[Shard]:
-    """Check each pile as one file. Nothing in a damaged one can be mended, so it is not read."""
+def _check_pack_files(
+    found: _Findings, progress: BuildProgress, check: Callable[[Store, FileRef], None]
+) -> set[Shard]:
+    """Check each of a build's pack files as a whole, and return the shards of the damaged ones."""
+    lost: set[Shard] = set()
     for marker in progress.markers:
-        if (pile := marker.pile) is None:
+        if marker.pile is None:
             continue
         own = _Findings(found.store)
-        own.attempt(pile.path, partial(_check_size if quick else _check_digest, own.store, pile))
+        own.attempt(marker.pile.path, partial(check, found.store, marker.pile))
         remedy = f"delete {progress.plan.marker_path(marker.unit)} and run the build again"
         for fault in own.faults:
-            found.faults.append(Fault(pile.path, f"{fault.problem}: {remedy}"))
-            yield from (marker.shards[place] for place in marker.piled)
+            found.faults.append(Fault(fault.file, f"{fault.problem}: {remedy}"))
+            lost.update(each.shard for each in marker.partial_shards if each.is_packed)
+    return lost
 
 
-def _check_sizes(found: _Findings, manifest: Manifest, finished: bool) -> None:
+def _check_sizes(found: _Findings, target: Inspected, manifest: Manifest) -> None:
+    """`--quick`: every file is there, at its size."""
     store = found.store
-    files = manifest.files if finished else [f for s in manifest.shards for f in (s.tar, s.index)]
+    if target.progress:
+        _check_pack_files(found, target.progress, _check_size)
+    if target.state == "finished":
+        files = list(manifest.files)
+    else:
+        packed = target.packed_shards
+        unpacked = [shard for shard in manifest.shards if shard not in packed]
+        files = [file for shard in unpacked for file in (shard.tar, shard.index)]
 
     def check(file: FileRef) -> list[Fault]:
         own = _Findings(store)
@@ -142,116 +163,171 @@ def _check_sizes(found: _Findings, manifest: Manifest, finished: bool) -> None:
             progress.update(done)
 
 
-def _check_dataset(found: _Findings, manifest: Manifest, finished: bool, repair: bool) -> None:
-    store, shards = found.store, manifest.shards
-    found.attempt(MANIFEST_NAME, lambda: LayoutSettings.of(manifest))
-    found.attempt(manifest.tokenizer.file.path, lambda: _check_tokenizer(store, manifest))
-    if finished and (rejects := manifest.rejects):
-        found.attempt(rejects.path, lambda: _check_digest(store, rejects))
-    owners = {shard.tar.sha256: shard.tar.path for shard in shards}
-    ids, columns, done = [], set[str](), 0
-    with Progress(sum(shard.tar.size for shard in shards), "bytes") as progress:
-        for piece, own in manifest.pieces() if finished else [(None, shards)]:
-            for shard, faults, checked in _check_piece(found, manifest, piece, own, repair):
-                if checked.sha256 != shard.tar.sha256 and checked.sha256 in owners:
-                    problem = f"it is swapped: it has the content of {owners[checked.sha256]}"
-                    faults.insert(0, Fault(shard.tar.path, problem))
-                found.faults += faults
-                found.samples += checked.samples
-                if checked.table is not None:
-                    ids.append((shard.tar.path, checked.table.column("id")))
-                    columns.update(checked.table.kept)
-                progress.update(done := done + shard.tar.size)
-    found.faults += _duplicates(ids)
-    whole = finished and len(ids) == len(shards)
-    if whole and manifest.statistics.get("columns", []) != sorted(columns):
-        problem = f"it does not name the columns that the samples have: {sorted(columns)}"
-        found.faults.append(Fault(MANIFEST_NAME, problem))
+class _DatasetCheck:
+    """The full check of a dataset, of an unfinished build, or of one shard of either."""
 
+    def __init__(
+        self, found: _Findings, target: Inspected, manifest: Manifest, repair: bool
+    ) -> None:
+        self._found = found
+        self._store = target.store
+        self._target = target
+        self._manifest = manifest
+        self._repair = repair
+        self._packed: Mapping[Shard, PartialShard] = target.packed_shards
 
-def _check_piece(
-    found: _Findings, manifest: Manifest, piece: Piece | None, shards: Sequence[Shard], repair: bool
-) -> Iterator[tuple[Shard, list[Fault], Checked]]:
-    """Check a piece of the index against its shards, and give what was found in each of those."""
-    store = found.store
-    starts = [0, *np.cumsum([shard.samples for shard in shards], dtype=object)]
-    wanted = {piece.counts: COUNT_COLUMNS, piece.keys: KEY_COLUMNS} if piece else {}
-    gathered = {file: _read_gathered(found, file, wanted[file], starts[-1]) for file in wanted}
+    def run(self) -> None:
+        found = self._found
+        manifest = self._manifest
+        finished = self._target.state == "finished"
+        shards = manifest.shards
+        if self._target.progress:
+            # Nothing in a damaged pack file can be mended, so its shards are not read.
+            lost = _check_pack_files(found, self._target.progress, _check_digest)
+            shards = [shard for shard in shards if shard not in lost]
+        found.attempt(MANIFEST_NAME, lambda: LayoutSettings.of(manifest))
+        found.attempt(manifest.tokenizer.file.path, lambda: _check_tokenizer(self._store, manifest))
+        if finished and manifest.rejects:
+            check = partial(_check_digest, self._store, manifest.rejects)
+            found.attempt(manifest.rejects.path, check)
 
-    def check(number: int) -> tuple[_Findings, Checked]:
-        rows = slice(starts[number], starts[number + 1])
-        parts = {file.path: t.take(rows) for file, t in gathered.items() if t is not None}
-        return _check_shard(store, manifest, shards[number], parts, repair)
+        paths_by_hash = {shard.tar.sha256: shard.tar.path for shard in shards}
+        chunks = manifest.chunks() if finished else [(None, shards)]
+        ids = []
+        kept_columns: set[str] = set()
+        bytes_done = 0
+        with Progress(sum(shard.tar.size for shard in shards), "bytes") as progress:
+            for chunk, chunk_shards in chunks:
+                for shard, faults, checked in self._check_chunk(chunk, chunk_shards):
+                    if checked.sha256 != shard.tar.sha256 and checked.sha256 in paths_by_hash:
+                        other = paths_by_hash[checked.sha256]
+                        problem = f"it is swapped: it has the content of {other}"
+                        found.faults.append(Fault(shard.tar.path, problem))
+                    found.faults += faults
+                    found.samples += checked.samples
+                    if checked.table is not None:
+                        ids.append((shard.tar.path, checked.table.column("id")))
+                        kept_columns.update(checked.table.kept)
+                    bytes_done += shard.tar.size
+                    progress.update(bytes_done)
+        found.faults += _repeated_ids(ids)
+        all_were_read = finished and len(ids) == len(shards)
+        if all_were_read and manifest.statistics.get("columns", []) != sorted(kept_columns):
+            problem = f"it does not name the columns that the samples have: {sorted(kept_columns)}"
+            found.faults.append(Fault(MANIFEST_NAME, problem))
 
-    lost = [file for file, table in gathered.items() if table is None] if repair else []
-    tables = []
-    with Transfers(min(8, store.concurrency)) as threads:
-        results = threads.map(check, range(len(shards)))
-        for shard, (own, checked) in zip(shards, results, strict=True):
-            found.repaired += own.repaired
-            tables += [checked.table] if lost and checked.table is not None else []
-            yield shard, own.faults, checked
-    if tables and len(tables) == len(shards):
-        for file in lost:
-            found.repair(file.path, join_tables(tables, wanted[file]), file)
+    def _check_chunk(
+        self, chunk: IndexChunk | None, shards: Sequence[Shard]
+    ) -> Iterator[tuple[Shard, list[Fault], CheckedTar]]:
+        """Check some shards, and the chunk of the index that covers them if there is one."""
+        starts = [0, *accumulate(shard.samples for shard in shards)]
+        columns = {chunk.counts: COUNT_COLUMNS, chunk.keys: KEY_COLUMNS} if chunk else {}
+        tables = {}
+        for file in columns:
+            read = partial(read_table, self._store, file, columns[file], starts[-1])
+            table = _attempt_table(self._found, file.path, read)
+            if table is not None:
+                tables[file.path] = table
+        to_repair = [file for file in columns if self._repair and file.path not in tables]
 
+        def check(number: int) -> tuple[_Findings, CheckedTar]:
+            rows = slice(starts[number], starts[number + 1])
+            indexed = {path: table.take(rows) for path, table in tables.items()}
+            return self._check_shard(shards[number], indexed)
 
-def _check_shard(
-    store: Store, manifest: Manifest, shard: Shard, gathered: dict[str, Table], repair: bool
-) -> tuple[_Findings, Checked]:
-    own = _Findings(store)
-    listed = sidecar = own.attempt(shard.index.path, lambda: _sound(read_sidecar(store, shard)))
-    if sidecar is None and len(gathered) == 2:
-        listed = Table({n: v for table in gathered.values() for n, v in table.stored.items()})
-    checked = check_tar(store, shard.tar.path, listed, shard, manifest)
-    own.faults += checked.faults
-    if checked.table is not None:
-        if sidecar is None and repair:
-            own.repair(shard.index.path, checked.table, shard.index)
-        for path, table in {shard.index.path: sidecar, **gathered}.items():
-            own.faults += () if table is None else disagreements(path, table, checked.table)
-    return own, checked
+        sidecars = []
+        with Transfers(min(8, self._store.concurrency)) as threads:
+            results = threads.map(check, range(len(shards)))
+            for shard, (own, checked) in zip(shards, results, strict=True):
+                self._found.repaired += own.repaired
+                if to_repair and checked.table is not None:
+                    sidecars.append(checked.table)
+                yield shard, own.faults, checked
+        if len(sidecars) == len(shards):
+            for file in to_repair:
+                self._found.repair(file.path, join_tables(sidecars, columns[file]), file)
 
+    def _check_shard(self, shard: Shard, indexed: dict[str, Table]) -> tuple[_Findings, CheckedTar]:
+        """Check a tar and its sidecar. `indexed` has its rows of its chunk's tables, by path."""
+        store = self._store
+        own = _Findings(store)
+        packed = self._packed.get(shard)
+        if packed:
+            read = partial(read_partial_sidecar, store, packed)
+        else:
+            read = partial(read_sidecar, store, shard)
+        sidecar = _attempt_table(own, shard.index.path, read)
+        listed = sidecar
+        if sidecar is None and len(indexed) == 2:
+            counts, keys = indexed.values()
+            listed = Table({**counts.stored, **keys.stored})
 
-def _check_lone(found: _Findings, target: Inspected, size: int, quick: bool, repair: bool) -> None:
-    index = sidecar_of(target.tar)
-    sidecar = found.attempt(index, lambda: read_lone_sidecar(target.store, target.tar))
-    if quick:
+        try:
+            if packed:
+                where = packed.tar
+                walk = TarWalk.of_stored(store, where.file.path, where.size, where.offset)
+            else:
+                walk = TarWalk.of_stored(store, shard.tar.path, store.size(shard.tar.path))
+        except MissingFileError:
+            own.faults.append(Fault(shard.tar.path, "it is missing"))
+            return own, CheckedTar()
+        checked = check_tar(walk, shard.tar.path, listed, shard, self._manifest)
+        own.faults += checked.faults
+        if checked.table is None:
+            return own, checked
+
         if sidecar is not None:
-            if size != (expected := tar_size(sidecar)):
-                found.faults.append(Fault(target.tar, size_problem(size, expected)))
-        elif not found.faults:
-            raise DatasetError(f"nothing records the size of {target.url}: leave out --quick")
-        return
-    checked = check_tar(target.store, target.tar, sidecar, None, None)
+            own.faults += disagreements(shard.index.path, sidecar, checked.table)
+        elif self._repair and not packed:
+            own.repair(shard.index.path, checked.table, shard.index)
+        for path, table in indexed.items():
+            own.faults += disagreements(path, table, checked.table)
+        return own, checked
+
+
+def _check_lone_size(found: _Findings, target: Inspected, size: int) -> None:
+    read = partial(read_lone_sidecar, target.store, target.tar)
+    sidecar = found.attempt(sidecar_path(target.tar), read)
+    if sidecar is None and not found.faults:
+        raise DatasetError(f"nothing records the size of {target.url}: leave out --quick")
+    if sidecar is not None and size != tar_size(sidecar):
+        found.faults.append(Fault(target.tar, size_problem(size, tar_size(sidecar))))
+
+
+def _check_lone_tar(found: _Findings, target: Inspected, size: int, repair: bool) -> None:
+    index_path = sidecar_path(target.tar)
+    sidecar = found.attempt(index_path, lambda: read_lone_sidecar(target.store, target.tar))
+    walk = TarWalk.of_stored(target.store, target.tar, size)
+    checked = check_tar(walk, target.tar, sidecar, None, None)
     found.faults += checked.faults
     found.samples = checked.samples
     found.notes.append("With no dataset above it, the tokenizer and codebook were not checked.")
     if sidecar is None and not named_hash(target.tar):
         found.notes.append("With no sidecar and no hash in its name, it has no checksum to check.")
-    if checked.table is not None:
-        found.faults += _duplicates([(target.tar, checked.table.column("id"))])
-        if sidecar is not None:
-            found.faults += disagreements(index, sidecar, checked.table)
-        elif repair:
-            found.repair(index, checked.table, None)
+    if checked.table is None:
+        return
+    found.faults += _repeated_ids([(target.tar, checked.table.column("id"))])
+    if sidecar is not None:
+        found.faults += disagreements(index_path, sidecar, checked.table)
+    elif repair:
+        found.repair(index_path, checked.table, None)
 
 
-def _read_gathered(
-    found: _Findings, file: FileRef, columns: Sequence[str], samples: int
-) -> Table | None:
-    return found.attempt(file.path, lambda: _sound(read_table(found.store, file, columns, samples)))
+def _attempt_table(found: _Findings, path: str, read: Callable[[], Table]) -> Table | None:
+    """Read a table, and decode its kept columns too, which reading alone does not."""
 
+    def read_whole() -> Table:
+        table = read()
+        for name in table.kept:
+            table.kept_values(name)
+        return table
 
-def _sound(table: Table) -> Table:
-    """Reading a table does not decode its kept columns, so this does."""
-    for name in table.kept:
-        table.kept_values(name)
-    return table
+    return found.attempt(path, read_whole)
 
 
 def _check_tokenizer(store: Store, manifest: Manifest) -> None:
-    info, words = manifest.tokenizer, read_vocabulary(store, manifest)
+    info = manifest.tokenizer
+    words = read_vocabulary(store, manifest)
     control = words.control_ids | {token: words.added.get(token) for token in info.control_ids}
     same = (words.size, control) == (info.vocab_size, info.control_ids)
     if not same or not all(0 <= token < words.size for token in (info.pad_id, info.eos_id)):
@@ -259,26 +335,26 @@ def _check_tokenizer(store: Store, manifest: Manifest) -> None:
 
 
 def _check_size(store: Store, file: FileRef) -> None:
-    if (size := store.size(file.path)) != file.size:
+    size = store.size(file.path)
+    if size != file.size:
         raise DatasetError(size_problem(size, file.size))
 
 
 def _check_digest(store: Store, file: FileRef) -> None:
-    digest, reader = hashlib.sha256(), StoreFile(store, file.path, store.size(file.path))
-    while data := reader.read(8 << 20):
-        digest.update(data)
-    if digest.hexdigest() != file.sha256:
+    if not store.exists(file.path):
+        raise MissingFileError(file.path)
+    if not is_intact(store, file):
         raise DatasetError("it does not match its SHA-256")
 
 
-def _duplicates(shards: Sequence[tuple[str, NDArray[np.void]]]) -> Iterator[Fault]:
+def _repeated_ids(shards: Sequence[tuple[str, NDArray[np.void]]]) -> Iterator[Fault]:
+    """A fault for each id that came before. `shards` are each tar's path and its samples' ids."""
     if not shards:
         return
     ids = np.concatenate([own for _, own in shards])
     ends = np.cumsum([len(own) for _, own in shards])
-    order = np.argsort(ids.view("S12"), kind="stable")
-    for row in order[1:][ids[order[1:]] == ids[order[:-1]]].tolist():
-        path = shards[int(np.searchsorted(ends, row, "right"))][0]
+    for row in repeated_rows(ids).tolist():
+        path, _ = shards[int(np.searchsorted(ends, row, "right"))]
         yield Fault(path, "an earlier sample has the same id", ids[row].tobytes().hex())
 
 

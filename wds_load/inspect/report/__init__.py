@@ -4,19 +4,50 @@ The page needs no network, and stays under 10 MB whatever the dataset's size.
 """
 
 import argparse
-from collections.abc import Iterator
+import json
+import os
+import random
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
 
-from wds_load.inspect.output import Answer, emit
-from wds_load.inspect.report.content import USUAL_GALLERY, page_content
-from wds_load.inspect.report.document import render
-from wds_load.inspect.target import add_selection_flags, open_target, selection_text
+import numpy as np
+
+from wds_load.format.manifest import SPLITS, Manifest
+from wds_load.format.progress import Reject
+from wds_load.format.spans import Ints
+from wds_load.index.dataset_files import read_rejects
+from wds_load.index.selection import Selection
+from wds_load.index.statistics import first_place, stored_notices
+from wds_load.inspect.report.cards import cards_of, embedded, render, shortened
+from wds_load.inspect.summary import summarise
+from wds_load.inspect.target import Inspected, add_selection_flags, open_target, selection_text
+from wds_load.inspect.totals import column_text, shard_groups
 from wds_load.storage import open_parent
-from wds_load.terminal import counted, format_size, positive
+from wds_load.terminal import Answer, counted, emit, format_size, positive
 
 EXAMPLES = ("report cot -o report.html", "report cot -o mazes.html --task Mazes --samples 200")
 
+# Every list and text has a limit, and so the page has.
+# The rest of 10 MB is for the page's own code, and each card's task number.
+CONTENT_BYTES = 9_800_000
+USUAL_GALLERY = 48
+MAX_GALLERY = 1000
+MAX_TASKS = 300
+MAX_PAIRS = 100
+MAX_TEMPLATE_CHARACTERS = 50_000
+# Of rejects and of notices.
+MAX_KINDS = 60
+MAX_EXAMPLES = 3
+
+_FIGURES = ("samples", "shards", "tokens", "images", "bytes", "lengths", "splits")
+_SUMS = ("samples", "tokens", "text_targets", "visual_targets")
 _STYLES = ("base.css", "card.css", "page.css")
 _SCRIPTS = ("base.js", "card.js", "gallery.js", "plots.js", "page.js")
+
+# A place in the source, and what was found there.
+Example = tuple[str, str]
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +65,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     target = open_target(flags.dataset)
-    content = page_content(target, target.select(flags), selection_text(flags), flags.samples)
-    title = f"{content['name']}{' (selection)' * content['selected']}: dataset report"
+    content = _page_content(target, target.select(flags), selection_text(flags), flags.samples)
+    suffix = " (selection)" if content["selected"] else ""
+    title = f"{content['name']}{suffix}: dataset report"
     page = render(title, "page.html", _STYLES, _SCRIPTS, content).encode()
     store, name = open_parent(flags.output)
     store.write(name, page)
@@ -46,3 +78,179 @@ def run(flags: argparse.Namespace) -> None:
 def _lines(answer: Answer) -> Iterator[str]:
     shown = counted(answer["samples"], "sample")
     yield f"wrote {answer['file']}: {format_size(answer['bytes'])}, with {shown} in its gallery"
+
+
+def _page_content(target: Inspected, selection: Selection, flags: str, count: int | None) -> Answer:
+    """All that the page shows, as the JSON that its script reads.
+
+    `flags` are those that made the selection. With no `count` of cards, the gallery has one for
+    each split of each task at least.
+    """
+    summary: Answer = summarise(target, selection, bins=32) | {"selection": flags}
+    layout = summary["layout"]
+    about = {}
+    if summary["vision"]:
+        about = {"model": summary["model"], "images": summary["vision"]["encoder"]}
+    if "template" in layout:
+        about["template"] = str(layout["template"])
+    # The last name alone: the page is for sending, and the rest of a path is nobody's business.
+    place = target.url if "://" in target.url else os.path.abspath(target.url)
+    content = {
+        "name": shortened(place.rstrip("/").rpartition("/")[2]),
+        **{key: summary[key] for key in (*_FIGURES, "text_loss_share", "visual_loss_share")},
+        "about": {key: shortened(value) for key, value in about.items()},
+        "selected": bool(summary["selection"]),
+        "caveats": [*_caveats(target, summary)],
+        "tasks": _tasks(summary),
+        "task_count": len(summary["tasks"]),
+        "columns": [
+            (shortened(name), shortened(column_text(column)))
+            for name, column in islice(summary["columns"].items(), MAX_PAIRS)
+        ],
+        "left_out": _pairs(summary["left_out"]),
+        "layout": _pairs(layout),
+        "templates": _templates(target.manifest),
+        "settings": _pairs(summary["settings"]),
+        "rejects": _rejects(target, summary["rejects"]),
+        "notices": _notices(summary),
+    }
+    count = min(count or max(USUAL_GALLERY, len(summary["groups"])), MAX_GALLERY)
+    chosen = _gallery_rows(selection, count)
+    catalog = target.catalog
+    room = CONTENT_BYTES - len(embedded(content))
+    cards = cards_of(target.samples(chosen), len(chosen), room, target.manifest, target.vocabulary)
+    # Names that are too long may be shortened alike, so the filter goes by number.
+    numbers = catalog.shard_tasks[catalog.shard_of(chosen)].tolist()
+    gallery = [card | {"task_number": n} for card, n in zip(cards, numbers, strict=False)]
+    return content | {"gallery": gallery}
+
+
+def _caveats(target: Inspected, summary: Answer) -> Iterator[str]:
+    if selection := summary["selection"]:
+        total = counted(len(target.catalog), "sample")
+        yield f"This is a selection of {summary['samples']:,} of {total}: {shortened(selection)}"
+    if units := target.units:
+        yield f"This build is unfinished: {units[0]:,} of {units[1]:,} units are done."
+    if target.manifest is None:
+        yield (
+            "This shard came with no tokenizer: the text is the source row's, and the rest is "
+            "shown as ids."
+        )
+    elif target.state == "tar":
+        yield "This is one shard, and not its whole dataset."
+
+
+def _tasks(summary: Answer) -> list[Answer]:
+    """The sums of each of the largest tasks, and of all the others as one."""
+    names = sorted(summary["tasks"], key=lambda task: -summary["tasks"][task])
+    shown = names if len(names) <= MAX_TASKS else names[: MAX_TASKS - 1]
+    numbers = {task: number for number, task in enumerate(shown)}
+    labels = [*map(shortened, shown)]
+    if len(shown) < len(names):
+        labels.append(f"{len(names) - len(shown):,} other tasks")
+    tasks: list[Answer] = [{"name": n, **dict.fromkeys((*_SUMS, *SPLITS), 0)} for n in labels]
+    for group in summary["groups"]:
+        task = tasks[numbers.get(group["task"], -1)]
+        task[group["split"]] += group["samples"]
+        for key in _SUMS:
+            task[key] += group[key]
+    return tasks
+
+
+def _pairs(values: Mapping[str, Any]) -> list[tuple[str, str]]:
+    return [
+        (shortened(key), shortened(json.dumps(value, ensure_ascii=False)))
+        for key, value in islice(values.items(), MAX_PAIRS)
+    ]
+
+
+def _templates(manifest: Manifest | None) -> list[tuple[str, str]]:
+    template = manifest.chat_template if manifest else None
+    if template is None:
+        return []
+    sources = {
+        f"Jinja source ({template.digest})": template.source,
+        "Jinja source for chats with tools": template.source_with_tools,
+    }
+    limit = MAX_TEMPLATE_CHARACTERS
+    return [(name, shortened(text, limit, "\n\t")) for name, text in sources.items() if text]
+
+
+def _rejects(target: Inspected, counts: Mapping[str, int]) -> Answer:
+    """Each kind of reject, with some rows. Their list is read only until each kind has those."""
+    rejects: Iterable[Reject] = ()
+    if target.progress:
+        rejects = target.progress.rejects
+    elif target.manifest:
+        rejects = read_rejects(target.store, target.manifest)
+    examples: dict[str, list[Example]] = {}
+    wanted = Counter({kind: min(count, MAX_EXAMPLES) for kind, count in counts.items()})
+    for reject in rejects:
+        if wanted[reject.kind] > 0:
+            place = f"{reject.file}, row {reject.row}"
+            examples.setdefault(reject.kind, []).append((place, reject.cause))
+            wanted -= Counter([reject.kind])
+            if not wanted:
+                break
+    return _kinds(counts, examples)
+
+
+def _notices(summary: Answer) -> Answer:
+    """Each kind of notice, with the first place where it arose: a build records no other."""
+    notices = stored_notices(summary)
+    examples = {notice.kind: [(first_place(notice), notice.remedy)] for notice in notices}
+    return _kinds({notice.kind: notice.count for notice in notices}, examples)
+
+
+def _kinds(counts: Mapping[str, int], examples: Mapping[str, Iterable[Example]]) -> Answer:
+    kinds = [
+        {
+            "kind": shortened(kind),
+            "count": count,
+            "examples": [[*map(shortened, example)] for example in examples.get(kind, ())],
+        }
+        for kind, count in Counter(counts).most_common(MAX_KINDS)
+    ]
+    return {"total": sum(counts.values()), "kinds": kinds, "more": len(counts) - len(kinds)}
+
+
+def _gallery_rows(selection: Selection, count: int) -> Ints:
+    """The rows that the gallery shows: a fixed random choice, dealt in rounds.
+
+    A round has one sample of each group, that is of each split of each task. It starts with one of
+    each split and goes on with one of each task, so that a short gallery is still varied.
+    """
+    catalog = selection.catalog
+    rows = _candidates(selection, count)
+    groups = shard_groups(catalog)[catalog.shard_of(rows)]
+    tasks, splits = np.divmod(groups, len(SPLITS))
+    rounds = _equals_before(groups)
+    repeats_a_split = _equals_before(rounds * len(SPLITS) + splits) > 0
+    within_task = _equals_before(rounds * len(catalog.tasks) + tasks)
+    return rows[np.lexsort((groups, within_task, repeats_a_split, rounds))[:count]]
+
+
+def _candidates(selection: Selection, count: int) -> Ints:
+    """Random rows of each group, one for each round that `count` takes. No index is read."""
+    groups = shard_groups(selection.catalog)
+    sizes = np.bincount(groups, selection.sizes).astype(np.int64)
+    rounds = next((n for n in range(count) if np.minimum(sizes, n).sum() >= count), count)
+    # Draw from the samples as if they were numbered one group after another.
+    chance = random.Random(0)
+    drawn: list[int] = []
+    for end, size in zip(np.cumsum(sizes).tolist(), sizes.tolist(), strict=True):
+        drawn += chance.sample(range(end - size, end), min(rounds, size))
+    # Turn those numbers into places in the selection, by the distance from their shards' ends.
+    shards = np.argsort(groups, kind="stable")
+    shard_ends = np.cumsum(selection.sizes[shards])
+    which = np.searchsorted(shard_ends, drawn, "right")
+    from_end = shard_ends[which] - np.array(drawn)
+    return selection.rows_at(selection.edges[shards[which] + 1] - from_end)
+
+
+def _equals_before(values: Ints) -> Ints:
+    """For each value, how many before it are equal to it."""
+    order = np.argsort(values, kind="stable")
+    counts = np.empty_like(order)
+    counts[order] = np.arange(len(order)) - np.searchsorted(values[order], values[order])
+    return counts

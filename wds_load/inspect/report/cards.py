@@ -1,22 +1,28 @@
-"""A sample's card: what `card.js` draws, in the report's gallery and in a notebook.
+"""Samples as HTML cards, for the report's gallery and for a notebook, and the page round them.
 
-Every list and text has a limit, and the card says what each limit left out.
+A card is the JSON that `card.js` draws. Every list and text has a limit, and the card says what
+each limit left out.
 """
 
 import base64
+import hashlib
+import html
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from importlib.resources import files
 from itertools import islice
+from string import Template
+from typing import Any
 
-from wds_load.format.manifest import Manifest
+from wds_load.format.manifest import FileRef, Manifest
 from wds_load.format.sample import Sample
-from wds_load.inspect.output import Answer
-from wds_load.inspect.report.document import embedded, shortened
-from wds_load.inspect.segments import Segment, segments_of, within
-from wds_load.inspect.thumbnails import thumbnail
+from wds_load.index.dataset_files import read_vocabulary
+from wds_load.inspect.rendering import Segment, segments_of, thumbnail, within
 from wds_load.layout.vocabulary import Vocabulary
-from wds_load.terminal import counted
+from wds_load.storage import Store
+from wds_load.terminal import Answer, counted, printable
 
+MAX_NAME = 500
 MAX_CAPTIONS = 10
 MAX_CAPTION_CHARACTERS = 5000
 MAX_COLUMNS = 100
@@ -25,6 +31,14 @@ MAX_SEGMENTS = 2000
 MAX_CHARACTERS = 100_000
 MAX_PICTURES = 12
 MAX_TRANSITIONS = 40
+# Of a notebook's cell, whose output is saved in the notebook's file.
+MAX_NOTEBOOK_CARDS = 16
+MAX_NOTEBOOK_BYTES = 2_000_000
+
+_NOTEBOOK_STYLES = ("base.css", "card.css", "notebook.css")
+_NOTEBOOK_SCRIPTS = ("base.js", "card.js", "notebook.js")
+# A large tokenizer takes a second to read, and a cell is run again and again.
+_vocabularies: dict[FileRef, Vocabulary] = {}
 
 
 def cards_of(
@@ -40,7 +54,8 @@ def cards_of(
     """
     for done, sample in enumerate(samples):
         card = _card(sample, manifest, vocabulary, room // (count - done))
-        if (room := room - len(embedded(card)) - len(", ")) < 0:
+        room -= len(embedded(card)) + len(", ")
+        if room < 0:
             return
         yield card
 
@@ -48,8 +63,10 @@ def cards_of(
 def _card(
     sample: Sample, manifest: Manifest | None, vocabulary: Vocabulary | None, share: int
 ) -> Answer:
+    """A sample's card, whose pictures are sized so that all of it takes about `share` bytes."""
     captions = [part.text for part in sample.parts if part.kind == "caption"]
-    columns, sides = sample.columns, sample.sequences
+    columns = sample.columns
+    sides = sample.sequences
     card: Answer = {
         "id": sample.sample_id,
         "task": shortened(sample.task),
@@ -80,16 +97,17 @@ def _card(
 
 
 def _sequence(sample: Sample, vocabulary: Vocabulary | None) -> Answer:
+    """One sequence of a card: its first segments, its transitions, and notes on the rest."""
     segments: list[Segment] = []
     shown: list[Answer] = []
     begun: set[int] = set()
-    room, cut = MAX_CHARACTERS, 0
+    room = MAX_CHARACTERS
     for segment in islice(segments_of(sample, vocabulary), MAX_SEGMENTS):
         entry: Answer = {"kind": segment.kind, "loss": segment.loss}
         entry["span"] = segment.start, segment.end
         if segment.image is None:
             entry["text"] = shortened(segment.text[:room], MAX_CHARACTERS, "\n\t")
-            cut, room = len(segment.text) - room, room - len(segment.text)
+            room -= len(segment.text)
         else:
             entry |= _image_run(sample, segment.image, begun)
         segments.append(segment)
@@ -98,7 +116,7 @@ def _sequence(sample: Sample, vocabulary: Vocabulary | None) -> Answer:
             break
     transitions = [*islice(_transitions(sample, segments), MAX_TRANSITIONS)]
     notes = _left_out(
-        character=cut,
+        character=-room,
         token=len(sample) - (segments[-1].end if segments else 0),
         picture=len(sample.images) - min(len(begun), MAX_PICTURES),
         transition=len(sample.transitions) - len(transitions),
@@ -110,7 +128,10 @@ def _sequence(sample: Sample, vocabulary: Vocabulary | None) -> Answer:
 
 
 def _image_run(sample: Sample, number: int, begun: set[int]) -> Answer:
-    """A model may put markers between an image's tiles or rows. The first run has the picture."""
+    """A segment of an image, which is several if a model puts markers between its tiles or rows.
+
+    The first has the picture. `begun` are the images that have had theirs, and gains this one.
+    """
     image = sample.images[number]
     entry: Answer = {"image": number, "generated": image.generated}
     if number in begun:
@@ -121,7 +142,7 @@ def _image_run(sample: Sample, number: int, begun: set[int]) -> Answer:
 
 
 def _transitions(sample: Sample, segments: Sequence[Segment]) -> Iterator[Answer]:
-    """Those whose target is among the segments, with the places of their source and target."""
+    """Those whose target is among the segments, with the indices of their source and target."""
     for event in sample.transitions:
         source, target = (
             sorted({place for span in spans[:MAX_SEGMENTS] for place in within(segments, span)})
@@ -135,3 +156,73 @@ def _transitions(sample: Sample, segments: Sequence[Segment]) -> Iterator[Answer
 def _left_out(**counts: int) -> list[str]:
     named = [counted(count, f"more {noun}") for noun, count in counts.items() if count > 0]
     return [f"Not shown here: {', '.join(named)}."] if named else []
+
+
+def render(
+    title: str, body: str, styles: Sequence[str], scripts: Sequence[str], content: Answer
+) -> str:
+    """One HTML file with its style, script and data inside, under a policy that allows no other.
+
+    The body, styles and scripts are files of this folder. Scripts find `content` as `data`.
+    """
+    style = "".join(map(_read, styles))
+    script = "".join(map(_read, scripts))
+    return Template(_read("document.html")).substitute(
+        title=html.escape(title),
+        body=_read(body),
+        style=style,
+        script=script,
+        style_hash=_policy_hash(style),
+        script_hash=_policy_hash(script),
+        data=embedded(content),
+    )
+
+
+def embedded(content: Answer) -> str:
+    # Within a script element, `</script` and `<!--` are markup even inside a JSON string.
+    return json.dumps(content).replace("<", "\\u003c")
+
+
+def shortened(text: str, limit: int = MAX_NAME, keep: str = "") -> str:
+    """The text with its control characters escaped, and without its middle if it is too long."""
+    if len(text) > limit:
+        half = limit // 2
+        text = f"{text[:half]} [… {len(text) - 2 * half:,} characters …] {text[-half:]}"
+    return printable(text, keep)
+
+
+def _read(name: str) -> str:
+    return files(__package__).joinpath(name).read_text("utf-8")
+
+
+def _policy_hash(source: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
+
+
+def notebook_html(shown: Any, dataset: tuple[Store, Manifest] | None) -> str:
+    """A sample or a batch as cards, in a frame that keeps our style and the notebook's apart.
+
+    `dataset` is the one that it was read from, if that is known.
+    """
+    samples = [shown] if isinstance(shown, Sample) else shown.samples
+    first = samples[:MAX_NOTEBOOK_CARDS]
+    manifest = dataset[1] if dataset else None
+    vocabulary = _vocabulary(*dataset) if dataset else None
+    cards = list(cards_of(first, len(first), MAX_NOTEBOOK_BYTES, manifest, vocabulary))
+    about = repr(shown)
+    if len(cards) < len(samples):
+        about += f". Not shown here: {counted(len(samples) - len(cards), 'more sample')}"
+    if dataset is None:
+        about += ". With no tokenizer at hand, the text is the source row's and the rest is ids"
+    page = render(
+        "Samples", "notebook.html", _NOTEBOOK_STYLES, _NOTEBOOK_SCRIPTS, {"gallery": cards}
+    )
+    frame = 'title="Samples" style="width: 100%; height: 560px; border: 0"'
+    return f'<p>{html.escape(about)}</p><iframe {frame} srcdoc="{html.escape(page)}"></iframe>'
+
+
+def _vocabulary(store: Store, manifest: Manifest) -> Vocabulary:
+    file = manifest.tokenizer.file
+    if file not in _vocabularies:
+        _vocabularies[file] = read_vocabulary(store, manifest)
+    return _vocabularies[file]
