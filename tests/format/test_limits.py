@@ -46,3 +46,13 @@ def test_an_index_of_lists_that_claim_to_be_long_takes_no_more_memory_than_its_s
 def test_an_index_of_a_later_version_is_named_so_whatever_its_shape():
     with pytest.raises(DatasetError, match="format version 99"):
         decode_table(sealed(msgpack.packb({"columns": [], "version": 99})), [], "the index")
+
+
+@pytest.mark.parametrize(("key", "value"), [("pad_id", 1 << 63), ("bos_ids", [1 << 63])])
+def test_a_token_id_that_numpy_cannot_hold_is_refused(tmp_path, key, value):
+    path = build(thinkmorph_source(tmp_path / "rows", Mazes=1), tmp_path / "out") / "dataset.json"
+    manifest = json.loads(path.read_text())
+    manifest["tokenizer"][key] = value
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(DatasetError, match=f"damaged.*{key}"):
+        Dataset(path.parent)

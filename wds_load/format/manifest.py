@@ -358,7 +358,7 @@ def from_json(kind: type[T], value: Any, name: str) -> T:
     """Parsed JSON as a `kind`. Unknown keys are ignored; absent ones take their defaults."""
     try:
         converted = msgspec.convert(value, kind)
-        _check_limits(converted, "the top level")
+        _fill_and_check(converted, "the top level")
     except (ValueError, TypeError, msgspec.ValidationError) as error:
         raise DatasetError(f"{name} is damaged: {error}") from None
     return converted
@@ -376,11 +376,14 @@ def decode_versioned(kind: type[T], data: bytes, name: str) -> T:
     return from_json(kind, parse_versioned(data, name), name)
 
 
-def _check_limits(value: Any, key: str) -> None:
-    """Refuse what has the right type, but is too large for numpy or too deep to write again."""
+def _fill_and_check(value: Any, key: str) -> None:
+    """Set the defaults of a converted value, and refuse what is too large or too deep to use."""
     if is_dataclass(value):
         for own in fields(value):
-            _check_limits(getattr(value, own.name), own.name)
+            item = getattr(value, own.name)
+            _fill_and_check(item, own.name)
+            # msgspec leaves an absent field's default on the class, where `vars` misses it.
+            object.__setattr__(value, own.name, item)
     elif isinstance(value, int) and abs(value) >= _TOO_LARGE:
         raise ValueError(f"{key} is out of range")
     elif isinstance(value, dict):

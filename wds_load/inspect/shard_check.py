@@ -212,7 +212,7 @@ def _marker_problems(sample: Sample, rule: ImageRule, control: Mapping[str, int]
         if not image.positions or ids[image.span.start] == video_id:
             continue
         # Texts of markers, and between them the lengths of the image's runs.
-        expansion = rule.spell(image.grid)
+        expansion = rule.expand(image.grid)
         run_lengths = [item for item in expansion if isinstance(item, int)]
         if [span.length for span in image.spans] != run_lengths:
             yield "an image does not have the number of tokens that its model gives its size"
