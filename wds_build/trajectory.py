@@ -1,23 +1,46 @@
-"""What every row format makes of a row."""
+"""What a row format makes of a row: a `Trajectory` of turns, or a `BadRow`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
 from wds_load.errors import DatasetError
 from wds_load.layout.turns import Tool, Turn
 
 
-class BadRow(DatasetError):
-    """This row cannot become a sample. `kind` is a few fixed words by which reports count it.
+class RejectKind(StrEnum):
+    """The kinds of bad row that code tests for, or that several modules raise.
 
-    A dataset stores the cause, so what is true of this machine alone goes in `detail`, which is
-    only printed.
+    Datasets store the text. A kind that only one module raises is spelt there.
     """
 
-    def __init__(self, cause: str, kind: str = "malformed row", detail: str = "") -> None:
+    MALFORMED = "malformed row"
+    NOT_AN_OBJECT = "not a JSON object"
+    ROW_TOO_LARGE = "row too large"
+    TOO_LONG = "too long"
+    EMPTY_TEXT = "empty text"
+    DAMAGED_TEXT = "damaged text"
+    WRONG_CODES = "wrong codes"
+    NO_RESPONSE = "no response"
+    WRONG_TASK = "wrong task"
+    TOOL_CALL = "tool call"
+    LOSS_MASK = "loss mask"
+    ANSWER_OPTIONS = "answer options"
+
+
+class BadRow(DatasetError):
+    """This row cannot become a sample.
+
+    `kind` is a few fixed words by which reports count it: a `RejectKind` or any other text. The
+    dataset stores `cause`, so what is true of this machine alone goes in `detail`, which is only
+    printed.
+    """
+
+    def __init__(self, cause: str, kind: str = RejectKind.MALFORMED, detail: str = "") -> None:
         super().__init__(cause)
-        self.kind, self.detail = kind, detail
+        self.kind = str(kind)
+        self.detail = detail
 
 
 @dataclass(frozen=True)
@@ -58,16 +81,21 @@ MediaTurn = Turn[Still | Video]
 
 @dataclass(frozen=True)
 class Trajectory:
-    """Turns of strings, thoughts and media. An image in an assistant's turn is a generated one.
+    """A row as turns of texts, thoughts, calls and media, before anything is tokenised.
 
-    In a preference pair, `rejected` stands in for `turns` from the first turn with loss on.
-    The other kinds keep `captions` for views: `caption` and `video` (the media in a user's turn),
-    `edit` (source, then target) and `text` (one turn that holds the document). A `prompt` has no
-    loss, and keeps a last turn of the assistant's as text alone. `tools` are JSON schemas.
-    A `document` is one turn of texts and images: an assistant's if those are generated.
+    An image in an assistant's turn is a generated one. What `turns` holds depends on `kind`:
 
-    `id` is a note of the row's own id, and `sample_id` stands in for the one that a build derives.
-    `split` works as `--split` does, for this row, and `columns` are kept with the sample.
+    trajectory      a chat
+    pair            a chat; `rejected` replaces its turns from the first one with loss
+    prompt          a chat with no loss; a last turn of the assistant's is kept only as text
+    document        one turn of texts and images: the assistant's, if the images are generated
+    text            one turn with one text
+    caption, video  the image or video in a user's turn; `captions` has the captions
+    edit            the source image, then the target; `captions` has the instructions
+
+    `tools` are JSON schemas. `id` and `pid` are the row's own ids, kept as a note, while
+    `sample_id` replaces the id that a build derives. `split` works as `--split` does, for this
+    row. `columns` are stored with the sample.
     """
 
     turns: Sequence[MediaTurn]
@@ -93,5 +121,5 @@ def images_of(turns: Sequence[MediaTurn]) -> Iterator[tuple[Still, bool]]:
 
 
 def first_trained(turns: Sequence[MediaTurn]) -> int:
-    """The index of the first turn with loss, which is where the two sides of a pair part."""
-    return next(place for place, turn in enumerate(turns) if turn.trained)
+    """The index of the first turn with loss, where the two sides of a pair diverge."""
+    return next(index for index, turn in enumerate(turns) if turn.trained)

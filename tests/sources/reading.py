@@ -24,7 +24,7 @@ def read(location, *flags):
     """Each row's trajectory or `BadRow`, with every block read on its own."""
     source, results = open_source(location, *flags), []
     for file in source.files:
-        for block in source.survey(file).blocks:
+        for block in source.scan(file).blocks:
             for row in source.rows(file, [block]):
                 try:
                     results.append(row if isinstance(row, BadRow) else source.read(file, row)[0])

@@ -58,7 +58,9 @@ def test_a_gz_copy_is_rows_only_of_a_build_that_has_it(tmp_path, monkeypatch):
     path.with_suffix(".jsonl.gz").write_bytes(gzip.compress(path.read_bytes()))
     assert paths(path.parent) == ["d.jsonl"]
     with monkeypatch.context() as patch:
-        patch.setattr("wds_build.readers.choice._without_packed_copies", lambda files, _: files)
+        patch.setattr(
+            "wds_build.readers.other_files._without_compressed_copies", lambda files, _: files
+        )
         build(path.parent, tmp_path / "out", "--part", "0/2")
     assert len(Dataset(build(path.parent, tmp_path / "out"))) == 2
     assert run_build(path.parent, tmp_path / "out", "--verify") == 0
@@ -67,7 +69,7 @@ def test_a_gz_copy_is_rows_only_of_a_build_that_has_it(tmp_path, monkeypatch):
 def test_a_tar_s_held_out_folder_and_missing_image(tmp_path):
     source = open_source(write_tar(tmp_path / "a.tar", [("test/1.png", A), ("test/1.txt", b"x")]))
     (file,) = source.files
-    (row,) = source.rows(file, source.survey(file).blocks)
+    (row,) = source.rows(file, source.scan(file).blocks)
     assert "held-out folder" in source.read(file, row)[1][0].kind
     made = read(
         write_tar(

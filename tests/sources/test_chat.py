@@ -275,7 +275,7 @@ def with_reply(**message):
         (with_reply() | {"images": [None]}, "missing image", ""),
         ({"messages": said("Q")}, "no response", ""),
         ({"messages": []}, "empty text", ""),
-        ({"messages": '[{"role": "user"'}, "malformed row", "sound JSON"),
+        ({"messages": '[{"role": "user"'}, "malformed row", "valid JSON"),
         ({"messages": {"role": ["user"], "content": ["a", "b"]}}, "malformed row", "length"),
         ({"question": "Q", "answer": ["a", "b"]}, "malformed row", "--column"),
         ({"prompt": "Q", "chosen": "a", "rejected": ""}, "empty text", "rejected"),

@@ -11,14 +11,15 @@ from tests.making import write_parquet
 from tests.sources import writing
 from tests.sources.reading import A, B, assert_bad, open_source, read, spelt
 from tests.sources.test_files import noticed, paths
-from wds_build.readers import survey
+from wds_build.readers import file_reader
+from wds_build.readers.source_files import ListedFiles
 from wds_load.errors import DatasetError, StoreError
 from wds_load.storage.local import LocalStore
 
 
 def rows_of(location):
     source = open_source(location)
-    blocks = ((file, block) for file in source.files for block in source.survey(file).blocks)
+    blocks = ((file, block) for file in source.files for block in source.scan(file).blocks)
     return [row for file, block in blocks for row in source.rows(file, [block])]
 
 
@@ -55,7 +56,7 @@ def test_a_damaged_header_is_not_the_end_of_the_tar(tmp_path, filler):
     data = path.read_bytes()
     at = data.index(b"1.png")
     path.write_bytes(data[:at] + filler * 512 + data[at + 512 :])
-    with pytest.raises(DatasetError, match=r"x\.tar is cut, or not a sound tar"):
+    with pytest.raises(DatasetError, match=r"x\.tar is cut, or not a valid tar"):
         rows_of(path)
 
 
@@ -89,9 +90,9 @@ def test_members_become_columns(tmp_path):
         ("c.txt", b"a document\n"),
         *[("d.txt", b"one"), ("d.txt", b"two"), ("e.txt", b"caf\xe9")],
     ]
-    source = open_source(write_tar(tmp_path / "x.tar", members)).containers
-    (file,) = source.with_rows(bool)
-    *rows, twice, latin = source.rows(file, source.survey(file).blocks)
+    source = ListedFiles(write_tar(tmp_path / "x.tar", members), None, None)
+    (file,) = source.choose_files(bool)
+    *rows, twice, latin = source.rows(file, source.scan(file).blocks)
     assert rows == [
         {"id": "in/a", "image": A, "caption": "rewritten", "json.caption": "alt text", "score": 3},
         {"id": "b", "source": A, "target": B, "instruction": "turn it"},
@@ -121,7 +122,7 @@ def test_a_saved_dataset_has_its_splits_and_class_names(tmp_path):
     assert any(tmp_path.glob("train/cache-*.arrow"))
     source = open_source(tmp_path)
     assert paths(tmp_path) == [f"{split}/data-00000-of-00001.arrow" for split in ("test", "train")]
-    assert source.survey(source.files[0]).class_names == {"answer": ("no", "yes")}
+    assert source.scan(source.files[0]).class_names == {"answer": ("no", "yes")}
     assert noticed(tmp_path) == {}
     (tmp_path / source.files[0].path).unlink()
     with pytest.raises(DatasetError, match=r"00001\.arrow is missing"):
@@ -129,7 +130,7 @@ def test_a_saved_dataset_has_its_splits_and_class_names(tmp_path):
 
 
 def test_arrow_is_read_from_any_batch_and_refused_if_cut(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "_BLOCK_ROWS", 2)
+    monkeypatch.setattr(file_reader, "_BLOCK_ROWS", 2)
     path, rows = tmp_path / "x.arrow", [{"text": f"row {n}"} for n in range(7)]
     with pa.ipc.new_stream(path, pa.schema({"text": pa.string()})) as writer:
         writer.write_table(pa.Table.from_pylist(rows), 2)
@@ -137,7 +138,7 @@ def test_arrow_is_read_from_any_batch_and_refused_if_cut(tmp_path, monkeypatch):
     data = path.read_bytes()
     for size in range(0, len(data), 8):
         path.write_bytes(data[:size])
-        with pytest.raises(DatasetError, match=r"x\.arrow is not sound Arrow"):
+        with pytest.raises(DatasetError, match=r"x\.arrow is not valid Arrow"):
             rows_of(path)
 
 
@@ -157,7 +158,7 @@ CSV = 'question,answer\nWhat is 3 + 4?,007\n"Say ""hi"",\ntwice",a 5" nail\n'
     ids=["clean", "no last newline", "BOM and empty rows", "CR", "semicolons", "padded names"],
 )
 def test_csv_as_people_save_it(tmp_path, text, monkeypatch):
-    monkeypatch.setattr(survey, "_BLOCK_ROWS", 1)
+    monkeypatch.setattr(file_reader, "_BLOCK_ROWS", 1)
     (tmp_path / "x.csv").write_bytes(text.encode())
     assert rows_of(tmp_path) == [
         {"question": "What is 3 + 4?", "answer": "007"},
@@ -221,14 +222,14 @@ def test_an_image_or_a_caption_alone_is_noticed(tmp_path):
 
 
 @pytest.mark.parametrize("ending", writing.PACKERS)
-def test_a_packed_file_in_two_frames_cut_or_on_a_failing_disk(tmp_path, ending, monkeypatch):
+def test_a_compressed_file_in_two_frames_cut_or_on_a_failing_disk(tmp_path, ending, monkeypatch):
     rows = [{"text": f"row {n}"} for n in range(600)]
     data, pack = "\n".join(map(json.dumps, rows)).encode(), writing.PACKERS[ending]
     path = tmp_path / f"x.jsonl.{ending}"
     path.write_bytes(packed := pack(data[:999]) + pack(data[999:]))
     assert rows_of(path) == rows
     path.write_bytes(packed[:-20])
-    with pytest.raises(DatasetError, match=f"{ending} is not sound"):
+    with pytest.raises(DatasetError, match=f"{ending} is not valid"):
         rows_of(path)
 
     def once(*given, reads=[LocalStore.read_into]):  # noqa: B006

@@ -17,7 +17,7 @@ def paths(location, *flags):
 
 
 def noticed(location, *flags):
-    notices = open_source(location, *flags).containers.notices
+    notices = open_source(location, *flags).notices
     return {n.kind.removeprefix("file passed over: "): (n.count, n.file) for n in notices}
 
 
@@ -180,7 +180,7 @@ def test_only_the_media_that_no_row_names_is_noticed(tmp_path):
     assert noticed(tmp_path) == {"media that no row names": (1, "in/spare.png")}
 
 
-def test_a_packed_copy_is_not_more_rows(tmp_path):
+def test_a_compressed_copy_is_not_more_rows(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": "one"}])
     for name in ("a.jsonl.xz", "b.jsonl.xz"):
         (tmp_path / name).write_bytes(lzma.compress(path.read_bytes()))

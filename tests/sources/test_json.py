@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.sources.reading import assert_bad, open_source, read, said, spelt
-from wds_build.readers import json_file, survey
+from wds_build.readers import file_reader, json_file
 from wds_load.errors import DatasetError
 
 ROWS = [{"text": f'{n} "é" \\ ],[{{ \u2028 x\\', "more": [{"n": n}]} for n in range(600)]
@@ -17,7 +17,7 @@ ARRAY = json.dumps(ROWS, indent=2).encode()
 def rows_of(path):
     source = open_source(path, "--format", "text")
     (file,) = source.files
-    blocks = source.survey(file).blocks
+    blocks = source.scan(file).blocks
     by_block = [row for block in blocks for row in source.rows(file, [block])]
     assert repr(by_block) == repr([*source.rows(file, blocks)])
     assert [b.first_row for b in blocks] == [
@@ -59,7 +59,7 @@ def test_the_way_a_file_was_saved_changes_nothing(tmp_path, data, save):
     path = saved(tmp_path, save(data))
     assert rows_of(path) == ROWS
     source = open_source(path)
-    assert len(source.survey(source.files[0]).blocks) == 3
+    assert len(source.scan(source.files[0]).blocks) == 3
 
 
 _TEXT = st.text('\\"[]{},: \né', max_size=8)
@@ -78,8 +78,8 @@ def test_rows_are_found_wherever_the_reads_end(tmp_path_factory, values, piece, 
     text = json.dumps(rows, indent=indent)
     text = text if array else "\n".join(json.dumps(row, indent=indent) for row in rows)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_file, "_PIECE", piece)
-        patch.setattr(survey, "_BLOCK_ROWS", 2)
+        patch.setattr(json_file, "_CHUNK_BYTES", piece)
+        patch.setattr(file_reader, "_BLOCK_ROWS", 2)
         assert rows_of(saved(tmp_path_factory.getbasetemp(), text.encode())) == rows
 
 
@@ -124,7 +124,7 @@ def test_a_broken_item_of_an_array_is_one_bad_row_with_its_line(tmp_path):
         (b'[{"text": "a"},\n{"text": "b"', "is cut.*line 2"),
         (b'[{"text": "a"},\n{"text": "b},\n{"text": "c"}]', "not closed.*line 2"),
         (b'[{"text": "a"}]\n[{"text": "b"}]', "line 2: there is more after"),
-        (gzip.compress(LINES)[:-30], "not sound gzip"),
+        (gzip.compress(LINES)[:-30], "not valid gzip"),
         (LINES.decode().encode("utf-16"), "save it again as UTF-8"),
     ],
     ids=["cut", "open quote", "two arrays", "cut gzip", "UTF-16"],
@@ -149,10 +149,10 @@ def test_brackets_in_a_text_are_not_nesting(tmp_path):
 
 
 def test_gzip_has_few_blocks_since_each_is_reached_from_the_start(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "_BLOCK_ROWS", 1)
+    monkeypatch.setattr(file_reader, "_BLOCK_ROWS", 1)
     path = saved(tmp_path, gzip.compress(LINES), "x.jsonl.gz")
     source = open_source(path)
-    assert len(source.survey(source.files[0]).blocks) == 32
+    assert len(source.scan(source.files[0]).blocks) == 32
     assert rows_of(path) == ROWS
 
 
@@ -165,10 +165,10 @@ def test_half_a_surrogate_pair_is_a_bad_row(tmp_path):
     assert_bad(*read(saved(tmp_path, rb'{"text": "\ud83d"}')), "damaged text")
 
 
-def test_a_file_cut_after_its_survey_loses_no_row_quietly(tmp_path):
+def test_a_file_cut_after_its_scan_loses_no_row_quietly(tmp_path):
     source = open_source(saved(tmp_path, LINES))
     (file,) = source.files
-    blocks = source.survey(file).blocks
+    blocks = source.scan(file).blocks
     saved(tmp_path, LINES[:500].ljust(len(LINES)))
     with pytest.raises(DatasetError, match="changed"):
         list(source.rows(file, blocks))

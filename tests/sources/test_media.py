@@ -9,7 +9,7 @@ from PIL import Image
 
 from tests.making import picture, run_build, write_parquet
 from tests.sources.reading import A, B, C, assert_bad, read, read_one, spelt, write_jsonl
-from wds_build.media import locating as media
+from wds_build.media import paths
 from wds_build.media.images import decode_image
 from wds_load.errors import DatasetError, StoreError
 
@@ -99,7 +99,7 @@ def test_the_command_shows_the_path_tried(tmp_path, capsys):
 
 
 def test_an_oversized_file_is_a_bad_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(media, "MAX_FILE_BYTES", 10)
+    monkeypatch.setattr(paths, "MAX_FILE_BYTES", 10)
     assert_bad(read_one(tmp_path, {"image": "a.png"}), "image too large")
 
 

@@ -8,7 +8,6 @@ from tests.making import build
 from tests.sources.reading import A, read, said, write_jsonl
 from wds_build import BadRow, Trajectory
 from wds_build.rows.formats import FORMATS
-from wds_build.rows.row_format import spellings
 from wds_load import Dataset
 
 KEYS = [
@@ -51,7 +50,7 @@ def test_odd_rows(tmp_path, name):
             column: odd(rng)
             for column in (
                 *rng.choice(row_format.needs),
-                *rng.choices([*spellings(row_format), "id"], k=2),
+                *rng.choices([*row_format.spellings, "id"], k=2),
             )
         }
         for _ in range(6000 if name == "chat" else 500)

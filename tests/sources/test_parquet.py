@@ -8,6 +8,7 @@ import pytest
 
 from tests.making import write_parquet
 from tests.sources.reading import assert_bad, open_source, read, said, spelt, write_jsonl
+from wds_build.readers.source_files import ListedFiles
 from wds_load.errors import DatasetError, StoreError
 from wds_load.storage.local import LocalStore
 
@@ -31,9 +32,9 @@ def test_a_field_that_datasets_stored_as_json(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda data: data[:-20], "not sound parquet"),
-        (lambda data: b"", "not sound parquet"),
-        (lambda data: data[:4] + bytes(30) + data[34:], "not sound parquet"),
+        (lambda data: data[:-20], "not valid parquet"),
+        (lambda data: b"", "not valid parquet"),
+        (lambda data: data[:4] + bytes(30) + data[34:], "not valid parquet"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
 )
@@ -50,7 +51,7 @@ def test_a_fault_of_the_machine_comes_through_as_it_is(tmp_path, monkeypatch, wr
     name = "x.parquet" if write is write_parquet else "x.jsonl"
     source = open_source(write(tmp_path / name, [{"text": "a"}]))
     (file,) = source.files
-    blocks = source.survey(file).blocks
+    blocks = source.scan(file).blocks
 
     def fail(*arguments):
         raise fault
@@ -65,7 +66,7 @@ def test_one_changed_letter_changes_the_fingerprint(tmp_path, write):
     def fingerprint(middle):
         name = "x.parquet" if write is write_parquet else "x.jsonl"
         source = open_source(write(tmp_path / name, [{"text": t} for t in ("a", middle, "z")]))
-        return source.survey(source.files[0]).fingerprint
+        return source.scan(source.files[0]).fingerprint
 
     assert fingerprint("m") == fingerprint("m") != fingerprint("n")
 
@@ -86,7 +87,7 @@ def test_a_large_row_group_is_read_in_little_memory(tmp_path):
 from tests.sources.reading import open_source
 peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
 source = open_source({str(tmp_path)!r})
-(block,) = source.survey(source.files[0]).blocks
+(block,) = source.scan(source.files[0]).blocks
 before = peak()
 print(sum(len(row["image"]) for row in source.rows(source.files[0], [block])), peak() - before)
 """
@@ -106,8 +107,8 @@ def test_class_names_are_found_at_any_depth(tmp_path):
     row = {"question": "Is it?", "answer": 1, "tags": [0], "boxes": [{"feature": 1}]}
     features = datasets.Features(features | {"question": datasets.Value("string")})
     datasets.Dataset.from_list([row], features).to_parquet(tmp_path / "x.parquet")
-    files = open_source(tmp_path).containers
-    (file,) = files.with_rows(lambda file: True)
-    survey = files.survey(file)
-    assert survey.class_names == dict.fromkeys(["answer", "tags", "boxes.feature"], ("no", "yes"))
-    assert [*files.rows(file, survey.blocks)] == [row]
+    files = ListedFiles(tmp_path, None, None)
+    (file,) = files.choose_files(lambda file: True)
+    scan = files.scan(file)
+    assert scan.class_names == dict.fromkeys(["answer", "tags", "boxes.feature"], ("no", "yes"))
+    assert [*files.rows(file, scan.blocks)] == [row]

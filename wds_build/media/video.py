@@ -5,13 +5,15 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import PIL.Image
+from PIL.Image import Transpose
 
 from wds_build.media.images import MAX_PIXELS, decode_image, resize
-from wds_build.trajectory import BadRow, Image, Video
+from wds_build.trajectory import BadRow, Image, RejectKind, Video
 from wds_load.errors import DatasetError
 
 DEFAULT_FRAMES = 8
@@ -20,22 +22,21 @@ MAX_FRAMES = 4096
 MAX_VIDEO_PIXELS = 1_000_000_000
 
 # Not all that FFmpeg knows: a playlist would have it open other files and URLs.
-_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng"
-# In these, every packet is one frame with its time, and seeking is exact.
-_INDEXED = ("mov", "matroska")
-_MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+_DEMUXERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng"
+# In these, every packet is one frame with its timestamp, and seeking is exact.
+_SEEKABLE = ("mov", "matroska")
+_MATROSKA_MAGIC = b"\x1a\x45\xdf\xa3"
+_MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"moof", b"free", b"skip", b"wide", b"uuid", b"sidx")
-_FULL_RANGE = 2  # FFmpeg's number for it, which PyAV calls JPEG
-_TURN = PIL.Image.Transpose
-# By the signs of the four entries of a display matrix that turn and mirror.
-_UPRIGHT = {
-    (-1, 0, 0, 1): _TURN.FLIP_LEFT_RIGHT,
-    (1, 0, 0, -1): _TURN.FLIP_TOP_BOTTOM,
-    (-1, 0, 0, -1): _TURN.ROTATE_180,
-    (0, -1, 1, 0): _TURN.ROTATE_90,
-    (0, 1, -1, 0): _TURN.ROTATE_270,
-    (0, 1, 1, 0): _TURN.TRANSPOSE,
-    (0, -1, -1, 0): _TURN.TRANSVERSE,
+# What makes a frame upright, by the signs of the display matrix's 2 x 2 corner.
+_TRANSPOSES = {
+    (-1, 0, 0, 1): Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Transpose.FLIP_TOP_BOTTOM,
+    (-1, 0, 0, -1): Transpose.ROTATE_180,
+    (0, -1, 1, 0): Transpose.ROTATE_90,
+    (0, 1, -1, 0): Transpose.ROTATE_270,
+    (0, 1, 1, 0): Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Transpose.TRANSVERSE,
 }
 
 
@@ -43,33 +44,37 @@ _UPRIGHT = {
 class FrameChoice:
     """`--frames` and `--fps`. No frame is taken twice, so a short video gives fewer.
 
-    With neither, a model's `chooser` takes a file's number of frames and their rate, and decides.
+    With neither, a model's `chooser(frame_count, frame_rate)` gives the indices.
     """
 
     frames: int | None = None
     fps: float | None = None
     chooser: Callable[[int, float], list[int]] | None = None
 
-    def of_times(self, seconds: Sequence[float], rate: float | None = None) -> list[int]:
+    def indices(self, seconds: Sequence[float], rate: float | None) -> list[int]:
+        """Which frames to take from a file whose frames are shown at those times."""
         if self.chooser and rate and self.frames is None and self.fps is None:
             return self.chooser(len(seconds), rate)
         if self.fps is None:
-            return _spread(len(seconds), self.frames or DEFAULT_FRAMES)
-        chosen: dict[int, int] = {}
-        for number, time in enumerate(seconds):
-            # The first frame of each tick. Containers round their times, some to a millisecond.
-            chosen.setdefault(math.floor((time - seconds[0] + 1e-3) * self.fps), number)
-        return [*chosen.values()][: self.frames]
+            return _evenly(len(seconds), self.frames or DEFAULT_FRAMES)
+        first_of_tick: dict[int, int] = {}
+        for index, time in enumerate(seconds):
+            # Files round their timestamps, some to a millisecond.
+            tick = math.floor((time - seconds[0] + 1e-3) * self.fps)
+            first_of_tick.setdefault(tick, index)
+        return list(first_of_tick.values())[: self.frames]
 
 
 def video_of_frames(count: int, load: Callable[[int], Image], choice: FrameChoice) -> Video:
-    """A video from a list of images. They have no times, and only `--frames` thins them."""
-    chosen = _within_limit(_spread(count, choice.frames or count), "the list of frames")
-    frames = map(load, chosen)
-    return _of_one_size((decode_image(f.data, f.name).picture, f) for f in frames)
+    """A video from `count` images. They have no times, and only `--frames` thins them."""
+    chosen = _evenly(count, choice.frames or count)
+    _check_frame_count(chosen, "the list of frames")
+    decoded = ((decode_image(file.data, file.name).picture, file) for file in map(load, chosen))
+    return Video(_at_one_size(decoded))
 
 
 def video_of_file(data: bytes, name: str, choice: FrameChoice) -> Video:
+    """A video from a file's bytes: one pass finds the frames' times, and another decodes some."""
     try:
         import av
     except ImportError:
@@ -81,44 +86,46 @@ def video_of_file(data: bytes, name: str, choice: FrameChoice) -> Video:
     try:
         with _open(data, name) as container:
             stream = container.streams.video[0]
-            indexed = container.format.name.split(",")[0] in _INDEXED
-            stamps, keys = (_index if indexed else _play_through)(container, stream, name)
-            seconds = [float(stamp * stream.time_base) for stamp in stamps]
+            seekable = container.format.name.split(",")[0] in _SEEKABLE
+            timestamps, keyframes = _timestamps(container.demux(stream), seekable, name)
+            seconds = [float(timestamp * stream.time_base) for timestamp in timestamps]
             rate = float(stream.average_rate or 0) or _mean_rate(seconds)
-        chosen = _within_limit(choice.of_times(seconds, rate), name)
+        chosen = choice.indices(seconds, rate)
+        _check_frame_count(chosen, name)
         with _open(data, name) as container:
             stream = container.streams.video[0]
-            if indexed:
-                frames = _seek(container, stream, [stamps[number] for number in chosen], keys)
+            if seekable:
+                wanted = [timestamps[index] for index in chosen]
+                decoded = _decode_by_seeking(container, stream, wanted, keyframes)
             else:
-                frames = _count_off(container.decode(stream), chosen)
-            pictures = (_upright(frame, stream.sample_aspect_ratio) for frame in frames)
-            video = _of_one_size(
-                (picture, Image(b"", f"a frame of {name}")) for picture in pictures
-            )
+                decoded = _decode_from_start(container, stream, chosen)
+            no_file = Image(b"", f"a frame of {name}")
+            pictures = (_as_displayed(frame, stream.sample_aspect_ratio) for frame in decoded)
+            frames = _at_one_size((picture, no_file) for picture in pictures)
     except MemoryError:
         raise
     except av.FFmpegError as error:
         raise _damaged(name, error.strerror) from None
-    if not chosen or len(video.frames) < len(chosen):
+    if not chosen or len(frames) < len(chosen):
         raise _damaged(name, "frames are missing")
-    # As models' processors count time: a container's own stamps are rounded, and may be uneven.
-    return Video(video.frames, tuple(number / rate for number in chosen) if rate else ())
+    # As models' processors count time: a file's own timestamps are rounded, and may be uneven.
+    times = tuple(index / rate for index in chosen) if rate else ()
+    return Video(frames, times)
 
 
 def _mean_rate(seconds: Sequence[float]) -> float | None:
-    length = seconds[-1] - seconds[0] if seconds else 0
-    return (len(seconds) - 1) / length if length else None
+    duration = seconds[-1] - seconds[0] if seconds else 0
+    return (len(seconds) - 1) / duration if duration else None
 
 
-def _spread(available: int, wanted: int) -> list[int]:
-    return [round(place) for place in np.linspace(0, available - 1, min(available, wanted))]
+def _evenly(available: int, wanted: int) -> list[int]:
+    return [round(index) for index in np.linspace(0, available - 1, min(available, wanted))]
 
 
-def _within_limit(chosen: list[int], name: str) -> list[int]:
+def _check_frame_count(chosen: list[int], name: str) -> None:
     if len(chosen) > MAX_FRAMES:
-        raise BadRow(f"{name} gives more than {MAX_FRAMES:,} frames: lower --frames", "too long")
-    return chosen
+        cause = f"{name} gives more than {MAX_FRAMES:,} frames: lower --frames"
+        raise BadRow(cause, RejectKind.TOO_LONG)
 
 
 def _damaged(name: str, why: object) -> BadRow:
@@ -129,7 +136,8 @@ def _declared_size(data: bytes) -> int:
     """The file size that the header declares, or 0. FFmpeg takes a cut file for a shorter video."""
     if data.startswith(b"RIFF"):
         return 0 if data[4:8] == b"\xff" * 4 else int.from_bytes(data[4:8], "little")
-    if data.startswith(_MATROSKA) and (start := data.find(_SEGMENT, 0, 256) + 4) > 3:
+    if data.startswith(_MATROSKA_MAGIC) and _MATROSKA_SEGMENT in data[:256]:
+        start = data.index(_MATROSKA_SEGMENT) + len(_MATROSKA_SEGMENT)
         # The leading zeros of the size give its length, and all ones mean unknown.
         length = min(8, 9 - int.from_bytes(data[start : start + 1], "big").bit_length())
         unknown = (1 << 7 * length) - 1
@@ -138,7 +146,8 @@ def _declared_size(data: bytes) -> int:
     end = 0
     while data[end + 4 : end + 8] in _MP4_BOXES:
         size = int.from_bytes(data[end : end + 4], "big")
-        size = int.from_bytes(data[end + 8 : end + 16], "big") if size == 1 else size
+        if size == 1:  # a 64-bit size follows
+            size = int.from_bytes(data[end + 8 : end + 16], "big")
         if size < 8:
             break
         end += size
@@ -148,10 +157,10 @@ def _declared_size(data: bytes) -> int:
 def _open(data: bytes, name: str) -> Any:
     import av
 
-    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
-    # Before version 19, which has no such argument, PyAV refuses a title that is not UTF-8.
-    old = int(av.__version__.partition(".")[0]) < 19
-    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if old else {}
+    options = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
+    # PyAV 17 and 18 refuse a title that is not UTF-8 without this argument, which 19 has dropped.
+    major_version = int(av.__version__.partition(".")[0])
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if major_version < 19 else {}
     container = av.open(io.BytesIO(data), "r", container_options=options, **lenient)
     streams = container.streams.video
     if not streams or streams[0].codec_context is None:
@@ -161,70 +170,74 @@ def _open(data: bytes, name: str) -> Any:
     return container
 
 
-def _index(container: Any, stream: Any, name: str) -> tuple[list[int], list[int]]:
-    """The times of the frames shown, and of the key frames, with nothing decoded."""
-    shown, keys = set(), set()
-    for packet in container.demux(stream):
+def _timestamps(packets: Iterable[Any], seekable: bool, name: str) -> tuple[list[int], list[int]]:
+    """The sorted timestamps of the frames that are shown, and of the keyframes.
+
+    A file that is not seekable must be decoded for this, and its keyframes are not needed.
+    """
+    shown: list[int] = []
+    keyframes: set[int] = set()
+    for packet in packets:
         if packet.is_corrupt:
             raise _damaged(name, "a frame is incomplete")
-        if packet.size and packet.pts is not None:
+        if not seekable:
+            shown += [frame.pts or frame.dts or 0 for frame in packet.decode()]
+        elif packet.size and packet.pts is not None:
             if not packet.is_discard:
-                shown.add(packet.pts)
+                shown.append(packet.pts)
             if packet.is_keyframe:
-                keys.add(packet.pts)
-    return sorted(shown), sorted(keys)
+                keyframes.add(packet.pts)
+    # Seeking cannot tell apart two frames with one timestamp.
+    return sorted(set(shown) if seekable else shown), sorted(keyframes)
 
 
-def _play_through(container: Any, stream: Any, name: str) -> tuple[list[int], list[int]]:
-    stamps: list[int] = []
-    for packet in container.demux(stream):
-        if packet.is_corrupt:
-            raise _damaged(name, "a frame is incomplete")
-        stamps += [frame.pts or frame.dts or 0 for frame in packet.decode()]
-    # An AVI's times are in the order of decoding, not of showing.
-    return sorted(stamps), []
-
-
-def _seek(container: Any, stream: Any, wanted: list[int], keys: list[int]) -> Iterator[Any]:
-    """Decodes only from the key frame before each frame, so a long video costs little more."""
-    frames, reached = container.decode(stream), 1
-    for stamp in wanted:
-        if (passed := bisect_right(keys, stamp)) > reached:
-            container.seek(keys[passed - 1], stream=stream)
-            frames, reached = container.decode(stream), passed
-        found = next((f for f in frames if f.pts is not None and f.pts >= stamp), None)
+def _decode_by_seeking(
+    container: Any, stream: Any, timestamps: list[int], keyframes: list[int]
+) -> Iterator[Any]:
+    """Decodes only from the keyframe before each frame, so a long video costs little more."""
+    frames = container.decode(stream)
+    current_keyframe = 0
+    for timestamp in timestamps:
+        keyframe = bisect_right(keyframes, timestamp) - 1
+        if keyframe > current_keyframe:
+            container.seek(keyframes[keyframe], stream=stream)
+            frames = container.decode(stream)
+            current_keyframe = keyframe
+        found = next((f for f in frames if f.pts is not None and f.pts >= timestamp), None)
         if found is None:
             return
         yield found
 
 
-def _count_off(frames: Iterable[Any], chosen: list[int]) -> Iterator[Any]:
-    wanted = set(chosen)
-    numbered = zip(range(max(chosen, default=-1) + 1), frames, strict=False)
-    return (frame for number, frame in numbered if number in wanted)
+def _decode_from_start(container: Any, stream: Any, indices: list[int]) -> Iterator[Any]:
+    wanted = set(indices)
+    frames = islice(container.decode(stream), max(indices, default=-1) + 1)
+    return (frame for index, frame in enumerate(frames) if index in wanted)
 
 
-def _upright(frame: Any, pixel_shape: Any) -> PIL.Image.Image:
-    """A frame as a player shows it: with square pixels, and turned as the phone was held."""
-    # PyAV before 17 heeds the file's colour standard and range only when given two unlike ranges.
-    own, other = ("JPEG", "MPEG") if frame.color_range == _FULL_RANGE else ("MPEG", "JPEG")
-    picture: PIL.Image.Image = frame.to_image(src_color_range=own, dst_color_range=other)
-    if pixel_shape and 1 / 4 <= pixel_shape <= 4:
-        picture = resize(picture, (max(1, round(picture.width * pixel_shape)), picture.height))
-    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+def _as_displayed(frame: Any, pixel_aspect: Any) -> PIL.Image.Image:
+    """A frame as a player shows it: with square pixels, and rotated as the phone was held."""
+    picture: PIL.Image.Image = frame.to_image()
+    if pixel_aspect and 1 / 4 <= pixel_aspect <= 4:
+        picture = resize(picture, (max(1, round(picture.width * pixel_aspect)), picture.height))
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
         return picture
-    entries = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]]
-    turn = _UPRIGHT.get(tuple(np.sign(entries).tolist()))
-    return picture if turn is None else picture.transpose(turn)
+    corner = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]]
+    transpose = _TRANSPOSES.get(tuple(np.sign(corner).tolist()))
+    return picture if transpose is None else picture.transpose(transpose)
 
 
-def _of_one_size(frames: Iterable[tuple[PIL.Image.Image, Image]]) -> Video:
-    """A video of the frames at the first one's size. A frame of that size keeps its own file."""
-    kept: list[Image] = []
+def _at_one_size(frames: Iterable[tuple[PIL.Image.Image, Image]]) -> tuple[Image, ...]:
+    """From `(picture, its file)` pairs, files at the first picture's size.
+
+    A frame that has that size, and a file that is not empty, keeps the file.
+    """
+    files: list[Image] = []
     size = None
     for picture, file in frames:
         size = size or picture.size
-        if (len(kept) + 1) * size[0] * size[1] > MAX_VIDEO_PIXELS:
+        if (len(files) + 1) * size[0] * size[1] > MAX_VIDEO_PIXELS:
             raise BadRow(
                 f"the video's frames have more than {MAX_VIDEO_PIXELS:,} pixels: lower --frames",
                 "video too large",
@@ -233,5 +246,5 @@ def _of_one_size(frames: Iterable[tuple[PIL.Image.Image, Image]]) -> Video:
             buffer = io.BytesIO()
             resize(picture, size).save(buffer, "PPM")
             file = Image(buffer.getvalue(), file.name)
-        kept.append(file)
-    return Video(tuple(kept))
+        files.append(file)
+    return tuple(files)

@@ -1,10 +1,10 @@
-"""Single values of a row."""
+"""A row, and the conversions of its single values, which are called cells."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from wds_build.trajectory import BadRow
+from wds_build.trajectory import BadRow, RejectKind
 
 Row = Mapping[str, Any]
 
@@ -32,38 +32,29 @@ def as_text(cell: Any, name: str) -> str:
     """A cell as text. Numbers count, and so do the bytes that some writers store for text."""
     if is_empty(cell):
         return ""
-    if isinstance(cell, dict | list):
-        raise BadRow(
-            f"{name} holds {'a list' if isinstance(cell, list) else 'an object'}, not text"
-        )
+    if isinstance(cell, (dict, list)):
+        found = "a list" if isinstance(cell, list) else "an object"
+        raise BadRow(f"{name} holds {found}, not text")
     try:
         return cell.decode() if isinstance(cell, bytes) else str(cell)
     except UnicodeDecodeError:
-        raise BadRow(f"{name} is not UTF-8 text", "damaged text") from None
-
-
-def text_cell(row: Row, column: str) -> str:
-    """A text that must be there, without its outer white space."""
-    text = as_text(row.get(column), column).strip()
-    if not text:
-        raise BadRow(f"{column} is empty", "empty text")
-    return text
+        raise BadRow(f"{name} is not UTF-8 text", RejectKind.DAMAGED_TEXT) from None
 
 
 def as_list(cell: Any) -> list[Any]:
     """A cell as a list. A struct of lists, as `datasets` writes one, becomes a list of structs."""
     if is_empty(cell):
         return []
-    if isinstance(cell, dict) and all(isinstance(each, list | None) for each in cell.values()):
-        filled = {key: each for key, each in cell.items() if each is not None}
-        if len({len(each) for each in filled.values()}) > 1:
-            raise BadRow(f"the lists {', '.join(filled)} differ in length")
-        rows = zip(*filled.values(), strict=True)
-        return [dict(zip(filled, values, strict=True)) for values in rows]
+    if isinstance(cell, dict) and all(isinstance(value, list | None) for value in cell.values()):
+        lists = {key: value for key, value in cell.items() if value is not None}
+        if len(set(map(len, lists.values()))) > 1:
+            raise BadRow(f"the lists {', '.join(lists)} differ in length")
+        items = zip(*lists.values(), strict=True)
+        return [dict(zip(lists, values, strict=True)) for values in items]
     return cell if isinstance(cell, list) else [cell]
 
 
 def excerpt(value: Any) -> str:
-    """A row's value as a message may quote it."""
+    """A value's `repr`, cut short enough for a message."""
     text = repr(value[:200] if isinstance(value, str | bytes) else value)
     return text if len(text) <= 200 else f"{text[:200]}..."

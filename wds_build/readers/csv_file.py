@@ -1,170 +1,177 @@
-"""Rows from CSV and TSV, under a line of column names. Every cell is text, so `007` stays so.
+"""The reader of CSV and TSV, under a line of column names. Every cell is text, so `007` stays so.
 
-pyarrow parses the rows. Where they begin is found here, since it gives no positions, and takes a
-quote that is never closed for one cell that holds the rest of the file.
+The standard library's `csv` does the parsing. It is given the file as Latin-1, which has one
+character for each byte, so that a row's length is its size in the file, and so that bytes which
+are not UTF-8 spoil one row alone.
 """
 
 import codecs
+import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
-import pyarrow as pa
-import pyarrow.csv
 import xxhash
 
 from wds_build.readers.cells import Row, excerpt
-from wds_build.readers.compression import is_packed, open_stream
-from wds_build.readers.survey import MAX_ROW_BYTES, Block, BlockCutter, Survey
-from wds_build.trajectory import BadRow
+from wds_build.readers.file_reader import (
+    MAX_ROW_BYTES,
+    BlockCutter,
+    FileReader,
+    Scan,
+    is_compressed,
+    open_stream,
+)
+from wds_build.trajectory import BadRow, RejectKind
 from wds_load.errors import DatasetError
+from wds_load.format.progress import Block
 from wds_load.storage import FileInfo, Store
 
-# The one that the line of names has most of is taken, and with none the ending's.
 _DELIMITERS = ",\t;|"
-_BYTES_AT_ONCE = 1 << 20
-_OPEN_QUOTE = '"[^"]*(?:""[^"]*)*'
+_BROKEN = "broken CSV"
 
 
-class _Text(NamedTuple):
-    data: bytes
+class _Record(NamedTuple):
+    """One row of the file, still as Latin-1, and the byte and line at which it starts."""
+
+    cells: list[str]
+    text: str
     start: int
     line: int
 
 
-def survey(store: Store, file: FileInfo) -> Survey:
-    """Reads the whole file once. The survey's `container` is the delimiter, with any space."""
-    name, digest, cutter = store.describe(file.path), xxhash.xxh3_128(), BlockCutter()
+def _scan(store: Store, file: FileInfo) -> Scan:
+    """The scan's `framing` is the delimiter, with a space if one follows it between all names."""
+    name = store.describe(file.path)
+    digest = xxhash.xxh3_128()
+    cutter = BlockCutter()
+    columns: tuple[str, ...] = ()
     with open_stream(store, file) as stream:
+        compressed = is_compressed(stream)
         head = stream.read(64 << 10)
         if b"\0" in head:
-            raise DatasetError(
-                f"{name} has zero bytes, as UTF-16 has: save it again as CSV in UTF-8"
-            )
+            cause = f"{name} has zero bytes, as UTF-16 has"
+            raise DatasetError(f"{cause}: save it again as CSV in UTF-8")
         body = head.removeprefix(codecs.BOM_UTF8)
-        first = re.sub(rb'"[^"]*"', b"", re.split(rb"[\r\n]", body.lstrip())[0])
-        usual = "\t" if ".tsv" in file.path.lower() else ","
-        delimiter = max(usual + _DELIMITERS, key=lambda each: first.count(each.encode()))
-        spaced = first.count(delimiter.encode()) == first.count(f"{delimiter} ".encode()) > 0
-        packed = is_packed(stream)
-        columns: tuple[str, ...] = ()
-        for number, text in enumerate(_texts(stream, delimiter, len(head) - len(body), 1, name)):
-            digest.update(text.data)
-            if number == 1 and _follows_a_title(text, delimiter, columns):
-                raise DatasetError(
-                    f"{name}, line {text.line} has several cells, and the line before it one name, "
-                    f"{excerpt(columns[0])}. If that is a title, delete it: the column names come "
-                    f"first. If not, put quotes round each cell that holds {delimiter!r}"
-                )
-            if columns:
-                cutter.add(text.start, text.start + len(text.data), text.line)
-            else:
-                columns = _column_names(text, delimiter, name)
-    return Survey(columns, cutter.blocks(packed), digest.hexdigest(), delimiter + " " * spaced)
+        framing = _choose_delimiter(body, file.path)
+        records = _records(stream, framing[0], len(head) - len(body), 1, name)
+        for index, record in enumerate(records):
+            digest.update(record.text.encode("latin-1"))
+            if index == 0:
+                columns = _column_names(record, name)
+                continue
+            if index == 1:
+                _refuse_a_title(columns, record, framing[0], name)
+            cutter.add(record.start, record.start + len(record.text), record.line)
+    return Scan(columns, cutter.blocks(compressed), digest.hexdigest(), framing)
 
 
-def read_rows(
-    store: Store, file: FileInfo, found: Survey, blocks: Sequence[Block]
+def _read_rows(
+    store: Store, file: FileInfo, scan: Scan, blocks: Sequence[Block]
 ) -> Iterator[Row | BadRow]:
-    name, first = store.describe(file.path), blocks[0]
+    name = store.describe(file.path)
     with open_stream(store, file) as stream:
-        texts = _texts(stream, found.container[0], first.start, first.line, name)
-        held: list[_Text] = []
-        for text in islice(texts, sum(block.rows for block in blocks)):
-            held.append(text)
-            if text.start + len(text.data) - held[0].start >= _BYTES_AT_ONCE:
-                yield from _rows(held, found)
-                held = []
-        yield from _rows(held, found) if held else ()
+        for record in _records(stream, scan.framing[0], blocks[0].start, blocks[0].line, name):
+            yield _to_row(record, scan)
 
 
-def _texts(stream: Any, delimiter: str, start: int, line: int, name: str) -> Iterator[_Text]:
-    """Each row's bytes, from that byte and line on. A row with nothing in any cell is none."""
-    mark = re.escape(delimiter)
-    cell = rf'(?:{_OPEN_QUOTE}"|[^"{mark}\r\n][^{mark}\r\n]*|)'
-    whole = re.compile(rf"(?:{cell}{mark})*{cell}\r?\n?")
-    unclosed = re.compile(rf"(?:{cell}{mark})*{_OPEN_QUOTE}")
-    empty = re.compile(rf'(?:[{mark} \t\r\n]|"")*')
+CSV = FileReader((".csv", ".tsv"), _scan, _read_rows)
+
+
+def _choose_delimiter(head: bytes, path: str) -> str:
+    """The delimiter that the first line has most of, outside quotes. The ending breaks a tie."""
+    first_line = re.split(rb"[\r\n]", head.lstrip())[0]
+    unquoted = re.sub(rb'"[^"]*"', b"", first_line).decode("latin-1")
+    usual = "\t" if ".tsv" in path.lower() else ","
+    delimiter = max(usual + _DELIMITERS, key=unquoted.count)
+    spaced = f"{delimiter} "
+    return spaced if 0 < unquoted.count(delimiter) == unquoted.count(spaced) else delimiter
+
+
+def _records(stream: Any, delimiter: str, start: int, line: int, name: str) -> Iterator[_Record]:
+    """The rows from that byte and line on, but for those with nothing in any cell."""
+    # The limit is the whole process's, and 128 KiB unless raised.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    blank = re.compile(rf'(?:[{re.escape(delimiter)} \t\r\n]|"")*')
     stream.seek(start)
-    # Latin-1 has a character for each byte, and this wrapper knows all three ends of a line.
-    lines = io.TextIOWrapper(stream, "latin-1", newline="")
-    held: list[str] = []
-    size = 0
-    while part := lines.readline(MAX_ROW_BYTES + 1):
-        probe = f'"{part}' if held else part
-        held.append(part)
-        size += len(part)
-        if size > MAX_ROW_BYTES:
-            raise DatasetError(
-                f"{name}, line {line}: the row is longer than {MAX_ROW_BYTES >> 20} MiB. "
-                "Is a quote not closed?"
-            )
-        if '"' not in probe or whole.fullmatch(probe):
-            if not empty.fullmatch(text := "".join(held)):
-                yield _Text(text.encode("latin-1"), start, line)
-            start, line, held, size = start + size, line + len(held), [], 0
-        elif not unclosed.fullmatch(probe):
-            break
-    if held:
+    text_stream = io.TextIOWrapper(stream, "latin-1", newline="")
+    row_lines: list[str] = []
+    row_size = 0
+
+    def lines() -> Iterator[str]:
+        """`csv` gives no positions, but it asks for no line beyond the row that it is parsing."""
+        nonlocal row_size
+        while text := text_stream.readline(MAX_ROW_BYTES + 1):
+            row_lines.append(text)
+            row_size += len(text)
+            if row_size > MAX_ROW_BYTES:
+                raise DatasetError(
+                    f"{name}, line {line}: the row is longer than {MAX_ROW_BYTES >> 20} MiB. "
+                    "Is a quote not closed?"
+                )
+            yield text
+
+    try:
+        for cells in csv.reader(lines(), delimiter=delimiter, strict=True):
+            text = "".join(row_lines)
+            if not blank.fullmatch(text):
+                yield _Record(cells, text, start, line)
+            start += row_size
+            line += len(row_lines)
+            row_lines.clear()
+            row_size = 0
+    except csv.Error:
         raise DatasetError(
             f"{name}, line {line}: a cell starts with a quote and does not end with one, so the "
             'rows cannot be told apart. Put quotes round such a cell, and write its own as ""'
-        )
+        ) from None
 
 
-def _column_names(text: _Text, delimiter: str, name: str) -> tuple[str, ...]:
+def _decoded_cells(record: _Record) -> list[str]:
+    if record.text.isascii():
+        return record.cells
+    return [cell.encode("latin-1").decode() for cell in record.cells]
+
+
+def _column_names(header: _Record, name: str) -> tuple[str, ...]:
     try:
-        written = _table(text.data, delimiter, None).column_names
-    except (pa.ArrowInvalid, UnicodeDecodeError):
-        raise DatasetError(f"{name}, line {text.line}: the column names are not UTF-8") from None
-    names = [each.strip() or f"column_{n}" for n, each in enumerate(written, 1)]
+        written = _decoded_cells(header)
+    except UnicodeDecodeError:
+        raise DatasetError(f"{name}, line {header.line}: the column names are not UTF-8") from None
+    # A file that was saved twice may have a second byte-order mark.
+    written[0] = written[0].removeprefix("\ufeff")
+    names = [text.strip() or f"column_{number}" for number, text in enumerate(written, 1)]
     if len(set(names)) < len(names):
-        raise DatasetError(f"{name}, line {text.line} names a column twice: {excerpt(names)}")
+        raise DatasetError(f"{name}, line {header.line} names a column twice: {excerpt(names)}")
     return tuple(names)
 
 
-def _follows_a_title(text: _Text, delimiter: str, columns: Sequence[str]) -> bool:
-    if any(name != f"column_{n}" for n, name in enumerate(columns[1:], 2)):
-        return False
-    return any(
-        _table(text.data.decode(errors="replace").encode(), delimiter, None).column_names[1:]
-    )
+def _refuse_a_title(columns: Sequence[str], first_row: _Record, delimiter: str, name: str) -> None:
+    """Refuse a file whose first line has one name, and whose second has several cells."""
+    one_name = all(column == f"column_{number}" for number, column in enumerate(columns[1:], 2))
+    if one_name and any(first_row.cells[1:]):
+        raise DatasetError(
+            f"{name}, line {first_row.line} has several cells, and the line before it one name, "
+            f"{excerpt(columns[0])}. If that is a title, delete it: the column names come "
+            f"first. If not, put quotes round each cell that holds {delimiter!r}"
+        )
 
 
-def _unspaced(row: Row, line: int) -> Row | BadRow:
-    """Where a space follows each delimiter of the names, it is no part of a cell either."""
-    if any(cell.startswith(' "') for cell in row.values()):
-        cause = f"line {line} has a space before a quote, which then quotes nothing"
-        return BadRow(cause, "broken CSV", "Delete the spaces after the delimiters.")
-    return {name: cell.removeprefix(" ") for name, cell in row.items()}
-
-
-def _rows(texts: Sequence[_Text], found: Survey) -> list[Row | BadRow]:
-    data = b"".join(text.data for text in texts)
+def _to_row(record: _Record, scan: Scan) -> Row | BadRow:
+    line = record.line
+    if len(record.cells) != len(scan.columns):
+        counts = f"{len(record.cells)} cells, and the line of column names {len(scan.columns)}"
+        remedy = f"The names come first, and a cell that holds {scan.framing!r} is in quotes."
+        return BadRow(f"line {line} has {counts}", _BROKEN, remedy)
     try:
-        rows: list[Any] = _table(data, found.container[0], found.columns).to_pylist()
-        if len(found.container) > 1:
-            return [_unspaced(row, text.line) for row, text in zip(rows, texts, strict=True)]
-        return rows
-    except pa.ArrowInvalid as error:
-        if len(texts) > 1:
-            return [row for text in texts for row in _rows([text], found)]
-        line = texts[0].line
-        if cells := re.search(r"Expected (\d+) columns, got (\d+)", str(error)):
-            cause = f"line {line} has {cells[2]} cells, and the line of column names {cells[1]}"
-            remedy = (
-                f"The names come first, and a cell that holds {found.container!r} is in quotes."
-            )
-            return [BadRow(cause, "broken CSV", remedy)]
-        return [BadRow(f"line {line} is not UTF-8 text", "damaged text", "Save it as UTF-8.")]
-
-
-def _table(data: bytes, delimiter: str, columns: Sequence[str] | None) -> pa.Table:
-    return pa.csv.read_csv(
-        pa.BufferReader(data + b"\n"),
-        pa.csv.ReadOptions(use_threads=False, block_size=len(data) + 2, column_names=columns),
-        pa.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
-        pa.csv.ConvertOptions(column_types=dict.fromkeys(columns or (), pa.string())),
-    )
+        cells = _decoded_cells(record)
+    except UnicodeDecodeError:
+        cause = f"line {line} is not UTF-8 text"
+        return BadRow(cause, RejectKind.DAMAGED_TEXT, "Save it as UTF-8.")
+    if scan.framing.endswith(" "):
+        if any(cell.startswith(' "') for cell in cells):
+            cause = f"line {line} has a space before a quote, which then quotes nothing"
+            return BadRow(cause, _BROKEN, "Delete the spaces after the delimiters.")
+        cells = [cell.removeprefix(" ") for cell in cells]
+    return dict(zip(scan.columns, cells, strict=True))

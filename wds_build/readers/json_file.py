@@ -1,37 +1,61 @@
-"""Rows from JSON, streamed: one a line, the items of an array, or objects one after another.
+"""The reader of JSON, streamed: an object a line, an array of objects, or a run of objects.
 
-A survey finds where rows begin without parsing them, so that a broken row is one bad row and a
-block can be read from its first byte.
+Where rows begin is found without parsing them, so that a broken row is one bad row and a block can
+be read from its first byte. `parse_json` also serves the JSON inside other files' cells.
 """
 
 import codecs
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from wds_build.readers.cells import Row
-from wds_build.readers.compression import is_packed, open_stream
-from wds_build.readers.json_text import Brackets, parse
-from wds_build.readers.survey import MAX_ROW_BYTES, Block, BlockCutter, Survey
-from wds_build.trajectory import BadRow
+from wds_build.readers.file_reader import (
+    MAX_ROW_BYTES,
+    ROWS_FOR_COLUMNS,
+    BlockCutter,
+    FileReader,
+    Scan,
+    is_compressed,
+    open_stream,
+)
+from wds_build.trajectory import BadRow, RejectKind
 from wds_load.errors import DatasetError
+from wds_load.format.progress import Block
 from wds_load.storage import FileInfo, Store
 
-NOT_AN_OBJECT = "not a JSON object"
+MAX_DEPTH = 200
 
-_HEAD = _PIECE = 1 << 20
-_ROWS_FOR_COLUMNS = 1000
-_BLANK = b" \t\r\n"
+_HEAD_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
+_WHITE_SPACE = b" \t\r\n"
+_BROKEN = "broken JSON"
 # A row may be a bare list of messages, each with one of these pairs of keys.
 _MESSAGE_KEYS = (("role", "content"), ("from", "value"))
+# By a byte's value: whether it is punctuation, and how it changes the depth.
+_IS_PUNCTUATION = bytes(byte in b'[]{},"' for byte in range(256))
+_DEPTH_CHANGE = np.zeros(256, np.int8)
+_DEPTH_CHANGE[list(b"[{")] = 1
+_DEPTH_CHANGE[list(b"]}")] = -1
 
 
-@dataclass(frozen=True)
-class _Text:
-    """One row's text, which is None if it was too long to keep."""
+class JsonFraming(StrEnum):
+    """A scan's `framing`."""
+
+    LINES = "json lines"
+    ARRAY = "json array"
+    OBJECTS = "json objects"
+
+
+class _RowText(NamedTuple):
+    """One row's bytes, or `None` if they were too many to keep, and where they lie in the file."""
 
     data: bytes | None
     start: int
@@ -39,156 +63,244 @@ class _Text:
     line: int
 
 
-def survey(store: Store, file: FileInfo) -> Survey:
-    """Reads the whole file once. Its columns are those of its first rows, and of each block's."""
-    name, digest = store.describe(file.path), xxhash.xxh3_128()
+def _scan(store: Store, file: FileInfo) -> Scan:
+    name = store.describe(file.path)
+    digest = xxhash.xxh3_128()
+    cutter = BlockCutter()
     columns: dict[str, None] = {}
-    cutter, parsed = BlockCutter(), 0
+    rows_parsed = 0
     with open_stream(store, file) as stream:
-        container, start, line = _recognise(stream, name)
-        for text in _texts(stream, container, start, line, name):
+        framing, start, line = _detect_framing(stream, name)
+        for text in _row_texts(stream, framing, start, line, name):
             digest.update(b"%d\n%s" % (text.end - text.start, text.data or b""))
-            sampled = parsed < _ROWS_FOR_COLUMNS or cutter.at_start
-            if sampled and not isinstance(row := _row(text), BadRow):
-                columns |= dict.fromkeys(row)
-                parsed += 1
+            if rows_parsed < ROWS_FOR_COLUMNS or cutter.at_start:
+                row = _to_row(text)
+                if not isinstance(row, BadRow):
+                    columns |= dict.fromkeys(row)
+                    rows_parsed += 1
             cutter.add(text.start, text.end, text.line)
-        blocks = cutter.blocks(is_packed(stream))
-    return Survey(tuple(columns), blocks, digest.hexdigest(), container)
+        blocks = cutter.blocks(is_compressed(stream))
+    return Scan(tuple(columns), blocks, digest.hexdigest(), framing.value)
 
 
-def read_rows(
-    store: Store, file: FileInfo, found: Survey, blocks: Sequence[Block]
+def _read_rows(
+    store: Store, file: FileInfo, scan: Scan, blocks: Sequence[Block]
 ) -> Iterator[Row | BadRow]:
-    name, first = store.describe(file.path), blocks[0]
+    name = store.describe(file.path)
+    framing = JsonFraming(scan.framing)
     with open_stream(store, file) as stream:
-        texts = _texts(stream, found.container, first.start, first.line, name)
-        yield from map(_row, islice(texts, sum(block.rows for block in blocks)))
+        yield from map(_to_row, _row_texts(stream, framing, blocks[0].start, blocks[0].line, name))
 
 
-def first_row(store: Store, file: FileInfo) -> tuple[bool, Row | BadRow | None]:
-    """Whether the file is one value that is no array, and its first row. Little of it is read."""
+JSON = FileReader((".jsonl", ".ndjson", ".json"), _scan, _read_rows)
+
+
+def first_row(store: Store, file: FileInfo) -> tuple[Row | BadRow | None, bool]:
+    """The file's first row, if any, and whether the file is that one value and no array."""
     name = store.describe(file.path)
     with open_stream(store, file) as stream:
-        container, start, line = _recognise(stream, name)
-        texts = [*islice(_texts(stream, container, start, line, name), 2)]
-    return len(texts) == 1 and container != "json array", _row(texts[0]) if texts else None
+        framing, start, line = _detect_framing(stream, name)
+        texts = list(islice(_row_texts(stream, framing, start, line, name), 2))
+    if not texts:
+        return None, False
+    return _to_row(texts[0]), len(texts) == 1 and framing is not JsonFraming.ARRAY
 
 
-def _recognise(stream: Any, name: str) -> tuple[str, int, int]:
-    """How the rows are set apart, and the byte and line from which to look for them."""
-    head = stream.read(_HEAD)
-    if b"\0" in head[:4]:
-        raise DatasetError(f"{name} is not UTF-8 text: if it is UTF-16, save it again as UTF-8")
-    body = head.removeprefix(codecs.BOM_UTF8).lstrip(_BLANK)
-    start = len(head) - len(body)
-    line = 1 + head.count(b"\n", 0, start)
-    if body.startswith(b"[") and not _is_line_of_messages(body):
-        return "json array", start + 1, line
-    # An indented object has its second line indented too, where JSONL has a new row.
-    first, _, rest = body.partition(b"\n")
-    spread = first.startswith(b"{") and not first.rstrip().endswith(b"}")
-    return (
-        ("json objects" if spread and rest.lstrip().startswith(b'"') else "json lines"),
-        start,
-        line,
+# Parsing one value
+
+
+def parse_json(data: bytes, line: int = 1) -> Any:
+    """The value of a text that starts on that line of its file. Raises `BadRow`."""
+    if _is_too_deep(data):
+        raise BadRow(f"line {line}: the JSON nests more than {MAX_DEPTH} deep", _BROKEN)
+    try:
+        return json.loads(data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line += data.count(b"\n", 0, error.start)
+        raise BadRow(f"line {line} is not UTF-8 text", RejectKind.DAMAGED_TEXT) from None
+    except json.JSONDecodeError as error:
+        line += error.lineno - 1
+        fault = error.msg.removesuffix(" at")
+        near = error.doc[max(0, error.pos - 20) : error.pos + 20]
+        raise BadRow(f"line {line} is broken JSON: {fault} near {near!r}", _BROKEN) from None
+    except ValueError:
+        raise BadRow(f"line {line} has a number of thousands of digits", _BROKEN) from None
+
+
+def _is_too_deep(data: bytes) -> bool:
+    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+        return False
+    nesting = _Nesting()
+    for start in range(0, len(data), _CHUNK_BYTES):
+        _, _, depths = nesting.feed(data[start : start + _CHUNK_BYTES])
+        if depths.max(initial=0) > MAX_DEPTH:
+            return True
+    return False
+
+
+def _to_row(text: _RowText) -> Row | BadRow:
+    if text.data is None:
+        cause = f"line {text.line}: the row is longer than {MAX_ROW_BYTES >> 20} MiB"
+        return BadRow(cause, RejectKind.ROW_TOO_LARGE)
+    try:
+        value = parse_json(text.data, text.line)
+    except BadRow as error:
+        return error
+    if isinstance(value, dict):
+        return value
+    if _is_list_of_messages(value):
+        return {"messages": value}
+    cause = f"line {text.line} is not a JSON object with named columns"
+    return BadRow(cause, RejectKind.NOT_AN_OBJECT)
+
+
+def _is_list_of_messages(value: Any) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return all(
+        isinstance(item, dict)
+        and any(role in item and text in item for role, text in _MESSAGE_KEYS)
+        for item in value
     )
 
 
-def _texts(stream: Any, container: str, start: int, line: int, name: str) -> Iterator[_Text]:
-    brackets = Brackets(depth=int(container == "json array"))
-    cuts = {"json lines": _line_ends, "json array": _item_ends, "json objects": _object_ends}
-    stream.seek(start)
-    held: list[bytes] = []
-    offset, lines, closed = start, 0, False
-
-    def hold(part: bytes, end: int) -> None:
-        nonlocal start, line, lines
-        if not held:
-            kept = part.lstrip(_BLANK)
-            line += part.count(b"\n", 0, len(part) - len(kept))
-            start, part = end - len(kept), kept
-        if part and closed:
-            raise DatasetError(
-                f"{name}, line {line}: there is more after the array's end. Is a bracket or a "
-                "quote missing before it? In JSONL, each line must be an object"
-            )
-        lines += part.count(b"\n")
-        if part and (end - start <= MAX_ROW_BYTES or not held):
-            held.append(part)
-
-    def release(end: int) -> Iterator[_Text]:
-        nonlocal line, lines
-        if held:
-            yield _Text(b"".join(held) if end - start <= MAX_ROW_BYTES else None, start, end, line)
-        held.clear()
-        line, lines = line + lines, 0
-
-    while piece := stream.read(_PIECE):
-        done = 0
-        for end, after in () if closed else cuts[container](piece, brackets):
-            hold(piece[done:end], offset + end)
-            yield from release(offset + end)
-            done, line = after, line + (piece[end:after] == b"\n")
-            if closed := piece[end:after] in (b"]", b"}"):
-                break
-        offset += len(piece)
-        hold(piece[done:], offset)
-    if not closed and brackets.depth:
-        raise DatasetError(
-            f"{name} is cut, or a bracket or a quote is not closed: the JSON that starts on "
-            f"line {line} has no end, so the rows after it cannot be told apart"
-        )
-    yield from release(offset)
+# Finding where rows begin
 
 
-def _line_ends(piece: bytes, brackets: Brackets) -> Iterator[tuple[int, int]]:
-    """Where each row's text ends, and where the search for the next one begins."""
-    end = -1
-    while (end := piece.find(b"\n", end + 1)) >= 0:
-        yield end, end + 1
+def _detect_framing(stream: Any, name: str) -> tuple[JsonFraming, int, int]:
+    """How the rows are set apart, and the byte and line from which to look for them."""
+    head = stream.read(_HEAD_BYTES)
+    if b"\0" in head[:4]:
+        raise DatasetError(f"{name} is not UTF-8 text: if it is UTF-16, save it again as UTF-8")
+    body = head.removeprefix(codecs.BOM_UTF8).lstrip(_WHITE_SPACE)
+    start = len(head) - len(body)
+    line = 1 + head.count(b"\n", 0, start)
+    first_line, _, rest = body.partition(b"\n")
+    if body.startswith(b"["):
+        # A list of messages is a row of JSONL if more follows. Alone, it is an array of rows.
+        if rest.strip() and _spells_messages(first_line):
+            return JsonFraming.LINES, start, line
+        return JsonFraming.ARRAY, start + 1, line
+    # An indented object has a key on its second line, where JSONL has a new row.
+    left_open = first_line.startswith(b"{") and not first_line.rstrip().endswith(b"}")
+    if left_open and rest.lstrip().startswith(b'"'):
+        return JsonFraming.OBJECTS, start, line
+    return JsonFraming.LINES, start, line
 
 
-def _item_ends(piece: bytes, brackets: Brackets) -> Iterator[tuple[int, int]]:
-    places, marks, depths = brackets.feed(piece)
-    ends = places[((depths == 1) & (marks == ord(","))) | (depths == 0)]
-    return ((end, end + 1) for end in ends.tolist())
-
-
-def _object_ends(piece: bytes, brackets: Brackets) -> Iterator[tuple[int, int]]:
-    places, marks, depths = brackets.feed(piece)
-    ends = places[(depths == 0) & (marks == ord("}"))]
-    return ((end + 1, end + 1) for end in ends.tolist())
-
-
-def _row(text: _Text) -> Row | BadRow:
-    if text.data is None:
-        limit = f"{MAX_ROW_BYTES >> 20} MiB"
-        return BadRow(f"line {text.line}: the row is longer than {limit}", "row too large")
+def _spells_messages(data: bytes) -> bool:
     try:
-        row = parse(text.data, text.line)
-    except BadRow as error:
-        return error
-    if _is_chat(row):
-        return {"messages": row}
-    if not isinstance(row, dict):
-        return BadRow(f"line {text.line} is not a JSON object with named columns", NOT_AN_OBJECT)
-    return row
-
-
-def _is_line_of_messages(body: bytes) -> bool:
-    """Whether more rows follow a first line that is a chat. Alone, it is an array of rows."""
-    first, _, rest = body.partition(b"\n")
-    try:
-        return bool(rest.strip()) and _is_chat(parse(first, 1))
+        return _is_list_of_messages(parse_json(data))
     except BadRow:
         return False
 
 
-def _is_chat(value: Any) -> bool:
-    messages = value if isinstance(value, list) else []
-    return bool(messages) and all(
-        isinstance(message, dict)
-        and any(speaker in message and said in message for speaker, said in _MESSAGE_KEYS)
-        for message in messages
-    )
+@dataclass
+class _Nesting:
+    """Follows the brackets of a text that is fed in chunks, far faster than parsing it."""
+
+    depth: int = 0
+    in_string: bool = False
+    after_backslash: bool = False
+
+    def feed(self, chunk: bytes) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+        """For the n brackets and commas outside strings: offsets, bytes and depths after, `[n]`."""
+        unescaped = b" " + chunk[1:] if self.after_backslash else chunk
+        unescaped = unescaped.replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
+        self.after_backslash = unescaped.endswith(b"\\")
+        offsets = np.flatnonzero(np.frombuffer(unescaped.translate(_IS_PUNCTUATION), np.bool_))
+        marks = np.frombuffer(unescaped, np.uint8)[offsets]
+        is_quote = marks == ord('"')
+        in_string = np.logical_xor.accumulate(is_quote) ^ self.in_string
+        outside = ~(in_string | is_quote)
+        depths = self.depth + np.cumsum(_DEPTH_CHANGE[marks[outside]], dtype=np.int64)
+        if len(in_string):
+            self.in_string = bool(in_string[-1])
+        if len(depths):
+            self.depth = int(depths[-1])
+        return offsets[outside], marks[outside], depths
+
+
+def _row_ends(chunk: bytes, framing: JsonFraming, nesting: _Nesting) -> Iterator[tuple[int, bytes]]:
+    """Each offset in the chunk at which a row ends, and the separator that stands there."""
+    if framing is JsonFraming.LINES:
+        end = -1
+        while (end := chunk.find(b"\n", end + 1)) >= 0:
+            yield end, b"\n"
+        return
+    offsets, marks, depths = nesting.feed(chunk)
+    if framing is JsonFraming.ARRAY:
+        between_items = (depths == 1) & (marks == ord(","))
+        for end in offsets[between_items | (depths == 0)].tolist():
+            yield end, chunk[end : end + 1]
+    else:
+        for brace in offsets[(depths == 0) & (marks == ord("}"))].tolist():
+            yield brace + 1, b""
+
+
+class _RowBuffer:
+    """Collects one row's bytes, which may come in several chunks, and counts the file's lines."""
+
+    def __init__(self, line: int) -> None:
+        #: The line on which the row begins.
+        self.line = line
+        self.pieces: list[bytes] = []
+        self._start = 0
+        self._newlines = 0
+
+    def add(self, piece: bytes, end: int) -> None:
+        """Add bytes that reach to the file's offset `end`. Leading white space is left out."""
+        if self.pieces:
+            if end - self._start <= MAX_ROW_BYTES:
+                self.pieces.append(piece)
+            self._newlines += piece.count(b"\n")
+            return
+        text = piece.lstrip(_WHITE_SPACE)
+        self.line += piece.count(b"\n", 0, len(piece) - len(text))
+        if text:
+            self.pieces.append(text)
+            self._start = end - len(text)
+            self._newlines = text.count(b"\n")
+
+    def take(self, end: int) -> _RowText:
+        data = b"".join(self.pieces) if end - self._start <= MAX_ROW_BYTES else None
+        text = _RowText(data, self._start, end, self.line)
+        self.pieces.clear()
+        self.line += self._newlines
+        return text
+
+
+def _row_texts(
+    stream: Any, framing: JsonFraming, offset: int, line: int, name: str
+) -> Iterator[_RowText]:
+    """Each row's text, from that byte and line on."""
+    stream.seek(offset)
+    nesting = _Nesting(depth=1 if framing is JsonFraming.ARRAY else 0)
+    row = _RowBuffer(line)
+    array_ended = False
+    while chunk := stream.read(_CHUNK_BYTES):
+        done = 0
+        for end, separator in () if array_ended else _row_ends(chunk, framing, nesting):
+            row.add(chunk[done:end], offset + end)
+            if row.pieces:
+                yield row.take(offset + end)
+            done = end + len(separator)
+            if separator == b"\n":
+                row.line += 1
+            elif separator in (b"]", b"}"):
+                array_ended = True
+                break
+        offset += len(chunk)
+        row.add(chunk[done:], offset)
+        if array_ended and row.pieces:
+            raise DatasetError(
+                f"{name}, line {row.line}: there is more after the array's end. Is a bracket or a "
+                "quote missing before it? In JSONL, each line must be an object"
+            )
+    if nesting.depth and not array_ended:
+        raise DatasetError(
+            f"{name} is cut, or a bracket or a quote is not closed: the JSON that starts on "
+            f"line {row.line} has no end, so the rows after it cannot be told apart"
+        )
+    if row.pieces:
+        yield row.take(offset)

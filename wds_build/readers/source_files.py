@@ -1,175 +1,343 @@
-"""SOURCE's files: which of them hold rows, those rows, and the media beside them."""
+"""A source's files and their rows: the interface, SOURCE on a store, and rows held in memory."""
 
 import os
-import posixpath
+import sys
+from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import islice
+from pathlib import PurePosixPath
+from typing import Any
 
-from wds_build.media.media_files import MediaFiles
+import xxhash
+
+from wds_build.media.paths import MediaFinder
 from wds_build.notices import merge_notices, unused_column
-from wds_build.readers import folders
+from wds_build.pipeline.identity import packed_row
+from wds_build.pipeline.splits import SPLIT_NAMES
+from wds_build.readers import arrow_files, layouts
 from wds_build.readers.cells import Row
-from wds_build.readers.choice import choose
-from wds_build.readers.files import find_files, nothing_at
-from wds_build.readers.metadata import Probe
-from wds_build.readers.passed_over import BUILT, notices_of
-from wds_build.readers.protocol import Containers
-from wds_build.readers.survey import Block, Survey, joined_at
-from wds_build.readers.table import CONTAINERS, ENDINGS, Container, container_of
+from wds_build.readers.file_reader import BlockCutter, FileReader, Scan, merge_blocks
+from wds_build.readers.listing import list_source, media_kind
+from wds_build.readers.other_files import PassedOver, Probe, find_data_files, passed_over
 from wds_build.readers.tar_file import DOWNLOAD_NOTES
 from wds_build.trajectory import BadRow
-from wds_load.errors import DatasetError, MissingFileError
-from wds_load.format.progress import NoticeCount, SavedSurvey, Unit, generation_after
+from wds_load.errors import DatasetError, MissingFileError, UsageError
+from wds_load.format.progress import Block, NoticeCount, SavedScan, Unit, generation_after
 from wds_load.index.build_files import read_plan
 from wds_load.index.dataset_files import read_manifest
 from wds_load.storage import FileInfo, open_store
 
-_EXPECTED = (
-    ", ".join(ending for container in CONTAINERS for ending in container.endings)
-    + " (packed or not), .txt or .md"
-)
+#: Says whether a file's columns are those of a row format.
+FitsAFormat = Callable[[FileInfo], bool]
 
 
-class SourceFiles(Containers):
-    """The files of SOURCE. Paths are relative to the source root."""
+class SourceFiles(ABC):
+    """The files of a source, by their paths from the source root. Safe on many threads."""
 
-    store: folders.FolderStore
+    #: How many files are worth reading at once.
+    concurrency = 1
+
+    @abstractmethod
+    def choose_files(self, fits_a_format: FitsAFormat, out: str | None = None) -> list[FileInfo]:
+        """The files to build, none of which lies in `out`. It is called once, before the rest."""
+
+    @abstractmethod
+    def scan(self, file: FileInfo) -> Scan: ...
+
+    @abstractmethod
+    def rows(self, file: FileInfo, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
+        """One item for each row of those neighbouring blocks: the row, or why it is unreadable."""
+
+    @abstractmethod
+    def media_finder(self, file: FileInfo) -> MediaFinder: ...
+
+    @abstractmethod
+    def size(self, path: str) -> int:
+        """The file's size now."""
+
+    @abstractmethod
+    def etag(self, path: str) -> str:
+        """A text that changes whenever the file is written. Empty if there is none."""
+
+    @abstractmethod
+    def describe(self, path: str) -> str:
+        """The file as messages name it."""
+
+    @property
+    def notices(self) -> list[NoticeCount]:
+        """The notices about the source as a whole, such as files that were passed over."""
+        return []
+
+    def saved_scans(self, units: Sequence[Unit]) -> tuple[SavedScan, ...]:
+        """The scans for the plan to keep, so that resuming need not read each file again."""
+        return ()
+
+    def recall(self, saved: Sequence[SavedScan]) -> None:  # noqa: B027
+        """Take over a plan's saved scans, for the files that have not been written since."""
+
+
+class ListedFiles(SourceFiles):
+    """SOURCE on a store: a folder, a file or a glob."""
 
     def __init__(self, location: str, source_root: str | None, media_root: str | None) -> None:
-        endings = (*ENDINGS, *folders.DOCUMENT_ENDINGS)
-        self._listing = find_files(os.fspath(location), source_root, endings, _EXPECTED)
+        self._listing = list_source(
+            os.fspath(location), source_root, layouts.ENDINGS, layouts.ENDINGS_SHOWN
+        )
         self._store = self._listing.store
+        self.concurrency = self._store.concurrency
         zips = [file.path for file in self._listing.files if file.path.lower().endswith(".zip")]
-        self._media = MediaFiles(self._store, media_root, zips)
-        self.store = folders.FolderStore(self._store)
-        self._surveys: dict[FileInfo, Survey] = {}
-        self._stamps: dict[FileInfo, str] = {}
-        self._saved: dict[FileInfo, SavedSurvey] = {}
-        self._folders: folders.Folders = {}
-        self._chosen: list[FileInfo] = []
-        self._others: list[FileInfo] = []
-        self._built: list[FileInfo] = []
-        self._listings: list[FileInfo] = []
+        self._media = MediaFinder(self._store, media_root, zips)
+        self._scans: dict[FileInfo, Scan] = {}
+        self._etags_at_scan: dict[FileInfo, str] = {}
+        self._saved_scans: dict[FileInfo, SavedScan] = {}
+        # What `choose_files` makes of the listing.
+        self._data_files: list[FileInfo] = []
+        self._loose_rows: dict[FileInfo, list[layouts.LooseRow]] = {}
+        #: The size of each `FOLDER/*`, which the store does not know.
+        self._folder_sizes: dict[str, int] = {}
+        self._unused_files: list[FileInfo] = []
+        self._dataset_files: list[FileInfo] = []
+        self._img2dataset_tables: list[FileInfo] = []
 
-    def with_rows(self, fits: Callable[[FileInfo], bool], out: str | None = None) -> list[FileInfo]:
-        """The files to build. `fits` says whether one's columns are those of a row format."""
-        files, self._built = self._listing.apart_from_datasets(out)
-        if self._listing.named:
-            chosen, expected = [file for file in files if container_of(file.path)], set[str]()
-            entries = [] if chosen else [*map(folders.Entry, files)]
-            self._folders = {entry.text: [entry] for entry in entries}
+    def choose_files(self, fits_a_format: FitsAFormat, out: str | None = None) -> list[FileInfo]:
+        files, self._dataset_files = self._listing.split_off_datasets(out)
+        if not self._listing.is_one_file:
+            self._choose_by_layout(files, fits_a_format, out)
+        elif layouts.reader_of(files[0].path):
+            self._data_files = files
         else:
-            built = cache(lambda: _sources_of(out))
-            probe = Probe(self._store, self.survey, fits, lambda file: file.path in built())
-            chosen, entries, expected = choose(files, probe)
-            self._folders = folders.gather(entries)
-            self.store.folder_sizes = {file.path: file.size for file in self._folders}
-        self._chosen = chosen or [*self._folders]
-        if not self._chosen:
-            raise nothing_at(self._listing)
-        used = {*chosen, *(file for entry in entries for file in entry.files)}
-        self._others = [file for file in files if file not in used and file.path not in expected]
-        self._listings = [f for f in files if f.path in expected and f.path.endswith(".parquet")]
-        return list(self._chosen)
+            self._loose_rows = {files[0]: [layouts.LooseRow(files[0])]}
+        if not self._data_files and not self._loose_rows:
+            raise self._no_rows()
+        return [*self._data_files, *self._loose_rows]
+
+    def _choose_by_layout(
+        self, files: list[FileInfo], fits_a_format: FitsAFormat, out: str | None
+    ) -> None:
+        built_paths = cache(lambda: _source_paths_of(out))
+        probe = Probe(self._store, self.scan, fits_a_format, lambda f: f.path in built_paths())
+        found = find_data_files(files, probe)
+        folder = layouts.Folder(files, found.with_rows, found.doubtful, self.scan)
+        self._data_files, loose_rows = layouts.choose_rows(folder)
+        self._loose_rows = layouts.group_loose_rows(loose_rows)
+        self._folder_sizes = {file.path: file.size for file in self._loose_rows}
+        used = {*self._data_files, *(file for row in loose_rows for file in row.files)}
+        for file in files:
+            if file.path in found.tool_paths:
+                if file.path.endswith(".parquet"):
+                    self._img2dataset_tables.append(file)
+            elif file not in used:
+                self._unused_files.append(file)
+
+    def _no_rows(self) -> DatasetError:
+        message = (
+            f"{self._listing.shown} has no parquet, JSON, Arrow, tar, CSV or text file of rows"
+        )
+        endings = sorted({PurePosixPath(file.path).suffix for file in self._listing.files} - {""})
+        if endings:
+            message += f", only {', '.join(endings[:10])}"
+        if any(map(media_kind, endings)):
+            message += ". Images need a metadata.csv with file_name, or a .txt beside each"
+        return DatasetError(message)
+
+    def scan(self, file: FileInfo) -> Scan:
+        if file not in self._scans:
+            self._scans[file] = self._scan(file)
+        return self._scans[file]
+
+    def _scan(self, file: FileInfo) -> Scan:
+        if file in self._loose_rows:
+            return layouts.scan_loose_rows(self._loose_rows[file])
+        if not file.size:
+            self._store.size(file.path)  # fails for a broken link, which is listed as an empty file
+        reader = _reader_for(file)
+        if reader.is_stream:
+            # Taken first, so that an edit during the scan makes it stale.
+            etag = self._etags_at_scan[file] = self.etag(file.path)
+            saved = self._saved_scans.get(file)
+            if saved and saved.stamp == etag:
+                return Scan(
+                    saved.columns,
+                    saved.blocks,
+                    saved.fingerprint,
+                    saved.container,
+                    saved.class_names,
+                )
+        return reader.scan(self._store, file)
+
+    def rows(self, file: FileInfo, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
+        if not blocks:
+            return
+        if file in self._loose_rows:
+            rows = layouts.read_loose_rows(self._store, self._loose_rows[file], blocks)
+        else:
+            rows = _reader_for(file).read_rows(self._store, file, self.scan(file), blocks)
+        remaining = sum(block.rows for block in blocks)
+        for row in islice(rows, remaining):
+            remaining -= 1
+            yield row
+        if remaining:
+            raise DatasetError(f"{self.describe(file.path)} changed while it was being read")
+
+    def media_finder(self, file: FileInfo) -> MediaFinder:
+        return self._media.for_loose_files() if file in self._loose_rows else self._media
+
+    def size(self, path: str) -> int:
+        return self._folder_sizes[path] if path in self._folder_sizes else self._store.size(path)
+
+    def etag(self, path: str) -> str:
+        return "" if path in self._folder_sizes else self._store.stamp(path)
+
+    def describe(self, path: str) -> str:
+        return self._store.describe(path)
 
     @cached_property
     def notices(self) -> list[NoticeCount]:
-        """Notices of the files passed over.
+        scans = ((file, self.scan(file)) for file in self._data_files)
+        data = ((file.path, scan.columns, self.rows(file, scan.blocks)) for file, scan in scans)
+        causes = list(passed_over(self._unused_files, data, self._media.zip_members))
+        causes += [(file.path, PassedOver.BUILT_DATASET) for file in self._dataset_files]
+        of_files = merge_notices(cause.notice.at(path, 0) for path, cause in causes)
+        return [*of_files, *merge_notices(self._columns_outside_the_shards())]
 
-        If some are media, the rows are read to find those that no row names.
-        """
-        surveys = ((file, self.survey(file)) for file in self._chosen if not self._folders)
-        readings = ((f.path, found.columns, self.rows(f, found.blocks)) for f, found in surveys)
-        built = merge_notices(BUILT.at(file.path, 0) for file in self._built)
-        passed = notices_of(self._others, readings, self._media.members)
-        return [*passed, *built, *merge_notices(self._added_columns())]
-
-    def _added_columns(self) -> Iterator[NoticeCount]:
-        """A notice for each column of img2dataset's parquet listings that its shards lack."""
-        chosen = self._chosen if self._listings else ()
-        known = {name for file in chosen for name in self.survey(file).columns}
-        for file in self._listings:
+    def _columns_outside_the_shards(self) -> Iterator[NoticeCount]:
+        """A notice for each column of img2dataset's parquet files that its shards lack."""
+        if not self._img2dataset_tables:
+            return
+        shards = (*self._data_files, *self._loose_rows)
+        in_shards = {name for file in shards for name in self.scan(file).columns}
+        remedy = "only the shards are read: put it in each KEY.json, or --ignore it"
+        for file in self._img2dataset_tables:
             # Nothing else needs the file, so a damaged one does not stop the build.
             with suppress(DatasetError):
-                for name in self.survey(file).columns:
-                    if name not in known and not DOWNLOAD_NOTES.fullmatch(name):
-                        remedy = "only the shards are read: put it in each KEY.json, or --ignore it"
+                for name in self.scan(file).columns:
+                    if name not in in_shards and not DOWNLOAD_NOTES.fullmatch(name):
                         yield replace(unused_column(name), remedy=remedy).at(file.path, 0)
 
-    def survey(self, file: FileInfo) -> Survey:
-        if file not in self._surveys:
-            self._surveys[file] = self._survey(file)
-        return self._surveys[file]
-
-    def rows(self, file: FileInfo, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
-        """One item for each row of those neighbouring blocks: the row, or why it is unreadable."""
-        if not blocks:
-            return
-        if file in self._folders:
-            rows = folders.read_rows(self._store, self._folders[file], blocks)
-        else:
-            rows = _container(file).read_rows(self._store, file, self.survey(file), blocks)
-        left = sum(block.rows for block in blocks)
-        for row in islice(rows, left):
-            left -= 1
-            yield row
-        if left:
-            raise DatasetError(f"{self._store.describe(file.path)} changed while it was being read")
-
-    def media_folder(self, file: FileInfo) -> tuple[MediaFiles, str]:
-        """The finder of media files, and the folder at which this file's relative paths start."""
-        media = self._media.beside() if file in self._folders else self._media
-        return media, posixpath.dirname(file.path)
-
-    def saved_surveys(self, units: Sequence[Unit]) -> tuple[SavedSurvey, ...]:
-        """For the plan: the surveys of streams, with only the blocks in which a unit starts."""
-        starts: dict[str, list[int]] = {}
+    def saved_scans(self, units: Sequence[Unit]) -> tuple[SavedScan, ...]:
+        """The scans of streams, with their blocks merged so that a unit starts in each."""
+        unit_starts: dict[str, list[int]] = {}
         for unit in units:
-            starts.setdefault(unit.file, []).append(unit.start)
+            unit_starts.setdefault(unit.file, []).append(unit.start)
         saved = []
-        for file in self._chosen:
-            if self._stamps.get(file) and file.path in starts:
-                found = self.survey(file)
-                firsts = [block.first_row for block in found.blocks]
-                kept = {firsts[bisect_right(firsts, row) - 1] for row in starts[file.path]}
-                values = vars(replace(found, blocks=joined_at(found.blocks, kept)))
-                saved.append(SavedSurvey(file.path, file.size, self._stamps[file], **values))
+        for file in self._data_files:
+            etag = self._etags_at_scan.get(file)
+            if not etag or file.path not in unit_starts:
+                continue
+            scan = self.scan(file)
+            first_rows = [block.first_row for block in scan.blocks]
+            kept = {first_rows[bisect_right(first_rows, row) - 1] for row in unit_starts[file.path]}
+            blocks = merge_blocks(scan.blocks, kept)
+            content = scan.columns, blocks, scan.fingerprint, scan.framing, scan.class_names
+            saved.append(SavedScan(file.path, file.size, etag, *content))
         return tuple(saved)
 
-    def recall(self, saved: Sequence[SavedSurvey]) -> None:
-        """Use a plan's surveys, for the files that have not been written since."""
-        self._saved = {FileInfo(each.path, each.size): each for each in saved}
-
-    def _survey(self, file: FileInfo) -> Survey:
-        if file in self._folders:
-            return folders.survey(self._folders[file])
-        if not file.size:
-            self._store.size(file.path)  # a broken link is listed as an empty file
-        container = _container(file)
-        if container.stream:
-            # Taken first, so that an edit during the survey makes it stale.
-            stamp = self._stamps[file] = self._store.stamp(file.path)
-            if (saved := self._saved.get(file)) and stamp == saved.stamp:
-                return Survey(**{each.name: getattr(saved, each.name) for each in fields(Survey)})
-        return container.survey(self._store, file)
+    def recall(self, saved: Sequence[SavedScan]) -> None:
+        self._saved_scans = {FileInfo(scan.path, scan.size): scan for scan in saved}
 
 
-def _sources_of(out: str | None) -> set[str]:
+def _reader_for(file: FileInfo) -> FileReader:
+    reader = layouts.reader_of(file.path)
+    assert reader is not None
+    return reader
+
+
+def _source_paths_of(out: str | None) -> set[str]:
     """The source files of the dataset in OUT, and of the build that is under way there."""
     if not out:
         return set()
-    store, manifest = open_store(out), None
+    store = open_store(out)
+    manifest = None
     with suppress(MissingFileError):
         manifest = read_manifest(store)
     plan = read_plan(store, generation_after(manifest))
-    return {file.path for each in (manifest, plan) if each for file in each.sources}
+    return {file.path for build in (manifest, plan) if build for file in build.sources}
 
 
-def _container(file: FileInfo) -> Container:
-    container = container_of(file.path)
-    assert container is not None
-    return container
+class MemoryRows(SourceFiles):
+    """Rows that a Python caller holds: a sequence of dicts, or a `datasets.Dataset`.
+
+    They count as one file, named for a hash of them all, so that two lists never share an id.
+    """
+
+    def __init__(self, rows: Any, media_root: str | None) -> None:
+        self._rows = rows
+        self._media = MediaFinder(open_store("."), media_root, ())
+        # Nobody holds a `Dataset` without having imported its library.
+        self._is_dataset = isinstance(rows, getattr(sys.modules.get("datasets"), "Dataset", ()))
+        if not self._is_dataset and (not isinstance(rows, Sequence) or isinstance(rows, bytes)):
+            raise UsageError(
+                f"source is a {type(rows).__name__}: give a path, a list of dicts, or one split of "
+                "a `datasets` dataset that is not streamed"
+            )
+        if self._is_dataset and rows.format["type"] == "custom":
+            raise UsageError("the dataset's transform would not be applied: use map, or format=")
+        self._scan = self._scan_rows()
+        split = str(rows.split).partition("[")[0] if self._is_dataset else ""
+        stem = split if split in SPLIT_NAMES else "rows"
+        size = sum(block.size for block in self._scan.blocks)
+        self._file = FileInfo(f"{stem}-{self._scan.fingerprint[:16]}", size)
+
+    def _scan_rows(self) -> Scan:
+        cutter = BlockCutter()
+        digest = xxhash.xxh3_128()
+        columns: dict[str, None] = {}
+        for row in self._read(0, len(self._rows)):
+            packed = b""
+            if not isinstance(row, BadRow):
+                packed = packed_row(row)
+                columns.update(dict.fromkeys(row))
+            digest.update(packed)
+            cutter.add_next(len(packed))
+        scan = Scan(tuple(columns), cutter.blocks(), digest.hexdigest(), "list")
+        if not self._is_dataset:
+            return scan
+        class_names = arrow_files.class_names(self._rows.features.arrow_schema)
+        return replace(scan, framing=arrow_files.ArrowFraming.ARROW.value, class_names=class_names)
+
+    def choose_files(self, fits_a_format: FitsAFormat, out: str | None = None) -> list[FileInfo]:
+        return [self._file]
+
+    def scan(self, file: FileInfo) -> Scan:
+        return self._scan
+
+    def rows(self, file: FileInfo, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
+        for block in blocks:
+            yield from self._read(block.first_row, block.first_row + block.rows)
+
+    def media_finder(self, file: FileInfo) -> MediaFinder:
+        return self._media
+
+    def size(self, path: str) -> int:
+        return self._file.size
+
+    def etag(self, path: str) -> str:
+        return path
+
+    def describe(self, path: str) -> str:
+        return "the source"
+
+    def _read(self, start: int, end: int) -> Iterator[Row | BadRow]:
+        if self._is_dataset:
+            yield from self._read_dataset(start, end)
+            return
+        for index in range(start, end):
+            row = self._rows[index]
+            if isinstance(row, Mapping) and all(isinstance(key, str) for key in row):
+                yield row
+            else:
+                yield BadRow(f"the row is a {type(row).__name__}, not a dict of columns")
+
+    def _read_dataset(self, start: int, end: int) -> Iterator[Row | BadRow]:
+        from datasets.table import embed_table_storage
+
+        # As Arrow, images stay the files that they are, and are not decoded to be saved again.
+        tables = self._rows.with_format("arrow")
+        for first in range(start, end, arrow_files.BATCH_ROWS):
+            table = embed_table_storage(tables[first : min(first + arrow_files.BATCH_ROWS, end)])
+            for batch in table.to_batches():
+                yield from arrow_files.rows_of_batch(batch, arrow_files.json_fields(table.schema))

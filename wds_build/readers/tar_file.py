@@ -1,89 +1,104 @@
-"""Rows from a WebDataset tar: neighbouring members whose names agree up to the first dot.
-
-Nothing is unpacked to disk and no link is followed, so a member's name is only a label.
-"""
+"""The reader of WebDataset tars. A row is the neighbouring members that have one key, which is the
+name up to the first dot. Nothing is unpacked to disk and no link is followed."""
 
 import posixpath
 import re
 import tarfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import xxhash
 
 from wds_build.readers.cells import FileRow, Row, excerpt
-from wds_build.readers.compression import is_packed, open_stream
-from wds_build.readers.files import media_kind
-from wds_build.readers.json_text import parse
-from wds_build.readers.survey import HASHED_WHOLE, MAX_ROW_BYTES, Block, BlockCutter, Survey
+from wds_build.readers.file_reader import (
+    HASHED_WHOLE,
+    MAX_ROW_BYTES,
+    ROWS_FOR_COLUMNS,
+    BlockCutter,
+    FileReader,
+    Scan,
+    is_compressed,
+    open_stream,
+)
+from wds_build.readers.json_file import parse_json
+from wds_build.readers.listing import media_kind
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
+from wds_load.format.progress import Block
 from wds_load.storage import FileInfo, Store
 from wds_load.storage.local import LocalStore
 
 MAX_SAMPLE_BYTES = 2 << 30
-
-_TEXTS = ("txt", "text", "md", "cls", "caption")
-_ROWS_FOR_COLUMNS = 1000
-# What img2dataset notes of a download. Columns that its user asked for are not among these.
+#: What img2dataset notes of a download. Columns that its user asked for are not among these.
 DOWNLOAD_NOTES = re.compile(
     r"key|url|status|error_message|(original_)?(width|height)|exif|md5|sha256|sha512"
 )
+
+_TEXT_ENDINGS = ("txt", "text", "md", "cls", "caption")
 # Added by macOS, and by webdataset for notes on a whole tar.
 _HIDDEN = re.compile(r"(.*/)?\.[^/]*|(\./)?__[^/]*__(/.*)?|(.*/)?__MACOSX/.*")
+_UNREADABLE = "unreadable member"
 
 
 @dataclass
-class _Sample:
-    """The members that share a key. `members` maps each ending to its bytes, empty if not read."""
+class _MemberGroup:
+    """The members that share a key, and the bytes of the tar that they span."""
 
     key: str
     start: int
     end: int = 0
+    #: Each member's bytes, by all of its name after the key. Empty if it was not read.
     members: dict[str, bytes] = field(default_factory=dict)
+    #: Why they cannot be a row, if so.
     fault: str = ""
 
 
-def survey(store: Store, file: FileInfo) -> Survey:
+def _scan(store: Store, file: FileInfo) -> Scan:
     """Reads every header and text, and steps over the media of a large file."""
-    name, digest, cutter = store.describe(file.path), xxhash.xxh3_128(), BlockCutter()
+    name = store.describe(file.path)
+    digest = xxhash.xxh3_128()
+    cutter = BlockCutter()
     columns: dict[str, None] = {}
-    endings: dict[str, frozenset[str]] = {}
-    shapes: set[frozenset[str]] = set()
-    small = file.size <= HASHED_WHOLE
-    # On a disk a step costs little, and on a network more than the bytes that it saves.
-    with open_stream(store, file, 16 << 10 if isinstance(store, LocalStore) else 4 << 20) as stream:
-        for sample in _samples(stream, 0, name, lambda ending: small or not media_kind(ending)):
-            shape = frozenset(sample.members)
-            if shape.isdisjoint(endings.get(sample.key, shape)) and shape:
+    endings_by_key: dict[str, frozenset[str]] = {}
+    endings_seen: set[frozenset[str]] = set()
+    # On a disk a seek costs little, and on a network more than the bytes that it saves.
+    request_bytes = 16 << 10 if isinstance(store, LocalStore) else 4 << 20
+    with open_stream(store, file, request_bytes) as stream:
+        for group in _member_groups(stream, 0, name, read_media=file.size <= HASHED_WHOLE):
+            endings = frozenset(group.members)
+            if group.key in endings_by_key and endings.isdisjoint(endings_by_key[group.key]):
                 raise DatasetError(
-                    f"{name}: the members of {excerpt(sample.key)} are not next to each other, as "
+                    f"{name}: the members of {excerpt(group.key)} are not next to each other, as "
                     "a WebDataset's must be. Make it again with tar --sort=name"
                 )
-            sampled = len(endings) < _ROWS_FOR_COLUMNS or cutter.at_start or shape not in shapes
-            if sampled and not isinstance(row := _row(sample, ()), BadRow):
-                columns |= dict.fromkeys(row)
-            endings[sample.key] = shape
-            shapes.add(shape)
-            digest.update(ascii((sample.key, sample.end, *sample.members)).encode())
-            digest.update(b"".join(sample.members.values()))
-            cutter.add(sample.start, sample.end)
-        return Survey(tuple(columns), cutter.blocks(is_packed(stream)), digest.hexdigest(), "tar")
+            is_early = len(endings_by_key) < ROWS_FOR_COLUMNS
+            if is_early or cutter.at_start or endings not in endings_seen:
+                row = _to_row(group, ())
+                if not isinstance(row, BadRow):
+                    columns |= dict.fromkeys(row)
+            endings_by_key[group.key] = endings
+            endings_seen.add(endings)
+            digest.update(ascii((group.key, group.end, *group.members)).encode())
+            digest.update(b"".join(group.members.values()))
+            cutter.add(group.start, group.end)
+        return Scan(tuple(columns), cutter.blocks(is_compressed(stream)), digest.hexdigest(), "tar")
 
 
-def read_rows(
-    store: Store, file: FileInfo, found: Survey, blocks: Sequence[Block]
+def _read_rows(
+    store: Store, file: FileInfo, scan: Scan, blocks: Sequence[Block]
 ) -> Iterator[Row | BadRow]:
+    name = store.describe(file.path)
     with open_stream(store, file) as stream:
-        for sample in _samples(stream, blocks[0].start, store.describe(file.path), lambda _: True):
-            yield _row(sample, found.columns)
+        for group in _member_groups(stream, blocks[0].start, name, read_media=True):
+            yield _to_row(group, scan.columns)
 
 
-def _samples(
-    stream: Any, start: int, name: str, wanted: Callable[[str], bool]
-) -> Iterator[_Sample]:
-    sample = None
+TAR = FileReader((".tar", ".tgz"), _scan, _read_rows)
+
+
+def _member_groups(stream: Any, start: int, name: str, read_media: bool) -> Iterator[_MemberGroup]:
+    group = None
     stream.seek(start)
     try:
         archive: Any = tarfile.TarFile(fileobj=stream, encoding="utf-8", errors="backslashreplace")
@@ -92,37 +107,44 @@ def _samples(
             archive.members.clear()
             if member.isdir() or _HIDDEN.fullmatch(member.name):
                 continue
-            folder, base = posixpath.split(member.name.removeprefix("./"))
-            stem, _, ending = base.partition(".")
-            key, ending = posixpath.join(folder, stem), ending.lower()
-            if sample is None or key != sample.key:
-                yield from [sample] if sample else ()
-                sample = _Sample(key, member.offset)
-            sample.end = archive.offset
-            sample.fault = sample.fault or _fault(member, ending, sample)
-            read = wanted(ending) and not sample.fault
-            sample.members[ending] = archive.extractfile(member).read() if read else b""
-        # tarfile takes a cut or damaged header for the end, which is two blocks of zeros.
-        rest = stream.read(1 << 20)
-        if len(rest) < tarfile.BLOCKSIZE:
-            raise tarfile.ReadError("it stops short of its end mark")
-        while rest:
-            if rest.strip(b"\0"):
-                raise tarfile.ReadError(f"there is no sound header at byte {archive.offset:,}")
-            rest = stream.read(1 << 20)
+            folder, base_name = posixpath.split(member.name.removeprefix("./"))
+            stem, _, ending = base_name.partition(".")
+            key = posixpath.join(folder, stem)
+            ending = ending.lower()
+            if group is None or key != group.key:
+                if group:
+                    yield group
+                group = _MemberGroup(key, member.offset)
+            group.end = archive.offset
+            group.fault = group.fault or _fault_of(member, ending, group)
+            wanted = not group.fault and (read_media or not media_kind(ending))
+            group.members[ending] = archive.extractfile(member).read() if wanted else b""
+        _check_end_mark(stream, archive.offset)
     except (tarfile.TarError, ValueError, OverflowError) as error:
-        raise DatasetError(f"{name} is cut, or not a sound tar: {error}. Fetch it again") from None
-    yield from [sample] if sample else ()
+        raise DatasetError(f"{name} is cut, or not a valid tar: {error}. Fetch it again") from None
+    if group:
+        yield group
 
 
-def _fault(member: tarfile.TarInfo, ending: str, sample: _Sample) -> str:
+def _check_end_mark(stream: Any, offset: int) -> None:
+    """tarfile takes a cut or damaged header for the end, which is really two blocks of zeros."""
+    rest = stream.read(1 << 20)
+    if len(rest) < tarfile.BLOCKSIZE:
+        raise tarfile.ReadError("it stops short of its end mark")
+    while rest:
+        if rest.strip(b"\0"):
+            raise tarfile.ReadError(f"there is no valid header at byte {offset:,}")
+        rest = stream.read(1 << 20)
+
+
+def _fault_of(member: tarfile.TarInfo, ending: str, group: _MemberGroup) -> str:
     if not member.isreg() or member.issparse():
         why = "is a link or a special file: tar --dereference --hard-dereference stores content"
     elif not ending:
         why = "has no ending to say what it is"
-    elif ending in sample.members:
+    elif ending in group.members:
         why = "is there twice"
-    elif sample.end - sample.start > MAX_SAMPLE_BYTES:
+    elif group.end - group.start > MAX_SAMPLE_BYTES:
         why = f"makes its sample larger than {MAX_SAMPLE_BYTES >> 30} GiB"
     elif member.size > MAX_ROW_BYTES and not media_kind(ending):
         why = f"is larger than {MAX_ROW_BYTES >> 20} MiB"
@@ -131,42 +153,56 @@ def _fault(member: tarfile.TarInfo, ending: str, sample: _Sample) -> str:
     return f"the member {excerpt(member.name)} {why}"
 
 
-def _row(sample: _Sample, columns: Sequence[str]) -> Row | BadRow:
-    if sample.fault:
-        return BadRow(sample.fault, "unreadable member")
+def _to_row(group: _MemberGroup, file_columns: Sequence[str]) -> Row | BadRow:
+    if group.fault:
+        return BadRow(group.fault, _UNREADABLE)
     row: dict[str, Any] = {}
-    captioned = any(map(media_kind, sample.members))
-    for ending, data in sorted(sample.members.items()):
-        label, _, kind = ending.rpartition(".")
+    has_media = any(map(media_kind, group.members))
+    for ending, data in sorted(group.members.items()):
+        label, _, extension = ending.rpartition(".")
+        cell: Any = data
         try:
-            cell: Any = parse(data, 1) if kind == "json" else data
-            cell = data.decode("utf-8-sig") if kind in _TEXTS else cell
+            if extension == "json":
+                cell = parse_json(data)
+            elif extension in _TEXT_ENDINGS:
+                text = data.decode("utf-8-sig")
+                cell = text.rstrip("\r\n") if has_media else text
         except (BadRow, UnicodeDecodeError) as error:
-            return BadRow(f"{excerpt(f'{sample.key}.{ending}')}: {error}", "unreadable member")
-        if captioned and kind in _TEXTS:
-            cell = cell.rstrip("\r\n")
-        text = "caption" if captioned else "text"
-        usual = media_kind(kind) or (text if kind in ("txt", "md") else kind)
-        column = f"{usual}_{label}" if label.isdecimal() else label or usual
+            return BadRow(f"{excerpt(f'{group.key}.{ending}')}: {error}", _UNREADABLE)
+        column = _column_of(label, extension, has_media)
         row[ending if column in row else column] = cell
     if isinstance(row.get("json"), dict):
-        row |= _fields(row.pop("json"), row, sample, columns)
-    return FileRow(sample.key, {"id": sample.key} | row)
+        json_object = row.pop("json")
+        row |= _json_columns(json_object, row, group, file_columns)
+    return FileRow(group.key, {"id": group.key} | row)
 
 
-def _fields(notes: Row, row: Row, sample: _Sample, columns: Sequence[str]) -> Row:
+def _column_of(label: str, extension: str, has_media: bool) -> str:
+    """The column of the member `KEY.label.extension`, where the label may be empty."""
+    usual = media_kind(extension) or extension
+    if extension in ("txt", "md"):
+        usual = "caption" if has_media else "text"
+    return f"{usual}_{label}" if label.isdecimal() else label or usual
+
+
+def _json_columns(
+    json_object: Row, row: Row, group: _MemberGroup, file_columns: Sequence[str]
+) -> Row:
     """The keys of `KEY.json` as columns. One whose name a member has taken is `json.NAME`."""
-    downloaded = "key" in notes and "status" in notes
-    names = [f"{posixpath.basename(sample.key)}.{ending}".lower() for ending in sample.members]
-    fields = {}
-    for name, cell in notes.items():
-        if downloaded and DOWNLOAD_NOTES.fullmatch(name):
+    from_img2dataset = "key" in json_object and "status" in json_object
+    stem = posixpath.basename(group.key)
+    member_names = [f"{stem}.{ending}".lower() for ending in group.members]
+    columns = {}
+    for name, cell in json_object.items():
+        if from_img2dataset and DOWNLOAD_NOTES.fullmatch(name):
             continue
-        repeats = isinstance(cell, str) and (
-            cell.rstrip("\r\n") == row.get(name) or posixpath.basename(cell).lower() in names
-        )
         if name not in row:
-            fields[name] = cell
-        elif not (repeats or cell is None) or f"json.{name}" in columns:
-            fields[f"json.{name}"] = cell
-    return fields
+            columns[name] = cell
+            continue
+        repeats_member = isinstance(cell, str) and (
+            cell.rstrip("\r\n") == row[name] or posixpath.basename(cell).lower() in member_names
+        )
+        adds_something = cell is not None and not repeats_member
+        if adds_something or f"json.{name}" in file_columns:
+            columns[f"json.{name}"] = cell
+    return columns

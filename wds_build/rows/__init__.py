@@ -1,10 +1,13 @@
 """Rows to trajectories.
 
-source     SOURCE, opened: `reader` converts each file's rows, as `source_settings` say
-formats    the table of row formats: `chat/`, `thinkmorph`, `zebra`, `interleaved`, `records`, and
-           a user's `plugin`
-columns    a row under its format's column names; `tracking` notes which values were read
-leftovers  notices for the values that were not, and `doubts` for those that look like mistakes
-tidy       the checks that every trajectory passes
-kept       the columns of `--keep-column`, and `joined` those of `--join`
+source          SOURCE, opened: each file's row format, and each row converted by it
+formats         the table of row formats, and the guess of one from a file's columns
+chat/           the format `chat`
+simple_formats  the other built-in formats
+plugin          a user's own format
+columns         what a row format is, and a row under its format's column names
+tracking        which of a row's values a format has used
+warnings        what is done about the others, and about likely mistakes: a notice, or a bad row
+normalise       the checks that every trajectory passes
+kept_columns    the columns that are stored with a sample: `--keep-column` and `--join`
 """

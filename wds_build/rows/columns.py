@@ -1,13 +1,25 @@
-"""A row's own column names to those that its format expects."""
+"""What a row format is, and what it is given: the row under the format's names for its columns."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from wds_build.media.cells import MediaLoader
 from wds_build.readers.cells import Row, is_empty
-from wds_build.rows.tracking import KeyPath, Tracked, UsersRow, filled, parsed, put_back, unused
+from wds_build.rows.tracking import (
+    KeyPath,
+    Tracked,
+    UsersRow,
+    first_key,
+    from_json,
+    mark_unused,
+    unused_fields,
+)
+from wds_build.trajectory import Trajectory
 
-_MEDIA = re.compile(
+_MEDIA_COLUMN = re.compile(
     r"(?!(num|n|has|is|total|max|start|end)_)(.*[_ ])?"
     r"(image|img|photo|picture|jpg|jpeg|png|webp|video|mp4|audio|wav)s?"
     r"([_ ]?(\d+|paths?|files?|urls?|bytes|base64|list))?",
@@ -15,8 +27,144 @@ _MEDIA = re.compile(
 )
 
 
-def names_media(column: str) -> bool:
-    return _MEDIA.fullmatch(column) is not None
+@dataclass(frozen=True)
+class RowContext:
+    """What a format may need beside the row. It is the same for all the rows of a file."""
+
+    #: The task that the file's folder names, unless a flag names one.
+    folder_task: str | None
+    media: MediaLoader
+    #: The format's columns that `--column` gives.
+    mapped: frozenset[str]
+    prompts_only: bool
+    generate_images: bool
+    #: Whether texts lose their outer white space.
+    trim: bool
+    #: Whether the file tells numbers from texts, as CSV does not.
+    typed: bool
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """A shape of rows, and the function that converts one."""
+
+    convert: Callable[["Columns", RowContext], Trajectory]
+    #: A file is in this format if it has all the columns of any one of these.
+    needs: tuple[tuple[str, ...], ...]
+    #: The columns that may be absent or have other names. The key is tried first, unless it is
+    #: among the names itself.
+    aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: Whether a column that it does not read looks like content. It is then not guessed.
+    is_content: Callable[[str], bool] = lambda column: False
+    #: Whether it may be guessed at all, or only named by `--format`.
+    guessable: bool = True
+    #: Whether a guess of it prints the columns that it leaves unread.
+    announces_guess: bool = True
+    #: Whether it may read any column, because a row's text names those to read.
+    reads_any_column: bool = False
+    #: Whether its texts lose their outer white space.
+    trims: bool = False
+    #: Columns that say the same in another form, so that leaving them out loses nothing.
+    redundant: tuple[str, ...] = ()
+    #: Whether a row is bad if it has an unused field that would change what is learnt from it.
+    refuses_unused: bool = True
+
+    @cached_property
+    def spellings(self) -> dict[str, tuple[str, ...]]:
+        """Each column that it reads, and that column's names in the order in which to try them."""
+        spellings: dict[str, tuple[str, ...]] = {
+            name: (name,) for needed in self.needs for name in needed
+        }
+        for name, aliases in self.aliases.items():
+            spellings[name] = aliases if name in aliases else (name, *aliases)
+        return spellings
+
+
+class Columns:
+    """One row under its format's names. `get` counts as using a value; `peek` and `has` do not.
+
+    A name is read from the path that `mapping` (`--column`) gives it, or else from the first of its
+    `spellings` that has a value.
+    """
+
+    def __init__(
+        self,
+        row: Row,
+        padded: bool,
+        spellings: Mapping[str, Sequence[str]],
+        mapping: Mapping[str, str],
+    ) -> None:
+        self.tracked = Tracked(row, padded)
+        self._row = row
+        self._spellings = spellings
+        self._mapping = mapping
+        self._hidden: Collection[str] = ()
+        #: The row's own cells that `--column` has overwritten in the row of a user's function.
+        self._overwritten: Row = {}
+
+    def own_name(self, name: str) -> str | None:
+        """The row's column, or dotted path, from which that name is read."""
+        if name in self._hidden:
+            return None
+        if name not in self._spellings:
+            return self._mapping.get(name, name)
+        spellings = self._spellings[name]
+        if self._mapping:
+            paths = [self._mapping[each] for each in spellings if each in self._mapping]
+            if paths:
+                return next(
+                    (path for path in paths if not is_empty(cell_at(self._row, path))), None
+                )
+            spellings = [each for each in spellings if each not in self._mapping.values()]
+        return first_key(self._row, spellings)
+
+    def get(self, name: str) -> Any:
+        return self._cell(self.tracked, name)
+
+    def peek(self, name: str) -> Any:
+        return self._cell(self._row, name)
+
+    def has(self, name: str) -> bool:
+        return not is_empty(self._cell(self._row, name))
+
+    def __contains__(self, name: str) -> bool:
+        """Whether the row has the column, even with no value."""
+        spellings = self._spellings.get(name, (name,))
+        return any(each in self._row or each in self._mapping for each in spellings)
+
+    def mark_unused(self, name: str) -> None:
+        if own := self.own_name(name):
+            mark_unused(self.tracked, top_column(own, self._row))
+
+    def hide(self, names: Collection[str]) -> None:
+        """Make those columns read as empty from now on."""
+        self._hidden = names
+
+    def for_user(self) -> UsersRow:
+        """The row as a dict. It is hashed afterwards, so a user's function gets a copy."""
+        row = self.tracked = UsersRow(_copy_of(dict(self._row)))
+        mapped = {name: cell_at(row, path) for name, path in self._mapping.items()}
+        self._overwritten = {name: self._row.get(name) for name in mapped if name not in row.used}
+        row.update(mapped)
+        row.used.update(mapped)
+        return row
+
+    def unused_fields(self) -> Iterator[tuple[KeyPath, Any]]:
+        """Each key of the row that has a value and was not used, with that value."""
+        yield from unused_fields(self.tracked)
+        if self._overwritten:
+            yield from unused_fields(Tracked(self._overwritten))
+
+    def _cell(self, row: Row, name: str) -> Any:
+        own = self.own_name(name)
+        if own is None:
+            return None
+        return cell_at(row, own) if own in self._mapping.values() else row.get(own)
+
+
+def is_media_column(column: str) -> bool:
+    """Whether the name is that of media, as `image_2` is and `num_images` is not."""
+    return _MEDIA_COLUMN.fullmatch(column) is not None
 
 
 def top_column(path: str, columns: Collection[str]) -> str:
@@ -25,12 +173,12 @@ def top_column(path: str, columns: Collection[str]) -> str:
 
 
 def cell_at(row: Row, path: str) -> Any:
-    """`a.b` is field b of a, and `a.0` its first item. None where there is no such thing."""
+    """`a.b` is field b of a, and `a.0` its first item. `None` where there is no such thing."""
     if path in row:
         return row[path]
     cell: Any = row
     for step in path.split("."):
-        cell = parsed(cell)
+        cell = from_json(cell)
         if isinstance(cell, Mapping):
             cell = cell.get(step)
         elif isinstance(cell, list) and step.isdecimal():
@@ -44,108 +192,24 @@ def cell_at(row: Row, path: str) -> Any:
 
 def with_class_names(row: Row, class_names: Mapping[str, Sequence[str]]) -> Row:
     """A copy in which class numbers are their names. -1, for a row with no label, is a null."""
-
-    def named(cell: Any, steps: list[str], names: Sequence[str]) -> Any:
-        if isinstance(cell, list):
-            return [named(item, steps, names) for item in cell]
-        if steps and isinstance(cell, dict) and steps[0] in cell:
-            return cell | {steps[0]: named(cell[steps[0]], steps[1:], names)}
-        if not steps and type(cell) is int:
-            return names[cell] if 0 <= cell < len(names) else None
-        return cell
-
     for path, names in class_names.items():
-        row = named(row, [path] if path in row else path.split("."), names)
+        steps = [path] if path in row else path.split(".")
+        row = _with_names_at(row, steps, names)
     return row
 
 
-def _copied(cell: Any) -> Any:
-    """A copy of a cell's dicts and lists.
+def _with_names_at(cell: Any, steps: list[str], names: Sequence[str]) -> Any:
+    if isinstance(cell, list):
+        return [_with_names_at(item, steps, names) for item in cell]
+    if steps and isinstance(cell, dict) and steps[0] in cell:
+        return cell | {steps[0]: _with_names_at(cell[steps[0]], steps[1:], names)}
+    if not steps and type(cell) is int:
+        return names[cell] if 0 <= cell < len(names) else None
+    return cell
 
-    Arrays are shared: the deep copy of a tensor's slice is a copy of the whole tensor.
-    """
+
+def _copy_of(cell: Any) -> Any:
+    """A copy of dicts and lists only: the deep copy of a tensor's slice copies the whole tensor."""
     if isinstance(cell, dict):
-        return {key: _copied(value) for key, value in cell.items()}
-    return [*map(_copied, cell)] if isinstance(cell, list) else cell
-
-
-class Columns(Mapping[str, Any]):
-    """A row under its format's names: `--column` applied, and each from its first filled spelling.
-
-    Getting a value counts as using it, and `peek` and `has` do not.
-    """
-
-    def __init__(
-        self, row: Row, padded: bool, names: Mapping[str, Sequence[str]], given: Mapping[str, str]
-    ) -> None:
-        self.tracked = Tracked(row, padded)
-        self._row, self._names, self._given = row, names, given
-        self._hidden: Collection[str] = ()
-        self._covered: Row = {}
-
-    def own_name(self, name: str) -> str | None:
-        """The row's column, or dotted path, from which that name is read."""
-        if name in self._hidden:
-            return None
-        if name not in self._names:
-            return self._given.get(name, name)
-        spelt = self._names[name]
-        if self._given:
-            if paths := [self._given[other] for other in spelt if other in self._given]:
-                return next((p for p in paths if not is_empty(cell_at(self._row, p))), None)
-            spelt = [other for other in spelt if other not in self._given.values()]
-        return filled(self._row, spelt)
-
-    def peek(self, name: str) -> Any:
-        return self._cell(self._row, name)
-
-    def has(self, name: str) -> bool:
-        return not is_empty(self.peek(name))
-
-    def put_back(self, name: str) -> None:
-        if own := self.own_name(name):
-            put_back(self.tracked, top_column(own, self._row))
-
-    def hide(self, names: Collection[str]) -> None:
-        """Make those columns read as empty from now on."""
-        self._hidden = names
-
-    def for_user(self) -> UsersRow:
-        """The row as a dict. It is hashed afterwards, so a user's function gets a copy."""
-        row = self.tracked = UsersRow(_copied(dict(self._row)))
-        mapped = {name: cell_at(row, path) for name, path in self._given.items()}
-        self._covered = {name: self._row.get(name) for name in mapped if name not in row.read}
-        row.update(mapped)
-        row.read.update(mapped)
-        return row
-
-    def unused(self) -> Iterator[tuple[KeyPath, Any]]:
-        """Each key of the row that has a value and was not used, with that value."""
-        yield from unused(self.tracked)
-        if self._covered:
-            yield from unused(Tracked(self._covered))
-
-    def get(self, name: str, default: Any = None) -> Any:
-        cell = self._cell(self.tracked, name)
-        return default if cell is None else cell
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self:
-            raise KeyError(name)
-        return self.get(name)
-
-    def __contains__(self, name: object) -> bool:
-        spelt = self._names.get(str(name), (name,))
-        return any(other in self._row or other in self._given for other in spelt)
-
-    def __iter__(self) -> Iterator[str]:
-        return filter(self.__contains__, dict.fromkeys([*self._row, *self._given, *self._names]))
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def _cell(self, row: Row, name: str) -> Any:
-        own = self.own_name(name)
-        if own is None:
-            return None
-        return cell_at(row, own) if own in self._given.values() else row.get(own)
+        return {key: _copy_of(value) for key, value in cell.items()}
+    return [_copy_of(item) for item in cell] if isinstance(cell, list) else cell

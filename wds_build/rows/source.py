@@ -1,64 +1,115 @@
-"""SOURCE, opened: its files, their rows, and each row as a trajectory and then a draft."""
+"""SOURCE, opened: its files, their rows, and each row as a trajectory and a rendered sample."""
 
+import posixpath
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from wds_build.media.cells import MediaLoader
 from wds_build.media.video import FrameChoice
-from wds_build.notices import Notice
-from wds_build.pipeline.draft import Draft, Drafter
-from wds_build.pipeline.identity import (
-    DEFAULT_TASK,
-    SplitSettings,
-    folder_task,
-    held_out_split,
-    identify,
+from wds_build.notices import Notice, is_ignored, unused_column
+from wds_build.pipeline.identity import DEFAULT_TASK, folder_task, held_out_split, identify
+from wds_build.pipeline.sample_builder import RenderedSample, SampleBuilder
+from wds_build.pipeline.splits import SplitSettings, named_split
+from wds_build.readers.arrow_files import ArrowFraming
+from wds_build.readers.cells import FileRow, Row, as_text, is_empty
+from wds_build.readers.csv_file import CSV
+from wds_build.readers.file_reader import Scan
+from wds_build.readers.layouts import reader_of
+from wds_build.readers.source_files import ListedFiles, SourceFiles
+from wds_build.rows.chat.conversation import CHAT
+from wds_build.rows.columns import (
+    Columns,
+    RowContext,
+    RowFormat,
+    cell_at,
+    top_column,
+    with_class_names,
 )
-from wds_build.readers.cells import Row
-from wds_build.readers.protocol import Containers
-from wds_build.readers.source_files import SourceFiles
-from wds_build.readers.survey import Block, Survey
-from wds_build.rows.columns import top_column
-from wds_build.rows.formats import (
-    FORMATS,
-)
-from wds_build.rows.joined import Joined
+from wds_build.rows.formats import FORMATS, choose_format, guess_warning, unread_columns
+from wds_build.rows.kept_columns import Joined, infer_type, sample_id_text, storable_columns
+from wds_build.rows.normalise import as_prompt, normalise
 from wds_build.rows.plugin import FormatFailure, plugin_format
-from wds_build.rows.reader import FileReader, open_reader, task_cell
 from wds_build.rows.source_settings import SourceSettings
-from wds_build.trajectory import BadRow, Trajectory
+from wds_build.rows.tracking import use_all
+from wds_build.rows.warnings import ReviewSettings, review
+from wds_build.trajectory import BadRow, RejectKind, Trajectory
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import SourceFile
-from wds_load.layout.runs import Tokenising
+from wds_load.format.progress import Block, NoticeCount, SavedScan, Unit
 from wds_load.storage import FileInfo
 from wds_load.terminal import printable
 
 
 class Source:
-    """The rows to build. Safe to use from many threads. Paths are relative to the source root."""
+    """The rows to build, as a `BuildSource`. Safe to use from many threads.
+
+    Paths are relative to the source root. With `quiet`, it does not print which columns a guessed
+    format leaves unread, since another process has.
+    """
+
+    #: Whether a large block is worth cutting into several units.
+    cuts_blocks = True
 
     def __init__(
-        self, location: str | Containers, settings: SourceSettings, quiet: bool = False
+        self, location: str | SourceFiles, settings: SourceSettings, quiet: bool = False
     ) -> None:
-        """With `quiet`, it does not warn of a guessed format, since another process has."""
         self.settings = settings
-        own = settings.format and settings.format_name not in FORMATS
-        self._plugin = plugin_format(settings.format) if settings.format and own else None
+        self._plugin = None
+        if settings.format and settings.format_name not in FORMATS:
+            self._plugin = plugin_format(settings.format)
         #: Whether images may come as `Codes`, so that the encoder may never be needed.
-        self.may_give_codes = bool(own)
-        #: Whether a large block is worth cutting into several units.
-        self.cuts_blocks = True
+        self.may_give_codes = self._plugin is not None
         self.joined = Joined(settings.join)
-        self._readers: dict[FileInfo, FileReader] = {}
-        self._quiet, self._noted = quiet, set[str]()
-        self._frames = FrameChoice(settings.frames, settings.fps)
-        if not isinstance(location, Containers):
-            location = SourceFiles(location, settings.source_root, settings.media_root)
-        self.containers = location
-        self.store = self.containers.store
-        self.files = self.containers.with_rows(self._fits, settings.out)
+        self._quiet = quiet
+        self._printed: set[str] = set()
+        self._frame_choice = FrameChoice(settings.frames, settings.fps)
+        self._converters: dict[FileInfo, RowConverter] = {}
+        if not isinstance(location, SourceFiles):
+            location = ListedFiles(location, settings.source_root, settings.media_root)
+        self._source_files = location
+        self.concurrency = location.concurrency
+        self.files = location.choose_files(self._fits_a_format, settings.out)
+
+    # Its files: see `SourceFiles`
+
+    def scan(self, file: FileInfo) -> Scan:
+        """Raises `DatasetError` if the file is unreadable, or in no known format."""
+        scan = self._source_files.scan(file)
+        if scan.rows and scan.columns:
+            self._converter(file)
+        return scan
+
+    def rows(self, file: FileInfo, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
+        return self._source_files.rows(file, blocks)
+
+    def size(self, path: str) -> int:
+        return self._source_files.size(path)
+
+    def etag(self, path: str) -> str:
+        return self._source_files.etag(path)
+
+    def describe(self, path: str) -> str:
+        return self._source_files.describe(path)
+
+    @property
+    def notices(self) -> list[NoticeCount]:
+        return self._source_files.notices
+
+    def saved_scans(self, units: Sequence[Unit]) -> tuple[SavedScan, ...]:
+        return self._source_files.saved_scans(units)
+
+    def recall(self, saved: Sequence[SavedScan]) -> None:
+        self._source_files.recall(saved)
+
+    survey = scan  # TEMP-ALIAS: use scan
+    stamp = etag  # TEMP-ALIAS: use etag
+    saved_surveys = saved_scans  # TEMP-ALIAS: use saved_scans
+    containers = store = property(lambda self: self)  # TEMP-ALIAS: use the source itself
+
+    # The build as a whole
 
     def recorded(self) -> dict[str, Any]:
         """The source's settings that decide a sample's bytes, as the dataset records them."""
@@ -67,104 +118,256 @@ class Source:
     def check_columns(self) -> None:
         """Refuse a `--keep-column` that no file has. Some of the files may lack one."""
         for path in self.settings.keep_columns:
-            known = (self.survey(file).columns for file in self.files)
-            if not any(top_column(path, columns) in columns for columns in known):
-                found = ", ".join(self.survey(self.files[0]).columns[:60])
+            of_each_file = (self.scan(file).columns for file in self.files)
+            if not any(top_column(path, columns) in columns for columns in of_each_file):
+                found = ", ".join(self.scan(self.files[0]).columns[:60])
                 raise DatasetError(f"--keep-column {path}: SOURCE has no such column, only {found}")
 
     def left_out(
         self, files: Sequence[SourceFile], built: int, before: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """The `left_out` entry of the statistics, if any: rows that a rewrite's filters dropped.
-
-        `built` counts the rows of `files` that were built. `before` are the statistics of the
-        dataset that is appended to.
-        """
+        """The statistics' `left_out`. No filter drops rows, so an append keeps that of `before`."""
         return {"left_out": before["left_out"]} if "left_out" in before else {}
+
+    def take_frames_by(self, chooser: Callable[[int, float], list[int]]) -> None:
+        """Use a model's own choice of a video's frames, where the flags make none."""
+        self._frame_choice = replace(self._frame_choice, chooser=chooser)
+        self._converters.clear()
+
+    # One row
+
+    def draft(
+        self, file: FileInfo, number: int, row: Row, splits: SplitSettings, builder: SampleBuilder
+    ) -> RenderedSample:
+        """The file's row `number`, given its id and split, and rendered. Raises `BadRow`."""
+        trajectory, notices = self.read(file, row)
+        origin = identify(file.path, number, row, trajectory, splits)
+        columns, join_notices = self.joined.add_to(trajectory.columns, origin.sample_id)
+        return builder.render(
+            replace(trajectory, split=held_out_split(file.path, trajectory, splits)),
+            origin,
+            notices=(*notices, *join_notices),
+            columns=columns,
+            receipt=(number, origin.row_hash),
+        )
+
+    def read(self, file: FileInfo, row: Row) -> tuple[Trajectory, list[Notice]]:
+        """The row's trajectory and its notices. Raises `BadRow`."""
+        return self._converter(file).convert_and_review(row)
+
+    def trajectory(self, file: FileInfo, row: Row) -> Trajectory:
+        """The row's trajectory, even if `read` would refuse an unused field. Raises `BadRow`."""
+        return self._converter(file).convert(row)[0]
 
     def provenance(self, file: FileInfo, number: int, row: Row | BadRow) -> tuple[str, int]:
         """The file and the row that messages and the list of rejects name."""
         return file.path, number
 
-    def draft(
-        self, file: FileInfo, number: int, row: Row, splits: SplitSettings, drafter: Drafter
-    ) -> Tokenising[Draft]:
-        """All that can be made of a row without the encoder. Raises `BadRow`."""
-        trajectory, notices = self.read(file, row)
-        origin = identify(file.path, number, row, trajectory, splits)
-        columns, unjoined = self.joined.add_to(trajectory.columns, origin.sample_id)
-        held_out = held_out_split(file.path, trajectory, splits)
-        draft = yield from drafter.drafting(replace(trajectory, split=held_out), origin)
-        noticed = (*notices, *unjoined, *draft.notices)
-        return replace(draft, notices=noticed, columns=columns, receipt=(number, origin.row_hash))
-
-    def take_frames_by(self, chooser: Callable[[int, float], list[int]]) -> None:
-        """Use a model's own choice of a video's frames, where the flags make none."""
-        self._frames = replace(self._frames, chooser=chooser)
-        self._readers.clear()
-
-    def survey(self, file: FileInfo) -> Survey:
-        """The file's columns and blocks.
-
-        Raises `DatasetError` if it is unreadable or in no known format.
-        """
-        survey = self.containers.survey(file)
-        if survey.rows and survey.columns:
-            self._reader(file)
-        return survey
-
-    def rows(self, file: FileInfo, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
-        """One item for each row of those neighbouring blocks: the row, or why it is unreadable."""
-        return self.containers.rows(file, blocks)
-
     def task(self, file: FileInfo, row: Row | None = None) -> str | None:
         """A row's task, even a bad row's. With no row: that of all the file's rows, if known."""
-        known = self._file_task(file)
-        if known or row is None:
-            return known
+        of_file = self._task_of_file(file)
+        if of_file or row is None:
+            return of_file
         with suppress(BadRow):
-            if self._plugin and not self.settings.task_column:
-                try:
-                    return self.trajectory(file, row).task
-                except FormatFailure as error:
-                    raise DatasetError(f"in a row of {file.path}: {error}") from error
-            return task_cell(row, self.settings) or DEFAULT_TASK
+            if not self._plugin or self.settings.task_column:
+                return _task_cell(row, self.settings) or DEFAULT_TASK
+            try:
+                return self.trajectory(file, row).task
+            except FormatFailure as error:
+                raise DatasetError(f"in a row of {file.path}: {error}") from error
         return DEFAULT_TASK
 
-    def trajectory(self, file: FileInfo, row: Row) -> Trajectory:
-        """The row as a tidy trajectory, with its task set. Raises `BadRow`."""
-        return self._reader(file).convert(row)[0]
+    def _task_of_file(self, file: FileInfo) -> str | None:
+        """The task of all the file's rows, or `None` if each row may name its own."""
+        if self.settings.task_column:
+            return None
+        if task := self.settings.task or folder_task(file.path):
+            return task
+        scan = self._source_files.scan(file)
+        if self._plugin:
+            return None
+        if scan.rows and scan.columns and "task" in self._converter(file).format.spellings:
+            return None
+        return DEFAULT_TASK
 
-    def read(self, file: FileInfo, row: Row) -> tuple[Trajectory, list[Notice]]:
-        """The row's trajectory, and its notices. Raises `BadRow`, for a vital unused value too."""
-        return self._reader(file).read(row)
+    def _converter(self, file: FileInfo) -> "RowConverter":
+        if file not in self._converters:
+            converter = RowConverter(
+                self._source_files, file, self.settings, self._plugin, self._frame_choice
+            )
+            if converter.warning and not self._quiet and converter.warning not in self._printed:
+                self._printed.add(converter.warning)
+                print(printable(converter.warning), file=sys.stderr)
+            self._converters[file] = converter
+        return self._converters[file]
 
-    def _reader(self, file: FileInfo) -> FileReader:
-        if file not in self._readers:
-            reader = open_reader(self.containers, file, self.settings, self._plugin, self._frames)
-            self._note(reader.note)
-            self._readers[file] = reader
-        return self._readers[file]
-
-    def _note(self, note: str) -> None:
-        if note and not self._quiet and note not in self._noted:
-            self._noted.add(note)
-            print(printable(note), file=sys.stderr)
-
-    def _fits(self, file: FileInfo) -> bool:
+    def _fits_a_format(self, file: FileInfo) -> bool:
         try:
-            self._reader(file)
+            self._converter(file)
         except DatasetError:
             return False
         return True
 
-    def _file_task(self, file: FileInfo) -> str | None:
-        """The task of all the file's rows, or `None` if each row may name its own."""
-        if self.settings.task_column:
-            return None
-        if known := self.settings.task or folder_task(file.path):
-            return known
-        survey = self.containers.survey(file)
-        if self._plugin or (survey.rows and survey.columns and "task" in self._reader(file).names):
-            return None
-        return DEFAULT_TASK
+
+class RowConverter:
+    """Converts one file's rows by its format. Safe to use from many threads.
+
+    Raises `DatasetError` if the file fits no row format, or lacks a column that a flag names.
+    """
+
+    def __init__(
+        self,
+        files: SourceFiles,
+        file: FileInfo,
+        settings: SourceSettings,
+        plugin: RowFormat | None,
+        frame_choice: FrameChoice,
+    ) -> None:
+        scan = files.scan(file)
+        shown = files.describe(file.path)
+        _check_named_columns(shown, scan.columns, settings)
+        self._settings = settings
+        self._mapping = dict(settings.columns)
+        self._scanned_columns = frozenset(scan.columns)
+        self._padded = scan.framing in tuple(ArrowFraming)
+        if plugin:
+            self.format = plugin
+            #: Says which columns a guessed format leaves unread. Empty if there are none.
+            self.warning = ""
+            self._class_names = {}  # a user's function may count on the numbers
+        else:
+            self.format, self.warning = _built_in_format(shown, scan.columns, settings)
+            self._class_names = dict(scan.class_names)
+            # A task stays a number, since sample ids depend on it.
+            self._class_names.pop(self._mapping.get("task", "task"), None)
+        unread = set(settings.unread) - self._mapping.keys() if self.format is CHAT else set()
+        self._spellings = {
+            name: tuple(spelling for spelling in spellings if spelling not in unread)
+            for name, spellings in self.format.spellings.items()
+        }
+        mapped = (name for name, each in self._spellings.items() if self._mapping.keys() & each)
+        folder = posixpath.dirname(file.path)
+        self._context = RowContext(
+            folder_task=None if settings.task or settings.task_column else folder_task(file.path),
+            media=MediaLoader(files.media_finder(file), folder, settings.allow_urls, frame_choice),
+            mapped=frozenset(mapped),
+            prompts_only=settings.prompts_only,
+            generate_images=settings.generate_images,
+            trim=self.format.trims or settings.conventions.trim_texts,
+            typed=reader_of(file.path) is not CSV,
+        )
+        self._review_settings = ReviewSettings(
+            self.format,
+            format_was_named=bool(settings.format),
+            split_was_named=bool(settings.split or named_split(file.path)),
+            ignore=settings.ignore,
+        )
+
+    def convert_and_review(self, row: Row) -> tuple[Trajectory, list[Notice]]:
+        try:
+            trajectory, columns = self.convert(row)
+        except BadRow as error:
+            if isinstance(row, FileRow) and row.origin not in str(error):
+                raise BadRow(f"{row.origin}: {error}", error.kind, error.detail) from None
+            raise
+        # These flags use a column that the format may not.
+        for path in filter(None, (self._settings.task_column, self._settings.group_by)):
+            use_all(cell_at(columns.tracked, path))
+        return trajectory, review(row, trajectory, columns.unused_fields(), self._review_settings)
+
+    def convert(self, row: Row) -> tuple[Trajectory, Columns]:
+        """The normalised trajectory, with its task and ids, and the record of what it used."""
+        settings = self._settings
+        if not settings.format:
+            self._check_late_columns(row)
+        named = with_class_names(row, self._class_names)
+        columns = Columns(named, self._padded, self._spellings, self._mapping)
+        trajectory = self.format.convert(columns, self._context)
+        task = self._task_of(row, trajectory)
+        sample_id = sample_id_text(trajectory.sample_id)
+        trajectory = replace(
+            trajectory,
+            task=task,
+            pid=trajectory.pid or _id_cell(columns, "pid"),
+            id=trajectory.id or sample_id or _id_cell(columns, "id"),
+            sample_id=sample_id,
+            columns=self._kept_columns(columns) | storable_columns(trajectory.columns),
+        )
+        if settings.prompts_only:
+            trajectory = as_prompt(trajectory)
+        return normalise(trajectory, self._context.trim), columns
+
+    def _check_late_columns(self, row: Row) -> None:
+        """Refuse a row with a column that the scan missed, which would have changed the guess."""
+        for name in row:
+            if name in self._scanned_columns or is_empty(row[name]):
+                continue
+            is_lost = self.format.is_content(name) and unread_columns(self.format, [name])
+            if is_lost and not _may_go_unread(name, self._settings):
+                raise BadRow(
+                    f"it has {name}, which the file's first rows and their format have not"
+                )
+
+    def _task_of(self, row: Row, trajectory: Trajectory) -> str:
+        settings = self._settings
+        if not settings.task_column:
+            return settings.task or self._context.folder_task or trajectory.task or DEFAULT_TASK
+        task = _task_cell(row, settings)
+        if not task:
+            cause = f"{settings.task_column}, which names the task, is empty"
+            raise BadRow(cause, RejectKind.WRONG_TASK)
+        return task
+
+    def _kept_columns(self, columns: Columns) -> dict[str, Any]:
+        kept = {}
+        for path in self._settings.keep_columns:
+            cell = use_all(cell_at(columns.tracked, path))
+            kept[path] = cell if self._context.typed else infer_type(cell)
+        return storable_columns(kept)
+
+
+def _check_named_columns(shown: str, columns: Sequence[str], settings: SourceSettings) -> None:
+    flags = [(f"--column {name}={path}", path) for name, path in settings.columns]
+    if settings.task_column:
+        flags.append((f"--task-column {settings.task_column}", settings.task_column))
+    for flag, path in flags:
+        column = top_column(path, columns)
+        if column not in columns:
+            found = ", ".join(columns[:60])
+            raise DatasetError(f"{flag}: {shown} has no column {column}, only {found}")
+
+
+def _built_in_format(
+    shown: str, columns: Sequence[str], settings: SourceSettings
+) -> tuple[RowFormat, str]:
+    """The format of a file with those columns and, if it is a guess, any warning about it."""
+    asked = settings.format_name
+    mapping = dict(settings.columns)
+    ignored = [name for name in columns if _may_go_unread(name, settings)]
+    ignored += settings.keep_columns
+    name = choose_format(shown, columns, mapping, asked, settings.prompts_only, ignored)
+    used = [*mapping.values(), *ignored, *filter(None, (settings.task_column, settings.group_by))]
+    return FORMATS[name], "" if asked else guess_warning(name, columns, used)
+
+
+def _may_go_unread(column: str, settings: SourceSettings) -> bool:
+    """Whether `--keep-column` or `--ignore` accounts for a column that no format reads."""
+    is_kept = column in settings.keep_columns
+    return is_kept or is_ignored(unused_column(column).kind, settings.ignore)
+
+
+def _task_cell(row: Row, settings: SourceSettings) -> str:
+    """The task that the row itself names. Empty if it names none."""
+    column = settings.task_column or dict(settings.columns).get("task", "task")
+    return as_text(cell_at(row, column), column).strip().encode(errors="replace").decode()
+
+
+def _id_cell(row: Columns, column: str) -> str:
+    """A row's own `id` or `pid` as text. It is only a note, so an odd one makes no bad row."""
+    cell = use_all(row.get(column))
+    if isinstance(cell, bytes):
+        return cell.hex()
+    # pandas makes floats of a column of integers that has a gap.
+    if isinstance(cell, float) and cell.is_integer():
+        cell = int(cell)
+    return "" if is_empty(cell) else str(cell)

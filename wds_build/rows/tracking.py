@@ -1,57 +1,61 @@
-"""Rows that remember which of their keys were read, at every depth, so that the rest is reported.
+"""Rows that record which of their keys were used, at every depth, so that the rest is reported.
 
-`row[key]` and `row.get(key)` count as using a value, and give it tracked in its turn. To look at
-one without using it, there are `peek` and `filled`. A cell is wrapped only when it is read, so a
-large column that no format wants costs nothing.
+`row[key]` and `row.get(key)` use a value, and give it tracked too. `peek` and `first_key` only
+look. A cell is wrapped when it is used, so a large column that no format wants costs nothing.
 """
 
+import ast
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from wds_build.readers.cells import as_list, is_empty
-from wds_build.readers.json_text import embedded
+from wds_build.readers.json_file import parse_json
+from wds_build.trajectory import BadRow
 
-#: The keys from the row down to a value. Places in lists are left out.
+#: The keys from the row down to a value. Indices in lists are left out.
 KeyPath = tuple[str, ...]
 
-# A file's cell may say in several ways where its bytes are.
+# A file's cell may say in several ways where its bytes are, and one of them is enough.
 _FILE_KEYS = frozenset(("bytes", "path", "url"))
+_MAX_PRINTED_LIST = 100_000
 
 
 class Tracked(dict[str, Any]):
-    """A dict that records which keys were read.
+    """A dict that records which keys were used.
 
     `padded` says that it is an Arrow struct, whose nulls only stand for keys that it lacks. So are
-    the plain dicts in it. Arrow's cells of JSON come as a subclass, and have real nulls.
+    the plain dicts in it. Arrow's cells of JSON come as a subclass of dict, and have real nulls.
     """
 
-    __slots__ = ("opened", "padded", "read")
+    __slots__ = ("expanded", "padded", "used")
 
     def __init__(self, cells: Mapping[str, Any], padded: bool = False) -> None:
         super().__init__(cells)
         self.padded = padded
-        self.read: set[str] = set()
-        #: The items that it was taken apart into, if it is a struct of lists.
-        self.opened: list[Any] | None = None
+        self.used: set[str] = set()
+        #: If it is a struct of lists, the list of structs that `items_of` made of it.
+        self.expanded: list[Any] | None = None
 
     def __getitem__(self, key: str) -> Any:
         cell = super().__getitem__(key)
-        if key not in self.read:
-            self.read.add(key)
-            super().__setitem__(key, cell := self._wrapped(cell))
+        if key not in self.used:
+            self.used.add(key)
+            cell = self.track(cell)
+            super().__setitem__(key, cell)
         return cell
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
 
-    def _wrapped(self, cell: Any) -> Any:
+    def track(self, cell: Any) -> Any:
+        """One of its values, wrapped so that the use of the keys inside is recorded."""
         if isinstance(cell, dict) and not isinstance(cell, Tracked):
             return type(self)(cell, self.padded and type(cell) is dict)
         if type(cell) is list:
-            return [self._wrapped(item) for item in cell]
-        return self._text(cell) if type(cell) is str else cell
+            return [self.track(item) for item in cell]
+        return self._track_text(cell) if type(cell) is str else cell
 
-    def _text(self, text: str) -> str:
+    def _track_text(self, text: str) -> str:
         return _MaybeJson(text) if text[:40].lstrip().startswith(("[", "{")) else text
 
 
@@ -61,7 +65,7 @@ class UsersRow(Tracked):
     __slots__ = ()
 
     def __setitem__(self, key: str, cell: Any) -> None:
-        self.read.add(key)
+        self.used.add(key)
         super().__setitem__(key, cell)
 
     def __iter__(self) -> Iterator[str]:
@@ -85,97 +89,138 @@ class UsersRow(Tracked):
     def values(self) -> Any:
         return dict(self).values()
 
-    def _text(self, text: str) -> str:
+    def _track_text(self, text: str) -> str:
         return text
 
 
 class _MaybeJson(str):
-    """A text that keeps the value parsed from it, so that the keys of that are followed too."""
+    """A text that keeps the value parsed from it, so that the keys of that are tracked too."""
 
-    opened: Any = None
-
-
-def peek(record: Mapping[str, Any], key: str) -> Any:
-    return dict.get(record, key) if isinstance(record, dict) else record.get(key)
+    expanded: Any = None
 
 
-def filled(record: Mapping[str, Any], keys: Iterable[str]) -> str | None:
-    """The first of those keys that has a value. It is not used yet."""
+_HAS_KEYS_INSIDE = (Tracked, list, _MaybeJson)
+
+
+def peek(fields: Mapping[str, Any], key: str) -> Any:
+    """The value under a key, or `None`, without using it."""
+    return dict.get(fields, key) if isinstance(fields, dict) else fields.get(key)
+
+
+def first_key(fields: Mapping[str, Any], keys: Iterable[str]) -> str | None:
+    """The first of those keys that has a value, without using it."""
     for key in keys:
-        if key in record and not is_empty(peek(record, key)):
+        if key in fields and not is_empty(peek(fields, key)):
             return key
     return None
 
 
-def first(record: Mapping[str, Any], keys: Iterable[str]) -> Any:
+def first_value(fields: Mapping[str, Any], keys: Iterable[str]) -> Any:
     """Use the first value among those keys. The others stay unused."""
-    key = filled(record, keys)
-    return None if key is None else record[key]
+    key = first_key(fields, keys)
+    return None if key is None else fields[key]
 
 
-def put_back(record: Any, key: str) -> None:
-    """Count a value as unused after all."""
-    if isinstance(record, Tracked):
-        record.read.discard(key)
+def mark_unused(fields: Any, key: str) -> None:
+    if isinstance(fields, Tracked):
+        fields.used.discard(key)
 
 
-def parsed(cell: Any, accept: Callable[[Any], object] = lambda item: True) -> Any:
-    """`embedded` for a tracked cell: the object or list that a JSON string spells, or the cell."""
-    if not isinstance(cell, _MaybeJson):
-        return embedded(cell, accept)
-    if cell.opened is None and (value := embedded(cell, accept)) is not cell:
-        cell.opened = Tracked({"": value})[""]
-    return cell if cell.opened is None else cell.opened
+def use_all(cell: Any, padded: bool = False) -> Any:
+    """Use all of a value, such as a tool's schema. It comes as plain JSON, without padding."""
+    if isinstance(cell, dict):
+        if isinstance(cell, Tracked):
+            cell.used.update(cell)
+            padded = cell.padded
+        else:
+            padded = padded and type(cell) is dict
+        return {
+            key: use_all(value, padded)
+            for key, value in dict.items(cell)
+            if value is not None or not padded
+        }
+    if isinstance(cell, list):
+        return [use_all(item, padded) for item in cell]
+    return str(cell) if isinstance(cell, str) else cell
 
 
-def listed(cell: Any) -> list[Any]:
-    """`as_list` for a tracked cell."""
+def items_of(cell: Any) -> list[Any]:
+    """`as_list` that keeps track: a struct of lists gives tracked structs."""
     if cell is None:
         return []
     items = as_list(cell)
     if not isinstance(cell, Tracked) or not items or items[0] is cell:
         return items
-    if cell.opened is None:
-        cell.opened = cell._wrapped(items)
-    return cell.opened
+    if cell.expanded is None:
+        cell.expanded = cell.track(items)
+    return cell.expanded
 
 
-def whole(cell: Any, padded: bool = False) -> Any:
-    """Use all of a value, such as a tool's schema. It comes as plain JSON, without padding."""
-    if isinstance(cell, Tracked):
-        cell.read.update(cell)
-    if isinstance(cell, dict):
-        padded = cell.padded if isinstance(cell, Tracked) else padded and type(cell) is dict
-        return {k: whole(v, padded) for k, v in dict.items(cell) if v is not None or not padded}
-    if isinstance(cell, list):
-        return [whole(item, padded) for item in cell]
-    return str(cell) if isinstance(cell, str) else cell
+def from_json(cell: Any, accept: Callable[[Any], object] = lambda item: True) -> Any:
+    """The object or list that a string spells in JSON, tracked. Any other cell stays as it is.
+
+    So does the string, unless `accept` is true of the object, or of all the list's items.
+    """
+    if not isinstance(cell, _MaybeJson):
+        return _parse_if_json(cell, accept)
+    if cell.expanded is None:
+        value = _parse_if_json(cell, accept)
+        if value is cell:
+            return cell
+        cell.expanded = Tracked({}).track(value)
+    return cell.expanded
 
 
-def unused(cell: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """Each key that has a value and was not read, with that value. Keys below it are left out."""
-    cell = getattr(cell, "opened", None) or cell
+def _parse_if_json(cell: Any, accept: Callable[[Any], object]) -> Any:
+    if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
+        return cell
+    try:
+        value = parse_json(cell.encode(errors="surrogatepass"))
+    except BadRow:
+        return cell
+    items = value if isinstance(value, list) else [value]
+    return value if all(map(accept, items)) else cell
+
+
+def from_printed_list(cell: Any) -> Any:
+    """The list of texts that a string spells, in JSON or as Python prints it. Or else the cell."""
+    cell = from_json(cell, lambda item: isinstance(item, str))
+    looks_printed = isinstance(cell, str) and cell.startswith(("['", '["'))
+    if not looks_printed or len(cell) >= _MAX_PRINTED_LIST:
+        return cell
+    try:
+        value = ast.literal_eval(cell)
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+        return cell
+    # NumPy prints no commas, and Python would then read all the texts as one.
+    return value if repr(value) == cell and all(isinstance(item, str) for item in value) else cell
+
+
+def unused_fields(cell: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Each key that has a value and was not used, with that value. Keys below it are left out."""
+    cell = getattr(cell, "expanded", None) or cell
     if isinstance(cell, list):
         for item in cell:
-            if isinstance(item, _FOLLOWED):
-                yield from unused(item, path)
+            if isinstance(item, _HAS_KEYS_INSIDE):
+                yield from unused_fields(item, path)
     elif isinstance(cell, Tracked):
         for key, value in dict.items(cell):
-            if key in cell.read:
-                if isinstance(value, _FOLLOWED):
-                    yield from unused(value, (*path, key))
-            elif _has_value(value) and not (path and key in _FILE_KEYS and _is_file(cell)):
-                yield (*path, key), value
-
-
-_FOLLOWED = (Tracked, list, _MaybeJson)
+            if key in cell.used:
+                if isinstance(value, _HAS_KEYS_INSIDE):
+                    yield from unused_fields(value, (*path, key))
+            elif _has_value(value):
+                is_spare_location = bool(path) and key in _FILE_KEYS and _is_file(cell)
+                if not is_spare_location:
+                    yield (*path, key), value
 
 
 def _is_file(cell: Tracked) -> bool:
-    return "bytes" in cell.read or cell.keys() <= _FILE_KEYS
+    return "bytes" in cell.used or cell.keys() <= _FILE_KEYS
 
 
 def _has_value(cell: Any) -> bool:
-    if isinstance(cell, dict | list):
-        return any(map(_has_value, dict.values(cell) if isinstance(cell, dict) else cell))
+    if isinstance(cell, dict):
+        return any(map(_has_value, dict.values(cell)))
+    if isinstance(cell, list):
+        return any(map(_has_value, cell))
     return not is_empty(cell) and not (isinstance(cell, str) and cell in ("[]", "{}"))

@@ -1,159 +1,369 @@
-"""A row's images and videos, put where its messages' markers say."""
+"""Messages to turns, by the tags in their text: images and videos are placed at markers such as
+`<image>`, and what stands between `<think>` and `</think>` becomes a thought.
+
+Media come from the row's `images` and `videos` columns, or are a message's own. Markers go to the
+row's first, and to a message's own only if the row has none left.
+"""
 
 import re
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from wds_build.media.locating import Media
-from wds_build.rows.chat.inline_media import (
-    at_own_markers,
-    with_numbered_markers,
-    with_tagged_files,
-)
-from wds_build.rows.chat.masks import masked
-from wds_build.rows.chat.messages import Message, Placeholder
-from wds_build.rows.chat.placeholders import MARKERS
-from wds_build.rows.chat.thoughts import with_thoughts
+from wds_build.media.cells import MediaLoader
+from wds_build.rows.chat.messages import MediaRef, Message, MessagePart, masked
 from wds_build.rows.tracking import peek
 from wds_build.trajectory import BadRow, Codes, Image, MediaTurn, Video
-from wds_load.layout.turns import Masked, Thought, ToolCall, Turn
+from wds_load.layout.turns import Masked, Thought, ToolCall, Turn, unmasked
+
+# Markers that take the row's media in order. A row uses one spelling: the first here that it has.
+# A lone `<|image_pad|>` is not among them, since a text that spells a token stays text.
+_MARKERS = {
+    "image": (
+        "<image>",
+        "<|vision_start|><|image_pad|><|vision_end|>",
+        *("<img><IMG_CONTEXT></img>", "<IMG_CONTEXT>", "<img></img>"),
+        *("<image_placeholder>", "<ImageHere>", "<|image|>", "<start_of_image>"),
+    ),
+    "video": ("<video>", "<|vision_start|><|video_pad|><|vision_end|>", "<|video|>"),
+}
+# A marker that says which of the row's images it is.
+_NUMBERED = re.compile(r"<\|?image[ _]?(?P<number>\d{1,4})\|?>")
+_FILE = (
+    r"(https?://[^\s<>]{1,2000}|data:[^\s<>]+"
+    r"|[^<>\n]{1,1000}\.(?i:png|jpe?g|webp|gif|bmp|tiff?|mp4|mov|mkv|webm|avi))"
+)
+# Tags round the name of a file.
+_FILE_TAGS = (
+    ("image", re.compile(f"<img>{_FILE}</img>")),
+    ("image", re.compile(f"<image>{_FILE}</image>")),
+    ("image", re.compile(rf"<\|vision_start\|>{_FILE}<\|vision_end\|>")),
+    ("video", re.compile(f"<video>{_FILE}</video>")),
+)
+#: Any of those, and others whose content no format fills in.
+ANY_MARKER = re.compile(
+    "|".join(re.escape(marker) for markers in _MARKERS.values() for marker in markers)
+    + r"|<\|?image[ _]?\d{1,4}\|?>|<img>[^<>\n]{1,1000}</img>"
+    + r"|<audio>|<bbox>|<ref-object>|<image_start>"
+)
 
 _Part = str | Thought | Masked | ToolCall | Image | Codes | Video
 
 
-class _Supply:
-    """The row's cells of one kind, of which each is placed once."""
-
-    def __init__(self, kind: str, cells: list[Any], messages: Sequence[Message], media: Media):
-        self.kind, self.cells, self.media = kind, cells, media
-        self.unplaced = deque(range(len(cells)))
-        self.taken: set[int] = set()
-        # A typed part is certainly a marker, so text that may only mention one comes second.
-        self.spare = len(cells) - sum(part.cell is None for part in _placeholders(messages, kind))
-        # Other spellings than the first are looked for only in what users say.
-        usual, *others = MARKERS[kind]
-        texts = [(m.role, part) for m in messages for part in m.parts if isinstance(part, str)]
-        found = (other for other in others for role, t in texts if role == "user" and other in t)
-        has_usual = not cells or any(usual in text for _, text in texts)
-        self.marker = usual if has_usual else next(found, usual)
-
-    def next_place(self) -> int | None:
-        while self.unplaced and self.unplaced[0] in self.taken:
-            self.unplaced.popleft()
-        return self.unplaced[0] if self.unplaced else None
-
-    def take(self, place: int | None) -> Image | Video:
-        if place is None or not 0 <= place < len(self.cells):
-            raise BadRow(
-                f"the messages place more {self.kind}s than the row's {len(self.cells)}",
-                f"missing {self.kind}",
-            )
-        self.taken.add(place)
-        return self._load(self.cells[place], f"{self.kind}s[{place}]")
-
-    def fill(self, part: Placeholder) -> Image | Video:
-        place = self.next_place()
-        if part.cell is None:
-            return self.take(place if part.index is None else part.index)
-        # Some rows name a file in the message and list it, or hold its bytes, in the column too.
-        listed = None if place is None else self.cells[place]
-        if _names(part, listed) and self.spare > 0:
-            self.spare -= 1
-            return self.take(place)
-        return self._load(part.cell, f"a message's {self.kind}")
-
-    def _load(self, cell: Any, name: str) -> Image | Video:
-        return (self.media.image if self.kind == "image" else self.media.video)(cell, name)
-
-
-def place_media(
+def to_turns(
     messages: Sequence[Message],
     cells: Mapping[str, list[Any]],
-    media: Media,
+    media: MediaLoader,
     *,
-    user_only: bool = False,
-    trim: bool = False,
+    users_only: bool,
+    trim: bool,
 ) -> list[MediaTurn]:
-    """The messages as turns with their media loaded. A cell that gets no place makes a bad row.
+    """The messages with their media loaded. Raises `BadRow` if only some cells are placed.
 
-    `cells` has the keys `image` and `video`.
+    `cells` has the row's media under `image` and `video`. With `users_only`, a marker in any other
+    turn is text.
     """
-    messages = _with_own_media_placed(messages, cells)
-    supplies = {kind: _Supply(kind, listed, messages, media) for kind, listed in cells.items()}
+    messages = _place_own_media(messages, cells)
+    row_media = {kind: _RowMedia(kind, cells[kind], messages, media) for kind in cells}
     turns: list[MediaTurn] = []
     for message in messages:
         parts: list[_Part] = []
         for part in message.parts:
-            if isinstance(part, Placeholder):
-                parts.append(supplies[part.kind].fill(part))
-            elif isinstance(part, str) and (message.role == "user" or not user_only):
-                parts += _split(part, supplies)
-            elif isinstance(part, Masked) and isinstance(part.part, str) and not user_only:
-                parts += map(masked, _split(part.part, supplies))
+            if isinstance(part, MediaRef):
+                parts.append(row_media[part.kind].resolve(part))
+            elif isinstance(part, str) and (message.role == "user" or not users_only):
+                parts += _split_at_markers(part, row_media)
+            elif isinstance(part, Masked) and isinstance(part.part, str) and not users_only:
+                parts += map(masked, _split_at_markers(part.part, row_media))
             else:
                 parts.append(part)
         if message.role == "assistant":
-            parts = [*with_thoughts(parts)]
+            parts = _with_thoughts(parts)
         turns.append(Turn(message.role, parts, message.loss, message.fields))
-
-    leading: list[_Part] = []
-    for kind, supply in supplies.items():
-        count, placed = len(supply.cells), len(supply.taken)
-        if placed < count and (placed or _placeholders(messages, kind)):
-            raise BadRow(
-                f"the row has {count} {kind}s and its messages place {placed} of them",
-                f"unplaced {kind}",
-            )
-        leading += [] if placed else map(supply.take, range(count))
-    if leading:
-        first = next((n for n, turn in enumerate(turns) if turn.role == "user"), None)
-        if first is None:
-            raise BadRow("the row has media, and neither a marker nor a user's turn for them")
-        own = _trimmed(turns[first].parts) if trim else turns[first].parts
-        turns[first] = replace(turns[first], parts=[*leading, *own])
+    unmarked = [loaded for each in row_media.values() for loaded in each.take_unmarked()]
+    if unmarked:
+        _put_before_the_prompt(unmarked, turns, trim)
     return turns
 
 
-def _with_own_media_placed(
+def texts_of(message: Message) -> list[str]:
+    return [part for part in message.parts if isinstance(part, str)]
+
+
+# The row's media
+
+
+class _RowMedia:
+    """The row's cells of one kind, each of which is placed once."""
+
+    def __init__(
+        self, kind: str, cells: list[Any], messages: Sequence[Message], media: MediaLoader
+    ) -> None:
+        self._kind = kind
+        self._cells = cells
+        self._load = media.image if kind == "image" else media.video
+        self._placed: set[int] = set()
+        self._next = 0
+        refs = _refs_in(messages, kind)
+        self._has_refs = bool(refs)
+        #: How many cells are left for markers in text. A typed part is certainly a marker, so
+        #: text, which may only mention one, comes second.
+        self.spare = len(cells) - sum(ref.cell is None for ref in refs)
+        self.marker = _marker_used(messages, kind) if cells else _MARKERS[kind][0]
+
+    def resolve(self, ref: MediaRef) -> Image | Video:
+        index = self._next_unplaced()
+        if ref.cell is None:
+            return self._take(index if ref.index is None else ref.index)
+        # Some rows name a file in the message and list it, or hold its bytes, in the column too.
+        if self.spare > 0 and index < len(self._cells) and _is_same_file(ref, self._cells[index]):
+            return self.take_spare()
+        return self._load(ref.cell, f"a message's {self._kind}")
+
+    def take_spare(self) -> Image | Video:
+        self.spare -= 1
+        return self._take(self._next_unplaced())
+
+    def take_unmarked(self) -> list[Image | Video]:
+        """All the cells if the messages place none, or none if they place all."""
+        count = len(self._cells)
+        placed = len(self._placed)
+        if placed == count:
+            return []
+        if placed or self._has_refs:
+            cause = f"the row has {count} {self._kind}s and its messages place {placed} of them"
+            raise BadRow(cause, f"unplaced {self._kind}")
+        return [self._take(index) for index in range(count)]
+
+    def _next_unplaced(self) -> int:
+        while self._next in self._placed:
+            self._next += 1
+        return self._next
+
+    def _take(self, index: int) -> Image | Video:
+        if not 0 <= index < len(self._cells):
+            cause = f"the messages place more {self._kind}s than the row's {len(self._cells)}"
+            raise BadRow(cause, f"missing {self._kind}")
+        self._placed.add(index)
+        return self._load(self._cells[index], f"{self._kind}s[{index}]")
+
+
+def _marker_used(messages: Sequence[Message], kind: str) -> str:
+    """The row's spelling of the marker. Any but the usual one counts only in a user's message."""
+    usual, *others = _MARKERS[kind]
+    if _mentions(messages, usual):
+        return usual
+    of_users = [message for message in messages if message.role == "user"]
+    return next((marker for marker in others if _mentions(of_users, marker)), usual)
+
+
+def _mentions(messages: Sequence[Message], marker: str) -> bool:
+    return any(marker in text for message in messages for text in texts_of(message))
+
+
+def _refs_in(messages: Sequence[Message], kind: str) -> list[MediaRef]:
+    return [
+        part
+        for message in messages
+        for part in message.parts
+        if isinstance(part, MediaRef) and part.kind == kind
+    ]
+
+
+def _is_same_file(ref: MediaRef, cell: Any) -> bool:
+    return bool(ref.cell == cell or (isinstance(cell, dict) and ref.cell == peek(cell, "path")))
+
+
+def _split_at_markers(text: str, row_media: Mapping[str, _RowMedia]) -> list[_Part]:
+    """The text's pieces with media between them. A marker with no cell left stays text."""
+    by_marker = {each.marker: each for each in row_media.values() if each.spare > 0}
+    if not by_marker:
+        return [text]
+    parts: list[_Part] = []
+    done = 0
+    for match in re.finditer("|".join(map(re.escape, by_marker)), text):
+        media = by_marker[match[0]]
+        if media.spare > 0:
+            parts += [text[done : match.start()], media.take_spare()]
+            done = match.end()
+    return [*parts, text[done:]]
+
+
+def _put_before_the_prompt(media: Sequence[_Part], turns: list[MediaTurn], trim: bool) -> None:
+    index = next((index for index, turn in enumerate(turns) if turn.role == "user"), None)
+    if index is None:
+        raise BadRow("the row has media, and neither a marker nor a user's turn for them")
+    parts = list(turns[index].parts)
+    # Behind the media, the text's leading white space would no longer be trimmed.
+    if trim and parts and isinstance(parts[0], str):
+        parts[0] = parts[0].lstrip()
+    turns[index] = replace(turns[index], parts=[*media, *parts])
+
+
+# Media that a message itself names or carries
+
+
+def _place_own_media(
     messages: Sequence[Message], cells: Mapping[str, list[Any]]
 ) -> Sequence[Message]:
-    """Markers go to the row's media first, and to a message's own only if none of those is left."""
-    messages = [with_tagged_files(message) for message in messages]
-    for kind, listed in cells.items():
-        own = _placeholders(messages, kind)
-        taken = sum(p.cell is None or any(_names(p, cell) for cell in listed) for p in own)
-        if own and taken >= len(listed):
-            messages = [at_own_markers(message, kind) for message in messages]
-        elif listed and not own and kind == "image":
-            texts = (part for m in messages for part in m.parts if isinstance(part, str))
-            if not any(MARKERS[kind][0] in text for text in texts):
-                messages = with_numbered_markers(messages, len(listed))
+    """The messages with a `MediaRef` wherever their text says which file stands there."""
+    messages = [_with_tagged_files(message) for message in messages]
+    for kind, row_cells in cells.items():
+        if refs := _refs_in(messages, kind):
+            taken_from_row = sum(
+                ref.cell is None or any(_is_same_file(ref, cell) for cell in row_cells)
+                for ref in refs
+            )
+            if taken_from_row >= len(row_cells):
+                messages = [_move_to_markers(message, kind) for message in messages]
+        elif kind == "image" and row_cells and not _mentions(messages, _MARKERS[kind][0]):
+            messages = _with_numbered_markers(messages, len(row_cells))
     return messages
 
 
-def _placeholders(messages: Sequence[Message], kind: str) -> list[Placeholder]:
-    return [p for m in messages for p in m.parts if isinstance(p, Placeholder) and p.kind == kind]
+def _with_tagged_files(message: Message) -> Message:
+    """`<img>a.png</img>` and its kin, made refs. In an answer they may be just text."""
+    if message.role == "assistant" or "<" not in "".join(texts_of(message)):
+        return message
+    parts = message.parts
+    for kind, tag in _FILE_TAGS:
+        split: list[MessagePart] = []
+        for part in parts:
+            # `split` gives texts and the names of files alternately.
+            pieces = tag.split(part) if isinstance(part, str) else [part]
+            split += [MediaRef(kind, piece) if n % 2 else piece for n, piece in enumerate(pieces)]
+        parts = split
+    return replace(message, parts=parts)
 
 
-def _names(part: Placeholder, cell: Any) -> bool:
-    """Whether a message's own file is that cell of the row's."""
-    return part.cell in (cell, peek(cell, "path") if isinstance(cell, dict) else None)
+def _with_numbered_markers(messages: Sequence[Message], image_count: int) -> Sequence[Message]:
+    """`<image 2>` and its kin in users' messages, made refs if they name each of the row's images.
+
+    An image stands where it is first named. Later mentions refer to it, and stay text.
+    """
+    texts = (text for message in messages if message.role == "user" for text in texts_of(message))
+    unplaced = {int(number) for text in texts for number in _NUMBERED.findall(text)}
+    first_number = 0 if 0 in unplaced else 1
+    if unplaced != set(range(first_number, first_number + image_count)):
+        return messages
+
+    def split(part: MessagePart) -> Iterator[MessagePart]:
+        if not isinstance(part, str):
+            yield part
+            return
+        done = 0
+        for match in _NUMBERED.finditer(part):
+            number = int(match["number"])
+            if number in unplaced:
+                unplaced.remove(number)
+                yield part[done : match.start()]
+                yield MediaRef("image", index=number - first_number)
+                done = match.end()
+        yield part[done:]
+
+    def with_refs(message: Message) -> Message:
+        return replace(message, parts=[piece for part in message.parts for piece in split(part)])
+
+    return [with_refs(message) if message.role == "user" else message for message in messages]
 
 
-def _split(text: str, supplies: Mapping[str, _Supply]) -> Iterator[_Part]:
-    done, by_marker = 0, {s.marker: s for s in supplies.values() if s.spare > 0}
-    for marker in re.finditer("|".join(map(re.escape, by_marker)), text) if by_marker else ():
-        supply = by_marker[marker[0]]
-        if supply.spare > 0:
-            supply.spare -= 1
-            yield text[done : marker.start()]
-            yield supply.take(supply.next_place())
-            done = marker.end()
-    yield text[done:]
+def _move_to_markers(message: Message, kind: str) -> Message:
+    """Move the message's own media to the markers in its content."""
+    refs = _refs_in([message], kind)
+    if not refs:
+        return message
+    attached = [ref for ref in refs if ref.attached]
+    typed = [ref for ref in refs if not ref.attached]
+    if len(attached) == len(typed) and all(ref.cell is None for ref in typed):
+        # The typed parts have no file, so they are the markers.
+        files = iter(attached)
+        content = (part for part in message.parts if part not in attached)
+        return replace(message, parts=[next(files) if part in typed else part for part in content])
+
+    marker = next((each for each in _MARKERS[kind] if _mentions([message], each)), None)
+    if marker is None:
+        return message
+    # Typed parts stand somewhere already, and a sentence about the marker does not move them.
+    pattern = re.compile(re.escape(marker) + ("" if attached else "(?! is )"))
+    marker_count = sum(len(pattern.findall(text)) for text in texts_of(message))
+    if marker_count < len(attached):
+        cause = f"a message has {len(attached)} {kind}s and its text places {marker_count} of them"
+        raise BadRow(cause, f"unplaced {kind}")
+    if not attached and marker_count != len(typed):
+        return message
+    waiting = list(reversed(attached or typed))
+    moved = set(map(id, waiting))
+    parts: list[MessagePart] = []
+    for part in message.parts:
+        if isinstance(part, str) and waiting:
+            first_piece, *pieces = pattern.split(part, maxsplit=len(waiting))
+            parts.append(first_piece)
+            for piece in pieces:
+                parts += [waiting.pop(), piece]
+        elif id(part) not in moved:
+            parts.append(part)
+    return replace(message, parts=parts)
 
 
-def _trimmed(parts: Sequence[_Part]) -> list[_Part]:
-    """Strip the turn's leading white space, which would be inner once media stand before it."""
-    return [p.lstrip() if n == 0 and isinstance(p, str) else p for n, p in enumerate(parts)]
+# Thoughts
+
+_OPEN = "<think>"
+_CLOSE = "</think>"
+_OPENING = re.compile(rf"\s*{_OPEN}")
+# After a space or a quote, in the middle of a line, the tag is only talked about.
+_REAL_CLOSE = re.compile(rf"(?<![ `'\"]){_CLOSE}|{_CLOSE}(?=\n)")
+
+
+def _with_thoughts(parts: list[_Part]) -> list[_Part]:
+    """An assistant's parts, with what its texts have between the tags as thoughts.
+
+    A text that starts with `<think>` opens a thought if a `</think>` follows anywhere, even after
+    an image. A turn that only closes one starts inside it, since many templates write the opening.
+    """
+    bare = [unmasked(part) for part in parts]
+    closing = [index for index, part in enumerate(bare) if isinstance(part, str) and _CLOSE in part]
+    if not closing:
+        return parts
+    thinking = _starts_inside_a_thought(bare, str(bare[closing[0]]))
+    result: list[_Part] = []
+    for index, (part, text) in enumerate(zip(parts, bare, strict=True)):
+        if not isinstance(text, str):
+            result.append(part)
+            continue
+        resumes = thinking and index > 0
+        pieces, thinking = _split_thoughts(text, thinking, closes_later=index < closing[-1])
+        if resumes and pieces[0] == Thought("", "inline"):
+            del pieces[0]  # the thought had no more to it after its image
+        result += map(Masked, pieces) if isinstance(part, Masked) else pieces
+    return result
+
+
+def _split_thoughts(
+    text: str, thinking: bool, closes_later: bool
+) -> tuple[list[str | Thought], bool]:
+    """The text's leading thoughts and then the rest, and whether it ends inside a thought."""
+    pieces: list[str | Thought] = []
+    done = 0
+    while True:
+        start = done
+        if not thinking:
+            opening = _OPENING.match(text, done)
+            if not opening:
+                break
+            start = opening.end()
+        end = text.find(_CLOSE, start)
+        if end < 0:
+            if closes_later:
+                return [*pieces, Thought(text[start:], "inline"), ""], True
+            break
+        pieces.append(Thought(text[start:end], "inline"))
+        done = end + len(_CLOSE)
+        thinking = False
+    return [*pieces, text[done:]], thinking
+
+
+def _starts_inside_a_thought(parts: Sequence[Any], closing_text: str) -> bool:
+    for part in parts:
+        if isinstance(part, Thought) or (isinstance(part, str) and _OPEN in part):
+            return False
+    return _REAL_CLOSE.match(closing_text, closing_text.find(_CLOSE)) is not None

@@ -1,4 +1,7 @@
-"""Chat messages in any family's spelling, as turns whose media are not yet placed."""
+"""A cell to chat messages, in any trainer's spelling: roles, content, loss masks and tool calls.
+
+A `Message` is a turn whose media are not loaded yet: it has a `MediaRef` for each.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -6,211 +9,365 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wds_build.readers.cells import as_text, excerpt, is_empty
-from wds_build.rows.chat.masks import by_ranges, confirm_no_loss, has_loss, with_masks
-from wds_build.rows.chat.tools import read_calls
-from wds_build.rows.tracking import filled, first, listed, parsed, peek, put_back, whole
-from wds_build.trajectory import BadRow
+from wds_build.rows.tracking import (
+    first_key,
+    first_value,
+    from_json,
+    items_of,
+    mark_unused,
+    peek,
+    use_all,
+)
+from wds_build.trajectory import BadRow, RejectKind
 from wds_load.layout.turns import (
     CONTENT_TYPE,
     JSON_OBJECT,
     Masked,
     Thought,
+    Tool,
     ToolCall,
     Turn,
     joined_texts,
     unmasked,
 )
 
-# Roles whose content is a call.
-_CALLERS = ("function_call", "tool_call")
+#: Each key of a loss mask, and the value of it that means loss.
+MASK_KEYS = {
+    **dict.fromkeys(("weight", "loss_weight", "loss", "loss_mask", "loss_scale"), True),
+    **dict.fromkeys(("train", "training", "trainable"), True),
+    "masked": False,
+}
+
+# Roles whose content is a call of a tool.
+_CALL_ROLES = ("function_call", "tool_call")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "bot", *_CALLERS), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot", *_CALL_ROLES), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "tool_response", "ipython"), "tool"),
-}
-# The keys of an item that holds a whole exchange.
-_EXCHANGE_KEYS = {
-    "user": ("user", "human", "question", "query", "prompt", "input"),
-    "assistant": ("assistant", "gpt", "bot", "answer", "response", "output"),
 }
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text")
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
-_FIELD_KEYS = ("name", "tool_call_id")
-_MEDIA_KINDS = ("image", "video")
-_ATTACHED_KEYS = {k: (f"{k}s", k, f"{k}_url", f"{k}_path") for k in _MEDIA_KINDS}
 _FILE_KEYS = ("bytes", "binary", "url", "path", "value", "base64", "content")
-_PART_MEDIA_KEYS = {k: (k, f"{k}_url", f"{k}_path", *_FILE_KEYS) for k in _MEDIA_KINDS}
-_KEYED_TYPES = ("image", "video", "audio", "text", "image_url", "video_url")
+_ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
+# The keys of an object that holds a whole exchange.
+_USER_KEYS = ("user", "human", "question", "query", "prompt", "input")
+_ASSISTANT_KEYS = ("assistant", "gpt", "bot", "answer", "response", "output")
+# Qwen's own examples leave a part's type out, and name it by its key.
+_TYPE_KEYS = ("image", "video", "audio", "text", "image_url", "video_url")
+_MEDIA_KINDS = ("image", "video")
+_TRUTH_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 
 
 @dataclass(frozen=True)
-class Placeholder:
-    """An `image` or `video` in a message: given in `cell`, or else one of the row's own.
+class MediaRef:
+    """Where a message has an image or a video."""
 
-    It is `attached` if the message lists it beside its content, and so does not say where it goes.
-    """
-
+    #: `image` or `video`.
     kind: str
+    #: The message's own cell. With none, it takes one of the row's: number `index`, or the next.
     cell: Any = field(default=None, repr=False)
     index: int | None = None
+    #: Whether the message lists it beside its content, and so does not say where it goes.
     attached: bool = False
 
 
-Message = Turn[Placeholder]
-MessagePart = str | Thought | Masked | ToolCall | Placeholder
+Message = Turn[MediaRef]
+MessagePart = str | Thought | Masked | ToolCall | MediaRef
 
 
 def unsupported_audio() -> BadRow:
     return BadRow("the row has audio, which is not supported", "audio")
 
 
-def spells_messages(cell: Any) -> Any:
+def messages_from_json(cell: Any) -> Any:
     """The messages that a JSON string spells. Any other cell comes back as it is."""
-    value = parsed(cell, _is_message)
+    value = from_json(cell, _is_message)
     return cell if is_empty(value) else value
 
 
-def read_messages(cell: Any, column: str, speaker: str | None = None) -> list[Message]:
-    """A cell's messages. With `speaker`, it may be plain text or typed parts, said by that role."""
-    items = listed(spells_messages(cell) if speaker else structured(cell, column))
-    items = [spells_messages(item) for item in items]
-    if speaker and items and not any(map(_is_message, items)):
+def read_messages(cell: Any, column: str, role: str | None = None) -> list[Message]:
+    """A cell's messages. With `role`, it may also be a text or typed parts, said by that role."""
+    if role:
+        value = messages_from_json(cell)
+    else:
+        value = from_json(cell)
+        if isinstance(value, str) and value:
+            raise BadRow(f"{column} is not a list of messages, nor valid JSON: {excerpt(value)}")
+    items = [messages_from_json(item) for item in items_of(value)]
+    if role and items and not any(map(_is_message, items)):
         if len(items) > 1 and not any(isinstance(item, dict) for item in items):
             raise BadRow(f"{column} is a list of texts: choose one with --column {column}=YOURS.0")
-        return [_turn(speaker, {}, items, column)]
+        return [_from_content(role, {}, items, column)]
     messages: list[Message] = []
     for item in items:
         if not _is_message(item):
-            messages += _exchange(item, column)
+            messages += _read_exchange(item, column)
             continue
-        name = as_text(first(item, _ROLE_KEYS), "a role").strip().lower()
-        message = _message(name, item, column)
+        role_name = as_text(first_value(item, _ROLE_KEYS), "a role").strip().lower()
+        message = _read_message(role_name, item, column)
         # ms-swift gives each call a message of its own, after the text that leads to it.
-        if name in _CALLERS and messages and messages[-1].role == "assistant":
-            message = _as_one(messages.pop(), message)
+        if role_name in _CALL_ROLES and messages and messages[-1].role == "assistant":
+            message = _merge(messages.pop(), message)
         messages.append(message)
     return messages
 
 
-def structured(cell: Any, column: str) -> Any:
-    """Parse a cell that must hold messages, so that a string in it must be JSON."""
-    value = parsed(cell)
-    if isinstance(value, str) and value:
-        raise BadRow(f"{column} is not a list of messages, nor sound JSON: {excerpt(value)}")
-    return value
-
-
 def _is_message(item: Any) -> bool:
-    return isinstance(item, dict) and filled(item, _ROLE_KEYS) is not None
+    return isinstance(item, dict) and first_key(item, _ROLE_KEYS) is not None
 
 
-def _exchange(item: Any, column: str) -> list[Message]:
-    """A user's and an assistant's turn, from a list of the two or an object that names them."""
+def _read_exchange(item: Any, column: str) -> list[Message]:
+    """A user's and an assistant's message, from a list of the two or an object that names them."""
     if isinstance(item, list) and len(item) == 2 and not any(map(_is_message, item)):
-        item = dict(zip(_EXCHANGE_KEYS, item, strict=True))
-    spoken = isinstance(item, dict) and any(filled(item, keys) for keys in _EXCHANGE_KEYS.values())
-    if not spoken:
+        item = {"user": item[0], "assistant": item[1]}
+    if not isinstance(item, dict) or not first_key(item, _USER_KEYS + _ASSISTANT_KEYS):
         raise BadRow(f"{column} holds {excerpt(item)}, not a message with a role and content")
-    system = first(item, ("system",))
-    return [
-        *([_turn("system", {}, system, column)] if system else []),
-        _turn("user", {}, first(item, _EXCHANGE_KEYS["user"]), column),
-        _turn("assistant", item, first(item, _EXCHANGE_KEYS["assistant"]), column),
-    ]
+    messages = []
+    if system := first_value(item, ("system",)):
+        messages.append(_from_content("system", {}, system, column))
+    messages.append(_from_content("user", {}, first_value(item, _USER_KEYS), column))
+    messages.append(_from_content("assistant", item, first_value(item, _ASSISTANT_KEYS), column))
+    return messages
 
 
-def _message(name: str, item: dict[str, Any], column: str) -> Message:
-    if filled(item, ("audio", "audios")):
+def _read_message(role_name: str, item: dict[str, Any], column: str) -> Message:
+    if first_key(item, ("audio", "audios")):
         raise unsupported_audio()
-    if name not in _ROLES:
-        raise BadRow(f"the role {excerpt(name)} is not one of {', '.join(_ROLES)}", "unknown role")
-    role, content = _ROLES[name], first(item, _CONTENT_KEYS)
-    if len(item) == 2 and isinstance(content, str) and name not in _CALLERS:
+    if role_name not in _ROLES:
+        cause = f"the role {excerpt(role_name)} is not one of {', '.join(_ROLES)}"
+        raise BadRow(cause, "unknown role")
+    role = _ROLES[role_name]
+    content = first_value(item, _CONTENT_KEYS)
+    if len(item) == 2 and isinstance(content, str) and role_name not in _CALL_ROLES:
         # Most messages have no other key, and looking for each would double the cost of a row.
         return Turn(role, [str(content)])
-    form = {}
+
+    was_json_object = False
     if role == "tool":
-        given = item.get("content") if content is None else content
-        content = _result(given)
-        if isinstance(given, dict) and content not in (given, "{}"):
-            form = {CONTENT_TYPE: JSON_OBJECT}
-    thought = as_text(first(item, _THOUGHT_KEYS), "a thought")
-    before: list[MessagePart] = [Thought(thought, "field")] if thought else []
+        result = item.get("content") if content is None else content
+        content = _tool_result(result)
+        was_json_object = isinstance(result, dict) and content not in (result, "{}")
+    leading = _leading_parts(item)
+    calls = _read_calls(first_value(item, ("tool_calls", "function_call")))
+    if role_name in _CALL_ROLES:
+        calls = _read_calls(content) + calls
+        content = None
+    fields = {}
+    for key in ("name", "tool_call_id"):
+        if first_key(item, (key,)):
+            fields[key] = as_text(item[key], key)
+            # Templates are given these, but hardly any writes them for a turn that is no result.
+            if role != "tool":
+                mark_unused(item, key)
+    if was_json_object:
+        fields[CONTENT_TYPE] = JSON_OBJECT
+    message = _from_content(role, item, content, column, leading, calls)
+    return Turn(role, message.parts, message.loss, fields)
+
+
+def _leading_parts(item: dict[str, Any]) -> list[MessagePart]:
+    """The thought and the media that a message has beside its content."""
+    thought = as_text(first_value(item, _THOUGHT_KEYS), "a thought")
+    parts: list[MessagePart] = [Thought(thought, "field")] if thought else []
     for kind in _MEDIA_KINDS:
-        cells = listed(first(item, _ATTACHED_KEYS[kind]))
-        before += [Placeholder(kind, cell, attached=True) for cell in cells]
-    calls = read_calls(first(item, ("tool_calls", "function_call")))
-    if name in _CALLERS:
-        content, calls = None, read_calls(content) + calls
-    fields = {key: as_text(item[key], key) for key in _FIELD_KEYS if filled(item, (key,))}
-    if role != "tool":
-        # Templates are given these, but hardly any writes them for a turn that is not a result.
-        for key in fields:
-            put_back(item, key)
-    turn = _turn(role, item, content, column, before, calls)
-    return Turn(role, turn.parts, turn.loss, fields | form)
+        cells = items_of(first_value(item, (f"{kind}s", kind, f"{kind}_url", f"{kind}_path")))
+        parts += [MediaRef(kind, cell, attached=True) for cell in cells]
+    return parts
 
 
-def _turn(
+def _from_content(
     role: str,
     message: Mapping[str, Any],
     content: Any,
     column: str,
-    before: Sequence[MessagePart] = (),
-    after: Sequence[MessagePart] = (),
+    leading: Sequence[MessagePart] = (),
+    trailing: Sequence[MessagePart] = (),
 ) -> Message:
-    """A turn from its content. A mask on a part, or on a range of text, beats that of `message`."""
-    items = listed(content)
-    parts = [_typed_part(i, column) if isinstance(i, dict) else as_text(i, column) for i in items]
-    records = [item if isinstance(item, dict) else {} for item in items]
+    """A message of a text or typed parts. A part's mask, or a range's, beats that of `message`."""
+    items = items_of(content)
+    parts = [
+        _typed_part(item, column) if isinstance(item, dict) else as_text(item, column)
+        for item in items
+    ]
+    part_fields = [item if isinstance(item, dict) else {} for item in items]
     if role != "assistant":
-        for record in (message, *records):
-            confirm_no_loss(record)
-        return Turn(role, joined_texts([*before, *parts, *after]))
-    loss = has_loss(message)
-    ranges = by_ranges(message, parts[0]) if len(parts) == 1 and isinstance(parts[0], str) else None
-    own = ranges or [(p, has_loss(r, loss)) for p, r in zip(parts, records, strict=True)]
-    marked = [*((p, loss) for p in before), *own, *((p, loss) for p in after)]
-    parts, loss = with_masks(marked, loss)
+        for fields in (message, *part_fields):
+            _use_masks_of_no_loss(fields)
+        return Turn(role, joined_texts([*leading, *parts, *trailing]))
+    loss = _has_loss(message)
+    with_loss: list[tuple[Any, bool]] = []
+    if len(parts) == 1 and isinstance(parts[0], str):
+        with_loss = _split_by_ranges(message, parts[0])
+    if not with_loss:
+        losses = [_has_loss(fields, loss) for fields in part_fields]
+        with_loss = list(zip(parts, losses, strict=True))
+    with_loss = [(part, loss) for part in leading] + with_loss + [(part, loss) for part in trailing]
+    parts, loss = _apply_masks(with_loss, loss)
     return Turn(role, joined_texts(parts), loss)
 
 
-def _as_one(*turns: Message) -> Message:
-    marked = [(unmasked(p), t.loss and not isinstance(p, Masked)) for t in turns for p in t.parts]
-    parts, loss = with_masks(marked, turns[0].loss)
-    return Turn("assistant", parts, loss, turns[0].fields)
+def _merge(first: Message, second: Message) -> Message:
+    """Two of the assistant's messages as one, in which each part has the loss that it had."""
+    with_loss = [
+        (unmasked(part), message.loss and not isinstance(part, Masked))
+        for message in (first, second)
+        for part in message.parts
+    ]
+    parts, loss = _apply_masks(with_loss, first.loss)
+    return Turn("assistant", parts, loss, first.fields)
 
 
 def _typed_part(part: dict[str, Any], column: str) -> MessagePart:
-    # Qwen's own examples leave the type out, and name it by the key.
-    named = as_text(part.get("type"), "a part's type").lower() or filled(part, _KEYED_TYPES) or ""
-    kind = named.removeprefix("input_").removeprefix("output_")
+    written = as_text(part.get("type"), "a part's type").lower() or first_key(part, _TYPE_KEYS)
+    kind = (written or "").removeprefix("input_").removeprefix("output_")
     kind = kind.removesuffix("_url").removesuffix("_path").removesuffix("_binary")
     if kind == "text":
-        return as_text(first(part, _CONTENT_KEYS), column)
+        return as_text(first_value(part, _CONTENT_KEYS), column)
     if kind in ("reasoning", "thinking"):
-        return Thought(as_text(first(part, (kind, *_CONTENT_KEYS)), column), "field")
+        return Thought(as_text(first_value(part, (kind, *_CONTENT_KEYS)), column), "field")
     if kind in _MEDIA_KINDS:
-        cell = first(part, _PART_MEDIA_KEYS[kind])
-        indexed = cell is None and isinstance(peek(part, "index"), int)
-        return Placeholder(kind, cell, part["index"] if indexed else None)
+        cell = first_value(part, (kind, f"{kind}_url", f"{kind}_path", *_FILE_KEYS))
+        has_index = cell is None and isinstance(peek(part, "index"), int)
+        return MediaRef(kind, cell, part["index"] if has_index else None)
     if kind == "audio":
         raise unsupported_audio()
-    if kind in (*_CALLERS, "tool_use"):
-        calls = read_calls(first(part, ("value",)) or part)
-        if len(calls) == 1:
-            return calls[0]
-        raise BadRow(f"{column} has a part that is not one call: {excerpt(part)}", "tool call")
+    if kind in (*_CALL_ROLES, "tool_use"):
+        calls = _read_calls(first_value(part, ("value",)) or part)
+        if len(calls) != 1:
+            cause = f"{column} has a part that is not one call: {excerpt(part)}"
+            raise BadRow(cause, RejectKind.TOOL_CALL)
+        return calls[0]
     raise BadRow(f"{column} has a part that is not text, an image or a video: {excerpt(part)}")
 
 
-def _result(cell: Any) -> Any:
+# Loss masks
+
+
+def as_bool(cell: Any) -> bool | None:
+    """True or false as people save them, such as `0`, `"1.0"` or `"False"`. Else `None`."""
+    if cell is None or isinstance(cell, (dict, list)):
+        return None
+    text = str(cell).strip().lower()
+    try:
+        return {1.0: True, 0.0: False}.get(float(text))
+    except ValueError:
+        return _TRUTH_WORDS.get(text)
+
+
+def masked(part: Any) -> Masked:
+    if not isinstance(part, str | Thought):
+        raise BadRow(
+            "an image or a call is masked in a turn that has loss, and only texts and thoughts "
+            "can be: give it a message of its own",
+            RejectKind.LOSS_MASK,
+        )
+    return Masked(part)
+
+
+def _has_loss(fields: Mapping[str, Any], default: bool = True) -> bool:
+    """Whether an assistant's message, or a part of it, has loss. One key that says no is enough."""
+    votes = []
+    for key, means_loss in MASK_KEYS.items():
+        if key in fields and not is_empty(fields[key]):
+            value = as_bool(fields[key])
+            if value is None:
+                shown = excerpt(fields[key])
+                raise BadRow(f"a turn has the {key} {shown}: only 0 and 1 can be stored")
+            votes.append(value == means_loss)
+    return all(votes) if votes else default
+
+
+def _use_masks_of_no_loss(fields: Mapping[str, Any]) -> None:
+    """In a turn that never has loss, use the masks that say so, and leave any other unused."""
+    for key, means_loss in MASK_KEYS.items():
+        if key in fields and as_bool(fields[key]) in (None, means_loss):
+            mark_unused(fields, key)
+
+
+def _split_by_ranges(message: Mapping[str, Any], text: str) -> list[tuple[Any, bool]]:
+    """`(piece, has loss)` as Axolotl's `train_detail` cuts a text. Empty if there is none.
+
+    A range includes its `end_offset`, and what no range covers has no loss.
+    """
+    ranges = items_of(from_json(first_value(message, ("train_detail", "training_detail"))))
+    if not ranges:
+        return []
+    if not all(map(_is_range, ranges)):
+        cause = f"train_detail is not a list of ranges: {excerpt(ranges)}"
+        raise BadRow(cause, RejectKind.LOSS_MASK)
+    pieces = []
+    done = 0
+    for each in sorted(ranges, key=lambda each: each["begin_offset"]):
+        begin = each["begin_offset"]
+        end = each["end_offset"] + 1
+        if not done <= begin < min(end, len(text)):
+            cause = f"a range of train_detail overlaps another or is outside the text: {each}"
+            raise BadRow(cause[:300], RejectKind.LOSS_MASK)
+        pieces += [(text[done:begin], False), (text[begin:end], _has_loss(each))]
+        done = end
+    pieces.append((text[done:], False))
+    return [(piece, loss) for piece, loss in pieces if piece]
+
+
+def _is_range(item: Any) -> bool:
+    keys = ("begin_offset", "end_offset")
+    return isinstance(item, dict) and all(type(peek(item, key)) is int for key in keys)
+
+
+def _apply_masks(with_loss: Sequence[tuple[Any, bool]], default: bool) -> tuple[list[Any], bool]:
+    """From `(part, has loss)` pairs, a turn's parts and loss. Only a mix needs `Masked` parts."""
+    losses = {loss for part, loss in with_loss if part != ""} or {default}
+    if len(losses) == 1:
+        return [part for part, _ in with_loss], losses.pop()
+    return [part if loss else masked(part) for part, loss in with_loss], True
+
+
+# Tools, as OpenAI, TRL, ShareGPT and ms-swift spell them
+
+
+def read_tools(cell: Any) -> list[Tool]:
+    """The tools' schemas as given. ShareGPT's bare functions are wrapped, as its trainers do."""
+    tools = []
+    for item in _json_objects(cell, "tools"):
+        tool = use_all(item)
+        is_bare = isinstance(cell, str) and "function" not in tool and "type" not in tool
+        tools.append({"type": "function", "function": tool} if is_bare else tool)
+    return tools
+
+
+def _read_calls(cell: Any) -> list[ToolCall]:
+    calls = []
+    for item in _json_objects(cell, "a call of a tool"):
+        function = from_json(first_value(item, ("function",))) or item
+        if not isinstance(function, dict):
+            cause = f"{excerpt(item)} is not a call with a name and arguments"
+            raise BadRow(cause, RejectKind.TOOL_CALL)
+        if peek(item, "type") == "function":
+            item.get("type")  # counts it as used
+        # Not `first_value`, to which arguments that are all null would be no arguments.
+        candidates = (use_all(function.get(key)) for key in _ARGUMENT_KEYS)
+        arguments: Any = next((value for value in candidates if value not in (None, "", {})), {})
+        name = as_text(function.get("name"), "a call")
+        call_id = as_text(first_value(item, ("id", "call_id", "tool_call_id")), "a call")
+        calls.append(ToolCall(name, arguments, call_id))
+    return calls
+
+
+def _json_objects(cell: Any, name: str) -> list[dict[str, Any]]:
+    items = [from_json(item) for item in items_of(from_json(cell)) if not is_empty(item)]
+    for item in items:
+        if not isinstance(item, dict):
+            raise BadRow(f"{name} holds {excerpt(item)}, not a JSON object", RejectKind.TOOL_CALL)
+    return items
+
+
+def _tool_result(cell: Any) -> Any:
     """A tool's result as text or typed parts. Any other JSON value is written out as text."""
     items = cell if isinstance(cell, list) else [cell]
-    kinds = ("text", "image", "image_url")
-    typed = items and all(isinstance(i, dict) and peek(i, "type") in kinds for i in items)
-    if typed or isinstance(cell, str | bytes | None):
+    types = [peek(item, "type") if isinstance(item, dict) else None for item in items]
+    is_typed_parts = bool(types) and all(each in ("text", "image", "image_url") for each in types)
+    if is_typed_parts or isinstance(cell, str | bytes | None):
         return cell
-    return json.dumps(whole(cell), ensure_ascii=False, default=str)
+    return json.dumps(use_all(cell), ensure_ascii=False, default=str)

@@ -1,0 +1,134 @@
+"""A row's cell to an `Image` or a `Video`: from bytes, base64, a Pillow image, a path or a URL."""
+
+import base64
+import os
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+from urllib.parse import unquote
+
+import PIL.Image
+
+from wds_build.media.images import file_of
+from wds_build.media.paths import MediaFinder, read_media_file
+from wds_build.media.video import FrameChoice, video_of_file, video_of_frames
+from wds_build.readers.cells import as_list, excerpt, is_empty
+from wds_build.trajectory import BadRow, Image, Video
+from wds_load.errors import MissingFileError
+from wds_load.storage import Store, open_parent, open_store, redact, scheme_of
+
+# Not all that a store can open: other schemes reach the local disk.
+_URL_SCHEMES = ("http", "https", "s3", "hf")
+# A data URL, or how PNG, JPEG, GIF and WebP begin in base64.
+_BASE64 = re.compile(r"data:[^,]{0,200};base64,|(?=(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[^.]{40,}$)")
+_MAX_PATH = 8192
+_NEVER_IN_A_PATH = re.compile("[\0-\x1f\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class MediaLoader:
+    """Loads the media of one data file's rows. `folder` is that file's, from the source root.
+
+    In its methods, `name` is what messages call the cell, and `kind` is `image` or `video`.
+    """
+
+    finder: MediaFinder
+    folder: str
+    allow_urls: bool
+    frame_choice: FrameChoice
+
+    def image(self, cell: Any, name: str) -> Image:
+        return Image(*self._read(cell, name, "image"))
+
+    def video(self, cell: Any, name: str) -> Video:
+        """A video from a file, a list of image cells, or a folder of images."""
+        frames = self._frame_paths(cell) or as_list(cell)
+        if not frames or frames[0] is cell:
+            return video_of_file(*self._read(cell, name, "video"), self.frame_choice)
+
+        def load_frame(index: int) -> Image:
+            return self.image(frames[index], f"{name}[{index}]")
+
+        return video_of_frames(len(frames), load_frame, self.frame_choice)
+
+    def _read(self, cell: Any, name: str, kind: str) -> tuple[bytes, str]:
+        """The bytes of the cell's file, and what messages call that file."""
+        if isinstance(cell, list) and len(cell) == 1:
+            cell = cell[0]
+        if isinstance(cell, dict):
+            if isinstance(cell.get("bytes"), str) and cell["bytes"]:
+                return _from_base64(cell["bytes"], name, kind), name
+            cell = cell.get("bytes") or cell.get("path") or cell.get("url") or cell
+        if is_empty(cell):
+            subject = kind if name == kind else f"{kind} {name}"
+            raise BadRow(f"the {subject} is missing", f"missing {kind}")
+        if isinstance(cell, bytes):
+            return cell, name
+        if isinstance(cell, PIL.Image.Image):
+            return file_of(cell, name), name
+        if isinstance(cell, os.PathLike):
+            cell = os.fspath(cell)
+        if not isinstance(cell, str):
+            raise BadRow(f"{name} is not one {kind}'s bytes or path: it holds {excerpt(cell)}")
+        if prefix := _BASE64.match(cell):
+            return _from_base64(cell[prefix.end() :], name, kind), name
+        path = _as_path(cell, kind)
+        if path is None:
+            return self._download(cell, kind)
+        return self.finder.read(self.folder, path, kind), path
+
+    def _frame_paths(self, cell: Any) -> list[str]:
+        """The paths of the images in the folder that a cell names. Empty if it names none."""
+        if isinstance(cell, list) and len(cell) == 1:
+            cell = cell[0]
+        if isinstance(cell, dict) and not cell.get("bytes"):
+            cell = cell.get("path")
+        if not isinstance(cell, str) or not cell or _BASE64.match(cell):
+            return []
+        path = _as_path(cell, "video")
+        return self.finder.list_frames(self.folder, path) if path else []
+
+    def _download(self, url: str, kind: str) -> tuple[bytes, str]:
+        url = url.partition("#")[0]
+        shown = redact(url)[:300]
+        if scheme_of(url) not in _URL_SCHEMES:
+            raise BadRow(f"{shown} is not a URL of {', '.join(_URL_SCHEMES)}", "URL not allowed")
+        if not self.allow_urls:
+            raise BadRow(f"{shown} is a URL: give --allow-urls to fetch it", "URL not allowed")
+        try:
+            store, path = open_parent(url)
+        except ValueError:
+            raise BadRow(f"{shown} is not a well-formed URL") from None
+        if "?" not in url:
+            store = _shared_store(url.rpartition("/")[0])
+        try:
+            return read_media_file(store, path, shown, kind), shown
+        except MissingFileError:
+            raise BadRow(f"the {kind} {shown} does not exist", f"missing {kind}") from None
+
+
+def _as_path(text: str, kind: str) -> str | None:
+    """The path that a cell spells, with forward slashes. `None` for the URL of another host."""
+    if len(text) > _MAX_PATH or _NEVER_IN_A_PATH.search(text):
+        raise BadRow(f"{excerpt(text)} is not a path to any {kind}", f"missing {kind}")
+    if text.startswith(("['", '["', "[{")) and text.endswith("]"):
+        raise BadRow(f"{excerpt(text)} is a list saved as a string, not one {kind}'s path")
+    if scheme_of(text) == "file":
+        text = unquote(text.partition("://")[2]).replace("\0", "%00")
+    elif scheme_of(text):
+        return None
+    return text.replace("\\", "/")
+
+
+@lru_cache(maxsize=64)
+def _shared_store(folder: str) -> Store:
+    """The store of a URL's folder. Rows mostly share a few, and a store keeps its connections."""
+    return open_store(folder)
+
+
+def _from_base64(text: str, name: str, kind: str) -> bytes:
+    try:
+        return base64.b64decode(text)
+    except ValueError:
+        raise BadRow(f"{name} is not valid base64", f"damaged {kind}") from None

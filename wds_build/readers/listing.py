@@ -1,0 +1,182 @@
+"""SOURCE to a root and the files under it: a folder, a file or a glob, on a disk or at a URL."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from wds_load.errors import DatasetError, MissingFileError
+from wds_load.storage import FileInfo, Store, open_parent, open_store, redact, scheme_of
+
+_MEDIA_ENDINGS = {
+    "image": "jpg jpeg jfif png webp gif bmp tif tiff avif ppm pgm pbm jp2",
+    "video": "mp4 m4v mov mkv webm avi mpg mpeg flv ogv wmv",
+}
+_MEDIA_KINDS = {each: kind for kind, endings in _MEDIA_ENDINGS.items() for each in endings.split()}
+_BOILERPLATE = re.compile(
+    r"(.*/)?((readme|licen[cs]e|copying|notice|citation)([-_.][a-z]{2})?(\.(md|txt|rst|cff))?"
+    r"|thumbs\.db|desktop\.ini)",
+    re.IGNORECASE,
+)
+# Paths that only a build writes; the first group is the dataset's folder. Not dataset.json, which
+# is also what people call their rows.
+_WRITTEN_BY_A_BUILD = re.compile(
+    r"(.+?/)(build/\d+/(plan|units/\d+/\d+)\.json|shards/\w+/[0-9a-f]{2}/\w+-[0-9a-f]{20}\.\w+)"
+)
+_HIDDEN_PREFIXES = (".", "__MACOSX", "__pycache__")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """SOURCE's files that are not hidden, sorted by their paths from `root`."""
+
+    store: Store
+    root: str
+    files: list[FileInfo]
+    #: Whether SOURCE names one file, and not a folder or a glob.
+    is_one_file: bool
+    #: SOURCE as messages show it.
+    shown: str
+    #: The path from the root to SOURCE's folder, with a last slash. Empty if they are the same.
+    prefix: str
+
+    def split_off_datasets(self, out: str | None) -> tuple[list[FileInfo], list[FileInfo]]:
+        """The source's own files, and those of datasets built inside it. OUT's are in neither."""
+        files = self.files
+        if self.is_one_file:
+            return files, []
+        out_folder = _path_below(self.root, out) if out else None
+        if out_folder and not self.prefix.startswith(out_folder):
+            files = [file for file in files if not file.path.startswith(out_folder)]
+        matches = (_WRITTEN_BY_A_BUILD.fullmatch(file.path) for file in files)
+        dataset_folders = tuple({match[1] for match in matches if match} - {self.prefix})
+        own = [file for file in files if not file.path.startswith(dataset_folders)]
+        built = [file for file in files if file.path.startswith(dataset_folders)]
+        return own, built
+
+
+def list_source(
+    location: str, source_root: str | None, endings: tuple[str, ...], endings_shown: str
+) -> Listing:
+    """List SOURCE. If it names one file, that must have one of `endings`."""
+    if not is_url(location):
+        location = os.path.expanduser(location)
+    is_web = scheme_of(location) in ("http", "https")
+    if is_web and not location.partition("?")[0].lower().endswith(endings):
+        raise DatasetError(
+            f"{redact(location)}: a web server cannot be listed, so name one file that ends "
+            f"in {endings_shown}"
+        )
+    is_one_file = is_web or _is_file(location, endings)
+    if is_one_file:
+        store, name = open_parent(location)
+        shown = store.describe(name)
+        if not name.lower().endswith(endings):
+            raise DatasetError(f"{shown} must end in {endings_shown}")
+        folder = _folder_of(location)
+        files = [FileInfo(name, store.size(name))]
+    else:
+        folder, pattern = _split_at_wildcard(location)
+        if not is_url(folder) and not os.path.exists(folder):
+            raise MissingFileError(f"{folder} does not exist")
+        store = open_store(folder)
+        shown = store.describe("/".join(pattern)).rstrip("/")
+        files = _glob(store, folder, pattern)
+    if source_root is None:
+        return Listing(store, folder, files, is_one_file, shown, "")
+    prefix = _path_below(source_root, folder)
+    if prefix is None:
+        raise DatasetError("--source-root must be SOURCE's folder or one above it")
+    files = [FileInfo(prefix + file.path, file.size) for file in files]
+    return Listing(open_store(source_root), source_root, files, is_one_file, shown, prefix)
+
+
+def media_kind(name: str) -> str | None:
+    """`image`, `video` or `None`, for a file's name or its bare ending."""
+    return _MEDIA_KINDS.get(name.rpartition(".")[2].lower())
+
+
+def is_boilerplate(path: str) -> bool:
+    """Whether it is a README, a licence or the like, which any folder may have."""
+    return _BOILERPLATE.fullmatch(path) is not None
+
+
+def is_url(location: str) -> bool:
+    return bool(scheme_of(location))
+
+
+def _is_file(location: str, endings: tuple[str, ...]) -> bool:
+    if not is_url(location):
+        return os.path.isfile(location)
+    if "*" in location or "?" in location or not location.lower().endswith(endings):
+        return False
+    store, name = open_parent(location)
+    return store.exists(name)
+
+
+def _folder_of(location: str) -> str:
+    path = location.partition("?")[0] if is_url(location) else location
+    return path.rpartition("/")[0] or ("/" if path.startswith("/") else ".")
+
+
+def _split_at_wildcard(location: str) -> tuple[str, list[str]]:
+    """The folder before the first wildcard, and the pattern's components after it."""
+    parts = (location.rstrip("/") or location).split("/")
+    for index, part in enumerate(parts):
+        if glob.has_magic(part) and not _is_literal_folder("/".join(parts[: index + 1])):
+            folder = "/".join(parts[:index]) or ("/" if index else ".")
+            return folder, parts[index:]
+    return location, []
+
+
+def _is_literal_folder(location: str) -> bool:
+    """Whether a name such as `set [v1]` is a folder that exists, and so no pattern."""
+    if not is_url(location):
+        return os.path.isdir(location)
+    name = location.rpartition("/")[2]
+    return "*" not in name and "?" not in name and bool(open_store(location).list())
+
+
+def _glob(store: Store, folder: str, pattern: list[str]) -> list[FileInfo]:
+    """The files that match, and those in the folders that do. Hidden names must be spelt out."""
+    fixed_depth = pattern[: pattern.index("**")] if "**" in pattern else pattern
+    if is_url(folder) or not fixed_depth:
+        files = store.list()
+    else:
+        # Listing all of a local folder could mean walking a home folder for one `*.jsonl`.
+        files = []
+        for path in glob.glob("/".join(fixed_depth), root_dir=folder):
+            is_folder = os.path.isdir(os.path.join(folder, path))
+            files += store.list(path) if is_folder else [FileInfo(path, store.size(path))]
+        files = sorted(set(files), key=lambda file: file.path)
+
+    def is_wanted(file: FileInfo) -> bool:
+        parts = file.path.split("/")
+        hidden = any(part.startswith(_HIDDEN_PREFIXES) and part not in pattern for part in parts)
+        return not hidden and _starts_with_match(parts, pattern)
+
+    return list(filter(is_wanted, files))
+
+
+def _starts_with_match(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    """`fnmatch` on each component, as `glob` does on a disk. `**` stands for any folders."""
+    if not pattern or not parts:
+        return not pattern
+    if pattern[0] == "**":
+        return any(_starts_with_match(parts[skip:], pattern[1:]) for skip in range(len(parts)))
+    return fnmatchcase(parts[0], pattern[0]) and _starts_with_match(parts[1:], pattern[1:])
+
+
+def _path_below(root: str, folder: str) -> str | None:
+    """The path from the root down to the folder, with a last slash. `None` if there is none."""
+    normalisers: list[Callable[[str], str]] = [os.path.abspath, os.path.realpath]
+    if is_url(folder) or is_url(root):
+        normalisers = [redact]
+    for normalise in normalisers:
+        top = normalise(os.path.expanduser(root)).rstrip("/") + "/"
+        below = normalise(os.path.expanduser(folder)).rstrip("/") + "/"
+        if below.startswith(top):
+            return below.removeprefix(top)
+    return None

@@ -1,0 +1,343 @@
+"""The files of SOURCE that give no rows.
+
+`find_data_files` runs before a layout is chosen. It sets aside the files that have a reader's
+ending but only describe or repeat the data. `passed_over` runs afterwards, and says of each file
+that the layout left why it was left.
+"""
+
+import posixpath
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from itertools import islice
+from typing import Any
+
+from wds_build.notices import Notice
+from wds_build.readers.cells import Row
+from wds_build.readers.file_reader import COMPRESSED_ENDINGS, Scan
+from wds_build.readers.json_file import JSON, JsonFraming, first_row
+from wds_build.readers.layouts import DOCUMENT_ENDINGS, reader_of
+from wds_build.readers.listing import is_boilerplate, media_kind
+from wds_build.trajectory import BadRow, RejectKind
+from wds_load.errors import DatasetError, StoreError
+from wds_load.storage import FileInfo, Store
+
+# Names that tools give their own files, and a key that tells theirs from a user's rows.
+# With no key, theirs is any single object.
+_TOOL_FILES = {
+    "state.json": "_data_files",
+    "dataset_dict.json": "splits",
+    "dataset_info.json": None,
+    "dataset_infos.json": None,
+    "rejects.jsonl": "cause",
+}
+_DATASETS_MAP_CACHE = re.compile(r"(.*/)?cache-[0-9a-f]+[^/]*\.arrow")
+# A zip's member that is a folder, or hidden.
+_NO_CONTENT = re.compile(r"/$|(^|/)(\.[^./]|__MACOSX)")
+# What could be a path inside a tag, or inside a list that was saved as text.
+_BETWEEN_QUOTES = re.compile(r"""[^"'<>]+""")
+_MAX_SEARCHED_TEXT = 1 << 16
+# A file that names no media in this many rows, and has no column for it, is not read further.
+_ROWS_TO_SEARCH = 1000
+_MEDIA_COLUMN = re.compile("image|img|video|frame|file|path", re.IGNORECASE)
+
+
+# Metadata and copies
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The ways to look into a file."""
+
+    store: Store
+    scan: Callable[[FileInfo], Scan]
+    #: Whether the file's columns are those of a row format.
+    fits_a_format: Callable[[FileInfo], bool]
+    #: Whether the build in OUT has the file as a source.
+    is_built: Callable[[FileInfo], bool]
+
+
+@dataclass(frozen=True)
+class DataFiles:
+    """The files that have a reader's ending, sorted out. The rest of them are passed over."""
+
+    with_rows: list[FileInfo]
+    #: A `.json` that is one object in no row format, or a list that holds no object.
+    doubtful: list[FileInfo]
+    #: The paths that a known tool wrote beside the data. They give no notice.
+    tool_paths: set[str]
+
+
+def find_data_files(listed: Sequence[FileInfo], probe: Probe) -> DataFiles:
+    files = _without_compressed_copies([file for file in listed if reader_of(file.path)], probe)
+    paths = {file.path for file in listed}
+    tool_paths = set(_img2dataset_paths(files, paths, probe))
+    tool_paths.update(filter(_DATASETS_MAP_CACHE.fullmatch, paths))
+    tool_objects: dict[str, Row] = {}
+    subset_copies: set[str] = set()
+    doubtful = []
+    kept = []
+    for file in files:
+        folder, name = posixpath.split(file.path)
+        if file.path in tool_paths:
+            continue
+        if name in _TOOL_FILES:
+            content = _read_tool_file(file, probe)
+            if content is not None:
+                tool_paths.add(file.path)
+                tool_objects[file.path] = content
+            elif probe.fits_a_format(file):
+                kept.append(file)
+        elif (
+            name.lower().endswith(".json") and (content := _read_non_rows(file, probe)) is not None
+        ):
+            doubtful.append(file)
+            subset_copies |= _subset_copies(content, folder)
+        else:
+            kept.append(file)
+    _check_saved_datasets(tool_objects, probe.store)
+    kept = [file for file in kept if not _is_stale_arrow(file.path, tool_objects)]
+    # A subset file's copies of rows go with it, unless they are all that there is.
+    originals = [file for file in kept if file.path not in subset_copies]
+    return DataFiles(originals or kept, doubtful, tool_paths)
+
+
+def _without_compressed_copies(files: list[FileInfo], probe: Probe) -> list[FileInfo]:
+    """Keep one form of each file, the plain one first, and any that the build in OUT has."""
+    paths = {file.path for file in files}
+    forms = ("", *COMPRESSED_ENDINGS)
+
+    def is_copy(path: str) -> bool:
+        stem, ending = posixpath.splitext(re.sub(r"\.tgz\Z", ".tar.gz", path))
+        if ending.lower() not in forms:
+            return False
+        preferred = forms[: forms.index(ending.lower())]
+        return any(stem + form in paths for form in preferred)
+
+    return [file for file in files if not is_copy(file.path) or probe.is_built(file)]
+
+
+def _img2dataset_paths(files: Sequence[FileInfo], paths: set[str], probe: Probe) -> Iterator[str]:
+    """The `N.parquet` and `N_stats.json` that img2dataset writes beside its `N.tar` or `N/`."""
+    folders = {posixpath.dirname(path) for path in paths}
+    for file in files:
+        stem = file.path.removesuffix(".parquet").removesuffix("_stats.json")
+        has_stats = f"{stem}_stats.json" in paths and posixpath.basename(stem).isdecimal()
+        has_tar = f"{stem}.tar" in paths
+        if file.path == f"{stem}_stats.json":
+            if has_stats and (has_tar or f"{stem}.parquet" in paths):
+                yield file.path
+        elif file.path == f"{stem}.parquet":
+            if has_stats:
+                if has_tar or stem in folders:
+                    yield file.path
+            elif has_tar and "key" in probe.scan(file).columns and not probe.fits_a_format(file):
+                yield file.path
+
+
+def _read_tool_file(file: FileInfo, probe: Probe) -> Row | None:
+    """The first object of a file with a name of `_TOOL_FILES`. `None` if no tool wrote it."""
+    try:
+        first, is_single = first_row(probe.store, file)
+    except StoreError:
+        raise
+    except DatasetError:
+        return None
+    if first is None:
+        return {}
+    if isinstance(first, BadRow):
+        return None
+    key = _TOOL_FILES[posixpath.basename(file.path)]
+    by_the_tool = key in first if key else is_single
+    return first if by_the_tool else None
+
+
+def _read_non_rows(file: FileInfo, probe: Probe) -> Row | None:
+    """The object of a `.json` that is not rows, or `{}` for a list of values. Else `None`."""
+    first, is_single = first_row(probe.store, file)
+    if first is None or isinstance(first, BadRow):
+        return {} if _is_list_of_values(file, probe) else None
+    if is_single and (_is_subset_file(first) or not probe.fits_a_format(file)):
+        return first
+    return None
+
+
+def _is_list_of_values(file: FileInfo, probe: Probe) -> bool:
+    """Whether a file is an array of strings or numbers, as a list of ids is, and not broken."""
+    scan = probe.scan(file)
+    if scan.framing != JsonFraming.ARRAY or scan.columns:
+        return False
+    if not scan.blocks:
+        return True
+    rows = islice(JSON.read_rows(probe.store, file, scan, scan.blocks), scan.blocks[0].rows)
+    return all(isinstance(row, BadRow) and row.kind == RejectKind.NOT_AN_OBJECT for row in rows)
+
+
+def _is_subset_file(content: Row) -> bool:
+    return "subset" in str(content.get("format"))
+
+
+def _subset_copies(content: Row, folder: str) -> set[str]:
+    """The paths to which a subset file says that its rows were copied."""
+    names = _texts_under(content.get("configs"), "output_file") if _is_subset_file(content) else []
+    return {posixpath.normpath(posixpath.join(folder, name)) for name in names}
+
+
+def _check_saved_datasets(tool_objects: dict[str, Row], store: Store) -> None:
+    """Refuse a `save_to_disk` folder that lacks a file which its `state.json` lists."""
+    for state_path, state in tool_objects.items():
+        folder = posixpath.dirname(state_path)
+        if _is_stale_split(folder, tool_objects):
+            continue
+        for name in _saved_file_names(state):
+            path = posixpath.join(folder, name)
+            if not store.exists(path):
+                raise DatasetError(
+                    f"{store.describe(path)} is missing, though state.json lists it: fetch it, or "
+                    "delete state.json to build without it"
+                )
+
+
+def _is_stale_arrow(path: str, tool_objects: dict[str, Row]) -> bool:
+    """Whether an Arrow file is left over from an earlier `save_to_disk`, which deletes none."""
+    folder, name = posixpath.split(path)
+    state = tool_objects.get(posixpath.join(folder, "state.json"))
+    if not state or not name.endswith(".arrow"):
+        return False
+    return name not in _saved_file_names(state) or _is_stale_split(folder, tool_objects)
+
+
+def _is_stale_split(folder: str, tool_objects: dict[str, Row]) -> bool:
+    parent, name = posixpath.split(folder)
+    splits = tool_objects.get(posixpath.join(parent, "dataset_dict.json"), {}).get("splits")
+    return bool(name) and isinstance(splits, list) and name not in splits
+
+
+def _saved_file_names(state: Row) -> list[str]:
+    return [posixpath.basename(path) for path in _texts_under(state.get("_data_files"), "filename")]
+
+
+def _texts_under(objects: Any, key: str) -> list[str]:
+    """The texts that a list of objects has under that key. Anything malformed is skipped."""
+    if not isinstance(objects, list):
+        return []
+    values = (each.get(key) for each in objects if isinstance(each, dict))
+    return [value for value in values if isinstance(value, str)]
+
+
+# Files that were passed over
+
+
+class PassedOver(Enum):
+    """Why a file gave no rows: the cause as datasets store it, and the remedy."""
+
+    OTHER_LAYOUT = (
+        "not rows of this folder's layout",
+        "if it holds rows, name it as SOURCE, with --source-root and --append; or move it out",
+    )
+    UNNAMED_MEDIA = (
+        "media that no row names",
+        "give it a row or a .txt of its own, or move it out of SOURCE",
+    )
+    IN_A_ZIP = ("in a zip, and not media", "unpack it, if it holds rows")
+    BUILT_DATASET = ("part of a built dataset", "move that dataset out of SOURCE")
+    UNKNOWN_KIND = ("unknown kind", "save its rows as parquet or JSONL, or move it out of SOURCE")
+
+    @property
+    def notice(self) -> Notice:
+        cause, remedy = self.value
+        return Notice(f"file passed over: {cause}", remedy)
+
+
+#: A data file's path, its columns and its rows.
+FileContent = tuple[str, Sequence[str], Iterator[Row | BadRow]]
+
+
+def passed_over(
+    unused: Sequence[FileInfo], data: Iterable[FileContent], zip_members: Callable[[str], list[str]]
+) -> Iterator[tuple[str, PassedOver]]:
+    """The path and the cause for each of the `unused` files that a user should hear of.
+
+    If some of them are media or zips, the rows of `data` are read to find which they name.
+    """
+    paths = [file.path for file in unused if not is_boilerplate(file.path)]
+    zips = {path for path in paths if path.lower().endswith(".zip")}
+    media = zips.union(filter(media_kind, paths))
+    unnamed = _unnamed_media(media, zips, data) if media else set()
+    for path in paths:
+        if path in unnamed:
+            yield path, PassedOver.UNNAMED_MEDIA
+        elif reader_of(path) or path.lower().endswith(DOCUMENT_ENDINGS):
+            yield path, PassedOver.OTHER_LAYOUT
+        elif path not in media:
+            yield path, PassedOver.UNKNOWN_KIND
+    for path in sorted(zips - unnamed):
+        for name in zip_members(path):
+            if not (media_kind(name) or is_boilerplate(name) or _NO_CONTENT.search(name)):
+                yield f"{path}/{name}", PassedOver.IN_A_ZIP
+
+
+def _unnamed_media(media: set[str], zips: Collection[str], data: Iterable[FileContent]) -> set[str]:
+    """Those of the paths `media`, which include `zips`, that no row names.
+
+    A row names a file by its name, its stem or its folder of frames, in any cell. That is lenient,
+    since a user's format may make a path of anything.
+    """
+    unnamed = set(media)
+    by_name: dict[str, list[str]] = {}
+    for path in media:
+        forms = (path, posixpath.splitext(path)[0], posixpath.dirname(path))
+        for name in {suffix for form in forms for suffix in _path_suffixes(f"/{form}")}:
+            by_name.setdefault(name, []).append(path)
+    for data_path, columns, rows in data:
+        has_paths = any(map(_MEDIA_COLUMN.search, columns))
+        for index, row in enumerate(rows):
+            values = [] if isinstance(row, BadRow) else list(_leaves(dict(row)))
+            if any(isinstance(value, bytes) and value for value in values):
+                break  # this file holds its media itself
+            names, media_names = _possible_paths(values)
+            has_paths = has_paths or bool(media_names)
+            for name in names:
+                # Of files with one name, the longest matching path tells which is meant.
+                exact = posixpath.normpath(posixpath.join("/", posixpath.dirname(data_path), name))
+                key = next((each for each in (exact, *_path_suffixes(name)) if each in by_name), "")
+                if key:
+                    unnamed.difference_update(by_name[key])
+                    by_name[key] = []
+                elif name in media_names:
+                    # It is no listed file, so it may be a member of any zip.
+                    unnamed.difference_update(zips)
+                    zips = ()
+            if not unnamed:
+                return unnamed
+            if index >= _ROWS_TO_SEARCH and not has_paths:
+                break
+    return unnamed
+
+
+def _possible_paths(values: Iterable[Any]) -> tuple[set[str], set[str]]:
+    """All in a row's values that could be a path, and those of them that end as media does."""
+    names = set()
+    for value in values:
+        text = str(value).replace("\\", "/") if isinstance(value, str | int) else ""
+        if 0 < len(text) <= _MAX_SEARCHED_TEXT:
+            names.update(map(posixpath.normpath, (text, *_BETWEEN_QUOTES.findall(text))))
+    media_names = {name for name in names if "." in name and media_kind(name)}
+    # A label or an id that repeats a component of a file's path names nothing more.
+    components = {part for name in media_names for part in posixpath.splitext(name)[0].split("/")}
+    return names - components, media_names
+
+
+def _path_suffixes(path: str) -> list[str]:
+    """`a/b/c`, `b/c` and `c`."""
+    parts = path.split("/")
+    return ["/".join(parts[first:]) for first in range(len(parts))]
+
+
+def _leaves(cell: Any) -> Iterator[Any]:
+    if isinstance(cell, dict | list | tuple):
+        for item in cell.values() if isinstance(cell, dict) else cell:
+            yield from _leaves(item)
+    else:
+        yield cell

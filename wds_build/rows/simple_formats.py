@@ -1,0 +1,274 @@
+"""The built-in row formats other than `chat`: each one's function, and then its columns."""
+
+import re
+from typing import Any
+
+from wds_build.readers.cells import as_text, is_empty
+from wds_build.rows.columns import Columns, RowContext, RowFormat, is_media_column
+from wds_build.rows.tracking import first_key, from_json, from_printed_list, items_of, peek, use_all
+from wds_build.trajectory import BadRow, Image, MediaTurn, RejectKind, Trajectory, Video
+from wds_load.layout.turns import Thought, Turn
+
+# ThinkMorph and Zebra-CoT: reasoning with images
+
+
+def _thinkmorph(row: Columns, context: RowContext) -> Trajectory:
+    task = _thinkmorph_task(row, context)
+    problem = context.media.image(row.get("problem_image_0"), "problem_image_0")
+    reasoning = context.media.image(row.get("reasoning_image_0"), "reasoning_image_0")
+    # The misspelling is the dataset's.
+    before = Thought(_required_text(row, "resoning_thought_0"))
+    after = Thought(_required_text(row, "resoning_thought_1"))
+    turns: tuple[MediaTurn, ...] = (
+        Turn("user", (_required_text(row, "question") + "\n", problem)),
+        Turn("assistant", (before, reasoning, after, _required_text(row, "answer"))),
+    )
+    return Trajectory(turns, task=task, pid=_required_text(row, "pid"))
+
+
+def _thinkmorph_text(row: Columns, context: RowContext) -> Trajectory:
+    """Visual-OPSD's student, which sees the image before the question and reasons in words."""
+    task = _thinkmorph_task(row, context)
+    problem = context.media.image(row.get("problem_image_0"), "problem_image_0")
+    thought = Thought(_required_text(row, "full_text_only_thought"))
+    turns: tuple[MediaTurn, ...] = (
+        Turn("user", (problem, _required_text(row, "question"))),
+        Turn("assistant", (thought, _required_text(row, "answer"))),
+    )
+    return Trajectory(turns, task=task, pid=_required_text(row, "pid"))
+
+
+def _thinkmorph_task(row: Columns, context: RowContext) -> str | None:
+    task = as_text(row.get("task"), "task").strip()
+    if context.folder_task and "task" in row and task != context.folder_task:
+        raise BadRow(
+            f"its task {task!r} is not the folder's, {context.folder_task!r} "
+            "(--task-column task takes the rows' word for it)",
+            RejectKind.WRONG_TASK,
+        )
+    return task or None
+
+
+def _required_text(row: Columns, column: str) -> str:
+    """A text that must be there, without its outer white space."""
+    text = as_text(row.get(column), column).strip()
+    if not text:
+        raise BadRow(f"{column} is empty", RejectKind.EMPTY_TEXT)
+    return text
+
+
+_PROBLEM = ("pid", "question", "answer", "problem_image_0")
+_REASONING = ("resoning_thought_0", "reasoning_image_0", "resoning_thought_1")
+THINKMORPH = RowFormat(
+    _thinkmorph,
+    needs=((*_PROBLEM, *_REASONING),),
+    aliases={
+        "task": (),
+        "resoning_thought_0": ("reasoning_thought_0",),
+        "resoning_thought_1": ("reasoning_thought_1",),
+    },
+    announces_guess=False,
+    trims=True,
+    redundant=("full_text_only_thought",),
+    refuses_unused=False,
+)
+THINKMORPH_TEXT = RowFormat(
+    _thinkmorph_text,
+    needs=((*_PROBLEM, "full_text_only_thought"),),
+    aliases={"task": ()},
+    # A file that has lost its reasoning images must not quietly become another dataset.
+    guessable=False,
+    trims=True,
+    redundant=(*_REASONING, "reasoning_thought_0", "reasoning_thought_1"),
+    refuses_unused=False,
+)
+
+_ZEBRA_TRACE = "Text Reasoning Trace"
+_ZEBRA_IMAGE = re.compile(r"<image_start>\[([^\[\]]{1,200})\]<image_end>")
+_ZEBRA_THOUGHT = re.compile(r"THOUGHT\s*\d+:\s*")
+
+
+def _zebra_cot(row: Columns, context: RowContext) -> Trajectory:
+    def with_images(text: str) -> list[str | Image]:
+        # `split` gives texts and the names of columns alternately.
+        return [
+            context.media.image(row.get(piece), piece) if index % 2 else piece
+            for index, piece in enumerate(_ZEBRA_IMAGE.split(text))
+        ]
+
+    prompt = with_images(_required_text(row, "Question"))
+    response: list[str | Thought | Image] = []
+    for part in with_images(as_text(row.get(_ZEBRA_TRACE), _ZEBRA_TRACE)):
+        response += map(Thought, _ZEBRA_THOUGHT.split(part)) if isinstance(part, str) else [part]
+    response += with_images(_required_text(row, "Final Answer"))
+    return Trajectory((Turn("user", prompt), Turn("assistant", response)))
+
+
+ZEBRA_COT = RowFormat(
+    _zebra_cot,
+    needs=(("Question", _ZEBRA_TRACE, "Final Answer"),),
+    announces_guess=False,
+    reads_any_column=True,
+    trims=True,
+    refuses_unused=False,
+)
+
+
+# Interleaved documents, as OBELICS and MINT-1T have them: parallel lists of texts and images
+
+
+def is_interleaved(row: Columns) -> bool:
+    """Whether `texts` lists plain texts, where Cauldron's lists exchanges."""
+    texts = from_json(row.peek("texts"))
+    if not (isinstance(texts, list) and texts and "images" in row):
+        return False
+    return None in texts or not all(isinstance(from_json(text), dict | list) for text in texts)
+
+
+def _interleaved(row: Columns, context: RowContext) -> Trajectory:
+    texts = items_of(from_json(row.get("texts")))
+    images = items_of(from_json(row.get("images"))) or [None] * len(texts)
+    if len(texts) != len(images):
+        raise BadRow(
+            f"texts has {len(texts)} items and images {len(images)}: in an interleaved document "
+            "each list has a null wherever the other has a value"
+        )
+    parts: list[str | Image] = []
+    for index, (cell, image) in enumerate(zip(texts, images, strict=True)):
+        text = as_text(cell, f"texts[{index}]")
+        if text and not is_empty(image):
+            raise BadRow(f"texts and images both have a value at {index}, so they have no order")
+        if not is_empty(image):
+            parts.append(context.media.image(image, f"images[{index}]"))
+        elif text:
+            last = parts[-1] if parts else None
+            run_together = isinstance(last, str) and not (last[-1].isspace() or text[0].isspace())
+            parts.append(f"\n{text}" if run_together else text)
+    role = "assistant" if context.generate_images else "user"
+    return Trajectory([Turn(role, parts)], kind="document")
+
+
+# Cauldron's chats have the same columns, so `chat` is guessed, and tells them apart row by row.
+INTERLEAVED = RowFormat(
+    _interleaved, needs=(("texts", "images"),), is_content=is_media_column, guessable=False
+)
+
+
+# Records, from which views make examples: edits, captioned videos and images, and texts
+
+
+def _edit(row: Columns, context: RowContext) -> Trajectory:
+    """An image edit. BAGEL's rows list source and target, and several wordings for each step."""
+    cells = {name: row.get(name) for name in ("source", "target")}
+    if not (row.has("source") or row.has("target")) and row.has("image_list"):
+        images = items_of(from_json(row.get("image_list")))
+        if len(images) != 2:
+            raise BadRow(
+                f"image_list has {len(images)} images, and an edit has two: choose them with "
+                "--column source=image_list.0 --column target=image_list.1 "
+                "--column instruction=instruction_list.0"
+            )
+        cells = {"image_list[0]": images[0], "image_list[1]": images[1]}
+    steps = items_of(row.get("instruction"))
+    wordings = _texts_in(steps[0] if len(steps) == 1 else steps, "instruction")
+    if not wordings:
+        raise BadRow("instruction is empty", RejectKind.EMPTY_TEXT)
+    source, target = (context.media.image(cell, name) for name, cell in cells.items())
+    turns = (Turn("user", (source, wordings[0])), Turn("assistant", (target,)))
+    return Trajectory(turns, kind="edit", captions=wordings)
+
+
+def _captioned_video(row: Columns, context: RowContext) -> Trajectory:
+    return _captioned("video", context.media.video(row.get("video"), "video"), row)
+
+
+def _captioned_image(row: Columns, context: RowContext) -> Trajectory:
+    return _captioned("caption", context.media.image(row.get("image"), "image"), row)
+
+
+def _captioned(kind: str, media: Image | Video, row: Columns) -> Trajectory:
+    captions = _captions(row)
+    turns: list[MediaTurn] = [Turn("user", (media,))]
+    if captions:
+        turns.append(Turn("assistant", captions[:1]))
+    return Trajectory(turns, kind=kind, captions=captions)
+
+
+def _captions(row: Columns) -> tuple[str, ...]:
+    """A row's captions. An object holds them by style; JSON text in `caption` stays a caption."""
+    cell = row.get("caption")
+    column = row.own_name("caption") or "caption"
+    if column == "captions":
+        cell = from_json(cell, lambda item: isinstance(item, dict))
+    if isinstance(cell, dict):
+        if key := first_key(cell, ("text", "caption")):
+            cell = cell[key]
+        else:
+            styles = [key for key in cell if not isinstance(peek(cell, key), int | float)]
+            cell = [use_all(cell[style]) for style in styles]
+    return _texts_in(cell, column)
+
+
+def _texts_in(cell: Any, column: str) -> tuple[str, ...]:
+    """The texts of a cell that holds one or a list of them, without those that are blank."""
+    texts = (as_text(item, column) for item in items_of(from_printed_list(cell)))
+    return tuple(text for text in texts if text.strip())
+
+
+def _text(row: Columns, context: RowContext) -> Trajectory:
+    text = as_text(row.get("text"), "text")
+    if not text.strip():
+        raise BadRow("text is empty", RejectKind.EMPTY_TEXT)
+    return Trajectory((Turn("user", (text,)),), kind="text")
+
+
+# Beside one of these, a text is part of a conversation or a pair, and not all that the row says.
+_CHAT_COLUMN = re.compile(
+    "question|instruction|answer|response|completion|output|solution|chosen|rejected"
+    "|messages|conversations"
+)
+_CAPTION_NAMES = ("captions", "text", "txt", "prompt", "description")
+
+
+def _is_media_or_chat(column: str) -> bool:
+    return is_media_column(column) or _CHAT_COLUMN.fullmatch(column.lower()) is not None
+
+
+EDIT = RowFormat(
+    _edit,
+    needs=(("source", "instruction", "target"), ("image_list", "instruction")),
+    aliases={
+        # `source` alone often says where a row came from, so the plainer names are tried first.
+        "source": (
+            *("source_image", "input_image", "original_image", "source_img", "src_img"),
+            *("source", "image"),
+        ),
+        "instruction": ("edit_instruction", "edit_prompt", "edit", "prompt", "instruction_list"),
+        "target": (
+            *("target_image", "edited_image", "output_image", "target_img", "edited_img"),
+            "target",
+        ),
+    },
+    is_content=is_media_column,
+)
+VIDEO = RowFormat(
+    _captioned_video,
+    needs=(("video", "caption"), ("video",)),
+    aliases={"video": ("frames", "mp4", "video_path", "video_url"), "caption": _CAPTION_NAMES},
+    is_content=_is_media_or_chat,
+)
+CAPTION = RowFormat(
+    _captioned_image,
+    needs=(("image", "caption"), ("image",)),
+    aliases={
+        "image": ("img", "jpg", "png", "image_path", "file_name", "image_url"),
+        "caption": _CAPTION_NAMES,
+    },
+    is_content=_is_media_or_chat,
+)
+TEXT = RowFormat(
+    _text,
+    needs=(("text",),),
+    aliases={"text": ("content", "document")},
+    is_content=_is_media_or_chat,
+)
