@@ -318,7 +318,7 @@ def _unnamed_media(media: set[str], zips: Collection[str], data: Iterable[FileCo
 
 def _possible_paths(values: Iterable[Any]) -> tuple[set[str], set[str]]:
     """All in a row's values that could be a path, and those of them that end as media does."""
-    names = set()
+    names: set[str] = set()
     for value in values:
         text = str(value).replace("\\", "/") if isinstance(value, str | int) else ""
         if 0 < len(text) <= _MAX_SEARCHED_TEXT:
