@@ -13,15 +13,21 @@ ROWS = [{"question": f"What is {n % 7}?", "answer": "é<think> " * (1 + n)} for 
 
 
 def test_a_batch_takes_one_call_of_the_tokenizer_and_changes_no_byte(tmp_path, monkeypatch):
-    calls, encode = [], Vocabulary.encode_many
-    monkeypatch.setattr(
-        Vocabulary, "encode_many", lambda own, runs: calls.append(len(runs)) or encode(own, runs)
-    )
+    calls = []
+    encode_batch = Vocabulary.encode_batch
+
+    def counted(vocabulary, requests):
+        calls.append(len(requests))
+        return encode_batch(vocabulary, requests)
+
+    monkeypatch.setattr(Vocabulary, "encode_batch", counted)
     source = write_parquet(tmp_path / "rows.parquet", ROWS, 150)
     together = contents(build(source, tmp_path / "together"))
     assert sorted(calls) == [22, 64, 64]
-    monkeypatch.setattr("wds_build.run.worker._BATCH_ROWS", 1)
+    calls.clear()
+    monkeypatch.setattr("wds_build.run.worker.MAX_BATCH_ROWS", 1)
     assert contents(build(source, tmp_path / "alone")) == together
+    assert calls == [1] * len(ROWS)
 
 
 def test_the_first_bad_row_is_named_though_a_later_one_fails_sooner(tmp_path, capsys):

@@ -7,7 +7,7 @@ import pytest
 from tests.builder.running import command, contents, manifest, start, wait_until
 from tests.making import build, run_build
 from tests.sources import writing
-from wds_build.readers import survey
+from wds_build.readers import file_reader
 from wds_load import Dataset
 
 pytestmark = pytest.mark.slow
@@ -31,7 +31,7 @@ def from_parquet(tmp_path_factory):
 def test_every_container_gives_the_same_samples(
     name, from_parquet, tmp_path, s3, s3_server, monkeypatch
 ):
-    monkeypatch.setattr(survey, "_BLOCK_ROWS", 2)
+    monkeypatch.setattr(file_reader, "_BLOCK_ROWS", 2)
     source = tmp_path / "source"
     writing.WRITERS[name](source)
     (source / "README.md").write_text("# Captions")
@@ -61,7 +61,7 @@ def test_a_build_of_tars_that_is_killed_resumes_to_the_same_bytes(tmp_path):
 
 @pytest.mark.parametrize("caption", ["700\n", "a longer one\n"])
 def test_an_edited_caption_is_refused_on_resuming(caption, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(survey, "_BLOCK_ROWS", 2)
+    monkeypatch.setattr(file_reader, "_BLOCK_ROWS", 2)
     writing.text_beside(source := tmp_path / "source")
     build(source, tmp_path / "out", "--part", "0/2")
     (source / "0.txt").write_text(caption)

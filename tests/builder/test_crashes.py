@@ -152,7 +152,7 @@ def test_a_full_temporary_folder_is_named(source, tmp_path, monkeypatch, capsys)
     def full():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("wds_build.output.shard_writer._HELD_BYTES", 1000)
+    monkeypatch.setattr("wds_build.run.shards.MAX_MEMORY_BYTES", 1000)
     monkeypatch.setattr(tempfile, "TemporaryFile", full)
     assert run_build(source, tmp_path, *FLAGS) == 1
     assert "TMPDIR" in capsys.readouterr().err
@@ -162,7 +162,7 @@ def test_a_full_temporary_folder_is_named(source, tmp_path, monkeypatch, capsys)
 def test_shards_that_pass_through_temporary_files_are_the_same(
     source, unbroken, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("wds_build.output.shard_writer._HELD_BYTES", 9000)
+    monkeypatch.setattr("wds_build.run.shards.MAX_MEMORY_BYTES", 9000)
     assert contents(build(source, tmp_path, *FLAGS)) == unbroken
 
 
@@ -179,7 +179,7 @@ def test_ctrl_c_is_one_line_and_loses_nothing(source, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_lost_piece_is_named_with_its_remedy(source, unbroken, tmp_path, capsys):
+def test_a_lost_partial_shard_is_named_with_its_remedy(source, unbroken, tmp_path, capsys):
     build(source, tmp_path, *FLAGS, "--part", "0/2")
     progress = read_progress(open_store(tmp_path))
     (tmp_path / progress.shards[0].tar.path).unlink()

@@ -13,8 +13,6 @@ import pytest
 from tests.making import build, picture
 from tests.sources.reading import said, write_jsonl
 from wds_load import Dataset
-from wds_load.layout import long_text
-from wds_load.layout.vocabulary import Vocabulary
 
 MEGABYTE = 1_000_000
 # The build, then its peak memory and its time on a core, which other load does not change.
@@ -88,22 +86,6 @@ def test_a_huge_answer_is_truncated_like_any_other(tmp_path):
     (sample,) = Dataset(build(source, tmp_path / "out", *flags))
     assert len(sample) == 100 and answer.startswith(sample.answer)
     assert len(sample.answer) + sample.truncated_tokens == len(answer) + 1
-
-
-@pytest.mark.slow
-def test_a_text_in_windows_has_the_ids_of_the_whole(checkpoint, monkeypatch):
-    from transformers import AutoTokenizer
-
-    monkeypatch.setattr(long_text, "WINDOW", 600)
-    monkeypatch.setattr(long_text, "_OVERLAP", 200)
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint)
-    words = Vocabulary(tokenizer.backend_tokenizer.to_str(), pad_id=0, eos_id=0)
-    rng = random.Random(0)
-    runs = ["a", " ", "\n", "7", "你好", "e\u0301", "😀", "the cat ", "=-", "นี่"]
-    for _ in range(30):
-        text = "".join(rng.choice(runs) * rng.choice([1, 3, 50, 700]) for _ in range(20))
-        pieces = [ids for ids, _ in long_text.ids_in_pieces(words, text)]
-        assert len(pieces) > 1 and sum(pieces, []) == tokenizer.encode(text)  # noqa: RUF017
 
 
 def test_resized_photographs_may_be_stored_as_jpeg(shared, tmp_path):

@@ -1,4 +1,4 @@
-"""Units, passes and joins: how the work is cut, and that the cut does not show in the bytes."""
+"""Units, passes and compaction: how work is cut, and that the cut does not show in the bytes."""
 
 import threading
 import time
@@ -9,9 +9,9 @@ import torch
 from tests.builder import encoders
 from tests.builder.running import FLAGS, contents, manifest, records
 from tests.making import build, run_build, thinkmorph_row, write_parquet
-from wds_build.output import join
-from wds_build.pipeline.draft import Drafter
+from wds_build.pipeline.sample_builder import SampleBuilder
 from wds_build.rows.source import Source
+from wds_build.run.worker import Worker
 from wds_load.index.build_files import read_progress
 from wds_load.storage import open_store
 from wds_load.storage.local import LocalStore
@@ -40,14 +40,26 @@ def test_bits_that_depend_on_the_pass_do_not_depend_on_the_workers(source, tmp_p
     assert max(map(patches, passes)) <= 40 < sum(map(patches, passes)) / len(passes) * 1.5
 
 
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (torch.OutOfMemoryError, "CUDA out of memory"),
+        (
+            RuntimeError,
+            "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`",
+        ),
+    ],
+)
 @pytest.mark.slow
-def test_out_of_gpu_memory_halves_the_pass_and_goes_on(source, tmp_path, monkeypatch, capsys):
+def test_out_of_gpu_memory_halves_the_pass_and_goes_on(
+    kind, message, source, tmp_path, monkeypatch, capsys
+):
     expected, failures = contents(build(source, tmp_path / "roomy", *FAKE)), []
 
     def encode(self, images):
         if patches(images) > room:
             failures.append(patches(images))
-            raise torch.OutOfMemoryError("CUDA out of memory")
+            raise kind(message)
         return ENCODE(self, images)
 
     monkeypatch.setattr(encoders.Fake, "encode", encode)
@@ -83,14 +95,22 @@ def test_the_encoder_goes_on_while_a_unit_is_stored(source, tmp_path, monkeypatc
 
 @pytest.mark.parametrize(
     ("owner", "method", "seconds", "limit"),
-    [(encoders.Fake, "encode", 2, "the encoder"), (Drafter, "drafting", 0.5, "the image workers")],
+    [
+        (encoders.Fake, "encode", 2, "the encoder"),
+        (SampleBuilder, "render", 0.5, "the image workers"),
+    ],
 )
 @pytest.mark.slow
 def test_the_report_names_the_slow_stage(
     owner, method, seconds, limit, source, tmp_path, monkeypatch, capsys
 ):
     quick = getattr(owner, method)
-    monkeypatch.setattr(owner, method, lambda *given: time.sleep(seconds) or quick(*given))
+
+    def slow(*arguments, **options):
+        time.sleep(seconds)
+        return quick(*arguments, **options)
+
+    monkeypatch.setattr(owner, method, slow)
     build(source / "Charts", tmp_path, *FAKE, "--workers", 1, "--limit", 4)
     assert f"{limit}\n" in capsys.readouterr().out
 
@@ -107,18 +127,51 @@ def test_one_large_row_group_divides_and_a_worker_reads_it_once(tmp_path, monkey
     assert [(r["row"], r["pid"]) for r in records(out)] == [(n, f"p{n}") for n in range(50)]
 
 
+def test_a_worker_given_one_unit_at_a_time_keeps_its_encoder_and_its_place(tmp_path, monkeypatch):
+    source = write_parquet(tmp_path / "a.parquet", [thinkmorph_row(n) for n in range(20)], 20)
+    monkeypatch.setattr("wds_build.run.units.MIN_PART_COST", 100_000)
+    expected = contents(build(source, tmp_path / "streamed", *FAKE))
+    events = []
+    build_units, load, rows = Worker.build, encoders.Fake.load, Source.rows
+
+    def one_at_a_time(worker, numbers, progress=None):
+        for number in numbers:
+            events.append("unit")
+            build_units(worker, [number], progress)
+
+    monkeypatch.setattr(Worker, "build", one_at_a_time)
+    monkeypatch.setattr(encoders.Fake, "load", lambda *given: events.append("load") or load(*given))
+    monkeypatch.setattr(Source, "rows", lambda *given: events.append("open") or rows(*given))
+    assert contents(build(source, tmp_path / "stepped", *FAKE)) == expected
+    assert events.count("unit") > 2 and events.count("load") == events.count("open") == 1
+
+
 @pytest.mark.slow
-def test_joined_shards_are_those_that_one_unit_would_write(source, tmp_path, monkeypatch):
+def test_compacted_shards_are_those_that_one_unit_would_write(source, tmp_path, monkeypatch):
     flags = ("--on-error", "skip", "--validation-fraction", 0.2)
-    joined = manifest(build(source, tmp_path / "joined", *flags))
+    compacted = manifest(build(source, tmp_path / "compacted", *flags))
     monkeypatch.setattr("wds_build.run.units.WANTED_UNITS", 1)
-    assert manifest(build(source, tmp_path / "whole", *flags)) == joined
+    assert manifest(build(source, tmp_path / "whole", *flags)) == compacted
 
 
 @pytest.mark.slow
-def test_finishing_reads_only_the_small_pieces(source, tmp_path, monkeypatch):
-    read, read_file = [], join.read_file
-    monkeypatch.setattr(join, "read_file", lambda s, f: read.append(f.size) or read_file(s, f))
+def test_finishing_reads_only_the_small_partial_shards(source, tmp_path, monkeypatch):
+    read = []
+    read_whole, read_into = LocalStore.read, LocalStore.read_into
+
+    def counted_whole(store, path, limit=None):
+        data = read_whole(store, path, limit)
+        if path.endswith((".tar", ".pile")):
+            read.append(len(data))
+        return data
+
+    def counted_range(store, path, start, buffer):
+        if path.endswith((".tar", ".pile")):
+            read.append(len(buffer))
+        return read_into(store, path, start, buffer)
+
+    monkeypatch.setattr(LocalStore, "read", counted_whole)
+    monkeypatch.setattr(LocalStore, "read_into", counted_range)
     shards = manifest(build(source, tmp_path, *FLAGS))["shards"]
     assert max(read) <= 20_000 and sum(read) < sum(shard["tar"]["size"] for shard in shards)
     assert max(shard["tar"]["size"] for shard in shards) <= 40_000

@@ -9,7 +9,7 @@ import pytest
 from tests.builder import encoders
 from tests.builder.running import FLAGS, contents, manifest, records, rejects
 from tests.making import build, cell, picture, run_build, thinkmorph_row, write_parquet
-from wds_build.pipeline.draft import Drafter
+from wds_build.pipeline.sample_builder import SampleBuilder
 from wds_load import Dataset
 from wds_load.errors import StoreError
 from wds_load.storage.local import LocalStore
@@ -78,9 +78,9 @@ def test_a_build_that_keeps_nothing_fails(faulty, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("owner", "method", "error"),
     [
-        (Drafter, "drafting", MemoryError()),
-        (Drafter, "drafting", OSError(errno.EMFILE, "Too many open files")),
-        (Drafter, "finish", MemoryError()),
+        (SampleBuilder, "render", MemoryError()),
+        (SampleBuilder, "render", OSError(errno.EMFILE, "Too many open files")),
+        (SampleBuilder, "finish", MemoryError()),
         (LocalStore, "read_into", StoreError("the network is down")),
     ],
 )
@@ -90,10 +90,10 @@ def test_a_fault_of_the_machine_is_no_bad_row(
 ):
     sound = getattr(owner, method)
 
-    def failing(*arguments):
+    def failing(*arguments, **options):
         if (tmp_path / "build/0/units/0/0.json").exists():
             raise error
-        return sound(*arguments)
+        return sound(*arguments, **options)
 
     build(source, tmp_path, *FLAGS, "--part", "1/15")
     build(source, tmp_path, *FLAGS, "--part", "0/15")

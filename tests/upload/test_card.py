@@ -12,7 +12,7 @@ from tests.synthetic import random_sample, write_dataset
 from tests.upload.conftest import small_dataset, upload
 from wds_build.upload.card import write_card
 from wds_load import Dataset
-from wds_load.format.encoding import decode_sample, encode_sample
+from wds_load.format.record import decode_sample, encode_sample
 from wds_load.index.dataset_files import read_manifest
 from wds_load.storage import open_store
 

@@ -1,1 +1,1 @@
-"""Samples to shards, and what is counted and reported of them."""
+# MOVED

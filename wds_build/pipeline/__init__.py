@@ -1,1 +1,6 @@
-"""Trajectories to samples: identity, splits, and the pipeline that encodes and lays out."""
+"""From a row's trajectory to its sample.
+
+`identity` gives a row its id and its group, and `splits` its split. `sample_builder` turns it into
+tokens, with `fitting` for a row that is too long. `pipeline` runs those steps and the image encoder
+over many rows at once.
+"""

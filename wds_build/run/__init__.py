@@ -1,6 +1,10 @@
-"""Running a build: a fixed list of units, any workers, and whoever ends last finishes it.
+"""Running a build: a fixed list of units, any number of workers, and the last one finishes it.
 
-    job -> plan -> worker (units, pipeline, markers) -> finish (join, tally) -> sweep
+    job -> plan (units) -> worker (pipeline, partial shards, completion markers) -> finish
+
+`units` cuts the source, `worker` builds units, `shards` writes and compacts their output, `finish`
+writes the index and the manifest, and `report` counts. `repair` and `provenance` are `--repair` and
+`--verify`. The other files set a run up, and start its processes.
 
 Workers never talk to each other. All that they share is in OUT, where every file but
 `dataset.json` is named for its content or created only if absent.

@@ -1,131 +1,134 @@
-"""From markers to a dataset: the joined shards, the gathered tables, and `dataset.json` last.
+"""From completion markers to a dataset: compacted shards, then the index, and `dataset.json` last.
 
 All but the timings is a function of the markers, which never change. So any number of workers may
-do this at once, or one after another was killed at it: they write the same files.
+do this at once, or one after another was killed at it: they write the same files. Afterwards
+`wds_load.index.build_files.clean_up` removes the plan, the markers and the partial shards.
 """
 
-import dataclasses
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
 
 from wds_build.notices import NoticeCounter, refuse_notices
-from wds_build.output.gather import read_sidecars, write_index, write_shard_tables
-from wds_build.output.join import DamagedFragment, join_shards
-from wds_build.output.tally import Tally, split_by_name
-from wds_build.output.timings import Timings, by_worker, read_timings
 from wds_build.pipeline.identity import ContentHash
 from wds_build.run.agreement import start_again, unfinished
 from wds_build.run.changes import ContentCheck, refuse
 from wds_build.run.existing import Base
 from wds_build.run.job import Job
-from wds_load.errors import DatasetError
-from wds_load.format.index import Table
+from wds_build.run.report import (
+    StatisticsCounter,
+    Timings,
+    count_splits_by_name,
+    read_timings,
+    timings_by_worker,
+)
+from wds_build.run.shards import check_partial_shards, compact
 from wds_load.format.manifest import (
     MANIFEST_NAME,
     REJECTS_NAME,
     TIMINGS_NAME,
     FileRef,
+    IndexChunk,
     Manifest,
     Shard,
     SourceFile,
+    dump_json,
 )
-from wds_load.format.progress import BUILD_FOLDER, BuildPlan, BuildProgress, Marker, NoticeCount
-from wds_load.format.shard_list import ShardList
-from wds_load.format.typed_json import dump_json
-from wds_load.index.build_files import read_markers, with_piles
-from wds_load.index.dataset_files import encode_manifest, read_file
+from wds_load.format.progress import BUILD_FOLDER, BuildPlan, BuildProgress, NoticeCount, Reject
+from wds_load.format.tables import (
+    COUNT_COLUMNS,
+    KEY_COLUMNS,
+    TABLE_SHARDS,
+    ShardList,
+    Table,
+    encode_table,
+    join_tables,
+    shard_table,
+)
+from wds_load.index.build_files import read_markers
+from wds_load.index.dataset_files import encode_manifest, read_file, read_sidecar
 from wds_load.index.statistics import stored_notices
-from wds_load.storage import Store
+from wds_load.storage import Store, Transfers
+
+# The most samples in a chunk of the index. A loader shuffles whole chunks into a partition, and 64
+# random ones stand well for a dataset.
+PIECE_SAMPLES = 1 << 16
+# The Hub allows 10,000 files in a folder.
+_CHUNKS_PER_FOLDER = 4000
 
 
 def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
     """Call when every unit is done. On return, this worker or another has written the manifest."""
-    out, old = job.out, base.manifest
+    out = job.out
     done = BuildProgress(plan, read_markers(out, plan, range(len(plan.units))))
-    listed = {(file.path, file.size) for file in out.list("shards") + out.list(BUILD_FOLDER)}
-    # Once a manifest stands, markers and fragments are swept, and a late worker may write more.
+    listing = out.list("shards") + out.list(BUILD_FOLDER)
+    # A worker that has finished the dataset deletes partial shards, so this follows the listing.
     if base.is_replaced(out):
         return
-    _check_shards(out, done, listed)
+    partials = done.partial_shards
+    check_partial_shards(out, plan, partials, listing)
     changes = check.of_sizes(plan.sources) or check.of_units(plan, done.markers, strict=False)
     refuse(changes, unfinished(out), start_again(out, plan))
 
-    notices = _notices(job, old, done)
-    rejects = _write_rejects(out, old, done)
-    added = sorted(_joined(job, done), key=lambda shard: (shard.task, shard.split))
-    tally, kept = Tally(), old.shards if old else ()
-    for _ in _tallied(out, kept, tally):
-        pass
-    index = write_index(out, _tallied(out, added, tally), old.index if old else ())
-    before = old.statistics if old else {}
-    kinds = Counter(before.get("rejects", {})) + Counter(reject.kind for reject in done.rejects)
-    statistics = tally.statistics(before.get("rows", 0) + plan.rows, kinds, notices)
-    files = (file.path for file in plan.sources)
-    statistics["split_by_name"] = split_by_name(files, job.splits, before.get("split_by_name", {}))
-    statistics |= job.source.left_out(plan.sources, plan.rows, before)
-    tally.check(statistics, job.expect)
+    # A first build is an append to an empty dataset.
+    old = base.manifest or Manifest(**plan.recipe(), shards=(), index=())
+    notices = _merge_notices(job, done, old.statistics)
+    # Written before the checks, since it explains why one of them fails.
+    rejects = _write_rejects(out, old.rejects, done.rejects)
+    new_shards = compact(out, plan, partials, job.config.shard_size)
+    new_shards.sort(key=lambda shard: (shard.task, shard.split))
 
-    shards = ShardList.joined([kept, added])
+    counter = StatisticsCounter()
+
+    def counted_sidecars(shards: Sequence[Shard]) -> Iterator[Table]:
+        for shard, sidecar in zip(shards, read_sidecars(out, shards), strict=True):
+            counter.add(shard.task, shard.split, sidecar)
+            yield sidecar
+
+    for _ in counted_sidecars(old.shards):
+        pass
+    index = write_index(out, counted_sidecars(new_shards), old.index)
+    statistics = _statistics(job, done, counter, notices, old.statistics)
+    counter.check(statistics, job.expect)
+
+    shards = ShardList.joined([old.shards, new_shards])
     manifest = Manifest(
         **plan.recipe(),
         shards=shards,
         index=index,
-        shard_tables=write_shard_tables(out, shards, old.shard_tables if old else ()),
-        sources=(*(old.sources if old else ()), *_with_content(done)),
+        shard_tables=write_shard_tables(out, shards, old.shard_tables),
+        sources=(*old.sources, *_sources_with_content(done)),
         rejects=rejects,
-        repaired=old.repaired if old else {},
+        repaired=old.repaired,
         statistics=statistics,
     )
-    stamps = {unit.file: check.stamp(unit.file) for unit in plan.units}
-    timings = Timings(by_worker(done.markers), read_timings(out).stamps | stamps)
-    out.write(TIMINGS_NAME, dump_json(timings))
+    etags = read_timings(out).stamps | {unit.file: check.stamp(unit.file) for unit in plan.units}
+    out.write(TIMINGS_NAME, dump_json(Timings(timings_by_worker(done.markers), etags)))
     out.swap(MANIFEST_NAME, encode_manifest(manifest), base.data)
 
 
-def _notices(job: Job, old: Manifest | None, done: BuildProgress) -> Sequence[NoticeCount]:
-    """The notices of the dataset that is added to, of this build's rows, and of SOURCE's files."""
-    ignore, of_files = job.source.settings.ignore, job.source.containers.notices
+def _merge_notices(
+    job: Job, done: BuildProgress, old_statistics: Mapping[str, Any]
+) -> Sequence[NoticeCount]:
+    """The notices of the dataset that is added to, of SOURCE's files, and of this build's rows."""
+    ignore = job.config.ignore
+    of_files = job.source.notices
     of_rows = [notice for marker in done.markers for notice in marker.notices]
-    if job.strict:
+    if job.config.strict:
         # Units may have been built by an earlier run, without the flag.
         refuse_notices(of_rows, ignore)
     # An append passes over the same files again, which must not be counted twice.
-    again = {(notice.kind, notice.file) for notice in of_files}
-    before = [
-        n for n in stored_notices(old.statistics if old else {}) if (n.kind, n.file) not in again
-    ]
-    return NoticeCounter(ignore).add([*before, *of_files, *of_rows]).counts()
+    repeated = {(notice.kind, notice.file) for notice in of_files}
+    old = [n for n in stored_notices(old_statistics) if (n.kind, n.file) not in repeated]
+    return NoticeCounter(ignore).add([*old, *of_files, *of_rows]).counts()
 
 
-def _check_shards(out: Store, done: BuildProgress, listed: set[tuple[str, int]]) -> None:
-    for marker in done.markers:
-        for file in (part.file for p in marker.partial_shards for part in (p.tar, p.sidecar)):
-            if (file.path, file.size) not in listed:
-                raise _lost(out, done.plan, marker, file, "missing or cut")
-
-
-def _joined(job: Job, done: BuildProgress) -> list[Shard]:
-    out = with_piles(job.out, done.markers)
-    try:
-        return join_shards(out, done.shards, job.shard_size)
-    except DamagedFragment as error:
-        owners = {f: m for m in done.markers for s in m.shards for f in (s.tar, s.index)}
-        raise _lost(out, done.plan, owners[error.file], error.file, "damaged") from None
-
-
-def _lost(out: Store, plan: BuildPlan, marker: Marker, file: FileRef, fault: str) -> DatasetError:
-    return DatasetError(
-        f"{out.describe(file.path)} was built, and is now {fault}: delete "
-        f"{out.describe(plan.marker_path(marker.unit))} and run the command again"
-    )
-
-
-def _write_rejects(out: Store, old: Manifest | None, done: BuildProgress) -> FileRef | None:
-    """Write the list of rejects. It comes before the checks, since it explains why one fails."""
-    data = read_file(out, old.rejects) if old and old.rejects else b""
-    data += "".join(f"{json.dumps(dataclasses.asdict(r))}\n" for r in done.rejects).encode()
+def _write_rejects(out: Store, old: FileRef | None, new: Iterable[Reject]) -> FileRef | None:
+    data = read_file(out, old) if old else b""
+    data += "".join(f"{json.dumps(asdict(reject))}\n" for reject in new).encode()
     if not data:
         return None
     file = FileRef.of("index/rejects-{hash}.jsonl", data)
@@ -134,14 +137,85 @@ def _write_rejects(out: Store, old: Manifest | None, done: BuildProgress) -> Fil
     return file
 
 
-def _tallied(out: Store, shards: Sequence[Shard], tally: Tally) -> Iterator[Table]:
-    for shard, table in zip(shards, read_sidecars(out, shards), strict=True):
-        tally.add(shard.task, shard.split, table)
-        yield table
+def _statistics(
+    job: Job,
+    done: BuildProgress,
+    counter: StatisticsCounter,
+    notices: Sequence[NoticeCount],
+    old: Mapping[str, Any],
+) -> dict[str, Any]:
+    """The whole dataset's statistics. What the sidecars cannot tell is added to the `old` ones."""
+    plan = done.plan
+    rejects = Counter(old.get("rejects", {})) + Counter(reject.kind for reject in done.rejects)
+    statistics = counter.statistics(old.get("rows", 0) + plan.rows, rejects, notices)
+    paths = [file.path for file in plan.sources]
+    by_name = count_splits_by_name(paths, job.splits, old.get("split_by_name", {}))
+    left_out = job.source.left_out(plan.sources, plan.rows, old)
+    return statistics | {"split_by_name": by_name} | left_out
 
 
-def _with_content(done: BuildProgress) -> Iterator[SourceFile]:
+def _sources_with_content(done: BuildProgress) -> list[SourceFile]:
+    """The plan's source files, each with the hash of its rows."""
     hashes = {file.path: ContentHash() for file in done.plan.sources}
     for marker in done.markers:
         hashes[done.plan.units[marker.unit].file].merge(marker.content)
-    return (replace(file, content=hashes[file.path].hex()) for file in done.plan.sources)
+    return [replace(file, content=hashes[file.path].hex()) for file in done.plan.sources]
+
+
+def read_sidecars(store: Store, shards: Sequence[Shard]) -> Iterator[Table]:
+    """The shards' sidecars, in order. A few are read at a time."""
+    with Transfers(store.concurrency) as pool:
+        for start in range(0, len(shards), store.concurrency):
+            some = shards[start : start + store.concurrency]
+            yield from pool.map(partial(read_sidecar, store), some)
+
+
+def write_index(
+    store: Store, sidecars: Iterable[Table], existing: Sequence[IndexChunk] = ()
+) -> tuple[IndexChunk, ...]:
+    """Write index chunks for the sidecars, one at a time. Returns them after the existing ones."""
+    chunks = list(existing)
+    for group in _group_into_chunks(sidecars):
+        folder_number = len(chunks) // _CHUNKS_PER_FOLDER
+        folder = f"index{folder_number}" if folder_number else "index"
+        chunks.append(write_index_chunk(store, group, folder))
+    return tuple(chunks)
+
+
+def _group_into_chunks(sidecars: Iterable[Table]) -> Iterator[list[Table]]:
+    group: list[Table] = []
+    samples = 0
+    for sidecar in sidecars:
+        if group and samples + len(sidecar) > PIECE_SAMPLES:
+            yield group
+            group = []
+            samples = 0
+        group.append(sidecar)
+        samples += len(sidecar)
+    if group:
+        yield group
+
+
+def write_index_chunk(store: Store, sidecars: Sequence[Table], folder: str) -> IndexChunk:
+    """Write a chunk's two tables, the counts and the keys, for a run of shards."""
+    counts = _write_table(store, f"{folder}/counts", join_tables(sidecars, COUNT_COLUMNS))
+    keys = _write_table(store, f"{folder}/keys", join_tables(sidecars, KEY_COLUMNS))
+    return IndexChunk(len(sidecars), counts, keys)
+
+
+def write_shard_tables(
+    store: Store, shards: Sequence[Shard], existing: Sequence[FileRef] = ()
+) -> tuple[FileRef, ...]:
+    """Write a table for each full run of `TABLE_SHARDS` shards that has none yet. Returns all."""
+    files = list(existing)
+    for number in range(len(existing), len(shards) // TABLE_SHARDS):
+        run = shards[number * TABLE_SHARDS : (number + 1) * TABLE_SHARDS]
+        files.append(_write_table(store, "index/shards", shard_table(run)))
+    return tuple(files)
+
+
+def _write_table(store: Store, stem: str, table: Table) -> FileRef:
+    data = encode_table(table)
+    file = FileRef.of(f"{stem}-{{hash}}.table", data)
+    store.write(file.path, data)
+    return file

@@ -5,161 +5,117 @@ built. If those come out with other bytes, as a GPU's codes may, the shard gets 
 `dataset.json` is replaced.
 """
 
-import hashlib
 import posixpath
 from collections.abc import Collection, Sequence
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
 
-from wds_build.output.gather import read_sidecars, write_piece, write_shard_tables
+from wds_build.pipeline.pipeline import BuiltSample, Pipeline
 from wds_build.run.agreement import check_same_settings
+from wds_build.run.changes import ContentCheck, refuse, source_changes
+from wds_build.run.devices import choose_devices, choose_patch_budget, choose_workers, load_encoder
 from wds_build.run.existing import Base
+from wds_build.run.finish import read_sidecars, write_index_chunk, write_shard_tables
 from wds_build.run.job import Job
 from wds_build.run.launch import BuildPart
-from wds_build.run.remake import Remaker, members_of, shard_of
+from wds_build.run.report import read_timings
+from wds_build.run.shards import FileBuffer, close_shard
+from wds_build.run.units import make_units, scan_sources
+from wds_build.run.worker import build_samples
 from wds_load.errors import DatasetError, MissingFileError, UsageError
 from wds_load.format import FORMAT_VERSION, tar
-from wds_load.format.index import COUNT_COLUMNS, KEY_COLUMNS, Table
-from wds_load.format.manifest import MANIFEST_NAME, REJECTS_NAME, FileRef, Manifest, Piece, Shard
+from wds_load.format.manifest import (
+    MANIFEST_NAME,
+    REJECTS_NAME,
+    FileRef,
+    IndexChunk,
+    Manifest,
+    Shard,
+)
+from wds_load.format.progress import Unit
+from wds_load.format.record import encode_sample
+from wds_load.format.tables import COUNT_COLUMNS, KEY_COLUMNS, Table
 from wds_load.index.dataset_files import encode_manifest, read_file, read_sidecar, read_table
+from wds_load.index.integrity import is_intact, members_of, sidecar_of_members
 from wds_load.storage import Store, Transfers
 from wds_load.terminal import Progress, counted, printable
 
-_RANGE_BYTES = 8 << 20
+# The columns that a rebuilt sample must keep. Another GPU's codes, or another release's records,
+# may change its size and checksum. The split score stands for the first given image, whose file is
+# not in the hash of the source.
+_STABLE_COLUMNS = [
+    *(name for name in COUNT_COLUMNS if name not in ("size", "checksum")),
+    "split_score",
+]
 
 
 def repair(job: Job, part: BuildPart) -> None:
-    out, base = job.out, Base.read(job.out)
-    if job.append or part.count > 1:
+    out = job.out
+    base = Base.read(out)
+    old = base.manifest
+    if job.config.append or part.count > 1:
         raise UsageError("--repair runs by itself: in one process, and without --append")
-    if (old := base.manifest) is None:
+    if old is None:
         raise DatasetError(f"{out.url} has no {MANIFEST_NAME}: run the build without --repair")
     check_same_settings(job, old)
-    if not (damaged := _find_damage(out, old.files)):
+    damaged = _find_damage(out, old.files)
+    if not damaged:
         print(f"{printable(out.url)} is sound: there is nothing to repair")
         return
+
     if old.tokenizer.file in damaged:
         out.write(old.tokenizer.file.path, job.drafter.model.vocabulary.definition.encode())
-
-    mender, shards, pieces = _Mender(job, old, damaged), list[Shard](), []
-    for piece, listed in old.pieces():
-        before = [*listed]
-        after = [mender.shard(piece, before, number) for number in range(len(before))]
-        whole = after == before and not damaged & {piece.counts, piece.keys}
-        pieces.append(piece if whole else _repair_piece(out, piece, after))
-        shards += after
-    new = replace(old, shards=shards, index=tuple(pieces), repaired=mender.repaired)
-    if changed := shards != [*old.shards] or new.index != old.index:
-        tables = write_shard_tables(out, shards)
-        content = encode_manifest(replace(new, shard_tables=tables, format_version=FORMAT_VERSION))
-        if not out.swap(MANIFEST_NAME, content, base.data):
-            raise DatasetError(f"something else changed {out.url} during this repair: run it again")
-        kept = {file.path for file in new.files}
-        # Readers that go by a pattern of names would find the replaced shards too.
-        for path in {f.path for shard in old.shards for f in (shard.tar, shard.index)} - kept:
-            out.delete(path)
-    if old.rejects in damaged:
-        _repair_rejects(out, old)
+    new = _ShardRepair(job, old, damaged).run()
+    has_changed = list(new.shards) != list(old.shards) or new.index != old.index
+    if has_changed:
+        _replace_manifest(out, old, base.data, new)
+    if old.rejects and old.rejects in damaged:
+        _repair_rejects(out, old.rejects)
     print(f"repaired {counted(len(damaged), 'file')} of {printable(out.url)}")
-    print(_outcome(old, new) if changed else "they are byte for byte what they were")
+    print(_describe_changes(old, new) if has_changed else "they are byte for byte what they were")
 
 
 def _find_damage(out: Store, files: Sequence[FileRef]) -> set[FileRef]:
-    damaged, done = set(), 0
-    with Transfers(out.concurrency) as pool, Progress(sum(f.size for f in files), "bytes") as bar:
-        for file, sound in zip(files, pool.map(partial(_is_sound, out), files), strict=True):
-            bar.update(done := done + file.size)
-            if not sound:
+    damaged = set()
+    total_bytes = sum(file.size for file in files)
+    checked_bytes = 0
+    with Transfers(out.concurrency) as pool, Progress(total_bytes, "bytes") as progress:
+        for file, intact in zip(files, pool.map(partial(is_intact, out), files), strict=True):
+            if not intact:
                 damaged.add(file)
+            checked_bytes += file.size
+            progress.update(checked_bytes)
     return damaged
 
 
-def _is_sound(out: Store, file: FileRef) -> bool:
-    if not out.exists(file.path) or out.size(file.path) != file.size:
-        return False
-    digest = hashlib.sha256()
-    for start in range(0, file.size, _RANGE_BYTES):
-        digest.update(out.read_range(file.path, start, min(start + _RANGE_BYTES, file.size)))
-    return digest.hexdigest() == file.sha256
+def _replace_manifest(out: Store, old: Manifest, old_bytes: bytes | None, new: Manifest) -> None:
+    shard_tables = write_shard_tables(out, new.shards)
+    data = encode_manifest(replace(new, shard_tables=shard_tables, format_version=FORMAT_VERSION))
+    if not out.swap(MANIFEST_NAME, data, old_bytes):
+        raise DatasetError(f"something else changed {out.url} during this repair: run it again")
+    # Readers that go by a pattern of names would otherwise find the replaced shards too.
+    old_paths = {file.path for shard in old.shards for file in (shard.tar, shard.index)}
+    for path in old_paths - {file.path for file in new.files}:
+        out.delete(path)
 
 
-class _Mender:
-    def __init__(self, job: Job, manifest: Manifest, damaged: Collection[FileRef]) -> None:
-        self._out, self._manifest, self._damaged = job.out, manifest, damaged
-        self._remaker, self.repaired = Remaker(job, manifest), dict(manifest.repaired)
-
-    def shard(self, piece: Piece, shards: Sequence[Shard], number: int) -> Shard:
-        """One of a piece's shards, once both its files are sound."""
-        old, listing, remains = shards[number], None, b""
-        if old.tar not in self._damaged and old.index not in self._damaged:
-            return old
-        with suppress(MissingFileError):
-            remains = self._out.read(old.tar.path)
-        if old.tar in self._damaged:
-            members = self._members(old, remains, listing := self._listing(piece, shards, number))
-        else:
-            members = [member for _, member in members_of(remains)]
-        new, table, files = shard_of(old, members)
-        if listing and new.tar != old.tar:
-            self._remaker.check_same_samples(old, listing, table)
-            # The order of an epoch follows from the samples' sizes, and not from their bytes.
-            if np.array_equal(listing.column("size"), table.column("size")):
-                self.repaired[new.tar.sha256] = self._manifest.identity(old)
-        for file, data in files.items():
-            if file in self._damaged or file not in (old.tar, old.index):
-                self._out.write(file.path, data)
-        return new
-
-    def _listing(self, piece: Piece, shards: Sequence[Shard], number: int) -> Table:
-        """The counts and keys of a shard's samples: from its sidecar, or else from the index."""
-        out, shard = self._out, shards[number]
-        if shard.index not in self._damaged:
-            return read_sidecar(out, shard)
-        if piece.counts in self._damaged or piece.keys in self._damaged:
-            raise DatasetError(
-                f"{out.describe(shard.tar.path)} is lost with its sidecar and its part of the "
-                "index, so nothing says which rows it held: build the dataset again"
-            )
-        first, total = (sum(each.samples for each in some) for some in (shards[:number], shards))
-        counts = read_table(out, piece.counts, COUNT_COLUMNS, total)
-        keys = read_table(out, piece.keys, KEY_COLUMNS, total)
-        both = Table({**counts.stored, **keys.stored}, keys.files)
-        return both.take(slice(first, first + shard.samples))
-
-    def _members(self, shard: Shard, remains: bytes, listing: Table) -> list[bytes]:
-        """The members that are sound in what is left of a shard, and the others made again."""
-        ends = tar.member_bytes(listing.column("size")).cumsum().tolist()
-        members = [remains[start:end] for start, end in pairwise([0, *ends])]
-        checksums = np.array([*map(tar.member_checksum, members)], np.uint64)
-        lost = np.flatnonzero(checksums != listing.column("checksum"))
-        print(f"{shard.tar.path}: building {len(lost):,} of its {counted(shard.samples, 'sample')}")
-        made = self._remaker.members(shard, listing.take(lost)) if len(lost) else []
-        for place, member in zip(lost, made, strict=True):
-            members[place] = member
-        return members
-
-
-def _repair_piece(out: Store, old: Piece, shards: Sequence[Shard]) -> Piece:
-    return write_piece(out, [*read_sidecars(out, shards)], posixpath.dirname(old.keys.path))
-
-
-def _repair_rejects(out: Store, manifest: Manifest) -> None:
-    assert manifest.rejects
-    copy = replace(manifest.rejects, path=REJECTS_NAME)
-    if not _is_sound(out, copy):
+def _repair_rejects(out: Store, file: FileRef) -> None:
+    copy = replace(file, path=REJECTS_NAME)
+    if not is_intact(out, copy):
         raise DatasetError(
-            f"{out.describe(manifest.rejects.path)} is lost with its copy, {REJECTS_NAME}. Every "
+            f"{out.describe(file.path)} is lost with its copy, {REJECTS_NAME}. Every "
             "sample is sound now, but only a new build can list the rejects again"
         )
-    out.write(manifest.rejects.path, read_file(out, copy))
+    out.write(file.path, read_file(out, copy))
 
 
-def _outcome(old: Manifest, new: Manifest) -> str:
-    changed = [(a, b) for a, b in zip(old.shards, new.shards, strict=True) if a.tar != b.tar]
+def _describe_changes(old: Manifest, new: Manifest) -> str:
+    pairs = zip(old.shards, new.shards, strict=True)
+    changed = [(before, after) for before, after in pairs if before.tar != after.tar]
     same_order = all(old.identity(before) == new.identity(after) for before, after in changed)
     return (
         f"{counted(len(changed), 'shard')} came out with other bytes, as under another GPU or "
@@ -167,3 +123,188 @@ def _outcome(old: Manifest, new: Manifest) -> str:
         f"So {MANIFEST_NAME} was replaced: restart any loader that has it open. "
         + ("Saved states still load." if same_order else "Saved states will be refused.")
     )
+
+
+class _ShardRepair:
+    """Writes the damaged shards, sidecars and index chunks again."""
+
+    def __init__(self, job: Job, manifest: Manifest, damaged: Collection[FileRef]) -> None:
+        self._out = job.out
+        self._manifest = manifest
+        self._damaged = damaged
+        self._rebuilder = _SampleRebuilder(job, manifest)
+        self._first_hashes = dict(manifest.repaired)
+
+    def run(self) -> Manifest:
+        """Returns the manifest that names the files as they now are."""
+        shards: list[Shard] = []
+        chunks = []
+        for chunk, listed in self._manifest.chunks():
+            before = list(listed)
+            after = [self._repair_shard(chunk, before, number) for number in range(len(before))]
+            if after != before or self._is_damaged(chunk.counts, chunk.keys):
+                sidecars = list(read_sidecars(self._out, after))
+                chunk = write_index_chunk(self._out, sidecars, posixpath.dirname(chunk.keys.path))
+            chunks.append(chunk)
+            shards += after
+        first_hashes = self._first_hashes
+        return replace(self._manifest, shards=shards, index=tuple(chunks), repaired=first_hashes)
+
+    def _is_damaged(self, *files: FileRef) -> bool:
+        return any(file in self._damaged for file in files)
+
+    def _repair_shard(self, chunk: IndexChunk, shards: Sequence[Shard], number: int) -> Shard:
+        """Make both files of one of a chunk's shards intact, and return it as it then is."""
+        old = shards[number]
+        if self._is_damaged(old.tar):
+            old_table = self._read_table(chunk, shards, number)
+            members = self._recover_members(old, old_table)
+        elif self._is_damaged(old.index):
+            old_table = None
+            members = [member.data for member in members_of(self._out.read(old.tar.path))]
+        else:
+            return old
+
+        buffer = FileBuffer()
+        for member in members:
+            buffer.write(member)
+        closed = close_shard(old.task, old.split, buffer, sidecar_of_members(members))
+        new = closed.shard
+        if old_table is not None and new.tar != old.tar:
+            self._rebuilder.check_source()
+            _check_same_samples(old, old_table, closed.table)
+            # The order of an epoch follows from the samples' sizes, and not from their bytes.
+            if np.array_equal(old_table.column("size"), closed.table.column("size")):
+                self._first_hashes[new.tar.sha256] = self._manifest.identity(old)
+        if new.tar != old.tar or self._is_damaged(old.tar):
+            closed.tar.store(self._out, new.tar.path)
+        if new.index != old.index or self._is_damaged(old.index):
+            self._out.write(new.index.path, closed.sidecar)
+        return new
+
+    def _read_table(self, chunk: IndexChunk, shards: Sequence[Shard], number: int) -> Table:
+        """The counts and keys of a shard's samples: from its sidecar, or else from the index."""
+        shard = shards[number]
+        if not self._is_damaged(shard.index):
+            return read_sidecar(self._out, shard)
+        if self._is_damaged(chunk.counts, chunk.keys):
+            raise DatasetError(
+                f"{self._out.describe(shard.tar.path)} is lost with its sidecar and its part of "
+                "the index, so nothing says which rows it held: build the dataset again"
+            )
+        first = sum(other.samples for other in shards[:number])
+        total = sum(other.samples for other in shards)
+        counts = read_table(self._out, chunk.counts, COUNT_COLUMNS, total)
+        keys = read_table(self._out, chunk.keys, KEY_COLUMNS, total)
+        both = Table({**counts.stored, **keys.stored}, keys.files)
+        return both.take(slice(first, first + shard.samples))
+
+    def _recover_members(self, shard: Shard, table: Table) -> list[bytes]:
+        """A damaged tar's members: those that match their checksums, and the others built again."""
+        try:
+            remains = self._out.read(shard.tar.path)
+        except MissingFileError:
+            remains = b""
+        ends = tar.member_bytes(table.column("size")).cumsum().tolist()
+        members = [remains[start:end] for start, end in pairwise([0, *ends])]
+        checksums = np.array([tar.member_checksum(member) for member in members], np.uint64)
+        lost = np.flatnonzero(checksums != table.column("checksum"))
+        print(f"{shard.tar.path}: building {len(lost):,} of its {counted(shard.samples, 'sample')}")
+        if len(lost):
+            rebuilt = self._rebuilder.members(shard, table.take(lost))
+            for index, member in zip(lost, rebuilt, strict=True):
+                members[index] = member
+        return members
+
+
+def _check_same_samples(shard: Shard, before: Table, after: Table) -> None:
+    for name in _STABLE_COLUMNS:
+        differing = np.flatnonzero(before.column(name) != after.column(name))
+        if len(differing):
+            raise DatasetError(
+                f"the sample {before.sample_ids(differing)[0]} of {shard.tar.path} comes out "
+                f"with other {name} than it had: a file that its row names, a plug-in or the "
+                "video decoder has changed. Undo that, or build the dataset again."
+            )
+
+
+class _SampleRebuilder:
+    """Builds samples again from their rows. It loads the encoder only when it is first needed."""
+
+    def __init__(self, job: Job, manifest: Manifest) -> None:
+        self._job = job.with_options(on_error="skip", strict=False)
+        self._manifest = manifest
+        self._built_paths = {file.path for file in manifest.sources}
+        self._files = [file for file in job.source.files if file.path in self._built_paths]
+        self._source_is_checked = False
+
+    def members(self, shard: Shard, keys: Table) -> list[bytes]:
+        """The tar members of those samples of `shard` that `keys` lists."""
+        members = self._build(self._job, shard.split, keys)
+        if not all(members) and self._job.splits.split != shard.split:
+            # An append may have given its files a --split of their own.
+            members = self._build(self._job.with_options(split=shard.split), shard.split, keys)
+        if all(members):
+            return members
+        self.check_source()
+        missing = members.index(b"")
+        file = keys.files[keys.column("file")[missing]]
+        raise DatasetError(
+            f"{file}, row {keys.column('row')[missing]} no longer gives the sample that "
+            f"{shard.tar.path} had. --dry-run shows the rows that are bad."
+        )
+
+    def check_source(self) -> None:
+        """Refuse a source that has changed. It may read every row, so it is done only on need."""
+        if self._source_is_checked:
+            return
+        job = self._job
+        built = self._manifest.sources
+        units = make_units(job.source, self._files, job.config.limit)
+        changes = source_changes(built, scan_sources(job.source, self._files), whole=False)
+        if not changes:
+            changes = ContentCheck(job.source).of_files(built, units, read_timings(job.out).stamps)
+        heading = f"{job.out.url} was not built from this SOURCE"
+        refuse(changes, heading, "Undo that, or build the dataset again.")
+        self._source_is_checked = True
+
+    def _build(self, job: Job, split: str, keys: Table) -> list[bytes]:
+        """Each listed sample's member, or no bytes if the job does not give it in that split."""
+        members = dict.fromkeys(keys.sample_ids(), b"")
+        wanted = set(members)
+        units = enumerate(self._units(keys))
+        with closing(build_samples(job, self._pipeline, units)) as results:
+            for sample in (each.sample for each in results if isinstance(each, BuiltSample)):
+                if sample.sample_id in wanted and sample.split == split:
+                    record = encode_sample(sample)
+                    members[sample.sample_id] = tar.make_member(sample.sample_id, record)
+                    wanted.remove(sample.sample_id)
+                    if not wanted:
+                        break
+        return list(members.values())
+
+    @cached_property
+    def _pipeline(self) -> Pipeline:
+        job = self._job
+        device = choose_devices(job)[0]
+        encoder = load_encoder(job, device, self._manifest.settings.get("dtype"))
+        patch_budget = choose_patch_budget(job, device)
+        return Pipeline(job.drafter, encoder, choose_workers(job, 1), patch_budget)
+
+    def _units(self, keys: Table) -> Sequence[Unit]:
+        """Units that hold the rows of the listed samples."""
+        by_file: dict[str, list[int]] = {}
+        for file, row in zip(keys.column("file"), keys.column("row").tolist(), strict=True):
+            by_file.setdefault(keys.files[file], []).append(row)
+        # A rewritten dataset's samples name their first source, so all of this one is searched.
+        if not by_file.keys() <= self._built_paths:
+            return make_units(self._job.source, self._files, self._job.config.limit)
+        if absent := by_file.keys() - {file.path for file in self._files}:
+            raise DatasetError(
+                f"the lost samples came from {min(absent)}, which is not in SOURCE: "
+                "give the SOURCE and the --source-root of its build"
+            )
+        return [
+            Unit(file, min(rows), max(rows) + 1, cost=0, only=tuple(rows))
+            for file, rows in by_file.items()
+        ]

@@ -1,9 +1,17 @@
-"""Building units: their rows through the pipeline, their shards, then their markers."""
+"""Building units: their rows through the pipeline, then their shards, then their markers.
+
+    build_samples   units to a result for each row
+    build_shards    those to shards and markers, of which nothing is stored
+    Worker.build    stores them in OUT
+
+Each step takes a stream of units, so that the encoder is at work on the next unit while the last
+one is stored.
+"""
 
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
@@ -11,43 +19,297 @@ from typing import Any
 
 from wds_build.encoders import Encoder, Pixels
 from wds_build.notices import NoticeCounter, is_ignored
-from wds_build.output.shard_writer import PackedShard, ShardPacker
-from wds_build.output.unit_output import UnitOutput
-from wds_build.pipeline.ahead import ahead
-from wds_build.pipeline.draft import Draft
 from wds_build.pipeline.identity import ContentHash, row_hash
-from wds_build.pipeline.pipeline import Boundary, Pipeline
+from wds_build.pipeline.pipeline import Pipeline, RejectedRow, Result, Stage, UnitEnd, prefetch
+from wds_build.pipeline.sample_builder import PendingSample, RenderedSample
 from wds_build.readers.cells import Row
 from wds_build.rows.plugin import FormatFailure
 from wds_build.run.devices import choose_patch_budget, load_encoder, peak_gpu_bytes
 from wds_build.run.existing import Base
 from wds_build.run.job import Job
-from wds_build.run.meter import Meter
+from wds_build.run.shards import ClosedShard, ShardWriter, store_unit
 from wds_build.run.units import ROW_COST, UnitReader
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
-from wds_load.format.progress import BuildPlan, Marker, Reject, Timing, Unit
-from wds_load.format.typed_json import dump_json
-from wds_load.layout.runs import Tokenising
-from wds_load.storage import FileInfo
+from wds_load.format.manifest import dump_json
+from wds_load.format.progress import BuildPlan, CompletionMarker, Reject, Unit, UnitTiming
+from wds_load.index.build_files import done_units
+from wds_load.storage import FileInfo, Store
+from wds_load.terminal import Progress
 
-# Rows are drafted together up to this many, and this many bytes of source.
-_BATCH_ROWS, _BATCH_BYTES = 64, 4 << 20
-
-
-@dataclass(frozen=True)
-class _Refused:
-    reject: Reject
-    receipt: tuple[int, bytes]
-    message: str
-
-
-@dataclass(frozen=True)
-class _UnitEnd(Boundary):
-    unit: int
-    stamp: str
+# Rows are tokenised together up to this many, and this many bytes of source.
+MAX_BATCH_ROWS = 64
+_MAX_BATCH_BYTES = 4 << 20
+# How many shards may wait to be stored.
+_PREFETCHED_SHARDS = 8
+_REDRAW_SECONDS = 0.25
+_LIST_MARKERS_SECONDS = 5
 
 
+class Worker:
+    """Builds units on one device. It keeps its encoder and its place in the source between calls.
+
+    `base` is the dataset that OUT held when the plan was made, and `name` is for the report.
+    """
+
+    def __init__(
+        self, job: Job, base: Base, plan: BuildPlan, *, name: str, device: str, threads: int
+    ) -> None:
+        self._job = job
+        self._base = base
+        self._plan = plan
+        self._name = f"{name} on {device}"
+        self._device = device
+        self._reader = UnitReader(job.source)
+        load = partial(load_encoder, job, device, plan.settings.get("dtype"))
+        encoder = _lazy_encoder(load) if job.source.may_give_codes else load()
+        self._pipeline = Pipeline(job.drafter, encoder, threads, choose_patch_budget(job, device))
+
+    def build(self, numbers: Iterable[int], progress: "RowProgress | None" = None) -> None:
+        """Build the numbered units in order, and skip any that another worker has finished."""
+        job = self._job
+        plan = self._plan
+        progress = progress or RowProgress(job.out, plan, done=())
+        units = self._unfinished(numbers)
+        outputs = build_shards(job, self._pipeline, units, progress.on_row, self._reader)
+        started = time.monotonic()
+        with closing(outputs):
+            while marker := store_unit(job.out, plan, outputs, job.config.shard_size):
+                now = time.monotonic()
+                waits = self._pipeline.clock.lap()
+                timing = UnitTiming(self._name, now - started, waits, peak_gpu_bytes(self._device))
+                marker = replace(marker, fingerprint=plan.fingerprint, timing=timing)
+                # Of two workers with one unit the first wins. Cleanup removes the other's shards.
+                job.out.swap(plan.marker_path(marker.unit), dump_json(marker), None)
+                progress.on_unit(marker.unit)
+                started = now
+
+    def _unfinished(self, numbers: Iterable[int]) -> Iterator[tuple[int, Unit]]:
+        out = self._job.out
+        for number in numbers:
+            if out.exists(self._plan.marker_path(number)):
+                continue
+            # Markers are deleted once the dataset is finished.
+            if self._base.is_replaced(out):
+                return
+            yield number, self._plan.units[number]
+
+
+def _lazy_encoder(load: Callable[[], Encoder | None]) -> Encoder:
+    """An encoder that loads on its first call, so never if every image comes as `Codes`."""
+    load_once = cache(load)
+
+    def encode(images: Sequence[Pixels]) -> Any:
+        encoder = load_once()
+        assert encoder is not None
+        return encoder(images)
+
+    return encode
+
+
+def build_shards(
+    job: Job,
+    pipeline: Pipeline,
+    units: Iterable[tuple[int, Unit]],
+    on_row: Callable[[str], None],
+    reader: UnitReader | None = None,
+) -> Generator[ClosedShard | CompletionMarker, None, None]:
+    """Yield each numbered unit's shards and then its marker, which does not list them yet.
+
+    `on_row` is called on another thread, with what is wrong with the row or else an empty string.
+    """
+    stop = threading.Event()
+
+    def outputs() -> Iterator[ClosedShard | CompletionMarker]:
+        with closing(build_samples(job, pipeline, units, reader, stop)) as results:
+            for output in _write_shards(results, job.config.shard_size, on_row):
+                with pipeline.clock.waiting_for(Stage.WRITING):
+                    yield output
+
+    with closing(prefetch(outputs(), _PREFETCHED_SHARDS)) as prefetched:
+        try:
+            # Not `yield from`: when closed, that would wait for a whole shard before `stop` is set.
+            for output in prefetched:  # noqa: UP028
+                yield output
+        finally:
+            stop.set()
+
+
+def _write_shards(
+    results: Iterable[Result], shard_size: int, on_row: Callable[[str], None]
+) -> Iterator[ClosedShard | CompletionMarker]:
+    writer = ShardWriter(shard_size)
+    content = ContentHash()
+    notices = NoticeCounter()
+    rejects: list[Reject] = []
+    for result in results:
+        if isinstance(result, UnitEnd):
+            yield from writer.finish()
+            yield CompletionMarker(
+                unit=result.unit,
+                fingerprint="",
+                shards=(),
+                rejects=tuple(rejects),
+                content=content.hex(),
+                stamp=result.etag,
+                notices=notices.counts(),
+            )
+            content = ContentHash()
+            notices = NoticeCounter()
+            rejects = []
+        elif isinstance(result, RejectedRow):
+            rejects.append(result.reject)
+            content.add(*result.receipt)
+            on_row(result.message)
+        else:
+            pending = result.pending
+            content.add(*pending.receipt)
+            if pending.notices:
+                origin = pending.origin
+                notices.add(notice.at(origin.file, origin.row) for notice in pending.notices)
+            on_row("")
+            yield from writer.add(result.sample)
+
+
+def build_samples(
+    job: Job,
+    pipeline: Pipeline,
+    units: Iterable[tuple[int, Unit]],
+    reader: UnitReader | None = None,
+    stop: threading.Event | None = None,
+) -> Generator[Result, None, None]:
+    """Yield a result for each row of the numbered units, and after each unit its end.
+
+    Once `stop` is set no more rows are read, and a unit that is cut short gets no end.
+    """
+    unit_reader = reader or UnitReader(job.source)
+
+    def steps() -> Iterator[list[_SourceRow] | UnitEnd]:
+        for unit_number, unit in units:
+            etag = job.source.stamp(unit.file)
+            file = unit_reader.files[unit.file]
+            rows = (_SourceRow(job, file, number, row) for number, row in unit_reader.rows(unit))
+            batch_rows = _batch_rows(unit)
+            while batch := list(islice(rows, batch_rows)):
+                if stop and stop.is_set():
+                    return
+                yield batch
+            yield UnitEnd(unit_number, etag)
+
+    return pipeline.run(steps())
+
+
+def _batch_rows(unit: Unit) -> int:
+    row_bytes = max(1, unit.cost // unit.rows - ROW_COST)
+    return max(1, min(MAX_BATCH_ROWS, _MAX_BATCH_BYTES // row_bytes))
+
+
+@dataclass(slots=True)
+class _SourceRow:
+    """A row on its way through the pipeline. Here the options decide what a bad row leads to."""
+
+    job: Job
+    file: FileInfo
+    number: int
+    row: Row | BadRow
+
+    def render(self) -> RenderedSample | PendingSample | RejectedRow:
+        job = self.job
+        if isinstance(self.row, BadRow):
+            return self._reject(self.row)
+        try:
+            return job.source.draft(self.file, self.number, self.row, job.splits, job.drafter)
+        except Exception as error:
+            return self._reject(error)
+
+    def review(
+        self, outcome: PendingSample | RejectedRow | Exception
+    ) -> PendingSample | RejectedRow:
+        if isinstance(outcome, Exception):
+            return self._reject(outcome)
+        if isinstance(outcome, RejectedRow) or not outcome.notices:
+            return outcome
+        config = self.job.config
+        notices = [each for each in outcome.notices if not is_ignored(each.kind, config.ignore)]
+        if notices and config.strict:
+            cause = f"--strict refuses its notice, {notices[0].kind}: {notices[0].remedy}"
+            return self._reject(BadRow(cause, "notice under --strict"))
+        return replace(outcome, notices=tuple(dict.fromkeys(notices)))
+
+    def _reject(self, error: Exception) -> RejectedRow:
+        """Skip a bad row if the options allow it. Otherwise, and for any other error, raise."""
+        path, number = self.job.source.provenance(self.file, self.number, self.row)
+        where = f"{path}, row {number}"
+        if isinstance(error, FormatFailure):
+            raise DatasetError(f"{where}: {error}") from error.__cause__
+        if isinstance(error, MemoryError):
+            raise DatasetError(
+                f"the machine ran out of memory at {where}: "
+                "run the command again with fewer --workers, or with more memory"
+            ) from None
+        if not isinstance(error, BadRow):
+            raise error
+        message = f"{where}: {error}. {error.detail}" if error.detail else f"{where}: {error}"
+        if not self.job.skip_bad_rows:
+            raise DatasetError(
+                f"{message}\n"
+                "To list bad rows and go on, add --on-error skip. To see them all first, --dry-run."
+            ) from None
+        reject = Reject(path, number, str(error), error.kind)
+        return RejectedRow(reject, (self.number, row_hash(self.row)), message)
+
+
+class RowProgress:
+    """The progress bar: every worker's finished units, and this one's rows since. Thread-safe."""
+
+    def __init__(self, store: Store, plan: BuildPlan, done: Iterable[int]) -> None:
+        self._store = store
+        self._plan = plan
+        self._done_units = set(done)
+        self._unstored_rows = 0
+        self._lock = threading.Lock()
+
+    def on_row(self, fault: str) -> None:
+        with self._lock:
+            self._unstored_rows += 1
+
+    def on_unit(self, unit: int) -> None:
+        with self._lock:
+            self._done_units.add(unit)
+            self._unstored_rows -= self._plan.units[unit].rows
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        """Draw the bar from a thread of its own, for as long as the context lasts."""
+        stopped = threading.Event()
+        thread = threading.Thread(target=self._show, args=(stopped,), daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stopped.set()
+            thread.join()
+
+    def _rows(self) -> int:
+        with self._lock:
+            stored = sum(self._plan.units[unit].rows for unit in self._done_units)
+            return min(self._plan.rows, stored + self._unstored_rows)
+
+    def _show(self, stopped: threading.Event) -> None:
+        listed_at = time.monotonic()
+        with Progress(self._plan.rows, "rows", self._rows()) as progress:
+            while not stopped.wait(_REDRAW_SECONDS):
+                if time.monotonic() - listed_at > _LIST_MARKERS_SECONDS:
+                    # If the store is really failing, a worker will say so.
+                    with suppress(DatasetError):
+                        done = done_units(self._store, self._plan)
+                        with self._lock:
+                            self._done_units.update(done)
+                    listed_at = time.monotonic()
+                progress.update(self._rows())
+
+
+# TEMP-ALIAS: use Worker(...).build(numbers, progress)
 def work(
     job: Job,
     base: Base,
@@ -57,138 +319,9 @@ def work(
     name: str,
     device: str,
     workers: int,
-    meter: Meter | None = None,
+    meter: RowProgress | None = None,
 ) -> None:
-    """Build the numbered units in order, and skip any that another worker has finished."""
-
-    def still_to_do() -> Iterator[tuple[int, Unit]]:
-        for number in numbers:
-            if not job.out.exists(plan.marker_path(number)):
-                if base.is_replaced(job.out):
-                    return
-                yield number, plan.units[number]
-
-    meter = meter or Meter(job.out, plan, ())
-    load = partial(load_encoder, job, device, plan.settings.get("dtype"))
-    encoder = _on_first_use(load) if job.source.may_give_codes else load()
-    pipeline = Pipeline(job.drafter, encoder, workers, choose_patch_budget(job, device))
-    output, started = UnitOutput(job.out, job.shard_size), time.monotonic()
-    with closing(build_units(job, pipeline, still_to_do(), lambda _: meter.on_row())) as made:
-        for item in made:
-            if isinstance(item, PackedShard):
-                output.add(item)
-                continue
-            marker, now = output.close(item, plan), time.monotonic()
-            spent, peak = pipeline.clock.lap(), peak_gpu_bytes(device)
-            timing = Timing(f"{name} on {device}", now - started, spent, peak)
-            marker = replace(marker, fingerprint=plan.fingerprint, timing=timing)
-            # Of two workers with one unit the first wins. The other's shards are swept at the end.
-            job.out.swap(plan.marker_path(marker.unit), dump_json(marker), None)
-            meter.on_unit(marker.unit)
-            output, started = UnitOutput(job.out, job.shard_size), now
+    Worker(job, base, plan, name=name, device=device, threads=workers).build(numbers, meter)
 
 
-def _on_first_use(load: Callable[[], Encoder | None]) -> Encoder:
-    """An encoder that loads on its first call, so never if every image comes as `Codes`."""
-    loaded = cache(load)
-
-    def encode(images: Sequence[Pixels]) -> Any:
-        encoder = loaded()
-        assert encoder is not None
-        return encoder(images)
-
-    return encode
-
-
-def build_units(
-    job: Job, pipeline: Pipeline, units: Iterable[tuple[int, Unit]], on_row: Callable[[str], None]
-) -> Generator[PackedShard | Marker, None, None]:
-    """Yield each unit's shards and then its marker, which does not list them yet. Store nothing.
-
-    The next unit's rows are on their way while the caller stores this one's shards. `on_row` is
-    called on another thread, with what is wrong with the row if anything is.
-    """
-    leaving = threading.Event()
-
-    def steps() -> Iterator[list[Tokenising[Draft | _Refused]] | _UnitEnd]:
-        reader = UnitReader(job.source)
-        for number, unit in units:
-            stamp, file = job.source.store.stamp(unit.file), reader.files[unit.file]
-            rows = (_prepare(job, file, place, row) for place, row in reader.rows(unit))
-            while batch := [*islice(rows, _batch_rows(unit))]:
-                if leaving.is_set():
-                    return
-                yield batch
-            yield _UnitEnd(number, stamp)
-
-    def packed() -> Iterator[PackedShard | Marker]:
-        packer, content = ShardPacker(job.shard_size), ContentHash()
-        rejects: list[Reject] = []
-        notices = NoticeCounter()
-        with closing(pipeline.run(steps())) as results:
-            for result in results:
-                made: list[PackedShard | Marker] = []
-                if isinstance(result, _UnitEnd):
-                    marker = Marker(result.unit, "", (), (*rejects,), content.hex(), result.stamp)
-                    made = [*packer.finish(), replace(marker, notices=notices.counts())]
-                    content, rejects, notices = ContentHash(), [], NoticeCounter()
-                elif isinstance(result, _Refused):
-                    rejects.append(result.reject)
-                    content.add(*result.receipt)
-                    on_row(result.message)
-                else:
-                    draft, origin = result.draft, result.draft.origin
-                    made += packer.add(result.sample)
-                    content.add(*draft.receipt)
-                    notices.add(notice.at(origin.file, origin.row) for notice in draft.notices)
-                    on_row("")
-                if made:
-                    with pipeline.clock.timing("writing"):
-                        yield from made
-
-    with closing(ahead(packed(), 8)) as items:
-        try:
-            # Not `yield from`, which would wait for a whole shard before `leaving` is set.
-            for item in items:  # noqa: UP028
-                yield item
-        finally:
-            leaving.set()
-
-
-def _batch_rows(unit: Unit) -> int:
-    row_bytes = max(1, unit.cost // unit.rows - ROW_COST)
-    return max(1, min(_BATCH_ROWS, _BATCH_BYTES // row_bytes))
-
-
-def _prepare(
-    job: Job, file: FileInfo, number: int, row: Row | BadRow
-) -> Tokenising[Draft | _Refused]:
-    source = job.source
-    path, place = source.provenance(file, number, row)
-    try:
-        if isinstance(row, BadRow):
-            raise row
-        draft = yield from source.draft(file, number, row, job.splits, job.drafter)
-        if not draft.notices:
-            return draft
-        notices = [n for n in draft.notices if not is_ignored(n.kind, source.settings.ignore)]
-        if notices and job.strict:
-            cause = f"--strict refuses its notice, {notices[0].kind}: {notices[0].remedy}"
-            raise BadRow(cause, "notice under --strict")
-        return replace(draft, notices=tuple(dict.fromkeys(notices)))
-    except BadRow as error:
-        message = ". ".join(filter(None, (f"{path}, row {place}: {error}", error.detail)))
-        if job.skip_bad_rows:
-            reject = Reject(path, place, str(error), error.kind)
-            return _Refused(reject, (number, row_hash(row)), message)
-        raise DatasetError(
-            f"{message}\n"
-            "To list bad rows and go on, add --on-error skip. To see them all first, --dry-run."
-        ) from None
-    except FormatFailure as error:
-        raise DatasetError(f"{path}, row {place}: {error}") from error.__cause__
-    except MemoryError:
-        raise DatasetError(
-            f"the machine ran out of memory at {path}, row {place}: "
-            "run the command again with fewer --workers, or with more memory"
-        ) from None
+build_units = build_shards  # MOVED

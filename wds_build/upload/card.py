@@ -11,17 +11,23 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import yaml
+from msgspec import inspect
 
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import SPLITS, Manifest, Shard
-from wds_load.format.record import FIELDS
+from wds_load.format.record import StoredRecord
 from wds_load.storage import Store, scheme_of
 from wds_load.terminal import format_size, printable
 
 CARD_NAME = "README.md"
 
 _MAX_CARD_BYTES = 64 << 20
-_DTYPES = {int: "int64", float: "float64", str: "string", bytes: "binary"}
+_DTYPES: dict[type, str] = {
+    inspect.IntType: "int64",
+    inspect.FloatType: "float64",
+    inspect.StrType: "string",
+    inspect.BytesType: "binary",
+}
 # All but letters, digits and the marks that mean nothing inside a line of Markdown.
 _MARKUP = re.compile(r"[^\w ,./-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.", re.IGNORECASE)
 _CHECKSUM_LINE = "<!-- wds-upload rewrites this card until it is edited: {} -->\n"
@@ -64,11 +70,12 @@ def write_card(manifest: Manifest, url: str, by_pattern: bool) -> str:
         for split, shards in by_split.items()
     ]
     # Undeclared, the features are guessed from five samples, and an empty list among them is fatal.
-    columns = {"msg": FIELDS, "__key__": str, "__url__": str}
+    columns = {"msg": StoredRecord, "__key__": str, "__url__": str}
+    features = [_feature(name, inspect.type_info(kind)) for name, kind in columns.items()]
     header = {
         "tags": ["webdataset", "wds-interleaved"],
         "configs": [{"config_name": "default", "data_files": data_files}],
-        "dataset_info": {"features": _features(columns)},
+        "dataset_info": {"features": features},
     }
     location = json.dumps(url if scheme_of(url) else "path/to/this/folder")
     first_split = next(iter(by_split), "train")
@@ -141,18 +148,14 @@ def _shard_paths(split: str, shards: Sequence[Shard], by_pattern: bool) -> list[
     return [f"shards/{split}/*/*.tar"] if by_pattern and all_match else paths
 
 
-def _features(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    """The fields of a record, in the form in which a card declares them to `datasets`."""
-
-    def describe(kind: Any) -> dict[str, Any]:
-        if isinstance(kind, dict):
-            return {"struct": _features(kind)}
-        if isinstance(kind, list):
-            (item,) = kind
-            return {"list": _features(item) if isinstance(item, dict) else _DTYPES[item]}
-        return {"dtype": _DTYPES[kind]}
-
-    return [{"name": name, **describe(kind)} for name, kind in fields.items()]
+def _feature(name: str, kind: inspect.Type) -> dict[str, Any]:
+    """A field, in the form in which a card declares it to `datasets`."""
+    if isinstance(kind, inspect.StructType):
+        return {"name": name, "struct": [_feature(each.name, each.type) for each in kind.fields]}
+    if isinstance(kind, inspect.ListType):
+        item = _feature(name, kind.item_type)
+        return {"name": name, "list": item.get("struct") or item["dtype"]}
+    return {"name": name, "dtype": _DTYPES[type(kind)]}
 
 
 def _count_rows(by_split: dict[str, list[Shard]]) -> Iterable[Sequence[str]]:

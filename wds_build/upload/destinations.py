@@ -4,8 +4,6 @@ Both get the data files first and the manifest last, so a reader never sees half
 file is checked against the manifest as it is read, and a damaged one never arrives.
 """
 
-import hashlib
-import io
 import logging
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,19 +18,18 @@ import huggingface_hub
 
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.format.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, FileRef
+from wds_load.index.integrity import RANGE_BYTES, open_checked
 from wds_load.storage import Store, Transfers
 from wds_load.storage.hub import HubStore
 from wds_load.storage.local import LocalStore
-from wds_load.storage.reader import StoreFile
 from wds_load.storage.refusals import with_message
 from wds_load.storage.retry import TRANSIENT_STATUSES, Transient, asked_wait, retrying
-from wds_load.storage.threads import pause
 from wds_load.storage.urls import redact_within
 
 FILES_PER_COMMIT = 100
 # The Hub's client sends from files, so one commit of a remote source lies in the temporary folder.
 MAX_STAGED_BYTES = 4 << 30
-_READ_BYTES = 8 << 20
+_DAMAGE_REMEDY = "Nothing was published. `wds-inspect verify` lists all the damage."
 # The client has used three HTTP libraries and Xet, so its errors are known by their names. A
 # gateway's error page is not the JSON that it expects.
 _NETWORK_ERRORS = {"TransportError", "ConnectionError", "Timeout", "JSONDecodeError"}
@@ -256,69 +253,33 @@ def _copy_files(
 ) -> None:
     """Call `write` with each file's checked stream, `jobs` at a time. A failure ends them all."""
     waiting = iter(files)
-    running: dict[Future[None], _CheckedReader] = {}
+    running: dict[Future[None], FileRef] = {}
+    # How far each running copy has come.
+    positions: dict[FileRef, int] = {}
     finished_bytes = 0
 
-    def copy(reader: _CheckedReader) -> None:
-        with io.BufferedReader(reader, min(_READ_BYTES, reader.file.size + 1)) as stream:
-            write(reader.file.path, stream)
+    def copy(file: FileRef) -> None:
+        # A store writes all of a file or none of it, so the check needs no scratch copy.
+        on_read = partial(positions.__setitem__, file)
+        with open_checked(source, file, on_read, _DAMAGE_REMEDY) as stream:
+            write(file.path, stream)
 
     with Transfers(jobs, "wds-upload") as threads:
         while True:
             for file in islice(waiting, 2 * jobs - len(running)):
-                reader = _CheckedReader(source, file)
-                running[threads.submit(copy, reader)] = reader
+                positions[file] = 0
+                running[threads.submit(copy, file)] = file
             if not running:
                 return
             done, _ = wait(running, timeout=0.2, return_when=FIRST_COMPLETED)
             for future in done:
                 future.result()
-                finished_bytes += running.pop(future).file.size
-            on_progress(finished_bytes + sum(reader.bytes_read for reader in running.values()))
+                file = running.pop(future)
+                del positions[file]
+                finished_bytes += file.size
+            on_progress(finished_bytes + sum(positions.values()))
 
 
 def _discard(path: str, stream: IO[bytes]) -> None:
-    while stream.read(_READ_BYTES):
+    while stream.read(RANGE_BYTES):
         pass
-
-
-class _CheckedReader(StoreFile):
-    """One pass over a file, which fails before the last bytes unless they match the manifest.
-
-    A store writes all of a file or none of it, so the check needs no scratch copy.
-    """
-
-    def __init__(self, store: Store, file: FileRef) -> None:
-        super().__init__(store, file.path, file.size)
-        self.file = file
-        self._hash = hashlib.sha256()
-
-    @property
-    def bytes_read(self) -> int:
-        return self._position
-
-    def readall(self) -> bytes:
-        data = bytearray(self._size - self._position)
-        self.readinto(data)
-        return bytes(data)
-
-    def readinto(self, buffer: Any) -> int:
-        pause(0)  # raises if another file's failure has cancelled the upload
-        if self._position == 0:
-            self._hash = hashlib.sha256()  # a write that is retried starts again
-        view = memoryview(buffer)[: self._size - self._position]
-        if len(view):
-            stored_size = self._store.read_into(self._path, self._position, view)
-            if stored_size != self._size:
-                raise self._damaged(f"has {stored_size} bytes, not the {self._size}")
-        self._hash.update(view)
-        self._position += len(view)
-        if self._position == self._size and self._hash.hexdigest() != self.file.sha256:
-            raise self._damaged("does not match its checksum")
-        return len(view)
-
-    def _damaged(self, fault: str) -> DatasetError:
-        return DatasetError(
-            f"{self._store.describe(self._path)} is damaged: it {fault} in {MANIFEST_NAME}. "
-            "Nothing was published. `wds-inspect verify` lists all the damage."
-        )

@@ -1,12 +1,17 @@
-"""Reading an unfinished build's plan, completion markers and partial shards from its store."""
+"""An unfinished build's files in its store: reading them, and removing them when it has finished.
+
+`wds_load.format.progress` describes the plan, the completion markers and the partial shards.
+"""
 
 import hashlib
+import os
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TypeVar
 
 from wds_load.errors import DatasetError, MissingFileError
-from wds_load.format.index import SIDECAR_COLUMNS, Table, decode_table
-from wds_load.format.manifest import MAX_MANIFEST_BYTES
+from wds_load.format.manifest import MAX_MANIFEST_BYTES, Manifest, decode_versioned
 from wds_load.format.progress import (
     BUILD_FOLDER,
     BuildPlan,
@@ -14,14 +19,30 @@ from wds_load.format.progress import (
     CompletionMarker,
     FileRange,
     PartialShard,
+    generation_after,
     plan_path,
 )
-from wds_load.format.typed_json import decode_versioned
-from wds_load.index.dataset_files import read_file
-from wds_load.storage import Store, Transfers
-from wds_load.storage.piles import PiledStore, Stretch
+from wds_load.format.tables import SIDECAR_COLUMNS, Table, decode_table
+from wds_load.index.dataset_files import read_file, read_manifest
+from wds_load.storage import FileInfo, Store, Transfers
+from wds_load.storage.claims import CLAIMS_FOLDER
+from wds_load.storage.local import PARTIAL_SUFFIX, LocalStore
 
 T = TypeVar("T")
+
+# What a write to a folder leaves if it is killed.
+_UNFINISHED_WRITE = rf"\.[0-9a-f]+{re.escape(PARTIAL_SUFFIX)}"
+_WORK_FILE = re.compile(
+    rf"{BUILD_FOLDER}/(?P<generation>\d+)/(units/\d+/)?"
+    rf"(plan\.json|\d+\.json|\d+-[0-9a-f]{{20}}\.pile|{_UNFINISHED_WRITE}"
+    rf"|{re.escape(CLAIMS_FOLDER)}/[^/]+)"
+)
+# The files that go unless the manifest names them. Older tables of the index are not among these,
+# since a loader that opened an older manifest still reads them.
+_OUTPUT_FILE = re.compile(
+    rf"shards/\w+/[0-9a-f]{{2}}/(\w+-[0-9a-f]{{20}}\.(tar|index)|{_UNFINISHED_WRITE})"
+    rf"|index/rejects-[0-9a-f]{{20}}\.jsonl|(index\d*/)?{_UNFINISHED_WRITE}"
+)
 
 
 def read_progress(store: Store) -> BuildProgress | None:
@@ -34,12 +55,13 @@ def read_progress(store: Store) -> BuildProgress | None:
 
 def read_plan(store: Store, generation: int) -> BuildPlan | None:
     try:
-        return _read(BuildPlan, store, plan_path(generation))
+        return _read_json(BuildPlan, store, plan_path(generation))
     except MissingFileError:
         return None
 
 
 def done_units(store: Store, plan: BuildPlan) -> list[int]:
+    """The numbers of the units that have a completion marker."""
     listed = {file.path for file in store.list(f"{BUILD_FOLDER}/{plan.generation}/units")}
     return [unit for unit in range(len(plan.units)) if plan.marker_path(unit) in listed]
 
@@ -49,7 +71,7 @@ def read_markers(
 ) -> tuple[CompletionMarker, ...]:
     def read(unit: int) -> CompletionMarker:
         path = plan.marker_path(unit)
-        marker = _read(CompletionMarker, store, path)
+        marker = _read_json(CompletionMarker, store, path)
         if (marker.unit, marker.fingerprint) != (unit, plan.fingerprint):
             raise DatasetError(f"{store.describe(path)} is another build's: delete it")
         return marker
@@ -83,18 +105,63 @@ def read_partial_sidecar(store: Store, partial: PartialShard) -> Table:
     return table
 
 
-# TEMP-ALIAS: use BuildProgress.partial_shards, and delete storage/piles.py with this
-def with_piles(store: Store, markers: Iterable[CompletionMarker]) -> PiledStore:
-    """The store, in which every shard of those markers can be read by its own paths."""
-    stretches = {}
-    for marker in markers:
-        shards, start = (marker.shards[place] for place in marker.piled), 0
-        for file in (file for shard in shards for file in (shard.tar, shard.index)):
-            assert marker.pile is not None
-            stretches[file.path] = Stretch(marker.pile.path, start, file.size)
-            start += file.size
-    return PiledStore(store, stretches)
-
-
-def _read(kind: type[T], store: Store, path: str) -> T:
+def _read_json(kind: type[T], store: Store, path: str) -> T:
     return decode_versioned(kind, store.read(path, MAX_MANIFEST_BYTES), store.describe(path))
+
+
+def is_work_file(path: str) -> bool:
+    """Whether it is one of the files that a build keeps under `build/`."""
+    return bool(_WORK_FILE.fullmatch(path))
+
+
+def check_files_present(store: Store, manifest: Manifest, listing: Iterable[FileInfo]) -> None:
+    """Refuse a dataset if the listing of its store lacks a file, or has one of the wrong size."""
+    sizes = {file.path: file.size for file in listing}
+    lost = [file for file in manifest.files if sizes.get(file.path) != file.size]
+    if lost:
+        fault = "has the wrong size" if lost[0].path in sizes else "is missing"
+        others = f", and {len(lost) - 1:,} more are missing or cut" if len(lost) > 1 else ""
+        raise DatasetError(
+            f"{store.url} is damaged: {lost[0].path} {fault}{others}. "
+            "Run the command that built it with --repair, and without --append."
+        )
+
+
+def clean_up(store: Store, *, wrote: bool) -> None:
+    """Delete what a finished build no longer needs. Safe beside other workers and readers.
+
+    `wrote` says that this process may have left files.
+    """
+    if wrote or store.list(BUILD_FOLDER):
+        manifest = read_manifest(store)
+        generation = generation_after(manifest)
+        listing = store.list()
+        # An append's plan is written before its shards and removed after its manifest. So with no
+        # plan and the same manifest after the listing, no file in the listing is an append's.
+        if store.exists(plan_path(generation)) or read_manifest(store) != manifest:
+            return
+        check_files_present(store, manifest, listing)
+        named = {file.path for file in manifest.files}
+        unused = []
+        work_files = []
+        for file in listing:
+            work_file = _WORK_FILE.fullmatch(file.path)
+            if work_file and int(work_file["generation"]) < generation:
+                work_files.append(file.path)
+            elif file.path not in named and _OUTPUT_FILE.fullmatch(file.path):
+                unused.append(file.path)
+        with Transfers(store.concurrency) as pool:
+            list(pool.map(store.delete, unused))
+            _remove_empty_folders(store, "shards")
+            # These go last, since they tell the next run that this one did not get to the end.
+            list(pool.map(store.delete, work_files))
+    _remove_empty_folders(store, BUILD_FOLDER)
+    _remove_empty_folders(store, CLAIMS_FOLDER)
+
+
+def _remove_empty_folders(store: Store, top: str) -> None:
+    if isinstance(store, LocalStore):
+        for folder, _, files in os.walk(store.root / top, topdown=False):
+            if not files:
+                with suppress(OSError):
+                    os.rmdir(folder)

@@ -1,4 +1,4 @@
-"""A unit's small fragments share one file, and are still whole shards to whatever reads them."""
+"""A unit's small partial shards share one pack file, and can still be read as whole shards."""
 
 import json
 from collections import Counter
@@ -18,7 +18,7 @@ FLAGS = ("--task-column", "kind")
 def chats(tmp_path):
     def row(n):
         said = ("user", f"Question {n}?"), ("assistant", f"Answer {n}.")
-        # The last task has one row, so its shard is one fragment.
+        # The last task has one row, so its shard is one partial shard.
         task = f"task{n % TASKS}" if n < ROWS - 1 else "lone"
         return {"messages": [{"role": r, "content": text} for r, text in said], "kind": task}
 
@@ -41,15 +41,15 @@ def test_the_files_written_do_not_grow_with_units_times_tasks(chats, tmp_path, m
     assert not (out / "build").exists()
 
 
-def test_the_dataset_is_the_same_with_no_piles(chats, tmp_path, monkeypatch):
-    piled = contents(build(chats, tmp_path / "piled", *FLAGS))
-    monkeypatch.setattr("wds_build.output.shard_writer._HELD_BYTES", 0)
+def test_the_dataset_is_the_same_with_no_pack_files(chats, tmp_path, monkeypatch):
+    packed = contents(build(chats, tmp_path / "packed", *FLAGS))
+    monkeypatch.setattr("wds_build.run.shards.MAX_MEMORY_BYTES", 0)
     build(chats, tmp_path / "alone", *FLAGS, "--part", "0/2")
     assert not [*tmp_path.rglob("*.pile")]
-    assert contents(build(chats, tmp_path / "alone", *FLAGS)) == piled
+    assert contents(build(chats, tmp_path / "alone", *FLAGS)) == packed
 
 
-def test_the_inspector_reads_piles(chats, tmp_path, capsys):
+def test_the_inspector_reads_pack_files(chats, tmp_path, capsys):
     out = build(chats, tmp_path / "out", *FLAGS, "--part", "0/2")
     assert not [*out.rglob("*.tar")]
     capsys.readouterr()
@@ -61,24 +61,24 @@ def test_the_inspector_reads_piles(chats, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("damage", ["lost", "cut", "flipped", "flipped index"])
-def test_a_damaged_pile_is_named_and_never_joined(damage, chats, tmp_path, capsys):
+def test_a_damaged_pack_file_is_named_and_never_compacted(damage, chats, tmp_path, capsys):
     out = build(chats, tmp_path / "out", *FLAGS, "--part", "0/2")
-    (pile,) = out.rglob("0-*.pile")
-    data = pile.read_bytes()
+    (pack,) = out.rglob("0-*.pile")
+    data = pack.read_bytes()
     if damage == "lost":
-        pile.unlink()
+        pack.unlink()
     elif damage == "flipped index":
-        pile.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+        pack.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     else:
-        pile.write_bytes(data[:-1] if damage == "cut" else data.replace(b"Answer 7", b"Answer 8"))
+        pack.write_bytes(data[:-1] if damage == "cut" else data.replace(b"Answer 7", b"Answer 8"))
     for flags in ([], ["--repair-index"], *([["--quick"]] * ("flipped" not in damage))):
         capsys.readouterr()
         assert inspect(["verify", str(out), "--json", *flags]) == 1
         (fault,) = json.loads(capsys.readouterr().out)["faults"]
-        assert out / fault["file"] == pile and "delete build/0/units/0/0.json" in fault["problem"]
+        assert out / fault["file"] == pack and "delete build/0/units/0/0.json" in fault["problem"]
     assert run_build(chats, out, *FLAGS) == 1
     error, marker = capsys.readouterr().err, out / "build/0/units/0/0.json"
-    assert str(pile) in error and f"delete {marker} and run" in error
+    assert str(pack) in error and f"delete {marker} and run" in error
     assert not (out / "dataset.json").exists()
     marker.unlink()
     assert contents(build(chats, out, *FLAGS)) == contents(build(chats, tmp_path / "new", *FLAGS))

@@ -1,0 +1,218 @@
+"""`wds-build --verify`: checking, with no model, that a dataset came from a source's rows.
+
+It first reads what the dataset claims of each row, and then compares that with the rows. Whether
+the dataset's files are intact is another question, which `wds-inspect verify` answers.
+"""
+
+import posixpath
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from enum import IntEnum
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from wds_build.pipeline.identity import normalise_id, row_hash, sample_id
+from wds_build.readers.cells import Row
+from wds_build.rewrite.shards import is_shard
+from wds_build.rows.source import Source
+from wds_build.trajectory import BadRow
+from wds_load.dataset import Dataset
+from wds_load.errors import DatasetError
+from wds_load.format.record import origin_of
+from wds_load.index.dataset_files import read_rejects
+from wds_load.index.filters import RowSubset, read_subset, subset_rows
+from wds_load.storage import FileInfo
+from wds_load.terminal import Progress, printable
+
+_MAX_LISTED_FAULTS = 20
+
+
+class _Outcome(IntEnum):
+    NONE = 0
+    SAMPLE = 1
+    REJECT = 2
+
+
+class _Claims:
+    """What a dataset says of each row of one source file."""
+
+    def __init__(self, file: FileInfo, rows: int) -> None:
+        self.file = file
+        self.outcomes = np.full(rows, _Outcome.NONE, np.uint8)
+        self.row_hashes = np.zeros(rows, "V16")
+        #: By row, the ids that do not follow from it. Only a user's row format can have set those.
+        self.given_ids: dict[int, str] = {}
+
+
+def verify_provenance(source: Source, out: str, subset: str | None) -> None:
+    """Print what was verified, or else the faults, and then raise `DatasetError`."""
+    dataset = Dataset(out)
+    manifest = dataset.catalog.manifest
+    is_rewrite = any(is_shard(file.path) for file in manifest.sources)
+    files = _original_files(source, dataset, is_rewrite)
+    copies = _CopiedRows(source, dataset, subset)
+    claims = {file.path: _Claims(file, source.survey(file).rows) for file in files}
+    has_every_row = not is_rewrite and manifest.settings.get("limit") is None
+
+    faults = chain(
+        _read_claims(dataset, claims),
+        _compare_rows(source, claims, copies, has_every_row),
+        copies.faults(),
+    )
+    count = 0
+    first = None
+    for fault in faults:
+        count += 1
+        first = first or fault
+        if count <= _MAX_LISTED_FAULTS:
+            print(printable(fault))
+    if count:
+        raise DatasetError(f"verification failed, with {count:,} faults. The first: {first}")
+
+    rejects = sum(np.count_nonzero(each.outcomes == _Outcome.REJECT) for each in claims.values())
+    print(f"verified: {len(dataset):,} samples came from their rows; {rejects:,} rows are rejects")
+    if copies.count:
+        print(f"verified: the subset's {copies.count:,} copied rows equal the source's")
+    if others := [file.path for file in source.files if file.path not in claims]:
+        print(f"{len(others):,} files of SOURCE are not in it, such as {printable(others[0])}")
+    for notice in source.notices:
+        print(printable(f"{notice.kind}: {notice.count:,}, such as {notice.file}"))
+
+
+def _original_files(source: Source, dataset: Dataset, is_rewrite: bool) -> list[FileInfo]:
+    """The source's files of rows that the dataset came from."""
+    store, manifest = dataset.catalog.datasets[0]
+    paths = [file.path for file in manifest.sources if not is_shard(file.path)]
+    if is_rewrite:
+        # Its sources are shards. Its samples and rejects name the rows that they first came from.
+        paths += dataset.catalog.keys.files
+        paths += [reject.file for reject in read_rejects(store, manifest)]
+    files = {file.path: file for file in source.files}
+    for path in paths:
+        if path not in files:
+            raise DatasetError(
+                f"the dataset was built from {path}, which is not in SOURCE: "
+                "give the SOURCE and the --source-root of its build"
+            )
+    return [files[path] for path in dict.fromkeys(paths)]
+
+
+def _read_claims(dataset: Dataset, claims: Mapping[str, _Claims]) -> Iterator[str]:
+    """Fill in `claims` from the samples and the rejects, and yield the faults found in that."""
+
+    def claim(path: str, row: int, outcome: _Outcome, content: bytes = bytes(16)) -> Iterator[str]:
+        if path not in claims or not 0 <= row < len(claims[path].outcomes):
+            yield f"{path}, row {row}: the dataset has this row, and the source has not"
+        elif claims[path].outcomes.item(row) != _Outcome.NONE:
+            yield f"{path}, row {row}: the dataset has this row twice"
+        else:
+            claims[path].outcomes[row] = outcome
+            claims[path].row_hashes[row] = content
+
+    with Progress(len(dataset), "samples") as progress:
+        for done, sample in enumerate(dataset, 1):
+            origin = origin_of(sample)
+            derived_id = sample_id(origin.task, origin.file, origin.row)
+            if origin.sample_id != derived_id and origin.file in claims:
+                claims[origin.file].given_ids[origin.row] = origin.sample_id
+            yield from claim(origin.file, origin.row, _Outcome.SAMPLE, origin.row_hash)
+            progress.update(done)
+    for reject in read_rejects(*dataset.catalog.datasets[0]):
+        yield from claim(reject.file, reject.row, _Outcome.REJECT)
+
+
+def _compare_rows(
+    source: Source, claims: Mapping[str, _Claims], copies: "_CopiedRows", has_every_row: bool
+) -> Iterator[str]:
+    """Read every row of the claimed files, and yield the faults."""
+    done = 0
+    with Progress(sum(len(each.outcomes) for each in claims.values()), "rows") as progress:
+        for claimed in claims.values():
+            file = claimed.file
+            for number, row in enumerate(source.rows(file, source.survey(file).blocks)):
+                content = row_hash(row)
+                outcome = claimed.outcomes.item(number)
+                given_id = claimed.given_ids.get(number)
+                where = f"{file.path}, row {number}"
+                if outcome == _Outcome.SAMPLE and claimed.row_hashes[number].tobytes() != content:
+                    yield f"{where}: its content is not what its sample was built from"
+                elif given_id and given_id != _id_from_format(source, file, row):
+                    yield f"{where}: {given_id} is not this row's id"
+                elif outcome == _Outcome.NONE and has_every_row:
+                    yield f"{where}: it is neither a sample nor a reject"
+                if copies.count and not isinstance(row, BadRow):
+                    task = source.task(file, row) or ""
+                    copies.see(_RowKey(task, posixpath.basename(file.path), number), content)
+                done += 1
+                progress.update(done)
+
+
+def _id_from_format(source: Source, file: FileInfo, row: Row | BadRow) -> str | None:
+    """The sample id that the row's format gives it, if it gives one."""
+    if isinstance(row, BadRow):
+        return None
+    try:
+        given = source.trajectory(file, row).sample_id
+    except BadRow:
+        return None
+    return normalise_id(given) if given else None
+
+
+class _RowKey(NamedTuple):
+    """A row as a subset file names it. Source files in two folders may have one base name."""
+
+    task: str
+    file_name: str
+    row: int
+
+    def __str__(self) -> str:
+        return f"row {self.row} of {self.file_name} in {self.task}"
+
+
+class _CopiedRows:
+    """The rows that a subset file has copied out of the source. A subset of ids has none."""
+
+    def __init__(self, source: Source, dataset: Dataset, location: str | None) -> None:
+        # Where each copy is, in words, and its hash.
+        self._copies: dict[_RowKey, tuple[str, bytes]] = {}
+        # The hashes of the source's rows that have that key.
+        self._originals: dict[_RowKey, list[bytes]] = {}
+        if location:
+            subset = read_subset(location)
+            if isinstance(subset, RowSubset):
+                self._read_copies(source, subset, posixpath.dirname(location))
+            else:
+                subset_rows(dataset.catalog, location)  # refuses an id that is absent or repeated
+        self.count = len(self._copies)
+
+    def see(self, key: _RowKey, content: bytes) -> None:
+        """Take note of a row of the source, by its hash."""
+        if key in self._copies:
+            self._originals.setdefault(key, []).append(content)
+
+    def faults(self) -> Iterator[str]:
+        """Iterate over it once every row of the source has been seen."""
+        for key, (copy, content) in self._copies.items():
+            if key not in self._originals:
+                yield f"the subset lists {key}, which is not in the source"
+            elif content not in self._originals[key]:
+                yield f"{copy} is not a copy of {key}"
+
+    def _read_copies(self, source: Source, subset: RowSubset, folder: str) -> None:
+        settings = replace(source.settings, source_root=None)
+        for task in subset.configs:
+            copy = Source(posixpath.join(folder, task.output_file), settings)
+            rows = (row for file in copy.files for row in copy.rows(file, copy.survey(file).blocks))
+            hashes = [row_hash(row) for row in rows]
+            if len(hashes) != len(task.selected_rows):
+                raise DatasetError(
+                    f"{task.output_file} has {len(hashes)} rows, and the subset lists "
+                    f"{len(task.selected_rows)} for {task.name}"
+                )
+            for number, selected in enumerate(task.selected_rows):
+                key = _RowKey(task.name, selected.file, selected.row)
+                if key in self._copies:
+                    raise DatasetError(f"the subset lists {key} twice")
+                self._copies[key] = (f"{task.output_file}, row {number}", hashes[number])
