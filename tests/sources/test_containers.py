@@ -1,4 +1,4 @@
-"""What is particular to tars, Arrow, CSV, folders of files and packed files."""
+"""What is particular to tars, Arrow, CSV, folders of files and compressed files."""
 
 import io
 import json
@@ -11,7 +11,7 @@ from tests.making import write_parquet
 from tests.sources import writing
 from tests.sources.reading import A, B, assert_bad, open_source, read, spelt
 from tests.sources.test_files import noticed, paths
-from wds_build.readers import file_reader
+from wds_build.readers import csv_file, file_reader
 from wds_build.readers.source_files import ListedFiles
 from wds_load.errors import DatasetError, StoreError
 from wds_load.storage.local import LocalStore
@@ -164,6 +164,28 @@ def test_csv_as_people_save_it(tmp_path, text, monkeypatch):
         {"question": "What is 3 + 4?", "answer": "007"},
         {"question": 'Say "hi",\ntwice', "answer": 'a 5" nail'},
     ]
+
+
+def test_a_csv_cell_may_be_long_and_not_ascii(tmp_path):
+    text = "é\u2028\x85,\n" * 50_000
+    (tmp_path / "x.csv").write_bytes(f'text\n"{text}"\nlast'.encode())
+    assert rows_of(tmp_path) == [{"text": text}, {"text": "last"}]
+
+
+def test_an_overlong_csv_row_refuses_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(csv_file, "MAX_ROW_BYTES", 1 << 20)
+    (tmp_path / "x.csv").write_text('text\nshort\n"open\n' + "more text\n" * 110_000)
+    with pytest.raises(DatasetError, match="line 3: the row is longer than 1 MiB"):
+        rows_of(tmp_path)
+
+
+def test_a_csv_s_blocks_and_fingerprint_are_those_that_plans_store(tmp_path, monkeypatch):
+    monkeypatch.setattr(file_reader, "_BLOCK_ROWS", 1)
+    (tmp_path / "x.csv").write_bytes('\ufefftext;n\r\n"é\n";1\r\n;\r\nb;2'.encode())
+    source = open_source(tmp_path)
+    scan = source.scan(*source.files)
+    assert [(b.start, b.size, b.line) for b in scan.blocks] == [(11, 9, 2), (23, 3, 5)]
+    assert (scan.framing, scan.fingerprint) == (";", "7a8ac866dbe03c1c2432445ea8d99e86")
 
 
 def test_csv_with_a_space_after_each_comma(tmp_path):
