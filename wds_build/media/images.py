@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
-from wds_build.encoders.protocol import Vision, finished
-from wds_build.encoders.stored import stored_image
+from wds_build.encoders.protocol import Vision, pack_image_codes
+from wds_build.encoders.protocol import as_array as finished
 from wds_build.trajectory import BadRow, Codes, RejectKind, Still
 from wds_load.errors import DatasetError
 from wds_load.format.sample import Grid
@@ -283,6 +283,8 @@ def stored_form(codes: Codes, vision: Vision) -> bytes | memoryview:
     if spec.packed_shape != spec.shape and array.shape in packed_shapes and array.dtype == np.uint8:
         array = spec.unpack(array)
     try:
-        return stored_image(array, rows, cols, spec, vision.codebook_size, "the format").tobytes()
+        return pack_image_codes(
+            array, rows, cols, spec, vision.codebook_size, "the format"
+        ).tobytes()
     except DatasetError as error:
         raise BadRow(str(error), RejectKind.WRONG_CODES) from None

@@ -16,7 +16,7 @@ import xxhash
 
 from wds_build.media.paths import MediaFinder
 from wds_build.notices import merge_notices, unused_column
-from wds_build.pipeline.identity import packed_row
+from wds_build.pipeline.identity import serialise_row
 from wds_build.pipeline.splits import SPLIT_NAMES
 from wds_build.readers import arrow_files, layouts
 from wds_build.readers.cells import Row
@@ -289,7 +289,7 @@ class MemoryRows(SourceFiles):
         for row in self._read(0, len(self._rows)):
             packed = b""
             if not isinstance(row, BadRow):
-                packed = packed_row(row)
+                packed = serialise_row(row)
                 columns.update(dict.fromkeys(row))
             digest.update(packed)
             cutter.add_next(len(packed))

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from wds_build.media.images import as_array
 from wds_build.notices import Notice
-from wds_build.pipeline.identity import own_id
+from wds_build.pipeline.identity import normalise_id
 from wds_build.readers.cells import excerpt
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
@@ -106,7 +106,7 @@ class JoinedFile:
             )
         self.table = table.select(others)
         written_ids = table[key].to_pylist()
-        ids = np.array([bytes.fromhex(own_id(str(each))) for each in written_ids], "S12")
+        ids = np.array([bytes.fromhex(normalise_id(str(each))) for each in written_ids], "S12")
         self._order = np.argsort(ids, kind="stable")
         self._sorted_ids = ids[self._order]
         repeats = self._order[1:][self._sorted_ids[1:] == self._sorted_ids[:-1]]

@@ -31,8 +31,7 @@ from wds_build.rows.tracking import (
     use_all,
 )
 from wds_build.trajectory import BadRow, RejectKind, Trajectory
-from wds_load.layout.prefix import shared_length
-from wds_load.layout.turns import Turn, joined_texts, unmasked
+from wds_load.layout.turns import Turn, joined_texts, shared_length, unmasked
 
 # A column that `--column` gives hides those that would otherwise be read in its stead.
 _HIDES = {
