@@ -28,7 +28,7 @@ from wds_load import Dataset
 LEAST = 1 / 3
 REWRITE = ("--system-prompt", "Think in pictures.", "--template", "raw", "--test-fraction", "0.02")
 COMMANDS = {
-    "wds-upload": ("wds_build.upload", ()),
+    "wds-upload": ("wds_build.upload.cli", ()),
     "new layout": ("wds_build", REWRITE),
     "new split": ("wds_build", REWRITE[-2:]),
 }

@@ -36,14 +36,20 @@ def unused_column(path: str) -> Notice:
     return Notice(_COLUMN + name, "read it with --column or your own --format, or --ignore it")
 
 
+def _column_of(kind: str) -> str | None:
+    """The column that an `unused_column` notice is about. A dataset stores only the kind's text."""
+    return kind.removeprefix(_COLUMN) if kind.startswith(_COLUMN) else None
+
+
 def is_ignored(kind: str, ignore: Collection[str]) -> bool:
     """Whether `--ignore` names that kind of notice, or its column, or the last key of that."""
     if not ignore:
         return False
     names = [kind]
-    if kind.startswith(_COLUMN):
-        steps = kind.removeprefix(_COLUMN).split(".")
-        names = [kind, steps[-1], *(".".join(steps[: n + 1]) for n in range(len(steps)))]
+    if (column := _column_of(kind)) is not None:
+        keys = column.split(".")
+        names.append(keys[-1])
+        names += [".".join(keys[:depth]) for depth in range(1, len(keys) + 1)]
     return any(name == given or fnmatchcase(name, given) for name in names for given in ignore)
 
 
@@ -51,7 +57,8 @@ class NoticeCounter:
     """Counts by kind, in bounded memory, and keeps the place of each kind's first."""
 
     def __init__(self, ignore: Collection[str] = ()) -> None:
-        self._ignore, self._columns = ignore, 0
+        self._ignore = ignore
+        self._columns_seen = 0
         self._counts: dict[str, NoticeCount] = {}
 
     def add(self, notices: Iterable[NoticeCount]) -> "NoticeCounter":
@@ -59,9 +66,7 @@ class NoticeCounter:
             if notice.kind not in self._counts:
                 if is_ignored(notice.kind, self._ignore):
                     continue
-                self._columns += notice.kind.startswith(_COLUMN)
-                if notice.kind.startswith(_COLUMN) and self._columns > MAX_COLUMNS:
-                    notice = replace(notice, kind=_OTHER_COLUMNS.kind, remedy=_OTHER_COLUMNS.remedy)
+                notice = self._within_column_limit(notice)
             if seen := self._counts.get(notice.kind):
                 notice = replace(seen, count=seen.count + notice.count)
             self._counts[notice.kind] = notice
@@ -69,6 +74,15 @@ class NoticeCounter:
 
     def counts(self) -> tuple[NoticeCount, ...]:
         return tuple(self._counts.values())
+
+    def _within_column_limit(self, notice: NoticeCount) -> NoticeCount:
+        """A notice of a new kind. Past `MAX_COLUMNS`, all unused columns count as one kind."""
+        if _column_of(notice.kind) is None:
+            return notice
+        self._columns_seen += 1
+        if self._columns_seen <= MAX_COLUMNS:
+            return notice
+        return replace(notice, kind=_OTHER_COLUMNS.kind, remedy=_OTHER_COLUMNS.remedy)
 
 
 def merge_notices(notices: Iterable[NoticeCount]) -> tuple[NoticeCount, ...]:

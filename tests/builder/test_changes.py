@@ -13,8 +13,8 @@ from tests.builder.running import FLAGS, contents, manifest, rejects
 from tests.format import test_stored
 from tests.making import build, run_build, thinkmorph_row, write_parquet
 from tests.sources.reading import write_jsonl
-from wds_build.flags.samples import sample_settings
-from wds_build.readers import json_file, survey
+from wds_build.config import BuildConfig
+from wds_build.readers import file_reader, json_file
 from wds_build.rows.source import Source
 from wds_load import Dataset, Loader
 from wds_load.index.build_files import read_plan
@@ -76,16 +76,12 @@ def test_changed_weights_are_refused(refusal, monkeypatch):
 def test_a_changed_tokenizer_is_refused(refusal, monkeypatch):
     old = builtin_vocabulary()
     new = Vocabulary(old.definition + " ", pad_id=old.pad_id, eos_id=old.eos_id)
-    monkeypatch.setattr("wds_build.model.model.builtin_vocabulary", lambda _: new)
+    monkeypatch.setattr("wds_build.model.builtin_vocabulary", lambda _: new)
     assert "the tokenizer was" in refusal()
 
 
 def test_a_new_version_of_the_layout_is_refused(refusal, monkeypatch):
-    def newer(flags):
-        settings = sample_settings(flags)
-        return replace(settings, layout=replace(settings.layout, version=99))
-
-    monkeypatch.setattr("wds_build.api.sample_settings", newer)
+    monkeypatch.setattr(BuildConfig, "layout", replace(BuildConfig().layout, version=99))
     assert "the layout's version was" in refusal()
 
 
@@ -248,10 +244,10 @@ def test_an_append_can_be_given_up(source, tmp_path):
 def test_json_is_surveyed_once_unless_it_is_written_again(name, tmp_path, monkeypatch, capsys):
     rows = [{"text": f"row {n:04}"} for n in range(200)]
     source, surveyed = write_jsonl(tmp_path / "source" / name, rows).parent, []
-    monkeypatch.setattr(survey, "_BLOCK_ROWS", 1)
+    monkeypatch.setattr(file_reader, "_BLOCK_ROWS", 1)
     whole = contents(build(source, tmp_path / "whole"))
     monkeypatch.setattr(
-        json_file, "BlockCutter", lambda: surveyed.append(1) or survey.BlockCutter()
+        json_file, "BlockCutter", lambda: surveyed.append(1) or file_reader.BlockCutter()
     )
     for part in ("0/3", "1/3"):
         build(source, tmp_path / "out", "--part", part)

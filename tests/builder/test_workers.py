@@ -22,7 +22,7 @@ from tests.builder.running import (
     wait_until,
 )
 from tests.making import build, run_build, thinkmorph_row, write_parquet
-from wds_build.run.launch import BuildPart, find_part
+from wds_build.run.processes import BuildPart, find_part
 from wds_load import Dataset, DatasetError
 from wds_load.format.progress import Unit
 from wds_load.index.build_files import read_progress
@@ -112,7 +112,9 @@ def test_every_visible_gpu_is_used_and_a_launcher_s_rank_takes_one(
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
     calls = []
-    monkeypatch.setattr("wds_build.run.build.run_children", lambda *a: calls.append(a[2]))
+    monkeypatch.setattr(
+        "wds_build.run.build.run_children", lambda _, devices, **more: calls.append(devices)
+    )
     monkeypatch.setattr("wds_build.run.build.work", lambda *a, **k: calls.append(k["device"]))
     build(source, tmp_path, *FAKE)
     monkeypatch.setenv("LOCAL_RANK", "2")
@@ -125,7 +127,10 @@ def test_a_long_build_with_no_network_takes_several_processes(source, tmp_path, 
     calls = []
     monkeypatch.setattr("wds_build.run.devices.usable_cores", lambda: 12)
     monkeypatch.setattr("wds_build.run.devices.ROWS_A_PROCESS", 40)
-    monkeypatch.setattr("wds_build.run.build.run_children", lambda *a: calls.append((a[2], a[5])))
+    monkeypatch.setattr(
+        "wds_build.run.build.run_children",
+        lambda task, devices, **more: calls.append((devices, task.threads)),
+    )
     build(source, tmp_path, *FLAGS)
     monkeypatch.setattr("wds_build.run.devices.ROWS_A_PROCESS", 1)
     build(source, tmp_path, *FLAGS)

@@ -12,7 +12,7 @@ import torch
 from tests.making import picture
 from tests.rewrite.conftest import answers, jsonl, questions, records
 from wds_build import Trajectory, Turn, build
-from wds_build.rows.function_digest import function_digest
+from wds_build.rows.plugin import function_digest
 from wds_load import Dataset
 from wds_load.errors import DatasetError, UsageError
 

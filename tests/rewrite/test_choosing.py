@@ -11,7 +11,6 @@ from tests.making import cell, picture, write_parquet
 from tests.rewrite.conftest import answers, jsonl, questions, records
 from wds_build import build
 from wds_build.cli import main
-from wds_build.rewrite import shards
 from wds_load import Dataset
 from wds_load.errors import DatasetError, UsageError
 
@@ -64,7 +63,7 @@ def test_rows_cannot_be_chosen_from(flag, rows, tmp_path):
 def test_a_begun_build_does_not_search_the_samples_again(old, tmp_path, monkeypatch):
     flags = {"dedupe": True, "new_ids": True}
     build([old, old], tmp_path / "new", part="0/2", **flags)
-    monkeypatch.setattr(shards, "Seen", None)
+    monkeypatch.setattr("wds_build.rewrite.choice.read_samples", None)
     assert build([old, old], tmp_path / "new", **flags).left_out == {"--dedupe": len(Dataset(old))}
     assert records(tmp_path / "new") == records(old)
 

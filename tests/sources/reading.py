@@ -1,23 +1,19 @@
 """Sources read as the builder reads them, and trajectories in a form that a test can spell."""
 
-import argparse
 import json
 from pathlib import Path
 
 from tests.making import picture
 from wds_build import BadRow, Image, Masked, Thought, ToolCall, Video
-from wds_build.flags.fields import from_flags
-from wds_build.flags.rows import add_source_flags
+from wds_build.cli import parse_arguments
 from wds_build.rows.source import Source
-from wds_build.rows.source_settings import SourceSettings
 
 A, B, C = (picture(32, 32, seed) for seed in range(3))
 
 
 def open_source(location, *flags):
-    parser = argparse.ArgumentParser()
-    add_source_flags(parser)
-    return Source(str(location), from_flags(SourceSettings, parser.parse_args([*map(str, flags)])))
+    config = parse_arguments([str(location), "", *map(str, flags)])
+    return Source(str(location), config)
 
 
 def read(location, *flags):

@@ -1,21 +1,29 @@
-"""Image encoders, one a file, each described by a `Vision`."""
+"""Image encoders, each described by a `Vision`. This file chooses one.
+
+protocol      `Vision` and `Encoder`: what a build asks of any encoder
+checkpoint    a model's files, in a folder or on the Hub
+uniar         UniAR's encoder
+autoencoders  Chameleon's, Emu3's and diffusers' VAEs
+weightless    the built-in code, and pixels with no encoder
+custom        a user's `package.module:factory`
+"""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from wds_build.encoders.builtin import builtin_vision
-from wds_build.encoders.chameleon import chameleon_vision
-from wds_build.encoders.checkpoint import Checkpoint
+from wds_build.encoders.autoencoders import chameleon_vision, emu3_vision, vae_folder, vae_vision
+from wds_build.encoders.checkpoint import Checkpoint, family_of, read_geometry
 from wds_build.encoders.custom import custom_vision
-from wds_build.encoders.emu3 import emu3_vision
-from wds_build.encoders.pixels import family_of, pixels_vision, read_geometry
 from wds_build.encoders.protocol import Encoder, Pixels, Vision
 from wds_build.encoders.uniar import FOLDER as UNIAR_FOLDER
 from wds_build.encoders.uniar import uniar_vision
-from wds_build.encoders.vae import vae_folder, vae_vision
-from wds_build.pipeline.settings import SampleSettings
+from wds_build.encoders.weightless import builtin_vision, pixels_vision
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Geometry
 from wds_load.layout.images import FAMILIES, TEXT_ONLY
+
+if TYPE_CHECKING:  # The config imports the row formats, which import `encoders.protocol`.
+    from wds_build.config import BuildConfig
 
 __all__ = ["Encoder", "Pixels", "Vision", "choose_vision", "vision_mode"]
 
@@ -40,31 +48,29 @@ def vision_mode(model: Checkpoint | None, encoder: str | None) -> str:
 
 
 def choose_vision(
-    checkpoint: Checkpoint | None, encoder: str | None, settings: SampleSettings
+    checkpoint: Checkpoint | None, encoder: str | None, config: "BuildConfig"
 ) -> Vision:
     """The vision side for `--model` and `--encoder`."""
     model = checkpoint.location if checkpoint else "builtin"
-    if settings.vision == "codes":
-        vision = _encoder(encoder or model, settings.code_type)
-        if settings.layout.version == 1:
-            # Layout 1 resampled bicubic for every encoder, and one dataset must not mix filters.
+    if config.vision == "codes":
+        vision = _encoder(encoder or model, config.code_type)
+        if not config.conventions.resample_as_encoder:
             vision = replace(vision, geometry=replace(vision.geometry, processor={}))
     elif encoder:
         raise DatasetError(
-            f"--vision {settings.vision} makes no codes: use --keep-images with --encoder"
+            f"--vision {config.vision} makes no codes: use --keep-images with --encoder"
         )
-    elif settings.vision == "none":
+    elif config.vision == "none":
         family = family_of(checkpoint) if checkpoint else model
         vision = pixels_vision(Geometry(family=family + TEXT_ONLY))
     elif checkpoint:
-        # Layout 1 took every image processor for Qwen-VL's.
-        family = family_of(checkpoint) if settings.layout.version > 1 else ""
+        family = family_of(checkpoint) if config.conventions.image_tokens_by_family else ""
         vision = pixels_vision(read_geometry(checkpoint, family))
     else:
         vision = pixels_vision(Geometry())
-    if settings.code_type not in (None, vision.codes.type):
+    if config.code_type not in (None, vision.codes.type):
         raise DatasetError(f"--code-type is for floats, and these codes are {vision.codes.type}")
-    check_code_offset(settings.layout.code_offset, vision)
+    check_code_offset(config.code_offset, vision)
     return vision
 
 

@@ -1,28 +1,39 @@
-"""A checkpoint's tokenizer, loaded as transformers loads it. No code of the checkpoint's runs."""
+"""What a checkpoint says of text: its tokenizer, its chat template and any image tokens of its own.
+
+The tokenizer is loaded as transformers loads it. No code of the checkpoint's runs.
+"""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from wds_build.encoders.checkpoint import Checkpoint
+from wds_build.encoders import Vision
+from wds_build.encoders.checkpoint import Checkpoint, family_of
 from wds_load.errors import DatasetError
-from wds_load.layout.vocabulary import Vocabulary, tokenizer_identity
+from wds_load.format.manifest import ChatTemplate
+from wds_load.layout.templates.renderer import Renderer
+from wds_load.layout.vocabulary import BUILTIN_PAD, Vocabulary, tokenizer_identity
+
+#: Jinja texts by name: `default`, and perhaps `tool_use` for chats with tools.
+TemplateSources = Mapping[str, str]
+
+# Variables that each chat sets, so no option may.
+_CHAT_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
 
-def load_tokenizer(checkpoint: Checkpoint, hide_model_type: bool = False) -> Any:
-    """Load by `AutoTokenizer`, which picks the class by the model's type.
-
-    `hide_model_type` is for layout version 1, which loaded the tokenizer without it.
-    """
+def load_tokenizer(checkpoint: Checkpoint, by_model_type: bool = True) -> Any:
+    """transformers' tokenizer. With `by_model_type`, the model's type may choose its class."""
     from transformers import CONFIG_MAPPING, AutoTokenizer, PretrainedConfig
 
     configs = checkpoint.configs
     # A tokenizer that names its class needs no model config, and UniAR's is unknown there.
-    unknown = hide_model_type or configs["model"].get("model_type") not in CONFIG_MAPPING
-    named = "tokenizer_class" in configs["tokenizer"]
-    options = {"config": PretrainedConfig()} if named and unknown else {}
+    use_model_config = by_model_type and configs["model"].get("model_type") in CONFIG_MAPPING
+    names_class = "tokenizer_class" in configs["tokenizer"]
+    options = {"config": PretrainedConfig()} if names_class and not use_model_config else {}
     try:
         loaded = AutoTokenizer.from_pretrained(
             checkpoint.location, trust_remote_code=False, **options
@@ -38,34 +49,146 @@ def load_tokenizer(checkpoint: Checkpoint, hide_model_type: bool = False) -> Any
 
 
 def vocabulary_of(loaded: Any, to_add: Sequence[str], stored: str | None) -> Vocabulary:
-    """The tokenizer as a `Vocabulary`, with the tokens `to_add`.
+    """transformers' tokenizer as a `Vocabulary`, with the tokens `to_add`.
 
-    `stored` is the `tokenizer.json` of the build that this one continues, and is kept if
-    equivalent.
+    `stored` is the `tokenizer.json` of the build that this one continues. It is kept if it is
+    equivalent, since versions of transformers save one tokenizer as different texts.
     """
-    tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
-    if to_add:
-        present = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-        if missing := [token for token in to_add if token not in present]:
-            tokenizer.add_special_tokens(missing)
-            size = tokenizer.get_vocab_size()
-            print(f"added {' '.join(missing)}: the vocabulary size is now {size}", file=sys.stderr)
-    ends = [i for i in (loaded.eos_token_id, loaded.sep_token_id) if i is not None]
-    if not ends:
+    definition = with_tokens(loaded.backend_tokenizer.to_str(), to_add)
+    eos_id = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
+    if eos_id is None:
         raise DatasetError(f"the tokenizer of {loaded.name_or_path} has no end token")
-    pad_id = ends[0] if loaded.pad_token_id is None else loaded.pad_token_id
-    definition = tokenizer.to_str()
-    if (
-        stored
-        and stored != definition
-        and tokenizer_identity(stored) == tokenizer_identity(definition)
-    ):
-        definition = stored
-    return Vocabulary(definition, pad_id=pad_id, eos_id=ends[0])
+    pad_id = eos_id if loaded.pad_token_id is None else loaded.pad_token_id
+    if stored and stored != definition:
+        is_equivalent = tokenizer_identity(stored) == tokenizer_identity(definition)
+        definition = stored if is_equivalent else definition
+    return Vocabulary(definition, pad_id=pad_id, eos_id=eos_id)
 
 
-def bos_ids_of(loaded: Any) -> tuple[int, ...]:
+def with_tokens(definition: str, tokens: Sequence[str]) -> str:
+    """The text of a `tokenizer.json`, with those of the special tokens that it lacks appended."""
+    tokenizer = Tokenizer.from_str(definition)
+    present = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    if missing := [token for token in tokens if token not in present]:
+        tokenizer.add_special_tokens(missing)
+        size = tokenizer.get_vocab_size()
+        print(f"added {' '.join(missing)}: the vocabulary size is now {size}", file=sys.stderr)
+    return str(tokenizer.to_str())
+
+
+def bos_ids_of(tokenizer: Tokenizer) -> tuple[int, ...]:
     """The ids that the tokenizer puts before a text. Many name a BOS that they never write."""
-    encoding = loaded.backend_tokenizer.encode("a")
-    first = encoding.sequence_ids.index(0) if 0 in encoding.sequence_ids else 0
-    return tuple(encoding.ids[:first])
+    encoding = tokenizer.encode("a")
+    text_start = encoding.sequence_ids.index(0) if 0 in encoding.sequence_ids else 0
+    return tuple(encoding.ids[:text_start])
+
+
+def builtin_template() -> ChatTemplate:
+    """The built-in model's special tokens. It has no template."""
+    return ChatTemplate("", {"eos_token": BUILTIN_PAD, "bos_token": ""}, (BUILTIN_PAD,))
+
+
+def own_template(checkpoint: Checkpoint, loaded: Any) -> ChatTemplate:
+    """The model's chat template, with all its special tokens. The source may be empty."""
+    sources = _own_sources(checkpoint, loaded)
+    return ChatTemplate(
+        source=sources.get("default", ""),
+        variables=dict(loaded.special_tokens_map),
+        stop_tokens=_stop_tokens(checkpoint, loaded),
+        of_processor=bool(checkpoint.configs["image"]),
+        source_with_tools=sources.get("tool_use", ""),
+    )
+
+
+def sources_of(template: ChatTemplate) -> TemplateSources:
+    if not template.source:
+        return {}
+    return {"default": template.source, "tool_use": template.source_with_tools}
+
+
+def read_template_file(path: str) -> TemplateSources:
+    try:
+        return {"default": Path(path).expanduser().read_text(encoding="utf-8-sig")}
+    except (OSError, UnicodeDecodeError) as error:
+        raise DatasetError(
+            f"--template {path} is not model, chatml, raw or plain, nor a Jinja file that can be "
+            f"read: {getattr(error, 'strerror', error)}"
+        ) from None
+
+
+def chat_template(
+    sources: TemplateSources, options: Mapping[str, Any], own: ChatTemplate
+) -> ChatTemplate:
+    """The template in `sources`, with the user's options and the special tokens of `own`."""
+    default = sources["default"]
+    with_tools = sources.get("tool_use", "")
+    read = {name for source in (default, with_tools) for name in Renderer(source, {}).reads()}
+    if unread := sorted(options.keys() - (read - _CHAT_VARIABLES)):
+        raise DatasetError(f"--template-option {unread[0]}: the chat template has no such option")
+    # Only those that matter, since versions of transformers differ in the rest.
+    tokens = {name: token for name, token in own.variables.items() if name in {*read, "bos_token"}}
+    variables = tokens | dict(options)
+    return replace(own, source=default, variables=variables, source_with_tools=with_tools)
+
+
+def _own_sources(checkpoint: Checkpoint, loaded: Any) -> TemplateSources:
+    """The checkpoint's chat templates. A processor's beats its tokenizer's, as in transformers."""
+    found = None
+    if checkpoint.configs["image"]:
+        found = checkpoint.configs["processor"].get("chat_template")
+        found = found or (checkpoint.json("chat_template.json") or {}).get("chat_template")
+    found = found or loaded.chat_template
+    sources = {"default": found} if isinstance(found, str) else dict(found or {})
+    return sources if "default" in sources else {}
+
+
+def _stop_tokens(checkpoint: Checkpoint, loaded: Any) -> tuple[str, ...]:
+    stated = (checkpoint.json("generation_config.json") or {}).get("eos_token_id")
+    ids = [*(stated if isinstance(stated, list) else [stated]), loaded.eos_token_id]
+    tokens = (loaded.backend_tokenizer.id_to_token(i) for i in ids if type(i) is int and i >= 0)
+    return tuple(sorted(set(filter(None, tokens))))
+
+
+@dataclass(frozen=True)
+class NativeLayout:
+    """How a model whose codes are tokens of its own vocabulary writes an image."""
+
+    #: Values of `LayoutSettings`.
+    options: dict[str, Any]
+    #: What its processor puts first.
+    bos_ids: tuple[int, ...]
+
+
+def native_layout(checkpoint: Checkpoint, loaded: Any, vision: Vision) -> NativeLayout | None:
+    """The model's own image tokens. `None` if it has none, or the codes are another encoder's."""
+    family = family_of(checkpoint)
+    if family not in _NATIVE_LAYOUTS or family != vision.name:
+        return None
+    return _NATIVE_LAYOUTS[family](loaded, vision.codebook_size or 0)
+
+
+def _emu3_layout(loaded: Any, codebook_size: int) -> NativeLayout:
+    names = ("boi", "image_wrapper", "image", "eof", "eoi", "bos")
+    tokens = {name: getattr(loaded, f"{name}_token", None) for name in names}
+    if missing := [name for name, token in tokens.items() if not token]:
+        raise DatasetError(f"the tokenizer names no {missing[0]}_token, which Emu3's must")
+    token_to_id = loaded.backend_tokenizer.token_to_id
+    ids = [token_to_id(f"<|visual token {code:06}|>") for code in range(codebook_size)]
+    if ids[0] is None or ids != list(range(ids[0], ids[0] + codebook_size)):
+        raise DatasetError(
+            f"the tokenizer does not have Emu3's {codebook_size:,} visual tokens, one after another"
+        )
+    options = {
+        "image_start": "{boi}{{rows}}*{{cols}}{image_wrapper}".format(**tokens),
+        "image_placeholder": tokens["image"],
+        "row_end": "<|extra_200|>",
+        "image_end": "{eof}{eoi}".format(**tokens),
+        "image_end_loss": True,
+        "scaffold": "",
+        "code_offset": ids[0],
+    }
+    return NativeLayout(options, (loaded.bos_token_id,))
+
+
+# By the `model_type` of a checkpoint's config.json.
+_NATIVE_LAYOUTS: dict[str, Callable[[Any, int], NativeLayout]] = {"emu3": _emu3_layout}

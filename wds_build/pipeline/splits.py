@@ -1,8 +1,10 @@
 """Which split a sample goes to: the one that its file's path names, or else by its split score."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from enum import StrEnum
+from typing import Any
 
 from wds_load.errors import UsageError
 
@@ -39,6 +41,12 @@ class SplitSettings:
     group_by: str | None = None
     split: str | None = None
     split_rule: str = SplitRule.LAST_WORD
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], split_rule: str) -> "SplitSettings":
+        """From a build's settings by name. Those that it lacks have their defaults."""
+        own = {each.name: settings[each.name] for each in fields(cls) if each.name in settings}
+        return cls(**own, split_rule=split_rule)
 
     def __post_init__(self) -> None:
         validation = self.validation_fraction

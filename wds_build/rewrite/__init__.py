@@ -1,9 +1,7 @@
-"""Built datasets as SOURCE: each shard is a file of rows, whose images come as `Codes`.
+"""Built datasets as SOURCE. A rewrite is a build whose config is the stored one plus overrides.
 
-datasets   finding them, and the settings that the flags leave as they were
-model      their tokenizer and codes as a `Model`; which flags would need other codes
-choice     the samples that `--where`, `--subset` and `--exclude` keep, from the index
-content    those that `--dedupe` and `--decontaminate` keep, from a pass over them
-shards     the chosen samples as rows
-source     a row as a draft: `turns` takes it apart, and `origins` gives its id and its split
+inputs  finding the datasets, inheriting their settings, and a stored sample as a trajectory
+model   their tokenizer and codes as a `Model`; whether the images must be encoded again
+choice  the samples that `--subset`, `--where`, `--dedupe` and the other filters keep
+source  the `BuildSource`: each shard is a file, and each chosen sample a row
 """

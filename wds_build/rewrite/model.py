@@ -1,241 +1,264 @@
-"""The model of a rewrite: the datasets' own tokenizer, template and codes, or what flags name."""
+"""The model of a rewrite: the datasets' own tokenizer, template and codes, or what options name."""
 
-import argparse
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 from typing import NoReturn
 
 from tokenizers import Tokenizer
 
+from wds_build.config import BuildConfig
 from wds_build.encoders import Vision, check_code_offset, choose_vision, vision_mode
-from wds_build.encoders.checkpoint import Checkpoint
-from wds_build.flags.fields import spelling
-from wds_build.model.chat_template import Sources, own_template, sources_of
-from wds_build.model.model import Earlier, Model, make_model, open_model, tokens_to_add
-from wds_build.model.tokenizer import bos_ids_of, vocabulary_of
-from wds_build.pipeline.settings import SampleSettings
-from wds_build.rewrite.datasets import Old, agreed, first_with_images
+from wds_build.model import Model, checkpoint_of, make_model, open_model, tokens_to_add
+from wds_build.model.tokenizer import TemplateSources, bos_ids_of, sources_of, with_tokens
+from wds_build.options import Affects
+from wds_build.rewrite.inputs import InputDataset, agreed, first_with_images
+from wds_build.run.job import ExistingBuild
 from wds_load.errors import DatasetError, UsageError
-from wds_load.format.manifest import ChatTemplate, VisionInfo
+from wds_load.format.manifest import VisionInfo
 from wds_load.index.dataset_files import read_file, read_vocabulary
-from wds_load.layout.settings import JINJA_TEMPLATES
 from wds_load.layout.vocabulary import Vocabulary, tokenizer_identity
 
 #: The `--encoder` that keeps the stored codes under any `--model`.
 STORED = "stored"
-_OF_IMAGES = ("max_long_edge", "crop", "canvas", "canvas_background", "store_as", "dtype")
 
 
 @dataclass(frozen=True)
-class Images:
+class ImagePlan:
     """Where a rewrite gets its images' codes: from the shards, or by encoding kept images again."""
 
     vision: Vision
     #: For each dataset, whether its kept images are prepared and encoded again.
-    anew: tuple[bool, ...]
+    encode_again: tuple[bool, ...]
+    #: Whether `vision` has an encoder, so that a sample that is too long can get smaller images.
     can_encode: bool
 
 
-def choose_mode(olds: Sequence[Old], given: argparse.Namespace) -> str:
+@dataclass(frozen=True)
+class _ImageChange:
+    """Why a dataset's stored codes will not do, for the refusal if it has not kept its images."""
+
+    cause: str
+    remedy: str = "Leave it out, or build from the rows again"
+    needs: str = "other codes"
+
+
+def open_rewrite_model(
+    config: BuildConfig, inputs: Sequence[InputDataset], existing: ExistingBuild
+) -> tuple[Model, ImagePlan]:
+    config = replace(config, vision=_choose_vision_mode(config, inputs))
+    images = _plan_images(config, inputs)
+    check_code_offset(config.code_offset, images.vision)
+    sources = None
+    if not config.template:
+        config, sources = _inherit_template(config, inputs)
+    if config.model:
+        config = existing.continued(config)
+        model = open_model(
+            str(config.model), config, existing.tokenizer, vision=images.vision, sources=sources
+        )
+        _check_inherited_offset(model, inputs[0])
+        return model, images
+    return _stored_model(config, inputs, images.vision, sources), images
+
+
+def _choose_vision_mode(config: BuildConfig, inputs: Sequence[InputDataset]) -> str:
     """The rewrite's `--vision`. Codes stay codes; pixels go as the model that is named has them."""
-    mode, encoder = first_with_images(olds).mode, None if given.encoder == STORED else given.encoder
-    checkpoint = _checkpoint(given.model)
-    if given.vision or mode == "codes" or not (checkpoint or encoder):
-        return str(given.vision or mode)
+    if config.vision:
+        return config.vision
+    stored_mode = first_with_images(inputs).vision_mode
+    encoder = None if config.encoder == STORED else config.encoder
+    checkpoint = checkpoint_of(config.model)
+    if stored_mode == "codes" or not (checkpoint or encoder):
+        return stored_mode
     return vision_mode(checkpoint, encoder)
 
 
-def choose_images(olds: Sequence[Old], given: argparse.Namespace, new: SampleSettings) -> Images:
-    """Decide which datasets' images are encoded again, and refuse a flag that needs lost images."""
-    old = first_with_images(olds)
-    named, flag = _named_vision(old, given, new)
-    info = _described(named, old) if named else old.manifest.vision
-    anew = []
-    for each in olds:
-        changes = [*_changes(each, given)]
-        if _meaning(info) != _meaning(each.manifest.vision) or new.vision != each.mode:
-            changes.append(
-                flag or ("--vision" if given.vision else f"a merge with {old.store.url}")
-            )
-        if each.has_images and not each.kept_images and (changes or new.stores_pixels):
-            _refuse(each, changes[0] if changes else "--keep-images")
-        if each.has_images and changes and not named:
-            raise UsageError(
-                f"{changes[0]} needs the images of {each.store.url} encoded again: name the "
-                "--model, and any --encoder"
-            )
-        anew.append(each.has_images and bool(changes))
-    if named and (any(anew) or _meaning(info) != _meaning(old.manifest.vision)):
-        return Images(replace(named, hash_weights=lambda: info.weights), (*anew,), True)
-    stored = _stored_vision(old.manifest.vision)
-    if named and old.kept_images:
-        # A sample that no longer fits can then be tried with smaller images.
-        return Images(replace(stored, load=named.load, uses_torch=named.uses_torch), (*anew,), True)
-    return Images(stored, (*anew,), False)
+def _plan_images(config: BuildConfig, inputs: Sequence[InputDataset]) -> ImagePlan:
+    """Decide which datasets' images are encoded again. Refuse an option that needs lost images."""
+    first = first_with_images(inputs)
+    named, new_encoder = _named_vision(config, first)
+    info = _describe(named, first) if named else first.manifest.vision
+    if new_encoder is None and "vision" in config.given:
+        new_encoder = _ImageChange("--vision")
+    elif new_encoder is None:
+        remedy = "Only datasets of one encoder can be merged"
+        new_encoder = _ImageChange(f"a merge with {first.store.url}", remedy)
 
+    encode_again = []
+    for dataset in inputs:
+        change = _changed_image_option(config, dataset)
+        same_codes = _are_interchangeable(info, dataset.manifest.vision)
+        if change is None and not (same_codes and config.vision == dataset.vision_mode):
+            change = new_encoder
+        if dataset.has_images:
+            _check_images_available(config, dataset, change, has_encoder=named is not None)
+        encode_again.append(dataset.has_images and change is not None)
 
-def rewrite_model(
-    olds: Sequence[Old],
-    given: argparse.Namespace,
-    settings: SampleSettings,
-    vision: Vision,
-    earlier: Earlier | None,
-) -> Model:
-    check_code_offset(settings.layout.code_offset, vision)
-    settings, sources = _with_template(olds, settings)
-    old = olds[0].manifest
-    if given.model:
-        model = open_model(given.model, settings, earlier=earlier, vision=vision, sources=sources)
-        # Codes would otherwise take the ids of the new tokenizer's words.
-        kept_offset = given.code_offset is None and settings.layout.code_offset is not None
-        if kept_offset and model.vocabulary.size != old.tokenizer.vocab_size:
-            raise UsageError(
-                f"--code-offset was {settings.layout.code_offset}, for another tokenizer: give it "
-                f"again. The first id after this one's vocabulary is {model.vocabulary.size}"
-            )
-        return model
-    files = [each.manifest.tokenizer.file for each in olds]
-    if len(set(files)) > 1:
-        texts = (read_file(each.store, each.manifest.tokenizer.file).decode() for each in olds)
-        agreed(olds, [f"tokenizer {tokenizer_identity(text)[:12]}" for text in texts], "--model")
-    vocabulary, bos_ids = _stored_tokenizer(olds[0], settings)
-    own = old.tokenizer.own_template or _likely_template(olds[0], vocabulary, bos_ids)
-    if settings.template == "model" and not own.source and old.model != "builtin":
-        raise UsageError(
-            f"--template model: {olds[0].store.url} does not hold its model's chat template. Name "
-            "the --model, whose weights are not needed"
-        )
-    return make_model(old.model, settings, vision, vocabulary, bos_ids, own, sources)
-
-
-def _with_template(
-    olds: Sequence[Old], settings: SampleSettings
-) -> tuple[SampleSettings, Sources | None]:
-    """The settings with the datasets' template, unless one is given, and a template file's text."""
-    if settings.template:
-        return settings, None
-    templates = [old.manifest.chat_template for old in olds]
-    kinds = [old.manifest.layout["template"] for old in olds]
-    agreed(
-        olds, [t.digest if t else k for t, k in zip(templates, kinds, strict=True)], "--template"
-    )
-    options = [
-        {k: v for k, v in (t.variables if t else {}).items() if not k.endswith("_token")}
-        | dict(settings.template_options)
-        for t in templates
-    ]
-    agreed(olds, options, "--template-option")
-    settings = replace(settings, template=kinds[0], template_options=tuple(options[0].items()))
-    return settings, sources_of(templates[0]) if templates[0] and kinds[0] == "file" else None
-
-
-def _stored_tokenizer(old: Old, settings: SampleSettings) -> tuple[Vocabulary, tuple[int, ...]]:
-    info, vocabulary = old.manifest.tokenizer, read_vocabulary(old.store, old.manifest)
-    missing = [token for token in tokens_to_add(settings) if token not in vocabulary.added]
-    # Layout 1 neither wrote a BOS nor recorded one.
-    is_first = old.manifest.layout["version"] == 1
-    if not (missing or is_first):
-        return vocabulary, info.bos_ids
-    loaded = SimpleNamespace(
-        backend_tokenizer=Tokenizer.from_str(vocabulary.definition),
-        eos_token_id=info.eos_id,
-        sep_token_id=None,
-        pad_token_id=info.pad_id,
-    )
-    vocabulary = vocabulary_of(loaded, missing, None) if missing else vocabulary
-    return vocabulary, bos_ids_of(loaded) if is_first else info.bos_ids
-
-
-def _likely_template(old: Old, words: Vocabulary, bos_ids: tuple[int, ...]) -> ChatTemplate:
-    """A guess at the model's special tokens, for a dataset that has not recorded its template."""
-    manifest = old.manifest
-    if manifest.model == "builtin":
-        return own_template(None, None)
-    ids = {"eos_token": [words.eos_id], "pad_token": [words.pad_id], "bos_token": [*bos_ids]}
-    tokens = {name: words.decode(own) for name, own in ids.items() if own}
-    has_processor = manifest.vision.encoder in ("uniar", "chameleon", "pixels")
-    used = manifest.chat_template or ChatTemplate("", {}, (tokens["eos_token"],), has_processor)
-    if manifest.layout["template"] != JINJA_TEMPLATES[0]:
-        used = replace(used, source="", source_with_tools="")
-    named = {name: value for name, value in used.variables.items() if name.endswith("_token")}
-    return replace(used, variables=tokens | named)
-
-
-def _checkpoint(model: str | None) -> Checkpoint | None:
-    return Checkpoint(model) if model and model != "builtin" else None
+    if named and (any(encode_again) or not _are_interchangeable(info, first.manifest.vision)):
+        vision = replace(named, hash_weights=lambda: info.weights)
+        return ImagePlan(vision, tuple(encode_again), can_encode=True)
+    vision = _stored_vision(first.manifest.vision)
+    if named and first.kept_images:
+        vision = replace(vision, load=named.load, uses_torch=named.uses_torch)
+        return ImagePlan(vision, tuple(encode_again), can_encode=True)
+    return ImagePlan(vision, tuple(encode_again), can_encode=False)
 
 
 def _named_vision(
-    old: Old, given: argparse.Namespace, new: SampleSettings
-) -> tuple[Vision | None, str]:
-    """The vision side that can make new codes or pixels, if any, and the flag that names it."""
-    checkpoint, stored = _checkpoint(given.model), old.manifest.vision
-    if given.encoder == STORED:
-        return None, ""
-    if given.encoder:
-        return choose_vision(checkpoint, given.encoder, new), f"--encoder {given.encoder}"
+    config: BuildConfig, dataset: InputDataset
+) -> tuple[Vision | None, _ImageChange | None]:
+    """The vision side that can make new codes or pixels, if any, and the option that names it."""
+    checkpoint = checkpoint_of(config.model)
+    stored = dataset.manifest.vision
+    if config.encoder == STORED:
+        return None, None
+    if config.encoder:
+        change = _ImageChange(f"--encoder {config.encoder}")
+        return choose_vision(checkpoint, config.encoder, config), change
+    same_mode = config.vision == dataset.vision_mode
     # A dataset may name a user's module as its encoder, but only the user may have that imported.
-    has_own = ":" not in stored.encoder and vision_mode(checkpoint, None) == "codes"
-    if given.model and (has_own or new.vision != "codes"):
-        flag = "--vision" if given.vision not in (None, old.mode) else f"--model {given.model}"
-        return choose_vision(checkpoint, None, new), flag
-    if new.vision == old.mode and (old.mode != "codes" or stored.encoder == "builtin"):
-        return choose_vision(None, None, new) if old.mode == "codes" else _stored_vision(stored), ""
-    return None, ""
+    model_encodes = ":" not in stored.encoder and vision_mode(checkpoint, None) == "codes"
+    if config.model and (model_encodes or config.vision != "codes"):
+        remedy = f"To take only that model's tokenizer and template, add --encoder {STORED}"
+        change = _ImageChange(f"--model {config.model}", remedy)
+        if "vision" in config.given and not same_mode:
+            change = _ImageChange("--vision")
+        return choose_vision(checkpoint, None, config), change
+    if same_mode and config.vision != "codes":
+        return _stored_vision(stored), None
+    if same_mode and stored.encoder == "builtin":
+        return choose_vision(None, None, config), None
+    return None, None
 
 
-def _described(vision: Vision, old: Old) -> VisionInfo:
+def _describe(vision: Vision, dataset: InputDataset) -> VisionInfo:
+    """`vision.info()`. If its weights cannot be read, they are taken for the dataset's."""
     try:
         return vision.info()
     except DatasetError as error:
-        info = replace(vision, hash_weights=lambda: old.manifest.vision.weights).info()
-        if _meaning(info) != _meaning(old.manifest.vision):
-            return info
-        print(f"warning: the stored codes are taken for this model's: {error}", file=sys.stderr)
+        info = replace(vision, hash_weights=lambda: dataset.manifest.vision.weights).info()
+        if _are_interchangeable(info, dataset.manifest.vision):
+            print(f"warning: the stored codes are taken for this model's: {error}", file=sys.stderr)
         return info
 
 
-def _meaning(info: VisionInfo) -> tuple[object, ...]:
-    """A key that is equal for two encoders whose codes, or stored pixels, are interchangeable."""
-    sizing = info.geometry if info.codes.type == "none" else info.geometry.step
-    return info.encoder, info.weights, info.codes, info.codebook_size, sizing
+def _are_interchangeable(first: VisionInfo, second: VisionInfo) -> bool:
+    """Whether two encoders' codes, or stored pixels, mean the same."""
+
+    def meaning(info: VisionInfo) -> tuple[object, ...]:
+        sizing = info.geometry if info.codes.type == "none" else info.geometry.step
+        return info.encoder, info.weights, info.codes, info.codebook_size, sizing
+
+    return meaning(first) == meaning(second)
 
 
-def _changes(old: Old, given: argparse.Namespace) -> Iterator[str]:
-    """The flags that ask for other images than the dataset was built with."""
-    stored = {"store_as": "png", "dtype": given.dtype, "code_type": old.manifest.vision.codes.type}
-    stored |= {k: v for k, v in old.manifest.settings.items() if v is not None}
-    for name in (*_OF_IMAGES, "code_type"):
-        value = getattr(given, name)
-        if (list(value) if isinstance(value, tuple) else value) not in (None, stored.get(name)):
-            yield spelling(name)
+def _changed_image_option(config: BuildConfig, dataset: InputDataset) -> _ImageChange | None:
+    """The first given option that asks for other images than the dataset was built with."""
+    # With no stored value, the codes' own type holds, and an encoder that has no dtype takes any.
+    stored = {"code_type": dataset.manifest.vision.codes.type, "dtype": config.dtype}
+    stored |= {
+        name: value for name, value in dataset.manifest.settings.items() if value is not None
+    }
+    for option in config.options(Affects.IMAGES):
+        # The encoder and the mode are compared by what they give.
+        if option.name not in config.given or option.name in ("encoder", "vision"):
+            continue
+        before = stored.get(option.name, option.default)
+        if getattr(config, option.name) != (tuple(before) if isinstance(before, list) else before):
+            return _ImageChange(option.flag)
+    return None
 
 
-def _refuse(old: Old, flag: str) -> NoReturn:
-    remedy = "Leave it out, or build from the rows again"
-    if flag.startswith("--model"):
-        remedy = f"To take only that model's tokenizer and template, add --encoder {STORED}"
-    elif not flag.startswith("--"):
-        remedy = "Only datasets of one encoder can be merged"
-    needs = "the images" if flag == "--keep-images" else "other codes"
-    raise UsageError(
-        f"{flag} would need {needs}, and {old.store.url} was built without --keep-images. {remedy}"
-    )
+def _check_images_available(
+    config: BuildConfig, dataset: InputDataset, change: _ImageChange | None, has_encoder: bool
+) -> None:
+    if not dataset.kept_images and (change or config.stores_pixels):
+        change = change or _ImageChange("--keep-images", needs="the images")
+        raise UsageError(
+            f"{change.cause} would need {change.needs}, and {dataset.store.url} was built without "
+            f"--keep-images. {change.remedy}"
+        )
+    if change and not has_encoder:
+        raise UsageError(
+            f"{change.cause} needs the images of {dataset.store.url} encoded again: name the "
+            "--model, and any --encoder"
+        )
 
 
 def _stored_vision(info: VisionInfo) -> Vision:
+    """A vision side that describes the stored codes, and can make none."""
+
     def encode(images: object) -> NoReturn:
         raise AssertionError("a rewrite with no encoder was given an image to encode")
 
-    loads = None if info.codes.type == "none" else lambda device, dtype: encode
     return Vision(
-        info.encoder,
-        info.codes,
-        info.geometry,
-        lambda: info.weights,
-        loads,
-        info.codebook_size,
+        name=info.encoder,
+        codes=info.codes,
+        geometry=info.geometry,
+        hash_weights=lambda: info.weights,
+        load=None if info.codes.type == "none" else lambda device, dtype: encode,
+        codebook_size=info.codebook_size,
         uses_torch=False,
     )
+
+
+def _inherit_template(
+    config: BuildConfig, inputs: Sequence[InputDataset]
+) -> tuple[BuildConfig, TemplateSources | None]:
+    """The config with the datasets' template and its options, and a template file's text."""
+    identities = []
+    options = []
+    for dataset in inputs:
+        template = dataset.manifest.chat_template
+        identities.append(template.digest if template else dataset.manifest.layout["template"])
+        variables = template.variables if template else {}
+        stored = {name: value for name, value in variables.items() if not name.endswith("_token")}
+        options.append(stored | dict(config.template_options))
+    agreed(inputs, identities, "--template")
+    agreed(inputs, options, "--template-option")
+    kind = inputs[0].manifest.layout["template"]
+    template = inputs[0].manifest.chat_template
+    config = replace(config, template=kind, template_options=tuple(options[0].items()))
+    return config, sources_of(template) if template and kind == "file" else None
+
+
+def _check_inherited_offset(model: Model, dataset: InputDataset) -> None:
+    """Under another tokenizer, the codes would otherwise take the ids of its words."""
+    config = model.settings
+    offset = dataset.manifest.layout.get("code_offset")
+    is_inherited = "code_offset" not in config.given and offset is not None
+    if is_inherited and model.vocabulary.size != dataset.manifest.tokenizer.vocab_size:
+        raise UsageError(
+            f"--code-offset was {offset}, for another tokenizer: give it again. The first id after "
+            f"this one's vocabulary is {model.vocabulary.size}"
+        )
+
+
+def _stored_model(
+    config: BuildConfig,
+    inputs: Sequence[InputDataset],
+    vision: Vision,
+    sources: TemplateSources | None,
+) -> Model:
+    """The model as the datasets have stored it, with no checkpoint."""
+    if len({dataset.manifest.tokenizer.file for dataset in inputs}) > 1:
+        texts = (read_file(each.store, each.manifest.tokenizer.file).decode() for each in inputs)
+        agreed(inputs, [f"tokenizer {tokenizer_identity(text)[:12]}" for text in texts], "--model")
+    first = inputs[0]
+    manifest = first.manifest
+    vocabulary = read_vocabulary(first.store, manifest)
+    bos_ids = manifest.tokenizer.bos_ids
+    if not first.conventions.write_bos:  # and so stored none
+        bos_ids = bos_ids_of(Tokenizer.from_str(vocabulary.definition))
+    if missing := [token for token in tokens_to_add(config) if token not in vocabulary.added]:
+        definition = with_tokens(vocabulary.definition, missing)
+        vocabulary = Vocabulary(definition, pad_id=vocabulary.pad_id, eos_id=vocabulary.eos_id)
+    own = first.own_template(vocabulary, bos_ids)
+    if config.template == "model" and not own.source and manifest.model != "builtin":
+        raise UsageError(
+            f"--template model: {first.store.url} does not hold its model's chat template. Name "
+            "the --model, whose weights are not needed"
+        )
+    model = make_model(manifest.model, config, vision, vocabulary, bos_ids, own, sources)
+    return replace(model, context_length=manifest.context_length)

@@ -1,225 +1,373 @@
-"""Built datasets as a `Source`: each stored sample as a draft, under its own id and provenance."""
+"""Built datasets as a `BuildSource`: each shard is a file, whose rows are its chosen samples.
 
-import argparse
+A sample keeps its id and provenance. If no option changes its tokens, it is not laid out again.
+"""
+
+import hashlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgpack
+import numpy as np
 
-from wds_build.flags.fields import from_flags, spelling
-from wds_build.flags.keywords import LASTING
-from wds_build.flags.samples import sample_settings
-from wds_build.model.model import Earlier, Model
+from wds_build.config import BuildConfig
+from wds_build.model import Model
 from wds_build.notices import Notice
-from wds_build.pipeline.draft import Draft, Drafter
-from wds_build.pipeline.identity import row_hash
+from wds_build.options import Affects
+from wds_build.pipeline.identity import column_group, row_hash, sample_id, split_score
+from wds_build.pipeline.sample_builder import PendingSample, RenderedSample, SampleBuilder
 from wds_build.pipeline.splits import SplitSettings
 from wds_build.readers.cells import Row
-from wds_build.readers.survey import Survey
-from wds_build.rewrite.choice import filter_of
-from wds_build.rewrite.datasets import Old, first_with_images, given_splits, inherited
-from wds_build.rewrite.model import Images, choose_images, choose_mode, rewrite_model
-from wds_build.rewrite.origins import held_out, new_origin
-from wds_build.rewrite.shards import Shards, StoredRow
-from wds_build.rewrite.turns import Form, as_codes, as_file, frames_as_files, trajectory_of
-from wds_build.rows.joined import Joined
-from wds_build.rows.source import Source
-from wds_build.rows.source_settings import SourceSettings
-from wds_build.rows.tidy import as_prompt
+from wds_build.readers.file_reader import BlockCutter, Scan
+from wds_build.rewrite.choice import Choice, ids_of, where_filter
+from wds_build.rewrite.inputs import (
+    ImageForm,
+    InputDataset,
+    first_with_images,
+    inherit,
+    trajectory_of,
+)
+from wds_build.rewrite.model import ImagePlan, open_rewrite_model
+from wds_build.rows.kept_columns import Joined
+from wds_build.rows.normalise import as_prompt
 from wds_build.run.devices import usable_cores
-from wds_build.trajectory import BadRow
-from wds_load.errors import UsageError
+from wds_build.run.job import ExistingBuild
+from wds_build.trajectory import BadRow, Trajectory
+from wds_load.errors import DatasetError
 from wds_load.format.manifest import SourceFile
-from wds_load.format.record import Origin
+from wds_load.format.progress import Block, NoticeCount, SavedScan, Unit
+from wds_load.format.record import Origin, origin_of
 from wds_load.format.sample import Sample
-from wds_load.layout.runs import Tokenising
 from wds_load.layout.settings import LayoutSettings
+from wds_load.reading.prefetch import read_samples
 from wds_load.storage import FileInfo
 
-# The flags of rows that mean something for samples too. Any other must be as it was.
-_FOR_SAMPLES = ("task", "prompts_only", "ignore", "format_code")
-_MANY_SAMPLES, _MAX_PROCESSES = 4000, 16
-_CUT = Notice(
+# From this many samples on, a rewrite starts a process for each core.
+_MANY_SAMPLES = 4000
+_MAX_PROCESSES = 16
+_CUT_SHORT = Notice(
     "samples that an earlier build cut short",
     "they end where they did, with no end token: only their rows have the rest",
 )
+_UNUSED_JOINED_ROWS = Notice("joined rows that name no sample", "they are not used")
 
 
 def open_rewrite(
-    olds: Sequence[Old], given: argparse.Namespace, earlier: Earlier | None
-) -> tuple[argparse.Namespace, "BuiltSource", Model]:
-    """The flags with what they inherit, the source and the model."""
-    rows = from_flags(SourceSettings, given)
-    _check_row_flags(olds, rows)
-    _check_turned_off(olds, given)
-    flags = inherited(olds, given)
-    settings = replace(sample_settings(flags), vision=choose_mode(olds, given))
-    images = choose_images(olds, given, settings)
-    model = rewrite_model(olds, given, settings, images.vision, earlier)
+    config: BuildConfig, inputs: Sequence[InputDataset], existing: ExistingBuild
+) -> tuple[BuildConfig, "DatasetSource", Model]:
+    """The config with what it inherits, the source and the model."""
+    config = inherit(config, inputs)
+    model, images = open_rewrite_model(config, inputs, existing)
     # With no image to prepare the interpreter is the limit, and threads do not help.
-    is_long = sum(old.manifest.samples for old in olds) >= _MANY_SAMPLES and not flags.limit
-    if is_long and not (flags.device or flags.workers or images.vision.uses_torch):
-        flags.device = ",".join(["cpu"] * min(_MAX_PROCESSES, usable_cores()))
-    return flags, BuiltSource(olds, given, rows, images, model), model
+    is_long = sum(each.manifest.samples for each in inputs) >= _MANY_SAMPLES and not config.limit
+    if is_long and not (config.device or config.workers or images.vision.uses_torch):
+        config = replace(config, device=",".join(["cpu"] * min(_MAX_PROCESSES, usable_cores())))
+    return config, DatasetSource(config, inputs, model, images), model
 
 
-class BuiltSource(Source):
+class StoredRow(dict[str, object]):
+    """A stored sample as a row. Its only cell is its id, which is what the row's hash covers."""
+
+    def __init__(self, sample: Sample, rewriter: "_Rewriter", repeat: int) -> None:
+        super().__init__(id=sample.sample_id)
+        self.sample = sample
+        self.rewriter = rewriter
+        #: How many earlier chosen samples have its id.
+        self.repeat = repeat
+
+
+class DatasetSource:
+    """`run.job.BuildSource` describes the methods. Samples that are left out are in no unit."""
+
+    may_give_codes = True
+    # Its files are described from the index, in memory.
+    concurrency = 1
+
     def __init__(
-        self,
-        olds: Sequence[Old],
-        flags: argparse.Namespace,
-        rows: SourceSettings,
-        images: Images,
-        model: Model,
+        self, config: BuildConfig, inputs: Sequence[InputDataset], model: Model, images: ImagePlan
     ) -> None:
-        joined = Joined(rows.join)
+        self._config = config
+        self._inputs = inputs
+        self._images = images
         # With nothing to encode, a shard is quick work, and need not be cut up and joined again.
-        self._shards = Shards(olds, flags, joined, whole=not any(images.anew))
-        super().__init__(self._shards, replace(rows, format=None, join=(), keep_columns=()))
-        self.joined, self.may_give_codes, self.cuts_blocks = joined, True, any(images.anew)
-        self._olds, self._flags, self._images = olds, flags, images
-        self._splits = [(old.splits, old.new_splits(flags)) for old in olds]
-        # A model's own template may have another form for a video, with frames of another size.
-        by_template = flags.template and images.vision.load is None
-        self._forms = [
-            as_file if anew else frames_as_files if by_template else as_codes
-            for anew in images.anew
+        self.cuts_blocks = any(images.encode_again)
+        self._joined = Joined(config.join)
+        self._choice = Choice(config, inputs, self._joined)
+        self._catalog = self._choice.catalog
+        self._rewriters = [
+            _Rewriter(config, dataset, model, encode_again, images.can_encode)
+            for dataset, encode_again in zip(inputs, images.encode_again, strict=True)
         ]
-        by_flag = flags.prompts_only or flags.split
-        self._same_tokens = [
-            not (anew or by_flag) and _has_tokens_of(old, model)
-            for old, anew in zip(olds, images.anew, strict=True)
-        ]
-        self._shards.notices  # noqa: B018 (to refuse a wrong --join before anything is built)
+        # A file is named for its shard's content, with a `+` for each equal shard before it.
+        self.files: list[FileInfo] = []
+        copies: Counter[str] = Counter()
+        for shard in self._catalog.shards:
+            name = f"shard-{shard.tar.sha256[:20]}"
+            self.files.append(FileInfo(f"{name}{'+' * copies[name]}.tar", shard.tar.size))
+            copies[name] += 1
+        self._shard_numbers = {file.path: number for number, file in enumerate(self.files)}
+        self.notices = list(self._check_joined())
 
-    def recorded(self) -> dict[str, Any]:
-        """The settings to record.
+    @property
+    def store(self) -> "DatasetSource":  # TEMP-ALIAS: use the source's own methods
+        return self
 
-        They keep how the rows were first read, so more can be appended.
-        """
-        flags, own = self._flags, super().recorded()
-        for name in own.keys() - {"join"}:
-            values = [old.manifest.settings.get(name) for old in self._olds]
-            same = all(value == values[0] for value in values)
-            stays = same and values[0] is not None and not (name in _FOR_SAMPLES[:2] and own[name])
-            own[name] = values[0] if stays else own[name]
-        if not any(self._images.anew):
-            own["dtype"] = first_with_images(self._olds).manifest.settings.get("dtype")
-        changes: dict[str, Any] = given_splits(flags)
-        splits = [asdict(replace(s, **changes)) for old in self._olds for s in old.merged_splits]
-        for each in splits:
-            del each["split_rule"]
-            each["layout_version"] = 0
-        return own | {
-            "where": None if flags.where is None else _spelt(filter_of(flags.where)),
-            "dedupe": flags.dedupe,
-            "decontaminate": [other.manifest.fingerprint for other in self._shards.others] or None,
-            "new_ids": flags.new_ids,
-            "splits": splits if any(each != splits[0] for each in splits) else None,
-        }
+    containers = store  # TEMP-ALIAS
 
-    def left_out(
-        self, files: Sequence[SourceFile], built: int, before: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        counts = Counter(self._shards.left_out([file.path for file in files]))
-        counts["--limit"] = sum(file.rows for file in files) - built
-        counts += Counter(before.get("left_out", {}))
-        return {"left_out": dict(counts)} if counts else {}
+    @property
+    def settings(self) -> BuildConfig:  # TEMP-ALIAS: use job.config
+        return self._config
 
-    def survey(self, file: FileInfo) -> Survey:
-        # A sample that lacks the column of `--group-by` is a bad row.
-        columns = (new.group_by for _, new in self._splits if new.group_by)
-        return replace(self._shards.survey(file), columns=tuple(columns))
+    def size(self, path: str) -> int:
+        return self.files[self._shard_numbers[path]].size
+
+    def etag(self, path: str) -> str:
+        return path
+
+    def scan(self, file: FileInfo) -> Scan:
+        shard = self._shard_numbers[file.path]
+        sizes = self._catalog.counts.column("size", self._choice.kept_rows(shard)).tolist()
+        cutter = BlockCutter()
+        if self.cuts_blocks:
+            for size in sizes:
+                cutter.add_next(size)
+        elif sizes:
+            cutter.add(0, sum(sizes), rows=len(sizes))
+        digest = hashlib.sha256(file.path.encode() + self._choice.kept_mask(shard).tobytes())
+        # The column of `--group-by` counts as present. A sample that lacks it is a bad row.
+        group_columns = (rewriter.splits.group_by for rewriter in self._rewriters)
+        columns = tuple(filter(None, group_columns))
+        return Scan(columns, cutter.blocks(), digest.hexdigest()[:32], "shard")
+
+    def saved_scans(self, units: Sequence[Unit]) -> tuple[SavedScan, ...]:
+        if not self._choice.needs_pass:
+            return ()
+        return tuple(
+            SavedScan(file.path, file.size, "", (), (), "", "shard", {}, self._choice.save(shard))
+            for shard, file in enumerate(self.files)
+        )
+
+    def recall(self, saved: Sequence[SavedScan]) -> None:
+        left_out = {each.path: each.left_out for each in saved}
+        if left_out.keys() == self._shard_numbers.keys():
+            self._choice.saved = [left_out[file.path] for file in self.files]
+
+    def check_columns(self) -> None:
+        """A rewrite names no column of rows."""
+
+    def rows(self, file: FileInfo, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
+        shard = self._shard_numbers[file.path]
+        rewriter = self._rewriters[self._choice.dataset_of[shard]]
+        end = blocks[-1].first_row + blocks[-1].rows
+        rows = self._choice.kept_rows(shard)[blocks[0].first_row : end]
+        for row, sample in zip(rows.tolist(), read_samples(self._catalog, rows), strict=True):
+            yield StoredRow(sample, rewriter, self._choice.repeats.get(row, 0))
 
     def task(self, file: FileInfo, row: Row | None = None) -> str:
-        return self.settings.task or self._shards.task(file)
+        return self._config.task or self._catalog.shards[self._shard_numbers[file.path]].task
 
     def provenance(self, file: FileInfo, number: int, row: Row | BadRow) -> tuple[str, int]:
         assert isinstance(row, StoredRow)
         return row.sample.record["file"], row.sample.record["row"]
 
     def draft(
-        self, file: FileInfo, number: int, row: Row, splits: SplitSettings, drafter: Drafter
-    ) -> Tokenising[Draft]:
+        self, file: FileInfo, number: int, row: Row, splits: SplitSettings, builder: SampleBuilder
+    ) -> RenderedSample | PendingSample:
         assert isinstance(row, StoredRow)
         sample = row.sample
-        columns, notices = self.joined.add_to(sample.columns, sample.sample_id)
-        notices += [_CUT] if any(side.truncated_tokens for side in sample.sequences) else []
-        origin = new_origin(row, columns, *self._splits[row.old], self._flags)
-        fits = max(map(len, sample.sequences)) <= drafter.settings.max_sequence_length
-        if fits and self._same_tokens[row.old]:
-            draft = Draft(origin, sample.kind, (), (), (), whole=_moved(sample, origin, columns))
+        columns, notices = self._joined.add_to(sample.columns, sample.sample_id)
+        if any(side.truncated_tokens for side in sample.sequences):
+            notices.append(_CUT_SHORT)
+        return row.rewriter.render(row, builder, columns, notices, (number, row_hash(row)))
+
+    def recorded(self) -> dict[str, Any]:
+        config = self._config
+        held_out = [dataset.manifest.fingerprint for dataset in self._choice.held_out]
+        settings = self._row_settings() | config.stored(Affects.SELECTION)
+        settings |= {
+            "join": self._joined.digests or None,
+            "where": None if config.where is None else _as_json(where_filter(config.where)),
+            "decontaminate": held_out or None,
+            "splits": self._differing_splits(),
+        }
+        if not any(self._images.encode_again):
+            settings["dtype"] = first_with_images(self._inputs).manifest.settings.get("dtype")
+        return settings
+
+    def left_out(
+        self, files: Sequence[SourceFile], built: int, before: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        counts = Counter(self._choice.left_out(self._shard_numbers[file.path] for file in files))
+        counts["--limit"] = sum(file.rows for file in files) - built
+        # Adding counters also drops the zeros.
+        counts += Counter(before.get("left_out", {}))
+        return {"left_out": dict(counts)} if counts else {}
+
+    survey = scan  # TEMP-ALIAS
+    saved_surveys = saved_scans  # TEMP-ALIAS
+    stamp = etag  # TEMP-ALIAS
+
+    def _row_settings(self) -> dict[str, Any]:
+        """How the rows were first read, which is kept so that more rows can be appended."""
+        for_samples = {option.name for option in self._config.options() if option.for_samples}
+        settings = self._config.stored_row_settings()
+        for name, own in settings.items():
+            first, *others = (dataset.manifest.settings.get(name) for dataset in self._inputs)
+            is_shared = first is not None and all(other == first for other in others)
+            if is_shared and not (own and name in for_samples):
+                settings[name] = first
+        return settings
+
+    def _differing_splits(self) -> list[dict[str, Any]] | None:
+        """The split settings of each merged dataset, if they are not all the same."""
+        names = self._config.stored(Affects.SPLITS)
+        given = self._config.given_values(Affects.SPLITS)
+        # The stored form has that constant key, and fingerprints cover it.
+        entries = [
+            {name: getattr(splits, name) for name in names} | given | {"layout_version": 0}
+            for dataset in self._inputs
+            for splits in dataset.merged_splits
+        ]
+        return entries if any(entry != entries[0] for entry in entries) else None
+
+    def _check_joined(self) -> Iterator[NoticeCount]:
+        """Refuse a `--join` file that names no sample, and give notice of rows that name none."""
+        for file in self._joined.files:
+            used = file.rows_of(ids_of(self._catalog))
+            unused = np.setdiff1d(np.arange(len(file.table)), used)
+            if len(unused) == len(file.table):
+                raise DatasetError(f"--join {file.name} has the id of no sample of SOURCE")
+            if len(unused):
+                yield replace(_UNUSED_JOINED_ROWS.at(file.name, int(unused[0])), count=len(unused))
+
+
+class _Rewriter:
+    """Gives the samples of one input dataset their new ids, splits and tokens."""
+
+    def __init__(
+        self,
+        config: BuildConfig,
+        dataset: InputDataset,
+        model: Model,
+        encode_again: bool,
+        can_encode: bool,
+    ) -> None:
+        self._config = config
+        self._dataset = dataset
+        self._can_encode = can_encode
+        self.splits = dataset.new_splits(config)
+        self._given_splits = config.given_values(Affects.SPLITS)
+        if encode_again:
+            self._image_form = ImageForm.FILES
+        elif config.template and model.vision.load is None:
+            # A model's own template may have another form for a video, with frames of another size.
+            self._image_form = ImageForm.FRAME_FILES
         else:
-            draft = yield from self._laid_out(row, origin, drafter)
-        noticed = (*notices, *draft.notices)
-        return replace(draft, notices=noticed, columns=columns, receipt=(number, row_hash(row)))
+            self._image_form = ImageForm.CODES
+        changes_samples = encode_again or config.prompts_only or "split" in self._given_splits
+        self._keeps_tokens = not changes_samples and _gives_same_tokens(model, dataset)
 
-    def _laid_out(self, row: StoredRow, origin: Origin, drafter: Drafter) -> Tokenising[Draft]:
-        sample, system_prompt = row.sample, self._olds[row.old].manifest.layout["system_prompt"]
-        split = held_out(row, self._splits[row.old][0], self._flags)
+    def render(
+        self,
+        row: StoredRow,
+        builder: SampleBuilder,
+        columns: Mapping[str, Any],
+        notices: Sequence[Notice],
+        receipt: tuple[int, bytes],
+    ) -> RenderedSample | PendingSample:
+        sample = row.sample
+        origin = self._new_origin(row, columns)
+        fits = max(map(len, sample.sequences)) <= self._config.max_sequence_length
+        if fits and self._keeps_tokens:
+            moved = _with_origin(sample, origin, columns)
+            return PendingSample.unchanged(
+                moved, origin, notices=notices, columns=columns, receipt=receipt
+            )
+        can_shrink = self._can_encode and sample.image_bytes
+        return builder.render(
+            self._trajectory(sample, self._image_form),
+            origin,
+            notices=notices,
+            columns=columns,
+            receipt=receipt,
+            before=sample,
+            fallback=partial(self._trajectory, sample, ImageForm.FILES) if can_shrink else None,
+        )
 
-        def attempt(form: Form) -> Tokenising[Draft]:
-            trajectory = replace(trajectory_of(sample, system_prompt, form), split=split)
-            if self.settings.prompts_only and sample.kind != "prompt":
-                trajectory = as_prompt(trajectory)
-            return drafter.drafting(trajectory, origin, sample)
+    def _trajectory(self, sample: Sample, form: ImageForm) -> Trajectory:
+        trajectory = trajectory_of(sample, self._dataset, form)
+        trajectory = replace(trajectory, split=self._held_out_split(sample))
+        if self._config.prompts_only and sample.kind != "prompt":
+            return as_prompt(trajectory)
+        return trajectory
 
-        try:
-            return (yield from attempt(self._forms[row.old]))
-        except BadRow as error:
-            if error.kind != "too long" or not (self._images.can_encode and sample.image_bytes):
-                raise
-        return (yield from attempt(as_file))
+    def _new_origin(self, row: StoredRow, columns: Mapping[str, Any]) -> Origin:
+        origin = origin_of(row.sample)
+        if task := self._config.task:
+            is_derived = origin.sample_id == sample_id(origin.task, origin.file, origin.row)
+            new_id = sample_id(task, origin.file, origin.row) if is_derived else origin.sample_id
+            origin = replace(origin, sample_id=new_id, task=task)
+        if row.repeat:
+            digest = hashlib.sha256(f"{origin.sample_id} {row.repeat} ".encode() + origin.row_hash)
+            origin = replace(origin, sample_id=digest.hexdigest()[:24])
+        if not self._given_splits:
+            return origin
+        group = origin.group
+        if self.splits.group_by and self.splits.group_by != self._dataset.splits.group_by:
+            group = column_group(columns, self.splits.group_by)
+        score = split_score(group, self.splits.split_seed)
+        split = self._held_out_split(row.sample) or self.splits.by_score(score)
+        return replace(origin, split=split, group=group, split_score=score)
+
+    def _held_out_split(self, sample: Sample) -> str | None:
+        """The split that a name, a flag or its format holds a sample out for, at any score."""
+        if given := self._given_splits.get("split"):
+            return None if given == "train" else str(given)
+        if sample.split == "train":
+            return None
+        if sample.details.get("held_out"):
+            return sample.split
+        if self._dataset.conventions.mark_held_out:
+            return None
+        before = self._dataset.splits
+        against_score = sample.split != before.by_score(sample.split_score)
+        by_name = sample.split == before.held_out(sample.record["file"])
+        return sample.split if against_score or by_name else None
 
 
-def _has_tokens_of(old: Old, model: Model) -> bool:
+def _gives_same_tokens(model: Model, dataset: InputDataset) -> bool:
     """Whether that model would give the dataset's samples the tokens and files that they have."""
-    manifest, layout = old.manifest, model.layout
+    manifest = dataset.manifest
     return (
-        LayoutSettings.of(manifest) == layout.settings
-        and manifest.chat_template == layout.chat_template
+        LayoutSettings.of(manifest) == model.layout.settings
+        and manifest.chat_template == model.layout.chat_template
         and manifest.tokenizer == model.tokenizer_info()
-        and (manifest.vision.codes, manifest.vision.geometry)
-        == (model.vision.codes, layout.geometry)
-        and (old.kept_images, manifest.settings.get("max_long_edge"))
-        == (model.settings.stores_pixels, model.settings.cap)
+        and manifest.vision.codes == model.vision.codes
+        and manifest.vision.geometry == model.layout.geometry
+        and dataset.kept_images == model.settings.stores_pixels
+        and manifest.settings.get("max_long_edge") == model.settings.cap
     )
 
 
-def _moved(sample: Sample, origin: Origin, columns: Mapping[str, Any]) -> Sample:
-    changes = {name: getattr(origin, name) for name in ("task", "split", "group", "split_score")}
-    packed = msgpack.packb(columns) if columns else b""
-    return Sample(sample.record | changes | {"id": origin.sample_id, "columns": packed})
+def _with_origin(sample: Sample, origin: Origin, columns: Mapping[str, Any]) -> Sample:
+    changes = {
+        "id": origin.sample_id,
+        "task": origin.task,
+        "split": origin.split,
+        "group": origin.group,
+        "split_score": origin.split_score,
+        "columns": msgpack.packb(columns) if columns else b"",
+    }
+    return Sample(sample.record | changes)
 
 
-def _check_row_flags(olds: Sequence[Old], rows: SourceSettings) -> None:
-    for name, value in rows.recorded().items():
-        differs = any(old.manifest.settings.get(name) != value for old in olds)
-        if value and differs and name not in _FOR_SAMPLES:
-            remedy = "add columns with --join" if name == "keep_columns" else "leave it out"
-            raise UsageError(
-                f"{spelling(name)} says how rows are read, and a built dataset has none: {remedy}, "
-                "or build from the rows again"
-            )
-
-
-def _check_turned_off(olds: Sequence[Old], given: argparse.Namespace) -> None:
-    for old in olds:
-        stored = old.manifest.layout | old.manifest.settings
-        for name in LASTING:
-            if getattr(given, name) in (False, []) and stored.get(name):
-                raise UsageError(
-                    f"{old.store.url} was built with {spelling(name)}, which a rewrite cannot turn "
-                    "off: leave it out, or build from the rows again"
-                )
-
-
-def _spelt(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     """A filter as JSON that is the same in every process."""
     if isinstance(value, set | frozenset):
-        return sorted(map(_spelt, value), key=repr)
+        return sorted(map(_as_json, value), key=repr)
     if isinstance(value, list | tuple | range):
-        return [*map(_spelt, value)]
+        return [_as_json(each) for each in value]
     return value.tolist() if hasattr(value, "tolist") else value

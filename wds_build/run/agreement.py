@@ -1,106 +1,103 @@
-"""Agreeing with every other worker on one plan for OUT: a new one, or the one that is there."""
+"""Committing to one plan for OUT, together with every other worker: a new one, or the one there.
+
+A run that continues a build is refused, by name, if its settings or its source are not those with
+which that build began.
+"""
 
 import dataclasses
 import hashlib
+import json
 import re
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
+from wds_build.config import BuildConfig, flag_of
 from wds_build.output.sweep import is_work_file, refuse_losses
 from wds_build.output.timings import read_timings
-from wds_build.run.changes import ContentCheck, refuse, setting_changes, source_changes
+from wds_build.pipeline.identity import ContentHash, row_hash
+from wds_build.rewrite.inputs import is_shard
 from wds_build.run.devices import choose_dtype
-from wds_build.run.existing import Base, stored_tokenizer
-from wds_build.run.job import Job
-from wds_build.run.units import make_units, plan_units, survey_sources
+from wds_build.run.job import BaseDataset, BuildSource, Job, stored_tokenizer
+from wds_build.run.units import UnitReader, make_units, plan_units, survey_sources
 from wds_load.errors import DatasetError
-from wds_load.format.manifest import (
-    MANIFEST_NAME,
-    Manifest,
-    SourceFile,
+from wds_load.format.manifest import MANIFEST_NAME, Manifest, Recipe, SourceFile, dump_json
+from wds_load.format.progress import (
+    BUILD_FOLDER,
+    BuildPlan,
+    CompletionMarker,
+    Unit,
+    generation_after,
+    plan_path,
 )
-from wds_load.format.progress import BUILD_FOLDER, BuildPlan, generation_after, plan_path
-from wds_load.format.typed_json import dump_json
 from wds_load.index.build_files import read_plan
-from wds_load.storage import FileInfo, Store
+from wds_load.storage import FileInfo, Store, Transfers
 from wds_load.terminal import printable
 
-_NOT_READ_BY_VERSION_1 = re.compile(
-    r".*\.(zstd?|bz2|xz)|(.*/)?(state\.json|dataset_(infos?|dict)\.json|rejects\.jsonl)"
-)
+_MAX_LISTED = 8
+# The stored settings that are no flag's.
+_SETTING_NAMES = {"splits": "each dataset's split settings", "version": "the layout's version"}
+_TOKENIZER = "the tokenizer"
 
 
-def agree_on_plan(job: Job, check: ContentCheck | None) -> tuple[Base, BuildPlan | None]:
+def commit_plan(job: Job, check: "ContentCheck | None") -> tuple[BaseDataset, BuildPlan | None]:
     """The dataset in OUT, and the plan that adds to it: `None` if it has all of the source."""
-    model = job.drafter.model
-    finished = Base.read(job.out).manifest
-    if begun := read_plan(job.out, generation_after(finished)):
-        job.source.containers.recall(begun.surveys)
-    ours = _recipe(job, survey_sources(job.source, _files_to_agree_on(job, finished, begun)))
-    # Each further turn follows a step of another worker's: its plan, or its manifest.
+    out = job.out
+    finished = BaseDataset.read(out).manifest
+    begun = read_plan(out, generation_after(finished))
+    if begun:
+        job.source.recall(begun.surveys)
+    ours = _plan_outline(job, survey_sources(job.source, _files_to_plan(job, finished, begun)))
+    # The loop goes round again only after a step of another worker's: its plan, or its manifest.
     while True:
-        base = Base.read(job.out)
+        base = BaseDataset.read(out)
         generation = generation_after(base.manifest)
-        theirs = read_plan(job.out, generation)
-        earlier = base.manifest or theirs
-        dtype = choose_dtype(job, earlier.settings.get("dtype") if earlier else None)
-        wanted = replace(ours, settings=job.recorded(dtype), generation=generation)
+        plan = read_plan(out, generation)
+        settings = _settings_to_store(job, base.manifest or plan)
+        wanted = replace(ours, settings=settings, generation=generation)
         if base.manifest:
-            refuse_losses(job.out, base.manifest, job.out.list())
-            if stored_tokenizer(job.out, file := base.manifest.tokenizer.file) is None:
-                raise DatasetError(f"{job.out.describe(file.path)} is damaged: run with --repair")
+            _check_whole(out, base.manifest)
             added = _added_sources(job, base.manifest, wanted, check)
             if not added:
                 return base, None
             wanted = replace(wanted, model=base.manifest.model, sources=added)
-        if theirs is None:
-            if not base.manifest and not _is_empty(job.out):
+        if plan is None:
+            if not base.manifest and not _is_free(out):
                 continue
-            theirs = _with_units(job, wanted, base.manifest)
-            if not job.out.swap(plan_path(generation), dump_json(theirs), None):
+            plan = _complete_plan(job, wanted, base.manifest)
+            if not out.swap(plan_path(generation), dump_json(plan), None):
                 continue
-        if base.is_replaced(job.out):
+        if base.is_replaced(out):
             continue
-        refuse(
-            setting_changes(theirs, wanted) + source_changes(theirs.sources, wanted.sources, True),
-            unfinished(job.out),
-            start_again(job.out, theirs),
-        )
-        if stored_tokenizer(job.out, theirs.tokenizer.file) is None:
-            job.out.write(theirs.tokenizer.file.path, model.vocabulary.definition.encode())
-        return base, theirs
+        changes = setting_changes(plan, wanted)
+        changes += source_changes(plan.sources, wanted.sources, whole=True)
+        refuse_changes(changes, unfinished(out), start_again(out, plan))
+        if stored_tokenizer(out, plan.tokenizer.file) is None:
+            out.write(plan.tokenizer.file.path, job.model.vocabulary.definition.encode())
+        return base, plan
 
 
 def check_same_settings(job: Job, manifest: Manifest) -> None:
     """Refuse a command that would not make the samples as those of this dataset were made."""
-    settings = job.recorded(choose_dtype(job, manifest.settings.get("dtype")))
-    wanted = replace(
-        _recipe(job, ()), settings=settings | {"split": manifest.settings.get("split")}
+    wanted = replace(_plan_outline(job, ()), settings=_settings_to_store(job, manifest))
+    refuse_changes(
+        setting_changes(manifest, _with_split_of(manifest, wanted)),
+        f"{job.out.url} was built with other settings",
+        "Give the flags of its build.",
     )
-    holds = f"{job.out.url} was built with other settings"
-    refuse(setting_changes(manifest, wanted), holds, "Give the flags of its build.")
 
 
-def unfinished(out: Store) -> str:
-    return f"{out.url} holds an unfinished build, and this is not the same one"
-
-
-def start_again(out: Store, plan: BuildPlan) -> str:
-    if plan.generation:
-        return f"Undo that, or delete {out.describe(BUILD_FOLDER)} to give up that --append."
-    return f"Undo that to resume, or start again: delete {out.url}, or name another OUT."
-
-
-def _recipe(job: Job, sources: tuple[SourceFile, ...]) -> BuildPlan:
-    model = job.drafter.model
+def _plan_outline(job: Job, sources: tuple[SourceFile, ...]) -> BuildPlan:
+    """The job's plan, so far without its settings, units and fingerprint."""
+    model = job.model
     return BuildPlan(
         model=model.name,
         fingerprint="",
         tokenizer=model.tokenizer_info(),
         vision=model.vision.info(),
-        layout=dataclasses.asdict(job.drafter.settings.layout),
+        layout=dataclasses.asdict(model.layout.settings),
         chat_template=model.layout.chat_template,
         settings={},
         sources=sources,
@@ -108,51 +105,78 @@ def _recipe(job: Job, sources: tuple[SourceFile, ...]) -> BuildPlan:
     )
 
 
-def _files_to_agree_on(
-    job: Job, finished: Manifest | None, begun: BuildPlan | None
-) -> list[FileInfo]:
-    """SOURCE's files, without those that an older build in OUT passed over, so that it resumes."""
-    earlier = begun or (None if job.append else finished)
-    if earlier is None or earlier.layout.get("version") != 1:
+def _settings_to_store(job: Job, existing: Recipe | None) -> dict[str, Any]:
+    dtype_so_far = existing.settings.get("dtype") if existing else None
+    return job.stored_settings(choose_dtype(job, dtype_so_far))
+
+
+def _with_split_of(manifest: Manifest, plan: BuildPlan) -> BuildPlan:
+    """For comparing: `--split` is only of the files that one build adds, so it may differ."""
+    return replace(plan, settings=plan.settings | {"split": manifest.settings.get("split")})
+
+
+def _complete_plan(job: Job, outline: BuildPlan, base: Manifest | None) -> BuildPlan:
+    if base:
+        _warn_of_copies(base.sources, outline.sources)
+    described = dump_json(replace(outline, model="")) + (base.fingerprint if base else "").encode()
+    units = plan_units(job, outline.sources)
+    plan = replace(
+        outline,
+        units=units,
+        surveys=job.source.saved_scans(units),
+        fingerprint=hashlib.sha256(described).hexdigest(),
+    )
+    _check_enough_rows(job, plan, base)
+    return plan
+
+
+def _files_to_plan(job: Job, finished: Manifest | None, begun: BuildPlan | None) -> list[FileInfo]:
+    """SOURCE's files, without those that the build in OUT has passed over, so that it resumes."""
+    unlisted = job.config.conventions.unlisted_files
+    starts_append = job.config.append and begun is None
+    if unlisted is None or starts_append:
         return job.source.files
-    known = {file.path for each in (finished, begun) if each for file in each.sources}
+    listed = {file.path for each in (finished, begun) if each for file in each.sources}
     files = []
     for file in job.source.files:
-        if file.path in known or not _NOT_READ_BY_VERSION_1.fullmatch(file.path):
+        if file.path in listed or not re.fullmatch(unlisted, file.path):
             files.append(file)
         else:
-            warning = f"{file.path} is no part of this build: add it afterwards with --append"
-            print(f"warning: {printable(warning)}", file=sys.stderr)
+            _warn(f"{file.path} is no part of this build: add it afterwards with --append")
     return files
 
 
+def _check_whole(out: Store, manifest: Manifest) -> None:
+    refuse_losses(out, manifest, out.list())
+    tokenizer = manifest.tokenizer.file
+    if stored_tokenizer(out, tokenizer) is None:
+        raise DatasetError(f"{out.describe(tokenizer.path)} is damaged: run with --repair")
+
+
 def _added_sources(
-    job: Job, manifest: Manifest, wanted: BuildPlan, check: ContentCheck | None
+    job: Job, manifest: Manifest, wanted: BuildPlan, check: "ContentCheck | None"
 ) -> tuple[SourceFile, ...]:
     """The source files that the finished dataset lacks. Refuses any other difference from it."""
     holds = f"{job.out.url} holds a finished dataset, and this is not the same one"
     remedy = "Undo that, or name another OUT."
+    appends = job.config.append
     known = {file.path for file in manifest.sources}
     added = tuple(file for file in wanted.sources if file.path not in known)
-    if added and job.append:
-        # `--split` is of the files that a build adds, so that a held-out file can join later.
-        wanted = replace(
-            wanted, settings=wanted.settings | {"split": manifest.settings.get("split")}
-        )
-    refuse(
-        setting_changes(manifest, wanted)
-        + source_changes(manifest.sources, wanted.sources, whole=not job.append),
-        holds,
-        remedy + (" To add new files, use --append." if added and not job.append else ""),
-    )
+    if added and appends:
+        wanted = _with_split_of(manifest, wanted)
+    changes = setting_changes(manifest, wanted)
+    changes += source_changes(manifest.sources, wanted.sources, whole=not appends)
+    hint = " To add new files, use --append." if added and not appends else ""
+    refuse_changes(changes, holds, remedy + hint)
     if check:
         files = [file for file in job.source.files if file.path in known]
-        units, stamps = make_units(job.source, files, job.limit), read_timings(job.out).stamps
-        refuse(check.of_files(manifest.sources, units, stamps), holds, remedy)
+        units = make_units(job.source, files, job.config.limit)
+        edited = check.of_files(manifest.sources, units, read_timings(job.out).stamps)
+        refuse_changes(edited, holds, remedy)
     return added
 
 
-def _is_empty(out: Store) -> bool:
+def _is_free(out: Store) -> bool:
     """Whether OUT is free for a new plan: not if another worker has just begun a build there.
 
     Files that are no build's are an error.
@@ -169,35 +193,185 @@ def _is_empty(out: Store) -> bool:
     )
 
 
-def _with_units(job: Job, plan: BuildPlan, base: Manifest | None) -> BuildPlan:
-    if base:
-        _warn_of_twins(base.sources, plan.sources)
-    described = dump_json(replace(plan, model="")) + (base.fingerprint if base else "").encode()
-    fingerprint = hashlib.sha256(described).hexdigest()
-    units = plan_units(job, plan.sources)
-    surveys = job.source.containers.saved_surveys(units)
-    plan = replace(plan, units=units, surveys=surveys, fingerprint=fingerprint)
-    _check_enough_rows(job, plan, base)
-    return plan
-
-
 def _check_enough_rows(job: Job, plan: BuildPlan, base: Manifest | None) -> None:
     """Check `--expect` against the source's row counts, so a missing file fails at the start."""
-    tasks = {file.path: job.source.task(file) for file in job.source.files if job.expect}
+    if not job.expect:
+        return
+    tasks = {file.path: job.source.task(file) for file in job.source.files}
     rows: Counter[str | None] = Counter()
     for shard in base.shards if base else ():
         rows[shard.task] += shard.samples
     for unit in plan.units:
-        rows[tasks.get(unit.file)] += unit.rows
-    short = [f"{t} has {rows[t]} rows, not {n}" for t, n in job.expect.items() if rows[t] < n]
-    if short and None not in rows:
+        rows[tasks[unit.file]] += unit.rows
+    if None in rows:  # some rows name their own tasks
+        return
+    if short := [f"{t} has {rows[t]} rows, not {n}" for t, n in job.expect.items() if rows[t] < n]:
         names = ", ".join(sorted(map(str, rows)))
         raise DatasetError(f"--expect is not met: {'; '.join(short)} (the tasks are {names})")
 
 
-def _warn_of_twins(old: Sequence[SourceFile], new: Sequence[SourceFile]) -> None:
+def _warn_of_copies(old: Sequence[SourceFile], new: Sequence[SourceFile]) -> None:
     paths = {(file.size, file.fingerprint): file.path for file in old}
     for file in new:
-        if twin := paths.get((file.size, file.fingerprint)):
-            warning = f"{file.path} looks like {twin}, which the dataset has: see --source-root"
-            print(f"warning: {printable(warning)}", file=sys.stderr)
+        if original := paths.get((file.size, file.fingerprint)):
+            _warn(f"{file.path} looks like {original}, which the dataset has: see --source-root")
+
+
+def _warn(message: str) -> None:
+    print(f"warning: {printable(message)}", file=sys.stderr)
+
+
+# Finding what has changed, and saying so.
+
+
+def refuse_changes(changes: Sequence[str], holds: str, remedy: str) -> None:
+    """Raise if there are any. `holds` says what OUT holds."""
+    if not changes:
+        return
+    lines = list(dict.fromkeys(changes))
+    if len(lines) > _MAX_LISTED:
+        lines[_MAX_LISTED:] = [f"and {len(lines) - _MAX_LISTED} more"]
+    raise DatasetError("\n  ".join([f"{holds}:", *lines]) + f"\n{remedy}")
+
+
+def unfinished(out: Store) -> str:
+    return f"{out.url} holds an unfinished build, and this is not the same one"
+
+
+def start_again(out: Store, plan: BuildPlan) -> str:
+    if plan.generation:
+        return f"Undo that, or delete {out.describe(BUILD_FOLDER)} to give up that --append."
+    return f"Undo that to resume, or start again: delete {out.url}, or name another OUT."
+
+
+def setting_changes(old: Recipe, new: Recipe) -> list[str]:
+    """The settings that differ, in words."""
+    before = _settings_by_name(old)
+    after = _settings_by_name(new)
+    return [
+        f"{name} was {before.get(name, 'unset')}, and is now {after.get(name, 'unset')}"
+        + (" as this version of transformers loads it" if name == _TOKENIZER else "")
+        for name in before | after
+        if before.get(name) != after.get(name)
+    ]
+
+
+def _settings_by_name(recipe: Recipe) -> dict[str, str]:
+    """A build's settings by their names in messages, as JSON, so that a tuple equals a list."""
+    tokenizer = recipe.tokenizer
+    vision = recipe.vision
+    values: dict[str, Any] = {
+        _TOKENIZER: f"{tokenizer.file.sha256[:12]}, pad {tokenizer.pad_id}, end {tokenizer.eos_id}",
+        "the tokenizer's BOS": tokenizer.bos_ids,
+        "the image encoder": vision.encoder,
+        "the hash of the encoder's weights": vision.weights,
+        "the shape of the codes": [vision.codes.type, *vision.codes.shape, vision.codebook_size],
+    }
+    values |= {f"the image processor's {key}": v for key, v in vars(vision.geometry).items()}
+    if template := recipe.chat_template:
+        values["the hash of the chat template"] = template.digest
+        values["the chat template's stop tokens"] = template.stop_tokens
+        values |= {f"the chat template's {key}": [v] for key, v in template.variables.items()}
+    # A build that was made before an option existed has that option's default.
+    defaults = BuildConfig()
+    layout = dataclasses.asdict(defaults.layout) | recipe.layout
+    for key, value in (layout | defaults.stored_settings() | recipe.settings).items():
+        values[_SETTING_NAMES.get(key) or flag_of(key)] = value
+    return {
+        name: json.dumps(value, ensure_ascii=False, sort_keys=True)
+        for name, value in values.items()
+        if value is not None
+    }
+
+
+def source_changes(old: Sequence[SourceFile], new: Sequence[SourceFile], whole: bool) -> list[str]:
+    """The source files that differ, in words. With `whole`, those that are new or gone too."""
+    before = {file.path: (file.size, file.rows, file.fingerprint) for file in old}
+    after = {file.path: (file.size, file.rows, file.fingerprint) for file in new}
+    changes = [_changed(path) for path in before if path in after and after[path] != before[path]]
+    if whole:
+        changes += [f"the source file {path} is gone" for path in before if path not in after]
+        changes += [f"the source file {path} is new" for path in after if path not in before]
+    return changes
+
+
+def _changed(path: str) -> str:
+    # A shard is named for its content, which therefore cannot be what has changed.
+    if is_shard(path):
+        return "--subset, --exclude or another filter chooses other samples"
+    return f"the source file {path} has changed"
+
+
+class ContentCheck:
+    """Finds the edit that changes neither a file's size nor its footer.
+
+    Rows are read again only from a file whose stamp is not the one that they were built under.
+    Each `of_` method returns the changes in words.
+    """
+
+    def __init__(self, source: BuildSource) -> None:
+        self._source = source
+        self._reader = UnitReader(source)
+        self._stamps: dict[str, str] = {}
+        self._unchanged: set[tuple[Unit, str]] = set()
+        self._has_announced = False
+
+    def stamp(self, path: str) -> str:
+        if path not in self._stamps:
+            self._stamps[path] = self._source.etag(path)
+        return self._stamps[path]
+
+    def of_units(
+        self, plan: BuildPlan, markers: Iterable[CompletionMarker], strict: bool
+    ) -> list[str]:
+        """The files whose rows have changed since these units were built.
+
+        With `strict`, a file that has no stamp is read again too.
+        """
+        self._stamps.clear()
+        changed: dict[str, None] = {}
+        for marker in markers:
+            unit = plan.units[marker.unit]
+            stamp = self.stamp(unit.file)
+            is_untouched = stamp == marker.stamp and (bool(stamp) or not strict)
+            if is_untouched or unit.file in changed or (unit, stamp) in self._unchanged:
+                continue
+            if self._hash([unit]) == marker.content:
+                self._unchanged.add((unit, stamp))
+            else:
+                changed[unit.file] = None
+        return [_changed(path) for path in changed]
+
+    def of_sizes(self, files: Sequence[SourceFile]) -> list[str]:
+        """The files whose size has changed. One that has grown has rows that are in no unit."""
+        with Transfers(self._source.concurrency) as pool:
+            sizes = list(pool.map(self._source.size, [file.path for file in files]))
+        return [_changed(f.path) for f, size in zip(files, sizes, strict=True) if f.size != size]
+
+    def of_files(
+        self, files: Iterable[SourceFile], units: Sequence[Unit], stamps: Mapping[str, str]
+    ) -> list[str]:
+        """The files of a finished dataset whose rows are no longer those that it was built from."""
+        by_file: dict[str, list[Unit]] = {}
+        for unit in units:
+            by_file.setdefault(unit.file, []).append(unit)
+        changes = []
+        for file in files:
+            if file.path not in by_file or not file.content:
+                continue
+            stamp = self.stamp(file.path)
+            is_untouched = bool(stamp) and stamp == stamps.get(file.path)
+            if not is_untouched and self._hash(by_file[file.path]) != file.content:
+                changes.append(_changed(file.path))
+        return changes
+
+    def _hash(self, units: Sequence[Unit]) -> str:
+        if not self._has_announced:
+            self._has_announced = True
+            path = printable(units[0].file)
+            print(f"{path} may have been touched: checking the rows built so far", file=sys.stderr)
+        content = ContentHash()
+        for unit in units:
+            for number, row in self._reader.rows(unit):
+                content.add(number, row_hash(row))
+        return content.hex()

@@ -1,48 +1,65 @@
-"""One run of the command: join the build, do this process's part, and finish it if it is done."""
+"""One run of a job: join the build, do this process's part, and finish the dataset if it is done.
+
+`dry_run` is the same work with zeros for codes and nothing stored.
+"""
 
 import sys
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
+from itertools import count
 
-from wds_build.model.model import Settled
+import numpy as np
+
+from wds_build.config import CPU_PATCH_BUDGET
+from wds_build.encoders import Pixels
+from wds_build.model import ResolvedModel
+from wds_build.notices import NoticeCounter, refuse_notices
 from wds_build.output.report import Report, describe
+from wds_build.output.shard_writer import PackedShard
 from wds_build.output.sweep import sweep
-from wds_build.output.tally import check_expected
+from wds_build.output.tally import Tally, check_expected, split_by_name
 from wds_build.output.timings import read_timings
-from wds_build.run.agreement import agree_on_plan, start_again, unfinished
-from wds_build.run.changes import ContentCheck, refuse
-from wds_build.run.children import Child, run_children
+from wds_build.pipeline.pipeline import Pipeline
+from wds_build.run.agreement import (
+    ContentCheck,
+    commit_plan,
+    refuse_changes,
+    start_again,
+    unfinished,
+)
 from wds_build.run.devices import choose_devices, choose_workers
-from wds_build.run.existing import Base
 from wds_build.run.finish import finish
-from wds_build.run.job import Job
-from wds_build.run.launch import BuildPart, local_rank
+from wds_build.run.job import BaseDataset, Job
 from wds_build.run.meter import Meter
-from wds_build.run.worker import work
+from wds_build.run.processes import BuildPart, Child, ChildTask, local_rank, run_children
+from wds_build.run.units import plan_units, survey_sources
+from wds_build.run.worker import build_units, work
 from wds_load.errors import DatasetError, StoreError
-from wds_load.format.manifest import REJECTS_NAME
+from wds_load.format.manifest import REJECTS_NAME, Manifest
 from wds_load.format.progress import BuildPlan, generation_after
 from wds_load.index.build_files import done_units, read_markers, read_plan
-from wds_load.terminal import counted, format_size, printable
+from wds_load.terminal import Progress, counted, format_size, printable
+
+# A dry run wants only the sidecars, and shards this small never reach a temporary file.
+_DRY_RUN_SHARD_BYTES = 1 << 20
 
 
 def build_part(job: Job, part: BuildPart) -> Report:
     """Do this part of the build, and finish the dataset if nothing is left to do."""
-    out, check = job.out, ContentCheck(job.source)
-    if job.device:
+    out = job.out
+    check = ContentCheck(job.source)
+    if job.config.device:
         choose_devices(job)  # to refuse a wrong one before anything is written
     # Reading rows again can take minutes, so one part does it, and then whoever finishes.
-    base, plan = agree_on_plan(job, check if part.index == 0 else None)
+    base, plan = commit_plan(job, check if part.index == 0 else None)
     if plan is None:
         assert base.manifest is not None
-        sweep(out, wrote=False)
-        check_expected(base.manifest.statistics.get("tasks", {}), job.expect)
-        samples = counted(base.manifest.samples, "sample")
-        said = f"{printable(out.url)} is already finished: {samples}"
-        return Report.of(base.manifest.statistics, said)
+        return _report_already_finished(job, base.manifest)
     try:
-        _do_part(job, base, plan, part, check)
+        _build_units(job, base, plan, part, check)
         left = len(plan.units) - len(done_units(out, plan))
         if not left:
             finish(job, base, plan, check)
@@ -52,88 +69,167 @@ def build_part(job: Job, part: BuildPart) -> Report:
                 f"others: the last to end finishes {printable(out.url)}"
             )
     except DatasetError as error:
-        # Whoever finishes first sweeps away files that this worker may have been using.
+        # Whoever finishes first cleans up files that this worker may have been using.
         if not _is_overtaken(job, base):
             if isinstance(error, StoreError):
                 raise StoreError(f"{error}\nWhat is done is kept: run again to resume.") from None
             raise
-    return _conclude(job, plan)
+    return _report_finished(job, plan)
 
 
-def serve(job: Job, child: Child) -> None:
-    """The work of one device, in a process that `build` started once it had agreed on the plan."""
-    base, plan = Base.read(job.out), read_plan(job.out, child.generation)
+def build_as_child(job: Job, child: Child) -> None:
+    """Build the units that the child draws, under the plan that its parent has committed to."""
+    base = BaseDataset.read(job.out)
+    plan = read_plan(job.out, child.task.generation)
     if plan is None or generation_after(base.manifest) != plan.generation:
-        return
-    job.source.containers.recall(plan.surveys)
+        return  # another worker has finished the dataset
+    job.source.recall(plan.surveys)
     try:
-        units = child.units()
-        work(job, base, plan, units, name=child.name, device=child.device, workers=child.workers)
+        work(
+            job,
+            base,
+            plan,
+            child.units(),
+            name=child.name,
+            device=child.device,
+            workers=child.task.threads,
+        )
     except DatasetError:
         if not _is_overtaken(job, base):
             raise
 
 
-def _do_part(
-    job: Job,
-    base: Base,
-    plan: BuildPlan,
-    part: BuildPart,
-    check: ContentCheck,
+def _build_units(
+    job: Job, base: BaseDataset, plan: BuildPlan, part: BuildPart, check: ContentCheck
 ) -> None:
+    """Build the part's units that are not done: here, or in a child process for each device."""
     done = done_units(job.out, plan)
     if done and part.index == 0:
         changes = check.of_units(plan, read_markers(job.out, plan, done), strict=True)
-        refuse(changes, unfinished(job.out), start_again(job.out, plan))
+        refuse_changes(changes, unfinished(job.out), start_again(job.out, plan))
         print(f"resuming: {len(done):,} of {len(plan.units):,} units are done", file=sys.stderr)
     skipped = set(done)
     units = [unit for unit in part.units(plan.units) if unit not in skipped]
     if not units:
         return
-    devices = choose_devices(job, sum(plan.units[unit].rows for unit in units))[: len(units)]
-    if len(devices) > 1 and job.arguments is None:
+    rows = sum(plan.units[unit].rows for unit in units)
+    devices = choose_devices(job, rows)[: len(units)]
+    if len(devices) > 1 and not job.config.is_portable:
         devices = devices[:1]
         print(
             f"building on {devices[0]} alone, since other processes cannot be given this call's "
             "objects: for more, run the script under torchrun",
             file=sys.stderr,
         )
-    name, workers = str(part.index), choose_workers(job, len(devices))
-    meter = Meter(job.out, plan, done)
-    with nullcontext() if local_rank() else meter.showing():
-        if len(devices) > 1 and job.arguments:
-            in_hand = partial(_unfinished_rows, job, plan)
-            work_list = name, devices, units, plan.generation, workers, in_hand
-            run_children(job.arguments, *work_list, Settled.of(job.drafter.model))
+    name = str(part.index)
+    threads = choose_workers(job, len(devices))
+    progress = Meter(job.out, plan, done)
+    # Of a machine's ranks, only the first draws.
+    with nullcontext() if local_rank() else progress.showing():
+        if len(devices) == 1:
+            work(
+                job,
+                base,
+                plan,
+                units,
+                name=name,
+                device=devices[0],
+                workers=threads,
+                meter=progress,
+            )
             return
-        work(job, base, plan, units, name=name, device=devices[0], workers=workers, meter=meter)
+        task = ChildTask(
+            job.config.to_json(), ResolvedModel.of(job.model), plan.generation, threads
+        )
+        in_words = partial(_unfinished_rows, job, plan)
+        run_children(task, name=name, devices=devices, units=units, unfinished_rows=in_words)
 
 
 def _unfinished_rows(job: Job, plan: BuildPlan, numbers: Sequence[int]) -> str:
-    """The rows of those of the units that have no marker, in words."""
+    """The rows of those of the units that have no completion marker, in words."""
     done = set(done_units(job.out, plan))
     units = [plan.units[number] for number in numbers if number not in done]
     return "; ".join(f"{unit.file}, rows {unit.start} to {unit.end - 1}" for unit in units)
 
 
-def _is_overtaken(job: Job, base: Base) -> bool:
+def _is_overtaken(job: Job, base: BaseDataset) -> bool:
     """Whether another worker has finished the dataset since `base` was read."""
     with suppress(StoreError):
         return base.is_replaced(job.out)
     return False
 
 
-def _conclude(job: Job, plan: BuildPlan) -> Report:
+def _report_already_finished(job: Job, manifest: Manifest) -> Report:
+    sweep(job.out, wrote=False)
+    check_expected(manifest.statistics.get("tasks", {}), job.expect)
+    text = f"{printable(job.out.url)} is already finished: {counted(manifest.samples, 'sample')}"
+    return Report.of(manifest.statistics, text)
+
+
+def _report_finished(job: Job, plan: BuildPlan) -> Report:
     out = job.out
-    manifest = Base.read(out).manifest
-    built = {(file.path, file.fingerprint) for file in manifest.sources} if manifest else set()
-    if manifest is None or not built >= {(f.path, f.fingerprint) for f in plan.sources}:
+    manifest = BaseDataset.read(out).manifest
+    planned = {(file.path, file.fingerprint) for file in plan.sources}
+    if manifest is None or not planned <= {(f.path, f.fingerprint) for f in manifest.sources}:
         raise DatasetError(f"something else changed {out.url} during this build: name another OUT")
     sweep(out, wrote=True)
     check_expected(manifest.statistics["tasks"], job.expect)
-    text = describe(manifest.statistics, job.proof, read_timings(out).workers)
+    text = describe(manifest.statistics, job.parity, read_timings(out).workers)
     size = format_size(sum(shard.tar.size for shard in manifest.shards))
     text += f"\n\nfinished {printable(out.url)}: {counted(len(manifest.shards), 'shard')}, {size}"
     if manifest.rejects:
         text += f"\nthe rejects are in {printable(out.describe(REJECTS_NAME))}"
     return Report.of(manifest.statistics, text)
+
+
+def dry_run(job: Job) -> Report:
+    """Print the bad rows and the report, and only then raise what a build would."""
+    config = job.config
+    sources = survey_sources(job.source)
+    units = plan_units(job, sources)
+    rows = sum(unit.rows for unit in units)
+    counter = Tally()
+    rejects: Counter[str] = Counter()
+    notices = NoticeCounter(config.ignore).add(job.source.notices)
+    pipeline = Pipeline(job.builder, partial(_zeros, job), choose_workers(job, 1), CPU_PATCH_BUDGET)
+    trial = job.with_options(
+        on_error="skip", shard_size=min(config.shard_size, _DRY_RUN_SHARD_BYTES)
+    )
+    rows_seen = count(1)
+
+    def on_row(fault: str) -> None:
+        progress.update(next(rows_seen))
+        if fault:
+            print(printable(fault))
+
+    with (
+        Progress(rows, "rows") as progress,
+        closing(build_units(trial, pipeline, enumerate(units), on_row)) as outputs,
+    ):
+        for output in outputs:
+            if isinstance(output, PackedShard):
+                counter.add(output.task, output.split, output.table)
+            else:
+                rejects.update(reject.kind for reject in output.rejects)
+                notices.add(output.notices)
+    statistics = counter.statistics(rows, rejects, notices.counts())
+    paths = (file.path for file in job.source.files)
+    statistics["split_by_name"] = split_by_name(paths, job.splits, {})
+    statistics |= job.source.left_out(sources, rows, {})
+    text = describe(statistics, job.parity)
+    size = format_size(statistics["bytes"])
+    text += f"\n\ndry run: nothing was written. Expect {size} of shards."
+    if rejects and not job.skip_bad_rows:
+        text += "\nWithout --on-error skip, a build would stop at the first bad row."
+    print(text)
+    counter.check(statistics, job.expect)
+    if config.strict:
+        refuse_notices(job.source.notices, config.ignore)
+    return replace(Report.of(statistics, text), finished=False)
+
+
+def _zeros(job: Job, images: Sequence[Pixels]) -> Pixels:
+    """A dry run's encoder: `[positions, bytes a position]`, all zero."""
+    vision = job.model.vision
+    positions = sum(image.size for image in images) // (3 * vision.geometry.step**2)
+    return np.zeros((positions, vision.codes.position_bytes), np.uint8)

@@ -15,11 +15,8 @@ import transformers
 from tests.making import run_build
 from tests.models.chats import about, write_chats
 from tests.models.families import HAS_TORCHVISION
-from wds_load.layout.images.gemma3 import Gemma3Rule
-from wds_load.layout.images.internvl import InternVLRule
-from wds_load.layout.images.qwen import Qwen3Rule
-from wds_load.layout.images.qwen_video import Qwen3Video
-from wds_load.layout.images.smolvlm import SmolVLMRule
+from wds_load.layout.images.grids import Qwen3Rule, Qwen3Video
+from wds_load.layout.images.tiles import Gemma3Rule, InternVLRule, SmolVLMRule
 
 pytestmark = pytest.mark.slow
 
@@ -74,8 +71,8 @@ def test_under_another_template_only_pixels_are_compared(attempt):
     [
         ("idefics3", SmolVLMRule, "tiling", lambda *_: (1, 1)),
         ("internvl", InternVLRule, "tiling", lambda *_: (1, 1)),
-        ("gemma3", Gemma3Rule, "spell", lambda *_: ("<start_of_image>", 4, "<end_of_image>")),
-        ("qwen3_vl", Qwen3Rule, "spell", lambda *_: ("<|vision_start|>", 3, "<|vision_end|>")),
+        ("gemma3", Gemma3Rule, "expand", lambda *_: ("<start_of_image>", 4, "<end_of_image>")),
+        ("qwen3_vl", Qwen3Rule, "expand", lambda *_: ("<|vision_start|>", 3, "<|vision_end|>")),
     ],
 )
 def test_other_ids_stop_the_build_and_both_are_shown(

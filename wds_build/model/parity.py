@@ -1,0 +1,443 @@
+"""The parity check: a few probe chats and images, laid out by us and by the model's own code.
+
+It runs before the first shard. A difference stops the build, since a model that is trained on other
+ids than it is later given shows no error.
+"""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import datetime
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import PIL.Image
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from wds_build.encoders.checkpoint import Checkpoint
+from wds_build.media.images import png_bytes
+from wds_build.model import Model
+from wds_build.model.tokenizer import chat_template, sources_of
+from wds_load.errors import DatasetError
+from wds_load.format.manifest import TOKENIZER_NAME
+from wds_load.format.sample import Grid
+from wds_load.layout.assemble import Layout, assemble, assemble_document
+from wds_load.layout.images.rule import ImageRule, Size
+from wds_load.layout.images.tiles import TileRule
+from wds_load.layout.settings import LayoutSettings
+from wds_load.layout.templates.jinja_template import JinjaTemplate
+from wds_load.layout.templates.renderer import TODAY
+from wds_load.layout.turns import (
+    Chat,
+    Clip,
+    LayoutError,
+    SizedTurn,
+    Slot,
+    Thought,
+    ToolCall,
+    Turn,
+    shared_length,
+)
+
+# Scripts with combining marks, digits and runs of white space are where tokenizers go apart.
+_TEXT = "Add 1234 to नमस्ते, สวัสดี, 你好 and café:\n\n    if x:  return 'y'"
+_QUESTION: SizedTurn = Turn("user", [_TEXT])
+_ANSWER: SizedTurn = Turn("assistant", ["It is\n  done."])
+_SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "A name."}}}
+_FUNCTION = {"name": "weather", "description": "Today's weather.", "parameters": _SCHEMA}
+_CALL = ToolCall("weather", {"city": "Oslo"}, "a1b2c3d4e")
+_RESULT: SizedTurn = Turn("tool", ["Rain."], fields={"name": _CALL.name, "tool_call_id": _CALL.id})
+_CHATS = {
+    "one turn": Chat([_QUESTION, _ANSWER]),
+    "many turns": Chat([_QUESTION, _ANSWER, Turn("user", ["And now?"]), _ANSWER]),
+    "a system prompt": Chat([Turn("system", ["Be brief."]), _QUESTION, _ANSWER]),
+    "a thought": Chat([_QUESTION, Turn("assistant", [Thought("Hm.", "field"), "Yes."])]),
+    "a prompt": Chat([_QUESTION], awaits_answer=True),
+    "tools": Chat(
+        [_QUESTION, Turn("assistant", [_CALL]), _RESULT, _ANSWER],
+        [{"type": "function", "function": _FUNCTION}],
+    ),
+}
+_IMAGES = {"an image of 333x250": (333, 250), "an image of 90x700": (90, 700)}
+_VIDEO_SIZE = (333, 250)
+_VIDEO_FPS = 10
+_VIDEO_FRAMES = (0, 6, 12, 18)
+
+_SHOWN_TOKENS = 12
+# On average, once normalised. Pillow and torchvision resample a little differently.
+_PIXEL_TOLERANCE = 0.01
+
+
+def check_parity(model: Model) -> list[str]:
+    """The report's lines on the template and on what was compared. A difference is raised."""
+    template = model.layout.settings.template
+    lines = [f"template: {template}"]
+    if model.checkpoint is None:
+        return lines
+    with _quiet_logging():
+        check = _ParityCheck(model, model.checkpoint)
+        check.run()
+    compared = "; ".join(check.compared) or "nothing was compared"
+    lines.append(f"equal to the model's own code: {compared}")
+    if check.skipped:
+        lines.append(f"not compared: {'; '.join(check.skipped)}")
+    if model.layout.chat_template is None and (chats := _chats_unlike_own_template(model)):
+        lines.append(
+            f"notice: the model's own chat template gives other tokens than {template} "
+            f"for {', '.join(chats)}. --template model uses its own."
+        )
+    if _differs_from_tokenizer_file(model.checkpoint, model.reference):
+        lines.append(
+            f"notice: transformers {version('transformers')} splits some texts otherwise than the "
+            "model's tokenizer.json does. The build follows transformers: train, serve and append "
+            "with a version that does the same."
+        )
+    return lines
+
+
+class _ParityCheck:
+    """Compares with as much of the model's processor as loads, and else with its tokenizer."""
+
+    def __init__(self, model: Model, checkpoint: Checkpoint) -> None:
+        #: In words: what was found equal, and what was not compared and why.
+        self.compared: list[str] = []
+        self.skipped: list[str] = []
+        self._model = model
+        self._tokenizer = model.reference
+        self._layout = layout = _bare_layout(model)
+        # Codes and plain grids are not for the model's own processor.
+        self._rule = rule = layout.images if layout.geometry.family else None
+
+        #: The whole processor, with its chat template and its video side.
+        self._processor = None
+        is_processors_template = layout.chat_template and layout.chat_template.of_processor
+        if rule or is_processors_template or model.native_layout:
+            self._processor = _attempt(lambda: _load_processor(checkpoint))
+        #: A processor for texts with images, and the part of one that takes images alone.
+        self._media_processor = self._processor
+        self._image_processor = None
+        if rule and self._processor is None:
+            self._image_processor = _attempt(lambda: _load_image_processor(checkpoint, rule))
+        if self._image_processor:
+            parts = (layout.geometry.family, self._image_processor, self._tokenizer)
+            self._media_processor = _attempt(lambda: _load_without_video(checkpoint, *parts))
+
+    def run(self) -> None:
+        if self._model.native_layout:
+            self._compare_native_layout()
+        elif self._model.settings.conventions.write_bos:
+            self._compare_text()
+        if isinstance(self._layout.template, JinjaTemplate):
+            self._compare_chats()
+        if self._rule:
+            self._compare_images(self._rule)
+            self._compare_video()
+
+    def _compare_text(self) -> None:
+        ours = assemble_document(_TEXT, self._layout).input_ids.tolist()[:-1]
+        theirs = self._tokenizer(_TEXT).input_ids[: len(ours)]
+        _require_equal_ids(self._layout, "a plain text", ours, theirs)
+        self.compared.append("the tokenizer on a plain text")
+
+    def _compare_native_layout(self) -> None:
+        """Compare the ids of a text and an image, with no template. The processor writes a BOS."""
+        if self._processor is None:
+            self.skipped.append("images' ids, since the model's processor does not load")
+            return
+        layout = replace(self._layout, settings=replace(self._layout.settings, template="plain"))
+        rule = layout.image_rule()
+        added = layout.vocabulary.added
+        for name, size in _IMAGES.items():
+            chat = Chat([Turn("user", [_TEXT, Slot(rule.fit(size, None))])])
+            ours = assemble(chat, layout).input_ids
+            # The model itself puts the ends of rows, like the codes, in the placeholders' stead.
+            ours[ours == added.get(layout.settings.row_end or "")] = added[rule.token]
+            made = self._processor(text=[_TEXT + rule.placeholder], images=[_picture(size)])
+            _require_equal_ids(layout, name, ours.tolist(), np.ravel(made["input_ids"]).tolist())
+        self.compared.append(f"the processor's ids for a text and {len(_IMAGES)} images")
+
+    def _compare_chats(self) -> None:
+        names = [name for name, chat in _CHATS.items() if self._compare_ids(name, chat)]
+        if not names:
+            raise DatasetError("transformers could apply the chat template to none of the probes")
+        owner = "processor" if self._processor else "tokenizer"
+        self.compared.append(f"the {owner}'s apply_chat_template on {', '.join(names)}")
+
+    def _compare_images(self, rule: ImageRule) -> None:
+        counts = {"ids": 0, "pixels": 0}
+        for name, size in _IMAGES.items():
+            image = _picture(size)
+            grid = rule.fit(size, None)
+            media = {"images": [[image]]}
+            if self._compare_ids(name, _chat_about(Slot(grid)), **media):
+                counts["ids"] += 1
+            if self._compare_pixels(name, [image], grid, rule.placeholder, **media):
+                counts["pixels"] += 1
+        owner = "processor" if self._media_processor else "image processor"
+        for what, count in counts.items():
+            if count:
+                self.compared.append(f"the {owner}'s {what} for {count} images")
+            else:
+                self.skipped.append(f"images' {what}, since {self._why_skipped(what)}")
+
+    def _why_skipped(self, what: str) -> str:
+        if what == "ids" and not isinstance(self._layout.template, JinjaTemplate):
+            return f"the template is {self._layout.settings.template}"
+        if self._media_processor or (what == "pixels" and self._image_processor):
+            return "the template or the processor refuses the probes"
+        return "the model's processor does not load"
+
+    def _compare_video(self) -> None:
+        video = self._layout.template.video
+        if video is None:
+            self.skipped.append("videos, whose frames are given as images")
+            return
+        if self._processor is None:
+            self.skipped.append("videos, since their processor does not load: it needs torchvision")
+            return
+        frames = [_picture(_VIDEO_SIZE, shade) for shade in _VIDEO_FRAMES]
+        grid = video.fit(_VIDEO_SIZE, len(frames), None)
+        times = tuple(number / _VIDEO_FPS for number in _VIDEO_FRAMES)
+        metadata = {"fps": _VIDEO_FPS, "frames_indices": [*_VIDEO_FRAMES], "total_num_frames": 24}
+        media = {
+            "videos": [np.stack([np.asarray(frame) for frame in frames])],
+            "video_metadata": [metadata],
+            "do_sample_frames": False,
+        }
+        chat = _chat_about(Clip(grid, len(frames), times))
+        ids_compared = self._compare_ids("a video", chat, **media)
+        if ids_compared and self._compare_pixels(
+            "a video", frames, grid, video.placeholder, **media
+        ):
+            self.compared.append("the processor's ids and pixels for a video")
+        else:
+            self.skipped.append("videos, since the template or the processor refuses the probe")
+
+    def _compare_ids(self, name: str, chat: Chat, **media: Any) -> bool:
+        """Raise if a chat's ids differ. Returns False if either side refuses the chat."""
+        jinja = self._layout.template
+        if not isinstance(jinja, JinjaTemplate):
+            return False
+        try:
+            ours = assemble(chat, self._layout).input_ids.tolist()
+        except LayoutError:
+            return False
+        theirs = _attempt(lambda: self._their_ids(self._their_text(jinja, chat), media))
+        if theirs is None:
+            return False
+        _require_equal_ids(self._layout, name, ours, theirs)
+        return True
+
+    def _their_text(self, jinja: JinjaTemplate, chat: Chat) -> str:
+        template = self._layout.chat_template
+        assert template
+        # transformers adds the tokenizer's own, and 4.57 refuses to be given one twice.
+        own = self._tokenizer.special_tokens_map | {TODAY: template.variables.get(TODAY)}
+        options = {k: v for k, v in template.variables.items() if k not in own or own[k] != v}
+        options |= {"tools": chat.tools or None, "add_generation_prompt": chat.awaits_answer}
+        # The checkpoint's own is left for transformers to find, so that the choice is checked too.
+        # A processor cannot find one that only its tokenizer has.
+        is_hidden = template.of_processor and not getattr(self._processor, "chat_template", None)
+        if is_hidden or self._layout.settings.template == "file":
+            with_tools = template.source_with_tools if chat.tools else ""
+            options["chat_template"] = with_tools or template.source
+        messages = jinja.plain_messages(chat)
+        owner = self._processor or self._tokenizer
+        return str(owner.apply_chat_template(messages, tokenize=False, **options))
+
+    def _their_ids(self, text: str, media: dict[str, Any]) -> list[int] | None:
+        template = self._layout.chat_template
+        assert template
+        has_bos = text.startswith(self._tokenizer.bos_token or "\0")
+        if self._model.native_layout and not has_bos and version("transformers") < "5":
+            # That Emu3 processor writes a BOS for each image, so none here. Later ones write one.
+            text = self._tokenizer.bos_token + text
+        encode = self._media_processor if media else self._processor or self._tokenizer
+        if encode is None:
+            return None
+        add_bos = template.of_processor and not has_bos
+        made = encode(text=[text], add_special_tokens=add_bos, **media)
+        return list(np.ravel(made["input_ids"]).tolist())
+
+    def _compare_pixels(
+        self, name: str, frames: list[PIL.Image.Image], grid: Grid, text: str, **media: Any
+    ) -> bool:
+        """Raise if `transformers_inputs` gives other pixels. False if no processor takes these."""
+        key = "pixel_values_videos" if "videos" in media else "pixel_values"
+        processor = self._media_processor or self._image_processor
+        if processor is None:
+            return False
+        if self._media_processor:
+            media["text"] = [text]
+        theirs = _attempt(lambda: processor(**media)[key])
+        if theirs is None:
+            return False
+        assert self._rule
+        _require_close_pixels(name, _our_pixels(frames, grid, self._rule), np.asarray(theirs))
+        return True
+
+
+def _bare_layout(model: Model) -> Layout:
+    """The build's layout without the flags that add to a chat, which the model's own code lacks."""
+    native = model.native_layout.options if model.native_layout else {}
+    settings = LayoutSettings(model.layout.settings.template, **native)
+    template = model.layout.chat_template
+    if template:
+        # transformers can print no other date.
+        today = {TODAY: datetime.now().isoformat()}
+        template = replace(template, variables=template.variables | today)
+    return replace(model.layout, settings=settings, chat_template=template)
+
+
+def _chat_about(image: Slot | Clip) -> Chat:
+    return Chat([Turn("user", [image, "What is this?"]), _ANSWER])
+
+
+def _picture(size: Size, shade: int = 0) -> PIL.Image.Image:
+    """A smooth probe image that changes when it is cropped, turned or taken out of order."""
+    ramp = PIL.Image.linear_gradient("L")
+    bands = (ramp, ramp.rotate(90), PIL.Image.new("L", ramp.size, 10 * shade))
+    return PIL.Image.merge("RGB", bands).resize(size)
+
+
+def _our_pixels(frames: list[PIL.Image.Image], grid: Grid, rule: ImageRule) -> NDArray[np.float32]:
+    import torch
+
+    from wds_load.adapters.patches import pixel_values
+    from wds_load.adapters.tiles import cut_tiles
+
+    stored = [(png_bytes(frame), grid) for frame in frames]
+    if isinstance(rule, TileRule):
+        return cut_tiles(stored, rule)[0].numpy()
+    merged_frames = min(len(frames), rule.geometry.temporal_patch)
+    return pixel_values(stored, merged_frames, rule.geometry, torch.device("cpu")).numpy()
+
+
+def _chats_unlike_own_template(model: Model) -> list[str]:
+    """The probes for which the model's own template gives another text than the build's."""
+    sources = sources_of(model.own_template)
+    if not sources:
+        return []
+    inline_thought = Chat([_QUESTION, Turn("assistant", [Thought("Hm."), "Yes."])])
+    differing = []
+    with suppress(DatasetError):
+        own = replace(
+            model.layout,
+            settings=replace(model.layout.settings, template="model"),
+            chat_template=chat_template(sources, {}, model.own_template),
+        )
+        for name, chat in (_CHATS | {"a thought": inline_thought}).items():
+            with suppress(LayoutError):
+                if _text_of(chat, model.layout) != _text_of(chat, own):
+                    differing.append(name)
+    return differing
+
+
+def _text_of(chat: Chat, layout: Layout) -> str:
+    return layout.vocabulary.decode(assemble(chat, layout).input_ids.tolist()).rstrip()
+
+
+def _differs_from_tokenizer_file(checkpoint: Checkpoint, loaded: Any) -> bool:
+    """transformers 5 builds many tokenizers from their class, and heeds only part of the file."""
+    path = checkpoint.find(TOKENIZER_NAME)
+    saved = _attempt(lambda: Tokenizer.from_file(str(path))) if path else None
+    if saved is None:
+        return False
+    saved.no_padding()
+    saved.no_truncation()
+    text = _TEXT + "\n\n1. Mix [\n    20, 3]"
+    loaded_ids: list[int] = loaded(text, add_special_tokens=False).input_ids
+    return loaded_ids != list(saved.encode(text, add_special_tokens=False).ids)
+
+
+def _require_equal_ids(
+    layout: Layout, probe: str, ours: Sequence[int], theirs: Sequence[int]
+) -> None:
+    if ours == theirs:
+        return
+    first = shared_length(ours, theirs)
+    near = slice(max(0, first - _SHOWN_TOKENS), first + _SHOWN_TOKENS)
+    sides = [
+        f"{len(ids):,} tokens: {layout.vocabulary.decode(ids[near])!r} {ids[near]}"
+        for ids in (ours, theirs)
+    ]
+    raise _difference(probe, "ids", f"They part at token {first}", *sides)
+
+
+def _require_close_pixels(probe: str, ours: NDArray[Any], theirs: NDArray[Any]) -> None:
+    ours = np.squeeze(ours)
+    theirs = np.squeeze(theirs)
+    if ours.shape != theirs.shape or np.abs(ours - theirs).mean() > _PIXEL_TOLERANCE:
+        sides = [
+            f"shape {list(values.shape)}, mean {values.mean():.3f}, spread {values.std():.3f}"
+            for values in (ours, theirs)
+        ]
+        raise _difference(probe, "pixels", "They are", *sides)
+
+
+def _difference(probe: str, what: str, how: str, ours: str, theirs: str) -> DatasetError:
+    return DatasetError(
+        f"for {probe}, this build would not give the {what} that the model's own code gives. "
+        f"{how}:\n  this build, {ours}\n  the model's own code, {theirs}\n"
+        "Nothing was built. Please report this, with the model's name."
+    )
+
+
+def _attempt(step: Callable[[], Any]) -> Any:
+    """The step's result, or `None` if it fails. A template and a processor can raise anything."""
+    with suppress(Exception):
+        return step()
+    return None
+
+
+def _load_processor(checkpoint: Checkpoint) -> Any:
+    from transformers import AutoProcessor
+
+    loaded = AutoProcessor.from_pretrained(checkpoint.location, trust_remote_code=False)
+    return loaded if hasattr(loaded, "image_processor") else None
+
+
+def _load_image_processor(checkpoint: Checkpoint, rule: ImageRule) -> Any:
+    import transformers
+
+    stated = checkpoint.configs["image"]
+    size = stated.get("size")
+    options = {}
+    # There, Qwen's processor on Pillow forgets the checkpoint's `size`.
+    if transformers.__version__ < "5" and not isinstance(rule, TileRule) and size:
+        options["min_pixels"] = stated.get("min_pixels") or size.get("shortest_edge")
+        options["max_pixels"] = stated.get("max_pixels") or size.get("longest_edge")
+    load: Callable[..., Any] = transformers.AutoImageProcessor.from_pretrained
+    return load(checkpoint.location, trust_remote_code=False, **options)
+
+
+def _load_without_video(checkpoint: Checkpoint, family: str, images: Any, tokenizer: Any) -> Any:
+    """The checkpoint's processor without its video processor, which needs torchvision."""
+    import transformers
+
+    class_names = (config.get("processor_class") for config in checkpoint.configs.values())
+    own: Any
+    if name := next(filter(None, class_names), None):
+        own = getattr(transformers, name)
+    else:
+        own = transformers.PROCESSOR_MAPPING[transformers.CONFIG_MAPPING[family]]
+    lenient = type(own.__name__, (own,), {"check_argument_for_proper_class": lambda *_: None})
+    parameters = inspect.signature(own.__init__).parameters
+    settings = {k: v for k, v in checkpoint.configs["processor"].items() if k in parameters}
+    parts = {"image_processor": images, "tokenizer": tokenizer, "video_processor": None}
+    return lenient(**settings | parts)
+
+
+@contextmanager
+def _quiet_logging() -> Iterator[None]:
+    """transformers comments on each probe, and on each option that it passes to a template."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)
