@@ -46,56 +46,73 @@ def tinker_datums(batch: Batch, *, weights: Weights = "token") -> "list[Datum]":
     """Each sample's datum, then any rejected side's. A repeated batch has weight 0."""
     sequences = [sequence for sample in batch.samples for sequence in sample.sequences]
     geometry = geometry_for(sequences, batch.geometry)
-    return [
-        _datum(sequence, geometry, _token_weights(sequence, weights) * (not batch.repeated))
-        for sequence in sequences
-    ]
+    datums = []
+    for sequence in sequences:
+        token_weights = _token_weights(sequence, weights)
+        if batch.repeated:
+            token_weights = np.zeros_like(token_weights)
+        datums.append(_datum(sequence, geometry, token_weights))
+    return datums
 
 
 def tinker_totals(dataset: Source) -> TinkerTotals:
     """What an epoch would send to Tinker, counted from the index alone."""
-    dataset = Dataset(dataset)
-    tokens, rejected, positions, targets = (
-        dataset.catalog.counts.column(name, dataset.rows)
-        for name in ("tokens", "rejected_tokens", "positions", "text_targets")
+    opened = Dataset(dataset)
+
+    def column(name: str) -> NDArray[np.int64]:
+        return opened.catalog.counts.column(name, opened.rows)
+
+    rejected_tokens = column("rejected_tokens")
+    datums = len(opened) + int(np.count_nonzero(rejected_tokens))
+    return TinkerTotals(
+        datums=datums,
+        # A datum's input lacks its last token.
+        tokens=int(column("tokens").sum() + rejected_tokens.sum()) - datums,
+        image_tokens=int(column("positions").sum()),
+        weighted_tokens=int(column("text_targets").sum()),
     )
-    datums = len(dataset) + int(np.count_nonzero(rejected))
-    length = int(tokens.sum() + rejected.sum()) - datums
-    return TinkerTotals(datums, length, int(positions.sum()), int(targets.sum()))
 
 
 def _token_weights(sample: Sample, weights: Weights) -> NDArray[np.float64]:
+    """The weight of each of a sample's tokens as a target, not shifted."""
     if weights not in ("token", "example"):
         raise UsageError(f'weights is {weights!r}: choose "token" or "example"')
-    trained = np.asarray(sample.labels != IGNORE_INDEX, np.float64)
+    has_loss = np.asarray(sample.labels != IGNORE_INDEX, np.float64)
+    if weights == "token":
+        return has_loss
     # Nothing predicts the first token, so it is no target.
-    return trained / max(1, int(trained[1:].sum())) if weights == "example" else trained
+    return has_loss / max(1, int(has_loss[1:].sum()))
 
 
 def _datum(sample: Sample, geometry: Geometry, token_weights: NDArray[np.float64]) -> "Datum":
+    """All tokens but the last, as chunks of text and images, with targets shifted by one."""
     from tinker import types
 
     _check_media(sample, geometry)
-    ids, trained = sample.input_ids.tolist(), token_weights.tolist()
+    ids = sample.input_ids.tolist()
     chunks: list[ModelInputChunk] = []
     targets: list[int] = []
     weights: list[float] = []
     start = 0
     for image, (data, grid) in zip(sample.images, stored_images(sample), strict=True):
-        text, chunk = slice(start, image.span.start), _image_chunk(sample, data, grid, geometry)
-        chunks += [types.EncodedTextChunk(tokens=ids[text]), chunk]
-        targets += ids[text] + [0] * chunk.length
-        weights += trained[text] + [0.0] * chunk.length
+        text = slice(start, image.span.start)
+        image_chunk = _image_chunk(sample, data, grid, geometry)
+        chunks += [types.EncodedTextChunk(tokens=ids[text]), image_chunk]
+        targets += ids[text] + [0] * image_chunk.length
+        weights += token_weights[text].tolist() + [0.0] * image_chunk.length
         start = image.span.end
     # An image is never last: `<|vision_end|>` follows it.
     if ids[start:-1]:
         chunks.append(types.EncodedTextChunk(tokens=ids[start:-1]))
-    targets, weights = (targets + ids[start:])[1:], (weights + trained[start:])[1:]
+    targets += ids[start:]
+    weights += token_weights[start:].tolist()
+
+    shape = [len(targets) - 1]
     return types.Datum(
         model_input=types.ModelInput(chunks=chunks),
         loss_fn_inputs={
-            "target_tokens": types.TensorData(data=targets, dtype="int64", shape=[len(targets)]),
-            "weights": types.TensorData(data=weights, dtype="float32", shape=[len(weights)]),
+            "target_tokens": types.TensorData(data=targets[1:], dtype="int64", shape=shape),
+            "weights": types.TensorData(data=weights[1:], dtype="float32", shape=shape),
         },
     )
 
@@ -122,21 +139,30 @@ def _image_chunk(sample: Sample, data: bytes, grid: Grid, geometry: Geometry) ->
     """
     from tinker import types
 
-    def found_for(size: tuple[int, int]) -> Grid | None:
-        return fit_grid(*size, None, geometry) if max(size) <= _MAX_ASPECT * min(size) else None
-
     picture = open_picture(data)
-    found, png = found_for(picture.size), picture.format == "PNG"
-    if found != grid and (found is None or found_for(grid.size) == grid):
-        buffer = io.BytesIO()
-        decode_picture(data, grid.size).save(buffer, "PNG", compress_level=3)
-        data, found, png = buffer.getvalue(), found_for(grid.size), True
-    if found is None:
+    is_png = picture.format == "PNG"
+    served_grid = _served_grid(picture.size, geometry)
+    if served_grid != grid:
+        resampled_grid = _served_grid(grid.size, geometry)
+        if served_grid is None or resampled_grid == grid:
+            buffer = io.BytesIO()
+            decode_picture(data, grid.size).save(buffer, "PNG", compress_level=3)
+            data = buffer.getvalue()
+            is_png = True
+            served_grid = resampled_grid
+    if served_grid is None:
         raise DatasetError(
             f"sample {sample.sample_id} has an image of {picture.width}x{picture.height} pixels, "
             f"thinner than the {_MAX_ASPECT} to 1 that the model takes: build with --max-long-edge "
             f"{_MAX_ASPECT * geometry.step} or less"
         )
     return types.ImageChunk(
-        data=data, format="png" if png else "jpeg", expected_tokens=found.positions
+        data=data, format="png" if is_png else "jpeg", expected_tokens=served_grid.positions
     )
+
+
+def _served_grid(size: tuple[int, int], geometry: Geometry) -> Grid | None:
+    """The grid that the served model gives an image of that size, or `None` if it refuses it."""
+    if max(size) > _MAX_ASPECT * min(size):
+        return None
+    return fit_grid(*size, None, geometry)

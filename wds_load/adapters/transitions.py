@@ -4,6 +4,7 @@ Log-probabilities are `[rows, length]` and not shifted: each place has that of t
 code that stands there. So a target is a span of columns, whichever its modality.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -21,9 +22,10 @@ Events = Iterable[Transition | Iterable[Transition]]
 
 @dataclass(frozen=True)
 class InformationGain:
-    """Each tensor is float32 `[events]`. Log-probabilities are sums over the target."""
+    """Each event's target scored with its source and without. Tensors are float32 `[events]`."""
 
     events: list[Transition]
+    #: Log-probabilities, summed over the target.
     with_source: Tensor
     without_source: Tensor
     #: Each target's length, in tokens or positions.
@@ -49,30 +51,40 @@ def information_gain(
     `passes` fixes their number, for ranks that must make equally many calls.
     A repeated batch gives no events, so that it adds nothing to a loss.
     """
-    chosen = _checked(batch, events)
-    by_sample: dict[int | None, list[int]] = {}
-    for number, event in enumerate(chosen):
-        by_sample.setdefault(event.sample_index, []).append(number)
-    groups = [[n for n in group if n is not None] for group in zip_longest(*by_sample.values())]
-    if passes is not None:
-        if passes < len(groups):
-            raise UsageError(
-                f"passes is {passes}, and a sample has {len(groups)} events, each of which needs "
-                "its own: raise it, or choose fewer with batch.selected_events"
-            )
-        groups += [[] for _ in range(passes - len(groups))]
+    chosen = _flat_events(batch, events)
+    blinded_by_pass = _assign_to_passes(chosen)
+    if passes is None:
+        passes = len(blinded_by_pass)
+    elif passes < len(blinded_by_pass):
+        raise UsageError(
+            f"passes is {passes}, and a sample has {len(blinded_by_pass)} events, each of which "
+            "needs its own: raise it, or choose fewer with batch.selected_events"
+        )
     if batch.repeated:
-        chosen, groups = [], [[] for _ in groups]
+        chosen = []
+        blinded_by_pass = []
 
     with_source = sum_targets(batch, chosen, log_probs(batch, causal_mask(batch, dtype)))
     without_source = torch.zeros_like(with_source)
-    for group in groups:
-        own = [chosen[number] for number in group]
-        sums = sum_targets(batch, own, log_probs(batch, blinded_mask(batch, own, dtype)))
+    for number in range(passes):
+        indices = blinded_by_pass[number] if number < len(blinded_by_pass) else []
+        blinded = [chosen[index] for index in indices]
+        sums = sum_targets(batch, blinded, log_probs(batch, blinded_mask(batch, blinded, dtype)))
         # A pass with no event stays in the graph too: under FSDP its backward is a collective.
-        without_source[torch.tensor(group, dtype=torch.int64)] = sums
+        without_source[torch.tensor(indices, dtype=torch.int64)] = sums
     steps = with_source.new_tensor([event.target_steps for event in chosen])
     return InformationGain(chosen, with_source, without_source, steps)
+
+
+def _assign_to_passes(events: list[Transition]) -> list[list[int]]:
+    """The indices of the events that each pass blinds: pass n has each sample's n-th."""
+    by_sample: dict[int | None, list[int]] = defaultdict(list)
+    for index, event in enumerate(events):
+        by_sample[event.sample_index].append(index)
+    return [
+        [index for index in indices if index is not None]
+        for indices in zip_longest(*by_sample.values())
+    ]
 
 
 def causal_mask(batch: Batch, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -89,16 +101,16 @@ def blinded_mask(batch: Batch, events: Events, dtype: torch.dtype = torch.float3
     Hiding a source from its target alone would let it through by the markers between the two.
     """
     columns = torch.arange(batch.input_ids.shape[1], device=batch.device)
-    # The first column that each token sees.
-    first = columns.repeat(len(batch.input_ids), 1)
+    first_visible = columns.repeat(len(batch.input_ids), 1)
     for sample, (row, column) in zip(batch.samples, batch.places, strict=True):
-        first[row, column : column + len(sample)] = column
-    allowed = columns >= first[..., None]
-    for event in _checked(batch, events):
+        first_visible[row, column : column + len(sample)] = column
+    allowed = columns >= first_visible[..., None]
+    for event in _flat_events(batch, events):
         for span in event.source_sequence_spans:
             allowed[event.row, :, span.start : span.end] = False
     allowed.tril_().diagonal(dim1=1, dim2=2).fill_(True)
-    return allowed[:, None] if dtype == torch.bool else additive(allowed[:, None], dtype)
+    allowed = allowed[:, None]
+    return allowed if dtype == torch.bool else additive_mask(allowed, dtype)
 
 
 def sum_targets(batch: Batch, events: Events, log_probs: Tensor) -> Tensor:
@@ -109,7 +121,7 @@ def sum_targets(batch: Batch, events: Events, log_probs: Tensor) -> Tensor:
             f"{list(batch.input_ids.shape)} like input_ids: each place has that of the token or "
             "code that stands there, as predicted from the place before"
         )
-    chosen = _checked(batch, events)
+    chosen = _flat_events(batch, events)
     targets = torch.zeros(len(chosen), log_probs.shape[1], dtype=torch.bool)
     for target, event in zip(targets, chosen, strict=True):
         for span in event.target_sequence_spans:
@@ -118,17 +130,20 @@ def sum_targets(batch: Batch, events: Events, log_probs: Tensor) -> Tensor:
     return log_probs[rows].float().where(targets.to(log_probs.device), 0).sum(-1)
 
 
-def additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:
-    """The form of a mask that every kernel reads alike: eager attention would add a bool one."""
+def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
+    """A bool mask as numbers to add to attention scores. Eager attention misreads a bool one."""
     if not dtype.is_floating_point:
         raise UsageError(f"a mask cannot be {dtype}: choose the model's dtype, or torch.bool")
     return torch.full_like(allowed, torch.finfo(dtype).min, dtype=dtype).masked_fill_(allowed, 0)
 
 
-def _checked(batch: Batch, events: Events) -> list[Transition]:
-    flat = [e for item in events for e in ([item] if isinstance(item, Transition) else item)]
+def _flat_events(batch: Batch, events: Events) -> list[Transition]:
+    """The events as one list. Those of another batch are refused."""
+    flat: list[Transition] = []
+    for item in events:
+        flat += [item] if isinstance(item, Transition) else item
     for event in flat:
-        if not _lies_in(batch, event):
+        if not _belongs_to(batch, event):
             raise UsageError(
                 f"transition {event.index} of sample {event.sample_id} is not of this batch: take "
                 "events from its own transitions or selected_events"
@@ -136,12 +151,13 @@ def _checked(batch: Batch, events: Events) -> list[Transition]:
     return flat
 
 
-def _lies_in(batch: Batch, event: Transition) -> bool:
+def _belongs_to(batch: Batch, event: Transition) -> bool:
     """Whether an event is of this batch. Its spans may be the user's own, within its sample."""
-    number = event.sample_index
-    if number is None or number >= len(batch):
+    if event.sample_index is None or event.sample_index >= len(batch):
         return False
-    sample, (row, column) = batch.samples[number], batch.places[number]
+    sample = batch.samples[event.sample_index]
+    row, column = batch.places[event.sample_index]
+    if event.sample_id != sample.sample_id or event.row != row:
+        return False
     spans = (*event.source_sequence_spans, *event.target_sequence_spans)
-    inside = all(column <= span.start <= span.end <= column + len(sample) for span in spans)
-    return inside and (event.sample_id, event.row) == (sample.sample_id, row)
+    return all(column <= span.start <= span.end <= column + len(sample) for span in spans)
