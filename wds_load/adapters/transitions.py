@@ -5,12 +5,16 @@ code that stands there. So a target is a span of columns, whichever its modality
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from wds_load.batch.batch import Batch
 from wds_load.errors import UsageError
@@ -48,14 +52,13 @@ def information_gain(
 
     `log_probs(batch, mask)` is called with the causal mask, and then once for each blinded pass.
     A pass blinds one event of each sample, since one event's source is in the next one's context.
-    `passes` fixes their number, for ranks that must make equally many calls.
+    If it calls a DDP or FSDP model, all ranks make as many passes as the one that needs most,
+    which takes one collective call. `passes` fixes their number instead.
     A repeated batch gives no events, so that it adds nothing to a loss.
     """
     chosen = _flat_events(batch, events)
     blinded_by_pass = _assign_to_passes(chosen)
-    if passes is None:
-        passes = len(blinded_by_pass)
-    elif passes < len(blinded_by_pass):
+    if passes is not None and passes < len(blinded_by_pass):
         raise UsageError(
             f"passes is {passes}, and a sample has {len(blinded_by_pass)} events, each of which "
             "needs its own: raise it, or choose fewer with batch.selected_events"
@@ -64,7 +67,15 @@ def information_gain(
         chosen = []
         blinded_by_pass = []
 
-    with_source = sum_targets(batch, chosen, log_probs(batch, causal_mask(batch, dtype)))
+    with _distributed_modules_called() as distributed:
+        with_source = sum_targets(batch, chosen, log_probs(batch, causal_mask(batch, dtype)))
+    if passes is None:
+        passes = len(blinded_by_pass)
+        if distributed:
+            most_passes = torch.tensor(passes, device=with_source.device)
+            dist.all_reduce(most_passes, dist.ReduceOp.MAX)
+            passes = int(most_passes)
+
     without_source = torch.zeros_like(with_source)
     for number in range(passes):
         indices = blinded_by_pass[number] if number < len(blinded_by_pass) else []
@@ -85,6 +96,31 @@ def _assign_to_passes(events: list[Transition]) -> list[list[int]]:
         [index for index in indices if index is not None]
         for indices in zip_longest(*by_sample.values())
     ]
+
+
+@contextmanager
+def _distributed_modules_called() -> Iterator[list[nn.Module]]:
+    """A list that gets the first module called within this whose calls involve other ranks.
+
+    A process group alone does not tell: one rank may score a batch with a bare model, for a log.
+    """
+    called: list[nn.Module] = []
+    if not dist.is_available() or not dist.is_initialized():
+        yield called
+        return
+    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+    kinds: tuple[type, ...] = (FSDPModule, FullyShardedDataParallel)
+    if torch.is_grad_enabled():
+        kinds += (DistributedDataParallel,)
+
+    def watch(module: nn.Module, _: object) -> None:
+        if any(isinstance(part, kinds) for part in module.modules()):
+            called.append(module)
+            hook.remove()
+
+    with register_module_forward_pre_hook(watch) as hook:
+        yield called
 
 
 def causal_mask(batch: Batch, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -6,7 +6,7 @@ and `uniar_inputs` has the tensors for a step of your own.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
+from wds_load.adapters.model_checks import check_model
 from wds_load.adapters.transitions import additive_mask
 from wds_load.batch.batch import Batch
 from wds_load.errors import DatasetError, UsageError
@@ -53,6 +54,7 @@ def uniar_log_probs(model: nn.Module, batch: Batch, mask: Tensor | None = None) 
     """
     uniar = find_uniar(model)
     check_codes(uniar, batch)
+    check_model(batch, uniar)
     if batch.for_generation:
         raise UsageError("prompts have nothing to score: give the batch that they came from")
     if mask is not None and _uses_flash_attention(uniar):
@@ -62,12 +64,23 @@ def uniar_log_probs(model: nn.Module, batch: Batch, mask: Tensor | None = None) 
     _check_encoder_is_frozen(model, uniar)
 
     def forward(*_: Any, **__: Any) -> Tensor:
-        return _log_probs(uniar, batch, mask)
+        with _accelerate_autocast(uniar):
+            return _log_probs(uniar, batch, mask)
 
     # DDP and FSDP act only around a call of the model, so the step runs as its `forward`.
     with _replaced_method(uniar, "forward", forward), uniar_from_codes(uniar):
         log_probs: Tensor = model(batch.input_ids)
     return log_probs
+
+
+def _accelerate_autocast(uniar: Any) -> AbstractContextManager[Any]:
+    """The mixed precision that Accelerate has put round the model's own `forward`, if any."""
+    if "_original_forward" not in vars(uniar):
+        return nullcontext()
+    from accelerate.utils import get_mixed_precision_context_manager
+
+    autocast: AbstractContextManager[Any] = get_mixed_precision_context_manager(native_amp=True)
+    return autocast
 
 
 def _log_probs(uniar: Any, batch: Batch, mask: Tensor | None) -> Tensor:

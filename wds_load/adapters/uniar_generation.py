@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from wds_load.adapters.model_checks import check_model
 from wds_load.adapters.uniar import check_codes, find_uniar, uniar_from_codes
 from wds_load.batch.batch import Batch
 from wds_load.errors import UsageError
@@ -87,6 +88,7 @@ def uniar_generate(
     """
     uniar = find_uniar(model)
     check_codes(uniar, prompts)
+    check_model(prompts, uniar)
     if not prompts.for_generation:
         raise UsageError("this batch holds its answers: give batch.prompts()")
     sequences = _sequences_of(prompts, max_new_tokens)

@@ -1,7 +1,8 @@
 """transformers' `Trainer`, fed by loaders.
 
 The stock one would split the batches again, replay an epoch to resume, and average losses over
-batches of unequal sizes.
+batches of unequal sizes. Here each subclass computes a batch's *share* of its update's loss, and
+`LoaderTrainer` scales that so that the shares add up: see `docs/trainers.md`.
 """
 
 from collections.abc import Callable
@@ -11,18 +12,21 @@ import torch
 import transformers
 from torch import Tensor
 
+from wds_load.adapters.model_checks import check_model, check_tokenizer
 from wds_load.adapters.transformers import transformers_inputs
-from wds_load.batch.batch import Batch
+from wds_load.batch.batch import Batch, BuiltFor
 from wds_load.errors import UsageError
 from wds_load.format.sample import IGNORE_INDEX
-from wds_load.frameworks.trainer_steps import EvaluationSteps, Resume, TrainingSteps
+from wds_load.frameworks.totals import sum_over_ranks
+from wds_load.frameworks.trainer_steps import EvaluationSteps, LoaderState, TrainingSteps
 from wds_load.loader import Loader
 
 
 class LoaderTrainer(transformers.Trainer):
-    """What `Trainer` and the TRL trainers share. Each calls `_use_loaders`, and has `_share`."""
+    """The base of `Trainer` and the TRL trainers. Each calls `_use_loaders`, and has `_share`."""
 
     def _use_loaders(self, train: Any, evaluation: Any, text_only: bool) -> None:
+        """Finish `__init__`, with these loaders as the datasets."""
         if self.compute_loss_func or self.compute_metrics:
             raise UsageError(
                 "compute_loss_func and compute_metrics would never be called: leave them out, and "
@@ -30,19 +34,27 @@ class LoaderTrainer(transformers.Trainer):
             )
         if self.args.n_gpu > 1:
             raise UsageError("a batch cannot be split among GPUs: start one process a GPU")
-        self.train_dataset, self.eval_dataset = train, evaluation
-        self._text_only, self.args.ignore_data_skip = text_only, True
-        self.add_callback(Resume(train))
+        if isinstance(train, Loader):
+            check_tokenizer(train.source.catalog, self.processing_class)
+        self.train_dataset = train
+        self.eval_dataset = evaluation
+        self.args.ignore_data_skip = True
+        self._text_only = text_only
+        self._checked_tokenizers: list[BuiltFor | None] = []
+        # On this rank, since `train` was called.
+        self._samples_trained = 0
+        self._loader_state = LoaderState(train)
+        self.add_callback(self._loader_state)
 
     def _share(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         """The part of its update's loss that is due to `inputs["batch"]`."""
         raise NotImplementedError
 
     def _model_inputs(self, batch: Batch) -> dict[str, Any]:
-        """The model's inputs without `num_items_in_batch`, so that its loss is a batch's mean."""
-        given = transformers_inputs(batch, text_only=self._text_only, model=self.model)
-        del given["num_items_in_batch"]
-        return given
+        """Inputs for which the model's loss is the mean over this batch alone."""
+        return transformers_inputs(
+            batch, text_only=self._text_only, model=self.model, own_mean=True
+        )
 
     def _text_share(self, batch: Batch, mean_loss: Callable[[dict[str, Any]], Tensor]) -> Tensor:
         """`mean_loss` of the model's inputs, weighted by the batch's part of its update's targets.
@@ -55,11 +67,11 @@ class LoaderTrainer(transformers.Trainer):
                 f"sample {batch.sample_ids[0]} is a preference pair, and this loss is for single "
                 "sequences: use wds_load.frameworks.trl.DPOTrainer"
             )
-        given = self._model_inputs(batch)
-        targets: Tensor = (given["labels"][:, 1:] != IGNORE_INDEX).sum()
+        model_inputs = self._model_inputs(batch)
+        targets: Tensor = (model_inputs["labels"][:, 1:] != IGNORE_INDEX).sum()
         # The mean over no targets is NaN.
-        mean = mean_loss(given).where(targets > 0, 0)
-        return mean.float() * targets / max(1, batch.update_text_targets or 0)
+        mean = mean_loss(model_inputs).where(targets > 0, 0)
+        return batch.loss(mean.float() * targets)
 
     def get_train_dataloader(self) -> Any:
         loader: Any = self.train_dataset
@@ -69,35 +81,81 @@ class LoaderTrainer(transformers.Trainer):
                 f"train_dataset must be a Loader or a Mixture with accumulate={steps}: give it "
                 "that, or set gradient_accumulation_steps=loader.accumulate"
             )
-        return TrainingSteps(loader, self)
+        self._check_ranks(loader, "train_dataset")
+        return TrainingSteps(loader, self, self._loader_state)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        given: Any = self.eval_dataset
-        loader = given if eval_dataset is None else eval_dataset
-        loader = given[loader] if isinstance(loader, str) else loader
+        default: Any = self.eval_dataset
+        loader = default if eval_dataset is None else eval_dataset
+        if isinstance(loader, str):
+            loader = default[loader]
         if not isinstance(loader, Loader) or loader.tail == "drop":
             raise UsageError('eval_dataset must be a Loader, and its tail not "drop"')
+        # Every process may evaluate the whole split: that is slow, and right.
+        if loader.world_size > 1:
+            self._check_ranks(loader, "eval_dataset")
         return EvaluationSteps(loader, self.args.device)
+
+    def _check_ranks(self, loader: Any, name: str) -> None:
+        """Refuse a loader that is split otherwise than among Trainer's copies of the model."""
+        parallelism = getattr(self.accelerator, "parallelism_config", None)
+        if parallelism is not None and parallelism.non_data_parallel_size > parallelism.tp_size:
+            raise UsageError(
+                "context and sequence parallelism are not supported, since Trainer cannot cut a "
+                "Batch along its sequences: set cp_size and sp_size to 1"
+            )
+        # A model's tensor-parallel shards are consecutive processes.
+        shards = self.get_tp_size()
+        rank = self.args.process_index // shards
+        world_size = self.args.world_size // shards
+        if (loader.rank, loader.world_size) != (rank, world_size):
+            raise UsageError(
+                f"{name} loads as rank {loader.rank} of {loader.world_size}, and this process is "
+                f"Trainer's data-parallel rank {rank} of {world_size} (tensor-parallel size "
+                f"{shards}): give the loader mesh=, or rank={rank} and world_size={world_size}"
+            )
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._samples_trained = 0
+        return super().train(*args, **kwargs)
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if not inputs["batch"].repeated:
+            self._samples_trained += len(inputs["batch"])
+        return super().training_step(model, inputs, *args, **kwargs)
+
+    def prediction_step(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Any:
+        with torch.no_grad(), self.compute_loss_context_manager():
+            return self.compute_loss(model, inputs), None, None
+
+    def compute_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Tensor:
+        batch = inputs["batch"]
+        if batch.built_for not in self._checked_tokenizers:
+            check_tokenizer(batch, self.processing_class)
+            self._checked_tokenizers.append(batch.built_for)
+        return self._share(model, inputs) * (0.0 if batch.repeated else inputs["scale"])
 
     def num_examples(self, dataloader: Any) -> int:
         """The number of samples, for the logs. Trainer would use a batch size that is not ours."""
         return len(dataloader.loader.source)
 
-    def compute_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Tensor:
-        return self._share(model, inputs) * (0.0 if inputs["batch"].repeated else inputs["scale"])
-
-    def prediction_step(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Any:
-        with torch.no_grad(), self.compute_loss_context_manager():
-            return self.compute_loss(model, inputs), None, None
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        # Every rank logs this once, at the end. Trainer has estimated it from its own batch size.
+        if "train_samples_per_second" in logs:
+            loader: Any = self.train_dataset
+            own_count = [self._samples_trained]
+            (samples,) = sum_over_ranks(own_count, loader.world_size, self.args.device)
+            logs["train_samples_per_second"] = round(samples / logs["train_runtime"], 3)
+        super().log(logs, *args, **kwargs)
 
 
 class Trainer(LoaderTrainer):
     """`train_dataset` is a `Loader` or a `Mixture`, and `eval_dataset` a `Loader`.
 
     The loss is a transformers model's own, as a mean over all the text targets of an update.
-    For another, `batch_loss(model, batch)` returns the batch's share of its update's loss: sums
-    over targets, divided by `batch.update_text_targets` and `batch.update_visual_targets`. Ranks,
-    accumulation and repeated batches are seen to here. In evaluation the whole epoch is one update.
+    For another, give `batch_loss(model, batch)`, which returns `batch.loss(text, visual)` or the
+    batch's share. The two are equal here: `batch.loss_scale` is 1, since the trainer scales for
+    ranks and accumulation itself. In evaluation the whole epoch is one update.
     `text_only` goes to `transformers_inputs`.
     """
 
@@ -111,8 +169,10 @@ class Trainer(LoaderTrainer):
         super().__init__(*args, **kwargs)
         self._use_loaders(self.train_dataset, self.eval_dataset, text_only)
         self._batch_loss = batch_loss
-        if batch_loss is not None:
-            return
+        if batch_loss is None:
+            self._check_default_loss_applies()
+
+    def _check_default_loss_applies(self) -> None:
         config = getattr(self.model, "config", None)
         if not isinstance(config, transformers.PretrainedConfig) or config.is_encoder_decoder:
             raise UsageError(
@@ -123,6 +183,9 @@ class Trainer(LoaderTrainer):
             raise UsageError("the default loss has no label smoothing: pass a batch_loss that does")
 
     def _share(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        if self._batch_loss is not None:
-            return self._batch_loss(model, inputs["batch"])
-        return self._text_share(inputs["batch"], lambda given: model(**given).loss)
+        batch = inputs["batch"]
+        if self._batch_loss is None:
+            return self._text_share(batch, lambda model_inputs: model(**model_inputs).loss)
+        # What `batch_loss` does with images is its own affair, so only the text is checked.
+        check_model(batch, self.model, text_only=True)
+        return self._batch_loss(model, batch)

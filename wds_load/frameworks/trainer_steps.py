@@ -1,7 +1,11 @@
-"""A loader's batches as the steps of transformers' `Trainer`, and its place in checkpoints."""
+"""A loader's batches as the steps of transformers' `Trainer`, and its state in checkpoints.
+
+A step's inputs are a dict. `batch` is the `Batch` on the device, and `scale` is the factor by
+which the trainer multiplies the batch's share of the loss, to undo `Trainer`'s own averaging.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -9,31 +13,56 @@ import torch
 import transformers
 
 from wds_load.batch.batch import Batch
-from wds_load.errors import StateError
-from wds_load.frameworks.totals import with_totals
+from wds_load.errors import StateError, UsageError
+from wds_load.frameworks.totals import sum_over_ranks, with_totals
 from wds_load.loader import Loader
 
-# Among the callbacks' states in `trainer_state.json`.
-_SAVED_AS = "wds_load"
+# The key of the loader's state among the callbacks' states in `trainer_state.json`.
+_STATE_KEY = "wds_load"
 
 
-def _inputs(batch: Batch, device: torch.device, scale: int) -> dict[str, Any]:
-    """A step's inputs. `scale` undoes Trainer's averaging, and it counts tokens in the tensors."""
+def _step_inputs(batch: Batch, device: torch.device, scale: int) -> dict[str, Any]:
     batch = batch.to(device)
-    tensors = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
-    return {"batch": batch, "scale": scale, **tensors}
+    # The trainer applies `scale`, so `batch.loss` must give the bare share.
+    batch.loss_scale = 1
+    return {
+        "batch": batch,
+        "scale": scale,
+        # Trainer counts operations in the first of these, and tokens seen in either.
+        "input_ids": batch.input_ids,
+        "attention_mask": batch.input_ids.new_ones(count_tokens(batch)),
+    }
+
+
+def count_tokens(batch: Batch) -> int:
+    """The tokens that a batch trains on: both sides of pairs, no padding, and none of a repeat."""
+    if batch.repeated:
+        return 0
+    return sum(len(sequence) for sample in batch.samples for sequence in sample.sequences)
+
+
+def _batches(loader: Iterable[Any]) -> Iterator[Batch]:
+    for batch in loader:
+        if not isinstance(batch, Batch):
+            raise UsageError(
+                f"the loader's transform returned a {type(batch).__name__}, and the trainer needs "
+                "a Batch: set your results as attributes of the batch, and return it"
+            )
+        yield batch
 
 
 class TrainingSteps:
-    """The loader's epochs as one stream, cut wherever Trainer expects an epoch to end.
+    """The loader's epochs as one stream, cut wherever `Trainer` expects an epoch to end.
 
     Those are the loader's own ends unless the world size or the dataset has changed. Then Trainer's
     counts are off, and obeying its `set_epoch` would skip samples or repeat them.
     """
 
-    def __init__(self, loader: Any, trainer: transformers.Trainer) -> None:
-        self.loader, self._trainer = loader, trainer
-        self._stream = _all_epochs(loader, trainer.args.device)
+    def __init__(self, loader: Any, trainer: transformers.Trainer, state: "LoaderState") -> None:
+        self.loader = loader
+        self._trainer = trainer
+        self._loader_state = state
+        self._stream = self._all_epochs()
 
     def __len__(self) -> int:
         if not isinstance(self.loader, Loader):
@@ -41,48 +70,68 @@ class TrainingSteps:
         return self.loader.epoch_steps
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        if not self._trainer.is_in_train:
+            self._loader_state.begin_preview()
+            return self._rest_of_epoch()
+        state = self._trainer.state
         # Resumed from a finished run, Trainer would take one more update before it looked.
-        if self._trainer.state.global_step >= self._trainer.state.max_steps:
+        if state.global_step >= state.max_steps:
             return iter(())
         if not isinstance(self.loader, Loader):
             return self._stream
-        taken = self._trainer.state.global_step * self._trainer.args.gradient_accumulation_steps
-        return islice(self._stream, len(self) - taken % len(self))
+        steps_taken = state.global_step * self.loader.accumulate
+        return islice(self._stream, len(self) - steps_taken % len(self))
 
+    def _all_epochs(self) -> Iterator[dict[str, Any]]:
+        yield from self._rest_of_epoch()
+        # A mixture that ends, by `max_epochs`, has ended for good.
+        while isinstance(self.loader, Loader):
+            yield from self._rest_of_epoch()
 
-def _all_epochs(loader: Any, device: torch.device) -> Iterator[dict[str, Any]]:
-    while True:
-        for batch in with_totals(loader, device):
-            yield _inputs(batch, device, loader.world_size * loader.accumulate)
-        # A mixture with `max_epochs` has ended for good.
-        if not isinstance(loader, Loader):
-            return
+    def _rest_of_epoch(self) -> Iterator[dict[str, Any]]:
+        device = self._trainer.args.device
+        scale = self.loader.world_size * self.loader.accumulate
+        for batch in _batches(with_totals(self.loader, device)):
+            yield _step_inputs(batch, device, scale)
 
 
 class EvaluationSteps:
-    """One epoch, taken as a single update."""
+    """One whole epoch, taken as a single update."""
 
     def __init__(self, loader: Loader, device: torch.device) -> None:
-        self.loader, self._device = loader, device
-        #: What a trainer's loss needs to know of the whole epoch. Each step's inputs have it too.
-        self.counts: dict[str, int] = {}
+        self.loader = loader
+        self._device = device
+        #: Totals of the epoch that a trainer's loss needs. They are added to each step's inputs.
+        self.extra_totals: dict[str, int] = {}
 
     def __len__(self) -> int:
-        return len(self.loader)
+        return self.loader.epoch_steps
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        loader = self.loader
-        totals = [
-            int(loader.source.catalog.counts.column(name, loader.source.rows).sum())
-            for name in ("text_targets", "visual_targets")
-        ]
-        scale = loader.world_size * len(loader)
-        for batch in loader:
-            batch.update_text_targets, batch.update_visual_targets = totals
-            yield _inputs(batch, self._device, scale) | self.counts
+        text_targets, visual_targets = self._count_targets()
+        # Trainer takes the mean over the steps and the ranks.
+        scale = self.loader.world_size * len(self)
+        for batch in self.whole_epoch():
+            batch.update_text_targets = text_targets
+            batch.update_visual_targets = visual_targets
+            yield _step_inputs(batch, self._device, scale) | self.extra_totals
+
+    def whole_epoch(self) -> Iterator[Batch]:
+        """This rank's batches of an epoch, from its start even if a loop stopped inside one."""
+        return _batches(self.loader)
+
+    def _count_targets(self) -> list[int]:
+        """The epoch's text and visual targets, over all ranks."""
+        if self.loader._transform is None:
+            source = self.loader.source
+            names = ("text_targets", "visual_targets")
+            return [int(source.catalog.counts.column(name, source.rows).sum()) for name in names]
+        counts = [batch.count_targets() for batch in self.whole_epoch()]
+        own_totals = [sum(column) for column in zip(*counts, strict=True)]
+        return sum_over_ranks(own_totals, self.loader.world_size, self._device)
 
 
-class Resume(transformers.TrainerCallback):
+class LoaderState(transformers.TrainerCallback):
     """Saves the loader's state in each checkpoint, and restores it when training resumes.
 
     It is not an `ExportableState`, which Trainer may rebuild from JSON, without the loader.
@@ -90,14 +139,21 @@ class Resume(transformers.TrainerCallback):
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
+        self._before_preview: dict[str, Any] | None = None
+
+    def begin_preview(self) -> None:
+        """Note the loader's position before batches are looked at, for training to start there."""
+        self._undo_preview()
+        self._before_preview = self._loader.state_dict()
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
-        if not state.global_step:
+        self._undo_preview()
+        if state.global_step == 0:
             return
-        if _SAVED_AS not in state.stateful_callbacks:
+        if _STATE_KEY not in state.stateful_callbacks:
             raise StateError("the checkpoint has no loader's state: another Trainer saved it")
-        self._loader.load_state_dict(state.stateful_callbacks[_SAVED_AS])
-        if args.max_steps <= 0 and not self._in_step(state):
+        self._loader.load_state_dict(state.stateful_callbacks[_STATE_KEY])
+        if args.max_steps <= 0 and not self._epochs_agree(state):
             raise StateError(
                 "the world size, the accumulation or the dataset has changed since training began, "
                 "so Trainer would miscount epochs: set max_steps in place of num_train_epochs"
@@ -105,19 +161,24 @@ class Resume(transformers.TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         # Trainer fetches one update's batches at a time, so here it has none in hand.
-        state.stateful_callbacks[_SAVED_AS] = self._loader.state_dict()
+        state.stateful_callbacks[_STATE_KEY] = self._loader.state_dict()
         if isinstance(self._loader, Loader):
-            # Its own figure starts from the epoch's beginning again after a resume.
-            steps = self._loader.epoch_steps
-            state.epoch = state.global_step * self._loader.accumulate / steps
+            # Trainer's own figure starts from the epoch's beginning again after a resume.
+            state.epoch = state.global_step * self._loader.accumulate / self._loader.epoch_steps
 
-    def _in_step(self, state: Any) -> bool:
-        """Whether dividing the updates by today's epoch length still gives the loader's place."""
+    def _undo_preview(self) -> None:
+        if self._before_preview is not None:
+            self._loader.load_state_dict(self._before_preview)
+            self._before_preview = None
+
+    def _epochs_agree(self, state: Any) -> bool:
+        """Whether Trainer's count of updates, in today's epochs, gives the loader's position."""
         loader = self._loader
-        position, steps = loader.position, loader.epoch_steps
-        counted = state.global_step * loader.accumulate
+        steps_taken = state.global_step * loader.accumulate
         return (
-            len(loader) == steps
-            and (counted - position.steps_before - position.steps) % steps == 0
-            and math.isclose(counted / steps, state.epoch)
+            len(loader) == loader.epoch_steps
+            and (steps_taken - (loader.position.steps_before + loader.position.steps))
+            % loader.epoch_steps
+            == 0
+            and math.isclose(steps_taken / loader.epoch_steps, state.epoch)
         )

@@ -8,6 +8,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, cast
 
 import datasets
@@ -15,20 +16,19 @@ import numpy as np
 import torch
 import trl
 from accelerate.utils import gather_object
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from wds_load.batch.batch import Batch, batches_of
-from wds_load.errors import DatasetError, StateError, UsageError
+from wds_load.errors import StateError, UsageError
 from wds_load.format.bundle import bundle_samples
 from wds_load.format.sample import IGNORE_INDEX
-from wds_load.frameworks.totals import sum_over_ranks, text_targets
+from wds_load.frameworks.totals import sum_over_ranks
 from wds_load.frameworks.trainer import LoaderTrainer
-from wds_load.loader import Loader
+from wds_load.frameworks.trainer_steps import count_tokens
 from wds_load.sampling.limits import Limits
 
 # TRL's settings that a loader cannot obey: the values that ask for nothing, and what to do instead.
-_UNHEEDED: dict[str, tuple[tuple[Any, ...], str]] = {
+_REFUSED_SETTINGS: dict[str, tuple[tuple[Any, ...], str]] = {
     "packing": ((False,), "give the loader pack=True"),
     "eval_packing": ((False,), "give the loader pack=True"),
     "padding_free": ((False,), "give the loader pack=True"),
@@ -41,32 +41,29 @@ _UNHEEDED: dict[str, tuple[tuple[Any, ...], str]] = {
 }
 # TRL accepts only a `datasets.Dataset`, whose first row it reads. Finding a chat there, it makes
 # the saved model stop at the end of a turn.
-_STAND_IN = {"messages": [[{"role": "user", "content": ""}]], "labels": [[IGNORE_INDEX]]}
+_PLACEHOLDER_ROWS = {"messages": [[{"role": "user", "content": ""}]], "labels": [[IGNORE_INDEX]]}
 
 
 class _TrlTrainer(LoaderTrainer):
-    # TRL's own are wider than transformers declares them.
+    """Puts loaders in place of a TRL trainer's datasets, and keeps its metrics right."""
+
+    # TRL's own types are wider than those that transformers declares.
     args: Any
     model: Any
     train_dataset: Any
     _metrics: dict[str, dict[str, list[float]]]
 
     def __init__(self, *args: Any, text_only: bool = False, **kwargs: Any) -> None:
-        given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
-        train, evaluation = given.get("train_dataset"), given.get("eval_dataset")
-        for name, (harmless, remedy) in _UNHEEDED.items():
-            value = given.get(name, getattr(given.get("args"), name, None))
-            if value is not None and value not in harmless:
-                raise UsageError(
-                    f"{name} is {value!r}, and cannot apply to a loader. Leave it out: {remedy}"
-                )
-        stand_in = datasets.Dataset.from_dict(_STAND_IN)
-        given.update(train_dataset=stand_in, eval_dataset=None if evaluation is None else stand_in)
-        super().__init__(**given)
+        arguments = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
+        _refuse_settings(arguments)
+        train = arguments.get("train_dataset")
+        evaluation = arguments.get("eval_dataset")
+        placeholder = datasets.Dataset.from_dict(_PLACEHOLDER_ROWS)
+        arguments["train_dataset"] = placeholder
+        arguments["eval_dataset"] = None if evaluation is None else placeholder
+        super().__init__(**arguments)
         self._use_loaders(train, evaluation, text_only)
         self._tokens_seen = 0
-        if isinstance(train, Loader):
-            _check_tokenizer(train, self.processing_class)
 
     def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
         return dataset
@@ -74,38 +71,54 @@ class _TrlTrainer(LoaderTrainer):
     def _reject_skip_prepare_without_labels(self, *_: Any) -> None:
         """A loader always has labels, and no columns for TRL to look for them in."""
 
-    def _stock_loss(self, model: Any, batch: Batch, inputs: dict[str, Any]) -> Tensor:
+    def _trl_loss(self, model: Any, batch: Batch, model_inputs: dict[str, Any]) -> Tensor:
         """TRL's own loss, which is a mean over this batch alone."""
-        with self._counting(batch):
-            return cast(Tensor, super(LoaderTrainer, self).compute_loss(model, inputs))
+        with self._weighted_metrics(batch):
+            return cast(Tensor, super(LoaderTrainer, self).compute_loss(model, model_inputs))
 
     @contextmanager
-    def _counting(self, batch: Batch) -> Iterator[None]:
-        """Keep TRL's metrics right when batches differ in size, or are repeats.
+    def _weighted_metrics(self, batch: Batch) -> Iterator[None]:
+        """Log the metrics that TRL computes within this once for each sample, and not for repeats.
 
         Its gather of a value for each pair would fail or hang on ranks with unequal batches, and
         it would give every step the same weight in a logged mean.
         """
 
         def gather(tensor: Tensor) -> Tensor:
-            own = tensor.detach().reshape(-1).cpu()
-            return torch.cat(gather_object([own[:0] if batch.repeated else own]))
+            values = tensor.detach().reshape(-1).cpu()
+            return torch.cat(gather_object([values[:0] if batch.repeated else values]))
 
         mode = "train" if self.model.training else "eval"
-        logged, self._metrics[mode] = self._metrics[mode], defaultdict(list)
+        logged = self._metrics[mode]
+        step_metrics: dict[str, list[float]] = defaultdict(list)
+        self._metrics[mode] = step_metrics
         self.accelerator.gather = gather
         try:
             yield
         finally:
             del self.accelerator.gather
-            step, self._metrics[mode] = self._metrics[mode], logged
-        lengths = gather(torch.tensor([sum(map(len, s.sequences)) for s in batch.samples]))
+            self._metrics[mode] = logged
+
+        counts = gather(torch.tensor([len(batch), count_tokens(batch)]))
+        samples, tokens = counts.view(-1, 2).sum(0).tolist()
+        if samples:
+            for name, values in step_metrics.items():
+                logged[name] += values * samples
         if mode == "train":
-            self._tokens_seen += int(lengths.sum()) // self.get_tp_size()
-        for name, values in step.items() if len(lengths) else ():
-            logged[name] += values * len(lengths)
-        # TRL would count a packed row's padding, and each of its rows of positions.
+            self._tokens_seen += tokens // self.get_tp_size()
+        # TRL would count padding, a dummy image, and each of a packed row's rows of positions.
         logged["num_tokens"] = [self._tokens_seen]
+
+
+def _refuse_settings(arguments: dict[str, Any]) -> None:
+    """Refuse what a loader would ignore, among a trainer's arguments and those of its config."""
+    config = arguments.get("args")
+    for name, (harmless, remedy) in _REFUSED_SETTINGS.items():
+        value = arguments.get(name, getattr(config, name, None))
+        if value is not None and value not in harmless:
+            raise UsageError(
+                f"{name} is {value!r}, and cannot apply to a loader. Leave it out: {remedy}"
+            )
 
 
 class SFTTrainer(_TrlTrainer, trl.SFTTrainer):  # type: ignore[misc]
@@ -116,7 +129,7 @@ class SFTTrainer(_TrlTrainer, trl.SFTTrainer):  # type: ignore[misc]
 
     def _share(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         batch = inputs["batch"]
-        return self._text_share(batch, lambda given: self._stock_loss(model, batch, given))
+        return self._text_share(batch, partial(self._trl_loss, model, batch))
 
 
 class DPOTrainer(_TrlTrainer, trl.DPOTrainer):  # type: ignore[misc]
@@ -137,49 +150,53 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):  # type: ignore[misc]
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        """Fetch an update's batches as Trainer does, and give each the update's counts."""
-        update, items = super().get_batch_samples(*args, **kwargs)
-        counts = self._count((inputs["batch"] for inputs in update), self.train_dataset)
-        return [inputs | counts for inputs in update], items
+        """Fetch an update's steps as Trainer does, and add the update's totals to each."""
+        steps, num_items = super().get_batch_samples(*args, **kwargs)
+        totals = self._count_pairs((inputs["batch"] for inputs in steps), self.train_dataset)
+        return [inputs | totals for inputs in steps], num_items
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         steps = super().get_eval_dataloader(eval_dataset)
+        # The index counts a pair's targets together, so the chosen side's take a pass.
         if "sft" in self.loss_types:
-            # The index counts a pair's targets together, so the chosen side's take a pass.
-            steps.counts = self._count(steps.loader, steps.loader)
+            steps.extra_totals = self._count_pairs(steps.whole_epoch(), steps.loader)
         else:
-            steps.counts = {"update_samples": len(steps.loader.source)}
+            steps.extra_totals = {"update_pairs": len(steps.loader.source)}
         return steps
 
-    def _count(self, batches: Iterable[Batch], loader: Any) -> dict[str, int]:
+    def _count_pairs(self, batches: Iterable[Batch], loader: Any) -> dict[str, int]:
         """The pairs of an update and the targets of their chosen sides, over all ranks."""
-        each = [(len(batch), text_targets(batch)) for batch in batches if not batch.repeated]
-        own = [sum(pairs for pairs, _ in each), sum(targets for _, targets in each)]
-        pairs, targets = sum_over_ranks(own, loader.world_size, self.args.device)
-        return {"update_samples": pairs, "update_chosen_targets": targets}
+        pairs = targets = 0
+        for batch in batches:
+            if not batch.repeated:
+                pairs += len(batch)
+                targets += batch.count_labels()
+        pairs, targets = sum_over_ranks([pairs, targets], loader.world_size, self.args.device)
+        return {"update_pairs": pairs, "update_chosen_targets": targets}
 
     def _share(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         batch = inputs["batch"]
-        given = self._model_inputs(_both_sides(batch))
-        given["completion_mask"] = (given.pop("labels") != IGNORE_INDEX).long()
-        of_pairs = len(batch) / max(1, inputs["update_samples"])
+        model_inputs = self._model_inputs(_both_sides(batch))
+        model_inputs["completion_mask"] = (model_inputs.pop("labels") != IGNORE_INDEX).long()
+        pair_fraction = len(batch) / max(1, inputs["update_pairs"])
         weights = self.loss_weights
         if "sft" in self.loss_types:
             # That term is a mean over tokens, where the others are means over pairs.
-            of_targets = text_targets(batch) / max(1, inputs["update_chosen_targets"])
+            target_fraction = batch.count_labels() / max(1, inputs["update_chosen_targets"])
             self.loss_weights = [
-                weight * of_targets / of_pairs if kind == "sft" else weight
-                for kind, weight in zip(self.loss_types, weights, strict=True)
+                weight * target_fraction / pair_fraction if loss_type == "sft" else weight
+                for loss_type, weight in zip(self.loss_types, weights, strict=True)
             ]
         try:
-            return self._stock_loss(model, batch, given) * of_pairs
+            return self._trl_loss(model, batch, model_inputs) * pair_fraction
         finally:
             self.loss_weights = weights
 
 
 def _both_sides(batch: Batch) -> Batch:
     """One batch with a row for each chosen sequence, and then one for each rejected."""
-    if (rejected := batch.rejected) is None:
+    rejected = batch.rejected
+    if rejected is None:
         raise UsageError(
             f"sample {batch.sample_ids[0]} is not a preference pair: build from rows with `chosen` "
             "and `rejected`, or use SFTTrainer"
@@ -194,15 +211,3 @@ def _both_sides(batch: Batch) -> Batch:
         rows = [getattr(side, name)[: len(batch)] for side in (batch, rejected)]
         setattr(both, name, torch.cat(rows))
     return both.to(batch.device)
-
-
-def _check_tokenizer(loader: Loader, processor: Any) -> None:
-    catalog = loader.source.catalog
-    known = getattr(processor, "tokenizer", processor).get_vocab()
-    stored = Tokenizer.from_str(catalog.vocabulary.definition).get_vocab()
-    if other := [token for token, number in stored.items() if known.get(token) != number]:
-        raise DatasetError(
-            f"the dataset was built for {catalog.manifest.model}, and {len(other):,} of its "
-            f"tokens, such as {min(other)!r}, have other ids in the trainer's tokenizer: build "
-            "with the trained model as --model"
-        )

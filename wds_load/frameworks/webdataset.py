@@ -22,5 +22,7 @@ def decode(item: Mapping[str, Any] | bytes) -> Sample:
     if EXTENSION not in item:
         raise DatasetError(f"{name} has no .{EXTENSION} member: is this a wds-build shard?")
     member = item[EXTENSION]
-    # webdataset's own `.decode()` stage has unpacked it already.
-    return decode_sample(member if isinstance(member, bytes) else msgpack.packb(member), name)
+    if not isinstance(member, bytes):
+        # webdataset's own `.decode()` stage has unpacked it already.
+        member = msgpack.packb(member)
+    return decode_sample(member, name)
