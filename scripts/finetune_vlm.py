@@ -26,7 +26,8 @@ def train(model: Any, flags: argparse.Namespace) -> None:
     loader = Loader(flags.datasets, batch_size=flags.batch_size, seed=flags.seed)
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     optimizer = torch.optim.AdamW(trained.values(), flags.learning_rate)
-    file, step = Path(flags.out, "checkpoint.pt"), 0
+    file = Path(flags.out, "checkpoint.pt")
+    step = 0
     if file.exists():
         saved = torch.load(file, map_location="cpu")
         model.load_state_dict(saved["weights"], strict=False)
@@ -44,9 +45,8 @@ def train(model: Any, flags: argparse.Namespace) -> None:
             optimizer.step()
             optimizer.zero_grad()
             step += 1
-            print(
-                f"step {step}: loss {loss.item():.6f} on {' '.join(batch.sample_ids)}", flush=True
-            )
+            mean = loss.item() / batch.loss_scale  # on several ranks, add up each one's
+            print(f"step {step}: loss {mean:.6f} on {' '.join(batch.sample_ids)}", flush=True)
             if step % SAVE_EVERY == 0 or step == flags.steps:
                 states = {"optimizer": optimizer.state_dict(), "loader": loader.state_dict()}
                 file.parent.mkdir(parents=True, exist_ok=True)
@@ -73,7 +73,8 @@ def ask(model: Any, name: str, image: str, question: str) -> str:
 def freeze(tower: torch.nn.Module, remember: bool) -> None:
     """With `remember`, a batch's images pass through it once. On a CPU it is most of a step."""
     tower.requires_grad_(False)
-    forward, seen = tower.forward, {}
+    forward = tower.forward
+    seen: dict[bytes, Any] = {}
 
     @functools.wraps(forward)
     def remembering(pixel_values: torch.Tensor, **more: Any) -> Any:

@@ -40,7 +40,9 @@ class Toy(nn.Module):
     To stay small on any dataset it folds ids into 4,096, and sees a position's first 256 bits.
     """
 
-    TOKENS, BITS, WIDTH = 4096, 256, 32
+    TOKENS = 4096
+    BITS = 256
+    WIDTH = 32
 
     def __init__(self) -> None:
         super().__init__()
@@ -52,7 +54,8 @@ class Toy(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """Both losses, summed over their targets. Every weight takes part, as DDP requires."""
-        generated, bits = batch.generated_sequence_mask, self.generated_bits(batch)
+        generated = batch.generated_sequence_mask
+        bits = self.generated_bits(batch)
         inputs = self.tokens(batch.input_ids % self.TOKENS)
         hidden = self.body(inputs.index_put((generated,), self.codes(bits)))[:, :-1]
         labels = batch.labels[:, 1:]
@@ -76,7 +79,8 @@ class Toy(nn.Module):
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
     """Signals are counted on a thread: the main one may be stuck in a collective call."""
-    requested, (reader, writer) = threading.Event(), os.pipe()
+    requested = threading.Event()
+    reader, writer = os.pipe()
     numbers = signal.SIGINT, signal.SIGTERM
 
     def watch() -> None:
@@ -112,7 +116,7 @@ def joined_ranks() -> Iterator[torch.device]:
 
 
 def open_loader(args: argparse.Namespace) -> Any:
-    names = "batch_size", "token_budget", "pack", "buckets", "seed", "accumulate"
+    names = ("batch_size", "token_budget", "pack", "buckets", "seed", "accumulate")
     settings = {name: getattr(args, name) for name in names}
     if args.url:
         return Loader(args.url, **settings)
@@ -121,9 +125,10 @@ def open_loader(args: argparse.Namespace) -> Any:
 
 
 def batches(loader: Any, epochs: int | None, device: torch.device) -> Iterator[Batch]:
-    """A loader's epochs one after another. A mixture never ends."""
+    """A loader's epochs one after another, on the device. A mixture never ends."""
     while epochs is None or loader.epoch < epochs:
-        yield from with_totals(loader, device)
+        for batch in with_totals(loader, device):
+            yield batch.to(device)
 
 
 def train(args: argparse.Namespace, device: torch.device, stop: threading.Event) -> None:
@@ -131,63 +136,80 @@ def train(args: argparse.Namespace, device: torch.device, stop: threading.Event)
     torch.manual_seed(args.seed)
     toy = Toy().to(device)
     optimizer = torch.optim.AdamW(toy.parameters(), args.lr)
-    parts = {"model": toy, "optimizer": optimizer, "loader": loader}
-    checkpoint, update = args.out / "checkpoint.pt", 0
+    stateful = {"model": toy, "optimizer": optimizer, "loader": loader}
     args.out.mkdir(parents=True, exist_ok=True)
-    if checkpoint.exists():
-        saved = torch.load(checkpoint, "cpu")
-        for name, part in parts.items():
-            part.load_state_dict(saved[name])
-        update = saved["update"]
+    checkpoint = args.out / "checkpoint.pt"
+    update = restore(checkpoint, stateful)
     if args.steps and update >= args.steps:
         return
     model: Any = DistributedDataParallel(toy) if dist.is_initialized() else toy
 
-    def save() -> None:
-        if loader.rank == 0:
-            state = {name: part.state_dict() for name, part in parts.items()}
-            torch.save(state | {"update": update}, partial := checkpoint.with_suffix(".partial"))
-            partial.replace(checkpoint)
-            print(f"saved update {update} in {checkpoint}", flush=True)
-
-    losses = torch.zeros(2, device=device)
+    # This rank's part of the update's text loss and bit loss, each a sum.
+    sums = torch.zeros(2, device=device)
     for batch in batches(loader, args.epochs, device):
-        batch, last = batch.to(device), batch.micro_step == args.accumulate - 1
-        targets = torch.tensor([batch.update_text_targets, batch.update_visual_targets])
-        with nullcontext() if last or model is toy else model.no_sync():
-            shares = model(batch) / targets.clamp(min=1).to(device) * (not batch.repeated)
-            # DDP averages over ranks, where shares should add up.
-            (shares.sum() * loader.world_size).backward()
-        losses += shares.detach()
-        if args.log_samples and not batch.repeated:
-            record = {"epoch": batch.epoch, "step": batch.step, "sample_ids": batch.sample_ids}
-            append(args.out / f"samples-{loader.rank}.jsonl", record)
-        if not last:
+        ends_update = batch.micro_step == loader.accumulate - 1
+        with nullcontext() if ends_update or model is toy else model.no_sync():
+            losses = model(batch)
+            batch.loss(text=losses[0], visual=losses[1]).backward()
+        if not batch.repeated:
+            sums += losses.detach()
+            if args.log_samples:
+                record = {"epoch": batch.epoch, "step": batch.step, "sample_ids": batch.sample_ids}
+                append_line(args.out / f"samples-{loader.rank}.jsonl", record)
+        if not ends_update:
             continue
         optimizer.step()
         optimizer.zero_grad()
         update += 1
 
         # A signal may reach one rank only, or each in another update, so they decide together.
-        shared = torch.cat([losses, losses.new_tensor([stop.is_set()])])
+        shared = torch.cat([sums, sums.new_tensor([stop.is_set()])])
         if dist.is_initialized():
             dist.all_reduce(shared)
-        *totals, stopping = shared.tolist()
-        losses.zero_()
+        text_sum, bit_sum, stopping = shared.tolist()
+        sums.zero_()
         if loader.rank == 0:
-            text, bit = (loss if n else None for loss, n in zip(totals, targets, strict=True))
-            record = {"update": update, "text_loss": text, "bit_loss": bit}
-            print(append(args.out / "log.jsonl", record), flush=True)
+            text_loss = mean(text_sum, batch.update_text_targets)
+            bit_loss = mean(bit_sum, batch.update_visual_targets)
+            record = {"update": update, "text_loss": text_loss, "bit_loss": bit_loss}
+            print(append_line(args.out / "log.jsonl", record), flush=True)
         if stopping or update == args.steps:
-            break
+            save(checkpoint, stateful, update)
+            return
         if update % args.save_every == 0:
-            save()
-    save()
+            save(checkpoint, stateful, update)
+    save(checkpoint, stateful, update)
 
 
-def append(path: Path, record: dict[str, Any]) -> str:
+def restore(checkpoint: Path, stateful: dict[str, Any]) -> int:
+    """Load a checkpoint if there is one, and return the number of updates taken."""
+    if not checkpoint.exists():
+        return 0
+    saved = torch.load(checkpoint, "cpu")
+    for name, part in stateful.items():
+        part.load_state_dict(saved[name])
+    return int(saved["update"])
+
+
+def save(checkpoint: Path, stateful: dict[str, Any], update: int) -> None:
+    """All ranks have the same states, so one writes them."""
+    if stateful["loader"].rank != 0:
+        return
+    states = {name: part.state_dict() for name, part in stateful.items()}
+    unfinished = checkpoint.with_suffix(".partial")
+    torch.save(states | {"update": update}, unfinished)
+    unfinished.replace(checkpoint)
+    print(f"saved update {update} in {checkpoint}", flush=True)
+
+
+def mean(total: float, count: int | None) -> float | None:
+    return total / count if count else None
+
+
+def append_line(path: Path, record: dict[str, Any]) -> str:
+    line = json.dumps(record)
     with path.open("a") as file:
-        print(line := json.dumps(record), file=file)
+        print(line, file=file)
     return line
 
 

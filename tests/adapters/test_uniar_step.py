@@ -1,22 +1,17 @@
 """UniAR's loss and log-probabilities, against each sample run alone."""
 
-import sys
-
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from tests.adapters.models import qwen3_vl
 from tests.adapters.uniar_stand_in import slow_log_probs, uniar
-from tests.batch.drafting import drafted, image, talk, varied
+from tests.batch.drafting import varied
 from tests.batch.test_shapes import every_shape
-from tests.loader.gloo import mend_averaging
-from tests.loader.launching import run
 from tests.synthetic import write_dataset
 from wds_load import DatasetError, Loader, collate
 from wds_load.adapters import (
     causal_mask,
-    information_gain,
     uniar_freeze_encoder,
     uniar_log_probs,
     uniar_loss,
@@ -119,53 +114,3 @@ def test_the_shares_of_an_update_add_up_to_its_mean_as_every_recipe_expects(samp
     shares = [uniar_loss(model, batch) for loader in loaders for batch in loader]
     assert len(shares) == 6
     torch.testing.assert_close(sum(shares), uniar_loss(model, collate(samples)))
-
-
-def train(model, updates):
-    optimizer = torch.optim.SGD(model.parameters(), 0.05)
-    for batches in updates:
-        optimizer.zero_grad()
-        for batch in batches:
-            gain = information_gain(
-                batch, batch.transitions, lambda *given: uniar_log_probs(model, *given), passes=2
-            ).gain
-            ranks = batch.origin[0].world_size if batch.origin else 1
-            ((uniar_loss(model, batch) - 0.01 * gain.sum()) * ranks).backward()
-        optimizer.step()
-
-
-def one_rank(dataset, out):
-    """Five samples on two ranks: batches with no image, and one that is only repeated."""
-    from torch.distributed.fsdp import fully_shard
-
-    torch.distributed.init_process_group("gloo")
-    loader = Loader(dataset, batch_size=1, accumulate=3)
-    batches, found = [*loader], []
-    with pytest.raises(UsageError, match="uniar_freeze_encoder"):
-        uniar_loss(torch.nn.parallel.DistributedDataParallel(uniar()), batches[0])
-    for sharded in (False, True):
-        uniar_freeze_encoder(model := uniar())
-        layers = [*model.model.language_model.layers, *model.visual_decoder]
-        for module in [*layers, model.model.visual, model] if sharded else ():
-            fully_shard(module)
-        train(model if sharded else torch.nn.parallel.DistributedDataParallel(model), [batches] * 3)
-        found.append([p.full_tensor() if sharded else p for p in model.parameters()])
-    torch.save(found, f"{out}/{torch.distributed.get_rank()}.pt")
-    torch.distributed.destroy_process_group()
-
-
-@pytest.mark.slow
-def test_two_ranks_of_ddp_or_fsdp_end_with_the_weights_of_one_large_batch(tmp_path):
-    replies = [["a", image(1, 1, 1), "b"], ["text alone"], [image(2, 1, 2)], ["c"], ["so", image()]]
-    samples = drafted(*(talk([f"Why {n}?"], reply) for n, reply in enumerate(replies)))
-    run("-m", __name__, write_dataset(tmp_path / "data", samples), tmp_path, ranks=2)
-    train(model := uniar(), [[collate(samples)]] * 3)
-    assert (model.lm_head.weight - uniar().lm_head.weight).abs().max() > 0.005
-    for rank in range(2):
-        for found in torch.load(tmp_path / f"{rank}.pt"):
-            torch.testing.assert_close(found, [*model.parameters()], rtol=0, atol=1e-4)
-
-
-if __name__ == "__main__":
-    mend_averaging()
-    one_rank(*sys.argv[1:])

@@ -1,3 +1,5 @@
+"""The manual's recipes on two ranks, and `Trainer` and Lightning in one process."""
+
 import json
 import shutil
 from functools import partial
@@ -7,41 +9,40 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch.utils.data import DataLoader, DistributedSampler
 
-from tests.loader import recipes
-from tests.loader.launching import run
-from tests.loader.looking import ranks, targets
-from tests.loader.recipes import EPOCHS, RECIPES, SETTINGS, STOPS, VALIDATION, Watched
+from tests.loader.looking import ranks
 from tests.making import build, thinkmorph_source
-from wds_load import Dataset, DatasetError, Loader, Mixture, collate
-from wds_load.frameworks import totals
+from tests.training import recipes
+from tests.training.harness import (
+    assert_same_weights,
+    first_updates_of,
+    on_two_ranks,
+    toy_mean_loss,
+    train_whole_updates,
+    updates_of,
+)
+from tests.training.recipes import EPOCHS, RECIPES, SETTINGS, STOPS, VALIDATION, Watched
+from wds_load import Dataset, DatasetError, Loader, collate
+from wds_load.errors import UsageError
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")]
 ACCUMULATION = {"trainer": "gradient_accumulation_steps", "lightning": "accumulate_grad_batches"}
 
 
-def mean_loss(toy, samples):
-    """The loss by its definition: one batch, and targets counted from its labels."""
-    batch = collate(samples)
-    return (toy(batch) / torch.tensor(targets(batch))).sum()
+def trained_on(updates):
+    toy = Watched()
+    train_whole_updates(toy, updates, toy_mean_loss, recipes.RATE)
+    return toy
 
 
 def reference(source, world_size):
-    """One process that trains on each whole update at once: the model, and each update's ids."""
-    toy, loaders, updates = Watched(), ranks(source, world_size, **SETTINGS), []
-    optimizer = torch.optim.SGD(toy.parameters(), recipes.RATE)
-    for epoch in range(EPOCHS):
-        runs = [list(loader) for loader in loaders]
-        assert any(batch.repeated for run in runs for batch in run)
-        for step in range(0, len(runs[0]), 2):
-            batches = [b for run in runs for b in run[step : step + 2] if not b.repeated]
-            samples = [sample for batch in batches for sample in batch.samples]
-            mean_loss(toy, samples).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            updates.append([(epoch, sample.sample_id) for sample in samples])
-    return toy, updates
+    """The model after all epochs, and the epoch and id of each update's samples."""
+    assert any(b.repeated for loader in ranks(source, world_size, **SETTINGS) for b in loader)
+    updates = updates_of(ranks(source, world_size, **SETTINGS), EPOCHS)
+    ids = [[(b.epoch, i) for b in batches for i in b.sample_ids] for batches in updates]
+    return trained_on(updates), ids
 
 
 def joined(updates):
@@ -49,17 +50,21 @@ def joined(updates):
 
 
 @pytest.fixture(scope="module")
-def folder(cot, tmp_path_factory):
-    """Every recipe on two processes, unbroken and then resumed from each of `STOPS`."""
+def two_rank_run(cot, tmp_path_factory):
     folder = tmp_path_factory.mktemp("recipes")
-    run("-m", "tests.loader.recipes", cot, folder, ranks=2)
-    yield folder
+    yield folder, on_two_ranks(recipes.run_all, folder, cot)
     shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="module")
-def results(folder):
-    return [torch.load(folder / f"rank-{rank}") for rank in range(2)]
+def folder(two_rank_run):
+    """The checkpoints of two ranks."""
+    return two_rank_run[0]
+
+
+@pytest.fixture(scope="module")
+def results(two_rank_run):
+    return two_rank_run[1]
 
 
 @pytest.fixture(scope="module")
@@ -78,25 +83,29 @@ def test_two_ranks_train_as_one_process_would(results, on_two, name, stop):
     toy, updates = on_two
     assert joined(result[name, stop][1] for result in results) == joined(updates[stop:])
     for result in results:
-        torch.testing.assert_close(result[name, stop][0], toy.state_dict(), rtol=0, atol=1e-5)
+        assert_same_weights(result[name, stop][0], toy)
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp2", "accelerate", "trainer", "lightning"])
+def test_a_program_that_scales_its_own_loss_is_not_scaled_twice(results, on_two, name):
+    assert_same_weights(results[0][name, "by hand"], on_two[0])
+
+
+def test_lightnings_manual_optimization_is_scaled_for_the_ranks_alone(results, on_two):
+    assert_same_weights(results[0]["lightning", "manual"], on_two[0])
 
 
 def test_mixtures_train_as_one_process_would(cot, results):
-    toy = Watched()
-    optimizer = torch.optim.SGD(toy.parameters(), recipes.RATE)
-    streams = [iter(recipes.mixture(cot, rank=rank, world_size=2)) for rank in range(2)]
-    for _ in range(4):
-        mean_loss(toy, [s for stream in streams * 2 for s in next(stream).samples]).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    mixtures = [recipes.mixture(cot, rank=rank, world_size=2) for rank in range(2)]
+    toy = trained_on(first_updates_of(mixtures, 4))
     for key in product(("trainer-mixture", "lightning-mixture"), (0, 2)):
-        torch.testing.assert_close(results[0][key], toy.state_dict(), rtol=0, atol=1e-5)
+        assert_same_weights(results[0][key], toy)
 
 
 def test_trainer_evaluates_exactly_at_each_epochs_end(cot, results, on_two):
     assert any(batch.repeated for loader in ranks(cot, 2, **VALIDATION) for batch in loader)
     held_out = Dataset(cot, split="validation", limit=VALIDATION["limit"])
-    expected = mean_loss(on_two[0], held_out).item()
+    expected = toy_mean_loss(on_two[0], held_out).item()
     for stop in (0, 1, 5):
         *log, final = results[0]["trainer", stop][2]
         assert [(e["step"], e["epoch"]) for e in log if "eval_loss" in e] == [
@@ -129,17 +138,10 @@ def test_fsdp2_resumes_on_another_world_size(cot, folder, on_two, tmp_path):
 @pytest.mark.parametrize("stop", STOPS)
 @pytest.mark.parametrize("name", ACCUMULATION)
 def test_global_batches_give_the_same_weights_after_a_resize(cot, folder, tmp_path, name, stop):
-    toy, loader = Watched(), recipes.global_loader(cot)
-    optimizer = torch.optim.SGD(toy.parameters(), recipes.RATE)
-    batches = [batch for _ in range(EPOCHS) for batch in loader]
-    for step in range(0, len(batches), 4):
-        update = [s for b in batches[step : step + 4] if not b.repeated for s in b.samples]
-        mean_loss(toy, update).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    toy = trained_on(updates_of([recipes.global_loader(cot)], EPOCHS))
     checkpoint, four = folder / f"{name}-global" / f"checkpoint-{stop}", {ACCUMULATION[name]: 4}
     resumed = RECIPES[name](cot, tmp_path, checkpoint, lambda: recipes.global_loader(cot), **four)
-    torch.testing.assert_close(resumed.state_dict(), toy.state_dict(), rtol=0, atol=1e-5)
+    assert_same_weights(resumed.state_dict(), toy)
 
 
 def test_trainers_finish_an_epoch_that_began_before_an_append(tmp_path):
@@ -210,7 +212,7 @@ def test_lightning_resumes_from_every_kind_of_checkpoint(cot, on_one, tmp_path, 
             **limit,
         )
         assert sorted(resumed.trained) == joined(updates[int(name.split("-")[1]) :]), name
-        torch.testing.assert_close(resumed.state_dict(), toy.state_dict(), rtol=0, atol=1e-5)
+        assert_same_weights(resumed.state_dict(), toy)
 
 
 @pytest.mark.parametrize("limit", [{}, {"max_epochs": -1, "max_steps": 15}], ids=str)
@@ -273,31 +275,113 @@ def test_a_dataset_serves_torchs_own_sampler_and_workers(cot, workers):
 
 
 @pytest.mark.parametrize("name", ACCUMULATION)
-def test_a_mixture_is_resumed_with_new_weights_and_trained_to_its_end(cot, tmp_path, name):
-    few = Dataset(cot, tasks="Charts", split="train", limit={"Charts": 14})
-
-    def mixture(weight, **place):
-        weights = {"a": 1, "b": weight}
-        settings = {"batch_size": 2, "global_batches": 4, "max_epochs": 1}
-        return Mixture({"a": few, "b": few}, weights, **settings, **place)
-
-    limits = {
-        "trainer": {"eval_strategy": "no"},
-        "lightning": {"max_epochs": -1, "validate": False},
-    }
-    go = partial(RECIPES[name], None, tmp_path, **limits[name])
-    # Stands for one of two ranks. The totals of one update do not matter here.
-    first = mixture(1, rank=0, world_size=2)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(totals, "sum_over_ranks", lambda own, *_: own)
-        go(None, lambda: first, max_steps=1)
-    state = mixture(1)
-    list(islice(state, 4))
-    rest = mixture(3)
-    rest.load_state_dict(state.state_dict(), reweight=True)
+def test_a_mixture_is_resumed_with_new_weights_and_trained_to_its_end(cot, folder, tmp_path, name):
+    saved = recipes.ending_mixture(cot, 1)
+    list(islice(saved, 4))
+    rest = recipes.ending_mixture(cot, 3)
+    rest.load_state_dict(saved.state_dict(), reweight=True)
     wanted = [i for batch in rest if not batch.repeated for i in batch.sample_ids]
-    again = partial(go, tmp_path / "checkpoint-1", **{ACCUMULATION[name]: 4})
+
+    checkpoint = folder / f"{name}-ending" / "checkpoint-1"
+    options = recipes.MIXTURE_OPTIONS[name] | {ACCUMULATION[name]: 4, "max_steps": 50}
+    resume = partial(RECIPES[name], cot, tmp_path, checkpoint, **options)
     with pytest.raises(DatasetError, match="reweight"):
-        again(lambda: mixture(3), max_steps=50)
-    resumed = again(lambda: mixture(3, reweight=True), max_steps=50)
+        resume(make=lambda: recipes.ending_mixture(cot, 3))
+    resumed = resume(make=lambda: recipes.ending_mixture(cot, 3, reweight=True))
     assert [i for _, i in resumed.trained] == wanted != []
+
+
+@pytest.mark.parametrize("stop", [0, 5])
+def test_trainer_counts_the_samples_that_all_ranks_trained_on(results, on_two, stop):
+    (summary,) = (entry for entry in results[0]["trainer", stop][2] if "train_runtime" in entry)
+    counted = summary["train_samples_per_second"] * summary["train_runtime"]
+    assert counted == pytest.approx(len(joined(on_two[1][stop:])), abs=0.1)
+
+
+@pytest.mark.parametrize("looks", [1, 3, 50])
+@pytest.mark.parametrize("kind", ["loader", "mixture"])
+def test_looking_at_trainers_batches_changes_nothing(cot, tmp_path, kind, looks):
+    def new_trainer():
+        loader = Loader(cot, **SETTINGS) if kind == "loader" else recipes.mixture(cot)
+        return recipes.toy_trainer(tmp_path, loader, max_steps=7, save_strategy="no")
+
+    plain = new_trainer()
+    plain.train()
+    trainer = new_trainer()
+    for _ in range(2):
+        held = iter(trainer.get_train_dataloader())
+        first, *_ = islice(held, looks)
+        assert first["batch"].sample_ids[0] == plain.model.trained[0][1]
+    trainer.train()
+    assert trainer.model.trained == plain.model.trained
+
+
+def test_trainer_counts_tokens_without_padding_or_repeats(cot, tmp_path):
+    loader = Loader(cot, **SETTINGS, pack=True, token_budget=1000)
+    counting = {"include_num_input_tokens_seen": "non_padding", "save_strategy": "no"}
+    trainer = recipes.toy_trainer(tmp_path, loader, num_train_epochs=1, **counting)
+    trainer.train()
+    assert trainer.state.num_input_tokens_seen == sum(map(len, loader.source))
+
+
+def test_trainer_evaluates_the_labels_that_a_transform_leaves(cot, tmp_path):
+    def drop_odd_labels(batch):
+        batch.labels = batch.labels.masked_fill(batch.labels % 2 == 1, -100)
+        return batch
+
+    evaluation = Loader(cot, **VALIDATION, transform=drop_odd_labels)
+    trainer = recipes.toy_trainer(tmp_path, Loader(cot, **SETTINGS), evaluation=evaluation)
+    whole = drop_odd_labels(collate(evaluation.source))
+    text, visual = trainer.model(whole)
+    expected = text / (whole.labels != -100).sum() + visual / whole.generated_flat_mask.sum()
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_trainer_refuses_a_loader_that_is_split_among_other_ranks(cot, tmp_path):
+    of_two = Loader(cot, **SETTINGS, rank=0, world_size=2)
+    with pytest.raises(UsageError, match="train_dataset.*rank=0 and world_size=1"):
+        recipes.toy_trainer(tmp_path, of_two).train()
+    with pytest.raises(UsageError, match="eval_dataset.*rank=0 and world_size=1"):
+        recipes.toy_trainer(tmp_path, Loader(cot, **SETTINGS)).evaluate(of_two)
+
+
+@pytest.mark.parametrize("name", ACCUMULATION)
+def test_a_transform_must_give_the_trainers_a_batch(cot, tmp_path, name):
+    with pytest.raises(UsageError, match="returned a list"):
+        RECIPES[name](cot, tmp_path, make=lambda: Loader(cot, **SETTINGS, transform=lambda b: [b]))
+
+
+class LateRestoringStrategy(SingleDeviceStrategy):
+    """Like FSDP's, it restores the data module only after `configure_optimizers`."""
+
+    restore_checkpoint_after_setup = True
+
+
+@pytest.mark.parametrize("strategy", [SingleDeviceStrategy, LateRestoringStrategy])
+def test_lightning_resumes_after_estimating_its_steps(cot, folder, on_two, tmp_path, strategy):
+    def fit(checkpoint, **options):
+        saving = {"callbacks": [], "enable_checkpointing": False}
+        module = recipes.EstimatingModule()
+        return recipes.with_lightning(
+            cot, tmp_path, checkpoint, module=module, strategy=strategy(), **saving, **options
+        )
+
+    assert fit(None).estimate == 5 * EPOCHS
+    for stop in STOPS:
+        toy = fit(folder / "lightning" / "0" / f"checkpoint-{stop}")
+        assert sorted(toy.trained) == joined(on_two[1][stop:]), stop
+    checkpoint = folder / "lightning-global" / "checkpoint-1"
+    toy = fit(checkpoint, make=lambda: recipes.global_loader(cot), accumulate_grad_batches=4)
+    whole_updates = updates_of([recipes.global_loader(cot)], EPOCHS)
+    assert_same_weights(toy.state_dict(), trained_on(whole_updates))
+
+    (update,) = first_updates_of([recipes.mixture(cot)], 1)
+    toy = fit(None, make=lambda: recipes.mixture(cot), max_steps=1)
+    assert [i for _, i in toy.trained] == [i for batch in update for i in batch.sample_ids]
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_lightnings_shortened_epochs_each_begin_a_new_one(cot, tmp_path, steps):
+    options = {"limit_train_batches": steps, "accumulate_grad_batches": 1}
+    toy = recipes.with_lightning(cot, tmp_path, make=lambda: Loader(cot, batch_size=1), **options)
+    assert [epoch for epoch, _ in toy.trained] == sorted([*range(EPOCHS)] * steps)

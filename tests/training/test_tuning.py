@@ -2,7 +2,7 @@
 
 import copy
 import math
-from itertools import islice
+from functools import partial
 
 import datasets
 import pytest
@@ -12,19 +12,34 @@ import trl
 from PIL import Image
 from torch.nn.functional import cross_entropy, logsigmoid
 
-from tests.adapters.models import llama
+from tests.adapters.models import llama, qwen3_vl
 from tests.conftest import downloaded
-from tests.loader import tuning
-from tests.loader.launching import run
 from tests.loader.looking import ranks
-from tests.loader.tuning import KINDS, SETTINGS, arguments, built, outcome, row, trainer_for
 from tests.making import picture
 from tests.models.families import new_model, processed, write_checkpoint
 from tests.templates.chats import assistant, user
+from tests.training import tuning
+from tests.training.harness import (
+    assert_same_weights,
+    first_updates_of,
+    on_two_ranks,
+    samples_of,
+    train_whole_updates,
+    updates_of,
+)
+from tests.training.tuning import (
+    EPOCHS,
+    KINDS,
+    SETTINGS,
+    arguments,
+    built,
+    outcome,
+    row,
+    trainer_for,
+)
 from wds_load import Dataset, DatasetError, Loader, Mixture
 from wds_load.errors import UsageError
 from wds_load.frameworks.trainer import Trainer
-from wds_load.frameworks.trl import SFTTrainer
 
 pytestmark = pytest.mark.slow
 
@@ -37,22 +52,42 @@ def sources(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def on_two(sources, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tuned")
-    run("-m", "tests.loader.tuning", sources["sft"], sources["dpo"], folder, ranks=2)
-    return [torch.load(folder / f"rank-{rank}") for rank in range(2)]
+def image_sources(tmp_path_factory):
+    """Every fourth row has an image."""
+    datasets = {}
+    for kind in ("sft", "dpo"):
+        folder = tmp_path_factory.mktemp(f"{kind}-images")
+        (folder / "0.png").write_bytes(picture(64, 96))
+        rows = [row(n, kind) | {"images": ["0.png"] if n % 4 == 0 else []} for n in range(9)]
+        datasets[kind] = built(folder, rows, "--vision", "pixels")
+    return datasets | {"default": datasets["sft"]}
 
 
-def check(result, updates, source):
+@pytest.fixture(scope="module")
+def on_two(sources, image_sources, tmp_path_factory):
+    datasets = [given[kind] for given in (sources, image_sources) for kind in ("sft", "dpo")]
+    return on_two_ranks(tuning.run_all, tmp_path_factory.mktemp("tuned"), *datasets)
+
+
+def check(result, updates, source, new_model=llama):
+    """Compare a trainer's weights, logged losses and evaluation with those of whole updates."""
     weights, log, evaluated = result
-    model, losses = tuning.reference(updates)
+    model = new_model()
+    mean_loss = partial(tuning.mean_loss, new_model=new_model)
+    losses = train_whole_updates(model, updates, mean_loss, tuning.RATE)
     assert [entry["loss"] for entry in log] == pytest.approx(losses, abs=2e-4)
-    torch.testing.assert_close(weights, model.state_dict(), rtol=0, atol=2e-5)
+    assert_same_weights(weights, model, 2e-5)
     held = list(Dataset(source))
-    assert evaluated["eval_loss"] == pytest.approx(tuning.mean_loss(model, held).item(), abs=1e-4)
+    assert evaluated["eval_loss"] == pytest.approx(mean_loss(model, held).item(), abs=1e-4)
     if held[0].rejected is not None:
-        margin = tuning.margins(model, held).mean().item()
+        margin = tuning.margins(model, held, new_model).mean().item()
         assert evaluated["eval_rewards/margins"] == pytest.approx(margin, abs=1e-4)
+
+
+def check_trl_metrics(log, updates):
+    assert all(math.isfinite(value) for entry in log for value in entry.values())
+    samples = [sample for batches in updates for sample in samples_of(batches)]
+    assert log[-1]["num_tokens"] == sum(len(side) for s in samples for side in s.sequences)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -60,15 +95,33 @@ def test_two_ranks_train_as_one_process_would_and_resume(sources, on_two, kind):
     runs = [list(loader) for loader in ranks(sources[kind], 2, **SETTINGS)]
     assert any(batch.repeated for run in runs for batch in run)
     assert any(len(one) != len(other) for one, other in zip(*runs, strict=True))
-    updates = list(tuning.updates_of(ranks(sources[kind], 2, **SETTINGS)))
+    updates = updates_of(ranks(sources[kind], 2, **SETTINGS), EPOCHS)
     check(on_two[0][kind], updates, sources[kind])
     for result in on_two:
         torch.testing.assert_close(result[kind, "resumed"][0], on_two[0][kind][0], rtol=0, atol=0)
     if kind != "default":
-        log = on_two[0][kind][1]
-        assert all(math.isfinite(value) for entry in log for value in entry.values())
-        tokens = sum(len(side) for update in updates for s in update for side in s.sequences)
-        assert log[-1]["num_tokens"] == tokens
+        check_trl_metrics(on_two[0][kind][1], updates)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_rank_with_no_image_trains_beside_one_that_has_one(image_sources, on_two, kind):
+    source = image_sources[kind]
+    runs = [[batch.has_images for batch in loader] for loader in ranks(source, 2, **SETTINGS)]
+    assert runs[0] != runs[1]
+    updates = updates_of(ranks(source, 2, **SETTINGS), EPOCHS)
+    check(on_two[0][kind, "images"], updates, source, qwen3_vl)
+    if kind != "default":
+        check_trl_metrics(on_two[0][kind, "images"][1], updates)
+
+
+def test_a_models_tensor_parallel_shards_train_on_the_same_batches(sources, on_two):
+    updates = updates_of([Loader(sources["sft"], **SETTINGS)], EPOCHS)
+    model = tuning.llama_of_two_heads()
+    losses = train_whole_updates(model, updates, tuning.mean_loss, tuning.RATE)
+    *log, summary = on_two[0]["tensor parallel"]
+    assert [entry["loss"] for entry in log] == pytest.approx(losses, abs=2e-4)
+    counted = summary["train_samples_per_second"] * summary["train_runtime"]
+    assert counted == pytest.approx(EPOCHS * len(Dataset(sources["sft"])), abs=0.1)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +133,7 @@ def test_fixed_shapes_change_no_loss(sources, tmp_path, kind, shape):
         return Loader(sources[kind], **SETTINGS | {shape: True, "token_budget": 520})
 
     result = outcome(trainer_for(kind, sources[kind], tmp_path, loader()))
-    check(result, tuning.updates_of([loader()]), sources[kind])
+    check(result, updates_of([loader()], EPOCHS), sources[kind])
 
 
 def test_dpos_sft_term_is_a_mean_over_the_updates_chosen_targets(sources, tmp_path):
@@ -106,8 +159,7 @@ def test_sft_trains_on_a_mixture(sources, tmp_path):
         return Mixture({"a": sources["sft"]}, {"a": 1}, token_budget=280, accumulate=2)
 
     result = outcome(trainer_for("sft", sources["sft"], tmp_path, mixture(), max_steps=2))
-    batches = list(islice(mixture(), 4))
-    check(result, [batches[n].samples + batches[n + 1].samples for n in (0, 2)], sources["sft"])
+    check(result, first_updates_of([mixture()], 2), sources["sft"])
 
 
 class Stop(transformers.TrainerCallback):
@@ -256,8 +308,25 @@ def test_a_model_that_would_mix_a_packed_rows_samples_is_refused(sources, tmp_pa
             trainer_for(kind, sources[kind], tmp_path, packed, model).train()
 
 
-def test_a_dataset_of_another_tokenizer_is_refused(sources, smollm2, tmp_path):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2)
-    args, loader = arguments(trl.SFTConfig, tmp_path), Loader(sources["sft"])
-    with pytest.raises(DatasetError, match="other ids in the trainer's tokenizer"):
-        SFTTrainer(llama(), args, None, loader, processing_class=tokenizer)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_dataset_of_another_tokenizer_is_refused(sources, smollm2, tmp_path, kind):
+    make, config = KINDS[kind]
+    source = sources[kind]
+
+    def trainer(loader):
+        return make(
+            llama(),
+            args=arguments(config, tmp_path, max_steps=1),
+            train_dataset=loader,
+            processing_class=transformers.AutoTokenizer.from_pretrained(smollm2),
+            **({"ref_model": llama()} if kind == "dpo" else {}),
+        )
+
+    refused = partial(pytest.raises, DatasetError, match="other ids in the trainer's tokenizer")
+    with refused():
+        trainer(Loader(source))
+    of_mixture = trainer(Mixture({"a": source}, {"a": 1}, batch_size=2, accumulate=2))
+    with refused():
+        of_mixture.evaluate(Loader(source))
+    with refused():
+        of_mixture.train()

@@ -1,13 +1,11 @@
-"""The recipes of docs/trainers.md, for one process or, run as a module under torchrun, for two.
+"""The recipes of docs/trainers.md, for one process or for the ranks of a process group.
 
 Each trains `Toy` with plain SGD, saves a checkpoint after every update, and can start from one.
 """
 
 import json
-import sys
 from contextlib import nullcontext
 from itertools import product
-from pathlib import Path
 
 import lightning
 import pytest
@@ -16,6 +14,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
 from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.state import GradientState
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -25,8 +24,8 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from scripts.train_example import Toy
-from tests.loader.gloo import mend_averaging
-from wds_load import Loader, Mixture
+from tests.training import harness
+from wds_load import Dataset, Loader, Mixture
 from wds_load.frameworks.lightning import DataModule
 from wds_load.frameworks.trainer import Trainer
 
@@ -60,11 +59,21 @@ class Watched(Toy):
 
 def batch_loss(model, batch):
     text, visual = model(batch)
+    return batch.loss(text, visual)
+
+
+def share_by_hand(model, batch):
+    """What a program computes that scales its loss itself, and never looks at `loss_scale`."""
+    text, visual = model(batch)
     share = text / max(1, batch.update_text_targets) + visual / max(1, batch.update_visual_targets)
     return share * (not batch.repeated)
 
 
-def with_ddp(source, out, resume=None, wrapper=None):
+def scaled_by_hand(scale):
+    return lambda model, batch: share_by_hand(model, batch) * scale
+
+
+def with_ddp(source, out, resume=None, wrapper=None, batch_loss=batch_loss):
     toy, loader, update = Watched(), Loader(source, **SETTINGS), 0
     batches = wrapper(loader, batch_size=None, num_workers=2) if wrapper else loader
     stateful = wrapper is StatefulDataLoader
@@ -80,7 +89,7 @@ def with_ddp(source, out, resume=None, wrapper=None):
         for batch in batches:
             last = batch.micro_step == loader.accumulate - 1
             with nullcontext() if last else model.no_sync():
-                (batch_loss(model, batch) * loader.world_size).backward()
+                batch_loss(model, batch).backward()
             if last:
                 optimizer.step()
                 optimizer.zero_grad()
@@ -100,7 +109,7 @@ def with_stateful_dataloader(source, out, resume=None):
     return with_ddp(source, out, resume, StatefulDataLoader)
 
 
-def with_fsdp2(source, out, resume=None):
+def with_fsdp2(source, out, resume=None, batch_loss=batch_loss):
     mesh, model, update = init_device_mesh("cpu", (dist.get_world_size(),)), Watched(), 0
     fully_shard(model.body, mesh=mesh)
     fully_shard(model, mesh=mesh)
@@ -119,7 +128,7 @@ def with_fsdp2(source, out, resume=None):
         loader.load_state_dict(json.loads(saved["loader"]))
     while loader.epoch < EPOCHS:
         for batch in loader:
-            (batch_loss(model, batch) * loader.world_size).backward()
+            batch_loss(model, batch).backward()
             if batch.micro_step == loader.accumulate - 1:
                 optimizer.step()
                 optimizer.zero_grad()
@@ -131,7 +140,7 @@ def with_fsdp2(source, out, resume=None):
     return toy
 
 
-def with_accelerate(source, out, resume=None):
+def with_accelerate(source, out, resume=None, batch_loss=batch_loss):
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
     toy, loader, update = Watched(), Loader(source, **SETTINGS), 0
     # The loader is no DataLoader, so `prepare` must hand it back as it is.
@@ -145,8 +154,7 @@ def with_accelerate(source, out, resume=None):
     while loader.epoch < EPOCHS:
         for batch in loader:
             with accelerator.accumulate(model):
-                loss = batch_loss(model, batch.to(accelerator.device))
-                accelerator.backward(loss * loader.world_size * loader.accumulate)
+                accelerator.backward(batch_loss(model, batch.to(accelerator.device)))
                 optimizer.step()
                 optimizer.zero_grad()
             if accelerator.sync_gradients:
@@ -156,42 +164,65 @@ def with_accelerate(source, out, resume=None):
 
 
 def training_arguments(out, **changes):
-    plain = {"optim": "sgd", "lr_scheduler_type": "constant", "max_grad_norm": 0}
-    quiet = {"report_to": "none", "disable_tqdm": True, "use_cpu": True}
-    chosen = {"num_train_epochs": EPOCHS, "gradient_accumulation_steps": 2, "save_steps": 1}
-    return transformers.TrainingArguments(
-        str(out), learning_rate=RATE, **plain | quiet | chosen | changes
+    saving = {"save_strategy": "steps", "save_steps": 1}
+    chosen = {"learning_rate": RATE, "num_train_epochs": EPOCHS} | saving | changes
+    return harness.training_arguments(transformers.TrainingArguments, out, **chosen)
+
+
+def toy_trainer(out, loader, batch_loss=batch_loss, evaluation=None, **changes):
+    arguments = training_arguments(out, **changes)
+    return Trainer(
+        Watched(), arguments, train_dataset=loader, eval_dataset=evaluation, batch_loss=batch_loss
     )
 
 
-def with_trainer(source, out, resume=None, make=None, **changes):
-    args, toy = training_arguments(out, **{"eval_strategy": "epoch"} | changes), Watched()
-    trainer = Trainer(
-        toy,
-        args,
-        train_dataset=make() if make else Loader(source, **SETTINGS),
-        eval_dataset=source and Loader(source, **VALIDATION),
-        batch_loss=batch_loss,
-    )
+def with_trainer(source, out, resume=None, make=None, batch_loss=batch_loss, **changes):
+    loader = make() if make else Loader(source, **SETTINGS)
+    evaluation = source and Loader(source, **VALIDATION)
+    changes = {"eval_strategy": "epoch"} | changes
+    trainer = toy_trainer(out, loader, batch_loss, evaluation, **changes)
     trainer.train(resume and str(resume))
+    toy = trainer.model
     toy.log = [*trainer.state.log_history, source and trainer.evaluate()]
     return toy
 
 
 class Module(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, batch_loss=batch_loss):
         super().__init__()
         self.toy = Watched()
+        self.batch_loss = batch_loss
 
     def training_step(self, batch):
-        scale = self.trainer.world_size * self.trainer.accumulate_grad_batches
-        return batch_loss(self.toy, batch) * scale
+        return self.batch_loss(self.toy, batch)
 
     def validation_step(self, batch):
         self.log("loss", batch_loss(self.toy, batch), batch_size=len(batch), sync_dist=True)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), RATE)
+
+
+class ManualModule(Module):
+    """It accumulates by itself, so Lightning divides its loss by nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(batch_loss(self.toy, batch))
+        if batch.micro_step == SETTINGS["accumulate"] - 1:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+class EstimatingModule(Module):
+    """Like a module with a schedule, it has Lightning set up the data before restoring its loop."""
+
+    def configure_optimizers(self):
+        self.toy.estimate = self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
 
 
 class AfterValidation(ModelCheckpoint):
@@ -211,8 +242,8 @@ def lightning_trainer(out, **changes):
     return lightning.Trainer(accelerator="cpu", **quiet | ranks | chosen | changes)
 
 
-def with_lightning(source, out, resume=None, make=None, validate=True, **changes):
-    module = Module()
+def with_lightning(source, out, resume=None, make=None, validate=True, module=None, **changes):
+    module = module or Module()
     data = DataModule(
         make or (lambda: Loader(source, **SETTINGS)),
         (lambda: Loader(source, **VALIDATION)) if validate else None,
@@ -232,6 +263,34 @@ RECIPES = {
 }
 # Inside the first epoch, at its end, and inside the second.
 STOPS = (1, 3, 5)
+# For a mixture, which has no epochs.
+MIXTURE_OPTIONS = {"trainer": {"eval_strategy": "no"}, "lightning": {"max_epochs": -1}}
+
+
+def train_scaling_by_hand(source, folder):
+    """Programs that multiply their own share by the world size and the accumulation."""
+    options = {
+        "ddp": {"batch_loss": scaled_by_hand(2)},
+        "fsdp2": {"batch_loss": scaled_by_hand(2)},
+        "accelerate": {"batch_loss": scaled_by_hand(4)},
+        "trainer": {"batch_loss": share_by_hand},
+        "lightning": {"module": Module(scaled_by_hand(4))},
+    }
+    for name, given in options.items():
+        out = folder / f"{name}-by-hand"
+        out.mkdir(exist_ok=True)
+        yield (name, "by hand"), run_recipe(name, source, out, **given).state_dict()
+    manual = {"module": ManualModule(), "accumulate_grad_batches": 1}
+    toy = run_recipe("lightning", source, folder / "manual", **manual)
+    yield ("lightning", "manual"), toy.state_dict()
+
+
+def run_recipe(name, *arguments, **options):
+    """As in a process of its own: no accumulation is left over from an earlier `Accelerator`."""
+    GradientState._reset_state()
+    toy = RECIPES[name](*arguments, **options)
+    dist.barrier()
+    return toy
 
 
 def refuse_prepared_dataloaders(source):
@@ -252,14 +311,11 @@ def mixture(source, **place):
 
 def train_on_mixtures(source, folder):
     """Four updates, unbroken and resumed after two."""
-    limits = {"trainer": {"eval_strategy": "no"}, "lightning": {"max_epochs": -1}}
-    for name, stop in product(limits, (0, 2)):
+    for name, stop in product(MIXTURE_OPTIONS, (0, 2)):
         out = folder / f"{name}-mixture"
         resume = out / "0" / f"checkpoint-{stop}" if stop else None
-        toy = RECIPES[name](
-            source, out / str(stop), resume, lambda: mixture(source), max_steps=4, **limits[name]
-        )
-        dist.barrier()
+        options = {"make": lambda: mixture(source), "max_steps": 4} | MIXTURE_OPTIONS[name]
+        toy = run_recipe(name, source, out / str(stop), resume, **options)
         yield (out.name, stop), toy.state_dict()
 
 
@@ -267,36 +323,30 @@ def global_loader(source, **place):
     return Loader(source, **SETTINGS | {"accumulate": 1}, global_batches=4, **place)
 
 
-def train_in_global_batches(source, folder):
-    """For the checkpoints, from which one process goes on."""
-    for name in ("trainer", "lightning"):
-        RECIPES[name](source, folder / f"{name}-global", None, lambda: global_loader(source))
-        dist.barrier()
+def ending_mixture(source, weight, **options):
+    few = Dataset(source, tasks="Charts", split="train", limit={"Charts": 14})
+    settings = {"batch_size": 2, "global_batches": 4, "max_epochs": 1}
+    return Mixture({"a": few, "b": few}, {"a": 1, "b": weight}, **settings, **options)
 
 
-def main(source, folder):
-    early = Loader(source)
-    dist.init_process_group("gloo")
-    # torchrun's variables had told it the same as the process group now does.
-    assert (len(list(early)), early.world_size) == (len(early), 2)
+def save_checkpoints_for_one_process(source, folder):
+    for name, options in MIXTURE_OPTIONS.items():
+        run_recipe(name, source, folder / f"{name}-global", make=lambda: global_loader(source))
+        options = options | {"make": lambda: ending_mixture(source, 1), "max_steps": 1}
+        run_recipe(name, source, folder / f"{name}-ending", **options)
+
+
+def run_all(folder, source):
+    """On each of two ranks: every recipe, unbroken and then resumed from each of `STOPS`."""
     results = {}
-    for name, recipe in RECIPES.items():
-        for stop in (0, *STOPS):
-            out = folder / name / str(stop)
-            out.mkdir(parents=True, exist_ok=True)
-            toy = recipe(source, out, folder / name / "0" / f"checkpoint-{stop}" if stop else None)
-            results[name, stop] = toy.state_dict(), toy.trained, getattr(toy, "log", None)
-            dist.barrier()
-    train_in_global_batches(source, folder)
+    for name, stop in product(RECIPES, (0, *STOPS)):
+        out = folder / name / str(stop)
+        out.mkdir(parents=True, exist_ok=True)
+        resume = folder / name / "0" / f"checkpoint-{stop}" if stop else None
+        toy = run_recipe(name, source, out, resume)
+        results[name, stop] = toy.state_dict(), toy.trained, getattr(toy, "log", None)
+    results.update(train_scaling_by_hand(source, folder))
     results.update(train_on_mixtures(source, folder))
+    save_checkpoints_for_one_process(source, folder)
     refuse_prepared_dataloaders(source)
-    torch.save(results, folder / f"rank-{dist.get_rank()}")
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    # From Python 3.14 on, each epoch's workers would import every framework anew.
-    torch.multiprocessing.set_start_method("fork")
-    mend_averaging()
-    main(sys.argv[1], Path(sys.argv[2]))
+    return results

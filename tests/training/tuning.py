@@ -1,22 +1,24 @@
-"""Fine-tuning a tiny Llama through the three trainers, here or, under torchrun, on two ranks.
+"""Fine-tuning tiny models through the three trainers, in this process or on two ranks.
 
 The references use no batch: they run each sequence alone, and follow the losses' definitions.
 """
 
 import json
-import sys
-from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
 import trl
-from torch.nn.functional import cross_entropy, logsigmoid
+from tokenizers import Tokenizer
+from torch.nn.functional import logsigmoid
 
-from tests.adapters.models import llama
+from tests.adapters.models import llama, qwen3_vl
 from tests.making import build
 from tests.templates.chats import assistant, user
+from tests.training.harness import text_mean_loss, token_losses, training_arguments
 from wds_load import Dataset, Loader
+from wds_load.errors import UsageError
 from wds_load.frameworks.trainer import Trainer
 from wds_load.frameworks.trl import DPOTrainer, SFTTrainer
 
@@ -44,45 +46,40 @@ def built(folder, rows, *flags, model="builtin"):
 
 
 def tokenizer_of(source):
-    from tokenizers import Tokenizer
-
     backend = Tokenizer.from_str(Dataset(source).catalog.vocabulary.definition)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>")
 
 
-def other_model():
+def other_model(new_model):
     """A reference model that differs from the policy, or every first loss would be log 2."""
-    model = llama()
+    model = new_model()
     model.lm_head.weight.data *= 0.9
     return model
 
 
 def arguments(config, out, **changes):
-    plain = {"optim": "sgd", "lr_scheduler_type": "constant", "max_grad_norm": 0, "bf16": False}
-    quiet = {"report_to": "none", "disable_tqdm": True, "use_cpu": True, "save_strategy": "no"}
-    chosen = {"num_train_epochs": EPOCHS, "gradient_accumulation_steps": 2, "logging_steps": 1}
-    return config(str(out), **{"learning_rate": RATE} | plain | quiet | chosen | changes)
+    chosen = {"learning_rate": RATE, "num_train_epochs": EPOCHS, "logging_steps": 1}
+    return training_arguments(config, out, **chosen | changes)
 
 
-def trainer_for(kind, source, out, loader=None, model=None, **changes):
+def trainer_for(kind, source, out, loader=None, model=None, new_model=llama, **changes):
     make, config = KINDS[kind]
     return make(
-        model or llama(),
+        model or new_model(),
         args=arguments(config, out, **changes),
         train_dataset=Loader(source, **SETTINGS) if loader is None else loader,
         eval_dataset=Loader(source, token_budget=400, tail="repeat", shuffle=False),
         processing_class=tokenizer_of(source),
-        **({"ref_model": other_model()} if kind == "dpo" else {}),
+        **({"ref_model": other_model(new_model)} if kind == "dpo" else {}),
     )
 
 
 def log_probability(model, sample):
-    ids, labels = torch.tensor(sample.input_ids), torch.tensor(sample.labels)
-    return -cross_entropy(model(ids[None]).logits[0, :-1], labels[1:], reduction="sum")
+    return -token_losses(model, sample).sum()
 
 
-def margins(model, samples):
-    frozen = other_model().requires_grad_(False)
+def margins(model, samples, new_model=llama):
+    frozen = other_model(new_model).requires_grad_(False)
     gains = [
         [log_probability(model, side) - log_probability(frozen, side) for side in (s, s.rejected)]
         for s in samples
@@ -90,33 +87,10 @@ def margins(model, samples):
     return torch.stack([BETA * (chosen - rejected) for chosen, rejected in gains])
 
 
-def mean_loss(model, samples):
-    if samples[0].rejected is not None:
-        return -logsigmoid(margins(model, samples)).mean()
-    targets = sum(int((sample.labels[1:] != -100).sum()) for sample in samples)
-    return -sum(log_probability(model, sample) for sample in samples) / targets
-
-
-def updates_of(loaders):
-    """The samples of each update over all those ranks, without the repeats."""
-    for _ in range(EPOCHS):
-        runs = [list(loader) for loader in loaders]
-        for step in range(0, len(runs[0]), 2):
-            batches = [b for run in runs for b in run[step : step + 2] if not b.repeated]
-            yield [sample for batch in batches for sample in batch.samples]
-
-
-def reference(updates):
-    """The model after those updates, and the loss of each."""
-    model, losses = llama(), []
-    optimizer = torch.optim.SGD(model.parameters(), RATE)
-    for samples in updates:
-        loss = mean_loss(model, samples)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-    return model, losses
+def mean_loss(model, samples, new_model=llama):
+    if samples[0].rejected is None:
+        return text_mean_loss(model, samples)
+    return -logsigmoid(margins(model, samples, new_model)).mean()
 
 
 def outcome(trainer, resume=None):
@@ -127,18 +101,37 @@ def outcome(trainer, resume=None):
     return trainer.model.state_dict(), log, evaluated
 
 
-def main(chats, pairs, folder):
-    dist.init_process_group("gloo")
+def run_all(folder, chats, pairs, image_chats, image_pairs):
+    """On each of two ranks: every trainer, unbroken, resumed, and with images in some rows."""
     results = {}
     for kind in KINDS:
-        source, out = pairs if kind == "dpo" else chats, folder / kind
+        source = pairs if kind == "dpo" else chats
+        out = folder / kind
         results[kind] = outcome(trainer_for(kind, source, out, save_strategy="steps", save_steps=1))
         dist.barrier()
         results[kind, "resumed"] = outcome(trainer_for(kind, source, out), out / "checkpoint-1")
-    torch.save(results, folder / f"rank-{dist.get_rank()}")
+        source = image_pairs if kind == "dpo" else image_chats
+        results[kind, "images"] = outcome(trainer_for(kind, source, out, new_model=qwen3_vl))
+    results["tensor parallel"] = train_tensor_parallel(folder, chats)
+    return results
+
+
+def train_tensor_parallel(folder, chats):
+    """The two processes hold halves of one model. Returns the log."""
+    if dist.get_rank() == 0:
+        llama_of_two_heads().save_pretrained(folder / "base")
     dist.barrier()
-    dist.destroy_process_group()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "base", tp_plan="auto")
+    with pytest.raises(UsageError, match="rank=0 and world_size=1"):
+        trainer_for("default", chats, folder, model=model).train()
+    loader = Loader(chats, **SETTINGS, rank=0, world_size=1)
+    trainer = trainer_for("default", chats, folder, loader, model)
+    trainer.train()
+    return trainer.state.log_history
 
 
-if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], Path(sys.argv[3]))
+def llama_of_two_heads():
+    """Unlike `llama`, it has a key and a value head for each of two processes."""
+    config = llama().config
+    config.num_key_value_heads = 2
+    return transformers.LlamaForCausalLM(config)
