@@ -19,7 +19,10 @@ from wds_load.adapters import transformers_inputs
 
 
 def on_two_ranks(job, folder, *arguments):
-    """Each rank's result of `job(folder, *arguments)`, whose arguments arrive as strings."""
+    """Each rank's result of `job(folder, *arguments)`, which starts the process group.
+
+    The arguments arrive as strings.
+    """
     run("-m", __name__, job.__module__, job.__name__, folder, *arguments, ranks=2)
     return [torch.load(folder / f"rank-{rank}") for rank in range(2)]
 
@@ -99,7 +102,6 @@ def _one_rank(module, name, folder, *arguments):
     # From Python 3.14 on, each epoch's DataLoader workers would import every framework anew.
     torch.multiprocessing.set_start_method("fork")
     job = getattr(importlib.import_module(module), name)
-    dist.init_process_group("gloo")
     result = job(Path(folder), *arguments)
     torch.save(result, Path(folder, f"rank-{dist.get_rank()}"))
     dist.barrier()

@@ -338,6 +338,10 @@ def save_checkpoints_for_one_process(source, folder):
 
 def run_all(folder, source):
     """On each of two ranks: every recipe, unbroken and then resumed from each of `STOPS`."""
+    early = Loader(source)
+    dist.init_process_group("gloo")
+    # torchrun's variables had told it the same as the process group now does.
+    assert (len(list(early)), early.world_size) == (len(early), 2)
     results = {}
     for name, stop in product(RECIPES, (0, *STOPS)):
         out = folder / name / str(stop)

@@ -141,6 +141,7 @@ def first_update(folder, case):
 
 
 def run_all(folder):
+    dist.init_process_group("gloo")
     return {name: first_update(folder, case) for name, case in CASES.items()}
 
 

@@ -339,9 +339,9 @@ def test_trainer_evaluates_the_labels_that_a_transform_leaves(cot, tmp_path):
 
 def test_trainer_refuses_a_loader_that_is_split_among_other_ranks(cot, tmp_path):
     of_two = Loader(cot, **SETTINGS, rank=0, world_size=2)
-    with pytest.raises(UsageError, match="train_dataset.*rank=0 and world_size=1"):
+    with pytest.raises(UsageError, match=r"train_dataset.*rank=0 and world_size=1"):
         recipes.toy_trainer(tmp_path, of_two).train()
-    with pytest.raises(UsageError, match="eval_dataset.*rank=0 and world_size=1"):
+    with pytest.raises(UsageError, match=r"eval_dataset.*rank=0 and world_size=1"):
         recipes.toy_trainer(tmp_path, Loader(cot, **SETTINGS)).evaluate(of_two)
 
 

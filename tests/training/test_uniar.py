@@ -46,6 +46,7 @@ def train(model, batches):
 
 
 def train_under_ddp_and_fsdp(folder, dataset):
+    dist.init_process_group("gloo")
     batches = list(Loader(dataset, batch_size=1, accumulate=3))
     with pytest.raises(UsageError, match="uniar_freeze_encoder"):
         uniar_loss(DistributedDataParallel(uniar()), batches[0])

@@ -103,6 +103,7 @@ def outcome(trainer, resume=None):
 
 def run_all(folder, chats, pairs, image_chats, image_pairs):
     """On each of two ranks: every trainer, unbroken, resumed, and with images in some rows."""
+    dist.init_process_group("gloo")
     results = {}
     for kind in KINDS:
         source = pairs if kind == "dpo" else chats
