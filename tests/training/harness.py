@@ -6,6 +6,7 @@ nothing of totals, shares or scales.
 
 import importlib
 import sys
+from datetime import timedelta
 from itertools import islice
 from pathlib import Path
 
@@ -19,12 +20,17 @@ from wds_load.adapters import transformers_inputs
 
 
 def on_two_ranks(job, folder, *arguments):
-    """Each rank's result of `job(folder, *arguments)`, which starts the process group.
+    """Each rank's result of `job(folder, *arguments)`, which calls `start_ranks`.
 
     The arguments arrive as strings.
     """
     run("-m", __name__, job.__module__, job.__name__, folder, *arguments, ranks=2)
     return [torch.load(folder / f"rank-{rank}") for rank in range(2)]
+
+
+def start_ranks():
+    """Ranks that fall out of step fail within two minutes, where they would wait for thirty."""
+    dist.init_process_group("gloo", timeout=timedelta(minutes=2))
 
 
 def updates_of(loaders, epochs=1):

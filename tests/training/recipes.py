@@ -339,7 +339,7 @@ def save_checkpoints_for_one_process(source, folder):
 def run_all(folder, source):
     """On each of two ranks: every recipe, unbroken and then resumed from each of `STOPS`."""
     early = Loader(source)
-    dist.init_process_group("gloo")
+    harness.start_ranks()
     # torchrun's variables had told it the same as the process group now does.
     assert (len(list(early)), early.world_size) == (len(early), 2)
     results = {}

@@ -17,7 +17,7 @@ from scripts.train_example import Toy
 from tests.making import build, picture
 from tests.models.families import new_model, write_checkpoint
 from tests.templates.chats import assistant, user
-from tests.training.harness import on_two_ranks, token_losses
+from tests.training.harness import on_two_ranks, start_ranks, token_losses
 from tests.training.readme import CHAT_LOOP, DRAWING_LOOP, run_loop
 from wds_load import Dataset, Loader, Mixture, collate
 
@@ -141,7 +141,7 @@ def first_update(folder, case):
 
 
 def run_all(folder):
-    dist.init_process_group("gloo")
+    start_ranks()
     return {name: first_update(folder, case) for name, case in CASES.items()}
 
 

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tests.adapters.uniar_stand_in import uniar
 from tests.batch.drafting import drafted, image, talk
 from tests.synthetic import write_dataset
-from tests.training.harness import on_two_ranks, training_arguments
+from tests.training.harness import on_two_ranks, start_ranks, training_arguments
 from wds_load import Dataset, DatasetError, Loader, collate
 from wds_load.adapters import information_gain, uniar_freeze_encoder, uniar_log_probs, uniar_loss
 from wds_load.errors import UsageError
@@ -46,7 +46,7 @@ def train(model, batches):
 
 
 def train_under_ddp_and_fsdp(folder, dataset):
-    dist.init_process_group("gloo")
+    start_ranks()
     batches = list(Loader(dataset, batch_size=1, accumulate=3))
     with pytest.raises(UsageError, match="uniar_freeze_encoder"):
         uniar_loss(DistributedDataParallel(uniar()), batches[0])

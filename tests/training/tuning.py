@@ -16,7 +16,7 @@ from torch.nn.functional import logsigmoid
 from tests.adapters.models import llama, qwen3_vl
 from tests.making import build
 from tests.templates.chats import assistant, user
-from tests.training.harness import text_mean_loss, token_losses, training_arguments
+from tests.training.harness import start_ranks, text_mean_loss, token_losses, training_arguments
 from wds_load import Dataset, Loader
 from wds_load.errors import UsageError
 from wds_load.frameworks.trainer import Trainer
@@ -103,7 +103,7 @@ def outcome(trainer, resume=None):
 
 def run_all(folder, chats, pairs, image_chats, image_pairs):
     """On each of two ranks: every trainer, unbroken, resumed, and with images in some rows."""
-    dist.init_process_group("gloo")
+    start_ranks()
     results = {}
     for kind in KINDS:
         source = pairs if kind == "dpo" else chats
