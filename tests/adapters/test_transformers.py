@@ -20,9 +20,8 @@ from tests.making import build, cell, picture, write_parquet
 from wds_build import trajectory
 from wds_load import Dataset, DatasetError, Loader, Mixture, Sample, collate
 from wds_load.adapters import transformers_inputs
-from wds_load.batch.collation import shape_batch
-from wds_load.format.codes import CodeSpec
-from wds_load.format.manifest import Geometry
+from wds_load.batch.batch import shape_batch
+from wds_load.format.manifest import CodeSpec, Geometry
 from wds_load.layout.settings import LayoutSettings
 from wds_load.sampling.limits import Limits
 
@@ -186,7 +185,7 @@ def test_qwen3_vl_has_a_finite_loss_and_gradients_in_its_vision_tower(conversati
 def test_each_sample_has_the_logits_and_the_loss_that_it_has_alone(case, attention, limits):
     model, samples = cases(attention)[case]()
     batch = shape_batch(samples, limits)
-    output, losses = model(**transformers_inputs(batch)), []
+    output, losses = model(**transformers_inputs(batch, model=model)), []
     for sample, (row, column) in zip(samples, batch.places, strict=True):
         expected = model(**alone(model, sample)).logits[0]
         logits = output.logits[row, column : column + len(sample)]
@@ -204,9 +203,11 @@ def test_each_sample_has_the_logits_and_the_loss_that_it_has_alone(case, attenti
 def test_the_models_do_show_a_leak_between_packed_samples(case):
     model, samples = cases()[case]()
     batch = shape_batch(samples, SHAPES["packed"])
-    inputs = transformers_inputs(batch)
-    leaking = model(**inputs, attention_mask=batch.attention_mask).logits
-    assert (leaking - model(**inputs).logits)[batch.attention_mask.bool()].abs().max() > 0.1
+    inputs = transformers_inputs(batch, model=model)
+    leaking = model(**inputs, attention_mask=batch.token_mask).logits
+    assert (leaking - model(**inputs).logits)[batch.token_mask.bool()].abs().max() > 0.1
+    with pytest.raises(ValueError, match="packed batch has no attention_mask"):
+        model(input_ids=batch.input_ids, attention_mask=batch.attention_mask)
 
 
 def test_filler_rows_attend_to_something_and_the_batch_is_left_as_it_was():
@@ -219,7 +220,7 @@ def test_filler_rows_attend_to_something_and_the_batch_is_left_as_it_was():
 def test_the_rejected_side_of_a_pair_has_its_own_images(limits):
     model = qwen3_vl()
     rejected = shape_batch(drafted(*(talk(*row) for row in ROWS), vision="pixels"), limits).rejected
-    logits = model(**transformers_inputs(rejected)).logits
+    logits = model(**transformers_inputs(rejected, model=model)).logits
     samples = drafted(*(talk(prompt, worse) for prompt, _, worse in ROWS), vision="pixels")
     for sample, (row, column) in zip(samples, rejected.places, strict=True):
         expected = model(**alone(model, sample)).logits[0]
@@ -245,12 +246,12 @@ def test_a_repeated_batch_teaches_nothing_and_still_reaches_the_parameters(case)
     model(**transformers_inputs(batch)).loss.backward()
     reached = [parameter for parameter in model.parameters() if parameter.grad is not None]
     model.zero_grad()
-    batch.repeated = True
+    batch.mark_repeated()
     loss = model(**transformers_inputs(batch)).loss
     loss.backward()
     assert not any(parameter.grad.any() for parameter in reached)
     assert loss == 0 or (transformers.__version__ < "5" and case != "llama" and loss.isnan())
-    assert (batch.labels != -100).any()
+    assert (batch.labels == -100).all()
 
 
 def test_a_mixtures_views_keep_their_pixels(tmp_path):
@@ -260,7 +261,7 @@ def test_a_mixtures_views_keep_their_pixels(tmp_path):
     weights = {"photos/i2t": 1, "photos/t2i": 1}
     model, keys = qwen3_vl(), set()
     for batch in islice(Mixture({"photos": photos}, weights, token_budget=256, pack=True), 4):
-        assert model(**transformers_inputs(batch)).loss.isfinite()
+        assert model(**transformers_inputs(batch, model=model)).loss.isfinite()
         keys.add(batch.key)
     assert keys == set(weights)
 
@@ -273,7 +274,7 @@ def test_real_preference_rows_reach_a_text_model_packed(shared, tmp_path):
     model, batch = llama(), next(iter(Loader(dataset, token_budget=8192, pack=True)))
     assert len(batch) > 1
     for side in (batch, batch.rejected):
-        logits = model(**transformers_inputs(side)).logits[0]
+        logits = model(**transformers_inputs(side, model=model)).logits[0]
         sample, (_, column) = side.samples[-1], side.places[-1]
         expected = model(**alone(model, sample)).logits[0]
         torch.testing.assert_close(logits[column:][: len(sample)], expected, atol=2e-4, rtol=0)
@@ -287,9 +288,10 @@ def test_codes_without_pixels_name_the_flags():
 def test_codes_in_the_vocabulary_go_to_a_text_model():
     layout = LayoutSettings(code_offset=264)
     samples = varied(codes=CodeSpec("uint8", ()), layout=layout)
-    inputs = transformers_inputs(shape_batch(samples, SHAPES["packed"]), text_only=True)
+    batch, model = shape_batch(samples, SHAPES["packed"]), llama(vocabulary=520)
+    inputs = transformers_inputs(batch, text_only=True, model=model)
     assert (inputs["labels"] >= 264).sum() == 17
-    assert llama(vocabulary=520)(**inputs).loss.isfinite()
+    assert model(**inputs).loss.isfinite()
 
 
 def test_inputs_are_on_the_batchs_device():

@@ -7,13 +7,12 @@ import numpy as np
 
 from tests.making import picture
 from wds_build.model.model import open_model
-from wds_build.pipeline.draft import Drafter
+from wds_build.pipeline.sample_builder import SampleBuilder
 from wds_build.pipeline.settings import SampleSettings
-from wds_build.rows.tidy import tidy
+from wds_build.rows.normalise import normalise
 from wds_build.trajectory import Image, Trajectory
-from wds_load.format.codes import CodeSpec
-from wds_load.format.encoding import decode_sample, encode_sample
-from wds_load.format.record import Origin
+from wds_load.format.manifest import CodeSpec
+from wds_load.format.record import Origin, decode_sample, encode_sample
 from wds_load.layout.turns import Thought, Turn
 
 PAD, IM_START, IM_END, VISION_START, VISION_END, IMAGE_PAD = range(256, 262)
@@ -47,9 +46,11 @@ def drafted(*trajectories, codes: CodeSpec | None = None, **settings):
     model = dataclasses.replace(model, settings=settings, layout=layout)
     if codes:
         model = dataclasses.replace(model, vision=dataclasses.replace(model.vision, codes=codes))
-    drafter, samples = Drafter(model), []
+    drafter, samples = SampleBuilder(model), []
     for number, trajectory in enumerate(trajectories):
-        drafting = drafter.drafting(tidy(trajectory), Origin(f"{number:024x}", f"task{number}"))
+        drafting = drafter.drafting(
+            normalise(trajectory), Origin(f"{number:024x}", f"task{number}")
+        )
         draft = drafter.model.vocabulary.serve(drafting)
         stored = [code_of(pixels, model.vision.codes) for pixels in draft.to_encode]
         samples.append(decode_sample(encode_sample(drafter.finish(draft, stored))))

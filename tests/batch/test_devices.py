@@ -12,15 +12,15 @@ from tests.batch.drafting import drafted, talk, varied
 from tests.batch.test_pairs import ROWS
 from tests.gpu import needs_cuda
 from wds_load import collate
-from wds_load.batch.codes import unpack_bits
-from wds_load.batch.collation import shape_batch
-from wds_load.format.codes import CodeSpec
+from wds_load.batch.batch import shape_batch
+from wds_load.batch.visual import unpack_bits
+from wds_load.format.manifest import CodeSpec
 from wds_load.sampling.limits import Limits
 
 TENSORS = (
     "input_ids",
     "labels",
-    "attention_mask",
+    "token_mask",
     "visual_codes_packed",
     "visual_codes",
     "image_grid_thw",
@@ -44,7 +44,7 @@ every_code = pytest.mark.parametrize("spec", SPECS, ids=lambda spec: f"{spec.typ
 def packed_pairs(spec):
     pairs = drafted(*(talk(*row) for row in ROWS), codes=spec)
     batch = shape_batch(pairs, Limits(token_budget=1024, pack=True))
-    batch.repeated = True
+    batch.step = 7
     return batch
 
 
@@ -54,7 +54,7 @@ def assert_same(batch, expected, device="cpu"):
             a, b = getattr(got, name), getattr(wanted, name)
             assert (a.device.type, a.shape, a.dtype) == (device, b.shape, b.dtype), name
             assert device == "meta" or np.array_equal(a.cpu(), b), name
-        assert got.transitions == wanted.transitions and got.repeated
+        assert got.transitions == wanted.transitions and got.step == 7
 
 
 @every_code

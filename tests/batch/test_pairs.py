@@ -8,8 +8,8 @@ from tests.batch.drafting import IM_END, drafted, image, talk
 from tests.batch.test_shapes import every_shape
 from tests.synthetic import write_dataset
 from wds_load import Loader, collate
-from wds_load.batch.collation import shape_batch
-from wds_load.format.encoding import encode_sample
+from wds_load.batch.batch import shape_batch
+from wds_load.format.record import encode_sample
 from wds_load.layout.turns import Thought
 
 ROWS = [
@@ -43,7 +43,7 @@ def test_both_sides_are_aligned_and_equal_their_own_samples(limits, settings):
     assert batch.rejected.rejected is None
     for side, samples in zip((batch, batch.rejected), alone, strict=True):
         expected = collate(samples)
-        real, wanted = side.attention_mask.bool(), expected.attention_mask.bool()
+        real, wanted = side.token_mask.bool(), expected.token_mask.bool()
         for name in ("input_ids", "labels", "generated_sequence_mask", "position_ids"):
             assert torch.equal(getattr(side, name)[..., real], getattr(expected, name)[..., wanted])
         for name in ("visual_codes", "image_grid_thw", "generated_flat_mask"):

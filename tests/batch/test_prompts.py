@@ -7,7 +7,7 @@ from tests.batch.drafting import IM_START, PAD, drafted, image, talk, varied
 from tests.batch.test_shapes import every_shape
 from wds_build.trajectory import Trajectory
 from wds_load import collate
-from wds_load.batch.collation import shape_batch
+from wds_load.batch.batch import shape_batch
 from wds_load.layout.turns import Thought, Turn
 
 

@@ -10,8 +10,8 @@ from tests.batch.drafting import IMAGE_PAD, PAD, drafted, talk, varied
 from tests.synthetic import random_sample, write_dataset
 from wds_build.trajectory import Trajectory
 from wds_load import DatasetError, Loader, Sample, collate
-from wds_load.batch.collation import shape_batch
-from wds_load.format.codes import CodeSpec
+from wds_load.batch.batch import shape_batch
+from wds_load.format.manifest import CodeSpec
 from wds_load.layout.turns import Turn
 from wds_load.sampling.limits import Limits
 
@@ -48,7 +48,7 @@ def test_each_sample_is_whole_at_its_place_and_the_rest_is_padding(limits):
         assert batch.text_position_ids[place].tolist() == list(range(len(sample)))
         assert np.array_equal(batch.visual_codes[codes], sample.visual_codes)
         assert np.array_equal(batch.generated_flat_mask[codes], sample.generated_flat_mask)
-    assert torch.equal(batch.attention_mask == 0, rest)
+    assert torch.equal(batch.token_mask == 0, rest)
     assert (batch.input_ids[rest] == PAD).all() and (batch.labels[rest] == -100).all()
     assert not batch.generated_sequence_mask[rest].any()
     assert torch.equal(batch.image_sequence_mask, batch.input_ids == IMAGE_PAD)

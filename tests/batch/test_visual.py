@@ -11,10 +11,9 @@ from tests.making import build, thinkmorph_row, write_parquet
 from tests.synthetic import random_sample, write_dataset
 from wds_build.output import shard_writer
 from wds_load import Dataset, DatasetError, Loader, Sample, collate
-from wds_load.batch.collation import shape_batch
-from wds_load.format import bundle
+from wds_load.batch.batch import shape_batch
 from wds_load.format.spans import pack_rows
-from wds_load.reading import fetch, prefetch
+from wds_load.reading import prefetch
 from wds_load.sampling.limits import Limits
 
 SHAPES = [
@@ -83,8 +82,7 @@ def test_a_loaders_fields_are_those_of_its_samples(folder, options):
 
 def test_moving_a_batch_decodes_no_record(folder, monkeypatch):
     monkeypatch.setattr(prefetch, "SLOW_STEP_SECONDS", 60)
-    for module in (bundle, fetch):
-        monkeypatch.setattr(module, "decode_record", None)
+    monkeypatch.setattr(Sample, "__init__", None)
     moved = [batch.to("meta") for batch in Loader(folder)]
     assert all(vars(batch)["transition_spans"].is_meta for batch in moved)
     assert sum(len(batch.transition_spans) for batch in moved) > 100
@@ -107,7 +105,7 @@ def test_a_row_of_some_samples_has_no_padding():
     samples = varied()
     batch = shape_batch(samples, Limits.of(4, None, pack=True))
     assert batch.input_ids.tolist() == [np.concatenate([s.input_ids for s in samples]).tolist()]
-    assert batch.attention_mask.all()
+    assert batch.token_mask.all()
     assert batch.cu_seqlens.diff().tolist() == [len(sample) for sample in samples]
 
 

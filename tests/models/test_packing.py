@@ -8,11 +8,11 @@ import transformers
 
 from tests.batch.drafting import drafted, talk
 from tests.making import build
-from tests.models.chats import turn, write_rows
+from tests.models.chats import about, turn, write_chats, write_rows
 from tests.models.families import EXPERTS, FAMILIES, RECURRENT, TEXT
 from wds_load import DatasetError, Loader
 from wds_load.adapters import model_checks, transformers_inputs
-from wds_load.batch.collation import shape_batch
+from wds_load.batch.batch import shape_batch
 from wds_load.format.manifest import Geometry
 from wds_load.sampling.limits import Limits
 
@@ -82,26 +82,27 @@ def test_recurrent_layers_refuse_for_want_of_their_kernels(batch, kind):
     model = text_model(kind)
     assert leak(model, batch, by_positions_alone(batch)) > 0.1
     assert_refused(model, batch, model=model)
-    if transformers.__version__ >= "5":
-        assert_refused(model, batch)
+    batch.geometry = Geometry(family=f"{kind}, text only")
+    assert_refused(model, batch)
 
 
 def test_the_edges_are_those_of_transformers_own_collator(batch):
-    if transformers.__version__ < "5":
+    if not model_checks.takes_edges():
         pytest.skip("the edges are given to later versions only")
     rows = [{"input_ids": sample.input_ids.tolist()} for sample in batch.samples]
     padding = batch.input_ids[0, sum(map(len, batch.samples)) :].tolist()
     flatten = transformers.DataCollatorWithFlattening(
         return_flash_attn_kwargs=True, return_seq_idx=True
     )
-    theirs, ours = flatten([*rows, {"input_ids": padding}]), transformers_inputs(batch)
+    theirs = flatten([*rows, {"input_ids": padding}])
+    ours = transformers_inputs(batch, model=transformers.LlamaConfig())
     for name in ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"):
         torch.testing.assert_close(ours[name], theirs[name])
 
 
 def test_recurrent_layers_are_refused_where_transformers_may_drop_the_edges(batch, monkeypatch):
     monkeypatch.setattr(model_checks, "transformers_version", lambda: (5, 2))
-    assert "seq_idx" not in transformers_inputs(batch)
+    assert "seq_idx" not in transformers_inputs(batch, model=transformers.LlamaConfig())
     batch.geometry = Geometry(family="lfm2, text only")
     with pytest.raises(DatasetError, match=r"before transformers 5\.27"):
         transformers_inputs(batch)
@@ -141,3 +142,35 @@ def test_a_model_that_is_not_known_is_refused_by_name(batch):
         transformers_inputs(batch, model=transformers.BloomConfig())
     with pytest.raises(TypeError, match="model is a Linear"):
         transformers_inputs(batch, model=torch.nn.Linear(1, 1))
+
+
+@pytest.mark.parametrize(("family", "said"), [("", "names no model"), ("mpt, text only", "a mpt")])
+def test_with_no_model_the_datasets_own_must_be_known(batch, family, said):
+    batch.geometry = Geometry(family=family)
+    with pytest.raises(DatasetError, match=said):
+        transformers_inputs(batch)
+
+
+def test_gpt2s_flash_attention_is_refused_where_it_mixes_samples(batch, monkeypatch):
+    config = transformers.GPT2Config(attn_implementation="flash_attention_2")
+    monkeypatch.setattr(model_checks, "transformers_version", lambda: (4, 57))
+    with pytest.raises(DatasetError, match="GPT-2's flash attention"):
+        transformers_inputs(batch, model=config)
+    monkeypatch.setattr(model_checks, "transformers_version", lambda: (5, 27))
+    assert transformers_inputs(batch, model=config)["max_length_q"]
+
+
+def test_a_tower_of_tiles_is_not_handed_the_texts_edges(tiny, tmp_path):
+    family = tiny("llava")
+    source = write_chats(tmp_path, [about((40, 40)), about()])
+    (batch,) = Loader(build(source, tmp_path / "out", model=family.folder), batch_size=2, pack=True)
+    assert "cu_seq_lens_q" not in transformers_inputs(batch, model=family.model)
+
+
+def test_gemma3s_images_are_refused_under_flash_attention(tiny, tmp_path):
+    folder = tiny("gemma3").folder
+    (batch,) = Loader(build(write_chats(tmp_path, [about((9, 9))]), tmp_path / "out", model=folder))
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config._attn_implementation = "flash_attention_2"
+    with pytest.raises(ValueError, match="flash attention drops the mask"):
+        transformers_inputs(batch, model=config)

@@ -16,7 +16,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from wds_load.batch.batch import Batch, BuiltFor
+from wds_load.batch.batch import Batch
+from wds_load.batch.transfer import BuiltFor
 from wds_load.errors import DatasetError, UsageError
 from wds_load.index.catalog import Catalog
 from wds_load.index.dataset_files import read_vocabulary
@@ -188,12 +189,12 @@ def _check_end_tokens(built: BuiltFor, config: Any) -> None:
         )
 
 
-def _image_token_id(config: Any) -> int | None:
+def image_token_id(config: Any) -> int | None:
     return getattr(config, "image_token_id", getattr(config, "image_token_index", None))
 
 
 def _check_image_token(batch: Batch, config: Any) -> None:
-    built, theirs = batch.built_for, _image_token_id(config)
+    built, theirs = batch.built_for, image_token_id(config)
     if built is None or theirs is None or batch.geometry is None or not batch.has_images:
         return
     rule = image_rule(batch.geometry)
@@ -208,10 +209,10 @@ def _check_image_token(batch: Batch, config: Any) -> None:
 def _check_embeddings(batch: Batch, config: Any) -> None:
     """On a GPU, an id with no embedding fails in some later kernel, which names nothing."""
     size = getattr(config.get_text_config(), "vocab_size", None)
-    for sample in batch.samples if size else ():
+    for sample in batch.held_samples if size else ():
         beyond = sample.stored_ids[sample.stored_ids >= size]
         # Some models keep their image token outside the embeddings.
-        beyond = beyond[beyond != _image_token_id(config)]
+        beyond = beyond[beyond != image_token_id(config)]
         if len(beyond):
             raise DatasetError(
                 f"sample {sample.sample_id} has the token {beyond.max()}, and the model has "
@@ -229,7 +230,7 @@ def _check_context(batch: Batch, config: Any) -> None:
     scaling = getattr(text, "rope_scaling", None) or {}
     original = scaling.get("original_max_position_embeddings") or context
     context = max(context, int(original * (scaling.get("factor") or 1)))
-    for sample in batch.samples:
+    for sample in batch.held_samples:
         if len(sample) > max(context, batch.max_sequence_tokens or 0):
             raise DatasetError(
                 f"sample {sample.sample_id} has {len(sample):,} tokens, and the model's context is "
@@ -294,7 +295,7 @@ def _dataset_model_type(batch: Batch) -> str:
     if geometry is None:
         return ""
     if not geometry.family and (geometry.patch, geometry.merge) == (14, 2):
-        # A plain grid of such patches is made for no other model.
+        # With no family, images are Qwen-VL's grids, and only 2 and 2.5 have such patches.
         return "qwen2_5_vl"
     return geometry.family.removesuffix(TEXT_ONLY)
 

@@ -1,28 +1,49 @@
-"""A sample's stored images, for trainers that take pixels."""
+"""Stored images, decoded and resized on the CPU as bytes.
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+An image is *cut* into uint8 `[tiles, height, width, 3]`; for a model that takes patches it is one
+tile. That is a quarter of the size of floats, or less, so scaling and normalising are left to the
+device: see `pixels.py`. Once a loop has asked for one batch's images, its loader cuts those of the
+following batches ahead of it.
+"""
 
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from PIL import Image
+from torch import Tensor
+from torch.nn.functional import interpolate
 
+from wds_load.batch.batch import Batch
 from wds_load.errors import DatasetError
-from wds_load.format.image_files import open_picture
 from wds_load.format.manifest import Geometry
-from wds_load.format.sample import Grid, Sample
+from wds_load.format.sample import Grid, Sample, open_picture
 from wds_load.layout.images import image_rule
-from wds_load.layout.images.rule import ImageRule
+from wds_load.layout.images.rule import ImageRule, Size
+from wds_load.layout.images.tiles import SmolVLMRule, TileRule
+from wds_load.reading.prefetch import Task, run_tasks
 
-T = TypeVar("T")
-R = TypeVar("R")
+#: An image's file, and the grid that the build gave it.
+Stored = tuple[bytes, Grid]
+Pixels = NDArray[np.uint8]
 
-INLINE_CODES = "; if --code-offset put the codes in input_ids, pass text_only=True"
-_DECODING_THREADS = 8
 # What the published Qwen3-VL checkpoints ask, for samples that come without their dataset.
 _QWEN3_VL = Geometry(min_pixels=65536)
+_TORCH_FILTERS = {
+    Image.Resampling.LANCZOS: "lanczos",
+    Image.Resampling.BILINEAR: "bilinear",
+    Image.Resampling.BICUBIC: "bicubic",
+}
+# SmolVLM's processor has this limit, whatever its settings say.
+_SMOLVLM_LONGEST_EDGE = 4096
+_FEW_ROWS = 512
 
 
-def stored_images(sample: Sample, otherwise: str = "") -> list[tuple[bytes, Grid]]:
+def stored_images(sample: Sample, otherwise: str = "") -> list[Stored]:
     """Each image's file and grid. `otherwise` adds the caller's own remedy to the message."""
     if len(sample.image_bytes) < len(sample.images):
         raise DatasetError(
@@ -49,7 +70,8 @@ def geometry_for(samples: Iterable[Sample], known: Geometry | None) -> Geometry:
 
 def rule_for(samples: Iterable[Sample], known: Geometry | None) -> ImageRule:
     geometry = geometry_for(samples, known)
-    if (rule := image_rule(geometry)) is None:
+    rule = image_rule(geometry)
+    if rule is None:
         raise DatasetError(
             f"this dataset's images are for a {geometry.family} model, which this version of "
             "wds-interleaved does not know: upgrade it"
@@ -57,13 +79,156 @@ def rule_for(samples: Iterable[Sample], known: Geometry | None) -> ImageRule:
     return rule
 
 
-def in_threads(decode: Callable[[T], R], images: Iterable[T]) -> list[R]:
-    with ThreadPoolExecutor(_DECODING_THREADS, "wds-decode") as threads:
-        return list(threads.map(decode, images))
-
-
-def decode_picture(data: bytes, size: tuple[int, int] | None = None) -> Image.Image:
+def decode_picture(data: bytes, size: Size | None = None) -> Image.Image:
     """An image file as an RGB picture, at its stored size or resampled to `size`."""
-    picture = open_picture(data).convert("RGB")
+    picture = open_picture(data)
+    picture.load()
+    if picture.mode != "RGB":
+        picture = picture.convert("RGB")
     picture.info = {}
     return picture.resize(size, Image.Resampling.BICUBIC) if size else picture
+
+
+# A batch's images
+
+
+def demand_images(batch: Batch) -> None:
+    """Have this batch's loader cut the images of those that follow, ahead of the loop."""
+    if batch.lookahead is not None:
+        batch.lookahead.demand.list_tasks = _list_tasks
+
+
+def cut_images(batch: Batch, images: Sequence[Stored], rule: ImageRule) -> list[Tensor]:
+    """The tiles of those images of a batch, on the CPU."""
+    return run_tasks(batch, [_task(image, rule, batch.device) for image in images])
+
+
+def _list_tasks(batch: Batch) -> list[Task]:
+    """A task for each image, of both sides of pairs. An error waits until they are asked for."""
+    with suppress(DatasetError):
+        sequences = [sequence for sample in batch.held_samples for sequence in sample.sequences]
+        if images := [image for sequence in sequences for image in stored_images(sequence)]:
+            rule = rule_for(sequences, batch.geometry)
+            return [_task(image, rule, batch.lookahead.demand.device) for image in images]
+    return []
+
+
+def _task(image: Stored, rule: ImageRule, device: torch.device | None) -> Task:
+    _, grid = image
+    if isinstance(rule, TileRule):
+        pixels = rule.count_tiles(grid) * rule.tile**2
+        if not isinstance(rule, SmolVLMRule):
+            # Made here, since transformers' lazy imports are not safe on several threads at once.
+            _image_processor(rule.geometry)
+    else:
+        pixels = grid.size[0] * grid.size[1]
+    return Task((image, rule.geometry), 3 * pixels, partial(cut_image, image, rule, device))
+
+
+# One image
+
+
+def cut_image(image: Stored, rule: ImageRule, device: torch.device | None = None) -> Tensor:
+    """uint8 `[tiles, height, width, 3]` on the CPU, pinned if `device` is a GPU."""
+    data, grid = image
+    picture = decode_picture(data)
+    if isinstance(rule, TileRule):
+        cut = _smolvlm_tiles if isinstance(rule, SmolVLMRule) else _processor_tiles
+        tiles = cut(picture, rule)
+        if len(tiles) != rule.count_tiles(grid):
+            raise DatasetError(
+                f"the model's image processor cuts an image into {len(tiles)} tiles, and its "
+                f"sample has tokens for {rule.count_tiles(grid)}"
+            )
+    else:
+        # A build's cap decides the grid as well as the model does, so no processor is asked.
+        tiles = [resize(np.array(picture), grid.size, Image.Resampling.BICUBIC)]
+
+    shape = len(tiles), *tiles[0].shape
+    if device is not None and device.type == "cuda":
+        with torch.cuda.device(device):
+            stacked = torch.empty(shape, dtype=torch.uint8, pin_memory=True)
+    else:
+        stacked = torch.empty(shape, dtype=torch.uint8, device="cpu")
+    # torch would copy with a team of threads for each of ours.
+    np.stack(tiles, out=stacked.numpy())
+    return stacked
+
+
+def resize(pixels: Pixels, size: Size, resample: Image.Resampling) -> Pixels:
+    """`[height, width, 3]` resampled as by Pillow, to within rounding. `size` is width, height."""
+    width, height = size
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    sides = *size, *pixels.shape[:2]
+    # A small image costs little either way, and Pillow has its own order for a thin one.
+    is_ordinary = max(size) >= 256 and max(sides) <= 100 * min(sides)
+    mode = _TORCH_FILTERS.get(resample)
+    if not (is_ordinary and mode and _torch_has_filter(mode)):
+        return np.array(Image.fromarray(pixels).resize(size, resample))
+    # torch's kernel for bytes is about ten times as fast, given the channels last in memory.
+    channels_last = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+    resized = interpolate(channels_last, (height, width), mode=mode, antialias=True)
+    return resized[0].permute(1, 2, 0).numpy()
+
+
+@cache
+def _torch_has_filter(mode: str) -> bool:
+    """Lanczos came with torch 2.12."""
+    probe = torch.zeros(1, 3, 2, 2, dtype=torch.uint8, device="cpu")
+    try:
+        interpolate(probe, (4, 4), mode=mode, antialias=True)
+    except (NotImplementedError, ValueError):
+        return False
+    return True
+
+
+def _smolvlm_tiles(picture: Image.Image, rule: TileRule) -> list[Pixels]:
+    """As its processor: scale to one long edge and then to whole tiles, cut, add an overview."""
+    resample = Image.Resampling(rule.arguments["resample"])
+    size = _with_long_edge(picture.size, rule.arguments["size"]["longest_edge"], even=True)
+    if max(size) > _SMOLVLM_LONGEST_EDGE:
+        size = _with_long_edge(size, _SMOLVLM_LONGEST_EDGE, even=False)
+    rows, cols = rule.tiling(picture.size)
+    side = rule.tile
+    if picture.height <= _FEW_ROWS:
+        # Each pass may round one level away from Pillow's, and the first one's error is spread by
+        # those that follow. Where it is cheap, Pillow does that pass, which is along the rows.
+        picture = picture.resize((size[0], picture.height), resample)
+    scaled = resize(np.array(picture), size, resample)
+    whole = resize(scaled, (cols * side, rows * side), resample)
+    tiles = [tile for strip in np.vsplit(whole, rows) for tile in np.hsplit(strip, cols)]
+    if len(tiles) > 1:
+        tiles.append(resize(whole, (side, side), resample))
+    return tiles
+
+
+def _with_long_edge(size: Size, edge: int, even: bool) -> Size:
+    ratio = size[0] / size[1]
+    short = int(edge / ratio if ratio >= 1 else edge * ratio)
+    if even:
+        short += short % 2
+    return (edge, max(1, short)) if ratio >= 1 else (max(1, short), edge)
+
+
+def _processor_tiles(picture: Image.Image, rule: TileRule) -> list[Pixels]:
+    # transformers 4 would take the rows of an image a few pixels high for its channels.
+    made = _image_processor(rule.geometry)(images=[picture], input_data_format="channels_last")
+    values = np.asarray(made["pixel_values"]).astype(np.uint8, copy=False)
+    return list(values.reshape(-1, *values.shape[-3:]).transpose(0, 2, 3, 1))
+
+
+@cache
+def _image_processor(geometry: Geometry) -> Any:
+    """The family's image processor on Pillow, which needs no torchvision, set to give bytes."""
+    import transformers
+
+    rule = image_rule(geometry)
+    name = geometry.processor["class"]
+    if not isinstance(rule, TileRule) or name not in rule.image_processors:
+        raise DatasetError(f"dataset.json names {name!r}, no image processor of {geometry.family}")
+    # transformers 4 omits the suffix.
+    make = getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
+    # LLaVA pads an image with the mean's colour.
+    mean = list(geometry.mean)
+    return make(do_rescale=False, do_normalize=False, image_mean=mean, **rule.arguments)

@@ -1,13 +1,13 @@
-"""`Batch`: samples placed in a grid of tokens.
+"""`Batch`, which is samples placed in a grid of tokens, and the functions that make one.
 
 Each sample has a row and a first column. Padding on the right or the left, filler rows and packing
 are all just placements, so every field is computed in one way. What most steps need is made at
 once; the rest is made when it is first read, on the batch's device.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate, chain, pairwise
 from typing import Any, Protocol, TypeVar
 
@@ -16,16 +16,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from wds_load.batch.codes import unpack_codes
-from wds_load.batch.events import select_events
-from wds_load.batch.grids import Placement, needed_widths, token_cells
-from wds_load.batch.pickling import from_state, to_state
-from wds_load.batch.positions import three_axis_positions
-from wds_load.batch.visual import FIELDS, TARGET_GENERATED, Visuals
+from wds_load.batch.grids import (
+    Placement,
+    needed_widths,
+    packed_edges,
+    three_axis_positions,
+    token_cells,
+)
+from wds_load.batch.transfer import BuiltFor, from_state, pinned, to_state, upload
+from wds_load.batch.visual import FIELDS, TARGET_GENERATED, Visuals, select_events, unpack_codes
 from wds_load.errors import DatasetError, UsageError
-from wds_load.format.bundle import Bundle, bundle_samples, tables_of
-from wds_load.format.display import Displayed
-from wds_load.format.lazy import cached_property
+from wds_load.format.batch_arrays import BatchArrays, arrays_of, tables_of
+from wds_load.format.lazy import Displayed, cached_property
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import IGNORE_INDEX, Sample
 from wds_load.format.spans import TEXT_TO_VISUAL, VISUAL_TO_TEXT, Ints, Span, Transition
@@ -33,25 +35,19 @@ from wds_load.sampling.limits import Limits
 
 T = TypeVar("T")
 
-_INT64, _VISUAL_FIELDS = np.dtype(np.int64), frozenset(FIELDS)
+_INT64 = np.dtype(np.int64)
+_VISUAL_FIELDS = frozenset(FIELDS)
 # What a loader says of a batch, which is as true of its rejected side and of its prompts.
 _MARKS = (
-    "repeated",
-    "skipped_ids",
-    "totals",
-    "loss_scale",
-    "run_has_images",
-    "max_sequence_tokens",
-    "epoch",
-    "step",
-    "micro_step",
-    "key",
-    "geometry",
-    "_dataset",
+    *("totals", "loss_scale", "run_has_images", "max_sequence_tokens", "skipped_ids"),
+    *("epoch", "step", "micro_step", "key", "geometry", "_dataset", "lookahead", "lookahead_work"),
 )
+# These are passed on only if they were read or set: reading the totals may be a collective call.
+_LAZY_MARKS = ("update_text_targets", "update_visual_targets", "built_for")
+# torch's check of a type is slow where the answer is no, so a move does not ask it of these.
 _NO_TENSORS = frozenset(
-    (*_MARKS, "sample_ids", "_starts", "packed", "code_spec", "_source", "origin", "step_cost")
-)
+    (*_MARKS, *_LAZY_MARKS, "sample_ids", "packed", "code_spec", "origin", "step_cost")
+) | {"_starts", "_source"}
 
 
 class Totals(Protocol):
@@ -64,28 +60,16 @@ class Totals(Protocol):
     def visual(self) -> int: ...
 
 
-@dataclass(frozen=True)
-class BuiltFor:
-    """What a batch knows of its dataset's tokenizer. Unlike the dataset, it is pickled with it."""
-
-    model: str
-    vocab_size: int
-    control_ids: dict[str, int]
-    special_ids: frozenset[int]
-    has_inline_codes: bool
-
-
 class Batch(Displayed):
-    """`input_ids`, `labels` and `attention_mask` are int64 `[rows, length]`.
+    """`input_ids`, `labels` and `token_mask` are int64 `[rows, length]`.
 
     `samples[i]` starts at `places[i]`, a row and a column.
     """
 
     _rejected: "Batch | None" = None
+    _repeated = False
     #: True for the result of `prompts()`.
     for_generation: bool = False
-    #: True for a batch that only keeps this rank in step. Give it weight 0.
-    repeated: bool = False
     #: The samples that were planned for it and left out: damaged ones, and those in `skip=`.
     skipped_ids: tuple[str, ...] = ()
     #: The source of `update_text_targets` and `update_visual_targets`. Set by a loader.
@@ -94,7 +78,7 @@ class Batch(Displayed):
     loss_scale: float = 1
     #: Whether any batch of this batch's loader may have images, on any rank.
     run_has_images: bool = False
-    #: The loader's own, if it was given one: samples so long may pass a model's context.
+    #: The loader's own, if it was given one: a sample that long may pass a model's context.
     max_sequence_tokens: int | None = None
     #: Where a loader was: the epoch, this rank's step in it, and the step within its update.
     epoch: int | None = None
@@ -104,23 +88,29 @@ class Batch(Displayed):
     key: str | None = None
     #: What the dataset's model asks of its images. Set by a loader.
     geometry: Geometry | None = None
-    #: For `state_dict(after=)`: what made it, where that began, and the steps taken.
-    origin: tuple[Any, Any, int] | None = None
+    #: For `state_dict(after=)`: where in its loader's order it came from.
+    origin: tuple[Any, ...] | None = None
     #: For `stats()`: what its step's samples cost on all ranks, and what the step takes of them.
     step_cost: tuple[float, float] | None = None
+    #: Its stream's `Lookahead`, and the `Work` done there for it: see `reading/prefetch.py`.
+    lookahead: Any = None
+    lookahead_work: Any = None
 
     def __init__(
-        self, bundle: Bundle, number: int, grids: NDArray[np.int64], visuals: Visuals
+        self, arrays: BatchArrays, number: int, grids: NDArray[np.int64], visuals: Visuals
     ) -> None:
-        first, last = bundle.bounds[number : number + 2]
-        self.sample_ids, self._starts = bundle.ids[first:last], visuals.placement.starts[first:last]
-        self.packed, self.code_spec = visuals.placement.packed, bundle.code_spec
-        codes = bundle.codes(number)
-        self._source: Any = bundle.samples, visuals, number, codes
+        """Batch `number` of those arrays. `grids` is its ids, labels and mask, stacked."""
+        first, end = arrays.bounds[number : number + 2]
+        codes = arrays.codes(number)
+        self.sample_ids = arrays.ids[first:end]
+        self.packed = visuals.placement.packed
+        self.code_spec = arrays.code_spec
         self.input_ids = torch.from_numpy(grids[0])
         self.labels = torch.from_numpy(grids[1])
-        self.attention_mask = torch.from_numpy(grids[2])
+        self.token_mask = torch.from_numpy(grids[2])
         self.visual_codes_packed = torch.from_numpy(codes)
+        self._starts = visuals.placement.starts[first:end]
+        self._source: Any = arrays.samples, visuals, number, codes
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -130,21 +120,15 @@ class Batch(Displayed):
 
     def __getstate__(self) -> dict[str, Any]:
         self.prepare()
-        _ = self.built_for
-        # The source has the samples of other batches too.
-        return to_state(vars(self) | {"samples": self.samples, "_source": None, "_dataset": None})
+        made = {"held_samples": self.held_samples, "built_for": self.built_for}
+        # The source has the samples of other batches too, and the rest belongs to this process.
+        dropped = dict.fromkeys(("_source", "_dataset", "lookahead", "lookahead_work"))
+        return to_state(vars(self) | made | dropped)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(from_state(state))
 
-    @property
-    def rejected(self) -> "Batch | None":
-        """For preference pairs, the rejected sequences: sample for sample, in the same shape."""
-        return None if self._rejected is None else self._marked(self._rejected)
-
-    @rejected.setter
-    def rejected(self, batch: "Batch | None") -> None:
-        self._rejected = batch
+    # The loss
 
     @cached_property
     def update_text_targets(self) -> int | None:
@@ -156,12 +140,16 @@ class Batch(Displayed):
         """The generated image positions in this batch's whole update, over all ranks."""
         return None if self.totals is None else self.totals.visual
 
+    def count_labels(self) -> int:
+        """The labels with loss. Of a pair, those of this side."""
+        return 0 if self.repeated else int((self.labels[:, 1:] != IGNORE_INDEX).sum())
+
     def count_targets(self) -> tuple[int, int]:
         """This batch's own text and visual targets, as it now is. A pair counts both sides."""
         if self.repeated:
             return 0, 0
         sides = [self] if self._rejected is None else [self, self._rejected]
-        text = sum(int((side.labels[:, 1:] != IGNORE_INDEX).sum()) for side in sides)
+        text = sum(side.count_labels() for side in sides)
         visual = sum(int(side.generated_flat_mask.sum()) for side in sides)
         return text, visual
 
@@ -170,56 +158,70 @@ class Batch(Displayed):
 
         Its gradient is that of the means over the whole update, on any number of ranks.
         """
-        text_targets, visual_targets = self.update_text_targets, self.update_visual_targets
+        text_targets = self.update_text_targets
+        visual_targets = self.update_visual_targets
         if text_targets is None or visual_targets is None:
             text_targets, visual_targets = self.count_targets()
         share = text / max(1, text_targets) + visual / max(1, visual_targets)
         return torch.as_tensor(share) * (0 if self.repeated else self.loss_scale)
 
-    def count_labels(self) -> int:
-        """The labels with loss. Of a pair, those of this side."""
-        return 0 if self.repeated else int((self.labels[:, 1:] != IGNORE_INDEX).sum())
-
     def loss_divisor(self) -> Tensor:
-        """What a sum over the text targets is divided by to give `loss`, on the batch's device."""
+        """What a sum over the text targets is divided by to give the loss, on the batch's device.
+
+        Both sides of a pair have their update's, so that their losses add up to its mean. With no
+        totals it is this side's own count.
+        """
         targets = self.update_text_targets
         if targets is not None:
             return torch.full((), max(1, targets) / self.loss_scale, device=self.device)
         return (self.labels[:, 1:] != IGNORE_INDEX).sum().clamp(min=1) / self.loss_scale
 
     @property
-    def has_images(self) -> bool:
-        return any(sample.images for sample in self.samples)
+    def repeated(self) -> bool:
+        """True for a copy that only keeps this rank in step: see `mark_repeated`."""
+        return self._repeated
 
-    @cached_property
-    def built_for(self) -> BuiltFor | None:
-        if self._dataset is None:
-            return None
-        manifest = self._dataset[1]
-        tokens = manifest.tokenizer
-        special = {tokens.eos_id, tokens.pad_id, *tokens.bos_ids, *tokens.control_ids.values()}
-        inline = manifest.layout.get("code_offset") is not None
-        return BuiltFor(
-            manifest.model, tokens.vocab_size, tokens.control_ids, frozenset(special), inline
-        )
+    @repeated.setter
+    def repeated(self, repeated: bool) -> None:
+        if repeated:
+            self.mark_repeated()
+        elif self._repeated:
+            raise UsageError("a repeated batch has lost its labels, and cannot be made to count")
 
     def mark_repeated(self) -> None:
-        """Make this a batch that only keeps its rank in step."""
-        self.repeated = True
+        """Leave nothing to learn from or to score: no labels, generated positions or `samples`.
+
+        A model can still run it. `held_samples` and `held_places` say what its rows hold.
+        """
+        if self._repeated:
+            return
+        self._repeated = True
+        self.labels = torch.full_like(self.labels, IGNORE_INDEX)
+        for name in (*FIELDS, "columns", "visual_code_spans", "transitions"):
+            vars(self).pop(name, None)
+        if self._rejected is not None:
+            self._rejected.mark_repeated()
+
+    # The samples
+
+    @cached_property
+    def held_samples(self) -> list[Sample]:
+        """The samples in its rows, also if it is repeated."""
+        decode, _, number, codes = self._source
+        return [sample._read_from(self._dataset) for sample in decode(number, codes)]
+
+    @cached_property
+    def held_places(self) -> list[tuple[int, int]]:
+        width = self.input_ids.shape[1]
+        return [divmod(start, width) for start in self._starts.tolist()]
 
     @property
-    def device(self) -> torch.device:
-        return self.input_ids.device
-
-    @cached_property
     def samples(self) -> list[Sample]:
-        decode, _, number, codes = self._source
-        samples: list[Sample] = decode(number, codes)
-        return [sample._read_from(self._dataset) for sample in samples]
+        return [] if self._repeated else self.held_samples
 
-    @cached_property
+    @property
     def places(self) -> list[tuple[int, int]]:
-        return [divmod(start, self.input_ids.shape[1]) for start in self._starts.tolist()]
+        return [] if self._repeated else self.held_places
 
     @property
     def tasks(self) -> list[str]:
@@ -227,48 +229,62 @@ class Batch(Displayed):
 
     @cached_property
     def columns(self) -> dict[str, list[Any]]:
-        """Each kept column's value for each sample, which is `None` for one that lacks it."""
-        each = [sample.columns for sample in self.samples]
-        names = dict.fromkeys(name for own in each for name in own)
-        return {name: [own.get(name) for own in each] for name in names}
+        """Each kept column's value for each of `samples`, which is `None` for one that lacks it."""
+        held = [sample.columns for sample in self.held_samples]
+        names = dict.fromkeys(name for columns in held for name in columns)
+        counted = [] if self._repeated else held
+        return {name: [columns.get(name) for columns in counted] for name in names}
 
     @cached_property
-    def visual_code_spans(self) -> list[Span]:
-        """Each sample's rows of `visual_codes`."""
-        edges = accumulate((sample.positions for sample in self.samples), initial=0)
-        return [Span(start, end) for start, end in pairwise(edges)]
+    def built_for(self) -> BuiltFor | None:
+        return None if self._dataset is None else BuiltFor.of(self._dataset[1])
 
     @property
-    def visual_codes(self) -> Tensor:
-        """Unpacked on the batch's device: bits as uint8 zeros and ones, indices as int64."""
-        return unpack_codes(self.visual_codes_packed, self.code_spec)
+    def rejected(self) -> "Batch | None":
+        """For preference pairs, the rejected sequences: sample for sample, in the same shape."""
+        return None if self._rejected is None else self.pass_on(self._rejected)
 
-    @cached_property
-    def image_grid_thw(self) -> Tensor:
-        return self._visual_field("image_grid_thw")
+    @rejected.setter
+    def rejected(self, batch: "Batch | None") -> None:
+        self._rejected = batch
 
-    @cached_property
-    def generated_flat_mask(self) -> Tensor:
-        return self._visual_field("generated_flat_mask")
+    def prompts(self) -> "Batch":
+        """The prefixes with their images, padded on the left, for generation."""
+        prompts = [sample.prompt() for sample in self.held_samples]
+        if empty := [prompt.sample_id for prompt in prompts if not len(prompt)]:
+            raise UsageError(f"sample {empty[0]} has no prompt: its loss starts at its first token")
+        (batch,) = batches_of(arrays_of(prompts), Limits(), pad_left=True)
+        batch.for_generation = True
+        return self.pass_on(batch).to(self.device)
 
-    @cached_property
-    def generated_sequence_mask(self) -> Tensor:
-        return self._visual_field("generated_sequence_mask")
+    def pass_on(self, other: "Batch") -> "Batch":
+        """Give what a loader said of this batch to one made from its samples, and return that."""
+        for name in _MARKS:
+            setattr(other, name, getattr(self, name))
+        for name in _LAZY_MARKS:
+            vars(other).pop(name, None)
+            if name in vars(self):
+                setattr(other, name, getattr(self, name))
+        if self._repeated:
+            other.mark_repeated()
+        return other
 
-    @cached_property
-    def transition_spans(self) -> Tensor:
-        """All spans of `transitions`, int64 `[spans, 7]`.
+    # Attention and positions
 
-        The columns are the sample, its row, the transition's index, its direction (0 for text to
-        visual), the part, start and end. Part 0 is source tokens, 1 target tokens, 2 target rows of
-        `visual_codes`, and 3 that same target among the generated codes alone.
-        """
-        return self._visual_field("transition_spans")
+    @property
+    def attention_mask(self) -> Tensor:
+        """`token_mask`, unless the batch is packed."""
+        if self.packed:
+            raise UsageError(
+                "a packed batch has no attention_mask, since with one its samples would see each "
+                "other: give a model transformers_inputs(batch, model=model), or text_position_ids "
+                "and cu_seqlens. To find the padding, use token_mask"
+            )
+        return self.token_mask
 
-    @cached_property
-    def image_sequence_mask(self) -> Tensor:
-        """The positions of all images, given and generated, in the order of `visual_codes`."""
-        return self._tensor(self._visual(Visuals.image_mask))
+    @attention_mask.setter
+    def attention_mask(self, mask: Tensor) -> None:
+        self.token_mask = mask
 
     @cached_property
     def position_ids(self) -> Tensor:
@@ -286,27 +302,84 @@ class Batch(Displayed):
         """For a packed row, int32 edges of its samples. Any padding is one more sequence."""
         if not self.packed:
             return None
-        edges = [0, *accumulate(map(len, self.samples)), self.input_ids.shape[1]]
-        return self._tensor(np.unique(np.array(edges, np.int32)))
+        return self._tensor(packed_edges(self.held_samples, self.input_ids.shape[1]))
+
+    def _placed(self, grid: NDArray[Any], values: Callable[[Sample], NDArray[Any]]) -> Tensor:
+        for sample, (row, column) in zip(self.held_samples, self.held_places, strict=True):
+            grid[..., row, column : column + len(sample)] = values(sample)
+        return self._tensor(grid)
+
+    def _padding_positions(self) -> NDArray[np.int64]:
+        """A packed row's padding counts up, so that it is one sequence and not many."""
+        grid = np.zeros(self.input_ids.shape, np.int64)
+        if self.packed:
+            used = sum(map(len, self.held_samples))
+            grid[0, used:] = np.arange(grid.shape[1] - used)
+        return grid
+
+    # Images
+
+    @property
+    def has_images(self) -> bool:
+        return any(sample.images for sample in self.held_samples)
+
+    @property
+    def visual_codes(self) -> Tensor:
+        """Unpacked on the batch's device: bits as uint8 zeros and ones, indices as int64."""
+        return unpack_codes(self.visual_codes_packed, self.code_spec)
+
+    @cached_property
+    def visual_code_spans(self) -> list[Span]:
+        """Each sample's rows of `visual_codes`."""
+        edges = accumulate((sample.positions for sample in self.samples), initial=0)
+        return [Span(start, end) for start, end in pairwise(edges)]
+
+    @cached_property
+    def image_grid_thw(self) -> Tensor:
+        return self._visual_field("image_grid_thw")
+
+    @cached_property
+    def generated_flat_mask(self) -> Tensor:
+        return self._visual_field("generated_flat_mask")
+
+    @cached_property
+    def generated_sequence_mask(self) -> Tensor:
+        return self._visual_field("generated_sequence_mask")
+
+    @cached_property
+    def image_sequence_mask(self) -> Tensor:
+        """The positions of all images, given and generated, in the order of `visual_codes`."""
+        return self._tensor(self._from_visuals(Visuals.image_mask))
+
+    @cached_property
+    def transition_spans(self) -> Tensor:
+        """All spans of `transitions`, int64 `[spans, 7]`.
+
+        The columns are the sample, its row, the transition's index, its direction (0 for text to
+        visual), the part, start and end. Part 0 is source tokens, 1 target tokens, 2 target rows of
+        `visual_codes`, and 3 that same target among the generated codes alone.
+        """
+        return self._visual_field("transition_spans")
 
     @cached_property
     def transitions(self) -> list[list[Transition]]:
         """Each sample's events, with spans that index its row and `visual_codes`."""
-        generated: dict[tuple[int, int], tuple[Span, ...]] = {}
-        for i, _, index, _, part, start, end in self._visual(Visuals.of_batch)[-1].tolist():
+        *_, spans = self._from_visuals(Visuals.of_batch)
+        generated: dict[tuple[int, int], list[Span]] = {}
+        for number, _, index, _, part, start, end in spans.tolist():
             if part == TARGET_GENERATED:
-                generated[i, index] = (*generated.get((i, index), ()), Span(start, end))
-        placed = zip(self.samples, self.places, self.visual_code_spans, strict=True)
+                generated.setdefault((number, index), []).append(Span(start, end))
+
+        def place(event: Transition, number: int) -> Transition:
+            row, column = self.places[number]
+            first_code = self.visual_code_spans[number].start
+            placed = event.placed(self.sample_ids[number], number, column, first_code)
+            targets = tuple(generated.get((number, event.index), ()))
+            return replace(placed, row=row, target_generated_spans=targets)
+
         return [
-            [
-                replace(
-                    event.placed(sample.sample_id, i, column, codes.start),
-                    row=row,
-                    target_generated_spans=generated.get((i, event.index), ()),
-                )
-                for event in sample.transitions
-            ]
-            for i, (sample, (row, column), codes) in enumerate(placed)
+            [place(event, number) for event in sample.transitions]
+            for number, sample in enumerate(self.samples)
         ]
 
     def selected_events(
@@ -321,47 +394,6 @@ class Batch(Displayed):
         limits = {TEXT_TO_VISUAL: max_text_to_visual, VISUAL_TO_TEXT: max_visual_to_text}
         return [select_events(events, seed, update, limits) for events in self.transitions]
 
-    def prompts(self) -> "Batch":
-        """The prefixes with their images, padded on the left, for generation."""
-        prompts = [sample.prompt() for sample in self.samples]
-        if empty := [prompt.sample_id for prompt in prompts if not len(prompt)]:
-            raise UsageError(f"sample {empty[0]} has no prompt: its loss starts at its first token")
-        (batch,) = batches_of(bundle_samples(prompts), Limits(), pad_left=True)
-        self._marked(batch)
-        batch.for_generation = True
-        return batch.to(self.device)
-
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
-        """A batch whose tensors are on that device. This one stays where it is."""
-        target = torch.device(device)
-        return self._mapped(Tensor.to, (target, None, non_blocking), target.type != "cpu")
-
-    def pin_memory(self) -> "Batch":
-        return self._mapped(Tensor.pin_memory, (), True)
-
-    def prepare(self) -> None:
-        """Decode the records, and make what `to` would make. A loader does so ahead of the loop."""
-        # A damaged field raises when it is read, however fast the loop is.
-        with suppress(DatasetError):
-            self._make_visual_fields()
-            _ = self.samples
-            if self._rejected is not None:
-                self._rejected.prepare()
-
-    def _mapped(self, change: Callable[..., Tensor], arguments: Any, leaving: bool) -> "Batch":
-        # A later copy to a GPU, from memory that is not pinned, would wait for the GPU.
-        if leaving:
-            self._make_visual_fields()
-        other = object.__new__(type(self))
-        fields = other.__dict__ = self.__dict__.copy()
-        for name, value in self.__dict__.items():
-            # torch's check of a type is slow where the answer is no.
-            if name not in _NO_TENSORS and isinstance(value, Tensor):
-                fields[name] = change(value, *arguments)
-        if self._rejected is not None:
-            other._rejected = self._rejected._mapped(change, arguments, leaving)
-        return other
-
     def _visual_field(self, name: str) -> Tensor:
         self._make_visual_fields()
         tensor: Tensor = vars(self)[name]
@@ -369,69 +401,144 @@ class Batch(Displayed):
 
     def _make_visual_fields(self) -> None:
         fields = self.__dict__
-        if not fields.keys() >= _VISUAL_FIELDS:
-            make = torch.from_numpy if self.input_ids.is_cpu else self._tensor
-            made = zip(FIELDS, map(make, self._visual(Visuals.of_batch)), strict=True)
-            fields.update([field for field in made if field[0] not in fields])
+        if fields.keys() >= _VISUAL_FIELDS:
+            return
+        arrays = self._from_visuals(Visuals.of_batch)
+        if self._repeated:
+            tokens, codes, grids, spans = arrays
+            arrays = np.zeros_like(tokens), np.zeros_like(codes), grids, spans[:0]
+        make = torch.from_numpy if self.input_ids.is_cpu else self._tensor
+        for name, array in zip(FIELDS, arrays, strict=True):
+            if name not in fields:
+                fields[name] = make(array)
 
-    def _visual(self, take: Callable[[Visuals, int], T]) -> T:
-        """From the arrays of its bundle or, if that is gone or has damage, from its own samples."""
+    def _from_visuals(self, take: Callable[[Visuals, int], T]) -> T:
+        """From the arrays shared with other batches or, if those are gone or damaged, its own."""
         if self._source:
             try:
                 return take(self._source[1], self._source[2])
             except ValueError:
                 pass
-        samples, (rows, width) = self.samples, self.input_ids.shape
+        samples = self.held_samples
+        rows, width = self.input_ids.shape
         lengths = np.array([len(sample) for sample in samples], np.int64)
-        shape = [(rows, width)], self.packed, self.for_generation
-        alone = Visuals(lambda: tables_of(samples), Placement([0, len(samples)], lengths, *shape))
+        bounds = [0, len(samples)]
+        placement = Placement(bounds, lengths, [(rows, width)], self.packed, self.for_generation)
         with _naming_damage(self.sample_ids, samples):
-            return take(alone, 0)
+            return take(Visuals(lambda: tables_of(samples), placement), 0)
 
-    def _marked(self, other: "Batch") -> "Batch":
-        for name in _MARKS:
-            setattr(other, name, getattr(self, name))
-        # Only if they were read or set: reading them may be a collective call.
-        for name in vars(self).keys() & {
-            "update_text_targets",
-            "update_visual_targets",
-            "built_for",
-        }:
-            setattr(other, name, getattr(self, name))
+    # Devices
+
+    @property
+    def device(self) -> torch.device:
+        return self.input_ids.device
+
+    @property
+    def nbytes(self) -> int:
+        """About the memory that its tokens, codes and image files take."""
+        files = sum(len(data) for sample in self.held_samples for data in sample.record["pixels"])
+        own = 3 * self.input_ids.nbytes + self.visual_codes_packed.nbytes + files
+        return own if self._rejected is None else own + self._rejected.nbytes
+
+    def to(self, device: torch.device | str | int, non_blocking: bool | None = None) -> "Batch":
+        """A batch whose tensors are on that device. This one stays where it is.
+
+        A copy to a GPU is from pinned memory and does not block, unless `non_blocking` is `False`.
+        The loader then pins the batches that follow, ahead of the loop.
+        """
+        target = torch.device(device)
+        if target.type != "cuda" or non_blocking is False:
+            arguments = target, None, bool(non_blocking)
+            return self._mapped(Tensor.to, arguments, leaves_cpu=target.type != "cpu")
+        moved = self._mapped(upload, (target,), leaves_cpu=True)
+        if self.lookahead is not None:
+            self.lookahead.demand.device = moved.device
+        return moved
+
+    def pin_memory(self) -> "Batch":
+        return self._mapped(Tensor.pin_memory, (), leaves_cpu=True)
+
+    def prepare(self) -> None:
+        """Decode the records, and make what `to` would make. A loader does so ahead of the loop."""
+        # A damaged field raises when it is read, however fast the loop is.
+        with suppress(DatasetError):
+            self._make_visual_fields()
+            _ = self.held_samples
+            if self._rejected is not None:
+                self._rejected.prepare()
+            if self.lookahead is not None and self.lookahead.demand.device is not None:
+                device = self.lookahead.demand.device
+                vars(self).update(vars(self._mapped(pinned, (device,), leaves_cpu=False)))
+
+    def _mapped(self, change: Callable[..., Tensor], arguments: Any, leaves_cpu: bool) -> "Batch":
+        """A copy in which each tensor is `change(tensor, *arguments)`."""
+        if leaves_cpu:
+            self._make_visual_fields()
+        other = object.__new__(type(self))
+        fields = other.__dict__ = self.__dict__.copy()
+        for name, value in fields.items():
+            if name not in _NO_TENSORS and isinstance(value, Tensor):
+                fields[name] = change(value, *arguments)
+        if self._rejected is not None:
+            other._rejected = self._rejected._mapped(change, arguments, leaves_cpu)
         return other
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+        return upload(torch.from_numpy(array), self.device)
 
-    def _placed(self, grid: NDArray[Any], values: Callable[[Sample], NDArray[Any]]) -> Tensor:
-        for sample, (row, column) in zip(self.samples, self.places, strict=True):
-            grid[..., row, column : column + len(sample)] = values(sample)
-        return self._tensor(grid)
 
-    def _padding_positions(self) -> NDArray[np.int64]:
-        """A packed row's padding counts up, so that it is one sequence and not many."""
-        grid = np.zeros(self.input_ids.shape, np.int64)
-        if self.packed:
-            used = sum(map(len, self.samples))
-            grid[0, used:] = np.arange(grid.shape[1] - used)
-        return grid
+def collate(samples: Iterable[Sample]) -> Batch:
+    """Rows padded on the right. As a webdataset stage: `.batched(8, collation_fn=collate)`."""
+    samples = list(samples)
+    if not samples:
+        raise UsageError("a batch needs at least one sample")
+    if len({(sample.code_spec, sample.record["pad_id"]) for sample in samples}) > 1:
+        raise DatasetError("samples with different tokenizers or codes cannot share a batch")
+    batch = shape_batch(samples, Limits())
+    if dataset := samples[0]._dataset:
+        batch._read_from(dataset)
+        batch.geometry = dataset[1].vision.geometry
+    return batch
+
+
+def shape_batch(samples: Sequence[Sample], limits: Limits) -> Batch:
+    """One batch of samples or of preference pairs, in the shape that `limits` ask for."""
+    rejected = [sample.rejected for sample in samples if sample.rejected is not None]
+    if not rejected:
+        return next(batches_of(arrays_of(samples), limits))
+    if len(rejected) < len(samples):
+        raise DatasetError("preference pairs and other samples cannot share a batch")
+    chosen_arrays = arrays_of(samples)
+    rejected_arrays = arrays_of(rejected)
+    widths = np.maximum(
+        needed_widths(chosen_arrays, limits), needed_widths(rejected_arrays, limits)
+    )
+    batch = next(batches_of(chosen_arrays, limits, pair_widths=widths))
+    batch.rejected = next(batches_of(rejected_arrays, limits, pair_widths=widths))
+    return batch
 
 
 def batches_of(
-    bundle: Bundle, limits: Limits, *, pair_widths: Ints | None = None, pad_left: bool = False
+    arrays: BatchArrays, limits: Limits, *, pair_widths: Ints | None = None, pad_left: bool = False
 ) -> Iterator[Batch]:
-    """A bundle's batches, shaped as `limits` ask. `pair_widths` serve both sides of pairs."""
-    sides, widths = (1, needed_widths(bundle, limits)) if pair_widths is None else (2, pair_widths)
-    asked = zip(pairwise(bundle.bounds), widths.tolist(), strict=True)
-    shapes = [limits.shape(last - first, width, sides) for (first, last), width in asked]
-    decoded = (bundle.samples(number, bundle.codes(number)) for number in range(len(shapes)))
-    with _naming_damage(bundle.ids, chain.from_iterable(decoded)):
-        placement = Placement(bundle.bounds, bundle.lengths, shapes, limits.pack, pad_left)
-        cells = token_cells(bundle, placement)
-    visuals = Visuals(bundle.tables, placement)
+    """The batches of those arrays, shaped as `limits` ask.
+
+    For one side of pairs, `pair_widths` has each batch's width, which serves both sides.
+    """
+    sides = 1 if pair_widths is None else 2
+    widths = needed_widths(arrays, limits) if pair_widths is None else pair_widths
+    shapes = [
+        limits.shape(end - first, width, sides)
+        for (first, end), width in zip(pairwise(arrays.bounds), widths.tolist(), strict=True)
+    ]
+    decoded = (arrays.samples(number, arrays.codes(number)) for number in range(len(shapes)))
+    with _naming_damage(arrays.ids, chain.from_iterable(decoded)):
+        placement = Placement(arrays.bounds, arrays.lengths, shapes, limits.pack, pad_left)
+        cells = token_cells(arrays, placement)
+    visuals = Visuals(arrays.tables, placement)
     for number, (start, end) in enumerate(pairwise(placement.edges)):
         grids = cells[:, start:end].astype(_INT64).reshape(3, *shapes[number])
-        yield Batch(bundle, number, grids, visuals)
+        yield Batch(arrays, number, grids, visuals)
 
 
 @contextmanager
