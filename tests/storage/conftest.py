@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from wds_load.storage import retry, threads
+from wds_load.storage import concurrency, retry
 
 DATA = random.Random(1).randbytes(400_000)
 
@@ -23,7 +23,7 @@ def waits(monkeypatch):
             return sum(self)
 
         def pause(self, seconds):
-            threads.pause(0)
+            concurrency.check_cancelled()
             if seconds:
                 self.append(seconds)
 

@@ -4,14 +4,7 @@ import tracemalloc
 
 import pytest
 
-from wds_load.storage.buffers import untouched
-
-
-@pytest.mark.parametrize("size", [0, 5, 1 << 22])
-def test_a_buffer_is_writable_bytes(size):
-    buffer = untouched(size)
-    buffer[:] = b"x" * size
-    assert (buffer.format, bytes(buffer)) == ("B", b"x" * size)
+from wds_load.storage.store import lazy_buffer
 
 
 @pytest.mark.slow
@@ -20,7 +13,7 @@ def test_a_buffer_in_a_reference_cycle_is_freed_quietly(monkeypatch):
     gc.collect()
     monkeypatch.setattr(sys, "unraisablehook", complaints.append)
     tracemalloc.start()
-    cycle = [untouched(1 << 24)[5:]]
+    cycle = [lazy_buffer(1 << 24)[5:]]
     cycle.append(cycle)
     del cycle
     gc.collect()

@@ -14,8 +14,8 @@ import pytest
 
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format.manifest import FileRef
-from wds_load.storage import cache_folder, cached, open_store
-from wds_load.storage.cache_folder import BLOCK_BYTES
+from wds_load.storage import cached, open_store
+from wds_load.storage.cache import BLOCK_BYTES
 
 SHARDS = {name: random.Random(name).randbytes(5 * BLOCK_BYTES + 777) for name in ("a", "b")}
 FILES = [FileRef.of(name, data) for name, data in SHARDS.items()]
@@ -159,7 +159,7 @@ def test_a_cache_that_cannot_be_written_warns_once(url, folder, monkeypatch, cap
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(cache_folder, "_REST_SECONDS", 0)
+    monkeypatch.setattr("wds_load.storage.cache.SUSPEND_SECONDS", 0)
     if fault == "no space":
         monkeypatch.setattr(os, "pwritev", full)
     else:
@@ -190,7 +190,7 @@ epoch(cached(open_store(sys.argv[1]), FILES, sys.argv[2]), 0)
 def test_a_writer_that_is_stopped_and_then_killed_in_mid_write(
     url, faulty_http, folder, monkeypatch, caplog
 ):
-    monkeypatch.setattr(cache_folder, "_LOCK_SECONDS", 0.05)
+    monkeypatch.setattr("wds_load.storage.cache.LOCK_SECONDS", 0.05)
     command = [sys.executable, "-c", _HALF_A_WRITE, url, folder]
     with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as writer:
         try:

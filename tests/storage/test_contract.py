@@ -128,11 +128,11 @@ def test_writes_and_deletes(url):
     file.seek(77)
     store.write(ODD, file)
     assert store.read_range(ODD, 0, len(DATA)) == DATA
-    stamp = store.stamp(ODD)
-    assert store.stamp(ODD) == stamp
+    etag = store.etag(ODD)
+    assert store.etag(ODD) == etag
     time.sleep(0.02)
     store.write(ODD, b"again")
-    assert store.stamp(ODD) != stamp
+    assert store.etag(ODD) != etag
     assert store.read_into(ODD, 0, memoryview(bytearray(2))) == 5
     store.delete(ODD)
     store.delete(ODD)
@@ -158,11 +158,11 @@ def test_a_failed_write_leaves_the_old_file(url):
 @writable
 def test_swap(url):
     store = open_store(url)
-    assert not store.swap("claim", b"a", b"never there")
-    assert store.swap("claim", b"a", None)
-    assert not store.swap("claim", b"a", None)
-    assert not store.swap("claim", b"b", b"other")
-    assert store.swap("claim", b"b", b"a")
+    assert not store.compare_and_swap("claim", b"a", b"never there")
+    assert store.compare_and_swap("claim", b"a", None)
+    assert not store.compare_and_swap("claim", b"a", None)
+    assert not store.compare_and_swap("claim", b"b", b"other")
+    assert store.compare_and_swap("claim", b"b", b"a")
     assert store.read("claim") == b"b"
 
 
@@ -174,7 +174,7 @@ def test_of_rival_swaps_one_wins(url, request):
     with ThreadPoolExecutor(8) as threads:
         for turn in range(5):
             offers = [f"{turn} {rival}".encode() for rival in range(8)]
-            wins = list(threads.map(store.swap, ["claim"] * 8, offers, [held] * 8))
+            wins = list(threads.map(store.compare_and_swap, ["claim"] * 8, offers, [held] * 8))
             assert sum(wins) == 1
             held = store.read("claim")
             assert held == offers[wins.index(True)]

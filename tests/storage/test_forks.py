@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from wds_load.storage import forks, open_store
+from wds_load.storage import concurrency, open_store
 
 
 def fork():
@@ -20,7 +20,7 @@ def fork():
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
-    monkeypatch.setattr(forks, "_PATIENCE_SECONDS", 20)
+    monkeypatch.setattr(concurrency, "FORK_WAIT_SECONDS", 20)
 
 
 def test_it_waits_for_a_thread_that_the_system_has_not_yet_ended(served):

@@ -14,7 +14,14 @@ from tests.servers.faulty_http import FAULTS, TIMEOUTS, FaultyHttp
 from tests.servers.relay import Relay
 from tests.storage.conftest import DATA
 from wds_load.errors import DatasetError, MissingFileError, StoreError
-from wds_load.storage import Transfers, open_parent, open_store, redact, reply, threads
+from wds_load.storage import (
+    CancellableExecutor,
+    concurrency,
+    connections,
+    open_parent,
+    open_store,
+    redact,
+)
 
 
 @pytest.fixture(params=["http", "https"])
@@ -258,9 +265,12 @@ def test_long_tls_bodies_take_turns_unless_those_are_slow(tmp_path, monkeypatch,
             time.sleep(0.01)
         reading.remove(threading.get_ident())
 
-    monkeypatch.setattr(reply, "populate", slowly)
-    monkeypatch.setattr(threads, "TURN_SECONDS", patience)
-    with FaultyHttp(write_certificate(tmp_path)) as server, Transfers(5, long_bodies=2) as pool:
+    monkeypatch.setattr(connections, "populate", slowly)
+    monkeypatch.setattr(concurrency, "LONG_BODY_WAIT_SECONDS", patience)
+    with (
+        FaultyHttp(write_certificate(tmp_path)) as server,
+        CancellableExecutor(5, long_bodies=2) as pool,
+    ):
         store = open_store(server.serve(tmp_path), {"verify": tmp_path / "public.crt"})
         assert [*pool.map(lambda _: store.read_range("file", 0, len(data)), range(5))] == [data] * 5
     assert max(seen) == most

@@ -6,7 +6,7 @@ import pytest
 from tests.servers.hub import TOKEN
 from tests.storage.conftest import DATA
 from wds_load.errors import StoreError
-from wds_load.storage import Transfers, open_parent, open_store
+from wds_load.storage import CancellableExecutor, open_parent, open_store
 
 
 def resolves(hub):
@@ -17,7 +17,7 @@ def test_a_file_is_resolved_once_until_its_address_expires(hub):
     store = open_store(hub.put("me/data", {"a.tar": DATA}))
     starts = range(0, len(DATA), 10_000)
     for expected in (1, 2):
-        with Transfers(8) as threads:
+        with CancellableExecutor(8) as threads:
             pieces = threads.map(lambda at: store.read_range("a.tar", at, at + 10_000), starts)
             assert b"".join(pieces) == DATA
         assert resolves(hub) == expected

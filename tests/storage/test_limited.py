@@ -91,12 +91,12 @@ def test_several_processes_build_one_dataset(source, original, limited):
 @pytest.mark.slow
 def test_rival_processes_lose_no_update(limited):
     store, start = open_store(limited), FORK.Barrier(4)
-    assert store.swap("count", b"", None)
+    assert store.compare_and_swap("count", b"", None)
 
     def add_five():
         start.wait()
         for _ in range(5):
-            while not store.swap("count", (held := store.read("count")) + b"+", held):
+            while not store.compare_and_swap("count", (held := store.read("count")) + b"+", held):
                 pass
 
     together(*[add_five] * 4)
@@ -110,8 +110,8 @@ def test_a_killed_writer_s_claim_is_waited_out(tmp_path, monkeypatch, waits, cap
     monkeypatch.setattr(claims, "pause", waits.pause)
     store = open_store(tmp_path)
     store.write("in/.claims/file.0123", b"")
-    assert store.swap("in/other", b"x", None) and not waits
-    assert store.swap("in/file", b"x", None) and 60 < sum(waits) < 70
+    assert store.compare_and_swap("in/other", b"x", None) and not waits
+    assert store.compare_and_swap("in/file", b"x", None) and 60 < sum(waits) < 70
     assert len(caplog.messages) == 1
     assert [file.path for file in store.list()] == ["in/file", "in/other"]
 

@@ -199,7 +199,7 @@ def test_an_error_carries_the_server_s_message(s3, relay, monkeypatch, status):
     relay.fault = lambda request: (status, body)
     monkeypatch.setenv("WDS_RETRY_SECONDS", "0")
     store, web = open_store(s3), open_store(relay.url)
-    for call in (store.read, web.read, lambda path: store.swap(path, b"", None)):
+    for call in (store.read, web.read, lambda path: store.compare_and_swap(path, b"", None)):
         with pytest.raises(StoreError, match=f"{status}.*: The quota is spent & more") as caught:
             call("file")
         assert "hidden" not in str(caught.value)
@@ -218,11 +218,11 @@ def test_a_swap_whose_answer_was_lost(s3, relay, waits):
     store = open_store(s3)
     for data, expected in ((b"first", None), (b"second", b"first")):
         relay.fault = once_each(PUT=["lose"])
-        assert store.swap("claim", data, expected)
+        assert store.compare_and_swap("claim", data, expected)
         assert store.read("claim") == data
     # Equal bytes do not make a rival's write ours.
     relay.fault = once_each(PUT=[503])
-    assert not store.swap("claim", b"second", None)
+    assert not store.compare_and_swap("claim", b"second", None)
 
 
 @pytest.mark.slow

@@ -1,34 +1,43 @@
-"""The only code that opens a URL. `store` has the interface, and this file the table of schemes.
+"""The only code that opens a URL. `open_store` turns a location into a `Store`.
 
-local, s3, hub, hub_bucket, web, drivers   one kind of store each
-ranged, connections, reply, refusals       HTTP, which S3, the Hub and web servers share
-cache, cache_folder                        a store that keeps another's blocks on disk
-retry, threads, forks, per_process         retrying, cancelling, and surviving a fork
+store          the interface, and what all stores share
+concurrency    an executor that can be cancelled in mid-request, and safety across forks
+local          a folder
+ranged         reading by HTTP ranges, and plain web servers
+s3, s3_client  S3, and botocore's part in it
+hub            the Hub's datasets and buckets
+drivers        any other URL, through fsspec
+connections    the HTTP client under `ranged`
+retry          when to try again, and when to give up
+claims         compare-and-swap for a store that has none
+cache          a store that keeps another's blocks on local disk
 """
 
+import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from wds_load.errors import UsageError
-from wds_load.storage.cache import cached
+from wds_load.format.manifest import FileRef
+from wds_load.storage.cache import CachedStore
+from wds_load.storage.concurrency import CancellableExecutor
 from wds_load.storage.drivers import DriverStore
-from wds_load.storage.hub import HubStore
-from wds_load.storage.hub_bucket import BucketStore
+from wds_load.storage.hub import BucketStore, HubStore
 from wds_load.storage.local import LocalStore
+from wds_load.storage.ranged import WebStore
 from wds_load.storage.s3 import S3Store
-from wds_load.storage.store import FileInfo, Store
-from wds_load.storage.threads import Transfers
-from wds_load.storage.urls import redact, scheme_of
-from wds_load.storage.web import WebStore
+from wds_load.storage.store import FileInfo, Store, redact, scheme_of
 
 __all__ = [
+    "CancellableExecutor",
     "FileInfo",
     "Location",
     "Store",
-    "Transfers",
     "cached",
     "open_parent",
     "open_store",
@@ -37,6 +46,11 @@ __all__ = [
 ]
 
 Location = str | os.PathLike[str]
+Transfers = CancellableExecutor  # MOVED
+
+
+def _open_file_url(url: str, options: Mapping[str, Any]) -> Store:
+    return LocalStore(unquote(re.sub(r"(?i)^file://(localhost(?=/))?", "", url)))
 
 
 def _open_hub(url: str, options: Mapping[str, Any]) -> Store:
@@ -46,14 +60,16 @@ def _open_hub(url: str, options: Mapping[str, Any]) -> Store:
 
 # Any other scheme is left to fsspec.
 _STORES: dict[str, Callable[[str, Mapping[str, Any]], Store]] = {
-    "": lambda path, _: LocalStore(path),
-    "file": lambda url, _: LocalStore(unquote(re.sub(r"(?i)^file://(localhost(?=/))?", "", url))),
+    "": lambda path, options: LocalStore(path),
+    "file": _open_file_url,
     "s3": S3Store,
     "s3a": S3Store,
     "http": WebStore,
     "https": WebStore,
     "hf": _open_hub,
 }
+# Whose options a scheme takes if it is given none.
+_SIMILAR_SCHEMES = {"http": "https", "https": "http", "s3a": "s3"}
 
 
 def open_store(location: Location | Store, options: Mapping[str, Any] | None = None) -> Store:
@@ -68,13 +84,15 @@ def open_store(location: Location | Store, options: Mapping[str, Any] | None = N
             f"a location is a folder or a URL, not a {type(location).__name__}. To read several "
             "datasets as one, give the list of their locations to one Dataset."
         )
-    url, options = os.fspath(location), options or {}
-    scheme = scheme_of(url)
+    url = os.fspath(location)
     if isinstance(location, os.PathLike) and re.match(r"(s3|hf|https?):/", url):
         raise UsageError("a Path drops one slash of a URL's two: pass the URL as a string")
-    if scheme not in _STORES:
-        return DriverStore(url, _options_for(scheme, options) if "::" not in url else options)
-    return _STORES[scheme](url, _options_for(scheme, options))
+    scheme = scheme_of(url)
+    options = options or {}
+    if scheme not in _STORES and "::" in url:
+        # fsspec itself sorts the options of a chain, such as `zip://::s3://`, by scheme.
+        return DriverStore(url, options)
+    return _STORES.get(scheme, DriverStore)(url, _options_for(scheme, options))
 
 
 def open_parent(location: Location, options: Mapping[str, Any] | None = None) -> tuple[Store, str]:
@@ -84,17 +102,41 @@ def open_parent(location: Location, options: Mapping[str, Any] | None = None) ->
     if not scheme:
         folder, name = os.path.split(url)
         return open_store(folder or ".", options), name
-    address, mark, query = url.partition("?")
-    start, _, path = address.partition("://")
+    address, question_mark, query = url.partition("?")
+    written_scheme, _, path = address.partition("://")
     folder, slash, name = path.rpartition("/")
     if not slash and scheme in _STORES and scheme != "file":
         raise UsageError(f"{redact(url)} names no file")
-    name = unquote(name) if scheme in ("file", "http", "https") else name
-    return open_store(f"{start}://{folder or slash}{mark}{query}", options), name
+    if scheme in ("file", "http", "https"):
+        name = unquote(name)
+    return open_store(f"{written_scheme}://{folder or slash}{question_mark}{query}", options), name
+
+
+def cached(
+    store: Store,
+    files: Iterable[FileRef],
+    cache_dir: Location | None,
+    cache_bytes: float | None = None,
+) -> Store:
+    """`store`, with what is read of `files` kept in `cache_dir` if there is one."""
+    if cache_dir is None:
+        if cache_bytes is not None:
+            raise UsageError("cache_bytes is the size of a cache: give cache_dir too")
+        return store
+    folder = os.fspath(cache_dir) if isinstance(cache_dir, str | os.PathLike) else ""
+    if not folder or scheme_of(folder):
+        raise UsageError(f"cache_dir is {redact(folder) or cache_dir!r}: give a local folder")
+    is_number = isinstance(cache_bytes, Real) and not isinstance(cache_bytes, bool)
+    if cache_bytes is not None and not (is_number and 0 <= cache_bytes < math.inf):
+        raise UsageError(f"cache_bytes is {cache_bytes!r}: give a number of bytes, such as 500e9")
+    limit = None if cache_bytes is None else int(cache_bytes)
+    return CachedStore(store, files, Path(folder).expanduser().absolute(), limit)
 
 
 def _options_for(scheme: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
-    if not any(name in options for name in (*_STORES, scheme)):
+    are_by_scheme = any(name in options for name in (*_STORES, scheme))
+    if not are_by_scheme:
         return options
-    twin = {"http": "https", "https": "http", "s3a": "s3"}.get(scheme, scheme)
-    return dict(options.get(scheme, options.get(twin, {})))
+    if scheme not in options:
+        scheme = _SIMILAR_SCHEMES.get(scheme, scheme)
+    return dict(options.get(scheme, {}))

@@ -14,19 +14,21 @@ from typing import IO
 from weakref import WeakValueDictionary
 
 from wds_load.errors import MissingFileError, StoreError
-from wds_load.storage.buffers import populate
 from wds_load.storage.claims import swap_by_claim
-from wds_load.storage.store import FileInfo, Resident, Store
+from wds_load.storage.store import FileInfo, Resident, Store, populate
 
 # A killed writer leaves a file with this ending, which no reader ever names.
 PARTIAL_SUFFIX = ".partial"
-# Enough that a range whose ends were cached with its neighbours is not taken for whole.
-_PROBES, _MIN_PROBE_GAP = 8, 128 << 10
+# A range is probed in several places, since its ends may have been cached with its neighbours.
+_PROBES = 8
+_MIN_PROBE_GAP = 128 << 10
 # Cached shards are held open, up to this many and this share of the process's limit.
-_MAX_OPEN_FILES, _SHARE_OF_LIMIT = 128, 1 / 8
+_MAX_OPEN_FILES = 128
+_SHARE_OF_FILE_LIMIT = 1 / 8
 # Any other failure of a link or a lock means that the file system has none.
-_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOENT, errno.ESTALE)
+_REAL_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOENT, errno.ESTALE)
 
+# By device, inode and size.
 _open_files: WeakValueDictionary[tuple[int, int, int], Resident] = WeakValueDictionary()
 
 
@@ -38,18 +40,23 @@ class LocalStore(Store):
         self.root = Path(root).expanduser().absolute()
 
     def size(self, path: str) -> int:
-        with self._errors(path):
+        with self._translating_errors(path):
             return (self.root / path).stat().st_size
 
+    def etag(self, path: str) -> str:
+        with self._translating_errors(path):
+            status = (self.root / path).stat()
+        return f"{status.st_mtime_ns}-{status.st_ctime_ns}"
+
     def read(self, path: str, limit: int | None = None) -> bytes:
-        with self._errors(path), self._open(path) as file:
+        with self._translating_errors(path), self._open(path) as file:
             size = os.fstat(file.fileno()).st_size
             if limit is not None and size > limit:
                 raise self._too_large(path, size, limit)
             return file.read(size)
 
     def read_into(self, path: str, start: int, buffer: memoryview) -> int:
-        with self._errors(path), self._open(path) as file:
+        with self._translating_errors(path), self._open(path) as file:
             size = os.fstat(file.fileno()).st_size
             file.seek(start)
             populate(buffer)
@@ -58,34 +65,25 @@ class LocalStore(Store):
             self.traffic.add(requests=1, bytes=len(buffer))
             return size
 
-    def stamp(self, path: str) -> str:
-        with self._errors(path):
-            status = (self.root / path).stat()
-        return f"{status.st_mtime_ns}-{status.st_ctime_ns}"
-
     def resident(self, path: str, start: int, end: int) -> Resident | None:
+        if not hasattr(os, "RWF_NOWAIT"):
+            return None
         # A read that may not wait fails if its page is not cached, or its file system cannot tell.
-        if hasattr(os, "RWF_NOWAIT"):
-            with suppress(OSError):
-                status, probe = (self.root / path).stat(), [bytearray(1)]
-                key = status.st_dev, status.st_ino, status.st_size
-                if (file := _open_files.get(key)) is None:
-                    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-                    if len(_open_files) >= min(_MAX_OPEN_FILES, limit * _SHARE_OF_LIMIT):
-                        return None
-                    file = _open_files[key] = Resident(os.open(self.root / path, os.O_RDONLY))
-                gap = max(_MIN_PROBE_GAP, (end - start) // _PROBES)
-                places = (end - 1, *range(start, end, gap))
-                if all(os.preadv(file.descriptor, probe, at, os.RWF_NOWAIT) for at in places):
-                    self.traffic.add(requests=1, bytes=end - start)
-                    return file
+        with suppress(OSError):
+            file = _hold_open(self.root / path)
+            gap = max(_MIN_PROBE_GAP, (end - start) // _PROBES)
+            probes = (end - 1, *range(start, end, gap))
+            byte = [bytearray(1)]
+            if file and all(os.preadv(file.descriptor, byte, at, os.RWF_NOWAIT) for at in probes):
+                self.traffic.add(requests=1, bytes=end - start)
+                return file
         return None
 
     def list(self, folder: str = "") -> list[FileInfo]:
         return sorted(self._walk(self.root / folder, ()), key=lambda file: file.path)
 
     def write(self, path: str, data: bytes | IO[bytes]) -> None:
-        with self._errors(path), self._staged(path, data) as staged:
+        with self._translating_errors(path), self._staged(path, data) as staged:
             try:
                 staged.replace(self.root / path)
             except OSError as error:
@@ -94,40 +92,39 @@ class LocalStore(Store):
                 # Mountpoint for S3 cannot rename, and shows a file only once it is closed.
                 shutil.copyfile(staged, self.root / path)
 
-    def swap(self, path: str, data: bytes, expected: bytes | None) -> bool:
-        with self._errors(path), self._staged(path, data) as staged:
+    def compare_and_swap(self, path: str, data: bytes, expected: bytes | None) -> bool:
+        with self._translating_errors(path), self._staged(path, data) as staged:
             try:
-                return _swap_by_link(staged, self.root / path, expected)
+                if expected is None:
+                    return _create_by_link(staged, self.root / path)
+                return _replace_under_lock(staged, self.root / path, expected)
             except OSError as error:
-                if error.errno in _FAULTS:
+                if error.errno in _REAL_FAULTS:
                     raise
         # A mount of a bucket or a share has no links, and its locks may bind only one machine.
         return swap_by_claim(self, path, data, expected)
 
     def delete(self, path: str) -> None:
-        with self._errors(path):
+        with self._translating_errors(path):
             (self.root / path).unlink(missing_ok=True)
 
     def _open(self, path: str) -> BufferedReader:
-        """With fewer system calls than `open`, each of which hands over the GIL."""
+        """Open a file with fewer system calls than `open`, each of which hands over the GIL."""
         return BufferedReader(FileIO(os.path.join(self.root, path)))
 
-    def _walk(self, folder: Path, above: tuple[Path, ...]) -> Iterator[FileInfo]:
-        """The files under a folder.
-
-        It follows links, as the Hub's cache needs, but not a circle.
-        """
+    def _walk(self, folder: Path, ancestors: tuple[Path, ...]) -> Iterator[FileInfo]:
+        """The files under a folder. It follows links, as the Hub's cache needs, but no circle."""
         real = folder.resolve()
-        if real in above or not folder.is_dir():
+        if real in ancestors or not folder.is_dir():
             return
-        with self._errors(folder.relative_to(self.root).as_posix()):
+        with self._translating_errors(folder.relative_to(self.root).as_posix()):
             try:
                 entries = [*folder.iterdir()]
             except FileNotFoundError:
                 return
             for entry in entries:
                 if entry.is_dir():
-                    yield from self._walk(entry, (*above, real))
+                    yield from self._walk(entry, (*ancestors, real))
                     continue
                 try:
                     size = entry.stat().st_size
@@ -140,16 +137,13 @@ class LocalStore(Store):
 
     @contextmanager
     def _staged(self, path: str, data: bytes | IO[bytes]) -> Iterator[Path]:
+        """A temporary file beside `path` that holds `data`, flushed to the disk."""
         target = self.root / path
         target.parent.mkdir(parents=True, exist_ok=True)
-        staged = _partial_beside(target)
+        staged = target.with_name(partial_name())
         try:
             with open(staged, "xb") as file:
-                if isinstance(data, bytes):
-                    file.write(data)
-                else:
-                    data.seek(0)
-                    shutil.copyfileobj(data, file, 1 << 20)
+                copy_into(file, data)
                 file.flush()
                 os.fsync(file.fileno())
             yield staged
@@ -157,7 +151,7 @@ class LocalStore(Store):
             staged.unlink(missing_ok=True)
 
     @contextmanager
-    def _errors(self, path: str) -> Iterator[None]:
+    def _translating_errors(self, path: str) -> Iterator[None]:
         try:
             yield
         except (FileNotFoundError, NotADirectoryError):
@@ -166,27 +160,52 @@ class LocalStore(Store):
             raise StoreError(f"{self.describe(path)}: {error.strerror}") from error
 
 
-def _swap_by_link(staged: Path, target: Path, expected: bytes | None) -> bool:
-    if expected is None:
-        try:
-            # Unlike a rename, a link fails if its name is taken, on NFS too.
-            os.link(staged, target)
-        except FileExistsError:
-            return False
-        return True
+def partial_name() -> str:
+    """A new name for a file that is still being written."""
+    return f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+
+
+def copy_into(file: IO[bytes], data: bytes | IO[bytes], chunk_bytes: int = 1 << 20) -> None:
+    """Write bytes, or the whole content of a seekable file."""
+    if isinstance(data, bytes):
+        file.write(data)
+    else:
+        data.seek(0)
+        shutil.copyfileobj(data, file, chunk_bytes)
+
+
+def _hold_open(path: Path) -> Resident | None:
+    """The file's shared descriptor. `None` if it has none yet, and too many are open."""
+    status = path.stat()
+    key = (status.st_dev, status.st_ino, status.st_size)
+    file = _open_files.get(key)
+    if file is None:
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if len(_open_files) < min(_MAX_OPEN_FILES, limit * _SHARE_OF_FILE_LIMIT):
+            file = _open_files[key] = Resident(os.open(path, os.O_RDONLY))
+    return file
+
+
+def _create_by_link(staged: Path, target: Path) -> bool:
+    try:
+        # Unlike a rename, a link fails if its name is taken, on NFS too.
+        os.link(staged, target)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _replace_under_lock(staged: Path, target: Path, expected: bytes) -> bool:
     if not target.exists():
         return False
-    # Only to fail where there are no links.
-    os.link(staged, probe := _partial_beside(target))
+    # This link is made only to fail where there are none, since locks are then not to be trusted.
+    probe = target.with_name(partial_name())
+    os.link(staged, probe)
     probe.unlink()
-    with open(target, "r+b") as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
-        # By name again: a rival that held the lock first has replaced the file.
+    with open(target, "r+b") as locked:
+        fcntl.flock(locked, fcntl.LOCK_EX)
+        # Read by name: a writer that held the lock first has replaced the file.
         if target.read_bytes() != expected:
             return False
         staged.replace(target)
         return True
-
-
-def _partial_beside(target: Path) -> Path:
-    return target.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")

@@ -11,15 +11,16 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import TypeVar
 
 from wds_load.errors import StoreError
-from wds_load.storage.forks import mark_thread
-from wds_load.storage.threads import pause
-from wds_load.storage.traffic import Traffic
+from wds_load.storage.concurrency import check_cancelled, pause, watch_thread_exit
+from wds_load.storage.store import Traffic
 
 T = TypeVar("T")
 
 TRANSIENT_STATUSES = frozenset({408, 425, 429, *range(500, 600)}) - {501, 505, 507}
 # The Hub counts commits by the hour.
 _LONGEST_ASKED_WAIT = 3700
+# So many waits that the server asks for may pass the time limit: they are no sign of an outage.
+_ASKED_WAITS_PAST_LIMIT = 3
 _LONGEST_BACKOFF = 15
 # An address that has never answered is more likely mistyped than down.
 _UNKNOWN_HOST_SECONDS = 3
@@ -30,75 +31,94 @@ _jitter = random.SystemRandom()
 
 
 class Transient(Exception):
-    """A failure that is worth a retry. Its text is shown, so it holds no URL."""
+    """A failure that is worth a retry. Its text is shown, so it holds no URL.
+
+    `wait` is the seconds that the server asked for. With `unknown_host`, it has never answered.
+    """
 
     def __init__(self, reason: str, wait: float = 0, unknown_host: bool = False) -> None:
         super().__init__(reason)
-        self.wait, self.unknown_host = wait, unknown_host
+        self.wait = wait
+        self.unknown_host = unknown_host
 
 
 def timeout_seconds() -> float:
     """How long a connection may stay silent."""
-    return max(0.01, _seconds("WDS_TIMEOUT_SECONDS", 30))
+    return max(0.01, _seconds_from("WDS_TIMEOUT_SECONDS", default=30))
 
 
 def retrying(
     name: str,
     attempt: Callable[[], T],
-    progress: Callable[[], int] = int,
+    progress: Callable[[], int] = lambda: 0,
     traffic: Traffic | None = None,
 ) -> T:
-    """Retry `attempt` while it raises `Transient`. The time limit restarts if `progress` grows."""
-    failures, since, reached = 0, 0.0, progress()
-    mark_thread()
+    """Call `attempt` until it raises no `Transient`, or give up with a `StoreError` on `name`.
+
+    The time limit starts again whenever `progress()`, such as the bytes received, has grown.
+    """
+    watch_thread_exit()
+    failures = 0
+    failing_since = 0.0
+    reached = progress()
     while True:
-        pause(0)
+        check_cancelled()
         if traffic:
-            traffic.add(requests=1, retries=int(failures > 0))
+            traffic.add(requests=1, retries=1 if failures else 0)
         try:
             return attempt()
         except Transient as error:
-            reason, asked, unknown_host = str(error), error.wait, error.unknown_host
+            # A copy, with no traceback to keep the attempt's buffers alive.
+            failure = Transient(str(error), error.wait, error.unknown_host)
         # Out here, an error does not chain to a library's, whose text may hold the URL.
-        pause(0)
+        check_cancelled()
         if not failures or progress() > reached:
-            failures, since, reached = 0, time.monotonic(), progress()
+            failures = 0
+            failing_since = time.monotonic()
+            reached = progress()
         failures += 1
-        patience = _seconds("WDS_RETRY_SECONDS", 300)
-        patience = min(patience, _UNKNOWN_HOST_SECONDS) if unknown_host else patience
-        spent = time.monotonic() - since
-        if asked > _LONGEST_ASKED_WAIT:
-            raise StoreError(f"{name}: {reason}; the server asks to come back in {asked:.0f} s")
-        # One wait that the server asked for may outlast all patience, and is no sign of an outage.
-        if spent >= patience and not (asked and patience and failures <= 3):
-            raise StoreError(f"{name}: {reason}; gave up after {failures} tries in {spent:.0f} s")
-        backoff = min(_LONGEST_BACKOFF, 0.05 * 2 ** min(failures, 20)) * _jitter.uniform(0.5, 1)
-        wait = asked + min(backoff, max(0, patience - spent))
+        wait = _next_wait(name, failure, failures, time.monotonic() - failing_since)
         level = logging.WARNING if wait > 5 else logging.INFO
-        _log.log(level, "%s: %s; trying again in %.1f s", name, reason, wait)
+        _log.log(level, "%s: %s; trying again in %.1f s", name, str(failure), wait)
         pause(wait)
+
+
+def _next_wait(name: str, failure: Transient, failures: int, spent: float) -> float:
+    """Seconds to wait after that many failures in `spent` seconds. Raises to give up."""
+    limit = _seconds_from("WDS_RETRY_SECONDS", default=300)
+    if failure.unknown_host:
+        limit = min(limit, _UNKNOWN_HOST_SECONDS)
+    if failure.wait > _LONGEST_ASKED_WAIT:
+        raise StoreError(f"{name}: {failure}; the server asks to come back in {failure.wait:.0f} s")
+    may_pass_limit = failure.wait > 0 and limit > 0 and failures <= _ASKED_WAITS_PAST_LIMIT
+    if spent >= limit and not may_pass_limit:
+        raise StoreError(f"{name}: {failure}; gave up after {failures} tries in {spent:.0f} s")
+    backoff = min(_LONGEST_BACKOFF, 0.05 * 2.0 ** min(failures, 20)) * _jitter.uniform(0.5, 1)
+    time_left = max(0, limit - spent)
+    return failure.wait + min(backoff, time_left)
 
 
 def asked_wait(headers: Mapping[str, str]) -> float:
     """The seconds that a server asks us to wait, by `Retry-After` or a rate limit's reset time."""
-    named = {name.lower(): value.strip() for name, value in headers.items()}
-    if spent := re.findall(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)", named.get("ratelimit", "")):
-        return max(map(float, spent))
-    names = ["retry-after"]
-    # Servers send a reset time with every answer. It matters only once the quota is spent.
-    names += [
-        f"{x}ratelimit-reset" for x in ("", "x-") if named.get(f"{x}ratelimit-remaining") == "0"
-    ]
-    for value in (named[name] for name in names if name in named):
+    headers = {name.lower(): value.strip() for name, value in headers.items()}
+    # The Hub's form, in which `r` is the requests that remain and `t` the seconds until a reset.
+    if resets := re.findall(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)", headers.get("ratelimit", "")):
+        return max(map(float, resets))
+    values = [headers.get("retry-after", "")]
+    for prefix in ("ratelimit", "x-ratelimit"):
+        # Servers send a reset time with every answer. It matters only once the quota is spent.
+        if headers.get(f"{prefix}-remaining") == "0":
+            values.append(headers.get(f"{prefix}-reset", ""))
+    for value in values:
         if re.fullmatch(r"\d+(\.\d+)?", value):
-            # Some give the moment, as Unix time.
-            return max(0, float(value) - (time.time() if float(value) > 1e9 else 0))
+            is_unix_time = float(value) > 1e9
+            return max(0, float(value) - time.time()) if is_unix_time else float(value)
         if date := parsedate_tz(value):
             return max(0, mktime_tz(date) - time.time())
     return 0
 
 
-def _seconds(variable: str, default: float) -> float:
+def _seconds_from(variable: str, default: float) -> float:
     text = os.environ.get(variable)
     try:
         seconds = float(text or default)

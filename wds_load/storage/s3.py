@@ -4,6 +4,7 @@ Reads use our own connections. One signature serves a file's ranges for up to a 
 """
 
 import io
+import math
 import re
 import threading
 import time
@@ -15,15 +16,12 @@ from typing import IO, Any, TypeVar
 
 from wds_load.errors import DatasetError, MissingFileError, StoreError, UsageError
 from wds_load.storage.claims import swap_by_claim
-from wds_load.storage.connections import Connections, Target
-from wds_load.storage.per_process import PerProcess
+from wds_load.storage.concurrency import PerProcess
+from wds_load.storage.connections import Connections, Reply, Target, with_message
 from wds_load.storage.ranged import RangedStore
-from wds_load.storage.refusals import message_of, with_message
-from wds_load.storage.reply import Reply
 from wds_load.storage.retry import TRANSIENT_STATUSES, Transient, asked_wait
 from wds_load.storage.s3_client import S3Client, S3Options
-from wds_load.storage.store import FileInfo
-from wds_load.storage.urls import as_prefix, redact, redact_within
+from wds_load.storage.store import FileInfo, as_prefix, redact, redact_within
 
 T = TypeVar("T")
 
@@ -40,7 +38,7 @@ _TRANSIENT_CODES = (
 )
 
 
-class _Unmet(StoreError):
+class _ConditionFailed(StoreError):
     """The condition of a write does not hold."""
 
 
@@ -56,7 +54,7 @@ class _Session:
         self.connections = Connections(self.client.network)
         #: By path: when the signature must be renewed, and the signed request.
         self.signed: dict[str, tuple[float, Target]] = {}
-        self.lock = threading.Lock()
+        self.region_lock = threading.Lock()
 
 
 class S3Store(RangedStore):
@@ -75,7 +73,8 @@ class S3Store(RangedStore):
         self.url = url
         self._prefix = as_prefix(prefix)
         self._session = PerProcess(partial(_Session, S3Options.parse(url, options)))
-        self._answered = self._has_credentials = False
+        self._has_answered = False
+        self._has_credentials = False
 
     @property
     def _connections(self) -> Connections:  # type: ignore[override]
@@ -84,16 +83,16 @@ class S3Store(RangedStore):
     def list(self, folder: str = "") -> list[FileInfo]:
         prefix = self._prefix + as_prefix(folder)
         files = []
-        more: dict[str, str] = {}
+        continuation: dict[str, str] = {}
         while True:
-            page = self._call(folder, "list_objects_v2", Prefix=prefix, **more)
+            page = self._call(folder, "list_objects_v2", Prefix=prefix, **continuation)
             for entry in page.get("Contents", ()):
                 # Consoles make an empty object to stand for a folder.
                 if not entry["Key"].endswith("/"):
                     files.append(FileInfo(entry["Key"][len(self._prefix) :], entry["Size"]))
             if not page.get("IsTruncated"):
                 return sorted(files, key=lambda file: file.path)
-            more = {"ContinuationToken": page["NextContinuationToken"]}
+            continuation = {"ContinuationToken": page["NextContinuationToken"]}
 
     def write(self, path: str, data: bytes | IO[bytes]) -> None:
         file = io.BytesIO(data) if isinstance(data, bytes) else data
@@ -102,31 +101,32 @@ class S3Store(RangedStore):
         if size <= PART_BYTES:
             self._call(path, "put_object", Key=self._prefix + path, Body=file.read())
         else:
-            self._write_parts(path, file, max(PART_BYTES, -(-size // _MAX_PARTS)))
+            self._write_parts(path, file, max(PART_BYTES, math.ceil(size / _MAX_PARTS)))
 
-    def swap(self, path: str, data: bytes, expected: bytes | None) -> bool:
-        condition = {"IfNoneMatch": "*"}
-        if expected is not None:
-            held, etag = self._read_tagged(path)
-            if held != expected:
+    def compare_and_swap(self, path: str, data: bytes, expected: bytes | None) -> bool:
+        if expected is None:
+            condition = {"IfNoneMatch": "*"}
+        else:
+            content, etag = self._read_with_etag(path)
+            if content != expected:
                 return False
             condition = {"IfMatch": etag}
-        mark = uuid.uuid4().hex
-        put = {"Key": self._prefix + path, "Body": data, "Metadata": {"write": mark}, **condition}
+        write_id = uuid.uuid4().hex
+        put = {"Key": self._prefix + path, "Body": data, "Metadata": {"write": write_id}}
         tries = 0
 
         def attempt() -> None:
             nonlocal tries
             tries += 1
-            self._once(path, "put_object", **put)
+            self._call_once(path, "put_object", **put, **condition)
 
         try:
             self._retrying(path, attempt)
         except _Unsupported:
             return swap_by_claim(self, path, data, expected)
-        except (_Unmet, MissingFileError):
+        except (_ConditionFailed, MissingFileError):
             # A try whose answer was lost may be the very write that the next one ran into.
-            return tries > 1 and self._bears(path, mark)
+            return tries > 1 and self._is_from_write(path, write_id)
         return True
 
     def delete(self, path: str) -> None:
@@ -134,9 +134,10 @@ class S3Store(RangedStore):
             self._call(path, "delete_object", Key=self._prefix + path)
 
     def _write_parts(self, path: str, file: IO[bytes], part_bytes: int) -> None:
-        mark, upload = uuid.uuid4().hex, {"Key": self._prefix + path}
-        started = self._call(path, "create_multipart_upload", Metadata={"write": mark}, **upload)
-        upload["UploadId"] = started["UploadId"]
+        key = self._prefix + path
+        write_id = uuid.uuid4().hex
+        started = self._call(path, "create_multipart_upload", Key=key, Metadata={"write": write_id})
+        upload = {"Key": key, "UploadId": started["UploadId"]}
         try:
             parts = []
             for number, body in enumerate(iter(lambda: file.read(part_bytes), b""), 1):
@@ -148,73 +149,76 @@ class S3Store(RangedStore):
                 )
             except StoreError:
                 # An upload that was completed, with the answer lost, is unknown to the next try.
-                if not self._bears(path, mark):
+                if not self._is_from_write(path, write_id):
                     raise
         except BaseException:
             # Parts that are left are billed, and no listing shows them.
             with suppress(DatasetError, Transient):
-                self._once(path, "abort_multipart_upload", **upload)
+                self._call_once(path, "abort_multipart_upload", **upload)
             raise
 
-    def _read_tagged(self, path: str) -> tuple[bytes | None, str]:
-        def take(reply: Reply) -> tuple[bytes, str]:
-            return reply.rest(), reply.headers.get("etag", "")
+    def _read_with_etag(self, path: str) -> tuple[bytes | None, str]:
+        def receive(reply: Reply) -> tuple[bytes, str]:
+            return reply.read_all(), reply.headers.get("etag", "")
 
         try:
-            return self._retrying(path, lambda: self._get(path, "", take))
+            return self._retrying(path, lambda: self._get(path, "", receive))
         except MissingFileError:
             return None, ""
 
-    def _bears(self, path: str, mark: str) -> bool:
-        """Whether the stored object came from the write that put `mark` in its metadata."""
+    def _is_from_write(self, path: str, write_id: str) -> bool:
+        """Whether the stored object came from the write that put `write_id` in its metadata."""
         try:
             metadata = self._call(path, "head_object", Key=self._prefix + path)["Metadata"]
         except MissingFileError:
             return False
-        return mark in metadata.values()
+        return write_id in metadata.values()
 
     def _locate(self, path: str) -> Target:
-        def sign() -> Target:
-            session, now = self._session.get(), time.monotonic()
-            until, target = session.signed.get(path, (0, None))
-            if target is None or now >= until:
-                if len(session.signed) >= _MAX_SIGNATURES:
-                    session.signed.clear()
-                target = session.client.sign_get(self._bucket, self._prefix + path)
-                session.signed[path] = now + session.client.reuse_seconds(target), target
-            return target
-
-        target = self._translated(path, sign)
+        target = self._with_our_errors(path, lambda: self._sign(path))
         self._has_credentials = True
         return target
 
-    def _relocate(self, path: str, target: Target, reply: Reply, body: bytes) -> bool:
+    def _sign(self, path: str) -> Target:
         session = self._session.get()
-        region = reply.headers.get("x-amz-bucket-region") or _element(body, "Region")
-        signature = target.headers.get("Authorization", "")
-        misplaced = reply.status in (301, 307, 400) and f"/{region}/" not in signature
-        if misplaced and re.fullmatch(r"[\w-]+", region):
-            with session.lock:
-                if region != session.client.region:
-                    self._translated(path, lambda: session.client.move_to(region))
-            session.signed.clear()
-            return True
-        if _element(body, "Code") in ("ExpiredToken", "RequestTimeTooSkewed"):
-            # The process was suspended, or the credentials were renewed early.
+        now = time.monotonic()
+        expires, target = session.signed.get(path, (0, None))
+        if target is None or now >= expires:
+            if len(session.signed) >= _MAX_SIGNATURES:
+                session.signed.clear()
+            target = session.client.sign_get(self._bucket, self._prefix + path)
+            session.signed[path] = (now + session.client.reuse_seconds(target), target)
+        return target
+
+    def _is_stale(self, target: Target, reply: Reply) -> bool:
+        # A signature expires early if the process was suspended, or the credentials were renewed.
+        has_expired = _element(reply, "Code") in ("ExpiredToken", "RequestTimeTooSkewed")
+        return has_expired or _other_region(target, reply) is not None
+
+    def _drop_target(self, path: str, target: Target, reply: Reply) -> None:
+        session = self._session.get()
+        region = _other_region(target, reply)
+        if region is None:
             # Another thread that was refused too may have dropped the signature already.
             session.signed.pop(path, None)
-            return True
-        return False
+            return
+        with session.region_lock:
+            if region != session.client.region:
+                self._with_our_errors(path, lambda: session.client.move_to(region))
+        session.signed.clear()
 
-    def _refusal(self, path: str, reply: Reply, body: bytes) -> Exception:
-        code, message = _element(body, "Code"), message_of(reply.headers, body)
-        return self._error(path, reply.status, code, message, reply.headers)
+    def _refusal(self, path: str, reply: Reply) -> Exception:
+        code = _element(reply, "Code")
+        return self._error(path, reply.status, code, reply.error_message(), reply.headers)
 
     def _error(
         self, path: str, status: int, code: str, message: str, headers: Mapping[str, str]
     ) -> Exception:
+        """The error for a refusal, whether our client received it or botocore's."""
         name = self.describe(path)
-        answer = with_message(f"HTTP {status} {code}".removesuffix(f" {status}").strip(), message)
+        # For a reply with no body, botocore gives the status as the code.
+        answer = f"HTTP {status}" if code in ("", str(status)) else f"HTTP {status} {code}"
+        answer = with_message(answer, message)
         if status in TRANSIENT_STATUSES or code in _TRANSIENT_CODES:
             return Transient(answer, asked_wait(headers))
         if code == "NoSuchBucket":
@@ -222,24 +226,25 @@ class S3Store(RangedStore):
         if status == 404 and code != "NoSuchUpload":
             return MissingFileError(f"{name} does not exist")
         if status == 412:
-            return _Unmet(f"{name} was changed by another writer")
+            return _ConditionFailed(f"{name} was changed by another writer")
         if status in (401, 403) or "Token" in code:
             return StoreError(f"{name}: access is refused ({answer}). {self._credentials_hint}")
         kind = _Unsupported if status == 501 or code == "NotImplemented" else StoreError
         return kind(f"{name}: the server answers {answer}")
 
     def _call(self, path: str, operation: str, **arguments: Any) -> Any:
-        return self._retrying(path, lambda: self._once(path, operation, **arguments))
+        """Call one of botocore's operations on the bucket, with retries. Errors name `path`."""
+        return self._retrying(path, lambda: self._call_once(path, operation, **arguments))
 
-    def _once(self, path: str, operation: str, **arguments: Any) -> Any:
-        arguments["Bucket"] = self._bucket
-        result = self._translated(
-            path, lambda: self._session.get().client.call(operation, **arguments)
-        )
-        self._answered = True
+    def _call_once(self, path: str, operation: str, **arguments: Any) -> Any:
+        def call() -> Any:
+            return self._session.get().client.call(operation, Bucket=self._bucket, **arguments)
+
+        result = self._with_our_errors(path, call)
+        self._has_answered = True
         return result
 
-    def _translated(self, path: str, action: Callable[[], T]) -> T:
+    def _with_our_errors(self, path: str, action: Callable[[], T]) -> T:
         """Run `action`, raising our errors for botocore's: unchained, since those quote URLs."""
         from botocore import exceptions, parsers
 
@@ -247,11 +252,15 @@ class S3Store(RangedStore):
         try:
             return action()
         except exceptions.ClientError as error:
-            meta: Any = error.response.get("ResponseMetadata", {})
-            said = error.response.get("Error", {})
-            code, message = said.get("Code") or "", said.get("Message") or ""
-            status, headers = meta.get("HTTPStatusCode", 0), meta.get("HTTPHeaders", {})
-            failure = self._error(path, status, code, message, headers)
+            response: Any = error.response.get("ResponseMetadata", {})
+            details = error.response.get("Error", {})
+            failure = self._error(
+                path,
+                status=response.get("HTTPStatusCode", 0),
+                code=details.get("Code") or "",
+                message=details.get("Message") or "",
+                headers=response.get("HTTPHeaders", {}),
+            )
         except exceptions.NoCredentialsError:
             failure = StoreError(
                 f"{name}: no AWS credentials were found. Set AWS_ACCESS_KEY_ID and "
@@ -259,22 +268,37 @@ class S3Store(RangedStore):
                 "or for a public bucket AWS_NO_SIGN_REQUEST=1."
             )
         except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
-            kind = type(error).__name__
-            absent = kind in ("EndpointConnectionError", "ProxyConnectionError", "SSLError")
-            failure = Transient(f"the connection failed ({kind})", 0, absent and not self._answered)
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                failure = StoreError(f"{name}: the certificate is not trusted: set AWS_CA_BUNDLE")
-            elif "Invalid header value" in str(error):
-                failure = StoreError(f"{name}: a key or token holds a line break")
+            failure = self._connection_error(name, error)
         except (parsers.ResponseParserError, exceptions.IncompleteReadError):
             failure = Transient("the answer was broken")
         except exceptions.CredentialRetrievalError as error:
-            failure = Transient(str(error), 0, not (self._answered or self._has_credentials))
+            has_worked = self._has_answered or self._has_credentials
+            failure = Transient(str(error), unknown_host=not has_worked)
         except (exceptions.BotoCoreError, ValueError) as error:
             failure = StoreError(f"{name}: {redact_within(str(error))}")
         raise failure
 
+    def _connection_error(self, name: str, error: Exception) -> Exception:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return StoreError(f"{name}: the certificate is not trusted: set AWS_CA_BUNDLE")
+        if "Invalid header value" in str(error):
+            return StoreError(f"{name}: a key or token holds a line break")
+        kind = type(error).__name__
+        no_server = kind in ("EndpointConnectionError", "ProxyConnectionError", "SSLError")
+        unknown_host = no_server and not self._has_answered
+        return Transient(f"the connection failed ({kind})", unknown_host=unknown_host)
 
-def _element(body: bytes, name: str) -> str:
-    match = re.search(rf"<{name}>([\w.-]{{1,80}})</{name}>".encode(), body)
+
+def _other_region(target: Target, reply: Reply) -> str | None:
+    """The bucket's region, if the reply says that `target` was signed for another."""
+    if reply.status not in (301, 307, 400):
+        return None
+    region = reply.headers.get("x-amz-bucket-region") or _element(reply, "Region")
+    is_signed_for_it = f"/{region}/" in target.headers.get("Authorization", "")
+    return region if re.fullmatch(r"[\w-]+", region) and not is_signed_for_it else None
+
+
+def _element(reply: Reply, name: str) -> str:
+    """The word in an element of S3's XML error document. Empty if there is none."""
+    match = re.search(rf"<{name}>([\w.-]{{1,80}})</{name}>".encode(), reply.error_body)
     return match[1].decode() if match else ""

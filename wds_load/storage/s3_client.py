@@ -5,18 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from wds_load.storage.concurrency import PerProcess, openssl_setup
 from wds_load.storage.connections import Network, Target
-from wds_load.storage.forks import setting_up
-from wds_load.storage.per_process import PerProcess
 from wds_load.storage.retry import timeout_seconds
-from wds_load.storage.urls import check_options
+from wds_load.storage.store import check_options
 
 # S3 accepts a signature for 15 minutes, if its credentials last.
 _SIGNATURE_SECONDS = 60
 # botocore may sign with an S3 Express session that has as little as 10 seconds left.
 _EXPRESS_SIGNATURE_SECONDS = 5
 
-_SPELLINGS = {
+_ALIASES = {
     "key": "aws_access_key_id",
     "username": "aws_access_key_id",
     "secret": "aws_secret_access_key",
@@ -25,7 +24,7 @@ _SPELLINGS = {
     "profile_name": "profile",
     "region": "region_name",
 }
-_CLIENT = (
+_CLIENT_ARGUMENTS = (
     "endpoint_url",
     "region_name",
     "aws_access_key_id",
@@ -34,7 +33,14 @@ _CLIENT = (
     "use_ssl",
     "verify",
 )
-_OWN = ("anon", "profile", "requester_pays", "config", "config_kwargs", "s3_additional_kwargs")
+_OTHER_OPTIONS = (
+    "anon",
+    "profile",
+    "requester_pays",
+    "config",
+    "config_kwargs",
+    "s3_additional_kwargs",
+)
 # These tune s3fs's caches, of which there are none here.
 _IGNORED = (
     "default_block_size",
@@ -48,14 +54,16 @@ _IGNORED = (
 
 @dataclass(frozen=True)
 class S3Options:
+    """`storage_options` under boto3's names. They hold secrets, so `repr` shows none."""
+
     given: dict[str, Any] = field(repr=False)
 
     @classmethod
     def parse(cls, url: str, options: Mapping[str, Any]) -> "S3Options":
         flat = {**(options.get("client_kwargs") or {}), **options}
         flat = {name: value for name, value in flat.items() if name not in _IGNORED}
-        check_options(url, flat, (*_CLIENT, *_OWN, "client_kwargs", *_SPELLINGS))
-        return cls({_SPELLINGS.get(k, k): value for k, value in flat.items() if value is not None})
+        check_options(url, flat, (*_CLIENT_ARGUMENTS, *_OTHER_OPTIONS, "client_kwargs", *_ALIASES))
+        return cls({_ALIASES.get(k, k): value for k, value in flat.items() if value is not None})
 
 
 class _Signed(Exception):
@@ -76,6 +84,8 @@ _loader = PerProcess(_make_loader)
 
 
 class S3Client:
+    """Calls S3 through botocore, and signs the reads that our own client sends."""
+
     def __init__(self, options: S3Options) -> None:
         from botocore.session import Session
 
@@ -83,9 +93,9 @@ class S3Client:
         self._session = Session(profile=self._given.get("profile"))
         self._session.register_component("data_loader", _loader.get())
         # GDAL's variable, for commands, which take no options.
-        unsigned = os.environ.get("AWS_NO_SIGN_REQUEST", "").lower() in ("1", "yes", "true")
-        named = "aws_access_key_id" in self._given or "profile" in self._given
-        self._anonymous = self._given.get("anon", unsigned and not named)
+        no_sign = os.environ.get("AWS_NO_SIGN_REQUEST", "").lower() in ("1", "yes", "true")
+        has_credentials = "aws_access_key_id" in self._given or "profile" in self._given
+        self._anonymous = self._given.get("anon", no_sign and not has_credentials)
         self._extra = dict(self._given.get("s3_additional_kwargs") or {})
         if self._given.get("requester_pays"):
             self._extra["RequestPayer"] = "requester"
@@ -96,24 +106,25 @@ class S3Client:
         from botocore import UNSIGNED
         from botocore.config import Config
 
-        settings = {
+        settings: dict[str, Any] = {
             "connect_timeout": timeout_seconds(),
             "read_timeout": timeout_seconds(),
             "max_pool_connections": 64,
             # Many other makers' stores refuse trailing checksums. The signature covers the body.
             "request_checksum_calculation": "when_required",
             "response_checksum_validation": "when_required",
-            **({"signature_version": UNSIGNED} if self._anonymous else {}),
-            **self._given.get("config_kwargs", {}),
         }
+        if self._anonymous:
+            settings["signature_version"] = UNSIGNED
+        settings |= self._given.get("config_kwargs", {})
         config = Config(**settings).merge(self._given.get("config", Config()))
         # The store retries, since it must know when a conditional write is sent twice.
         config = config.merge(Config(retries={"total_max_attempts": 1, "mode": "standard"}))
-        arguments = {name: self._given[name] for name in _CLIENT if name in self._given}
+        arguments = {name: self._given[name] for name in _CLIENT_ARGUMENTS if name in self._given}
         arguments["region_name"] = region
-        with setting_up():
+        with openssl_setup():
             client: Any = self._session.create_client("s3", config=config, **arguments)
-        client.meta.events.register_first("before-send.s3.GetObject", _hand_over)
+        client.meta.events.register_first("before-send.s3.GetObject", _raise_signed)
         self._client = client
 
     @property
@@ -122,6 +133,7 @@ class S3Client:
 
     @property
     def network(self) -> Network:
+        """botocore's TLS and proxy settings, for our own client."""
         config = self._client.meta.config
         verify = self._given.get("verify", self._session.get_config_variable("ca_bundle") or True)
         cert = config.client_cert or ()
@@ -132,6 +144,7 @@ class S3Client:
         )
 
     def call(self, operation: str, **arguments: Any) -> Any:
+        """Call an operation once, with those of the options' extra arguments that it takes."""
         meta = self._client.meta
         model = meta.service_model.operation_model(meta.method_to_api_mapping[operation])
         extra = {k: value for k, value in self._extra.items() if k in model.input_shape.members}
@@ -160,13 +173,12 @@ class S3Client:
         if "authorization" in headers and "aws_access_key_id" not in self._given:
             keys = self._session.get_credentials()
             # Twice the time, to allow for the request's way and for clocks that differ.
-            if isinstance(keys, RefreshableCredentials) and keys.refresh_needed(
-                2 * _SIGNATURE_SECONDS
-            ):
+            margin = 2 * _SIGNATURE_SECONDS
+            if isinstance(keys, RefreshableCredentials) and keys.refresh_needed(margin):
                 return 0
         return _SIGNATURE_SECONDS
 
 
-def _hand_over(request: Any, **_: Any) -> None:
+def _raise_signed(request: Any, **_: Any) -> None:
     headers = {k: v.decode() if isinstance(v, bytes) else v for k, v in request.headers.items()}
     raise _Signed(Target(request.url, headers))
