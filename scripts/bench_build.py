@@ -36,10 +36,10 @@ from scripts.bench.measure import alone, ratios, spread
 from scripts.bench.row_by_row import build_row_by_row, load_model, sized
 from tests.encoders.reference import ReferenceEncoder, save_checkpoint
 from tests.making import build, cell, thinkmorph_row, write_parquet
+from wds_build.config import CPU_PATCH_BUDGET, GPU_PATCH_BUDGET
 from wds_build.encoders.checkpoint import Checkpoint
 from wds_build.encoders.protocol import as_array
 from wds_build.encoders.uniar import UniARConfig, uniar_vision
-from wds_build.run.devices import CPU_PATCH_BUDGET, GPU_PATCH_BUDGET
 from wds_load import Dataset
 from wds_load.layout.vocabulary import builtin_vocabulary
 

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from tests.encoders.reference import ReferenceEncoder
 from wds_load.format.manifest import Geometry
-from wds_load.layout.images.grid import fit_grid
+from wds_load.layout.images.grids import fit_grid
 
 ROWS_A_FILE = 64
 

@@ -109,6 +109,6 @@ def test_the_quantiser_alone_serves_another_tokenizer(emu3, photo, tmp_path):
 def test_another_layout_than_the_processors_stops_the_build(
     emu3, photo, tmp_path, capsys, monkeypatch
 ):
-    monkeypatch.setattr("wds_load.layout.images.own_tokens.with_size", lambda text, *_: text)
+    monkeypatch.setattr("wds_load.layout.images.grids.with_size", lambda text, *_: text)
     assert run_build(photo, tmp_path / "out", model=emu3[0]) == 1
     assert "would not give the ids that the model's own code gives" in capsys.readouterr().err

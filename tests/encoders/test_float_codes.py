@@ -16,7 +16,7 @@ from tests.encoders.tiny import write_vae
 from tests.making import build, cell, picture, run_build, thinkmorph_row, write_parquet
 from wds_build.cli import main
 from wds_load import Dataset, Loader
-from wds_load.format.codes import FLOAT_TYPES, CodeSpec
+from wds_load.format.manifest import FLOAT_TYPES, CodeSpec
 
 # Sides of whole positions at 8 and at 14 pixels, so that no test depends on resampling.
 PICTURES = picture(112, 56, seed=1), picture(56, 112, seed=2)

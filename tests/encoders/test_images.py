@@ -12,7 +12,7 @@ from tests.making import build, cell, picture, thinkmorph_row, write_parquet
 from wds_build import BadRow
 from wds_build.media.images import decode_image
 from wds_load import Dataset
-from wds_load.layout.builtin_code import decode_cells
+from wds_load.layout.codes import decode_cells
 
 
 def built(tmp_path, images, *flags):

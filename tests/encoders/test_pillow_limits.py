@@ -13,7 +13,7 @@ from PIL import Image, PngImagePlugin
 
 from wds_build.media.images import decode_image
 from wds_build.trajectory import BadRow
-from wds_load.format.image_files import open_picture
+from wds_load.format.sample import open_picture
 
 PICTURE = Image.radial_gradient("L").convert("RGB")
 LONG = zlib.compress(b"node " * 1_000_000)

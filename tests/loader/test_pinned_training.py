@@ -16,7 +16,7 @@ def losses(batches, device):
     optimizer = torch.optim.SGD(toy.parameters(), 1.0)
     for batch in batches:
         moved = batch.to(device, non_blocking=True)
-        loss = toy(moved).sum() / moved.attention_mask.sum()
+        loss = toy(moved).sum() / moved.token_mask.sum()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -14,9 +14,8 @@ import numpy as np
 from wds_build.encoders.checkpoint import Checkpoint, hash_files
 from wds_build.encoders.protocol import Encoder, Pixels, Vision, pack_pass_codes
 from wds_load.errors import DatasetError
-from wds_load.format.codes import CodeSpec
-from wds_load.format.manifest import Geometry
-from wds_load.layout.images.settings import BICUBIC, CLIP, LANCZOS, normalisation, require, stated
+from wds_load.format.manifest import CodeSpec, Geometry
+from wds_load.layout.images.rule import BICUBIC, CLIP, LANCZOS, normalisation, require, stated
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, safe_open
 
 from wds_load.errors import DatasetError
-from wds_load.format.manifest import Geometry
-from wds_load.format.typed_json import parse_json
+from wds_load.format.manifest import Geometry, parse_json
 from wds_load.layout.images import FAMILIES
 from wds_load.layout.images.rule import Configs
 
@@ -99,7 +98,7 @@ class Checkpoint:
 
     def read_weights(self, folder: str, prefixes: tuple[str, ...]) -> dict[str, "Tensor"]:
         """The weights whose names start with those prefixes, on the CPU."""
-        weights = {}
+        weights: dict[str, Tensor] = {}
         for path in self.weight_files(folder, prefixes):
             try:
                 with safe_open(path, "pt") as file:

@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wds_load.errors import DatasetError
-from wds_load.format.codes import FLOAT_TYPES, CodeSpec
-from wds_load.format.manifest import Geometry, VisionInfo
+from wds_load.format.manifest import FLOAT_TYPES, CodeSpec, Geometry, VisionInfo
 
 #: An RGB image, `[height, width, 3]`.
 Pixels = NDArray[np.uint8]

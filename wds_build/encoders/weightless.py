@@ -6,9 +6,8 @@ import numpy as np
 from PIL import Image
 
 from wds_build.encoders.protocol import Pixels, Vision
-from wds_load.format.codes import NO_CODES
-from wds_load.format.manifest import Geometry
-from wds_load.layout.builtin_code import BUILTIN, CELL, encode_cells
+from wds_load.format.manifest import NO_CODES, Geometry
+from wds_load.layout.codes import BUILTIN, CELL, encode_cells
 from wds_load.layout.images import TEXT_ONLY
 
 

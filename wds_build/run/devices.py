@@ -7,17 +7,15 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+from wds_build.config import CPU_PATCH_BUDGET, GPU_PATCH_BUDGET
 from wds_build.encoders.protocol import Encoder, Pixels, is_out_of_memory
 from wds_build.run.job import Job
-from wds_build.run.launch import local_rank
+from wds_build.run.processes import local_rank
 from wds_load.errors import DatasetError
 
-# A GPU needs large passes to be busy; a CPU is faster while a pass stays near its caches.
-GPU_PATCH_BUDGET = 32768
-CPU_PATCH_BUDGET = 4096
 # Beyond this, threads mostly wait for the interpreter.
 MAX_IMAGE_WORKERS = 16
 # Without a torch encoder the GIL limits a build, so it starts a process for each core. A process
@@ -33,7 +31,7 @@ def choose_devices(job: Job, rows: int = 0) -> list[str]:
     for name in names:
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
             raise DatasetError(f"--device {name}: choose cpu, cuda, cuda:N, mps or a list of those")
-    if job.drafter.model.vision.uses_torch:
+    if job.model.vision.uses_torch:
         devices = [device for name in names for device in _expand(name)]
     elif job.config.device or job.config.workers or job.needs_this_process:
         devices = ["cpu"] * len(names)
@@ -47,7 +45,7 @@ def choose_devices(job: Job, rows: int = 0) -> list[str]:
 
 def choose_dtype(job: Job, recorded: str | None) -> str | None:
     """The encoder's dtype: the flag's, else that of the build so far, else the device's."""
-    if not job.drafter.model.vision.uses_torch:
+    if not job.model.vision.uses_torch:
         return None
     if chosen := job.config.dtype or recorded:
         return chosen
@@ -67,7 +65,7 @@ def choose_workers(job: Job, processes: int) -> int:
 
 def load_encoder(job: Job, device: str, dtype: str | None) -> Encoder | None:
     """The job's encoder, loaded on `device`. `None` if the job makes no codes."""
-    load = job.drafter.model.vision.load
+    load = job.model.vision.load
     if load is None:
         return None
     dtype = dtype or "float32"
@@ -125,28 +123,28 @@ def _without_cudnn_attention() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
-@contextmanager
-def _without_tf32() -> Iterator[None]:
+def _without_tf32() -> AbstractContextManager[None]:
     """Make float32 convolutions and matrix products keep all their bits. TF32 keeps 10 of 23."""
     import torch
 
     cudnn: Any = torch.backends.cudnn
     matmul = torch.backends.cuda.matmul
     if hasattr(cudnn, "conv"):
-        # From torch 2.9, reading `allow_tf32` is an error once a program has set this.
-        switches = [cudnn.conv, matmul]
-        name, on, off = "fp32_precision", "tf32", "ieee"
-    else:
-        switches = [cudnn, matmul]
-        name, on, off = "allow_tf32", True, False
-    enabled = [switch for switch in switches if getattr(switch, name) == on]
-    for switch in enabled:
-        setattr(switch, name, off)
+        # From torch 2.9, reading `allow_tf32` is an error once a program has set this instead.
+        return _switched_off([cudnn.conv, matmul], "fp32_precision", on="tf32", off="ieee")
+    return _switched_off([cudnn, matmul], "allow_tf32", on=True, off=False)
+
+
+@contextmanager
+def _switched_off(backends: list[Any], setting: str, on: object, off: object) -> Iterator[None]:
+    enabled = [backend for backend in backends if getattr(backend, setting) == on]
+    for backend in enabled:
+        setattr(backend, setting, off)
     try:
         yield
     finally:
-        for switch in enabled:
-            setattr(switch, name, on)
+        for backend in enabled:
+            setattr(backend, setting, on)
 
 
 def peak_gpu_bytes(device: str) -> int:
