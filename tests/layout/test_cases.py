@@ -8,9 +8,8 @@ import pytest
 
 from tests.making import lay_out
 from wds_load import collate
-from wds_load.format.encoding import decode_sample, encode_sample
 from wds_load.format.manifest import Geometry
-from wds_load.format.record import Origin, make_sample
+from wds_load.format.record import Origin, decode_sample, encode_sample, make_sample
 from wds_load.layout.codes import BUILTIN
 from wds_load.layout.images.grids import fit_grid, smaller_caps
 from wds_load.layout.settings import LayoutSettings

@@ -5,10 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.templates.chats import STOCK, TOOLS
-from wds_load.format.codes import NO_CODES
-from wds_load.format.encoding import decode_sample, encode_sample
-from wds_load.format.manifest import ChatTemplate
-from wds_load.format.record import Origin, make_sample
+from wds_load.format.manifest import NO_CODES, ChatTemplate
+from wds_load.format.record import Origin, decode_sample, encode_sample, make_sample
 from wds_load.format.sample import Grid
 from wds_load.layout.assemble import Layout, assemble
 from wds_load.layout.disassemble import disassemble

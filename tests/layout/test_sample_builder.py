@@ -4,18 +4,17 @@ import pytest
 
 from tests.making import picture
 from wds_build import BadRow, Image, Trajectory, Turn
-from wds_build.model.model import open_model
+from wds_build.config import BuildConfig
+from wds_build.model import open_model
 from wds_build.pipeline.sample_builder import SampleBuilder
-from wds_build.pipeline.settings import SampleSettings
-from wds_load.format.encoding import encode_sample
-from wds_load.format.record import Origin
+from wds_load.format.record import Origin, encode_sample
 
 ORIGIN = Origin("0" * 24)
 
 
 @pytest.fixture(scope="module")
 def builder():
-    settings = SampleSettings(vision="pixels", max_sequence_length=5000)
+    settings = BuildConfig(vision="pixels", max_sequence_length=5000)
     return SampleBuilder(open_model("builtin", settings))
 
 

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.making import build, lay_out, run_build, thinkmorph_row, write_parquet
-from wds_build.model.model import open_model
-from wds_build.pipeline.settings import SampleSettings
+from wds_build.config import BuildConfig
+from wds_build.model import open_model
 from wds_load import Dataset
 from wds_load.format.sample import Grid
 from wds_load.layout.settings import CONTROL_TOKENS, LayoutSettings
@@ -24,7 +24,7 @@ PADS = "<|vision_start|><|image_pad|><|image_pad|><|vision_end|>"
 
 @pytest.fixture(scope="module")
 def qwen(checkpoint):
-    return open_model(str(checkpoint), SampleSettings()).vocabulary
+    return open_model(str(checkpoint), BuildConfig()).vocabulary
 
 
 @pytest.fixture(scope="module")

@@ -12,8 +12,7 @@ from tests.making import build, run_build
 from tests.models import clips
 from tests.models.chats import IMAGE, THOUGHT, VIDEO, turn, write_images, write_rows
 from tests.models.families import HAS_TORCHVISION
-from wds_build.encoders.checkpoint import Checkpoint
-from wds_build.encoders.pixels import read_geometry
+from wds_build.encoders.checkpoint import Checkpoint, read_geometry
 from wds_load import Dataset, DatasetError, Loader
 from wds_load.adapters import tinker_datum, tinker_datums, transformers_inputs
 from wds_load.inspect.cli import main as inspect

@@ -9,10 +9,10 @@ import pytest
 from tests.sources.reading import read, write_jsonl
 from tests.templates.chats import STOCK, TOOLS, assistant, call, result, taught, user
 from wds_build import BadRow
-from wds_build.model.chat_template import chat_template
-from wds_build.model.model import open_model
+from wds_build.config import BuildConfig
+from wds_build.model import open_model
+from wds_build.model.tokenizer import chat_template
 from wds_build.pipeline.sample_builder import SampleBuilder
-from wds_build.pipeline.settings import SampleSettings
 from wds_load.format.record import Origin
 
 pytestmark = pytest.mark.slow
@@ -58,7 +58,7 @@ def trajectories(tmp_path_factory):
 @pytest.fixture(scope="module", params=["added tokens", "tags spelt out"])
 def opened(request, tagged, smollm2):
     location = str(tagged[0]) if request.param == "added tokens" else smollm2
-    return open_model(location, SampleSettings()), request.param == "added tokens"
+    return open_model(location, BuildConfig()), request.param == "added tokens"
 
 
 def has_calls(messages):

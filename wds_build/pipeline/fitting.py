@@ -7,16 +7,24 @@ the sizes are enough.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_build.media.codes import StoredCodes, grid_size
-from wds_build.model.model import Model
-from wds_build.trajectory import BadRow, Codes, MediaTurn, Still, Trajectory, Video, first_trained
+from wds_build.media.images import StoredCodes, grid_size
+from wds_build.model import Model
+from wds_build.trajectory import (
+    BadRow,
+    Codes,
+    MediaTurn,
+    RejectKind,
+    Still,
+    Trajectory,
+    Video,
+    first_trained,
+)
 from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Grid, Part, Sample
 from wds_load.layout.assemble import Rendered, render_chat, render_interleaved, tokenise
@@ -26,6 +34,7 @@ from wds_load.layout.images.rule import Size
 from wds_load.layout.turns import (
     Chat,
     Clip,
+    LayoutError,
     Masked,
     SizedPart,
     SizedTurn,
@@ -44,16 +53,6 @@ _MERGED_TOKENS = 8
 _SPARE_TOKENS = 1000
 # Enough of a text past the limit to keep its turn's form.
 _KEPT_CHARACTERS = 16
-
-
-class RejectKind(StrEnum):
-    """The `BadRow.kind`s of the sample builder. Datasets store the text."""
-
-    TOO_LONG = "too long"
-    WRONG_CODES = "wrong codes"
-    MISSING_IMAGE = "missing image"
-    NO_RESPONSE = "no response"
-    TEMPLATE = "refused by the template"
 
 
 @dataclass(frozen=True)
@@ -311,10 +310,8 @@ def _with_one_prefix(pair: list[TokenSequence]) -> list[TokenSequence]:
     while parts_before(chosen, end) != parts_before(rejected, end):
         end -= 1
     if end < prompt_length - _MERGED_TOKENS:
-        raise BadRow(
-            "the chat template writes the pair's prompt differently before its two answers",
-            RejectKind.TEMPLATE,
-        )
+        cause = "the chat template writes the pair's prompt differently before its two answers"
+        raise LayoutError(cause)
     return [replace(sequence, prefix_length=end) for sequence in pair]
 
 

@@ -8,7 +8,7 @@
 `wds_load.layout` decides the tokens, and `fitting` what happens to a row that is too long.
 """
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -16,8 +16,8 @@ import numpy as np
 import PIL.Image
 
 from wds_build.encoders import Pixels
-from wds_build.media.codes import StoredCodes, stored_form
 from wds_build.media.images import (
+    StoredCodes,
     centre_square,
     decode_image,
     header_size,
@@ -25,13 +25,13 @@ from wds_build.media.images import (
     on_canvas,
     png_bytes,
     resize,
+    stored_form,
 )
-from wds_build.model.model import Model
+from wds_build.model import Model
 from wds_build.notices import Notice
 from wds_build.pipeline.fitting import (
     Fit,
     Fitter,
-    RejectKind,
     RowImage,
     RowImages,
     grid_of,
@@ -39,7 +39,7 @@ from wds_build.pipeline.fitting import (
     texts_of,
 )
 from wds_build.pipeline.splits import SPLIT_NAMES
-from wds_build.trajectory import BadRow, Codes, Image, Trajectory
+from wds_build.trajectory import BadRow, Codes, Image, RejectKind, Trajectory
 from wds_load.format.record import Origin, TokenSequence, make_pair, make_sample
 from wds_load.format.sample import Part, Sample
 from wds_load.format.spans import Span
@@ -106,22 +106,12 @@ class RenderedSample:
     receipt: tuple[int, bytes]
     before: Sample | None
     fallback: Callable[[], Trajectory] | None
-    builder: "SampleBuilder"  # TEMP-ALIAS: only `__iter__` needs it
 
     @property
     def has_new_images(self) -> bool:
         """Whether it has images that no dataset has stored yet. Those are slow and large."""
         images = self.fitter.media.images if self.fitter else ()
         return not all(isinstance(image.file, StoredCodes) for image in images)
-
-    # TEMP-ALIAS: use SampleBuilder.prepare_all
-    def __iter__(self) -> Generator[Any, list[Encoded], "PendingSample"]:
-        if self.has_new_images:
-            return self.builder.prepare(self)
-        encoded = []
-        for sequence in self.sequences:
-            encoded.append((yield sequence.request))
-        return self.builder._prepare(self, encoded)
 
 
 @dataclass(frozen=True)
@@ -183,11 +173,6 @@ class PendingSample:
     def to_encode(self) -> list[Pixels]:
         return [picture.pixels for picture in self.pictures if picture.pixels is not None]
 
-    # TEMP-ALIAS: use SampleBuilder.prepare_all
-    def __iter__(self) -> Generator[Any, Any, "PendingSample"]:
-        yield from ()
-        return self
-
 
 class SampleBuilder:
     """Makes one model's samples. Thread-safe: decoding, resizing and tokenising release the GIL."""
@@ -212,38 +197,14 @@ class SampleBuilder:
         `notices`, `columns` and `receipt` pass on to the `PendingSample`. A rewrite gives the
         stored sample as `before`, and may give a `fallback` that is tried if the row is too long.
         """
-        model = self.model
-        fitter = None
-        try:
-            if trajectory.kind == "text":
-                text = "".join(texts_of(trajectory.turns))
-                sequences: list[Rendered] = [render_document(text, model.layout)]
-            else:
-                media = RowImages.of(trajectory)
-                # Headers give the sizes, so a row that cannot fit is refused with nothing decoded.
-                sizes = [_size_of(image, model) for image in media.images]
-                fitter = Fitter(trajectory, media, sizes, model, before)
-                sequences = fitter.render(self.settings.cap)
-        except LayoutError as error:
-            raise BadRow(str(error), error.kind) from None
+        sequences, fitter = self._render(trajectory, before)
         return RenderedSample(
-            trajectory=trajectory,
-            origin=origin,
-            sequences=sequences,
-            fitter=fitter,
-            notices=notices,
-            columns=columns or {},
-            receipt=receipt,
-            before=before,
-            fallback=fallback,
-            builder=self,  # TEMP-ALIAS
+            trajectory, origin, sequences, fitter, notices, columns or {}, receipt, before, fallback
         )
 
-    # TEMP-ALIAS: use render, then prepare_all
-    def drafting(
-        self, trajectory: Trajectory, origin: Origin, before: Sample | None = None
-    ) -> Generator[Any, list[Encoded], PendingSample]:
-        return (yield from self.render(trajectory, origin, before=before))
+    # TEMP-ALIAS: use prepare(render(...))
+    def drafting(self, trajectory: Trajectory, origin: Origin) -> PendingSample:
+        return self.prepare(self.render(trajectory, origin))
 
     def prepare(self, rendered: RenderedSample) -> PendingSample:
         """`prepare_all` for one row. Raises `BadRow`."""
@@ -264,12 +225,6 @@ class SampleBuilder:
             requests = [sequence.request for row in rows for sequence in row.sequences]
             encoded = iter(self.model.vocabulary.encode_batch(requests))
             for item in batch:
-                if isinstance(item, Generator):  # TEMP-ALIAS: for sources that still yield
-                    try:
-                        results.append(self.model.vocabulary.serve(item))
-                    except Exception as error:
-                        results.append(error)
-                    continue
                 if not isinstance(item, RenderedSample):
                     results.append(item)
                     continue
@@ -308,6 +263,21 @@ class SampleBuilder:
             samples.append(sample)
         return make_pair(*samples) if len(samples) == 2 else samples[0]
 
+    def _render(
+        self, trajectory: Trajectory, before: Sample | None
+    ) -> tuple[list[Rendered], Fitter | None]:
+        model = self.model
+        if trajectory.kind == "text":
+            return [render_document("".join(texts_of(trajectory.turns)), model.layout)], None
+        media = RowImages.of(trajectory)
+        # Headers give the sizes, so a row that cannot fit is refused with no image decoded.
+        sizes = [_size_of(image, model) for image in media.images]
+        fitter = Fitter(trajectory, media, sizes, model, before)
+        try:
+            return fitter.render(self.settings.cap), fitter
+        except LayoutError as error:
+            raise BadRow(str(error), error.kind) from None
+
     def _prepare(self, row: RenderedSample, encoded: Sequence[list[Encoded]]) -> PendingSample:
         """`encoded` is the tokenizer's answer for each of the row's sequences."""
         sequences = [each.finish(own) for each, own in zip(row.sequences, encoded, strict=True)]
@@ -320,13 +290,10 @@ class SampleBuilder:
         except BadRow as error:
             if error.kind != RejectKind.TOO_LONG or row.fallback is None:
                 raise
-        other = self.render(
-            row.fallback(),
-            row.origin,
-            notices=row.notices,
-            columns=row.columns,
-            receipt=row.receipt,
-            before=row.before,
+        trajectory = row.fallback()
+        rendered, fitter = self._render(trajectory, row.before)
+        other = replace(
+            row, trajectory=trajectory, sequences=rendered, fitter=fitter, fallback=None
         )
         return self.prepare(other)
 
@@ -485,7 +452,7 @@ def _file_of_codes(codes: Codes) -> bytes:
     """The image file to store beside codes that a row brought."""
     if not isinstance(codes.image, Image):
         cause = "--keep-images needs each image: give Codes(..., image=)"
-        raise BadRow(cause, RejectKind.MISSING_IMAGE)
+        raise BadRow(cause, "missing image")
     if isinstance(codes, StoredCodes):
         return codes.image.data
     decoded = decode_image(codes.image.data, codes.image.name)

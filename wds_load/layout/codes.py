@@ -9,8 +9,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_load.format.codes import CodeSpec
-from wds_load.format.manifest import Geometry, VisionInfo
+from wds_load.format.manifest import CodeSpec, Geometry, VisionInfo
 from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Grid, payload_mask
 

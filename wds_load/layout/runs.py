@@ -1,4 +1,3 @@
 # MOVED
 from wds_load.layout.vocabulary import Encoded as Encoded
 from wds_load.layout.vocabulary import EncodeRequest as Runs
-from wds_load.layout.vocabulary import Tokenising as Tokenising

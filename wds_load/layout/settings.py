@@ -4,8 +4,7 @@ import re
 from dataclasses import dataclass
 
 from wds_load.errors import UsageError
-from wds_load.format.manifest import Recipe
-from wds_load.format.typed_json import from_json
+from wds_load.format.manifest import Recipe, from_json
 
 #: A label that datasets store. Raise it when the same turns and settings give other ids or spans.
 LAYOUT_VERSION = 2

@@ -8,11 +8,11 @@ import hashlib
 import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from tokenizers import AddedToken, Encoding, Tokenizer, decoders, models
@@ -74,10 +74,6 @@ class Encoded(Struct, frozen=True, gc=False):
         return Span(self.first(start), self.after(start, end))
 
 
-T = TypeVar("T")  # TEMP-ALIAS
-Tokenising = Generator[EncodeRequest, list[Encoded], T]  # TEMP-ALIAS: use SampleBuilder.render
-
-
 class Vocabulary:
     """Made from the text of a `tokenizer.json`. Safe to share between threads."""
 
@@ -134,8 +130,6 @@ class Vocabulary:
 
     def control_tokens_in(self, text: str) -> set[str]:
         return set(self._any_control.findall(text))
-
-    spelt_in = control_tokens_in  # TEMP-ALIAS: use control_tokens_in
 
     def split_markup(self, text: str) -> list[str | int]:
         """A template's text in pieces, with an id for each control token that it spells."""
@@ -224,19 +218,8 @@ class Vocabulary:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._whole.decode(ids, skip_special_tokens=False))
 
-    # TEMP-ALIAS: use encode_batch
-    def encode_many(self, requests: Sequence[EncodeRequest]) -> list[list[Encoded]]:
-        return self.encode_batch(requests)
-
-    # TEMP-ALIAS: use SampleBuilder.prepare
-    def serve(self, work: Tokenising[T]) -> T:
-        try:
-            wanted = next(work)
-            while True:
-                wanted = work.send(self.encode_batch([wanted])[0])
-        except StopIteration as end:
-            result: T = end.value
-            return result
+    def serve(self, pending: Any) -> Any:  # TEMP-ALIAS: use SampleBuilder.prepare
+        return pending
 
     @cached_property
     def _whole(self) -> Tokenizer:

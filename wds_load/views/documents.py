@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 
 from wds_load.errors import UsageError
-from wds_load.format.index import Table
 from wds_load.format.record import TokenSequence, with_sequence
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints, Span
+from wds_load.format.tables import Table
 from wds_load.layout.assemble import assemble, surrounded
 from wds_load.layout.cutting import excerpt
 from wds_load.layout.turns import Chat, SizedTurn, Tokens, Turn

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wds_load.format.index import Table
 from wds_load.format.record import with_sequence
 from wds_load.format.sample import Grid, Sample
 from wds_load.format.spans import Ints
+from wds_load.format.tables import Table
 from wds_load.layout.assemble import Layout, assemble, assemble_all, surrounded
 from wds_load.layout.codes import inline_codes
 from wds_load.layout.disassemble import disassemble

@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wds_load.errors import UsageError, whole_number
-from wds_load.format.index import Table
 from wds_load.format.lazy import cached_property
 from wds_load.format.sample import SAMPLE_KINDS, Sample
 from wds_load.format.spans import Ints
+from wds_load.format.tables import Table
 from wds_load.index.catalog import Catalog
 from wds_load.index.compatible import check_one_layout
 from wds_load.views.wordings import Wording, Wordings, check_wordings

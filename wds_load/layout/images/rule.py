@@ -95,9 +95,6 @@ class ImageRule(ABC):
     def expand(self, grid: Grid) -> Expansion:
         """The markup and payload tokens that replace the template's placeholder."""
 
-    def spell(self, grid: Grid) -> Expansion:  # TEMP-ALIAS: use expand
-        return self.expand(grid)
-
     def stored_size(self, size: Size, cap: int) -> Size:
         """The size to which an image over the cap is shrunk."""
         width, height = (max(1, round(side * cap / max(size))) for side in size)

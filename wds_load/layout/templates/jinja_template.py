@@ -8,8 +8,6 @@ string. Loss is on each answer, from the end of its generation prompt through it
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, pairwise
-from types import SimpleNamespace
-from typing import Any
 
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import ChatTemplate
@@ -83,12 +81,6 @@ class JinjaTemplate:
         builder = self._message_builder(chat)
         messages = [builder.message(number, turn) for number, turn in enumerate(chat.turns)]
         return [builder.sentinels.without_bounds(message) for message in messages]
-
-    # TEMP-ALIAS: use plain_messages
-    def messages(self, chat: Chat) -> Any:
-        builder = self._message_builder(chat)
-        marks = SimpleNamespace(unbounded=builder.sentinels.without_bounds)
-        return SimpleNamespace(of=builder.message, marks=marks)
 
     def write(self, chat: Chat, writer: SequenceWriter) -> None:
         builder = self._message_builder(chat)
