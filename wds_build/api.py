@@ -9,7 +9,6 @@ from wds_build.model import Model, open_model
 from wds_build.model.parity import check_parity
 from wds_build.notices import refuse_notices
 from wds_build.options import Affects
-from wds_build.output.report import Report
 from wds_build.readers.source_files import MemoryRows
 from wds_build.rewrite.inputs import InputDataset, check_apart, find_inputs
 from wds_build.rewrite.source import open_rewrite
@@ -17,8 +16,9 @@ from wds_build.rows.source import Source
 from wds_build.run.build import build_as_child, build_part, dry_run
 from wds_build.run.job import BuildSource, ExistingBuild, Job
 from wds_build.run.processes import Child, find_part
+from wds_build.run.provenance import verify_provenance
 from wds_build.run.repair import repair
-from wds_build.run.verify import verify
+from wds_build.run.report import Report
 from wds_load.dataset import Dataset
 from wds_load.errors import DatasetError, UsageError
 from wds_load.index.dataset_files import read_manifest
@@ -67,7 +67,7 @@ def run(config: BuildConfig, inputs: Sequence[InputDataset], is_call: bool = Fal
     with _as_users_errors():
         out = open_store(config.out)
         if config.verify:
-            verify(_open_rows(config), config.out, config.subset)
+            verify_provenance(_open_rows(config), config.out, config.subset)
             return Report.of(read_manifest(out).statistics, "verified")
         job = _open_job(config, inputs, out, is_call)
         if config.dry_run:

@@ -384,7 +384,7 @@ class BuildConfig:
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "BuildConfig":
         """The config with these stored values, for the options that are neither given nor set."""
-        changes = {}
+        changes: dict[str, Any] = {}
         for each in self.options():
             value = defaults.get(each.name)
             is_open = each.name not in self.given and each.is_default(getattr(self, each.name))

@@ -1,5 +1,6 @@
 """Each option is declared once: the flag, the keyword, the JSON and the comparison follow."""
 
+import json
 import os
 import re
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from wds_build.model import context_length_of
 from wds_build.options import Affects, Group, option
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format import PACKAGE_VERSION
+from wds_load.layout.vocabulary import builtin_vocabulary
 
 OPTIONS = BuildConfig.options()
 each_option = pytest.mark.parametrize("declared", OPTIONS, ids=lambda each: each.name)
@@ -143,3 +145,19 @@ def test_a_path_that_is_not_utf_8_reaches_a_child():
 def test_the_models_context(more, length):
     text = {"max_position_embeddings": 4096} | more
     assert context_length_of(text) == context_length_of({"text_config": text}) == length
+
+
+@pytest.mark.slow
+def test_a_dataset_records_the_context_and_keeps_it(rows, tmp_path):
+    model, first, copy = (tmp_path / name for name in ("model", "first", "copy"))
+    model.mkdir()
+    (model / "tokenizer.json").write_text(builtin_vocabulary().definition)
+    tokenizer = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
+    (model / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+    (model / "config.json").write_text(json.dumps({"max_position_embeddings": 777}))
+    wds_build.build(rows, first, model)
+    wds_build.build(first, copy, system_prompt="New.")
+    (model / "config.json").write_text(json.dumps({"max_position_embeddings": 888}))
+    more = write_jsonl(tmp_path / "more.jsonl", [{"question": "R", "answer": "B"}])
+    assert wds_build.build(more, first, model, append=True).samples == 2
+    assert manifest(first)["context_length"] == manifest(copy)["context_length"] == 777

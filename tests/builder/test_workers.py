@@ -23,6 +23,7 @@ from tests.builder.running import (
 )
 from tests.making import build, run_build, thinkmorph_row, write_parquet
 from wds_build.run.processes import BuildPart, find_part
+from wds_build.run.worker import Worker
 from wds_load import Dataset, DatasetError
 from wds_load.format.progress import Unit
 from wds_load.index.build_files import read_progress
@@ -115,7 +116,8 @@ def test_every_visible_gpu_is_used_and_a_launcher_s_rank_takes_one(
     monkeypatch.setattr(
         "wds_build.run.build.run_children", lambda _, devices, **more: calls.append(devices)
     )
-    monkeypatch.setattr("wds_build.run.build.work", lambda *a, **k: calls.append(k["device"]))
+    monkeypatch.setattr(Worker, "__init__", lambda *_, device, **more: calls.append(device))
+    monkeypatch.setattr(Worker, "build", lambda *_: None)
     build(source, tmp_path, *FAKE)
     monkeypatch.setenv("LOCAL_RANK", "2")
     build(source, tmp_path, *FAKE)

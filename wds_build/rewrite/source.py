@@ -111,16 +111,6 @@ class DatasetSource:
         self._shard_numbers = {file.path: number for number, file in enumerate(self.files)}
         self.notices = list(self._check_joined())
 
-    @property
-    def store(self) -> "DatasetSource":  # TEMP-ALIAS: use the source's own methods
-        return self
-
-    containers = store  # TEMP-ALIAS
-
-    @property
-    def settings(self) -> BuildConfig:  # TEMP-ALIAS: use job.config
-        return self._config
-
     def size(self, path: str) -> int:
         return self.files[self._shard_numbers[path]].size
 
@@ -205,10 +195,6 @@ class DatasetSource:
         # Adding counters also drops the zeros.
         counts += Counter(before.get("left_out", {}))
         return {"left_out": dict(counts)} if counts else {}
-
-    survey = scan  # TEMP-ALIAS
-    saved_surveys = saved_scans  # TEMP-ALIAS
-    stamp = etag  # TEMP-ALIAS
 
     def _row_settings(self) -> dict[str, Any]:
         """How the rows were first read, which is kept so that more rows can be appended."""

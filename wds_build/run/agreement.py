@@ -15,13 +15,12 @@ from dataclasses import replace
 from typing import Any
 
 from wds_build.config import BuildConfig, flag_of
-from wds_build.output.sweep import is_work_file, refuse_losses
-from wds_build.output.timings import read_timings
 from wds_build.pipeline.identity import ContentHash, row_hash
 from wds_build.rewrite.inputs import is_shard
 from wds_build.run.devices import choose_dtype
 from wds_build.run.job import BaseDataset, BuildSource, Job, stored_tokenizer
-from wds_build.run.units import UnitReader, make_units, plan_units, survey_sources
+from wds_build.run.report import read_timings
+from wds_build.run.units import UnitReader, make_units, plan_units, scan_sources
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import MANIFEST_NAME, Manifest, Recipe, SourceFile, dump_json
 from wds_load.format.progress import (
@@ -32,7 +31,7 @@ from wds_load.format.progress import (
     generation_after,
     plan_path,
 )
-from wds_load.index.build_files import read_plan
+from wds_load.index.build_files import check_files_present, is_work_file, read_plan
 from wds_load.storage import FileInfo, Store, Transfers
 from wds_load.terminal import printable
 
@@ -49,7 +48,7 @@ def commit_plan(job: Job, check: "ContentCheck | None") -> tuple[BaseDataset, Bu
     begun = read_plan(out, generation_after(finished))
     if begun:
         job.source.recall(begun.surveys)
-    ours = _plan_outline(job, survey_sources(job.source, _files_to_plan(job, finished, begun)))
+    ours = _plan_outline(job, scan_sources(job.source, _files_to_plan(job, finished, begun)))
     # The loop goes round again only after a step of another worker's: its plan, or its manifest.
     while True:
         base = BaseDataset.read(out)
@@ -147,7 +146,7 @@ def _files_to_plan(job: Job, finished: Manifest | None, begun: BuildPlan | None)
 
 
 def _check_whole(out: Store, manifest: Manifest) -> None:
-    refuse_losses(out, manifest, out.list())
+    check_files_present(out, manifest, out.list())
     tokenizer = manifest.tokenizer.file
     if stored_tokenizer(out, tokenizer) is None:
         raise DatasetError(f"{out.describe(tokenizer.path)} is damaged: run with --repair")
@@ -305,39 +304,39 @@ def _changed(path: str) -> str:
 class ContentCheck:
     """Finds the edit that changes neither a file's size nor its footer.
 
-    Rows are read again only from a file whose stamp is not the one that they were built under.
+    Rows are read again only from a file whose etag is not the one that they were built under.
     Each `of_` method returns the changes in words.
     """
 
     def __init__(self, source: BuildSource) -> None:
         self._source = source
         self._reader = UnitReader(source)
-        self._stamps: dict[str, str] = {}
+        self._etags: dict[str, str] = {}
         self._unchanged: set[tuple[Unit, str]] = set()
         self._has_announced = False
 
-    def stamp(self, path: str) -> str:
-        if path not in self._stamps:
-            self._stamps[path] = self._source.etag(path)
-        return self._stamps[path]
+    def etag(self, path: str) -> str:
+        if path not in self._etags:
+            self._etags[path] = self._source.etag(path)
+        return self._etags[path]
 
     def of_units(
         self, plan: BuildPlan, markers: Iterable[CompletionMarker], strict: bool
     ) -> list[str]:
         """The files whose rows have changed since these units were built.
 
-        With `strict`, a file that has no stamp is read again too.
+        With `strict`, a file that has no etag is read again too.
         """
-        self._stamps.clear()
+        self._etags.clear()
         changed: dict[str, None] = {}
         for marker in markers:
             unit = plan.units[marker.unit]
-            stamp = self.stamp(unit.file)
-            is_untouched = stamp == marker.stamp and (bool(stamp) or not strict)
-            if is_untouched or unit.file in changed or (unit, stamp) in self._unchanged:
+            etag = self.etag(unit.file)
+            is_untouched = etag == marker.stamp and (bool(etag) or not strict)
+            if is_untouched or unit.file in changed or (unit, etag) in self._unchanged:
                 continue
             if self._hash([unit]) == marker.content:
-                self._unchanged.add((unit, stamp))
+                self._unchanged.add((unit, etag))
             else:
                 changed[unit.file] = None
         return [_changed(path) for path in changed]
@@ -349,7 +348,7 @@ class ContentCheck:
         return [_changed(f.path) for f, size in zip(files, sizes, strict=True) if f.size != size]
 
     def of_files(
-        self, files: Iterable[SourceFile], units: Sequence[Unit], stamps: Mapping[str, str]
+        self, files: Iterable[SourceFile], units: Sequence[Unit], etags: Mapping[str, str]
     ) -> list[str]:
         """The files of a finished dataset whose rows are no longer those that it was built from."""
         by_file: dict[str, list[Unit]] = {}
@@ -359,8 +358,8 @@ class ContentCheck:
         for file in files:
             if file.path not in by_file or not file.content:
                 continue
-            stamp = self.stamp(file.path)
-            is_untouched = bool(stamp) and stamp == stamps.get(file.path)
+            etag = self.etag(file.path)
+            is_untouched = bool(etag) and etag == etags.get(file.path)
             if not is_untouched and self._hash(by_file[file.path]) != file.content:
                 changes.append(_changed(file.path))
         return changes

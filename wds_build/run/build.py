@@ -17,11 +17,6 @@ from wds_build.config import CPU_PATCH_BUDGET
 from wds_build.encoders import Pixels
 from wds_build.model import ResolvedModel
 from wds_build.notices import NoticeCounter, refuse_notices
-from wds_build.output.report import Report, describe
-from wds_build.output.shard_writer import PackedShard
-from wds_build.output.sweep import sweep
-from wds_build.output.tally import Tally, check_expected, split_by_name
-from wds_build.output.timings import read_timings
 from wds_build.pipeline.pipeline import Pipeline
 from wds_build.run.agreement import (
     ContentCheck,
@@ -33,14 +28,22 @@ from wds_build.run.agreement import (
 from wds_build.run.devices import choose_devices, choose_workers
 from wds_build.run.finish import finish
 from wds_build.run.job import BaseDataset, Job
-from wds_build.run.meter import Meter
 from wds_build.run.processes import BuildPart, Child, ChildTask, local_rank, run_children
-from wds_build.run.units import plan_units, survey_sources
-from wds_build.run.worker import build_units, work
+from wds_build.run.report import (
+    Report,
+    StatisticsCounter,
+    check_expected,
+    count_splits_by_name,
+    format_report,
+    read_timings,
+)
+from wds_build.run.shards import ClosedShard
+from wds_build.run.units import plan_units, scan_sources
+from wds_build.run.worker import RowProgress, Worker, build_shards
 from wds_load.errors import DatasetError, StoreError
 from wds_load.format.manifest import REJECTS_NAME, Manifest
 from wds_load.format.progress import BuildPlan, generation_after
-from wds_load.index.build_files import done_units, read_markers, read_plan
+from wds_load.index.build_files import clean_up, done_units, read_markers, read_plan
 from wds_load.terminal import Progress, counted, format_size, printable
 
 # A dry run wants only the sidecars, and shards this small never reach a temporary file.
@@ -85,15 +88,9 @@ def build_as_child(job: Job, child: Child) -> None:
         return  # another worker has finished the dataset
     job.source.recall(plan.surveys)
     try:
-        work(
-            job,
-            base,
-            plan,
-            child.units(),
-            name=child.name,
-            device=child.device,
-            workers=child.task.threads,
-        )
+        threads = child.task.threads
+        worker = Worker(job, base, plan, name=child.name, device=child.device, threads=threads)
+        worker.build(child.units())
     except DatasetError:
         if not _is_overtaken(job, base):
             raise
@@ -123,20 +120,12 @@ def _build_units(
         )
     name = str(part.index)
     threads = choose_workers(job, len(devices))
-    progress = Meter(job.out, plan, done)
+    progress = RowProgress(job.out, plan, done)
     # Of a machine's ranks, only the first draws.
     with nullcontext() if local_rank() else progress.showing():
         if len(devices) == 1:
-            work(
-                job,
-                base,
-                plan,
-                units,
-                name=name,
-                device=devices[0],
-                workers=threads,
-                meter=progress,
-            )
+            worker = Worker(job, base, plan, name=name, device=devices[0], threads=threads)
+            worker.build(units, progress)
             return
         task = ChildTask(
             job.config.to_json(), ResolvedModel.of(job.model), plan.generation, threads
@@ -160,7 +149,7 @@ def _is_overtaken(job: Job, base: BaseDataset) -> bool:
 
 
 def _report_already_finished(job: Job, manifest: Manifest) -> Report:
-    sweep(job.out, wrote=False)
+    clean_up(job.out, wrote=False)
     check_expected(manifest.statistics.get("tasks", {}), job.expect)
     text = f"{printable(job.out.url)} is already finished: {counted(manifest.samples, 'sample')}"
     return Report.of(manifest.statistics, text)
@@ -172,9 +161,9 @@ def _report_finished(job: Job, plan: BuildPlan) -> Report:
     planned = {(file.path, file.fingerprint) for file in plan.sources}
     if manifest is None or not planned <= {(f.path, f.fingerprint) for f in manifest.sources}:
         raise DatasetError(f"something else changed {out.url} during this build: name another OUT")
-    sweep(out, wrote=True)
+    clean_up(out, wrote=True)
     check_expected(manifest.statistics["tasks"], job.expect)
-    text = describe(manifest.statistics, job.parity, read_timings(out).workers)
+    text = format_report(manifest.statistics, job.parity, read_timings(out).workers)
     size = format_size(sum(shard.tar.size for shard in manifest.shards))
     text += f"\n\nfinished {printable(out.url)}: {counted(len(manifest.shards), 'shard')}, {size}"
     if manifest.rejects:
@@ -185,10 +174,10 @@ def _report_finished(job: Job, plan: BuildPlan) -> Report:
 def dry_run(job: Job) -> Report:
     """Print the bad rows and the report, and only then raise what a build would."""
     config = job.config
-    sources = survey_sources(job.source)
+    sources = scan_sources(job.source)
     units = plan_units(job, sources)
     rows = sum(unit.rows for unit in units)
-    counter = Tally()
+    counter = StatisticsCounter()
     rejects: Counter[str] = Counter()
     notices = NoticeCounter(config.ignore).add(job.source.notices)
     pipeline = Pipeline(job.builder, partial(_zeros, job), choose_workers(job, 1), CPU_PATCH_BUDGET)
@@ -204,19 +193,19 @@ def dry_run(job: Job) -> Report:
 
     with (
         Progress(rows, "rows") as progress,
-        closing(build_units(trial, pipeline, enumerate(units), on_row)) as outputs,
+        closing(build_shards(trial, pipeline, enumerate(units), on_row)) as outputs,
     ):
         for output in outputs:
-            if isinstance(output, PackedShard):
+            if isinstance(output, ClosedShard):
                 counter.add(output.task, output.split, output.table)
             else:
                 rejects.update(reject.kind for reject in output.rejects)
                 notices.add(output.notices)
     statistics = counter.statistics(rows, rejects, notices.counts())
     paths = (file.path for file in job.source.files)
-    statistics["split_by_name"] = split_by_name(paths, job.splits, {})
+    statistics["split_by_name"] = count_splits_by_name(paths, job.splits, {})
     statistics |= job.source.left_out(sources, rows, {})
-    text = describe(statistics, job.parity)
+    text = format_report(statistics, job.parity)
     size = format_size(statistics["bytes"])
     text += f"\n\ndry run: nothing was written. Expect {size} of shards."
     if rejects and not job.skip_bad_rows:

@@ -14,10 +14,8 @@ from typing import Any
 
 from wds_build.notices import NoticeCounter, refuse_notices
 from wds_build.pipeline.identity import ContentHash
-from wds_build.run.agreement import start_again, unfinished
-from wds_build.run.changes import ContentCheck, refuse
-from wds_build.run.existing import Base
-from wds_build.run.job import Job
+from wds_build.run.agreement import ContentCheck, refuse_changes, start_again, unfinished
+from wds_build.run.job import BaseDataset, Job
 from wds_build.run.report import (
     StatisticsCounter,
     Timings,
@@ -60,7 +58,7 @@ PIECE_SAMPLES = 1 << 16
 _CHUNKS_PER_FOLDER = 4000
 
 
-def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
+def finish(job: Job, base: BaseDataset, plan: BuildPlan, check: ContentCheck) -> None:
     """Call when every unit is done. On return, this worker or another has written the manifest."""
     out = job.out
     done = BuildProgress(plan, read_markers(out, plan, range(len(plan.units))))
@@ -71,7 +69,7 @@ def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
     partials = done.partial_shards
     check_partial_shards(out, plan, partials, listing)
     changes = check.of_sizes(plan.sources) or check.of_units(plan, done.markers, strict=False)
-    refuse(changes, unfinished(out), start_again(out, plan))
+    refuse_changes(changes, unfinished(out), start_again(out, plan))
 
     # A first build is an append to an empty dataset.
     old = base.manifest or Manifest(**plan.recipe(), shards=(), index=())
@@ -104,8 +102,9 @@ def finish(job: Job, base: Base, plan: BuildPlan, check: ContentCheck) -> None:
         rejects=rejects,
         repaired=old.repaired,
         statistics=statistics,
+        context_length=old.context_length if base.manifest else job.model.context_length,
     )
-    etags = read_timings(out).stamps | {unit.file: check.stamp(unit.file) for unit in plan.units}
+    etags = read_timings(out).stamps | {unit.file: check.etag(unit.file) for unit in plan.units}
     out.write(TIMINGS_NAME, dump_json(Timings(timings_by_worker(done.markers), etags)))
     out.swap(MANIFEST_NAME, encode_manifest(manifest), base.data)
 

@@ -141,9 +141,6 @@ class Job:
     def drafter(self) -> SampleBuilder:  # TEMP-ALIAS: use builder, or model
         return self.builder
 
-    def __getattr__(self, name: str) -> Any:  # TEMP-ALIAS: use job.config.NAME
-        return getattr(self.config, name)
-
 
 @dataclass(frozen=True)
 class BaseDataset:

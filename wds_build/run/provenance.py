@@ -15,7 +15,7 @@ import numpy as np
 
 from wds_build.pipeline.identity import normalise_id, row_hash, sample_id
 from wds_build.readers.cells import Row
-from wds_build.rewrite.shards import is_shard
+from wds_build.rewrite.inputs import is_shard
 from wds_build.rows.source import Source
 from wds_build.trajectory import BadRow
 from wds_load.dataset import Dataset
@@ -53,7 +53,7 @@ def verify_provenance(source: Source, out: str, subset: str | None) -> None:
     is_rewrite = any(is_shard(file.path) for file in manifest.sources)
     files = _original_files(source, dataset, is_rewrite)
     copies = _CopiedRows(source, dataset, subset)
-    claims = {file.path: _Claims(file, source.survey(file).rows) for file in files}
+    claims = {file.path: _Claims(file, source.scan(file).rows) for file in files}
     has_every_row = not is_rewrite and manifest.settings.get("limit") is None
 
     faults = chain(
@@ -131,7 +131,7 @@ def _compare_rows(
     with Progress(sum(len(each.outcomes) for each in claims.values()), "rows") as progress:
         for claimed in claims.values():
             file = claimed.file
-            for number, row in enumerate(source.rows(file, source.survey(file).blocks)):
+            for number, row in enumerate(source.rows(file, source.scan(file).blocks)):
                 content = row_hash(row)
                 outcome = claimed.outcomes.item(number)
                 given_id = claimed.given_ids.get(number)
@@ -204,7 +204,7 @@ class _CopiedRows:
         settings = replace(source.settings, source_root=None)
         for task in subset.configs:
             copy = Source(posixpath.join(folder, task.output_file), settings)
-            rows = (row for file in copy.files for row in copy.rows(file, copy.survey(file).blocks))
+            rows = (row for file in copy.files for row in copy.rows(file, copy.scan(file).blocks))
             hashes = [row_hash(row) for row in rows]
             if len(hashes) != len(task.selected_rows):
                 raise DatasetError(

@@ -15,13 +15,16 @@ from itertools import pairwise
 import numpy as np
 
 from wds_build.pipeline.pipeline import BuiltSample, Pipeline
-from wds_build.run.agreement import check_same_settings
-from wds_build.run.changes import ContentCheck, refuse, source_changes
+from wds_build.run.agreement import (
+    ContentCheck,
+    check_same_settings,
+    refuse_changes,
+    source_changes,
+)
 from wds_build.run.devices import choose_devices, choose_patch_budget, choose_workers, load_encoder
-from wds_build.run.existing import Base
 from wds_build.run.finish import read_sidecars, write_index_chunk, write_shard_tables
-from wds_build.run.job import Job
-from wds_build.run.launch import BuildPart
+from wds_build.run.job import BaseDataset, Job
+from wds_build.run.processes import BuildPart
 from wds_build.run.report import read_timings
 from wds_build.run.shards import FileBuffer, close_shard
 from wds_build.run.units import make_units, scan_sources
@@ -55,7 +58,7 @@ _STABLE_COLUMNS = [
 
 def repair(job: Job, part: BuildPart) -> None:
     out = job.out
-    base = Base.read(out)
+    base = BaseDataset.read(out)
     old = base.manifest
     if job.config.append or part.count > 1:
         raise UsageError("--repair runs by itself: in one process, and without --append")
@@ -68,7 +71,7 @@ def repair(job: Job, part: BuildPart) -> None:
         return
 
     if old.tokenizer.file in damaged:
-        out.write(old.tokenizer.file.path, job.drafter.model.vocabulary.definition.encode())
+        out.write(old.tokenizer.file.path, job.model.vocabulary.definition.encode())
     new = _ShardRepair(job, old, damaged).run()
     has_changed = list(new.shards) != list(old.shards) or new.index != old.index
     if has_changed:
@@ -265,7 +268,7 @@ class _SampleRebuilder:
         if not changes:
             changes = ContentCheck(job.source).of_files(built, units, read_timings(job.out).stamps)
         heading = f"{job.out.url} was not built from this SOURCE"
-        refuse(changes, heading, "Undo that, or build the dataset again.")
+        refuse_changes(changes, heading, "Undo that, or build the dataset again.")
         self._source_is_checked = True
 
     def _build(self, job: Job, split: str, keys: Table) -> list[bytes]:
@@ -289,7 +292,7 @@ class _SampleRebuilder:
         device = choose_devices(job)[0]
         encoder = load_encoder(job, device, self._manifest.settings.get("dtype"))
         patch_budget = choose_patch_budget(job, device)
-        return Pipeline(job.drafter, encoder, choose_workers(job, 1), patch_budget)
+        return Pipeline(job.builder, encoder, choose_workers(job, 1), patch_budget)
 
     def _units(self, keys: Table) -> Sequence[Unit]:
         """Units that hold the rows of the listed samples."""

@@ -35,7 +35,7 @@ def scan_sources(
     """The size, number of rows and fingerprint of those files, or of all the source's."""
     files = source.files if files is None else files
     with Transfers(source.concurrency) as pool:
-        scans = pool.map(source.survey, files)
+        scans = pool.map(source.scan, files)
         return tuple(
             SourceFile(file.path, file.size, scan.rows, scan.fingerprint)
             for file, scan in zip(files, scans, strict=True)
@@ -50,7 +50,7 @@ def plan_units(job: Job, sources: Sequence[SourceFile]) -> tuple[Unit, ...]:
         raise DatasetError(f"there is nothing to build: {sources[0].path} has no rows")
     group_by = job.splits.group_by
     for file in files:
-        columns = job.source.survey(file).columns
+        columns = job.source.scan(file).columns
         if group_by and top_column(group_by, columns) not in columns:
             raise DatasetError(f"--group-by {group_by}: {file.path} has only {', '.join(columns)}")
     return make_units(job.source, files, job.config.limit)
@@ -63,7 +63,7 @@ def make_units(
     source.check_columns()
     blocks = []
     for file in files:
-        for block in source.survey(file).blocks:
+        for block in source.scan(file).blocks:
             if block.rows:
                 cost = block.size + ROW_COST * block.rows
                 blocks.append(Unit(file.path, block.first_row, block.first_row + block.rows, cost))
@@ -153,7 +153,7 @@ class UnitReader:
         file = self.files[unit.file]
         blocks = [
             block
-            for block in self._source.survey(file).blocks
+            for block in self._source.scan(file).blocks
             if block.first_row < unit.end and unit.start < block.first_row + block.rows
         ]
         if not blocks:

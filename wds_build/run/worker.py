@@ -25,8 +25,7 @@ from wds_build.pipeline.sample_builder import PendingSample, RenderedSample
 from wds_build.readers.cells import Row
 from wds_build.rows.plugin import FormatFailure
 from wds_build.run.devices import choose_patch_budget, load_encoder, peak_gpu_bytes
-from wds_build.run.existing import Base
-from wds_build.run.job import Job
+from wds_build.run.job import BaseDataset, Job
 from wds_build.run.shards import ClosedShard, ShardWriter, store_unit
 from wds_build.run.units import ROW_COST, UnitReader
 from wds_build.trajectory import BadRow
@@ -53,7 +52,7 @@ class Worker:
     """
 
     def __init__(
-        self, job: Job, base: Base, plan: BuildPlan, *, name: str, device: str, threads: int
+        self, job: Job, base: BaseDataset, plan: BuildPlan, *, name: str, device: str, threads: int
     ) -> None:
         self._job = job
         self._base = base
@@ -63,7 +62,7 @@ class Worker:
         self._reader = UnitReader(job.source)
         load = partial(load_encoder, job, device, plan.settings.get("dtype"))
         encoder = _lazy_encoder(load) if job.source.may_give_codes else load()
-        self._pipeline = Pipeline(job.drafter, encoder, threads, choose_patch_budget(job, device))
+        self._pipeline = Pipeline(job.builder, encoder, threads, choose_patch_budget(job, device))
 
     def build(self, numbers: Iterable[int], progress: "RowProgress | None" = None) -> None:
         """Build the numbered units in order, and skip any that another worker has finished."""
@@ -186,7 +185,7 @@ def build_samples(
 
     def steps() -> Iterator[list[_SourceRow] | UnitEnd]:
         for unit_number, unit in units:
-            etag = job.source.stamp(unit.file)
+            etag = job.source.etag(unit.file)
             file = unit_reader.files[unit.file]
             rows = (_SourceRow(job, file, number, row) for number, row in unit_reader.rows(unit))
             batch_rows = _batch_rows(unit)
@@ -218,7 +217,7 @@ class _SourceRow:
         if isinstance(self.row, BadRow):
             return self._reject(self.row)
         try:
-            return job.source.draft(self.file, self.number, self.row, job.splits, job.drafter)
+            return job.source.draft(self.file, self.number, self.row, job.splits, job.builder)
         except Exception as error:
             return self._reject(error)
 
@@ -307,21 +306,6 @@ class RowProgress:
                             self._done_units.update(done)
                     listed_at = time.monotonic()
                 progress.update(self._rows())
-
-
-# TEMP-ALIAS: use Worker(...).build(numbers, progress)
-def work(
-    job: Job,
-    base: Base,
-    plan: BuildPlan,
-    numbers: Iterable[int],
-    *,
-    name: str,
-    device: str,
-    workers: int,
-    meter: RowProgress | None = None,
-) -> None:
-    Worker(job, base, plan, name=name, device=device, threads=workers).build(numbers, meter)
 
 
 build_units = build_shards  # MOVED
