@@ -348,8 +348,7 @@ class BuildConfig:
     @classmethod
     def options(cls, *affects: Affects) -> list[Option]:
         """The declared options, in order: all, or those with one of these effects."""
-        declared = options_of(cls).values()
-        return [each for each in declared if not affects or each.affects in affects]
+        return [each for each in options_of(cls) if not affects or each.affects in affects]
 
     @classmethod
     def from_options(cls, source: Any, out: Any, raw: Mapping[str, Any]) -> "BuildConfig":

@@ -15,6 +15,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
+from functools import cache
 from typing import Any
 
 from PIL import ImageColor
@@ -143,11 +144,11 @@ class Option:
         is_sequence = isinstance(value, list | tuple)
         if self.repeated:
             return self._parse_all(value if is_sequence else [value])
-        if is_sequence and self.joined_by is None:
+        if not is_sequence:
+            return self._parse_one(value)
+        if self.joined_by is None:
             raise UsageError(f"{self.name} is {value!r:.60}, and takes one value")
-        if is_sequence and self.joined_by:
-            value = self.joined_by.join(map(str, value))
-        return self._parse_one(value)
+        return self._parse_one(self.joined_by.join(map(str, value)))
 
     def _parse_all(self, values: Any) -> Any:
         items = []
@@ -178,13 +179,14 @@ def option(default: Any, group: Group, affects: Affects, help: str, **traits: An
     return dataclasses.field(default=default, metadata={"option": declared})
 
 
-def options_of(config_class: Any) -> dict[str, Option]:
-    """The options that a dataclass declares, by field name and in order."""
-    return {
-        field.name: dataclasses.replace(field.metadata["option"], name=field.name)
+@cache
+def options_of(config_class: type) -> tuple[Option, ...]:
+    """The options that a dataclass declares, in order."""
+    return tuple(
+        dataclasses.replace(field.metadata["option"], name=field.name)
         for field in dataclasses.fields(config_class)
         if "option" in field.metadata
-    }
+    )
 
 
 def as_paths(value: Any) -> list[str]:
