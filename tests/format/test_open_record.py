@@ -12,7 +12,7 @@ from wds_load.format.manifest import CodeSpec
 from wds_load.format.record import Origin, TokenSequence, encode_sample, make_sample
 from wds_load.format.sample import Grid, Part, PlacedImage
 from wds_load.format.spans import Span
-from wds_load.layout.inline_codes import inline_codes
+from wds_load.layout.codes import inline_codes
 
 # Two rows of two positions, with a marker after each row.
 IMAGE = PlacedImage.of(Grid(2, 2), [Span(1, 3), Span(4, 6)], 0, True)

@@ -18,7 +18,7 @@ from tests.making import lay_out
 from wds_load import Dataset
 from wds_load.format.record import Origin, make_sample
 from wds_load.inspect.rendering import segments_of
-from wds_load.layout.builtin_code import BUILTIN
+from wds_load.layout.codes import BUILTIN
 from wds_load.layout.settings import CONTROL_TOKENS, LayoutSettings
 from wds_load.layout.turns import Thought, Turn
 from wds_load.layout.vocabulary import Vocabulary

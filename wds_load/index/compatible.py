@@ -88,7 +88,7 @@ def _layout(manifest: Manifest) -> dict[str, object]:
 
 
 def _resampling(manifest: Manifest) -> dict[str, object]:
-    from wds_load.layout.images.settings import BICUBIC
+    from wds_load.layout.images.rule import BICUBIC
 
     if manifest.vision.codes.type == "none":
         return {}

@@ -13,7 +13,7 @@ from wds_load.errors import DatasetError
 from wds_load.format.manifest import Manifest
 from wds_load.format.sample import Sample, extension_of, open_picture
 from wds_load.format.spans import Span, span_mask
-from wds_load.layout.builtin_code import BUILTIN, decode_cells
+from wds_load.layout.codes import BUILTIN, decode_cells
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.terminal import Answer
 
