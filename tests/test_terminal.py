@@ -7,7 +7,7 @@ from wds_build.upload.cli import main as upload
 from wds_load import DatasetError, Loader
 from wds_load.errors import UsageError
 from wds_load.inspect.cli import main as inspect
-from wds_load.terminal import run_command
+from wds_load.terminal import Progress, run_command
 
 
 def raising(error):
@@ -59,3 +59,20 @@ def test_a_wrong_argument_is_one_line(main, arguments, message, capsys, tmp_path
 def test_a_wrong_argument_in_python_is_caught_as_either(caught):
     with pytest.raises(caught, match="empty"):
         Loader([])
+
+
+@pytest.mark.parametrize(
+    ("unit", "line"),
+    [
+        ("rows", "5,000 rows of 9,000 rows, 100 rows/s, 00:40 left"),
+        ("bytes", "5.00kB of 9.00kB, 100B/s, 00:40 left"),
+    ],
+)
+def test_progress_in_a_log_is_a_whole_line_now_and_then(unit, line, capsys, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("tqdm.std.time", lambda: clock[0])
+    with Progress(9000, unit, done=1000) as progress:
+        for seconds, done in ((10.0, 2000), (40.0, 5000), (50.0, 6000)):
+            clock[0] = seconds
+            progress.update(done)
+    assert capsys.readouterr().err == f"{line}\n"

@@ -124,6 +124,14 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 
     monitor_interval = 0
 
+    def display(self, msg: str | None = None, pos: int | None = None) -> Any:
+        """In a log, write whole lines, and erase none: for that tqdm passes an empty `msg`."""
+        if sys.stderr.isatty():
+            return super().display(msg, pos)
+        if msg is None:
+            print(self, file=sys.stderr, flush=True)
+        return None
+
 
 _Bar.set_lock(threading.RLock())
 
@@ -132,10 +140,9 @@ class Progress:
     """A line on standard error: redrawn on a terminal, and written every 30 s in a log."""
 
     def __init__(self, total: int, unit: str, done: int = 0) -> None:
-        on_terminal = sys.stderr.isatty()
-        interval = 0.2 if on_terminal else 30
+        interval = 0.2 if sys.stderr.isatty() else 30
         if unit == "bytes":
-            line = f"{{n_fmt}}B of {format_size(total)}, {{rate_noinv_fmt}}"
+            line = f"{{n_fmt}}B of {tqdm.format_sizeof(total)}B, {{rate_noinv_fmt}}"
         else:
             line = f"{{n:,}} {unit} of {total:,} {unit}, {{rate:,.0f}} {unit}/s"
         line += ", {remaining} left"
@@ -144,7 +151,7 @@ class Progress:
             initial=done,
             unit="B",
             unit_scale=True,
-            bar_format=line if on_terminal else f"{line}\n",
+            bar_format=line,
             delay=interval,
             mininterval=interval,
             miniters=0,

@@ -8,9 +8,9 @@ import msgpack
 import pytest
 from playwright.sync_api import expect
 
+from tests.format.freeze import index_chunks_of
 from tests.inspector.datasets import build_rows, edit_table, manifest_of, save
 from wds_build.cli import main as build_main
-from wds_build.output import gather
 from wds_load.inspect import totals
 
 ROWS = [
@@ -30,8 +30,7 @@ KEPT = [name for name in ROWS[0] if name != "text"]
 @pytest.fixture(scope="module")
 def scored(tmp_path_factory):
     flags = [word for name in KEPT for word in ("--keep-column", name)]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gather, "PIECE_SAMPLES", 16)
+    with index_chunks_of(16):
         folder = tmp_path_factory.mktemp("scored")
         dataset = build_rows(folder, {"rows": ROWS}, *flags, "--shard-size", "12KB")
     assert len(manifest_of(dataset)["index"]) > 2

@@ -269,15 +269,3 @@ def origin_of(sample: Sample) -> Origin:
     record = sample.record
     names = [name for name in Origin.__dataclass_fields__ if name != "sample_id"]
     return Origin(record["id"], **{name: record[name] for name in names})
-
-
-def _plain_type(kind: Any) -> Any:
-    if isinstance(kind, msgspec.inspect.StructType):
-        return {own.name: _plain_type(own.type) for own in kind.fields}
-    if isinstance(kind, msgspec.inspect.ListType):
-        return [_plain_type(kind.item_type)]
-    return {"BytesType": bytes, "StrType": str, "IntType": int}.get(type(kind).__name__, float)
-
-
-# TEMP-ALIAS: use msgspec.inspect.type_info(StoredRecord), and delete _plain_type with this
-FIELDS = _plain_type(msgspec.inspect.type_info(StoredRecord))
