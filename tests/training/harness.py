@@ -28,9 +28,9 @@ def on_two_ranks(job, folder, *arguments):
     return [torch.load(folder / f"rank-{rank}") for rank in range(2)]
 
 
-def start_ranks():
-    """Ranks that fall out of step fail within two minutes, where they would wait for thirty."""
-    dist.init_process_group("gloo", timeout=timedelta(minutes=2))
+def start_ranks(minutes=2):
+    """Ranks that fall out of step fail after so many minutes, where they would wait for thirty."""
+    dist.init_process_group("gloo", timeout=timedelta(minutes=minutes))
 
 
 def updates_of(loaders, epochs=1):

@@ -15,15 +15,14 @@ def run_loop(code, model_name, wrap, new_loader, after_backward):
     """Run a loop, and return its variables.
 
     `wrap(model)` comes before the optimizer, as the README says to add it. `new_loader` gets the
-    README's own keyword arguments. `after_backward(variables)` is called before the optimizer's
-    step, which is taken if it returns "step"; "stop" leaves the loop.
+    README's own keyword arguments. `after_backward(variables)` takes the place of the optimizer's
+    two lines, and leaves the loop by returning "stop".
     """
     changes = {
         "optimizer = ": "model = wrap(model)\noptimizer = ",
         "loader = Loader(": "loader = new_loader(",
-        "    optimizer.step()\n": (
-            '    action = after_backward(globals())\n    if action == "stop":\n        break\n'
-            '    if action != "step":\n        continue\n    optimizer.step()\n'
+        "    optimizer.step()\n    optimizer.zero_grad()\n": (
+            '    if after_backward(globals()) == "stop":\n        break\n'
         ),
     }
     for old, new in changes.items():

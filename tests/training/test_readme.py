@@ -131,7 +131,7 @@ def first_update(folder, case):
         batch = variables["batch"]
         batches.append([] if batch.repeated else batch.sample_ids)
         logged.add_(variables["loss"].detach() / batch.loss_scale)
-        return "stop" if batch.micro_step == variables["loader"].accumulate - 1 else "accumulate"
+        return "stop" if batch.micro_step == variables["loader"].accumulate - 1 else "go on"
 
     code = DRAWING_LOOP if case.draws else CHAT_LOOP
     wrap = shard if case.sharded else DistributedDataParallel
