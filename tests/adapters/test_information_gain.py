@@ -16,7 +16,7 @@ from wds_load.adapters import (
     sum_targets,
     uniar_log_probs,
 )
-from wds_load.batch.collation import shape_batch
+from wds_load.batch.batch import shape_batch
 from wds_load.errors import UsageError
 from wds_load.format.spans import Span
 
@@ -115,7 +115,7 @@ def test_ranks_can_make_equally_many_passes_all_in_the_graph(samples, repeated):
     assert len(outputs) == 7 and all(output.grad is not None for output in outputs)
     assert len(found.events) == len(found.gain) == (0 if repeated else 7)
     with pytest.raises(UsageError, match="5 events"):
-        information_gain(batch, batch.transitions, log_probs, passes=4)
+        information_gain(batch, collate(samples).transitions, log_probs, passes=4)
 
 
 @every_shape

@@ -8,8 +8,8 @@ from tests.batch.drafting import IMAGE_PAD, VISION_START, drafted, talk, varied
 from tests.batch.test_shapes import every_shape
 from wds_load import DatasetError, collate
 from wds_load.adapters import uniar_inputs
-from wds_load.batch.collation import shape_batch
-from wds_load.format.codes import CodeSpec
+from wds_load.batch.batch import shape_batch
+from wds_load.format.manifest import CodeSpec
 
 # The first column and the positions of each generated image of `varied`, counted by hand.
 GENERATED = [[(66, 6)], [], [(66, 1), (99, 6), (140, 4)], []]

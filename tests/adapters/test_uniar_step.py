@@ -16,9 +16,9 @@ from wds_load.adapters import (
     uniar_log_probs,
     uniar_loss,
 )
-from wds_load.batch.collation import shape_batch
+from wds_load.batch.batch import shape_batch
 from wds_load.errors import UsageError
-from wds_load.format.codes import CodeSpec
+from wds_load.format.manifest import CodeSpec
 
 
 @pytest.fixture(scope="module")

@@ -11,11 +11,10 @@ from wds_load.adapters.pictures import decode_picture, geometry_for, rule_for, s
 from wds_load.batch.batch import Batch
 from wds_load.dataset import Dataset, Source
 from wds_load.errors import DatasetError, UsageError
-from wds_load.format.image_files import open_picture
 from wds_load.format.manifest import Geometry
-from wds_load.format.sample import IGNORE_INDEX, Grid, Sample
-from wds_load.layout.images.grid import GridRule, fit_grid
-from wds_load.layout.images.videos import own_videos
+from wds_load.format.sample import IGNORE_INDEX, Grid, Sample, open_picture
+from wds_load.layout.disassemble import own_videos
+from wds_load.layout.images.grids import GridRule, fit_grid
 
 if TYPE_CHECKING:
     from tinker.types import Datum, ImageChunk, ModelInputChunk
@@ -44,7 +43,7 @@ def tinker_datum(sample: Sample, *, weights: Weights = "token") -> "Datum":
 
 def tinker_datums(batch: Batch, *, weights: Weights = "token") -> "list[Datum]":
     """Each sample's datum, then any rejected side's. A repeated batch has weight 0."""
-    sequences = [sequence for sample in batch.samples for sequence in sample.sequences]
+    sequences = [sequence for sample in batch.held_samples for sequence in sample.sequences]
     geometry = geometry_for(sequences, batch.geometry)
     datums = []
     for sequence in sequences:

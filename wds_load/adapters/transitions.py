@@ -138,7 +138,7 @@ def blinded_mask(batch: Batch, events: Events, dtype: torch.dtype = torch.float3
     """
     columns = torch.arange(batch.input_ids.shape[1], device=batch.device)
     first_visible = columns.repeat(len(batch.input_ids), 1)
-    for sample, (row, column) in zip(batch.samples, batch.places, strict=True):
+    for sample, (row, column) in zip(batch.held_samples, batch.held_places, strict=True):
         first_visible[row, column : column + len(sample)] = column
     allowed = columns >= first_visible[..., None]
     for event in _flat_events(batch, events):
@@ -191,8 +191,8 @@ def _belongs_to(batch: Batch, event: Transition) -> bool:
     """Whether an event is of this batch. Its spans may be the user's own, within its sample."""
     if event.sample_index is None or event.sample_index >= len(batch):
         return False
-    sample = batch.samples[event.sample_index]
-    row, column = batch.places[event.sample_index]
+    sample = batch.held_samples[event.sample_index]
+    row, column = batch.held_places[event.sample_index]
     if event.sample_id != sample.sample_id or event.row != row:
         return False
     spans = (*event.source_sequence_spans, *event.target_sequence_spans)

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from wds_load.batch.batch import Batch, batches_of
 from wds_load.errors import StateError, UsageError
-from wds_load.format.bundle import bundle_samples
+from wds_load.format.batch_arrays import arrays_of
 from wds_load.format.sample import IGNORE_INDEX
 from wds_load.frameworks.totals import sum_over_ranks
 from wds_load.frameworks.trainer import LoaderTrainer
@@ -177,7 +177,11 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):  # type: ignore[misc]
     def _share(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         batch = inputs["batch"]
         model_inputs = self._model_inputs(_both_sides(batch))
-        model_inputs["completion_mask"] = (model_inputs.pop("labels") != IGNORE_INDEX).long()
+        completion_mask = (model_inputs.pop("labels") != IGNORE_INDEX).long()
+        if batch.repeated:
+            # TRL's means over no targets could be NaN, which a weight of 0 would not undo.
+            completion_mask[:, 1] = 1
+        model_inputs["completion_mask"] = completion_mask
         pair_fraction = len(batch) / max(1, inputs["update_pairs"])
         weights = self.loss_weights
         if "sft" in self.loss_types:
@@ -203,11 +207,11 @@ def _both_sides(batch: Batch) -> Batch:
         )
     if batch.packed:
         raise UsageError("TRL scores one sequence a row: give the loader of pairs no pack=True")
-    bundle = bundle_samples(batch.samples + rejected.samples)
-    (both,) = batches_of(bundle, Limits(), pair_widths=np.array([batch.input_ids.shape[1]]))
-    both.geometry = batch.geometry
+    arrays = arrays_of(batch.held_samples + rejected.held_samples)
+    (both,) = batches_of(arrays, Limits(), pair_widths=np.array([batch.input_ids.shape[1]]))
+    both = batch.pass_on(both).to(batch.device)
     # A transform may have changed these. Filler rows are left out, which TRL would take for pairs.
-    for name in ("input_ids", "labels", "attention_mask"):
+    for name in ("input_ids", "labels", "token_mask"):
         rows = [getattr(side, name)[: len(batch)] for side in (batch, rejected)]
         setattr(both, name, torch.cat(rows))
-    return both.to(batch.device)
+    return both

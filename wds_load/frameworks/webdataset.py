@@ -6,7 +6,7 @@ from typing import Any
 import msgpack
 
 from wds_load.errors import DatasetError
-from wds_load.format.encoding import decode_sample
+from wds_load.format.record import decode_sample
 from wds_load.format.sample import Sample
 from wds_load.format.tar import EXTENSION
 
