@@ -8,7 +8,7 @@ import numpy as np
 from tests.making import picture
 from wds_build.model.model import open_model
 from wds_build.pipeline.sample_builder import SampleBuilder
-from wds_build.pipeline.settings import SampleSettings
+from wds_build.config import BuildConfig
 from wds_build.rows.normalise import normalise
 from wds_build.trajectory import Image, Trajectory
 from wds_load.format.manifest import CodeSpec
@@ -38,22 +38,20 @@ def code_of(pixels, spec):
     return rng.integers(0, np.iinfo(spec.dtype).max + 1, shape).astype(spec.dtype).tobytes()
 
 
-def drafted(*trajectories, codes: CodeSpec | None = None, **settings):
+def drafted(*trajectories, codes: CodeSpec | None = None, layout=None, **settings):
     """With the built-in tokenizer. Sample n has the id n and the task `task{n}`."""
-    settings = SampleSettings(**{"vision": "codes"} | settings)
-    model = open_model("builtin", SampleSettings(vision=settings.vision))
-    layout = dataclasses.replace(model.layout, settings=settings.layout)
-    model = dataclasses.replace(model, settings=settings, layout=layout)
+    config = BuildConfig(**{"vision": "codes"} | settings)
+    model = open_model("builtin", BuildConfig(vision=config.vision))
+    own_layout = dataclasses.replace(model.layout, settings=layout or config.layout)
+    model = dataclasses.replace(model, settings=config, layout=own_layout)
     if codes:
         model = dataclasses.replace(model, vision=dataclasses.replace(model.vision, codes=codes))
-    drafter, samples = SampleBuilder(model), []
+    builder, samples = SampleBuilder(model), []
     for number, trajectory in enumerate(trajectories):
-        drafting = drafter.drafting(
-            normalise(trajectory), Origin(f"{number:024x}", f"task{number}")
-        )
-        draft = drafter.model.vocabulary.serve(drafting)
-        stored = [code_of(pixels, model.vision.codes) for pixels in draft.to_encode]
-        samples.append(decode_sample(encode_sample(drafter.finish(draft, stored))))
+        origin = Origin(f"{number:024x}", f"task{number}")
+        pending = builder.prepare(builder.render(normalise(trajectory), origin))
+        stored = [code_of(pixels, model.vision.codes) for pixels in pending.to_encode]
+        samples.append(decode_sample(encode_sample(builder.finish(pending, stored))))
     return samples
 
 

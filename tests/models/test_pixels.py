@@ -47,15 +47,13 @@ def test_photographs_are_within_two_levels_of_the_processors(request, tmp_path, 
     on_pillow = getattr(transformers, f"{name}ImageProcessorPil", None)
     make = on_pillow or getattr(transformers, f"{name}ImageProcessor")
     processor = make.from_pretrained(model)
-    images = [detailed(*size) for size in [(640, 427), (750, 1000), (2500, 700)]]
+    images = [detailed(*size) for size in [(640, 427), (750, 1000), (2500, 700), (1280, 960)]]
     dataset = captions(tmp_path, images, "--vision", "pixels", model=model)
     for batch in Loader(dataset, batch_size=1):
         original = Image.open(io.BytesIO(images[batch.samples[0].source["row"]]))
         theirs = processor(images=[original], return_tensors="pt")["pixel_values"]
         levels = (transformers_inputs(batch)["pixel_values"] - theirs).abs() * 127.5
-        assert levels.mean() < 0.05
-        # At the hard edges of a large image, three roundings in a row may fall the same way.
-        assert (levels > 2.01).sum() <= (1 if original.width > 2048 else 0) and levels.max() < 3.01
+        assert levels.max() < 2.01 and levels.mean() < 0.05
 
 
 @pytest.fixture(scope="module")

@@ -40,7 +40,7 @@ _TORCH_FILTERS = {
 }
 # SmolVLM's processor has this limit, whatever its settings say.
 _SMOLVLM_LONGEST_EDGE = 4096
-_FEW_ROWS = 512
+_FEW_ROWS = 1024
 
 
 def stored_images(sample: Sample, otherwise: str = "") -> list[Stored]:
@@ -191,12 +191,13 @@ def _smolvlm_tiles(picture: Image.Image, rule: TileRule) -> list[Pixels]:
         size = _with_long_edge(size, _SMOLVLM_LONGEST_EDGE, even=False)
     rows, cols = rule.tiling(picture.size)
     side = rule.tile
-    if picture.height <= _FEW_ROWS:
-        # Each pass may round one level away from Pillow's, and the first one's error is spread by
-        # those that follow. Where it is cheap, Pillow does that pass, which is along the rows.
+    tiled_size = cols * side, rows * side
+    if size != tiled_size and picture.height <= _FEW_ROWS:
+        # That takes three passes, each of which may round one level away from Pillow's. Where it
+        # is cheap, Pillow makes the first, which is along the rows.
         picture = picture.resize((size[0], picture.height), resample)
     scaled = resize(np.array(picture), size, resample)
-    whole = resize(scaled, (cols * side, rows * side), resample)
+    whole = resize(scaled, tiled_size, resample)
     tiles = [tile for strip in np.vsplit(whole, rows) for tile in np.hsplit(strip, cols)]
     if len(tiles) > 1:
         tiles.append(resize(whole, (side, side), resample))

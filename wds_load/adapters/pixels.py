@@ -191,10 +191,11 @@ def _patches(
     values = torch.empty(sum(counts), 3, depth, patch**2, dtype=torch.float32, device=device)
 
     for medium, (steps, rows, cols), own in zip(media, grids, values.split(counts), strict=True):
-        frames = torch.cat([upload(frame, device) for frame in medium.frames])
-        missing = steps * depth - len(frames)
-        if missing:
-            frames = torch.cat([frames, frames[-1:].expand(missing, -1, -1, -1)])
+        sent = [upload(frame, device) for frame in medium.frames]
+        if len(sent) == 1:
+            frames = sent[0].expand(depth, -1, -1, -1)
+        else:
+            frames = torch.cat(sent + sent[-1:] * (steps * depth - len(sent)))
         cut = frames.view(steps, depth, rows // merge, merge, patch, cols // merge, merge, patch, 3)
         # Position by position, then its patches row by row; in each, channel, frame and pixel.
         ordered = cut.permute(0, 2, 5, 3, 6, 8, 1, 4, 7)
