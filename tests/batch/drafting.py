@@ -6,9 +6,9 @@ import hashlib
 import numpy as np
 
 from tests.making import picture
-from wds_build.model.model import open_model
-from wds_build.pipeline.sample_builder import SampleBuilder
 from wds_build.config import BuildConfig
+from wds_build.model import open_model
+from wds_build.pipeline.sample_builder import SampleBuilder
 from wds_build.rows.normalise import normalise
 from wds_build.trajectory import Image, Trajectory
 from wds_load.format.manifest import CodeSpec

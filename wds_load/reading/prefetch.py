@@ -33,7 +33,7 @@ from wds_load.reading.fetch import fetch_pools
 from wds_load.reading.meter import Meter
 from wds_load.reading.ranges import reader_threads
 from wds_load.sampling.pools import Pool
-from wds_load.storage import Transfers
+from wds_load.storage import CancellableExecutor
 
 T = TypeVar("T")
 
@@ -174,7 +174,7 @@ def _task_threads() -> ThreadPoolExecutor:
 
 def stream(
     catalogs: Iterable[Catalog],
-    open_at: Callable[[int, Transfers], Iterator[T]],
+    open_at: Callable[[int, CancellableExecutor], Iterator[T]],
     prepare: Callable[[T], None] | None = None,
     transform: Callable[[T], Any] | None = None,
     meter: Meter | None = None,
@@ -254,8 +254,8 @@ class _Prefetcher(Generic[T]):
         self._prepare = prepare
         self._transform = transform
         self._lookahead = lookahead
-        self._thread = Transfers(1)
-        self._transform_threads = Transfers(TRANSFORM_THREADS)
+        self._thread = CancellableExecutor(1)
+        self._transform_threads = CancellableExecutor(TRANSFORM_THREADS)
         # It is short until a batch's size is known.
         self._depth = PREFETCH_DEPTH if lookahead is None else 2
         self._had_tasks = False
@@ -352,7 +352,7 @@ def first_sound(catalog: Catalog, rows: Ints, damage: Damage) -> tuple[int, Samp
 
 
 def _scan(catalog: Catalog, rows: Ints, damage: Damage) -> Iterator[Sample | str]:
-    def open_at(skipped: int, readers: Transfers) -> Iterator[Sample | str]:
+    def open_at(skipped: int, readers: CancellableExecutor) -> Iterator[Sample | str]:
         rest = rows[skipped:]
         held = np.cumsum(catalog.counts.column("size", rest)) // _SCAN_POOL_BYTES
         runs = np.split(rest, np.flatnonzero(np.diff(held)) + 1) if len(rest) else []
