@@ -426,8 +426,6 @@ class BuildConfig:
             "ignore": ignored if ignored and self.conventions.store_ignored_columns else None,
         }
 
-    recorded = stored_row_settings  # TEMP-ALIAS: Source.recorded should return only its `join`
-
     def stored_settings(self) -> dict[str, Any]:
         """The entries that every build stores. Its source adds its own."""
         of_samples = self.stored(Affects.IMAGES, Affects.TOKENS, Affects.SPLITS, Affects.SHARDS)

@@ -104,7 +104,9 @@ def test_its_code_is_recorded(tmp_path, define):
     recorded = []
     for body in ("pass", "pass", "return 1"):
         define(body)
-        recorded.append(open_source(tmp_path, *FLAGS, "--media-root", tmp_path).settings.recorded())
+        recorded.append(
+            open_source(tmp_path, *FLAGS, "--media-root", tmp_path).settings.stored_settings()
+        )
     assert recorded[0] == recorded[1] != recorded[2]
     assert str(tmp_path) not in str(recorded)
 

@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
-from wds_build.encoders.protocol import Vision, pack_image_codes
-from wds_build.encoders.protocol import as_array as finished
+from wds_build.encoders import protocol
 from wds_build.trajectory import BadRow, Codes, RejectKind, Still
 from wds_load.errors import DatasetError
 from wds_load.format.sample import Grid
@@ -247,7 +246,7 @@ class StoredCodes(Codes):
 def as_array(value: Any) -> NDArray[Any]:
     """A NumPy array from an array, a tensor or nested lists."""
     try:
-        return finished(value)
+        return protocol.as_array(value)
     except ValueError:
         raise BadRow("the codes are lists of unequal lengths", RejectKind.WRONG_CODES) from None
 
@@ -272,19 +271,19 @@ def grid_size(codes: Codes) -> tuple[int, int]:
     return sides[0].item(), sides[1].item()
 
 
-def stored_form(codes: Codes, vision: Vision) -> bytes | memoryview:
+def stored_form(codes: Codes, vision: protocol.Vision) -> bytes | memoryview:
     """The codes as a shard stores them. Raises `BadRow` if the encoder could not give them."""
     if isinstance(codes, StoredCodes):
         return memoryview(codes.array)
     array = as_array(codes.array)
     rows, cols = grid_size(codes)
     spec = vision.codes
+    codebook_size = vision.codebook_size
     packed_shapes = ((rows, cols, *spec.packed_shape), (rows * cols, *spec.packed_shape))
     if spec.packed_shape != spec.shape and array.shape in packed_shapes and array.dtype == np.uint8:
         array = spec.unpack(array)
     try:
-        return pack_image_codes(
-            array, rows, cols, spec, vision.codebook_size, "the format"
-        ).tobytes()
+        stored = protocol.pack_image_codes(array, rows, cols, spec, codebook_size, "the format")
     except DatasetError as error:
         raise BadRow(str(error), RejectKind.WRONG_CODES) from None
+    return stored.tobytes()

@@ -23,8 +23,8 @@ from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.storage import Store, open_parent, open_store
 from wds_load.storage.local import LocalStore
-from wds_load.storage.reader import StoreFile
-from wds_load.storage.web import WebStore
+from wds_load.storage.ranged import WebStore
+from wds_load.storage.store import StoreFile
 
 T = TypeVar("T")
 

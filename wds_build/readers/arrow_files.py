@@ -25,7 +25,7 @@ from wds_build.trajectory import BadRow, RejectKind
 from wds_load.errors import DatasetError
 from wds_load.format.progress import Block
 from wds_load.storage import FileInfo, Store
-from wds_load.storage.reader import StoreFile
+from wds_load.storage.store import StoreFile
 
 #: How many rows are made Python objects at once.
 BATCH_ROWS = 64

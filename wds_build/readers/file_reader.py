@@ -22,7 +22,7 @@ from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
 from wds_load.format.progress import Block
 from wds_load.storage import FileInfo, Store
-from wds_load.storage.reader import StoreFile
+from wds_load.storage.store import StoreFile
 
 MAX_ROW_BYTES = 256 << 20
 #: A file up to this size is fingerprinted by all its bytes, a larger one by what is cheap to read.

@@ -28,7 +28,7 @@ from wds_build.readers.listing import is_boilerplate, media_kind
 from wds_build.readers.tar_file import TAR
 from wds_build.trajectory import BadRow, RejectKind
 from wds_load.format.progress import Block
-from wds_load.storage import FileInfo, Store, Transfers
+from wds_load.storage import CancellableExecutor, FileInfo, Store
 
 FILE_READERS = (PARQUET, JSON, ARROW, TAR, CSV)
 DOCUMENT_ENDINGS = (".txt", ".md")
@@ -176,7 +176,7 @@ def read_loose_rows(
     store: Store, rows: Sequence[LooseRow], blocks: Sequence[Block]
 ) -> Iterator[Row | BadRow]:
     wanted = rows[blocks[0].first_row : blocks[-1].first_row + blocks[-1].rows]
-    with Transfers(store.concurrency) as executor:
+    with CancellableExecutor(store.concurrency) as executor:
         for start in range(0, len(wanted), store.concurrency):
             batch = wanted[start : start + store.concurrency]
             yield from executor.map(partial(_read_loose_row, store), batch)

@@ -17,7 +17,7 @@ from typing import Any
 
 from wds_build.media.cells import MediaLoader
 from wds_build.media.images import as_array
-from wds_build.plugins import load_function, name_of
+from wds_build.options import load_function, name_of
 from wds_build.rows import tracking
 from wds_build.rows.columns import Columns, RowContext, RowFormat
 from wds_build.trajectory import BadRow, Codes, Image, Trajectory, Video

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from wds_build.config import BuildConfig
 from wds_build.media.cells import MediaLoader
 from wds_build.media.video import FrameChoice
 from wds_build.notices import Notice, is_ignored, unused_column
@@ -32,7 +33,6 @@ from wds_build.rows.formats import FORMATS, choose_format, guess_warning, unread
 from wds_build.rows.kept_columns import Joined, infer_type, sample_id_text, storable_columns
 from wds_build.rows.normalise import as_prompt, normalise
 from wds_build.rows.plugin import FormatFailure, plugin_format
-from wds_build.rows.source_settings import SourceSettings
 from wds_build.rows.tracking import use_all
 from wds_build.rows.warnings import ReviewSettings, review
 from wds_build.trajectory import BadRow, RejectKind, Trajectory
@@ -54,7 +54,7 @@ class Source:
     cuts_blocks = True
 
     def __init__(
-        self, location: str | SourceFiles, settings: SourceSettings, quiet: bool = False
+        self, location: str | SourceFiles, settings: BuildConfig, quiet: bool = False
     ) -> None:
         self.settings = settings
         self._plugin = None
@@ -105,15 +105,12 @@ class Source:
         self._source_files.recall(saved)
 
     survey = scan  # TEMP-ALIAS: use scan
-    stamp = etag  # TEMP-ALIAS: use etag
-    saved_surveys = saved_scans  # TEMP-ALIAS: use saved_scans
-    containers = store = property(lambda self: self)  # TEMP-ALIAS: use the source itself
 
     # The build as a whole
 
     def recorded(self) -> dict[str, Any]:
-        """The source's settings that decide a sample's bytes, as the dataset records them."""
-        return self.settings.recorded() | {"join": self.joined.digests or None}
+        """What the source adds to the stored settings: the hashes of the files of `--join`."""
+        return {"join": self.joined.digests or None}
 
     def check_columns(self) -> None:
         """Refuse a `--keep-column` that no file has. Some of the files may lack one."""
@@ -219,7 +216,7 @@ class RowConverter:
         self,
         files: SourceFiles,
         file: FileInfo,
-        settings: SourceSettings,
+        settings: BuildConfig,
         plugin: RowFormat | None,
         frame_choice: FrameChoice,
     ) -> None:
@@ -326,7 +323,7 @@ class RowConverter:
         return storable_columns(kept)
 
 
-def _check_named_columns(shown: str, columns: Sequence[str], settings: SourceSettings) -> None:
+def _check_named_columns(shown: str, columns: Sequence[str], settings: BuildConfig) -> None:
     flags = [(f"--column {name}={path}", path) for name, path in settings.columns]
     if settings.task_column:
         flags.append((f"--task-column {settings.task_column}", settings.task_column))
@@ -338,7 +335,7 @@ def _check_named_columns(shown: str, columns: Sequence[str], settings: SourceSet
 
 
 def _built_in_format(
-    shown: str, columns: Sequence[str], settings: SourceSettings
+    shown: str, columns: Sequence[str], settings: BuildConfig
 ) -> tuple[RowFormat, str]:
     """The format of a file with those columns and, if it is a guess, any warning about it."""
     asked = settings.format_name
@@ -350,13 +347,13 @@ def _built_in_format(
     return FORMATS[name], "" if asked else guess_warning(name, columns, used)
 
 
-def _may_go_unread(column: str, settings: SourceSettings) -> bool:
+def _may_go_unread(column: str, settings: BuildConfig) -> bool:
     """Whether `--keep-column` or `--ignore` accounts for a column that no format reads."""
     is_kept = column in settings.keep_columns
     return is_kept or is_ignored(unused_column(column).kind, settings.ignore)
 
 
-def _task_cell(row: Row, settings: SourceSettings) -> str:
+def _task_cell(row: Row, settings: BuildConfig) -> str:
     """The task that the row itself names. Empty if it names none."""
     column = settings.task_column or dict(settings.columns).get("task", "task")
     return as_text(cell_at(row, column), column).strip().encode(errors="replace").decode()
