@@ -40,6 +40,7 @@ from wds_build.config import CPU_PATCH_BUDGET, GPU_PATCH_BUDGET
 from wds_build.encoders.checkpoint import Checkpoint
 from wds_build.encoders.protocol import as_array
 from wds_build.encoders.uniar import UniARConfig, uniar_vision
+from wds_build.run.devices import usable_cores
 from wds_load import Dataset
 from wds_load.layout.vocabulary import builtin_vocabulary
 
@@ -107,9 +108,12 @@ def write_model(config, checkpoint, device):
 def our_rate(source, out, checkpoint, device, dtype):
     shutil.rmtree(out, ignore_errors=True)
     started = time.perf_counter()
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(io.StringIO()) as report:
         build(source, out, "--encoder", checkpoint, "--device", device, "--dtype", dtype)
-    return len(Dataset(out)) / (time.perf_counter() - started)
+    seconds = time.perf_counter() - started
+    # The report's table of workers says which stage was the limit.
+    print(*(part for part in report.getvalue().split("\n\n") if "limited by" in part), flush=True)
+    return len(Dataset(out)) / seconds
 
 
 def baseline_rate(source, out, images, checkpoint, device, dtype):
@@ -199,6 +203,7 @@ def main():
     config = SMALL if flags.encoder == "small" else UniARConfig()
     where = torch.cuda.get_device_name() if gpu else device
     print(f"{copies * rows_a_file} rows, {flags.encoder} encoder, {where}, {dtype}")
+    print(f"torch {torch.__version__}, {usable_cores()} cores")
     with tempfile.TemporaryDirectory() as scratch:
         source, checkpoint, ours, theirs = (Path(scratch, n) for n in ("rows", "model", "a", "b"))
         images = make_source(flags.photos, source, rows_a_file, copies)
