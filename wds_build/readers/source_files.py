@@ -190,7 +190,7 @@ class ListedFiles(SourceFiles):
         return self._folder_sizes[path] if path in self._folder_sizes else self._store.size(path)
 
     def etag(self, path: str) -> str:
-        return "" if path in self._folder_sizes else self._store.stamp(path)
+        return "" if path in self._folder_sizes else self._store.etag(path)
 
     def describe(self, path: str) -> str:
         return self._store.describe(path)
