@@ -71,7 +71,7 @@ def states_passed_through(monkeypatch, out, run):
         return watched
 
     with monkeypatch.context() as patch:
-        for name in ("write", "swap", "delete"):
+        for name in ("write", "compare_and_swap", "delete"):
             patch.setattr(LocalStore, name, then_copy(getattr(LocalStore, name)))
         patch.setattr(os, "fsync", then_copy(lambda file: None))
         run()

@@ -132,12 +132,12 @@ def test_a_worker_given_one_unit_at_a_time_keeps_its_encoder_and_its_place(tmp_p
     monkeypatch.setattr("wds_build.run.units.MIN_PART_COST", 100_000)
     expected = contents(build(source, tmp_path / "streamed", *FAKE))
     events = []
-    build_units, load, rows = Worker.build, encoders.Fake.load, Source.rows
+    streamed, load, rows = Worker.build, encoders.Fake.load, Source.rows
 
     def one_at_a_time(worker, numbers, progress=None):
         for number in numbers:
             events.append("unit")
-            build_units(worker, [number], progress)
+            streamed(worker, [number], progress)
 
     monkeypatch.setattr(Worker, "build", one_at_a_time)
     monkeypatch.setattr(encoders.Fake, "load", lambda *given: events.append("load") or load(*given))

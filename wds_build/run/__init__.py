@@ -4,7 +4,8 @@
 
 `units` cuts the source, `worker` builds units, `shards` writes and compacts their output, `finish`
 writes the index and the manifest, and `report` counts. `repair` and `provenance` are `--repair` and
-`--verify`. The other files set a run up, and start its processes.
+`--verify`. Before those, `job` opens what a run needs, `agreement` commits the plan, `devices` and
+`processes` choose and start the workers, and `build` puts the steps in order.
 
 Workers never talk to each other. All that they share is in OUT, where every file but
 `dataset.json` is named for its content or created only if absent.

@@ -49,7 +49,7 @@ from wds_load.format.tables import (
 from wds_load.index.build_files import read_markers
 from wds_load.index.dataset_files import encode_manifest, read_file, read_sidecar
 from wds_load.index.statistics import stored_notices
-from wds_load.storage import Store, Transfers
+from wds_load.storage import CancellableExecutor, Store
 
 # The most samples in a chunk of the index. A loader shuffles whole chunks into a partition, and 64
 # random ones stand well for a dataset.
@@ -163,7 +163,7 @@ def _sources_with_content(done: BuildProgress) -> list[SourceFile]:
 
 def read_sidecars(store: Store, shards: Sequence[Shard]) -> Iterator[Table]:
     """The shards' sidecars, in order. A few are read at a time."""
-    with Transfers(store.concurrency) as pool:
+    with CancellableExecutor(store.concurrency) as pool:
         for start in range(0, len(shards), store.concurrency):
             some = shards[start : start + store.concurrency]
             yield from pool.map(partial(read_sidecar, store), some)

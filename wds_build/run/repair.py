@@ -44,7 +44,7 @@ from wds_load.format.record import encode_sample
 from wds_load.format.tables import COUNT_COLUMNS, KEY_COLUMNS, Table
 from wds_load.index.dataset_files import encode_manifest, read_file, read_sidecar, read_table
 from wds_load.index.integrity import is_intact, members_of, sidecar_of_members
-from wds_load.storage import Store, Transfers
+from wds_load.storage import CancellableExecutor, Store
 from wds_load.terminal import Progress, counted, printable
 
 # The columns that a rebuilt sample must keep. Another GPU's codes, or another release's records,
@@ -86,7 +86,7 @@ def _find_damage(out: Store, files: Sequence[FileRef]) -> set[FileRef]:
     damaged = set()
     total_bytes = sum(file.size for file in files)
     checked_bytes = 0
-    with Transfers(out.concurrency) as pool, Progress(total_bytes, "bytes") as progress:
+    with CancellableExecutor(out.concurrency) as pool, Progress(total_bytes, "bytes") as progress:
         for file, intact in zip(files, pool.map(partial(is_intact, out), files), strict=True):
             if not intact:
                 damaged.add(file)
@@ -98,7 +98,7 @@ def _find_damage(out: Store, files: Sequence[FileRef]) -> set[FileRef]:
 def _replace_manifest(out: Store, old: Manifest, old_bytes: bytes | None, new: Manifest) -> None:
     shard_tables = write_shard_tables(out, new.shards)
     data = encode_manifest(replace(new, shard_tables=shard_tables, format_version=FORMAT_VERSION))
-    if not out.swap(MANIFEST_NAME, data, old_bytes):
+    if not out.compare_and_swap(MANIFEST_NAME, data, old_bytes):
         raise DatasetError(f"something else changed {out.url} during this repair: run it again")
     # Readers that go by a pattern of names would otherwise find the replaced shards too.
     old_paths = {file.path for shard in old.shards for file in (shard.tar, shard.index)}

@@ -27,7 +27,7 @@ from wds_load.format.tables import (
     sidecar_entry,
 )
 from wds_load.index.build_files import read_file_range, read_partial_sidecar
-from wds_load.storage import FileInfo, Store, Transfers
+from wds_load.storage import CancellableExecutor, FileInfo, Store
 from wds_load.terminal import Progress
 
 # A source of a thousand small tasks must not need a thousand open files.
@@ -203,7 +203,10 @@ def compact(
     """Write the build's final shards, and return them. It deletes no partial shard."""
     groups = _plan_compaction(partials, shard_size)
     shards = []
-    with Transfers(_COMPACTION_THREADS) as pool, Progress(len(groups), "shards") as progress:
+    with (
+        CancellableExecutor(_COMPACTION_THREADS) as pool,
+        Progress(len(groups), "shards") as progress,
+    ):
         for shard in pool.map(lambda group: _concatenate(store, plan, group), groups):
             shards.append(shard)
             progress.update(len(shards))

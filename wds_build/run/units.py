@@ -16,7 +16,7 @@ from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import SourceFile
 from wds_load.format.progress import Unit
-from wds_load.storage import FileInfo, Transfers
+from wds_load.storage import CancellableExecutor, FileInfo
 
 # A row costs something however small it is: its images may be files.
 ROW_COST = 16 << 10
@@ -34,7 +34,7 @@ def scan_sources(
 ) -> tuple[SourceFile, ...]:
     """The size, number of rows and fingerprint of those files, or of all the source's."""
     files = source.files if files is None else files
-    with Transfers(source.concurrency) as pool:
+    with CancellableExecutor(source.concurrency) as pool:
         scans = pool.map(source.scan, files)
         return tuple(
             SourceFile(file.path, file.size, scan.rows, scan.fingerprint)

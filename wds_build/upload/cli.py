@@ -19,9 +19,8 @@ from wds_load.format.manifest import MANIFEST_NAME, FileRef, Manifest
 from wds_load.format.progress import BUILD_FOLDER
 from wds_load.index.dataset_files import decode_manifest, read_file
 from wds_load.storage import Store, open_store
-from wds_load.storage.hub import HubStore
-from wds_load.storage.hub_bucket import BucketStore
-from wds_load.storage.web import WebStore
+from wds_load.storage.hub import BucketStore, HubStore
+from wds_load.storage.ranged import WebStore
 from wds_load.terminal import Progress, counted, format_size, positive, printable, run_command
 
 _DESCRIPTION = """\

@@ -19,12 +19,12 @@ import huggingface_hub
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.format.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, FileRef
 from wds_load.index.integrity import RANGE_BYTES, open_checked
-from wds_load.storage import Store, Transfers
+from wds_load.storage import CancellableExecutor, Store
+from wds_load.storage.connections import with_message
 from wds_load.storage.hub import HubStore
 from wds_load.storage.local import LocalStore
-from wds_load.storage.refusals import with_message
 from wds_load.storage.retry import TRANSIENT_STATUSES, Transient, asked_wait, retrying
-from wds_load.storage.urls import redact_within
+from wds_load.storage.store import redact_within
 
 FILES_PER_COMMIT = 100
 # The Hub's client sends from files, so one commit of a remote source lies in the temporary folder.
@@ -72,7 +72,7 @@ class StoreDestination:
             raise _conflict(self.url)
         for path, data in others.items():
             self._store.write(path, data)
-        if manifest == previous or self._store.swap(MANIFEST_NAME, manifest, previous):
+        if manifest == previous or self._store.compare_and_swap(MANIFEST_NAME, manifest, previous):
             return
         # Another upload of the same dataset may have won, which does no harm.
         if read_if_present(self._store, MANIFEST_NAME) != manifest:
@@ -264,7 +264,7 @@ def _copy_files(
         with open_checked(source, file, on_read, _DAMAGE_REMEDY) as stream:
             write(file.path, stream)
 
-    with Transfers(jobs, "wds-upload") as threads:
+    with CancellableExecutor(jobs, "wds-upload") as threads:
         while True:
             for file in islice(waiting, 2 * jobs - len(running)):
                 positions[file] = 0

@@ -24,7 +24,7 @@ from wds_load.format.progress import (
 )
 from wds_load.format.tables import SIDECAR_COLUMNS, Table, decode_table
 from wds_load.index.dataset_files import read_file, read_manifest
-from wds_load.storage import FileInfo, Store, Transfers
+from wds_load.storage import CancellableExecutor, FileInfo, Store
 from wds_load.storage.claims import CLAIMS_FOLDER
 from wds_load.storage.local import PARTIAL_SUFFIX, LocalStore
 
@@ -76,7 +76,7 @@ def read_markers(
             raise DatasetError(f"{store.describe(path)} is another build's: delete it")
         return marker
 
-    with Transfers(store.concurrency) as pool:
+    with CancellableExecutor(store.concurrency) as pool:
         return tuple(pool.map(read, units))
 
 
@@ -150,7 +150,7 @@ def clean_up(store: Store, *, wrote: bool) -> None:
                 work_files.append(file.path)
             elif file.path not in named and _OUTPUT_FILE.fullmatch(file.path):
                 unused.append(file.path)
-        with Transfers(store.concurrency) as pool:
+        with CancellableExecutor(store.concurrency) as pool:
             list(pool.map(store.delete, unused))
             _remove_empty_folders(store, "shards")
             # These go last, since they tell the next run that this one did not get to the end.
