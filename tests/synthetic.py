@@ -15,7 +15,7 @@ from wds_load.layout.builtin_code import BUILTIN
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.transitions import Piece, find_transitions
 from wds_load.layout.vocabulary import builtin_vocabulary
-from wds_load.sampling.pools import Items
+from wds_load.sampling.batching import ExampleIndex
 from wds_load.storage import open_store
 
 # Rows and the range of tokens of four tasks, shaped like ThinkMorph's.
@@ -124,4 +124,4 @@ def stored_items(by_task, sizes_of=lambda lengths: np.full(len(lengths), 156_000
         shards = np.cumsum(sizes[first : first + rows]) // (256 << 20)
         starts = first + np.flatnonzero(np.diff(shards, prepend=-1))
         runs, run_tasks, first = [*runs, *starts], run_tasks + [task] * len(starts), first + rows
-    return Items(lengths, sizes, np.array([*runs, first]), np.array(run_tasks))
+    return ExampleIndex(lengths, sizes, np.array([*runs, first]), np.array(run_tasks))

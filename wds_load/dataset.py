@@ -1,23 +1,31 @@
 """`Dataset`: a dataset's samples, in stored order, by position or by id."""
 
+import enum
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, SupportsIndex
+from typing import Any, Final, SupportsIndex
 
 import numpy as np
 
 from wds_load.errors import DatasetError, UsageError
+from wds_load.format.lazy import cached_property
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog, open_catalog
+from wds_load.index.damage import STRICT, Damage
+from wds_load.index.filters import Subset, Where
 from wds_load.index.selection import Names, Selection, select_rows, validation_rows
-from wds_load.index.subset import Subset
-from wds_load.index.where import Where
-from wds_load.reading.damage import STRICT, Damage
-from wds_load.reading.prefetch import look_up, read_samples
-from wds_load.sampling import eras
+from wds_load.reading.samples import look_up, read_samples
 from wds_load.storage import Location
-from wds_load.views import available_views
+
+
+class _Default(enum.Enum):
+    NOT_NAMED = "train, unless a Dataset that is the source names others"
+
+
+#: The default of `split`, which differs from `None`: that means every split.
+NOT_NAMED: Final = _Default.NOT_NAMED
+Splits = Names | _Default
 
 
 class UnknownSampleError(DatasetError, KeyError):
@@ -28,18 +36,21 @@ class UnknownSampleError(DatasetError, KeyError):
 class Dataset:
     """A folder, a URL, a list of those that share a tokenizer and codes, or part of a `Dataset`.
 
-    It holds every split unless `split` names some. `subset` is sample ids or a subset file,
-    `where=[("difficulty", ">=", 3)]` chooses by kept columns, and `limit={task: n}` then keeps that
-    task's first n. `cache_dir` is a local folder that keeps up to `cache_bytes` of what is read.
-    `on_damage="skip"` leaves out up to `max_damaged` damaged samples as they are read, and `skip`
-    leaves out those ids in the same way: see `docs/damage.md`.
+    It holds the `train` split unless `split` names others, or is `None` for all. A held-out sample
+    can still be asked for by its id, and a loader of this dataset can name its split.
+
+    `subset` is sample ids or a subset file, `where=[("difficulty", ">=", 3)]` chooses by kept
+    columns, and `limit={task: n}` then keeps that task's first n. `cache_dir` is a local folder
+    that keeps up to `cache_bytes` of what is read. `on_damage="skip"` leaves out up to
+    `max_damaged` damaged samples as they are read, and `skip` leaves out those ids in the same
+    way: see `docs/damage.md`.
     """
 
     def __init__(
         self,
-        source: "Source",
+        source: "DatasetSource",
         *,
-        split: Names = None,
+        split: Splits = NOT_NAMED,
         tasks: Names = None,
         subset: Subset | None = None,
         where: Where | None = None,
@@ -51,21 +62,48 @@ class Dataset:
         max_damaged: int | None = None,
         skip: Iterable[str] | None = None,
     ) -> None:
+        self._is_split_named: bool = split is not NOT_NAMED
         if isinstance(source, Dataset):
             if cache_dir is not None or cache_bytes is not None:
                 raise UsageError("give cache_dir and cache_bytes to the Dataset that opens the URL")
-            given = source.selection
+            given, inherited = source.in_all_splits, source.damage
+            self._is_split_named |= source._is_split_named
         else:
-            given = Selection.of(open_catalog(source, storage_options, cache_dir, cache_bytes))
-        self.selection: Selection = given.narrowed(
-            split=split, tasks=tasks, subset=subset, where=where, limit=limit
-        )
+            catalog = open_catalog(source, storage_options, cache_dir, cache_bytes)
+            given, inherited = Selection.of(catalog), STRICT
         self.catalog: Catalog = given.catalog
-        inherited = source.damage if isinstance(source, Dataset) else STRICT
+        #: What the arguments choose, with the held-out samples too if no split was named.
+        self.in_all_splits: Selection = given.narrowed(
+            split=None if split is NOT_NAMED else split,
+            tasks=tasks,
+            subset=subset,
+            where=where,
+            limit=limit,
+        )
         self.damage: Damage = Damage.of(self.catalog, on_damage, max_damaged, skip, inherited)
         # Now, so that a damaged index is refused at once and copies need not read it again.
-        if len(self) <= eras.ERA_SAMPLES:
-            self.catalog.counts.load(self.rows)
+        if self.in_all_splits.partition_count == 1:
+            self.catalog.counts.load(self.in_all_splits.rows)
+
+    def splits_for(self, split: Splits) -> Names:
+        """The splits that a loader of this dataset takes, given its own `split` argument."""
+        if split is not NOT_NAMED:
+            return split
+        return None if self._is_split_named else "train"
+
+    @cached_property
+    def selection(self) -> Selection:
+        """Its samples."""
+        chosen = self.in_all_splits
+        if self._is_split_named or not _TRAIN_BY_DEFAULT:
+            return chosen
+        splits = self.catalog.names("split", chosen.sizes > 0)
+        if splits and "train" not in splits:
+            raise DatasetError(
+                f"all these samples are held out: to use them, name their split, as in "
+                f"split={splits[0]!r}"
+            )
+        return chosen.narrowed(split="train") if splits else chosen
 
     @property
     def rows(self) -> Ints:
@@ -93,18 +131,20 @@ class Dataset:
 
     def _row(self, key: str | SupportsIndex) -> int:
         if not isinstance(key, str):
-            if not -len(self) <= (place := operator.index(key)) < len(self):
-                raise IndexError(f"the dataset has {len(self)} samples, and none at {place}")
-            return int(self.selection.rows_at(np.array([place % len(self)]))[0])
-        if not len(rows := self._rows_with(key)):
+            number = operator.index(key)
+            if not -len(self) <= number < len(self):
+                raise IndexError(f"the dataset has {len(self)} samples, and none at {number}")
+            return int(self.selection.rows_at(np.array([number % len(self)]))[0])
+        rows = self._rows_with(key)
+        if not len(rows):
             raise UnknownSampleError(f"the dataset has no sample with the id {key!r}")
         if len(rows) > 1:
             raise DatasetError(self.catalog.describe_collision(key, rows))
         return int(rows[0])
 
     def _rows_with(self, sample_id: str) -> Ints:
-        rows = self.catalog.rows_with(sample_id)
-        return rows[self.rows.searchsorted(rows, "right") > self.rows.searchsorted(rows)]
+        rows, own = self.catalog.rows_with(sample_id), self.in_all_splits.rows
+        return rows[own.searchsorted(rows, "right") > own.searchsorted(rows)]
 
     @property
     def sample_ids(self) -> list[str]:
@@ -112,14 +152,19 @@ class Dataset:
 
     def available_views(self) -> list[str]:
         """The views that a `Mixture` can make of at least one of these samples."""
-        return available_views(self.catalog, self.rows)
+        # It imports the tokenizers and templates, which a plain loader does without.
+        from wds_load.views.registry import available_views
+
+        return available_views(self.catalog, self.in_all_splits.rows)
 
     def validation_ids(
         self, count: int, *, splits: Names = "validation", subset: Subset | None = None
     ) -> list[str]:
         """A fixed choice: each task's lowest split score, by task name, then the rest by score."""
-        rows = select_rows(self.catalog, self.rows, split=splits, subset=subset)
+        rows = select_rows(self.catalog, self.in_all_splits.rows, split=splits, subset=subset)
         return self.catalog.keys.sample_ids(validation_rows(self.catalog, rows, count))
 
 
-Source = Location | Sequence[Location] | Dataset
+DatasetSource = Location | Sequence[Location] | Dataset
+Source = DatasetSource  # MOVED
+_TRAIN_BY_DEFAULT = False  # TEMP-ALIAS

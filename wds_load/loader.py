@@ -1,48 +1,190 @@
-"""`Loader`: one rank's batches, an epoch at a time."""
+"""`Loader`: one rank's batches, an epoch at a time. `BaseLoader` is what `Mixture` shares of it."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic
 
-import numpy as np
 from torch.utils.data import IterableDataset
 
 from wds_load.batch.batch import Batch
-from wds_load.dataset import Dataset, Source
+from wds_load.dataset import NOT_NAMED, Dataset, DatasetSource, Splits
 from wds_load.errors import DatasetError, UsageError, whole_number
+from wds_load.frameworks import callers, totals
 from wds_load.frameworks.distributed import Rank
-from wds_load.frameworks.workers import WorkerCursor
-from wds_load.frameworks.wrappers import refuse_resize_by_lightning, refuse_wrappers
+from wds_load.frameworks.workers import WorkerCursor, is_spawning
+from wds_load.index.filters import Subset
 from wds_load.index.selection import Names
-from wds_load.index.statistics import measure
-from wds_load.index.subset import Subset
-from wds_load.reading.epochs import Epochs
 from wds_load.reading.meter import Meter
 from wds_load.reading.prefetch import check_transform, stream
-from wds_load.reading.steps import rank_batches
-from wds_load.sampling.epoch import DEFAULT_POOL_BYTES, CostFunction, OrderSettings
-from wds_load.sampling.limits import Limits
-from wds_load.sampling.position import Position, epoch_number
-from wds_load.sampling.ranks import TAILS, accumulation
-from wds_load.storage import Transfers
+from wds_load.reading.reader import read_batches
+from wds_load.sampling.batching import Limits
+from wds_load.sampling.cursor import P, Sampler
+from wds_load.sampling.epochs import EpochPosition, EpochSampler
+from wds_load.sampling.ranks import UpdateShape
+from wds_load.sampling.shuffle import DEFAULT_BUFFER_BYTES, CostFunction, OrderSettings
+from wds_load.sampling.source import Source, length_limits
+from wds_load.storage import CancellableExecutor
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
+_LAST_EPOCH = 1 << 62
 
-class Loader(IterableDataset[Batch]):
-    """Every rank takes the same number of steps, and together they see every sample once.
 
-    Each iteration is the next epoch, unless `set_epoch` or `load_state_dict` has said otherwise.
-    The order is a pure function of the dataset and these arguments: see `docs/loading.md`.
+class BaseLoader(IterableDataset[Batch], Generic[P]):
+    """A sampler, a cursor on it, and the reader: all that `Loader` and `Mixture` have in common.
+
+    A subclass checks its arguments, and says how to make its sampler from the order's settings.
     """
 
     def __init__(
         self,
-        source: Source,
+        rank: Rank,
+        shape: UpdateShape,
+        order: OrderSettings,
         *,
-        split: Names = "train",
+        is_seed_given: bool,
+        max_sequence_tokens: int | None,
+        transform: Callable[[Batch], Any] | None,
+        is_held_out: bool = False,
+    ) -> None:
+        self.rank = rank.rank
+        self.world_size = rank.world_size
+        self.accumulate = shape.accumulate
+        self._rank = rank
+        self._shape = shape
+        self._is_seed_given = is_seed_given
+        self._is_held_out = is_held_out
+        self._transform = check_transform(transform)
+        if max_sequence_tokens is not None:
+            max_sequence_tokens = whole_number("max_sequence_tokens", max_sequence_tokens)
+        self._max_sequence_tokens = max_sequence_tokens
+        # A spawned worker cannot see the framework, so its copy is told.
+        self._known_loss_scale: int | None = None
+        self._plan(order)
+        self._catalogs = [source.selection.catalog for source in self._sampler.sources]
+        self._meter = Meter(self._catalogs)
+
+    def _make_sampler(self, order: OrderSettings) -> Sampler[P]:
+        raise NotImplementedError
+
+    def _plan(self, order: OrderSettings) -> None:
+        self._order = order
+        self._sampler = self._make_sampler(order)
+        self._cursor = WorkerCursor(self._sampler, self._is_held_out)
+
+    @property
+    def seed(self) -> int:
+        return self._order.seed
+
+    @property
+    def totals_from_index(self) -> bool:
+        """Whether an update's totals come from the index, and not from counting its batches."""
+        return self._transform is None and self._sampler.knows_totals
+
+    def reseed(self, seed: int) -> None:
+        """Take a framework's seed, such as Trainer's `data_seed`, before the first step."""
+        if whole_number("seed", seed, -(1 << 63)) == self.seed:
+            return
+        if self._is_seed_given or self._cursor.current() != self._sampler.start:
+            cause = "was given" if self._is_seed_given else "has already moved with"
+            raise UsageError(
+                f"the {type(self).__name__} {cause} seed={self.seed}, and the trainer's data_seed "
+                f"is {seed}: give the same to both, or leave one out"
+            )
+        self._plan(replace(self._order, seed=int(seed)))
+
+    def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
+        """Plain JSON, the same on every rank, from which `load_state_dict` goes on.
+
+        Where something reads ahead of the training loop, pass the last batch trained on.
+        """
+        if after is None:
+            return self._cursor.save()
+        fingerprint, start, steps = getattr(after, "origin", None) or (None, None, 0)
+        if start is None or fingerprint != self._sampler.fingerprint:
+            name = type(self).__name__.lower()
+            raise UsageError(f"after is {after!r:.200}, which did not come from this {name}")
+        return self._sampler.save(start.after(steps))
+
+    def stats(self) -> dict[str, float]:
+        """Plain numbers to log, of this process's batches so far: see `docs/damage.md`."""
+        return self._meter.stats()
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Nothing is read before the first step: frameworks make iterators just to try them."""
+        callers.refuse_wrappers(self)
+        return self._cursor.batches(self._batches_from)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if not is_spawning():
+            return vars(self)
+        # The worker has no process group to check against.
+        self._rank.check()
+        return vars(self) | {"_known_loss_scale": self._loss_scale()}
+
+    def _loss_scale(self) -> int:
+        if self._known_loss_scale is not None:
+            return self._known_loss_scale
+        if self.accumulate > 1 and callers.averages_accumulation(self.accumulate):
+            return self.world_size * self.accumulate
+        return self.world_size
+
+    def _batches_from(self, start: P, stride: int) -> Generator[Batch, None, None]:
+        """What the loop gets for every `stride`-th step, from `start` to its epoch's end."""
+        self._rank.check()
+        loss_scale = self._loss_scale()
+        if self.totals_from_index:
+            read = partial(self._read, start, stride, loss_scale)
+            return stream(self._catalogs, read, Batch.prepare, None, self._meter)
+        return self._counted_batches(start, stride, loss_scale)
+
+    def _counted_batches(
+        self, start: P, stride: int, loss_scale: int
+    ) -> Generator[Batch, None, None]:
+        # A loop that enters an update midway needs the targets of its earlier steps too.
+        earlier = self._sampler.steps_into_update(start) if stride == 1 else 0
+        read = partial(self._read, start.after(-earlier), stride, loss_scale)
+        transform = self._transform and partial(totals.transformed, self._transform, self._shape)
+        with closing(stream(self._catalogs, read, Batch.prepare, transform, self._meter)) as made:
+            counted = made if transform else totals.counted(made)
+            batches = totals.with_counted_totals(counted, self._shape, sees_all_steps=stride == 1)
+            yield from islice(batches, earlier, None)
+
+    def _read(
+        self, start: P, stride: int, loss_scale: int, skipped: int, threads: CancellableExecutor
+    ) -> Iterator[Batch]:
+        """Every `stride`-th batch from `start` on, less the first `skipped`."""
+        sampler = self._sampler
+        fingerprint = sampler.fingerprint
+        has_images = any(source.has_images for source in sampler.sources)
+        steps = sampler.steps(start.after(skipped * stride), self.rank, stride)
+        for taken, batch in enumerate(read_batches(steps, threads), skipped):
+            batch.origin = fingerprint, start, taken * stride + 1
+            batch.loss_scale = loss_scale
+            batch.run_has_images = has_images
+            batch.max_sequence_tokens = self._max_sequence_tokens
+            yield batch
+
+
+class Loader(BaseLoader[EpochPosition]):
+    """Every rank takes the same number of steps, and together they see every sample once.
+
+    A loop goes on where `state_dict` says, to the end of that epoch. The order is a pure function
+    of the dataset and these arguments: see `docs/loading.md`.
+    """
+
+    _sampler: EpochSampler
+
+    def __init__(
+        self,
+        source: DatasetSource,
+        *,
+        split: Splits = NOT_NAMED,
         tasks: Names = None,
         subset: Subset | None = None,
         limit: Mapping[str, int] | None = None,
@@ -51,11 +193,11 @@ class Loader(IterableDataset[Batch]):
         pack: bool = False,
         buckets: bool | Sequence[int] = False,
         balance: bool | CostFunction | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         shuffle: bool = True,
         tail: str = "even",
         lanes: int | None = None,
-        pool_bytes: int = DEFAULT_POOL_BYTES,
+        pool_bytes: int = DEFAULT_BUFFER_BYTES,
         rank: int | None = None,
         world_size: int | None = None,
         mesh: "DeviceMesh | None" = None,
@@ -65,147 +207,102 @@ class Loader(IterableDataset[Batch]):
         transform: Callable[[Batch], Any] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if tail not in TAILS:
-            raise UsageError(f"tail is {tail!r}: choose from {', '.join(TAILS)}")
-        self._rank = Rank(rank, world_size, mesh)
-        self.rank, self.world_size = self._rank.found
-        self.accumulate, self.tail = accumulation(accumulate, global_batches, self.world_size), tail
-        self._transform = check_transform(transform)
+        own_rank = Rank(rank, world_size, mesh)
+        shape = UpdateShape.of(own_rank.world_size, accumulate, global_batches)
         limits = Limits.of(batch_size, token_budget, pack, buckets)
-        settings = OrderSettings.of(
-            limits, seed, shuffle, lanes, pool_bytes, balance, global_batches
-        )
+        order = OrderSettings.of(limits, seed, shuffle, lanes, pool_bytes, balance, global_batches)
+        self.tail = tail
+        opened = Dataset(source, storage_options=storage_options)
         #: The samples that it loads.
         self.source = Dataset(
-            source,
-            split=split,
-            tasks=tasks,
-            subset=subset,
-            limit=limit,
-            storage_options=storage_options,
+            opened, split=opened.splits_for(split), tasks=tasks, subset=subset, limit=limit
         )
-        if max_sequence_tokens is not None:
-            self._refuse_longer(whole_number("max_sequence_tokens", max_sequence_tokens))
-        cost, ranks = balance if callable(balance) else None, (self.world_size, self.accumulate)
-        self._epochs = Epochs(self.source.selection, settings, *ranks, tail, cost)
-        if not self.epoch_steps:
+        selection = self.source.selection
+        super().__init__(
+            own_rank,
+            shape,
+            order,
+            is_seed_given=seed is not None,
+            max_sequence_tokens=max_sequence_tokens,
+            transform=transform,
+            is_held_out="train" not in selection.catalog.names("split", selection.sizes > 0),
+        )
+
+    def _make_sampler(self, order: OrderSettings) -> EpochSampler:
+        dataset = self.source
+        limits = length_limits(
+            dataset.catalog, order.limits.token_budget, self._max_sequence_tokens
+        )
+        source = Source(dataset.selection, order, dataset.damage, length_limits=limits)
+        sampler = EpochSampler(source, self._shape, self.tail)
+        if not sampler.epoch_steps:
             raise DatasetError(
-                f'tail="drop" would drop every batch: an epoch has '
-                f"{sum(self._epochs.present.batch_counts)}, and one update takes "
-                f"{self.world_size * self.accumulate} (world_size={self.world_size}, "
+                f'tail="drop" would drop every batch: an epoch has {sum(source.batch_counts)}, and '
+                f"one update takes {self._shape.batches} (world_size={self.world_size}, "
                 f'accumulate={self.accumulate}). Use tail="even", or smaller batches.'
             )
-        shape = f"world_size={self.world_size} and accumulate={self.accumulate}"
-        self._cursor = WorkerCursor(self._epochs, shape)
-        self._meter = Meter([self.source.catalog])
+        if self._max_sequence_tokens is not None:
+            source.check_lengths()
+        return sampler
 
     def __len__(self) -> int:
         """The steps of a whole epoch on any rank, counting those taken before a resume."""
-        current = self._cursor.current
-        return current.steps_before + self._epochs.sampler(current).steps(current)
+        return self._sampler.length(self._cursor.current())
 
     @property
     def epoch_steps(self) -> int:
         """The length of every epoch but one that was resumed on another world size or dataset."""
-        return self._epochs.present.epoch_steps
+        return self._sampler.epoch_steps
 
     @property
     def epoch(self) -> int:
         """The epoch that is under way or, after its last batch, the next."""
-        return self._cursor.current.epoch
+        return self._cursor.current().epoch
 
     @property
-    def position(self) -> Position:
-        """The place that `state_dict` saves."""
-        return self._cursor.position
+    def step(self) -> int:
+        """The steps that `state_dict` counts in its epoch. After the last batch, that is all."""
+        return self._cursor.position.step
+
+    @property
+    def position(self) -> Any:  # TEMP-ALIAS: use loader.step
+        return SimpleNamespace(steps_before=0, steps=self.step)
 
     @property
     def batch_sampler(self) -> SimpleNamespace:
         """For Lightning, which restores no state at an epoch's end and tells only a sampler."""
-        return SimpleNamespace(sampler=SimpleNamespace(set_epoch=self._cursor.suggest))
+        return SimpleNamespace(sampler=SimpleNamespace(set_epoch=self._begin_lightning_epoch))
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next iteration's epoch. A place in it that was just restored is kept."""
-        refuse_wrappers(self)
-        self._cursor.choose(epoch_number("epoch", epoch))
-
-    def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
-        """Plain JSON, the same on every rank. It counts the batches that were handed out.
-
-        Where something reads ahead of the training loop, pass the last batch trained on.
-        """
-        history = self._cursor.history
-        if after is not None:
-            position = self._epochs.states.position_after(after, "loader")
-            return self._epochs.save(position, history)
-        return self._epochs.save(self.position, history) | self._cursor.extra_state()
+        """Choose the next loop's epoch. If the loader is inside that epoch, it goes on there."""
+        callers.refuse_wrappers(self)
+        self._cursor.choose(_epoch_number(epoch))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on with the next batch, on this or any other world size and accumulation.
 
         A loop that is running goes there too.
         """
-        history = self._epochs.load(state)
-        if self._epochs.changes_length(history.loaded):
-            refuse_resize_by_lightning()
-        self._cursor.load(history, state)
+        position = self._sampler.load(state)
+        if not self._sampler.has_usual_length(position):
+            callers.refuse_resize_by_lightning()
+        self._cursor.load(position, state)
 
     def samples_at(self, epoch: int, update: int) -> list[str]:
         """The ids of that update's samples on all ranks, from the index alone.
 
         A batch's update is `batch.step // loader.accumulate`. Repeats are left out.
         """
-        epoch, current = epoch_number("epoch", epoch), self._cursor.current
-        if epoch < self._cursor.unknown_epochs:
-            raise UsageError(
-                f"epoch {epoch} came before an append or a change of the order, and only the "
-                "DataLoader's workers have loaded the state: ask another loader, which has loaded "
-                "a state_dict(after=batch) of that epoch"
-            )
-        start = current if epoch == current.epoch else self._cursor.history.position_in(epoch)
-        if self._epochs.is_resized(start):
-            raise UsageError(
-                f"epoch {epoch} was resumed on another world size or accumulation, which changed "
-                "its updates: they stay the same only in an epoch begun with global_batches"
-            )
-        start = Position(epoch, edition=start.edition)
-        return self._epochs.sampler(start).sample_ids(start, whole_number("update", update, 0))
+        update = whole_number("update", update, 0)
+        return self._sampler.sample_ids(self._cursor.current(), _epoch_number(epoch), update)
 
-    def stats(self) -> dict[str, float]:
-        """Plain numbers to log, of this process's batches so far: see `docs/damage.md`."""
-        return self._meter.stats()
+    def _begin_lightning_epoch(self, epoch: int) -> None:
+        callers.load_lightnings_state()
+        self._cursor.begin_whole_epoch(_epoch_number(epoch))
 
-    def __iter__(self) -> Iterator[Batch]:
-        """Nothing is read before the first step: frameworks make iterators just to try them."""
-        refuse_wrappers(self)
-        return self._cursor.batches(self._stream)
 
-    def _stream(self, start: Position, stride: int) -> Generator[Batch, None, None]:
-        self._rank.check()
-        batches = partial(self._batches, start, stride)
-        return stream([self.source.catalog], batches, Batch.prepare, self._transform, self._meter)
-
-    def _batches(
-        self, start: Position, stride: int, skipped: int, readers: Transfers
-    ) -> Iterator[Batch]:
-        """Every `stride`-th batch from `start` to the epoch's end, less the first `skipped`."""
-        sampler, states = self._epochs.sampler(start), self._epochs.states
-        position, damage = start.after(skipped * stride), self.source.damage
-        batches = rank_batches(sampler, self.rank, position, stride, readers, damage)
-        for taken, batch in enumerate(batches, skipped):
-            batch.origin = states, start, taken * stride + 1
-            yield batch
-
-    def _refuse_longer(self, limit: int) -> None:
-        count, named = 0, list[str]()
-        for catalog, rows in self.source.selection.stretches():
-            lengths = measure("length", partial(catalog.counts.column, rows=rows))
-            count += len(over := np.flatnonzero(lengths > limit))
-            if len(over := over[: 5 - len(named)]):
-                ids = catalog.keys_of(rows[over]).sample_ids()
-                named += [f"{i} ({n} tokens)" for i, n in zip(ids, lengths[over], strict=True)]
-        if count:
-            raise DatasetError(
-                f"{count} samples are longer than max_sequence_tokens={limit}, such as "
-                f"{', '.join(named)}: raise the limit, or build with a lower --max-sequence-length"
-            )
+def _epoch_number(value: object) -> int:
+    epoch = whole_number("epoch", value, 0)
+    if epoch > _LAST_EPOCH:
+        raise UsageError(f"epoch is {epoch}: it must be at most {_LAST_EPOCH}")
+    return epoch

@@ -1,37 +1,27 @@
 """`Mixture`: one rank's stream of batches from several sources and views."""
 
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
-from torch.utils.data import IterableDataset
+from typing import TYPE_CHECKING, Any
 
 from wds_load.batch.batch import Batch
-from wds_load.dataset import Dataset, Source
+from wds_load.dataset import NOT_NAMED, Dataset, DatasetSource, Splits
 from wds_load.errors import DatasetError, UsageError, whole_number
+from wds_load.format.manifest import SPLITS
 from wds_load.frameworks.distributed import Rank
-from wds_load.frameworks.wrappers import refuse_workers, refuse_wrappers
-from wds_load.index.selection import Names
-from wds_load.reading.meter import Meter
-from wds_load.reading.mixture.feed import Feed
-from wds_load.reading.mixture.mixing import Mixing
-from wds_load.reading.mixture.streams import first_batches, rank_batches, sample_ids
-from wds_load.reading.mixture.supply import Supply
-from wds_load.reading.prefetch import check_transform, stream
-from wds_load.reading.ranges import reader_threads
-from wds_load.sampling.epoch import DEFAULT_POOL_BYTES, CostFunction, OrderSettings
-from wds_load.sampling.limits import Limits
-from wds_load.sampling.mixture.course import Shape
-from wds_load.sampling.mixture.stages import shares_at, stages
-from wds_load.sampling.mixture.weights import Shares, Weights, normalised
-from wds_load.sampling.ranks import accumulation
-from wds_load.storage import Transfers
+from wds_load.index.selection import Names, Selection
+from wds_load.loader import BaseLoader
+from wds_load.reading.reader import read_batches
+from wds_load.reading.records import reader_threads
+from wds_load.reading.samples import read_records
+from wds_load.sampling.batching import Limits
+from wds_load.sampling.keys import MixtureDatasets
+from wds_load.sampling.mixing import MixturePosition, MixtureSampler, first_steps
+from wds_load.sampling.ranks import UpdateShape
+from wds_load.sampling.shuffle import DEFAULT_BUFFER_BYTES, CostFunction, OrderSettings
+from wds_load.sampling.weights import Shares, Weights, normalised
 from wds_load.terminal import table
-from wds_load.views.keys import find_keys
 from wds_load.views.view import ViewSettings
 from wds_load.views.wordings import Wordings
 
@@ -39,22 +29,19 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 
-class _Position(NamedTuple):
-    mixing: Mixing
-    micro_steps: int
-
-
-class Mixture(IterableDataset[Batch]):
+class Mixture(BaseLoader[MixturePosition]):
     """Each batch is of one key of `weights`: a source (`"cot"`) or a view of one (`"photos/t2i"`).
 
     A key's weight is its share of the batches, or with `weigh="tokens"` of the tokens. `weights`
-    may also map steps to weights. A `step` is one update. The stream ends only when `max_epochs`
-    has retired every key, and each iteration goes on from the last batch: see `docs/mixtures.md`.
+    may also map steps to weights. A `step` is one update. A loop goes on where `state_dict` says,
+    and ends only when `max_epochs` has retired every key: see `docs/mixtures.md`.
     """
+
+    _sampler: MixtureSampler
 
     def __init__(
         self,
-        sources: Mapping[str, Source],
+        sources: Mapping[str, DatasetSource],
         weights: Mapping[str, float] | Mapping[int, Mapping[str, float]],
         *,
         ramp: bool = False,
@@ -66,77 +53,65 @@ class Mixture(IterableDataset[Batch]):
         pack: bool = False,
         buckets: bool | Sequence[int] = False,
         balance: bool | CostFunction | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         start_step: int = 0,
         accumulate: int = 1,
         global_batches: int | None = None,
-        split: Names = "train",
+        split: Splits = NOT_NAMED,
         caption_dropout: float = 0.1,
         window: int | None = None,
         wordings: Mapping[str, Wordings] | None = None,
         first_caption: bool = False,
         lanes: int | None = None,
-        pool_bytes: int = DEFAULT_POOL_BYTES,
+        pool_bytes: int = DEFAULT_BUFFER_BYTES,
         rank: int | None = None,
         world_size: int | None = None,
         mesh: "DeviceMesh | None" = None,
+        max_sequence_tokens: int | None = None,
         transform: Callable[[Batch], Any] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._rank, self._transform = Rank(rank, world_size, mesh), check_transform(transform)
-        self.rank, self.world_size = self._rank.found
-        self.accumulate = accumulation(accumulate, global_batches, self.world_size)
-        micro_steps = whole_number("start_step", start_step, 0) * self.accumulate
+        own_rank = Rank(rank, world_size, mesh)
+        shape = UpdateShape.of(own_rank.world_size, accumulate, global_batches)
         limits = Limits.of(batch_size, token_budget, pack, buckets)
-        viewing = ViewSettings.of(
+        order = OrderSettings.of(limits, seed, True, lanes, pool_bytes, balance, global_batches)
+        self._start_step = whole_number("start_step", start_step, 0)
+        self._viewing = ViewSettings.of(
             window, caption_dropout, wordings, limits.token_budget, first_caption
         )
-        order = OrderSettings.of(limits, seed, True, lanes, pool_bytes, balance, global_batches)
-        checked = Weights.of(weights, ramp, weigh, max_epochs)
+        self._weights = Weights.of(weights, ramp, weigh, max_epochs)
+        self._reweight = bool(reweight)
+        self._split = _listed(split)
         if not isinstance(sources, Mapping):
             raise UsageError("sources maps names to datasets, as in {'cot': 's3://bucket/cot'}")
-        datasets = {n: Dataset(s, storage_options=storage_options) for n, s in sources.items()}
-        opened = {name: (data.catalog, data.rows) for name, data in datasets.items()}
-        damage = {name: data.damage for name, data in datasets.items()}
-        keys = find_keys(opened, list(checked.named), split := _listed(split))
-        supply = Supply(
-            opened, damage, keys, split, viewing, balance if callable(balance) else None
+        self._datasets = {
+            name: Dataset(source, storage_options=storage_options)
+            for name, source in sources.items()
+        }
+        super().__init__(
+            own_rank,
+            shape,
+            order,
+            is_seed_given=seed is not None,
+            max_sequence_tokens=max_sequence_tokens,
+            transform=transform,
         )
-        shape = Shape(self.world_size, self.accumulate, order.global_batches)
-        # As the arguments give it. A loaded state makes another from this one.
-        self._fresh = Mixing(supply, checked, order, shape, supply.feeds(checked.keys, order))
-        self._position = _Position(self._fresh, micro_steps)
-        self._catalogs = [feed.catalog for feed in self._fresh.feeds.values()]
-        self._meter, self._reweight = Meter(self._catalogs), bool(reweight)
-        _warn_of_long_examples(self._fresh.feeds, limits.token_budget)
 
-    def __iter__(self) -> Generator[Batch, None, None]:
-        refuse_wrappers(self)
-        refuse_workers(self)
-        return self._follow()
-
-    def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
-        """Plain JSON, the same on every rank. It counts the batches that were handed out.
-
-        Where something reads ahead of the training loop, pass the last batch trained on.
-        """
-        mixing, micro_steps = self._position
-        return mixing.save(micro_steps) if after is None else mixing.save_after(after)
+    def _make_sampler(self, order: OrderSettings) -> MixtureSampler:
+        datasets = self._datasets_in(self._split, order, self._viewing)
+        datasets.check(self._weights.named, "train" if self._split is NOT_NAMED else self._split)
+        return MixtureSampler(datasets, self._weights, self._shape, self._start_step, read_records)
 
     def load_state_dict(self, state: Mapping[str, Any], *, reweight: bool = False) -> None:
         """Go on with the next batch, on this or any other world size and accumulation.
 
         With `reweight` the state may be of other weights and keys. Each key goes on where it stood.
         """
-        self._position = _Position(*self._fresh.load(state, reweight or self._reweight))
+        self._cursor.load(self._sampler.load(state, reweight or self._reweight), state)
 
     def samples_at(self, step: int) -> dict[str, list[str]]:
         """For each key in that update, the ids of its samples on all ranks, from the index."""
-        return sample_ids(self._position.mixing, whole_number("step", step, 0))
-
-    def stats(self) -> dict[str, float]:
-        """Plain numbers to log, as a `Loader` gives them."""
-        return self._meter.stats()
+        return self._sampler.sample_ids(self._cursor.current(), whole_number("step", step, 0))
 
     def fixed_batches(self, count: int, *, split: Names = "validation") -> dict[str, list[Batch]]:
         """For each key, this rank's `count` held-out batches, or fewer if the split runs out.
@@ -144,85 +119,77 @@ class Mixture(IterableDataset[Batch]):
         They do not depend on the seed, the weights or the step. No caption is dropped, and no
         transform is applied.
         """
-        count, mixing = whole_number("count", count), self._fresh
-        viewing = replace(mixing.supply.viewing, caption_dropout=0.0)
-        supply = replace(mixing.supply, split=(split := _listed(split)), viewing=viewing, cost=None)
-        # Always the first order, so that a held-out loss compares with those of earlier releases.
-        order = OrderSettings(mixing.order.limits).in_version(1)
-        feeds = {stock.key: Feed(stock, order) for stock in supply.stocks(mixing.feeds)}
-        if missing := [key for key in mixing.feeds if key not in feeds]:
+        count = whole_number("count", count)
+        listed = _listed(split)
+        viewing = replace(self._viewing, caption_dropout=0.0)
+        datasets = self._datasets_in(listed, OrderSettings(self._order.limits), viewing)
+        served = [key for key in self._weights.keys if datasets.serves(key)]
+        if missing := [key for key in self._weights.keys if key not in served]:
             message = (
-                f"there is nothing in the split {split!r} for {', '.join(missing)}: build with "
+                f"there is nothing in the split {listed!r} for {', '.join(missing)}: build with "
                 "--validation-fraction, and give the mixture sources that keep that split"
             )
-            if not feeds:
+            if not served:
                 raise DatasetError(message)
             warnings.warn(message, stacklevel=2)
-        with reader_threads(self._catalogs) as readers:
-            place = self.rank, self.world_size
-            return {key: first_batches(feed, count, *place, readers) for key, feed in feeds.items()}
+        sources = datasets.sources(served)
+        has_images = any(source.has_images for source in sources.values())
+        batches = {}
+        with reader_threads(self._catalogs) as threads:
+            for key, source in sources.items():
+                steps = first_steps(source, count, self.rank, self.world_size)
+                batches[key] = list(read_batches(steps, threads))
+                for batch in batches[key]:
+                    batch.run_has_images = has_images
+                    batch.max_sequence_tokens = self._max_sequence_tokens
+        return batches
 
     def token_shares(self, step: int | None = None) -> dict[str, float]:
         """Each key's share of all tokens, padding aside, at that step or at the next."""
-        mixing, micro_steps = self._position
-        step = micro_steps // self.accumulate if step is None else whole_number("step", step, 0)
-        return self._in_tokens(shares_at(mixing.course, step))
+        position = self._cursor.current()
+        step = position.step // self.accumulate if step is None else whole_number("step", step, 0)
+        return self._in_tokens(self._sampler.schedule(position).shares_at(step))
 
     def report(self) -> str:
         """For each stage, a table of the keys' shares, examples, and steps until they repeat."""
-        mixing, parts = self._position.mixing, []
-        found = list(stages(mixing.course))
-        for heading, shares in found:
+        stages = list(self._sampler.schedule(self._cursor.current()).stages())
+        parts = []
+        for heading, shares in stages:
             tokens = self._in_tokens(shares)
             rows = [["key", "batches", "tokens", "examples", "steps an epoch"]] if shares else []
             for key, share in shares.items():
-                feed = mixing.feeds[key]
-                steps = feed.planner.count / (share * self.world_size * self.accumulate)
-                cells = (
-                    f"{share:.1%}",
-                    f"{tokens[key]:.1%}",
-                    f"{len(feed.items):,}",
-                    f"{steps:,.1f}",
-                )
-                rows.append([key, *cells])
-            parts.append("\n".join([*([heading] if len(found) > 1 else []), *table(rows)]))
+                source = self._sampler.by_key[key]
+                steps = sum(source.batch_counts) / (share * self._shape.batches)
+                examples = f"{source.example_count:,}"
+                rows.append([key, f"{share:.1%}", f"{tokens[key]:.1%}", examples, f"{steps:,.1f}"])
+            headings = [heading] if len(stages) > 1 else []
+            parts.append("\n".join([*headings, *table(rows)]))
         return "\n\n".join(parts)
 
     def _in_tokens(self, shares: Shares) -> Shares:
-        mixing = self._position.mixing
-        return normalised({key: share * mixing.batch_tokens(key) for key, share in shares.items()})
+        position = self._cursor.current()
+        tokens = {key: self._sampler.batch_tokens(position, key) for key in shares}
+        return normalised({key: share * tokens[key] for key, share in shares.items()})
 
-    def _follow(self) -> Generator[Batch, None, None]:
-        """Yield batches, reopening the stream if a state or another iterator moves the position."""
-        self._rank.check()
-        while True:
-            position = self._position
-            open_at = partial(self._batches, position)
-            opened = stream(self._catalogs, open_at, Batch.prepare, self._transform, self._meter)
-            with closing(opened) as batches:
-                for batch in batches:
-                    position = self._position = _Position(position.mixing, position.micro_steps + 1)
-                    yield batch
-                    if self._position is not position:
-                        break
-                else:
-                    return
-
-    def _batches(self, start: _Position, skipped: int, readers: Transfers) -> Iterator[Batch]:
-        return rank_batches(start.mixing, self.rank, start.micro_steps + skipped, readers)
+    def _datasets_in(
+        self, split: Splits, order: OrderSettings, viewing: ViewSettings
+    ) -> MixtureDatasets:
+        datasets = self._datasets
+        selections = {name: _in_split(dataset, split) for name, dataset in datasets.items()}
+        damage = {name: dataset.damage for name, dataset in datasets.items()}
+        return MixtureDatasets(selections, damage, order, viewing, self._max_sequence_tokens)
 
 
-def _listed(split: Names) -> Names:
+def _in_split(dataset: Dataset, split: Splits) -> Selection:
+    """A source may lack a split, but a name that is no split's is refused."""
+    names = dataset.splits_for(split)
+    if names is None:
+        return dataset.in_all_splits
+    wanted = {names} if isinstance(names, str) else set(names)
+    absent = set(SPLITS) - set(dataset.catalog.names("split"))
+    return dataset.in_all_splits.narrowed(split=wanted - absent)
+
+
+def _listed(split: Splits) -> Splits:
     """The splits in a form that can be read twice, as an iterator of names cannot."""
-    return split if split is None or isinstance(split, str) else list(split)
-
-
-def _warn_of_long_examples(feeds: Mapping[str, Feed], budget: int | None) -> None:
-    for key, feed in feeds.items():
-        lengths = feed.items.lengths * feed.items.sides
-        if budget and (over := np.count_nonzero(lengths > budget)):
-            warnings.warn(
-                f"{over} examples of {key} may be longer than token_budget={budget}, with up "
-                f"to {lengths.max()} tokens: each will be a batch of its own",
-                stacklevel=3,
-            )
+    return split if split is None or split is NOT_NAMED or isinstance(split, str) else list(split)

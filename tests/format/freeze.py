@@ -41,7 +41,7 @@ def partitions_of(samples):
     """Within this context, a loader cuts a dataset into partitions of that many samples."""
     if samples is None:
         return contextlib.nullcontext()
-    return mock.patch("wds_load.sampling.eras.ERA_SAMPLES", samples)
+    return mock.patch("wds_load.index.selection.PARTITION_SAMPLES", samples)
 
 
 def index_chunks_of(samples):

@@ -3,9 +3,9 @@ import pytest
 
 from tests.inspector.datasets import all_records, packed
 from tests.synthetic import random_sample, write_dataset
-from wds_build.output import gather
+from wds_build.run import finish
 from wds_load import Loader
-from wds_load.sampling import eras
+from wds_load.index import selection
 
 CASES = [
     {},
@@ -63,7 +63,7 @@ def measure(dataset, options):
     (steps,) = set(map(len, ranks))
     return sum(len(batch) for batch in batches if not batch.repeated), {
         "steps": steps,
-        "tokens": sum(int(side.attention_mask.sum()) for side in sides),
+        "tokens": sum(int(side.token_mask.sum()) for side in sides),
         "padded_tokens": sum(side.input_ids.numel() for side in sides),
         "text_targets": sum(int((s.labels[:, 1:] != -100).sum()) for s in sides if not s.repeated),
         "repeated_batches": sum(batch.repeated for batch in batches),
@@ -99,16 +99,16 @@ def test_pairs(inspect, kinds, shape):
 
 
 @pytest.mark.slow
-def test_a_dataset_of_several_eras(inspect, tmp_path, monkeypatch):
-    monkeypatch.setattr(gather, "PIECE_SAMPLES", 10)
-    monkeypatch.setattr(eras, "ERA_SAMPLES", 30)
+def test_a_dataset_of_several_partitions(inspect, tmp_path, monkeypatch):
+    monkeypatch.setattr(finish, "PIECE_SAMPLES", 10)
+    monkeypatch.setattr(selection, "PARTITION_SAMPLES", 30)
     rng = np.random.default_rng(0)
     samples = (random_sample(n, rng, int(rng.integers(10, 400))) for n in range(100))
     dataset = write_dataset(tmp_path, samples, 10_000)
     options = {"world_size": 3, "batch_size": 4, "tail": "repeat"}
     compare(inspect, dataset, options)
     answer = inspect.json("plan", dataset, *flags_of(options))
-    # One era would repeat at most two batches.
+    # One partition would repeat at most two batches.
     assert answer["repeated_batches"] > 2 and answer["suggestions"]
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.loader.looking import made_here as made_here
+from tests.loader.looking import requested as requested
 from tests.making import build, thinkmorph_source
 from wds_load import Dataset
 

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from wds_load import Batch, Loader, Sample
+from wds_load.reading.records import Records
 
 
 @pytest.fixture
@@ -20,6 +21,19 @@ def made_here(monkeypatch):
 
         monkeypatch.setattr(kind, "__init__", watched)
     return made
+
+
+@pytest.fixture
+def requested(monkeypatch):
+    """The bytes of the records of each fetch, as it is requested."""
+    sizes, init = [], Records.__init__
+
+    def watched(self, catalog, rows, *others):
+        sizes.append(int(catalog.counts.column("size", rows).sum()))
+        init(self, catalog, rows, *others)
+
+    monkeypatch.setattr(Records, "__init__", watched)
+    return sizes
 
 
 def ranks(source, world_size, state=None, **settings):

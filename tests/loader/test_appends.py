@@ -11,7 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from tests.format.test_stored import FLAGS, STORED, expected, following, readers
 from tests.loader.looking import ranks, seen, summary
 from tests.making import build, thinkmorph_row, write_parquet
-from wds_build.output import gather, spill
+from wds_build.run import finish, report
 from wds_load import Dataset, DatasetError, Loader
 from wds_load.index import dataset_files
 from wds_load.inspect.cli import main as inspect
@@ -37,10 +37,10 @@ def test_a_state_finishes_its_epoch_on_what_it_knew(tmp_path, world_size):
     rest = [summary(loader) for loader in ranks(sources, world_size, state, **settings)]
     add(tmp_path / "a", "Added")
     loaders = ranks(sources, world_size, state, **settings)
-    runs = [list(islice(loader, 1)) for loader in loaders]
+    runs = [[next(iter(loader))] for loader in loaders]
     # A state that is saved in that epoch survives a further append.
     add(tmp_path / "b", "Later")
-    loaders = ranks(sources, world_size, loaders[0].state_dict(), **settings)
+    loaders = ranks(sources, world_size, loaders[0].state_dict(after=runs[0][0]), **settings)
     assert len(loaders[0]) == 2 + len(rest[0])
     runs = [run + list(loader) for run, loader in zip(runs, loaders, strict=True)]
     assert [*map(summary, runs)] == rest and seen(*before, *runs) == old
@@ -84,7 +84,7 @@ def test_samples_at_names_what_was_delivered_on_either_side_of_an_append(tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")
-def test_samples_at_refuses_an_epoch_whose_state_only_workers_have_loaded(tmp_path):
+def test_samples_at_knows_an_epoch_whose_state_the_workers_have_loaded(tmp_path):
     def stateful(loader):
         return StatefulDataLoader(loader, batch_size=None, num_workers=2)
 
@@ -95,8 +95,7 @@ def test_samples_at_refuses_an_epoch_whose_state_only_workers_have_loaded(tmp_pa
     batches.load_state_dict(state)
     for batch in batches:
         old |= delivered([batch])
-        with pytest.raises(ValueError, match="only the DataLoader's workers"):
-            loader.samples_at(0, batch.step)
+        assert sorted(loader.samples_at(0, batch.step)) == seen([batch])
     (asked,) = ranks(tmp_path / "out", 1, loader.state_dict(after=batch), batch_size=3)
     assert len(old) == 7 and named(asked, old) == old
 
@@ -180,9 +179,9 @@ def test_small_pieces_tables_of_shards_and_spilt_hashes_give_the_same_dataset(
         return found, json.loads((out / "dataset.json").read_text())
 
     usual, plain = made("usual")
-    monkeypatch.setattr(gather, "PIECE_SAMPLES", 20)
-    monkeypatch.setattr(spill, "HELD_BYTES", 100)
-    for module in (gather, dataset_files):
+    monkeypatch.setattr(finish, "PIECE_SAMPLES", 20)
+    monkeypatch.setattr(report, "HELD_BYTES", 100)
+    for module in (finish, dataset_files):
         monkeypatch.setattr(module, "TABLE_SHARDS", 5)
     small, tabled = made("small")
     assert small == usual and len(tabled["index"]) > len(plain["index"]) == 2

@@ -10,9 +10,9 @@ import pytest
 from tests.synthetic import random_sample, write_dataset
 from wds_build.output import shard_writer
 from wds_load import DatasetError, Loader, collate
-from wds_load.format import bundle
+from wds_load.format import batch_arrays
 from wds_load.format.sample import Sample
-from wds_load.reading import fetch, prefetch
+from wds_load.reading import prefetch, records
 
 
 @pytest.fixture(params=[3, 400], ids=["small", "large"])
@@ -87,8 +87,8 @@ def test_batches_hold_what_tarfile_and_msgpack_read(tmp_path, positions, options
 
 def test_no_record_is_decoded_until_the_samples_are_asked_for(tmp_path, monkeypatch, positions):
     monkeypatch.setattr(prefetch, "SLOW_STEP_SECONDS", 60)
-    decoded, decode = [], bundle.decode_record
-    for module in (bundle, fetch):
+    decoded, decode = [], batch_arrays.decode_record
+    for module in (batch_arrays, records):
         monkeypatch.setattr(module, "decode_record", lambda *a: decoded.append(1) or decode(*a))
     batches = list(Loader(write_dataset(tmp_path, made(positions)), batch_size=4))
     assert not decoded

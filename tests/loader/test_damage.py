@@ -103,6 +103,7 @@ def test_a_damaged_head_spoils_no_field_of_the_batches_beside_it(tmp_path, seed)
     shard.write_bytes(data)
     for batch in Loader(Dataset(folder, on_damage="skip"), batch_size=1, shuffle=False):
         expected = collate([sound[batch.sample_ids[0]]])
+        expected.repeated = batch.repeated
         for name in ("generated_sequence_mask", "image_grid_thw", "transition_spans"):
             assert getattr(batch, name).equal(getattr(expected, name))
         assert batch.repeated == (batch.step == 11)

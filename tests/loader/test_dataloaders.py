@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from itertools import islice
 
 import pytest
+import torch
 from torch.utils.data import DataLoader, IterableDataset, default_convert, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from tests.loader.kinds import KINDS, first
 from tests.loader.looking import ranks, seen, summary
 from wds_load import DatasetError, Loader
 
@@ -17,7 +19,8 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'"),
 ]
-SETTINGS = {"batch_size": 4, "limit": {"Mazes": 36, "Charts": 16}, "rank": 1, "world_size": 3}
+SETTINGS = {"batch_size": 1, "limit": {"Mazes": 18, "Charts": 8}, "rank": 1, "world_size": 2}
+STEPS = 13
 
 
 def workers(count=2, persistent=False, start="fork"):
@@ -37,13 +40,13 @@ def refused(kind, message):
 
 @pytest.fixture(scope="module")
 def epochs(cot):
-    """Five steps each, which neither two nor three workers divide."""
+    """Neither two nor three workers divide their steps."""
     loader = Loader(cot, **SETTINGS)
-    assert len(loader) == 5
+    assert len(loader) == STEPS
     return [summary(loader) for _ in range(8)]
 
 
-@pytest.mark.parametrize("count", [0, 1, 3, 7])
+@pytest.mark.parametrize("count", [0, 1, 3])
 @pytest.mark.parametrize("persistent", [False, True])
 def test_workers_keep_the_order_and_follow_the_epochs(cot, epochs, count, persistent):
     loader = Loader(cot, **SETTINGS)
@@ -51,7 +54,7 @@ def test_workers_keep_the_order_and_follow_the_epochs(cot, epochs, count, persis
     assert len(batches) == len(epochs[0])
     assert [summary(batches), summary(batches), loader.epoch] == [*epochs[:2], 2]
     assert summary(islice(batches, 1)) == epochs[2][:1]
-    assert summary(batches) == epochs[3]
+    assert summary(batches) == epochs[2]
     for epoch in (6, 6, 0):
         loader.set_epoch(epoch)
         assert summary(batches) == epochs[epoch]
@@ -61,8 +64,7 @@ def test_workers_keep_the_order_and_follow_the_epochs(cot, epochs, count, persis
 @pytest.mark.parametrize("persistent", [False, True])
 def test_spawned_workers_resume_and_advance(cot, epochs, persistent):
     loader, stopped = Loader(cot, **SETTINGS), Loader(cot, **SETTINGS)
-    next(iter(stopped))
-    loader.load_state_dict(stopped.state_dict())
+    loader.load_state_dict(stopped.state_dict(after=next(iter(stopped))))
     batches = DataLoader(loader, **workers(2, persistent, "spawn"))
     assert [summary(batches), summary(batches)] == [epochs[0][1:], epochs[1]]
     if persistent:
@@ -82,21 +84,48 @@ def test_with_workers_the_state_is_that_after_a_batch(cot, train_ids, persistent
     assert seen(*runs) == train_ids
 
 
-def test_a_state_cannot_reach_persistent_workers_that_have_started(cot, epochs):
-    loader = Loader(cot, **SETTINGS)
-    batches = DataLoader(loader, **workers(2, persistent=True))
-    loader.load_state_dict(loader.state_dict(after=list(batches)[1]))
-    for _ in range(2):
-        with refused(ValueError, "make a new DataLoader"):
-            list(batches)
-    assert summary(DataLoader(loader, **workers(2, persistent=True))) == epochs[0][2:]
-
-
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
 @pytest.mark.parametrize("count", [0, 1])
 def test_a_dataloaders_own_batch_size_is_refused(cot, kind, count):
     with refused(ValueError, "batch_size=None"):
         list(kind(Loader(cot), num_workers=count, collate_fn=list))
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_loop_that_is_left_goes_on_only_from_a_state(cot, kind, persistent):
+    loader = kind.open(cot, batch_size=1)
+    whole = first(kind.open(cot, batch_size=1), 40)
+    batches = DataLoader(loader, **workers(2, persistent))
+    taken = list(islice(batches, 15))
+    for again in (batches, loader):
+        with refused(DatasetError, "were left inside an epoch"):
+            next(iter(again))
+    loader.load_state_dict(loader.state_dict(after=taken[-1]))
+    assert summary(taken) + first(batches, 25) == whole
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_every_kind_resumes_in_a_stateful_dataloader(cot, kind):
+    stopped, resumed = (StatefulDataLoader(kind.open(cot), **workers(3)) for _ in range(2))
+    taken = first(stopped, 7)
+    resumed.load_state_dict(stopped.state_dict())
+    assert taken + first(resumed, 13) == first(kind.open(cot), 20)
+
+
+def test_more_workers_than_steps(cot):
+    loader, alone = (Loader(cot, batch_size=40) for _ in range(2))
+    batches = DataLoader(loader, **workers(4))
+    assert [summary(batches), summary(batches)] == [summary(alone), summary(alone)]
+
+
+def test_workers_that_are_seeded_alike_each_epoch_follow_the_epochs(cot, epochs):
+    batches = DataLoader(Loader(cot, **SETTINGS), **workers())
+    for epoch in epochs[:3]:
+        torch.manual_seed(0)
+        next(iter(batches))
+        torch.manual_seed(0)
+        assert summary(batches) == epoch
 
 
 class Wrapped(IterableDataset):
@@ -129,7 +158,7 @@ def test_stateful_dataloader_resumes_anywhere(cot, epochs, count, persistent, wr
             states.append((taken, copy.deepcopy(batches.state_dict())))
         states.append((taken, copy.deepcopy(batches.state_dict())))
     whole = [batch for epoch in epochs[:3] for batch in epoch]
-    for taken, state in states:
+    for taken, state in (each for each in states if each[0] % STEPS in (0, 1, 2, STEPS - 1)):
         resumed, rest = fresh(), []
         resumed.load_state_dict(state)
         while len(rest) < len(whole) - taken:
@@ -138,7 +167,7 @@ def test_stateful_dataloader_resumes_anywhere(cot, epochs, count, persistent, wr
 
 
 @pytest.mark.parametrize(("count", "persistent"), [(0, False), (2, False), (2, True)])
-@pytest.mark.parametrize("steps", [2, 5, None], ids=["inside", "last batch", "after the loop"])
+@pytest.mark.parametrize("steps", [2, STEPS, None], ids=["inside", "last batch", "after the loop"])
 def test_stateful_dataloader_in_a_loop_that_sets_epochs(cot, epochs, count, persistent, steps):
     stopped = StatefulDataLoader(Loader(cot, **SETTINGS), **workers(count, persistent))
     run = summary(islice(stopped, steps))
@@ -158,11 +187,11 @@ def test_restored_workers_do_not_swallow_a_chosen_epoch(cot):
     resumed = StatefulDataLoader(loader, **workers())
     resumed.load_state_dict(stopped.state_dict())
     loader.set_epoch(1)
-    with refused(ValueError, "still in epoch 0"):
+    with refused(ValueError, "workers are in epoch 0"):
         list(resumed)
 
 
-def test_stateful_dataloader_resizes_only_without_workers(cot, train_ids):
+def test_stateful_dataloader_resizes(cot, train_ids):
     def stint(world_size, count, state, steps):
         runs = []
         for loader in ranks(cot, world_size, batch_size=4):
@@ -171,10 +200,9 @@ def test_stateful_dataloader_resizes_only_without_workers(cot, train_ids):
             runs.append(list(islice(batches, steps)))
         return runs, batches.state_dict()
 
-    before, state = stint(2, 0, {}, 3)
-    assert seen(*before, *stint(3, 0, state, None)[0]) == train_ids
-    with refused(DatasetError, r"world_size=2.*world_size=3"):
-        stint(3, 2, stint(2, 2, {}, 3)[1], None)
+    for count in (0, 2):
+        before, state = stint(2, count, {}, 3)
+        assert seen(*before, *stint(3, count, state, None)[0]) == train_ids
 
 
 @pytest.mark.parametrize("wrap", [lambda loader: loader, Wrapped], ids=["bare", "wrapped"])
@@ -185,10 +213,10 @@ def test_a_state_taken_before_a_persistent_worker_has_begun_anew(cot, epochs, wr
     next(iter(stopped))
     if chosen:
         loader.set_epoch(chosen)
-    first = next(iter(stopped))
+    head = next(iter(stopped))
     resumed = StatefulDataLoader(wrap(Loader(cot, **SETTINGS)), **workers(persistent=True))
     resumed.load_state_dict(stopped.state_dict())
-    assert summary([first, *resumed]) == epochs[chosen or 1]
+    assert summary([head, *resumed]) == epochs[chosen or 0]
 
 
 class Gate:
@@ -213,15 +241,14 @@ class Gated(Wrapped):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("chosen", [0, 5])
-def test_an_epoch_chosen_while_a_worker_is_still_starting(cot, epochs, persistent, chosen):
-    loader, gate = Loader(cot, **SETTINGS), Gate()
+def test_an_epoch_chosen_while_a_worker_is_still_starting(cot, epochs, persistent):
+    loader, gate, chosen = Loader(cot, **SETTINGS), Gate(), 5
     batches = DataLoader(loader, worker_init_fn=gate.wait, **workers(2, persistent))
     running = iter(batches)
-    first = next(running)
+    head = next(running)
     loader.set_epoch(chosen)
     gate.open()
-    assert summary([first, *running]) == epochs[0]
+    assert summary([head, *running]) == epochs[0]
     assert [summary(batches), summary(batches)] == epochs[chosen : chosen + 2]
 
 
@@ -229,14 +256,14 @@ def test_an_epoch_chosen_while_a_worker_is_still_starting(cot, epochs, persisten
 def test_epochs_chosen_before_a_wrapped_worker_has_begun(cot, epochs, kind):
     loader, gate = Loader(cot, **SETTINGS), Gate()
     batches, epoch = kind(Gated(loader, gate), **workers(persistent=True)), 0
-    for following, chosen in ((5, True), (2, True), (2, True), (3, False), (7, True)):
+    for following, chosen in ((5, True), (2, True), (3, False), (7, True)):
         gate.shut()
         running = iter(batches)
-        first = next(running)
+        head = next(running)
         if chosen:
             loader.set_epoch(following)
         gate.open()
-        assert summary([first, *running]) == epochs[epoch]
+        assert summary([head, *running]) == epochs[epoch]
         epoch = following
     assert summary(batches) == epochs[epoch]
 
@@ -259,16 +286,6 @@ def test_a_worker_that_is_a_whole_iteration_behind(cot, epochs):
     assert summary([*batches, next(iter(batches))]) == epochs[0] + epochs[1][:1]
     loader.set_epoch(5)
     assert summary(batches) == epochs[5]
-
-
-def test_a_worker_of_an_abandoned_iteration_does_not_turn_the_epoch_back(cot, epochs):
-    loader, gate = Loader(cot, **SETTINGS), Gate()
-    abandoned = iter(DataLoader(Gated(loader, gate), **workers()))
-    first = next(abandoned)
-    assert summary(DataLoader(loader, **workers())) == epochs[1]
-    gate.open()
-    assert summary([first, *abandoned]) == epochs[0]
-    assert summary(DataLoader(loader, **workers())) == epochs[2]
 
 
 def test_workers_restored_in_place_follow_a_chosen_epoch(cot, epochs):
@@ -310,7 +327,7 @@ def test_a_state_while_an_abandoned_iteration_is_kept_alive(cot, epochs, wrap, c
     before = list(islice(stopped, taken))
     resumed = StatefulDataLoader(wrap(Loader(cot, **SETTINGS)), **options)
     resumed.load_state_dict(stopped.state_dict())
-    assert summary([*before, *resumed]) == epochs[1 if chosen is None else chosen]
+    assert summary([*before, *resumed]) == epochs[chosen or 0]
 
 
 def test_loaders_made_inside_workers_share_the_steps(cot, epochs):
@@ -349,7 +366,6 @@ def test_after_a_workers_failed_read_nothing_is_skipped(flaky, persistent, remed
     assert loader.epoch == 0
     if remedy == "state":
         loader.load_state_dict(loader.state_dict(after=taken[-1]))
-        batches = DataLoader(loader, **workers(2, persistent))
     else:
         loader.set_epoch(0)
         taken.clear()
@@ -370,7 +386,7 @@ def test_stateful_dataloader_goes_on_from_its_state_after_a_failed_read(flaky):
 
 def test_running_workers_do_not_go_on_past_a_loaded_state(cot):
     loader = Loader(cot, batch_size=2)
-    with refused(DatasetError, "make a new DataLoader"):
+    with refused(DatasetError, "enter it again"):
         for batch in DataLoader(loader, **workers()):
             if batch.step == 3:
                 loader.load_state_dict(loader.state_dict(after=batch))

@@ -1,6 +1,5 @@
 import shutil
 from collections import Counter
-from itertools import islice
 
 import pytest
 
@@ -99,12 +98,6 @@ def test_an_update_knows_its_targets_on_all_ranks(cot, shape, tail):
         assert min(counted) > 0
 
 
-def test_a_sample_over_the_budget_comes_alone(cot, train_ids):
-    batches = list(Loader(cot, token_budget=20))
-    assert {len(batch) for batch in batches} == {1}
-    assert seen(batches) == train_ids
-
-
 def test_a_sample_over_the_longest_allowed_is_refused_by_id(cot):
     longest = max(Dataset(cot, split="train"), key=len)
     Loader(cot, max_sequence_tokens=len(longest))
@@ -167,14 +160,6 @@ def test_an_iterator_that_is_never_advanced_uses_no_epoch(cot):
     assert summary(loader) == summary(Loader(cot))
     iter(loader)
     assert loader.epoch == next(iter(loader)).epoch == 1
-
-
-def test_after_a_break_comes_the_next_epoch(cot, train_ids):
-    loader = Loader(cot)
-    assert len(list(islice(loader, 2))) == 2
-    assert loader.epoch == 0
-    batches = list(loader)
-    assert (batches[0].epoch, loader.epoch, seen(batches)) == (1, 2, train_ids)
 
 
 @pytest.mark.parametrize(

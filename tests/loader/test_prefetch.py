@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader
 
 from tests.loader.looking import summary
 from wds_load import Batch, Loader, Mixture, Sample
-from wds_load.frameworks.totals import with_totals
 
 OPTIONS = {"batch_size": 2, "pool_bytes": 30_000}
 
@@ -108,5 +107,3 @@ def test_a_transform_runs_in_dataloader_workers_too(cot):
 def test_a_transform_that_cannot_work_is_refused(make):
     with pytest.raises(ValueError, match="transform is 'flip'"):
         make(transform="flip")
-    with pytest.raises(ValueError, match="transform returned a list"):
-        next(with_totals(make(transform=ids_of)))

@@ -24,16 +24,6 @@ def test_leaving_a_loop_early_stops_the_threads(cot):
         assert not thread.is_alive()
 
 
-def test_two_live_iterators_are_two_epochs_and_the_state_follows_the_last_batch(cot):
-    loader, alone = Loader(cot), Loader(cot)
-    first, second = iter(loader), iter(loader)
-    older, newer = [next(first)], [next(second), next(second)]
-    assert loader.state_dict() == loader.state_dict(after=newer[-1])
-    older += first
-    assert loader.state_dict() == loader.state_dict(after=older[-1])
-    assert (summary(older), summary([*newer, *second])) == (summary(alone), summary(alone))
-
-
 @pytest.mark.parametrize("clone", [lambda x: pickle.loads(pickle.dumps(x)), copy.deepcopy])
 def test_a_copy_does_what_the_original_would_and_leaves_it_alone(cot, clone):
     loader, alone = Loader(cot), Loader(cot)
@@ -44,7 +34,7 @@ def test_a_copy_does_what_the_original_would_and_leaves_it_alone(cot, clone):
     twin, resumed = clone(loader), clone(loader)
     resumed.load_state_dict(twin.state_dict())
     assert summary(clone(resumed)) == epochs[0][3:]
-    assert summary(twin) == epochs[1]
+    assert summary(twin) == epochs[0][3:]
     assert summary([*taken, *batches]) == epochs[0]
 
 

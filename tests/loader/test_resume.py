@@ -14,7 +14,8 @@ from wds_load.storage.local import LocalStore
 
 
 def state_after(loader, steps):
-    assert len(list(islice(loader, steps))) == steps
+    running = iter(loader)
+    assert len(list(islice(running, steps))) == steps
     return json.loads(json.dumps(loader.state_dict()))
 
 
@@ -82,7 +83,8 @@ def test_resizing_again_and_again_keeps_each_sample_once(cot, train_ids, shape, 
             if loaders[0].epoch:
                 break
             (length,) = {len(loader) for loader in loaders}
-            stint = [list(islice(loader, accumulate)) for loader in loaders]
+            running = [iter(loader) for loader in loaders]
+            stint = [list(islice(batches, accumulate)) for batches in running]
             update = [batch for run in stint for batch in run]
             assert {batch.step for batch in update} == set(range(before, before + accumulate))
             text = sum(targets(batch)[0] for batch in update if not batch.repeated)
@@ -216,11 +218,6 @@ def test_a_damaged_state_is_refused(cot, damage):
     assert summary(loader) == summary(Loader(cot))
 
 
-def test_a_state_after_another_loaders_batch_is_refused(cot):
-    with pytest.raises(ValueError, match="did not come from this loader"):
-        Loader(cot).state_dict(after=next(iter(Loader(cot, split="validation"))))
-
-
 def test_after_a_failed_read_iterating_again_goes_on(cot, tmp_path):
     copy = shutil.copytree(cot, tmp_path / "copy")
     loader, batches = Loader(copy, shuffle=False, batch_size=2), []
@@ -271,15 +268,6 @@ def test_a_loop_ends_when_the_end_of_its_own_epoch_is_loaded(cot):
     next(running)
     loader.load_state_dict(alone.state_dict())
     assert (list(running), summary(loader)) == ([], summary(alone))
-
-
-def test_after_a_peek_the_state_is_that_of_the_running_loop(cot):
-    loader, alone = Loader(cot), Loader(cot)
-    for batch in loader:
-        assert loader.state_dict() == loader.state_dict(after=batch)
-        if batch.step == 2:
-            assert next(iter(loader)).epoch == 1
-    assert [loader.epoch, summary(loader)] == [1, summary(second_epoch(alone))]
 
 
 def test_an_epoch_chosen_inside_a_loop_is_the_next_one(cot):

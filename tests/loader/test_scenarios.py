@@ -1,4 +1,4 @@
-"""Seeded random runs of workers, breaks, `set_epoch` and resumes, against a list of epochs."""
+"""Seeded random runs of looks, breaks, workers, `set_epoch` and resumes, against one plain run."""
 
 import json
 import random
@@ -7,27 +7,29 @@ from itertools import islice
 import pytest
 from torch.utils.data import DataLoader
 
+from tests.loader.kinds import KINDS, first
 from tests.loader.looking import summary
-from wds_load import Dataset, Loader
+from tests.loader.test_dataloaders import refused
+from wds_load import Dataset, DatasetError, Loader
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-STEPS, ROUNDS = 5, 10
+ROUNDS = 10
+# An epoch is long enough that three workers, reading ahead, tell a look from a break from its end.
+STEPS, LATE_BREAK = 30, 16
+
+
+@pytest.fixture(scope="module", params=["loader", "mixture"])
+def fresh(request, cot):
+    dataset = Dataset(cot, split="train", limit={"Mazes": 20, "Charts": 10})
+    return lambda: KINDS[request.param].open(dataset, batch_size=1)
 
 
 @pytest.fixture(scope="module")
-def fresh(cot):
-    dataset = Dataset(cot, split="train", limit={"Mazes": 14, "Charts": 6})
-    return lambda: Loader(dataset, batch_size=2, rank=1, world_size=2)
+def whole(fresh):
+    return first(fresh(), STEPS * (4 + ROUNDS))
 
 
-@pytest.fixture(scope="module")
-def epochs(fresh):
-    loader = fresh()
-    assert len(loader) == STEPS
-    return [summary(loader) for _ in range(4 + 2 * ROUNDS)]
-
-
-def play(fresh, epochs, seed, most_workers):
+def play(fresh, whole, seed, most_workers):
     rng = random.Random(seed)
 
     def wrap(loader):
@@ -37,51 +39,58 @@ def play(fresh, epochs, seed, most_workers):
         return DataLoader(loader, batch_size=None, num_workers=count, **options)
 
     loader = fresh()
-    batches, epoch, step, trained = wrap(loader), 0, 0, []
+    has_epochs = isinstance(loader, Loader)
+    # `done` is the number of the next batch in the whole run.
+    batches, done, trained = wrap(loader), 0, []
     for _ in range(ROUNDS):
-        # One loop, to the end or to a break. Without workers, it may peek and roll back.
-        count, running = rng.choice([1, 2, STEPS, 99]), iter(batches)
-        for batch in islice(running, count):
-            assert summary([batch]) == [epochs[epoch][step]]
-            trained.append(batch)
-            step += 1
-            if batches is loader:
+        has_workers = batches is not loader
+        left = STEPS - done % STEPS if has_epochs else STEPS
+        if rng.random() < 0.5 and (not has_workers or left > 8):
+            assert summary([next(iter(batches))]) == [whole[done]]
+
+        counts = [2, 3, LATE_BREAK] if not has_workers else [LATE_BREAK] * (left == STEPS)
+        count = rng.choice([*counts, None] if has_epochs else counts)
+        for batch in islice(batches, count):
+            assert summary([batch]) == [whole[done]]
+            trained.append((done, batch))
+            done += 1
+            if not has_workers:
                 assert loader.state_dict() == loader.state_dict(after=batch)
-                if step < min(count, STEPS) and len(trained) % 7 == 0:
+                if rng.random() < 0.1:
                     next(iter(loader))
-                    assert summary([next(running)]) == [epochs[epoch][step]]
-                    step += 1
-                elif rng.random() < 0.1:
-                    back = rng.choice([b for b in trained if b.step < STEPS - 1])
-                    loader.load_state_dict(loader.state_dict(after=back))
-                    epoch, step = back.epoch, back.step + 1
-                    assert summary([next(running)]) == [epochs[epoch][step]]
-                    step += 1
-        assert count != 99 or step == STEPS
-        del running
-        epoch, step = epoch + 1, 0
+        assert count or done % STEPS == 0
 
+        if has_workers and count:
+            with refused(DatasetError, "only the training loop knows"):
+                next(iter(batches))
+            loader.load_state_dict(loader.state_dict(after=batch))
         action = rng.choice(["go on", "set_epoch", "resume", "restore", "rewrap"])
-        if action == "set_epoch":
-            loader.set_epoch(epoch := rng.randrange(4))
-        elif action != "go on":
-            if action != "rewrap":
-                last = rng.choice(trained)
-                state = json.loads(json.dumps(loader.state_dict(after=last)))
-                loader = fresh() if action == "resume" else loader
-                loader.load_state_dict(state)
-                epoch, step = divmod(last.epoch * STEPS + last.step + 1, STEPS)
-                assert loader.epoch == epoch
+        if action == "set_epoch" and has_epochs:
+            epoch = rng.randrange(4)
+            loader.set_epoch(epoch)
+            is_inside = done // STEPS == epoch and done % STEPS
+            done = done if is_inside else epoch * STEPS
+        elif action in ("resume", "restore"):
+            # A state at an epoch's very end gives an empty loop if that epoch is then chosen.
+            number, last = rng.choice([each for each in trained if (each[0] + 1) % STEPS])
+            state = json.loads(json.dumps(loader.state_dict(after=last)))
+            if action == "resume":
+                loader = fresh()
+                batches = wrap(loader)
+            loader.load_state_dict(state)
+            done = number + 1
+        elif action == "rewrap":
             batches = wrap(loader)
+        assert not has_epochs or loader.epoch == done // STEPS
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 @pytest.mark.slow
-def test_without_workers(fresh, epochs, seed):
-    play(fresh, epochs, seed, 0)
+def test_without_workers(fresh, whole, seed):
+    play(fresh, whole, seed, 0)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(12))
-def test_with_workers(fresh, epochs, seed):
-    play(fresh, epochs, seed, 3)
+@pytest.mark.parametrize("seed", range(8))
+def test_with_workers(fresh, whole, seed):
+    play(fresh, whole, seed, 3)

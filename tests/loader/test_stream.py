@@ -14,8 +14,8 @@ import pytest
 
 from tests.synthetic import random_sample, repeat_shards, write_dataset
 from wds_load import Dataset, DatasetError, Loader
-from wds_load.reading import prefetch, ranges
-from wds_load.reading.fetch import Fetch
+from wds_load.reading import prefetch, records
+from wds_load.reading.records import Records
 from wds_load.storage.local import LocalStore
 
 POOL = 1 << 20
@@ -37,7 +37,7 @@ def stored(tmp_path_factory):
 @pytest.mark.slow
 def test_any_share_of_the_samples_comes_back_as_written(stored, monkeypatch, any_cache, share):
     """Dense ranges are read in place and sparse ones compacted, into buffers that are reused."""
-    monkeypatch.setattr(ranges, "RANGE_BYTES", 100_000)
+    monkeypatch.setattr(records, "RANGE_BYTES", 100_000)
     folder, made = stored
     rng = np.random.default_rng(1)
     wanted = {sample.sample_id: sample for sample in made if rng.random() < share}
@@ -56,7 +56,7 @@ def test_a_rank_reads_little_more_than_its_share(stored, monkeypatch, uncached):
 
     monkeypatch.setattr(LocalStore, "read_into", counting)
     # As by default, a gap that is read through is no longer than one of a pool's runs.
-    monkeypatch.setattr(ranges, "GAP_BYTES", POOL // 16)
+    monkeypatch.setattr(records, "GAP_BYTES", POOL // 16)
     total = sum(file.stat().st_size for file in stored[0].rglob("*.tar"))
     assert total > 20 * POOL
     for rank in range(4):
@@ -110,7 +110,7 @@ def test_an_iterator_goes_on_in_a_forked_child(stored, monkeypatch, any_cache):
     def finish():
         assert sorted([first, *rest], key=lambda sample: sample.sample_id) == stored[1]
 
-    monkeypatch.setattr(ranges, "RANGE_BYTES", 100_000)
+    monkeypatch.setattr(records, "RANGE_BYTES", 100_000)
     monkeypatch.setattr(LocalStore, "read_into", stalling)
     rest = iter(Dataset(stored[0]))
     first = next(rest)
@@ -154,7 +154,7 @@ def test_damage_to_a_cached_shard_is_found(cached, damage):
 def test_a_failed_read_of_a_cached_shard_names_it(cached, monkeypatch):
     def failing(read):
         def fail(descriptor, wanted, offset, *flags):
-            if offset > 500_000 and not flags:
+            if 500_000 < offset < cached[1].stat().st_size and not flags:
                 raise OSError(errno.EIO, "Input/output error")
             return read(descriptor, wanted, offset, *flags)
 
@@ -169,8 +169,10 @@ def test_a_failed_read_of_a_cached_shard_names_it(cached, monkeypatch):
 @pytest.mark.slow
 def test_batches_are_made_ahead_in_order_and_through_a_fork(cached, monkeypatch):
     folder, _, made = cached
-    makers, bundle = set(), Fetch.bundle
-    monkeypatch.setattr(Fetch, "bundle", lambda *a: makers.add(threading.get_ident()) or bundle(*a))
+    makers, arrays = set(), Records.arrays
+    monkeypatch.setattr(
+        Records, "arrays", lambda *a: makers.add(threading.get_ident()) or arrays(*a)
+    )
     batches = iter(Loader(folder, batch_size=2, shuffle=False))
     first = [batch for batch in islice(batches, 3) if not time.sleep(0.05)]
     assert len(makers) == 2

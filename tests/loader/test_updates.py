@@ -11,7 +11,7 @@ from tests.loader.launching import run
 from tests.loader.looking import ranks, seen, summary
 from tests.synthetic import random_sample, write_dataset
 from wds_load import DatasetError, Loader
-from wds_load.reading import fetch
+from wds_load.reading.records import Records
 
 SAMPLES = 600
 
@@ -61,13 +61,13 @@ def test_a_half_taken_update_begins_again_only_on_another_world_size(dataset):
 
 
 def test_memory_does_not_grow_with_the_batches_of_an_update(dataset, monkeypatch):
-    held, init = [], fetch.Fetch.__init__
+    held, init = [], Records.__init__
 
-    def watched(self, catalog, pool, *arguments):
-        held.append(int(np.subtract(*catalog.members(pool.rows)[:0:-1]).sum()))
-        init(self, catalog, pool, *arguments)
+    def watched(self, catalog, rows, *arguments):
+        held.append(int(np.subtract(*catalog.members(rows)[:0:-1]).sum()))
+        init(self, catalog, rows, *arguments)
 
-    monkeypatch.setattr(fetch.Fetch, "__init__", watched)
+    monkeypatch.setattr(Records, "__init__", watched)
     assert (
         len(seen(Loader(dataset, batch_size=2, global_batches=300, pool_bytes=40_000))) == SAMPLES
     )

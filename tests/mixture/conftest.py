@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from tests.loader.looking import made_here as made_here
+from tests.loader.looking import requested as requested
 from tests.making import build, thinkmorph_row, thinkmorph_source, write_parquet
 from tests.mixture.records import build_rows
 from tests.synthetic import random_sample, write_dataset

@@ -55,7 +55,12 @@ def make_ranks(sources, weights, world_size, state=None, reweight=False, **optio
 def updates(ranks, count):
     """The batches of all ranks in each of the next updates."""
     each = ranks[0].accumulate
-    steps = list(zip(*(take(rank, count * each) for rank in ranks), strict=True))
+    runs = [take(rank, count * each) for rank in ranks]
+    # An iterator that is dropped after its first batch moves nothing.
+    for rank, run in zip(ranks, runs, strict=True):
+        if len(run) == 1:
+            rank.load_state_dict(rank.state_dict(after=run[0]))
+    steps = list(zip(*runs, strict=True))
     return [[b for step in steps[n : n + each] for b in step] for n in range(0, len(steps), each)]
 
 

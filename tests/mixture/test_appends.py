@@ -10,7 +10,7 @@ from tests.format import test_stored
 from tests.making import build, write_parquet
 from tests.mixture.records import content, ids_of, make_ranks, take, updates
 from wds_load import Dataset, DatasetError, Mixture
-from wds_load.sampling.position import unfold
+from wds_load.migrations.states import flattened
 
 
 def add(folder, name, count, task="Talk"):
@@ -68,29 +68,28 @@ def released(dataset=test_stored.STORED / "v1/dataset", weights=WEIGHTS, **optio
     return make_ranks({"all": dataset}, weights, 1, **options)[0]
 
 
-def test_a_released_state_keeps_its_order_through_later_states():
-    state, found = RELEASED["states"]["mixture"], []
-    for _ in RELEASED["batches"]["mixture"]:
-        found += [next(iter(mixture := released(state=state))).sample_ids]
-        state = mixture.state_dict()
-    assert found == [ids for ids, _ in RELEASED["batches"]["mixture"]]
-    assert unfold(state)["plan"] == 1
+def test_a_released_state_keeps_each_keys_order_to_its_epochs_end_through_later_states():
+    state, same = RELEASED["states"]["mixture"], []
+    for ids, _ in RELEASED["batches"]["mixture"]:
+        batch = next(iter(mixture := released(state=state)))
+        state = mixture.state_dict(after=batch)
+        same += [batch.sample_ids == ids] if batch.epoch == 0 else []
+    assert same == [True] * 7
+    assert {key["plan"] for key in flattened(state)["standing"]["keys"].values()} == {2}
 
 
 def rest_of_the_epoch(mixture):
     return [content(b)[4:] for b in take(mixture, 60) if (b.key, b.epoch) == ("all/text", 0)]
 
 
-def test_with_reweight_a_released_state_changes_order_when_its_epoch_ends():
-    with pytest.raises(DatasetError, match=r"neither balance nor global_batches.*reweight=True"):
-        released(global_batches=1)
+def test_a_released_state_takes_balance_and_global_batches_when_its_epoch_ends():
     mixture = released(weights={"all/text": 1}, global_batches=1, balance=True, reweight=True)
-    assert unfold(mixture.state_dict())["standing"]["keys"]["all/text"]["plan"] == 1
+    assert flattened(mixture.state_dict())["standing"]["keys"]["all/text"]["plan"] == 1
     mixture = released(
         weights={"all/text": 1}, global_batches=1, balance=True, state=mixture.state_dict()
     )
     assert rest_of_the_epoch(mixture) == rest_of_the_epoch(released()) != []
-    assert unfold(mixture.state_dict())["standing"]["keys"]["all/text"]["plan"] == 2
+    assert flattened(mixture.state_dict())["standing"]["keys"]["all/text"]["plan"] == 2
 
 
 def test_a_released_state_of_which_a_checkpoint_loaded_only_some_keys_is_refused():

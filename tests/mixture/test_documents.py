@@ -1,6 +1,6 @@
 import pytest
 
-import wds_load.reading.fetch
+import wds_load.reading.records
 from tests.mixture.records import build_rows, examples, take, written
 from wds_load import Mixture
 
@@ -49,9 +49,11 @@ def test_chat_text_uses_every_token_of_a_long_document_once(tmp_path):
 @pytest.mark.parametrize("pool_bytes", [1 << 20, 40_000])
 def test_a_long_document_is_not_decoded_for_each_window(tmp_path, monkeypatch, pool_bytes):
     dataset = build_rows(tmp_path, [{"text": f"{letter}" * 20_000} for letter in "ab"])
-    decoded, decode = [], wds_load.reading.fetch.decode_record
+    decoded, decode = [], wds_load.reading.records.decode_record
     monkeypatch.setattr(
-        wds_load.reading.fetch, "decode_record", lambda *given: decoded.append(1) or decode(*given)
+        wds_load.reading.records,
+        "decode_record",
+        lambda *given: decoded.append(1) or decode(*given),
     )
     options = {"window": 101, "batch_size": 4, "pool_bytes": pool_bytes}
     batches = take(Mixture({"d": dataset}, {"d/text": 1}, **options), 100)

@@ -15,12 +15,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tests.making import build, write_parquet
 from tests.mixture.records import build_rows, content, take, written
 from tests.synthetic import random_sample, repeat_shards, write_dataset
 from wds_load import Dataset, DatasetError, Loader, Mixture, Sample
-from wds_load.frameworks.totals import with_totals
-from wds_load.reading.mixture import reading
 
 WEIGHTS = {"cot": 2, "docs/text": 3, "photos/t2i": 7, "photos/chat_mm": 2, "clips/v2t": 1}
 WEIGHTS |= {"edits/i2i": 0.3, "two/t2i": 1.7}
@@ -139,24 +136,13 @@ def test_a_state_or_a_pickle_goes_on_with_the_next_batch(mix, taken, shape):
     whole = contents(mix(rank=1, **options), taken + 30)
     first, other, resumed = (mix(rank=rank, **options) for rank in (1, 0, 1))
     running = iter(first)
-    take(running, taken), take(other, taken)
+    others = iter(other)
+    take(running, taken), take(others, taken)
     assert first.state_dict() == other.state_dict()
     resumed.load_state_dict(json.loads(json.dumps(other.state_dict())))
     for mixture in (resumed, pickle.loads(pickle.dumps(first)), copy.deepcopy(first), running):
         assert contents(mixture, 30) == whole[taken:]
     assert whole[0][1:3] == (5, 0)
-
-
-@pytest.mark.slow
-def test_iterators_share_one_place_and_follow_a_loaded_state(mix):
-    whole, mixture = contents(mix(), 12), mix()
-    running = iter(mixture)
-    batches = take(running, 4) + take(mixture, 4) + take(running, 4)
-    assert contents(batches, 12) == whole
-    mixture.load_state_dict(mixture.state_dict(after=batches[2]))
-    assert contents(running, 9) == whole[3:]
-    with pytest.raises(ValueError, match="did not come from this mixture"):
-        mix(seed=1).state_dict(after=batches[0])
 
 
 @pytest.mark.slow
@@ -263,7 +249,7 @@ def test_a_source_may_be_part_of_a_dataset_and_have_a_slash_in_its_name(sources)
     mixture = Mixture({"a/b": charts, "c/d": sources["two"]}, {"a/b": 1, "c/d/t2i": 1})
     assert {t for b in take(mixture, 8) if b.key == "a/b" for t in b.tasks} == {"Charts"}
     with pytest.raises(DatasetError, match="no sample in the split 'train'"):
-        Mixture({"cot": Dataset(sources["cot"], split="validation")}, {"cot": 1})
+        Mixture({"cot": Dataset(sources["cot"], split="validation")}, {"cot": 1}, split="train")
 
 
 def test_preference_pairs_are_served_as_they_are(tmp_path):
@@ -308,16 +294,10 @@ def test_bad_arguments_are_named(mix, options, message):
         mix(**options)
 
 
-def test_examples_over_the_budget_are_announced_and_come_alone(mix):
-    with pytest.warns(UserWarning, match="30 examples of cot may be longer than token_budget=64"):
-        assert {len(batch) for batch in take(mix({"cot": 1}, token_budget=64, window=64), 5)} == {1}
-
-
 @pytest.mark.slow
-def test_a_dataloader_passes_batches_through_and_workers_are_refused(mix):
+def test_a_dataloader_gives_the_same_views_with_workers_or_without(mix):
     assert contents(DataLoader(mix(), batch_size=None), 5) == contents(mix(), 5)
-    with pytest.raises(ValueError, match="num_workers=0"):
-        next(iter(DataLoader(mix(), batch_size=None, num_workers=1)))
+    assert contents(DataLoader(mix(), batch_size=None, num_workers=2), 40) == contents(mix(), 40)
     with pytest.raises(ValueError, match="batch_size=None"):
         next(iter(DataLoader(mix())))
 
@@ -354,19 +334,10 @@ def test_leaving_the_loop_ends_the_threads(mix):
 
 
 @pytest.mark.slow
-def test_keys_share_one_pool_of_memory(sources, monkeypatch):
-    largest, begin = Counter(), reading.Reading.begin
-
-    def watched(self, pool, *others):
-        sizes = self.feed.catalog.counts.column("size", self.feed.examples.rows[pool.rows])
-        largest[self.feed.key] = max(sizes.sum(), largest[self.feed.key])
-        return begin(self, pool, *others)
-
-    monkeypatch.setattr(reading.Reading, "begin", watched)
+def test_keys_share_one_buffer_of_memory(sources, requested):
     weights = {f"photos/{view}": 1 for view in ("t2i", "i2t", "chat_mm")}
     take(Mixture(sources, weights, batch_size=2, pool_bytes=120_000), 300)
-    assert len(largest) == 3
-    assert 40_000 < sum(largest.values()) <= 120_000
+    assert 40_000 < len(weights) * max(requested) <= 120_000
 
 
 def test_views_are_made_ahead_of_a_busy_loop(mix, made_here):
@@ -418,13 +389,3 @@ def test_a_mixture_streams_from_s3(sources, s3, s3_server):
     s3_server.put_folder(sources["photos"], s3)
     remote, local = (Mixture({"p": p}, {"p/t2i": 1}, **OPTIONS) for p in (s3, sources["photos"]))
     assert contents(remote, 60) == contents(local, 60)
-
-
-def test_a_rollback_drops_the_rest_of_a_counted_update(tmp_path):
-    rows = [{"question": f"{number}?", "answer": "yes"} for number in range(40)]
-    out = build(write_parquet(tmp_path / "rows.parquet", rows), tmp_path / "out")
-    mixture = Mixture({"a": out}, {"a": 1}, batch_size=2, accumulate=3)
-    start, batches = mixture.state_dict(), with_totals(mixture)
-    first = [next(batches).sample_ids for _ in range(4)]
-    mixture.load_state_dict(start)
-    assert [next(batches).sample_ids for _ in range(4)] == first

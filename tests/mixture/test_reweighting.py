@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.mixture.records import content, ids_of, make_ranks, take, updates
 from wds_load import Dataset, DatasetError, Mixture
-from wds_load.sampling.position import unfold
+from wds_load.migrations.states import flattened
 
 SMALL = {"pool_bytes": 40_000}
 SHAPES = [
@@ -210,7 +210,7 @@ def test_a_damaged_state_is_refused_and_moves_nothing(plain, change):
     mixture = Mixture(plain, {"a": 1, "b": 1})
     take(mixture, 3)
     before = mixture.state_dict()
-    standing = (state := unfold(before))["standing"]
+    standing = (state := flattened(before))["standing"]
     (standing if change.keys() <= standing.keys() else standing["keys"]["a"]).update(change)
     with pytest.raises(DatasetError, match=r"damaged|another dataset"):
         mixture.load_state_dict(state)

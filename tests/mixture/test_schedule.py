@@ -7,15 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wds_load.reading.mixture.supply import share_out
-from wds_load.sampling.mixture.places import Edition, Place, dealing
-from wds_load.sampling.mixture.schedule import Schedule, drawn_offsets
+from wds_load.sampling.keys import share_out
+from wds_load.sampling.schedule import KeyPosition, KeySnapshot, deal
+from wds_load.sampling.weights import Interleaver, random_offsets
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
 
 def seeded(weights, seed):
-    return Schedule(weights, drawn_offsets(weights, seed))
+    return Interleaver(weights, random_offsets(weights, seed))
 
 
 @quick
@@ -25,10 +25,10 @@ def test_turns_count_the_keys_and_never_stray_from_the_shares(weights, seed):
     weights = {f"k{number}": weight for number, weight in enumerate(weights)}
     schedule, seen = seeded(weights, seed), Counter()
     for step in range(300):
-        assert schedule.turns(step) == {key: seen[key] for key in weights}
+        assert schedule.counts(step) == {key: seen[key] for key in weights}
         seen[schedule.key_at(step)] += 1
     for steps in (7, 300, 5000, 10**12):
-        for key, turns in schedule.turns(steps).items():
+        for key, turns in schedule.counts(steps).items():
             assert abs(turns - steps * weights[key] / sum(weights.values())) < 4
 
 
@@ -43,12 +43,12 @@ def test_the_schedule_follows_the_seed_and_not_the_order_of_the_weights():
 def test_a_schedule_that_takes_over_the_offsets_goes_on_alike():
     weights = {"a": 1, "b": 0.01, "c": 4, "d": 0}
     whole = seeded(weights, 0)
-    rest = Schedule(weights, whole.offsets(777))
+    rest = Interleaver(weights, whole.offsets(777))
     assert [rest.key_at(n) for n in range(999)] == [whole.key_at(777 + n) for n in range(999)]
 
 
 def start(count):
-    return Place(*[Edition("", (1,), 2, 1, count)] * 2)
+    return KeyPosition(*[KeySnapshot("", (1,), 2, 1, (count,))] * 2)
 
 
 def by_turns(grid, rotations):
@@ -68,7 +68,7 @@ def test_epochs_are_used_up_in_turn_through_any_changes_of_world_size(count, pha
     for world_size, turns in [*phases, (3, count)]:
         place = place.cut_anew(world_size)
         for rank in [*range(world_size)] * turns:
-            grid = dealing(place, rank, by_turns)
+            grid = deal(place, rank, by_turns)
             assert grid[grid >= 0][place.dealt] in grid[:, rank]
             order.append((place.epoch, grid[grid >= 0][place.dealt]))
             place = place.after(1)
@@ -80,7 +80,7 @@ def test_epochs_are_used_up_in_turn_through_any_changes_of_world_size(count, pha
 @pytest.mark.parametrize("rank", range(8))
 def test_a_rank_reads_one_forward_stretch_of_each_epoch(rank):
     for turns in range(0, 1260, 126):
-        grid = dealing(start(1003).divided(8).after(8 * turns + rank), rank, lambda grid, _: grid)
+        grid = deal(start(1003).with_width(8).after(8 * turns + rank), rank, lambda grid, _: grid)
         places = grid[grid[:, rank] >= 0, rank]
         assert len(places) in (125, 126)
         assert (np.diff(places) == 1).all()

@@ -9,11 +9,9 @@ import pytest
 from tests.mixture.records import content, ids_of, make_ranks, take, updates
 from tests.synthetic import random_sample, repeat_shards, write_dataset
 from wds_load import Dataset, DatasetError, Mixture
-from wds_load.reading.mixture import reading
-from wds_load.sampling.mixture.course import Course, Shape, Standing
-from wds_load.sampling.mixture.places import Edition, Place
-from wds_load.sampling.mixture.updates import parts_of, seating
-from wds_load.sampling.mixture.weights import Weights
+from wds_load.sampling.ranks import UpdateShape
+from wds_load.sampling.schedule import KeyPosition, KeySnapshot, Schedule, ScheduleState
+from wds_load.sampling.weights import Weights
 
 WEIGHTS = {"cot": 2, "docs/text": 3, "photos/chat_mm": 5, "two/t2i": 0.7}
 OPTIONS = {"token_budget": 512, "window": 128, "pool_bytes": 150_000, "global_batches": 12}
@@ -35,8 +33,8 @@ def test_updates_are_the_same_on_any_world_size_and_when_moved_between_them(sour
     for world_size in (3, 2, 6):
         made = ranks(world_size, state)
         moved += updates(made, 6)
-        take(made[0], 1)  # An update that is half taken begins again.
-        state = made[0].state_dict()
+        # An update that is half taken begins again.
+        state = made[0].state_dict(after=next(iter(made[0])))
     assert held(moved) == held(whole)
     for batches in whole:
         for key, count in Counter(batch.key for batch in batches).items():
@@ -61,22 +59,13 @@ def large(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_a_rank_holds_two_windows_however_many_batches_an_update_has(large, monkeypatch):
-    requested, fetch = [], reading.Fetch
-
-    def watched(catalog, pool, *others):
-        requested.append(int(catalog.counts.column("size", pool.rows).sum()))
-        return fetch(catalog, pool, *others)
-
-    monkeypatch.setattr(reading, "Fetch", watched)
+def test_a_rank_holds_two_windows_however_many_batches_an_update_has(large, requested):
     options = {"batch_size": 2, "global_batches": 2048, "pool_bytes": 100_000}
     take(Mixture({"x": large, "y": large}, {"x": 1, "y": 2}, **options), 1)
     assert 50_000 < sum(requested) <= 2 * 110_000
 
 
-def test_the_next_epoch_is_requested_near_the_end_of_this_one(plain, monkeypatch):
-    requested, fetch = [], reading.Fetch
-    monkeypatch.setattr(reading, "Fetch", lambda *given: requested.append(1) or fetch(*given))
+def test_the_next_epoch_is_requested_near_the_end_of_this_one(plain, requested):
     batches = iter(Mixture(plain, {"a": 1}, batch_size=1))
     take(batches, 90)
     assert len(requested) == 1
@@ -85,16 +74,16 @@ def test_the_next_epoch_is_requested_near_the_end_of_this_one(plain, monkeypatch
 
 
 def test_most_of_a_ranks_batches_come_from_stretches_of_its_own():
-    weights, edition = (
+    weights, snapshot = (
         Weights.of({"a": 5, "b": 3.3, "c": 1, "d": 0.01}),
-        Edition("", (), 2, 1, 9999),
+        KeySnapshot("", (), 2, 1, (9999,)),
     )
-    start = Standing(0, (1, 2, 3), dict.fromkeys("abcd", Place(edition, edition)))
-    course, ranks = Course(start, weights, Shape(64, 1, 64), {}), defaultdict(Counter)
+    start = ScheduleState(0, (1, 2, 3), dict.fromkeys("abcd", KeyPosition(snapshot, snapshot)))
+    schedule, ranks = Schedule(start, weights, UpdateShape(64, 1, 64), {}), defaultdict(Counter)
     for update in range(100):
-        parts = list(parts_of(course, update))
-        stretches = [(p.key, n) for p in parts for n in p.place.stretches(p.batches)]
-        (seated,) = seating(course, update, parts)
+        parts = list(schedule.portions(update))
+        stretches = [(p.key, n) for p in parts for n in p.position.stretches(p.batches)]
+        (seated,) = schedule.assign_slots(update, parts)
         assert sorted(seated) == list(range(64))
         for rank, number in enumerate(seated):
             ranks[stretches[number]][rank] += 1

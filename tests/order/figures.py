@@ -5,10 +5,11 @@ from itertools import combinations
 import numpy as np
 
 from tests.synthetic import long_tail_items, stored_items, thinkmorph_items
-from wds_load.reading.ranges import GAP_BYTES
-from wds_load.sampling.epoch import DEFAULT_POOL_BYTES, OrderSettings, Planner
-from wds_load.sampling.limits import Limits
-from wds_load.sampling.ranks import divide
+from wds_load.reading.records import GAP_BYTES
+from wds_load.sampling.batching import Limits
+from wds_load.sampling.ranks import UpdateShape, assign
+from wds_load.sampling.shuffle import DEFAULT_BUFFER_BYTES, OrderSettings, Planner
+from wds_load.sampling.state import shuffle_rule
 
 STRETCH = 20
 BUDGET = {"token_budget": 32768}
@@ -24,8 +25,8 @@ BALANCED = [
 
 
 def planner_of(items, seed=0, version=2, balance=None, **limits):
-    settings = OrderSettings.of(Limits(**limits), seed, True, None, DEFAULT_POOL_BYTES, balance)
-    return Planner(items, settings.in_version(version))
+    settings = OrderSettings.of(Limits(**limits), seed, True, None, DEFAULT_BUFFER_BYTES, balance)
+    return Planner(items, shuffle_rule(version).applied_to(settings))
 
 
 def two_tasks(samples):
@@ -36,7 +37,7 @@ def two_tasks(samples):
 
 def figures(planner, world_size=8, epoch=0):
     """Padding, pairs that meet again, the worst rank's reading and the worst stretch's task mix."""
-    items, limits = planner.items, planner.settings.limits
+    items, limits = planner.index, planner.settings.limits
     this, following = (by_rank(planner, e, world_size) for e in (epoch, epoch + 1))
     batches = [batch for rank in this for batch in rank]
     cells = sum(
@@ -46,8 +47,8 @@ def figures(planner, world_size=8, epoch=0):
         {pair for rank in ranks for batch in rank for pair in combinations(sorted(batch), 2)}
         for ranks in (this, following)
     )
-    allowed = 1.05 * items.sizes.sum() / world_size + 2 * planner.settings.pool_bytes
-    tasks = np.repeat(items.run_tasks, np.diff(items.runs))
+    allowed = 1.05 * items.sizes.sum() / world_size + 2 * planner.settings.buffer_bytes
+    tasks = np.repeat(items.shard_tasks, np.diff(items.shard_edges))
     by_step = [
         np.bincount(tasks[np.concatenate(step)], minlength=4) for step in zip(*this, strict=True)
     ]
@@ -65,7 +66,7 @@ def figures(planner, world_size=8, epoch=0):
 
 def useful_share(planner, world_size):
     """The real samples' cost, over the world size times each step's dearest batch, padded."""
-    items, limits = planner.items, planner.settings.limits
+    items, limits = planner.index, planner.settings.limits
     useful = spent = 0
     for step in zip(*by_rank(planner, 0, world_size), strict=True):
         lengths = [items.lengths[batch] for batch in step]
@@ -79,7 +80,7 @@ def useful_share(planner, world_size):
 
 
 def single_task_steps(planner, world_size):
-    tasks = np.repeat(planner.items.run_tasks, np.diff(planner.items.runs))
+    tasks = np.repeat(planner.index.shard_tasks, np.diff(planner.index.shard_edges))
     steps = zip(*by_rank(planner, 0, world_size), strict=True)
     return np.mean([len(set(tasks[np.concatenate(step)])) == 1 for step in steps])
 
@@ -95,21 +96,23 @@ def _cost(lengths):
 
 
 def by_rank(planner, epoch, world_size):
-    division = divide(planner.epoch(epoch), world_size, 1, "even", epoch, planner.costs)
-    batches = division.batches
+    assignment = assign(
+        planner.epoch(epoch), UpdateShape(world_size, 1), "even", epoch, planner.balancing_costs
+    )
+    batches = assignment.batches
     return [
         [batches.order[batches.starts[b] : batches.ends[b]].tolist() for b in rank]
-        for rank in division.grid
+        for rank in assignment.grid
     ]
 
 
 def _bytes_read(planner, rank, epoch):
-    """A pool at a time, with every gap that the stream would read through."""
-    batches, sizes = planner.epoch(epoch), planner.items.sizes
-    pools = np.searchsorted(batches.pool_ends, np.argsort(batches.order), "right")
+    """A buffer at a time, with every gap that the stream would read through."""
+    batches, sizes = planner.epoch(epoch), planner.index.sizes
+    buffers = np.searchsorted(batches.buffer_ends, np.argsort(batches.order), "right")
     mine, ends, total = np.sort(np.concatenate(rank)), np.cumsum(sizes), 0
-    for pool in np.unique(pools[mine]):
-        rows = mine[pools[mine] == pool]
+    for buffer in np.unique(buffers[mine]):
+        rows = mine[buffers[mine] == buffer]
         gaps = (ends - sizes)[rows[1:]] - ends[rows[:-1]]
         total += sizes[rows].sum() + gaps[gaps <= GAP_BYTES].sum()
     return total

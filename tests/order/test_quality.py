@@ -13,8 +13,8 @@ from tests.order.figures import (
     useful_share,
 )
 from tests.synthetic import stored_items, thinkmorph_items
-from wds_load.sampling.epoch import OrderSettings, Planner
-from wds_load.sampling.limits import Limits
+from wds_load.sampling.batching import Limits
+from wds_load.sampling.shuffle import OrderSettings, Planner
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -57,8 +57,8 @@ def test_steps_hold_both_tasks_at_any_size():
 
 
 @pytest.mark.slow
-def test_every_pool_of_a_sorted_source_has_other_classes():
+def test_every_buffer_of_a_sorted_source_has_other_classes():
     planner = planner_of(stored_items([np.full(1_000_000, 1000)]), batch_size=8)
-    first, next_pool = (classes_seen(planner, 1000, 1, slice(s, s + 100)) for s in (0, 250))
-    assert min(len(first), len(next_pool - first)) >= 55
+    first, next_buffer = (classes_seen(planner, 1000, 1, slice(s, s + 100)) for s in (0, 250))
+    assert min(len(first), len(next_buffer - first)) >= 55
     assert len(classes_seen(planner, 1000, 8, slice(100))) >= 360

@@ -30,7 +30,7 @@ from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.index.filters import parse_where, subset_rows
 from wds_load.index.selection import select_rows
-from wds_load.reading.prefetch import read_samples
+from wds_load.reading.samples import read_samples
 from wds_load.terminal import Progress
 
 Mask = NDArray[np.bool_]

@@ -42,7 +42,7 @@ from wds_load.format.progress import Block, NoticeCount, SavedScan, Unit
 from wds_load.format.record import Origin, origin_of
 from wds_load.format.sample import Sample
 from wds_load.layout.settings import LayoutSettings
-from wds_load.reading.prefetch import read_samples
+from wds_load.reading.samples import read_samples
 from wds_load.storage import FileInfo
 
 # From this many samples on, a rewrite starts a process for each core.

@@ -3,31 +3,28 @@
 import hashlib
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count
+from itertools import count, repeat
 from typing import Any
 
-import numpy as np
 from torch.utils.data import IterableDataset
 
 from wds_load.adapters.bagel_groups import style_of, used_rows, warn_of_caps
 from wds_load.adapters.bagel_samples import Converter, Markers, Transform, chosen_markers
-from wds_load.dataset import Dataset, Source
+from wds_load.dataset import NOT_NAMED, Dataset, DatasetSource, Splits
 from wds_load.errors import DatasetError
 from wds_load.frameworks.distributed import find_rank
 from wds_load.frameworks.workers import worker_place
-from wds_load.index.items import items_of
-from wds_load.index.selection import Names
-from wds_load.reading.fetch import fetch_pools
+from wds_load.index.selection import Names, Selection
 from wds_load.reading.prefetch import stream
-from wds_load.sampling.epoch import OrderSettings, Planner
-from wds_load.sampling.limits import Limits
-from wds_load.sampling.pools import Pool
-from wds_load.storage import Transfers
+from wds_load.reading.reader import read_stored_samples
+from wds_load.sampling.batching import Limits
+from wds_load.sampling.shuffle import OrderSettings, ShuffleRule
+from wds_load.sampling.source import NO_SAMPLES, Fetch, Source, Step, Window, with_read_ahead
+from wds_load.sampling.state import shuffle_rules
+from wds_load.storage import CancellableExecutor
 
-# Every worker of every rank holds two pools.
-_POOL_BYTES = 64 << 20
-# The planner's version. A `data_status` does not say which one it was saved with.
-_ORDER = 1
+# Every worker of every rank holds two shuffle buffers.
+_BUFFER_BYTES = 64 << 20
 _PROBE = "Which of the 12 paths reaches the exit?\n左边的路径"
 
 
@@ -41,7 +38,7 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
 
     def __init__(
         self,
-        data_dir_list: Source,
+        data_dir_list: DatasetSource,
         *,
         transform: Transform,
         vit_transform: Transform | None = None,
@@ -51,7 +48,7 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
         world_size: int | None = None,
         num_workers: int | None = None,
         data_status: Mapping[int, Any] | None = None,
-        split: Names = "train",
+        split: Splits = NOT_NAMED,
         tasks: Names = None,
         seed: int = 0,
         shuffle: bool = True,
@@ -62,14 +59,19 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
         shuffle_seed: int = 0,
         frame_sampler: Any = None,
     ) -> None:
-        chosen = Dataset(data_dir_list, split=split, tasks=tasks, storage_options=storage_options)
+        opened = Dataset(data_dir_list, storage_options=storage_options)
+        chosen = Dataset(opened, split=opened.splits_for(split), tasks=tasks)
         style = style_of(dataset_name, vit_transform, frame_sampler)
         rows = used_rows(chosen, style, num_used_data, shuffle_seed if shuffle_lines else None)
+        if not len(rows):
+            raise DatasetError(NO_SAMPLES)
         catalog = chosen.catalog
-        self._catalog, self._rows, self._damage = catalog, rows, chosen.damage
-        self._items = items_of(catalog, rows, catalog.counts.column("tokens", rows))
+        self._selection = Selection.of(catalog, rows)
+        self._damage = chosen.damage
         self._rank, self._world_size = find_rank(local_rank, world_size)
-        self._name, self._seed, self._shuffle = dataset_name, seed, shuffle
+        self._name = dataset_name
+        self._seed = seed
+        self._shuffle = shuffle
         # A state that went through JSON has its workers' numbers as strings.
         self._status = {int(worker): place for worker, place in (data_status or {}).items()}
         encode = catalog.vocabulary.encode
@@ -91,23 +93,18 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
     def __iter__(self) -> Iterator[dict[str, Any]]:
         # Bagel calls `iter` before it sets the seed or starts workers: this must be a generator.
         worker, workers = worker_place()
-        share, shares = self._rank * workers + worker, self._world_size * workers
-        order = self._name_order(shares)
-        place = self._status.get(worker, [-1, order])
-        if not isinstance(place, list | tuple) or list(place[1:]) != [order]:
-            raise DatasetError(
-                f"the data_status of {self._name} was saved with other data, another seed or "
-                "another number of ranks or workers: restore those, or set resume_data_status to "
-                "false in the dataset's config"
-            )
+        share = self._rank * workers + worker
+        shares = self._world_size * workers
+        rule, order = self._saved_order(shares)
+        last_number, _ = self._status.get(worker, [-1, order])
+        settings = OrderSettings(Limits(1), self._seed, self._shuffle, buffer_bytes=_BUFFER_BYTES)
+        source = Source(self._selection, rule.applied_to(settings), self._damage)
 
-        def open_at(skipped: int, readers: Transfers) -> Iterator[dict[str, Any] | str]:
-            start = place[0] + 1 + skipped
-            pools = self._pools(share, shares, start)
-            fetches = fetch_pools(self._catalog, pools, readers, self._damage)
-            samples = (sample for _, fetch in fetches for (sample,) in fetch.samples())
-            for number, sample in enumerate(samples, start):
-                # The id of a sample that is left out keeps its place, so the numbers stay the same.
+        def open_at(skipped: int, threads: CancellableExecutor) -> Iterator[dict[str, Any] | str]:
+            first = last_number + 1 + skipped
+            steps = with_read_ahead(_windows(source, share, shares, first))
+            for number, (sample,) in enumerate(read_stored_samples(steps, threads), first):
+                # The id of a sample that is left out stands for it, so the numbers stay the same.
                 if isinstance(sample, str):
                     yield sample
                     continue
@@ -121,24 +118,49 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
                 chance = random.Random(f"{order} {share} {number}").getrandbits(32)
                 yield self._convert(sample, chance) | {"data_indexes": indexes}
 
-        lost = 0
-        for item in stream([self._catalog], open_at):
-            lost = lost + 1 if isinstance(item, str) else 0
-            if lost > 2 * len(self._rows):
-                raise DatasetError(f"all of a worker's samples of {self._name} are left out")
+        lost_in_a_row = 0
+        for item in stream([self._selection.catalog], open_at):
             if not isinstance(item, str):
+                lost_in_a_row = 0
                 yield item
+                continue
+            lost_in_a_row += 1
+            if lost_in_a_row > 2 * len(self._selection):
+                raise DatasetError(f"all of a worker's samples of {self._name} are left out")
 
-    def _name_order(self, shares: int) -> str:
-        decided_by = (self._catalog.fingerprint, _ORDER, self._seed, self._shuffle, shares)
-        return hashlib.sha256(repr(decided_by).encode() + self._rows.tobytes()).hexdigest()[:12]
+    def _saved_order(self, shares: int) -> tuple[ShuffleRule, str]:
+        """The rule that `data_status` was saved under, or today's, and the name of that order."""
+        selection = self._selection
+        for rule in shuffle_rules():
+            decided_by = selection.catalog.fingerprint, rule.version, self._seed, self._shuffle
+            hashed = repr((*decided_by, shares)).encode() + selection.rows.tobytes()
+            order = hashlib.sha256(hashed).hexdigest()[:12]
+            saved = self._status.values()
+            if all(isinstance(own, list | tuple) and [*own[1:]] == [order] for own in saved):
+                return rule, order
+        raise DatasetError(
+            f"the data_status of {self._name} was saved with other data, another seed or "
+            "another number of ranks or workers: restore those, or set resume_data_status to "
+            "false in the dataset's config"
+        )
 
-    def _pools(self, share: int, shares: int, start: int) -> Iterator[Pool]:
-        settings = OrderSettings(Limits(1), self._seed, self._shuffle, pool_bytes=_POOL_BYTES)
-        planner, total = Planner(self._items, settings.in_version(_ORDER)), len(self._rows)
-        first = share * total // shares
+
+def _windows(source: Source, share: int, shares: int, skipped: int) -> Iterator[Window]:
+    """One worker's stretch of each partition, in epoch after epoch, less its first samples."""
+    stretches = []
+    for samples in source.batch_counts:
+        first = share * samples // shares
         # With more workers than samples, some share one: a worker with none would stall its rank.
-        size = max(1, (share + 1) * total // shares - first)
-        for epoch in count(start // size):
-            places = np.arange(first + max(0, start - epoch * size), first + size)
-            yield from planner.epoch(epoch).take(places).pools(self._rows)
+        stretches.append(range(first, max(first + 1, (share + 1) * samples // shares)))
+    first_epoch, skipped = divmod(skipped, sum(map(len, stretches)))
+    for epoch in count(first_epoch):
+        for number, stretch in enumerate(stretches):
+            rest = stretch[skipped:]
+            skipped = max(0, skipped - len(stretch))
+            if not rest:
+                continue
+            partition = source.partition(number)
+            own = source.planner(partition).epoch(epoch).take(slice(rest.start, rest.stop))
+            for batches in own.by_buffer():
+                fetch = Fetch(source, partition, batches)
+                yield Window((fetch,), map(Step, repeat(fetch), range(len(batches))))

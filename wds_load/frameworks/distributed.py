@@ -1,8 +1,8 @@
-"""Which rank this process is."""
+"""Which rank this process is, and sums over all ranks."""
 
 import os
-from multiprocessing.context import get_spawning_popen
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch.distributed
 
@@ -31,40 +31,50 @@ class Rank:
                 raise UsageError("mesh= gives the rank and the world size: leave those two out")
             # The mesh is not kept, since a loader may be pickled.
             rank, world_size = data_parallel_rank(mesh)
-        self._asked, self.found = (rank, world_size), find_rank(rank, world_size)
+        self._asked = rank, world_size
+        self.rank, self.world_size = find_rank(rank, world_size)
 
     def check(self) -> None:
         """Refuse to go on if a process group that has started since then says otherwise."""
-        if _process_group() and (now := find_rank(*self._asked)) != self.found:
+        if _process_group() is None:
+            return
+        rank, world_size = find_rank(*self._asked)
+        if (rank, world_size) != (self.rank, self.world_size):
             raise UsageError(
-                f"the loader was made as rank {self.found[0]} of {self.found[1]}, and this process "
-                f"is now rank {now[0]} of {now[1]}, so ranks would load the same samples: make it "
-                "after the process group has started, or pass rank= and world_size="
+                f"the loader was made as rank {self.rank} of {self.world_size}, and this process "
+                f"is now rank {rank} of {world_size}, so ranks would load the same samples: make "
+                "it after the process group has started, or pass rank= and world_size="
             )
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker has no process group to check against.
-        if get_spawning_popen():
-            self.check()
-        return vars(self)
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """The rank and world size: as given, else from `torch.distributed`, else the environment."""
-    group = _process_group()
-    if world_size is None:
-        world_size = group[1] if group else _variable("WORLD_SIZE", 1)
-        if rank is None and not group and world_size > 1 and not os.environ.get("RANK"):
-            raise UsageError(
-                f"WORLD_SIZE is {world_size} and RANK is not set: make the loader after the "
-                "process group has started, or pass rank= and world_size="
-            )
-    world_size = whole_number("world_size", world_size)
+    """The rank and world size: as given, else the process group's, torchrun's or Slurm's."""
+    found_rank, found_size = rank, world_size
+    if rank is None or world_size is None:
+        found_rank, found_size = _process_group() or _launcher_rank()
+    world_size = whole_number("world_size", found_size if world_size is None else world_size)
     if rank is None:
-        rank = 0 if world_size == 1 else group[0] if group else _variable("RANK", 0)
+        rank = 0 if world_size == 1 else found_rank
+    if rank is None:
+        raise UsageError(
+            f"the world size is {world_size} and RANK is not set: make the loader after the "
+            "process group has started, or pass rank= and world_size="
+        )
     if whole_number("rank", rank, 0) >= world_size:
         raise UsageError(f"rank is {rank}, and world_size only {world_size}")
     return int(rank), world_size
+
+
+def _launcher_rank() -> tuple[int | None, int]:
+    """The rank, if it is known, and the world size in the variables that torchrun and srun set."""
+    rank, world_size = _variable("RANK"), _variable("WORLD_SIZE")
+    # Only srun sets this one. A batch script's own process has SLURM_NTASKS, and is no task.
+    tasks = _variable("SLURM_STEP_NUM_TASKS")
+    if tasks and world_size in (None, tasks):
+        return _variable("SLURM_PROCID") if rank is None else rank, tasks
+    if world_size is None:
+        return rank or 0, 1
+    return rank, world_size
 
 
 def data_parallel_rank(mesh: "DeviceMesh") -> tuple[int, int]:
@@ -92,14 +102,40 @@ def data_parallel_rank(mesh: "DeviceMesh") -> tuple[int, int]:
     return rank, world_size
 
 
+def can_sum_over_ranks(world_size: int) -> bool:
+    """Whether the process group holds that many data-parallel ranks."""
+    group = _process_group()
+    return world_size == 1 or (group is not None and group[1] % world_size == 0)
+
+
+def sum_over_ranks(
+    counts: Sequence[int], world_size: int, device: torch.device | str | None = None
+) -> list[int]:
+    """Each of this rank's counts, summed over the `world_size` data-parallel ranks."""
+    if world_size == 1:
+        return list(counts)
+    if not can_sum_over_ranks(world_size):
+        raise UsageError(f"counting targets on {world_size} ranks needs a process group")
+    if device is None:
+        on_cpu = "gloo" in torch.distributed.get_backend_config()
+        device = "cpu" if on_cpu else torch.accelerator.current_accelerator()
+    summed = torch.tensor(counts, device=device)
+    torch.distributed.all_reduce(summed)
+    # Under tensor parallelism, several processes hold each batch.
+    copies = torch.distributed.get_world_size() // world_size
+    return [count // copies for count in summed.tolist()]
+
+
 def _process_group() -> tuple[int, int] | None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     return None
 
 
-def _variable(name: str, default: int) -> int:
-    text = os.environ.get(name) or str(default)
+def _variable(name: str) -> int | None:
+    text = os.environ.get(name)
+    if not text:
+        return None
     if not text.strip().isdecimal():
         raise UsageError(f"the variable {name} is {text!r}: it must be a whole number")
     return int(text)

@@ -1,65 +1,128 @@
-"""An update's targets for a `Mixture`, whose drawn captions are not in any index."""
+"""An update's totals of targets where the index cannot give them: after a transform or a view.
 
-from collections.abc import Iterator
-from typing import Any
+Each rank counts its own batches of the update. The sum over the ranks is one collective call, which
+is made when the totals are first read. So a batch that is only looked at causes none.
+"""
 
-import torch
-import torch.distributed as dist
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from wds_load.batch.batch import Batch
+from wds_load.batch.batch import Batch, Totals
 from wds_load.errors import UsageError
+from wds_load.format.lazy import cached_property
 from wds_load.format.sample import IGNORE_INDEX
+from wds_load.frameworks.distributed import can_sum_over_ranks
+from wds_load.frameworks.distributed import sum_over_ranks as sum_over_ranks  # MOVED
+from wds_load.frameworks.workers import in_worker
+from wds_load.sampling.ranks import UpdateShape
+
+_TOTALS = ("update_text_targets", "update_visual_targets")
 
 
-def with_totals(loader: Any, device: torch.device | str = "cpu") -> Iterator[Batch]:
-    """A loader's batches, each with `update_text_targets` and `update_visual_targets`.
+class Counted(NamedTuple):
+    """What the loop gets for a planned `batch`, with its text and visual targets."""
 
-    A `Loader`'s pass straight through. A mixture's are fetched an update at a time and summed in
-    one collective call on `device`, so its own `state_dict()` is right only between updates.
+    batch: Batch
+    result: Any
+    targets: tuple[int, int]
+    #: Whether a transform changed those.
+    is_changed: bool = False
+
+
+@dataclass
+class CountedTotals:
+    """`own` are this rank's targets in the update, or `None` if this process has not seen it all.
+
+    Where the ranks cannot be asked, `planned` stands in, unless it is known to be wrong.
     """
-    update: list[Batch] = []
-    for batch in loader:
-        if not isinstance(batch, Batch):
-            raise UsageError(
-                f"the loader's transform returned a {type(batch).__name__}, and the totals of "
-                "targets need a Batch: set your results as attributes of the batch, and return it"
+
+    own: tuple[int, int] | None
+    world_size: int
+    planned: Totals | None
+
+    @property
+    def text(self) -> int:
+        return self._summed[0]
+
+    @property
+    def visual(self) -> int:
+        return self._summed[1]
+
+    @cached_property
+    def _summed(self) -> list[int]:
+        can_ask = self.world_size == 1 or (can_sum_over_ranks(self.world_size) and not in_worker())
+        if self.own is not None and can_ask:
+            return sum_over_ranks(self.own, self.world_size)
+        if self.planned is not None:
+            return [self.planned.text, self.planned.visual]
+        if self.own is not None and not in_worker():
+            remedy = f"which needs a process group of the {self.world_size} ranks"
+        else:
+            remedy = (
+                "which neither a transform nor a DataLoader's worker sees whole. Compute the loss "
+                "and call transformers_inputs in the loop, and with accumulation use no workers: "
+                "the loader makes batches and pixels ahead by itself"
             )
-        if batch.update_text_targets is not None:
-            yield batch
+        raise UsageError(
+            "the index does not know how many targets a view makes or a transform leaves, so "
+            f"they are counted from the update's batches, {remedy}"
+        )
+
+
+def transformed(transform: Callable[[Batch], Any], shape: UpdateShape, batch: Batch) -> Counted:
+    """Apply a user's transform, and count the targets that it leaves."""
+    before, planned = batch.count_targets(), batch.totals
+    if planned is None and shape.batches > 1:
+        batch.totals = CountedTotals(None, shape.world_size, None)
+    result = transform(batch)
+    batch.totals = planned
+    after = (result if isinstance(result, Batch) else batch).count_targets()
+    if isinstance(result, Mapping) and {"labels", "num_items_in_batch"} <= result.keys():
+        labels = int((result["labels"][:, 1:] != IGNORE_INDEX).sum())
+        after = after if batch.rejected else (labels, after[1])
+    has_read_totals = not vars(batch).keys().isdisjoint(_TOTALS)
+    if after != before and has_read_totals and not isinstance(result, Batch):
+        raise UsageError(
+            "the transform changed which labels have loss, and used the update's totals, which "
+            "are counted only afterwards: return the batch, and compute the loss or call "
+            "transformers_inputs in the loop"
+        )
+    return Counted(batch, result, after, after != before)
+
+
+def counted(batches: Iterable[Batch]) -> Iterator[Counted]:
+    return (Counted(batch, batch, batch.count_targets()) for batch in batches)
+
+
+def with_counted_totals(
+    made: Iterable[Counted], shape: UpdateShape, sees_all_steps: bool
+) -> Generator[Any, None, None]:
+    """What the loop gets, where each `Batch` has its update's true totals."""
+    update: list[Counted] = []
+    for step in made:
+        if not isinstance(step.result, Batch):
+            yield step.result
             continue
-        update.append(batch)
-        if batch.micro_step == loader.accumulate - 1:
-            totals = sum_over_ranks(_targets(update), loader.world_size, device)
-            state = loader.state_dict()
-            for counted in update:
-                counted.update_text_targets, counted.update_visual_targets = totals
-                yield counted
-                # A state was loaded, so the rest of this update no longer follows.
-                if loader.state_dict() != state:
-                    break
-            update = []
+        update.append(step)
+        if sees_all_steps and step.batch.micro_step != shape.accumulate - 1:
+            continue
+        text, visual = map(sum, zip(*(each.targets for each in update), strict=True))
+        own = (text, visual) if sees_all_steps or shape.accumulate == 1 else None
+        is_changed = any(each.is_changed for each in update)
+        totals = CountedTotals(own, shape.world_size, None if is_changed else step.batch.totals)
+        while update:
+            batch = update.pop(0).result
+            batch.totals = totals
+            for name in _TOTALS:
+                vars(batch).pop(name, None)
+            yield batch
 
 
-def text_targets(batch: Batch) -> int:
-    """The number of a batch's labels that have loss. Of pairs, it counts the chosen sides."""
-    return int((batch.labels[:, 1:] != IGNORE_INDEX).sum())
+def with_totals(loader: Iterable[Batch], device: object = None) -> Iterator[Batch]:
+    """The loader's batches. Each has its update's totals, a mixture's too."""
+    return iter(loader)
 
 
-def _targets(update: list[Batch]) -> list[int]:
-    update = [batch for batch in update if not batch.repeated]
-    return [
-        sum(map(text_targets, update)),
-        sum(int(batch.generated_flat_mask.sum()) for batch in update),
-    ]
-
-
-def sum_over_ranks(totals: list[int], world_size: int, device: torch.device | str) -> list[int]:
-    """Each of this rank's counts, summed over the `world_size` data-parallel ranks."""
-    if world_size == 1:
-        return totals
-    if not dist.is_initialized():
-        raise UsageError(f"counting targets on {world_size} ranks needs a process group")
-    shared = torch.tensor(totals, device=device)
-    dist.all_reduce(shared)
-    # Under tensor parallelism several processes hold each batch.
-    return [total * world_size // dist.get_world_size() for total in shared.tolist()]
+def text_targets(batch: Batch) -> int:  # TEMP-ALIAS: use batch.count_labels()
+    return batch.count_labels()

@@ -1,30 +1,120 @@
-"""A loader in `DataLoader` workers, each of which takes every n-th step of the epoch.
+"""A loader in `DataLoader` workers, each of which takes every n-th step.
 
-The original and the workers' copies each have a cursor, and keep in step through a `Mailbox`.
+Workers get a copy of the loader and give nothing back, and persistent ones never get another copy.
+So the original and the copies keep their cursor in a small shared *record*, under a lock. The first
+worker to begin a *pass* decides where it starts, and its siblings join it there.
+
+Workers read ahead, and cannot know where the loop stopped. So a pass in which none made more than a
+few batches was a look, one that made its epoch's last batch is finished, and after any other the
+loop must say where to go on.
 """
 
+import enum
+import fcntl
+import itertools
+import os
+import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
+from functools import cache
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import DupFd
 from typing import Any, TypeVar
 
+import msgspec
 from torch.utils.data import get_worker_info
 
 from wds_load.errors import StateError
-from wds_load.frameworks.mailbox import INSIDE_AN_EPOCH, Mailbox, Report
-from wds_load.reading.epochs import Epochs, History
-from wds_load.sampling.cursor import Cursor
-from wds_load.sampling.position import Position
+from wds_load.sampling.cursor import Cursor, P, Sampler
+from wds_load.sampling.state import worker_mark
 
 T = TypeVar("T")
 #: From a position and a stride to those steps' batches, up to the epoch's end.
-_Read = Callable[[Position, int], Generator[T, None, None]]
+Read = Callable[[P, int], Generator[T, None, None]]
 
-_TOO_LATE = "a state was loaded after the DataLoader's workers had started: make a new DataLoader"
-_FAILED = (
-    "a DataLoader worker failed, and only the training loop knows how many batches it had taken. "
-    "To go on, call loader.load_state_dict(loader.state_dict(after=batch)) with the last of them "
-    "and make a new DataLoader; to start an epoch from its beginning, call loader.set_epoch"
-)
+#: By default, a DataLoader asks its first worker for three batches to hand out one.
+LOOK_BATCHES = 4
+# In a worker's mark, in place of the next worker: its iterator has ended.
+_ENDED = -1
+# The room for each record in its process's file. Only what is written takes space.
+_RECORD_BYTES = 1 << 24
+_record_numbers = itertools.count()
+
+
+class Progress(enum.Enum):
+    """What workers have done since the main process last knew the position."""
+
+    NOTHING = enum.auto()
+    LOOKED = enum.auto()
+    FINISHED = enum.auto()
+    LEFT = enum.auto()
+    FAILED = enum.auto()
+
+
+class _Pass(msgspec.Struct):
+    """One iteration of a DataLoader. `siblings` tells its workers from other DataLoaders'."""
+
+    number: int = 0
+    siblings: tuple[int, int] | None = None
+    members: set[int] = set()
+    start: dict[str, Any] = {}
+    first_worker: int = 0
+
+
+class _Restore(msgspec.Struct):
+    """The workers that have loaded a state, and the mark of the most recent of those states."""
+
+    siblings: tuple[int, int]
+    members: set[int]
+    mark: tuple[int, int, int]
+
+
+class _Record(msgspec.Struct):
+    """The cursor's fields, and the latest pass. `loads` counts the main process's loaded states."""
+
+    revision: int = 0
+    position: dict[str, Any] = {}
+    chosen_epoch: int | None = None
+    is_restored: bool = False
+    progress: Progress = Progress.NOTHING
+    loads: int = 0
+    latest: _Pass = msgspec.field(default_factory=_Pass)
+    restore: _Restore | None = None
+
+
+@cache
+def _descriptor_of(process: int) -> int:
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class _RecordFile:
+    """One record, in a nameless file that workers inherit. A lock on it ends with its holder."""
+
+    def __init__(self) -> None:
+        self.owner = os.getpid()
+        self._descriptor = _descriptor_of(self.owner)
+        self._offset = next(_record_numbers) * _RECORD_BYTES
+
+    @contextmanager
+    def locked(self) -> Iterator[_Record]:
+        fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1, self._offset)
+        try:
+            size = int.from_bytes(os.pread(self._descriptor, 4, self._offset))
+            data = os.pread(self._descriptor, size, self._offset + 4)
+            yield msgspec.json.decode(data, type=_Record) if size else _Record()
+        finally:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, self._offset)
+
+    def write(self, record: _Record) -> None:
+        data = msgspec.json.encode(record)
+        os.pwrite(self._descriptor, len(data).to_bytes(4) + data, self._offset)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_descriptor": DupFd(self._descriptor)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _descriptor=state["_descriptor"].detach())
 
 
 def worker_place() -> tuple[int, int]:
@@ -33,195 +123,296 @@ def worker_place() -> tuple[int, int]:
     return (worker.id, worker.num_workers) if worker else (0, 1)
 
 
-class WorkerCursor(Cursor):
-    """A cursor that also works in and around workers. `shape` is for messages."""
+def in_worker() -> bool:
+    return get_worker_info() is not None
 
-    def __init__(self, epochs: Epochs, shape: str) -> None:
-        super().__init__(epochs.is_end)
-        self._epochs, self._mailbox, self._shape = epochs, Mailbox(), shape
-        # What workers last said, if they have had the loader since it was last moved.
-        self._report: Report | None = None
-        # Raised at the first step: an error in `iter` would kill a persistent worker unexplained.
-        self._refusal = ""
-        # How many a worker has begun. Its first starts where the copy stood, whatever is ordered.
-        self._iterations = 0
-        # Whether the position is one worker's own next step, and not the whole rank's.
-        self._of_worker = False
-        self._history = History()
 
-    @property
-    def position(self) -> Position:
+def is_spawning() -> bool:
+    """Whether what is being pickled is for a process that is being started, such as a worker."""
+    return get_spawning_popen() is not None
+
+
+class WorkerCursor(Cursor[P]):
+    """A cursor that also works in and around DataLoader workers."""
+
+    def __init__(self, sampler: Sampler[P], is_held_out: bool) -> None:
+        super().__init__(sampler, is_held_out)
+        self._file = _RecordFile()
+        self._revision = 0
+        self._progress = Progress.NOTHING
+        self._had_workers = False
+        # These are set only in a worker: its siblings' name, its state after its latest batch,
+        # and the state that it has loaded and not yet gone on from.
+        self._siblings: tuple[int, int] | None = None
+        self._latest: tuple[P, tuple[int, int, int]] | None = None
+        self._loaded: Mapping[str, Any] | None = None
+        self._is_just_loaded = False
+
+    def current(self) -> P:
         self._sync()
-        if self._report:
-            raise StateError(
-                "DataLoader workers are reading this loader, and only the training loop knows how "
-                "many batches it has taken: save loader.state_dict(after=batch), or use "
-                "StatefulDataLoader"
-            )
-        return self._position
+        return super().current()
 
-    @property
-    def current(self) -> Position:
-        self._sync()
-        if not self._report:
-            return super().current
-        finished = self._report.finished and not self._mailbox.has_failed()
-        return self._upcoming() if finished else self._position
-
-    @property
-    def unknown_epochs(self) -> int:
-        """How many first epochs were of an edition that only restored workers were told of."""
-        first = self._mailbox.first_present
-        return first if first > self._history.first_present else 0
-
-    @property
-    def history(self) -> History:
-        """That of the loaded state. Of one that only workers loaded, it has the later epochs."""
-        first = self.unknown_epochs
-        return History(Position(first), since=first) if first else self._history
+    def next_start(self) -> P:
+        if self._progress in (Progress.LEFT, Progress.FAILED) and self._chosen is not None:
+            return self._chosen
+        return super().next_start()
 
     def choose(self, epoch: int) -> None:
-        self._sync()
-        super().choose(epoch)
+        with self._editing():
+            # Workers that have begun that epoch are either still in it, or begin it again.
+            if self._progress is Progress.LOOKED and epoch == self._position.epoch:
+                self._chosen = None
+                self._is_choice_latest = False
+            else:
+                super().choose(epoch)
 
-    def suggest(self, epoch: int) -> None:
-        self._sync()
-        super().suggest(epoch)
+    def save(self) -> dict[str, Any]:
+        """The state of this process. A worker's has a *mark*, which says how recent it is.
 
-    def extra_state(self) -> dict[str, str]:
-        """Names the worker whose position this is: StatefulDataLoader saves one for each."""
-        return {"worker": self._describe()} if self._of_worker else {}
+        StatefulDataLoader saves one for each worker, as of the last batch that the loop took from
+        it. So the most recent of them is the rank's position. A mark is the pass's number, the
+        steps taken in it, and the worker whose batch is next.
+        """
+        if not in_worker():
+            self._sync()
+            if self._progress is not Progress.NOTHING and not self._is_choice_latest:
+                raise StateError(
+                    "DataLoader workers have read this loader, and only the training loop knows "
+                    "how many batches it has taken: save loader.state_dict(after=batch), or use "
+                    "StatefulDataLoader"
+                )
+            return self._sampler.save(self.position)
+        if self._loaded is not None:
+            return dict(self._loaded)
+        if self._latest is not None:
+            position, mark = self._latest
+            return self._sampler.save(position) | {"worker": list(mark)}
+        with self._adopted() as record:
+            latest = record.latest
+            if self._may_join(latest):
+                return latest.start | {"worker": [latest.number, 0, latest.first_worker]}
+            return self._sampler.save(self.next_start()) | {"worker": [latest.number + 1, 0, 0]}
 
-    def load(self, history: History, state: Mapping[str, Any]) -> None:
-        """Check and restore the position that was saved in that state."""
-        position, worker = history.loaded, state.get("worker")
-        if worker not in (None, self._describe()):
-            raise StateError(
-                f"the saved state is of {worker}, and this is {self._describe()}: to change "
-                "any of these, save loader.state_dict(after=batch) and not the DataLoader's state"
-            )
-        # A worker's next step may lie past the end.
-        self._epochs.sampler(position).check(position._replace(steps=0) if worker else position)
-        self._sync()
-        self._history = history
-        self._mailbox.report_restore(history.first_present)
-        # StatefulDataLoader restores only once it is iterated, so after any `set_epoch`.
-        if worker and self._chosen_epoch not in (None, position.epoch):
-            self._refusal = (
-                f"set_epoch({self._chosen_epoch}) was called, and the restored workers are still "
-                f"in epoch {position.epoch}: go on from that epoch, even if its last batch has "
-                "been taken"
-            )
+    def load(self, position: P, saved: Mapping[str, Any]) -> None:
+        """Restore the position of that state."""
+        if in_worker():
+            self._load_in_worker(position, saved)
             return
-        self.restore(position)
-        self._of_worker = bool(worker)
-        # Workers restored to an epoch's end are replaced at once, perhaps before they begin.
-        if worker:
-            self._report_if_last()
+        if "worker" in saved:
+            raise StateError(
+                "the saved state is of one DataLoader worker: load the StatefulDataLoader's state "
+                "into a StatefulDataLoader with as many, or save loader.state_dict(after=batch)"
+            )
+        with self._editing() as record:
+            self.restore(position)
+            self._progress = Progress.NOTHING
+            record.loads += 1
+            record.restore = None
+            record.latest = _Pass(record.latest.number)
 
-    def batches(self, read: _Read[T]) -> Iterator[T]:
-        """One iteration, or in a worker its share of one."""
-        if get_worker_info() is None:
-            return self.iterate(lambda start: read(start, 1))
-        # At once, because StatefulDataLoader saves a worker's state before its first batch.
-        refusal = self._begin_share()
-        return self._share(read, self._position, self._iterations, self._mailbox.restores, refusal)
+    def batches(self, read: Read[P, T]) -> Iterator[T]:
+        """One loop's batches or, in a worker, its share of them."""
+        if not in_worker():
+            return self._loop_in_main(read)
+        is_just_loaded, self._is_just_loaded = self._is_just_loaded, False
+        self._latest = None
+        return self._share(read, is_just_loaded)
 
-    def _begin_share(self) -> str:
-        """Go to this worker's first step, or return the reason why it cannot."""
-        self._leave()
-        self._mailbox.hold_orders(self._iterations)
+    def _loop_in_main(self, read: Read[P, T]) -> Generator[T, None, None]:
         self._sync()
-        failed = self._mailbox.has_failed(before=self._iterations)
-        self._iterations += 1
-        if refusal := self._refusal or (_FAILED if failed else ""):
-            self._refusal = refusal if refusal == _TOO_LATE else ""
-            return refusal
-        if not self._of_worker:
-            self._position = self._upcoming().after(worker_place()[0])
-        self._start, self._pinned, self._of_worker = None, False, True
-        self._report_if_last()
-        return ""
-
-    def _share(
-        self, read: _Read[T], position: Position, iteration: int, restores: int, refusal: str
-    ) -> Iterator[T]:
-        if refusal:
-            raise StateError(refusal)
-        worker, stride = worker_place()
-        if worker == 0:
-            self._tell(position.epoch)
+        self._refuse_unknown_position()
+        moves = self.moves
         try:
-            with closing(read(position, stride)) as batches:
-                for batch in batches:
-                    if self._mailbox.restores != restores:
-                        raise StateError(_TOO_LATE)
-                    position = position.after(stride)
-                    # An abandoned iteration that lives on must not move a later one.
-                    if iteration == self._iterations and self._start is None:
-                        self._position = position
-                    yield batch
-            self._tell(position.epoch, finished=True)
-        except Exception:
-            self._tell(position.epoch)
-            self._mailbox.report_failure(iteration - 1)
-            raise
+            yield from self.loop(lambda position: read(position, 1))
         finally:
-            if iteration == self._iterations:
-                self._leave()
+            # Persistent workers have an older copy of the cursor.
+            if self._had_workers and self.moves != moves:
+                with self._editing():
+                    pass
 
-    def _leave(self) -> None:
-        """A worker's state between iterations is the next epoch, wherever it stopped."""
-        if self._start is None:
-            self._move(self._upcoming())
+    def _share(self, read: Read[P, T], is_just_loaded: bool) -> Generator[T, None, None]:
+        worker, workers = worker_place()
+        with self._editing() as record:
+            # StatefulDataLoader restores an iterator that had ended only to make another.
+            if is_just_loaded and record.restore and record.restore.mark[2] == _ENDED:
+                return
+            if not self._may_join(record.latest):
+                record.latest = self._begin_pass(record)
+            record.latest.members.add(worker)
+        own, loads = record.latest, record.loads
+        start = self._sampler.load(own.start)
+        offset = (worker - own.first_worker) % workers
+        self._loaded = None
+        self._latest = latest = start, (own.number, 0, own.first_worker)
+        try:
+            with closing(read(start.after(offset), workers)) as batches:
+                for made, batch in enumerate(batches):
+                    taken = offset + made * workers + 1
+                    position = start.after(taken)
+                    self._report(own, loads, position, made + 1)
+                    self._latest = latest = position, (own.number, taken, (worker + 1) % workers)
+                    yield batch
+        except GeneratorExit:
+            if self._latest is latest:
+                self._latest = None
+            raise
+        except Exception:
+            with self._editing() as record:
+                if record.latest.start == own.start:
+                    self._position, self._progress = start, Progress.FAILED
+            raise
+        position, (number, taken, _) = latest
+        self._latest = position, (number, taken, _ENDED)
+        if self._file.owner == os.getpid():
+            # A loader that was made in this worker has no sibling to finish the epoch for it.
+            with self._editing():
+                self._move(self._sampler.following(start))
 
-    def _tell(self, epoch: int, finished: bool = False) -> None:
-        # A restored worker reports just before its first iteration.
-        self._mailbox.report(max(self._iterations - 1, 0), epoch, finished)
+    def _may_join(self, latest: _Pass) -> bool:
+        worker, _ = worker_place()
+        return latest.siblings == self._siblings and worker not in latest.members
 
-    def _report_if_last(self) -> None:
-        """The last worker is made last, so no sibling is born after its report."""
-        worker = get_worker_info()
-        if worker is not None and worker.id == worker.num_workers - 1:
-            self._tell(self._position.epoch)
+    def _begin_pass(self, record: _Record) -> _Pass:
+        self._refuse_unknown_position()
+        start = self.next_start()
+        number, first_worker = record.latest.number + 1, 0
+        if record.restore is not None:
+            saved_pass, _, next_worker = record.restore.mark
+            number = max(number, saved_pass + 1)
+            if record.restore.siblings == self._siblings:
+                first_worker = max(next_worker, 0)
+            is_inside = not self._sampler.is_end(self._position)
+            if is_inside and start.epoch != self._position.epoch:
+                raise StateError(
+                    f"set_epoch({start.epoch}) was called, and the restored workers are in epoch "
+                    f"{self._position.epoch}: go on from that epoch"
+                )
+            record.restore = None
+        self._chosen = None
+        self._move(start)
+        self._progress = Progress.FINISHED if self._sampler.is_end(start) else Progress.LOOKED
+        # A look at held-out samples must not lose the position that was restored.
+        self._is_restored = self._progress is Progress.LOOKED and start.step > 0
+        return _Pass(number, self._siblings, set(), self._sampler.save(start), first_worker)
 
-    def _describe(self) -> str:
-        worker = get_worker_info()
-        process = f"worker {worker.id} of {worker.num_workers}" if worker else "the main process"
-        return f"{process} with {self._shape}"
+    def _report(self, own: _Pass, loads: int, position: P, made: int) -> None:
+        """In a worker that has made its `made`-th batch of a pass, which ends at that position."""
+        worker, _ = worker_place()
+        with self._file.locked() as record:
+            is_unlisted = self._may_join(record.latest)
+        if record.loads != loads:
+            raise StateError(
+                "a state was loaded while the DataLoader's workers were reading: leave the loop, "
+                "and enter it again"
+            )
+        is_last = self._sampler.is_end(position)
+        if not (is_last or is_unlisted or made == LOOK_BATCHES + 1):
+            return
+        with self._editing() as record:
+            if record.latest.start != own.start:
+                return
+            if is_unlisted:
+                record.latest.members.add(worker)
+            if is_last and self._progress is not Progress.FAILED:
+                self._position, self._progress = position, Progress.FINISHED
+                self._is_restored = False
+            elif made > LOOK_BATCHES and self._progress is Progress.LOOKED:
+                self._progress = Progress.LEFT
+                self._is_restored = False
+
+    def _load_in_worker(self, position: P, saved: Mapping[str, Any]) -> None:
+        worker, _ = worker_place()
+        mark = worker_mark(saved, worker)
+        with self._editing() as record:
+            assert self._siblings is not None
+            restore = record.restore
+            is_sibling = restore and restore.siblings == self._siblings
+            if restore and is_sibling and worker not in restore.members:
+                members = restore.members | {worker}
+                is_most_recent = mark[:2] > restore.mark[:2]
+                mark = mark if is_most_recent else restore.mark
+            else:
+                members = {worker}
+                # A sibling that loaded the same state may have begun already.
+                is_most_recent = not self._may_join(record.latest)
+            if is_most_recent:
+                choice = self._chosen
+                self.restore(position)
+                self._chosen, self._progress = choice, Progress.NOTHING
+            if not self._may_join(record.latest):
+                record.restore = _Restore(self._siblings, members, mark)
+        self._loaded = saved
+        self._is_just_loaded = True
+
+    def _refuse_unknown_position(self) -> None:
+        if self._chosen is not None or self._is_held_out:
+            return
+        if self._progress in (Progress.LEFT, Progress.FAILED):
+            what = "failed" if self._progress is Progress.FAILED else "were left inside an epoch"
+            raise StateError(
+                f"DataLoader workers {what}, and only the training loop knows how many batches it "
+                "had taken. To go on, call loader.load_state_dict(loader.state_dict(after=batch)) "
+                "with the last of them, or keep the DataLoader's iterator and go on with that; to "
+                "start an epoch from its beginning, call loader.set_epoch"
+            )
+
+    def _move(self, position: P) -> int:
+        self._progress = Progress.NOTHING
+        return super()._move(position)
 
     def _sync(self) -> None:
-        """The main process reads the workers' progress, and an idle worker reads `set_epoch`."""
-        if report := self._mailbox.last_report():
-            if get_worker_info() is not None:
-                self._move(Position(report.epoch + 1))
-                return
-            if report.epoch != self._position.epoch:
-                self._position = Position(report.epoch)
-            self._start, self._pinned, self._report = None, False, report
-        elif self._iterations and self._start is not None:
-            order = self._mailbox.new_order(self._iterations)
-            if order == INSIDE_AN_EPOCH:
-                self._refusal = _TOO_LATE
-            elif order is not None:
-                self._refusal = ""
-                self._move(Position(order), pinned=True)
+        with self._adopted():
+            pass
 
-    def _begin(self) -> Position:
+    @contextmanager
+    def _adopted(self) -> Iterator[_Record]:
+        """The locked record, once this cursor has taken over what other processes wrote there."""
+        worker = get_worker_info()
+        if worker is not None and self._siblings is None:
+            self._siblings = worker.seed - worker.id, self._revision
+        if worker is None and self._file.owner != os.getpid():
+            # Only a worker's copy shares the original's record.
+            with self._file.locked() as record:
+                self._adopt(record)
+            self._file, self._revision = _RecordFile(), 0
+        with self._file.locked() as record:
+            self._adopt(record)
+            yield record
+
+    def _adopt(self, record: _Record) -> None:
+        if record.revision == self._revision:
+            return
+        self._revision = record.revision
+        self._had_workers = True
+        if record.position != self._sampler.save(self._position):
+            self._move(self._sampler.load(record.position))
+        chosen_epoch = record.chosen_epoch
+        self._chosen = None if chosen_epoch is None else self._position.start_of(chosen_epoch)
+        self._is_choice_latest = chosen_epoch is not None
+        self._is_restored = record.is_restored
+        self._progress = record.progress
+
+    @contextmanager
+    def _editing(self) -> Iterator[_Record]:
+        """Like `_adopted`, and then share what this cursor has become."""
+        with self._adopted() as record:
+            yield record
+            record.revision = self._revision = record.revision + 1
+            record.position = self._sampler.save(self._position)
+            record.chosen_epoch = None if self._chosen is None else self._chosen.epoch
+            record.is_restored = self._is_restored
+            record.progress = self._progress
+            self._file.write(record)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if is_spawning():
+            return vars(self) | {"_first_batches": []}
+        # Any other copy is a loader of its own, which goes on where `state_dict` says.
         self._sync()
-        if self._mailbox.has_failed():
-            raise StateError(_FAILED)
-        return super()._begin()
+        state = vars(self) | {"_file": None, "_revision": 0, "_first_batches": []}
+        if self._first_batches:
+            state |= {"_position": self.position, "_chosen": None, "_is_choice_latest": False}
+        return state
 
-    def _take_over(self, position: Position) -> None:
-        super()._take_over(position)
-        self._report = None
-        if self._start is None:
-            self._mailbox.order(position.epoch + 1)
-
-    def _move(self, position: Position, pinned: bool = False) -> None:
-        super()._move(position, pinned)
-        self._report, self._of_worker = None, False
-        self._mailbox.order(
-            INSIDE_AN_EPOCH if position.begun or position.edition else position.epoch
-        )
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _file=state["_file"] or _RecordFile())

@@ -1,6 +1,7 @@
 """Which of a catalog's samples are meant: splits, tasks, a subset, columns and limits."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -13,10 +14,11 @@ from wds_load.format.manifest import SPLITS
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.index.filters import JoinedColumns, Subset, Where, rows_where, subset_rows
-from wds_load.sampling import eras
 from wds_load.sampling.pools import concatenated_ranges
 
 Names = str | Iterable[str] | None
+#: The most samples whose index is held and planned at once. Another value gives another order.
+PARTITION_SAMPLES = 1 << 22
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +43,10 @@ class Selection:
 
     def __len__(self) -> int:
         return int(self.edges[-1])
+
+    @property
+    def partition_count(self) -> int:
+        return math.ceil(len(self) / PARTITION_SAMPLES)
 
     @cached_property
     def edges(self) -> Ints:
@@ -73,8 +79,8 @@ class Selection:
 
     def stretches(self) -> Iterator[tuple[Catalog, Ints]]:
         """All the rows in stored order, in parts of a bounded size, each with its counts read."""
-        for start in range(0, len(self), eras.ERA_SAMPLES):
-            end = min(start + eras.ERA_SAMPLES, len(self))
+        for start in range(0, len(self), PARTITION_SAMPLES):
+            end = min(start + PARTITION_SAMPLES, len(self))
             catalog, rows = self.part(np.array([start]), np.array([end]))
             catalog.counts.load(rows)
             yield catalog, rows

@@ -27,7 +27,7 @@ from wds_load.inspect.rendering import (
 )
 from wds_load.inspect.target import Inspected, add_selection_flags, open_target
 from wds_load.layout.vocabulary import Vocabulary
-from wds_load.reading.prefetch import read_samples
+from wds_load.reading.samples import read_samples
 from wds_load.terminal import Answer, Progress, counted, printable
 
 EXAMPLES = (

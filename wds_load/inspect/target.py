@@ -36,7 +36,7 @@ from wds_load.index.filters import parse_where
 from wds_load.index.integrity import Gap, TarWalk, check_identity
 from wds_load.index.selection import Selection
 from wds_load.layout.vocabulary import Vocabulary
-from wds_load.reading.prefetch import read_samples
+from wds_load.reading.samples import read_samples
 from wds_load.storage import Store, open_parent, open_store, redact, scheme_of
 
 _NO_FILE = FileRef.of("none", b"")

@@ -1,10 +1,7 @@
-"""The engine. `Loader`, `Mixture`, `Dataset` and the adapters differ only in what they plan.
+"""From a sampler's steps to batches. `Loader`, `Mixture`, `Dataset` and the adapters share it.
 
-ranges    a pool's samples as large forward reads, on the reader threads
-fetch     those bytes checked, as samples or as a batch's arrays; two pools at a time
-damage    which samples are left out, and the words for a fault
-batches   a pool's stored samples as batches
-mixture/  a mixture's keys, their examples and their batches
-stream    any of those made ahead of the training loop, and opened again after a fork
-meter     what a stream has handed out, waited for and read
+records   some samples' bytes, read in large forward ranges on threads, and checked
+reader    steps as batches, with the next fetch being read meanwhile
+samples   samples by their rows, for `Dataset` and the commands; it needs no torch
+prefetch  batches made ahead of the training loop, and the figures of `stats()`
 """

@@ -6,8 +6,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from wds_load.index.catalog import Catalog
-from wds_load.storage.per_process import PerProcess
-from wds_load.storage.traffic import COUNTERS, Traffic
+from wds_load.storage.concurrency import PerProcess
+from wds_load.storage.store import COUNTERS, Traffic
 
 if TYPE_CHECKING:
     from wds_load.batch.batch import Batch

@@ -22,17 +22,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
-import numpy as np
-
 from wds_load.errors import DatasetError, UsageError
-from wds_load.format.sample import Sample
-from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
-from wds_load.reading.damage import STRICT, Damage
-from wds_load.reading.fetch import fetch_pools
 from wds_load.reading.meter import Meter
-from wds_load.reading.ranges import reader_threads
-from wds_load.sampling.pools import Pool
+from wds_load.reading.records import reader_threads
 from wds_load.storage import CancellableExecutor
 
 T = TypeVar("T")
@@ -47,8 +40,6 @@ SLOW_STEP_SECONDS = 0.005
 # After a slow step, prefetching waits so long. It would take the GIL as the loop moves its batch.
 HEAD_START_SECONDS = 0.001
 _MOST_TASK_THREADS = 16
-_SCAN_POOL_BYTES = 32 << 20
-_IDS_AT_ONCE = 4096
 _END: Any = object()
 # Cheaper to look at for every item than the process id, which is a system call.
 _forks = 0
@@ -324,40 +315,3 @@ def _count_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_count_fork)
-
-
-def read_samples(catalog: Catalog, rows: Ints, damage: Damage = STRICT) -> Iterator[Sample]:
-    """The samples at those rows, in the order given, less those that `damage` leaves out."""
-    return (sample for sample in _scan(catalog, rows, damage) if not isinstance(sample, str))
-
-
-def look_up(catalog: Catalog, rows: Ints, damage: Damage) -> list[Sample]:
-    """The samples at those rows. Each was asked for by itself, so none can be left out."""
-    samples = list(_scan(catalog, rows, Damage(skip=damage.skip)))
-    if skipped := [sample for sample in samples if isinstance(sample, str)]:
-        raise DatasetError(f"sample {skipped[0]} is in skip=: look it up in a Dataset without that")
-    return cast(list[Sample], samples)
-
-
-def first_sound(catalog: Catalog, rows: Ints, damage: Damage) -> tuple[int, Sample]:
-    """The first sample among those rows that is not left out, and its place among them."""
-    for start in range(0, len(rows), _IDS_AT_ONCE):
-        some = rows[start : start + _IDS_AT_ONCE]
-        # `skip=` may hold a whole task, which would take hours to read one by one.
-        ids = catalog.keys_of(some).sample_ids() if damage.skip else [""] * len(some)
-        for place in (place for place, name in enumerate(ids, start) if name not in damage.skip):
-            for sample in read_samples(catalog, rows[place : place + 1], damage):
-                return place, sample
-    raise DatasetError("every sample is damaged or in skip=, so no batch can be made")
-
-
-def _scan(catalog: Catalog, rows: Ints, damage: Damage) -> Iterator[Sample | str]:
-    def open_at(skipped: int, readers: CancellableExecutor) -> Iterator[Sample | str]:
-        rest = rows[skipped:]
-        held = np.cumsum(catalog.counts.column("size", rest)) // _SCAN_POOL_BYTES
-        runs = np.split(rest, np.flatnonzero(np.diff(held)) + 1) if len(rest) else []
-        pools = (Pool(run, np.arange(len(run) + 1)) for run in runs)
-        for _, fetch in fetch_pools(catalog, pools, readers, damage):
-            yield from (sample for (sample,) in fetch.samples())
-
-    return stream([catalog], open_at)

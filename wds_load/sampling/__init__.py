@@ -1,12 +1,16 @@
-"""The order of an epoch, as pure functions from lengths to sample numbers. No I/O and no torch.
+"""The order: which samples each rank takes at each step. It reads the index, and never a shard.
 
-eras      cut a large dataset into parts that are planned one at a time
-pools     shuffle shards and short runs of them, and take a few dozen runs at a time
-batching  cut each pool into batches, or pack it into rows
-epoch     the list of batches, which does not depend on the world size
-ranks     give each rank an equal stretch of that list, and divide what is left after a resize
-balance   what batches cost; the dear ones at the same steps on all ranks
-position  a place in that order, and its saved form
-cursor    a loader's position as iterations, `set_epoch` and restores move it
-mixture   which key has each step of a mixture, and which of its batches a rank takes
+A *source* is the samples to load. A *sampler* is a pure generator of *steps* from a *position*.
+`Loader` and `Mixture` differ only in their samplers, and `wds_load.reading` turns steps to batches.
+
+source    a source's partitions and examples, and the `Step`
+shuffle   an epoch's shuffled list of batches, which does not depend on the world size
+batching  cutting one shuffle buffer into batches, or packing it into rows
+ranks     dividing a list of batches among the ranks, and balancing their costs
+epochs    the `Loader`'s sampler: one source, an epoch at a time
+weights   a mixture's weights, and how its keys take turns
+schedule  how far each key of a mixture has come at any step
+mixing    the `Mixture`'s sampler: several sources, without end
+state     a position as plain JSON
+cursor    the rule by which loops, `set_epoch` and loaded states move the position
 """

@@ -1,101 +1,201 @@
-"""Where a loader is, and where its next iteration starts.
+"""Where a loader is, and the one rule by which that moves.
 
-Each iteration is the next epoch, unless a position was just restored or an epoch just chosen. A
-restored position at the very end of an epoch leads to the next, unless its own epoch was chosen
-too: `for epoch in range(saved, n): loader.set_epoch(epoch)` must not see the next one twice.
+A loop goes on where `state_dict()` says, and after an epoch's last batch comes the next epoch.
+An iterator that is dropped after its first batch has only looked, and moves nothing.
+A loop over held-out samples alone starts its epoch afresh, so that evaluations stay comparable.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from typing import TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
-from wds_load.sampling.position import Position, epoch_number
+from wds_load.errors import UsageError
+from wds_load.sampling.ranks import UpdateShape
+from wds_load.sampling.source import Source, Step
 
+# So many looks in a row at one batch are a training loop that makes an iterator for each step.
+MOST_LOOKS = 100
+
+
+class Position(Protocol):
+    """A point between two steps. It is the same on every rank."""
+
+    @property
+    def epoch(self) -> int: ...
+
+    @property
+    def step(self) -> int:
+        """The steps that were taken in its epoch."""
+
+    def after(self, steps: int) -> Self: ...
+
+    def start_of(self, epoch: int) -> Self: ...
+
+
+P = TypeVar("P", bound=Position)
 T = TypeVar("T")
 
 
-class Cursor:
-    def __init__(self, is_end: Callable[[Position], bool]) -> None:
-        self._is_end, self._position = is_end, Position()
-        # Where the next iteration starts, if that was set, and whether it must stay in that epoch.
-        self._start: Position | None = self._position
-        self._pinned = False
-        # The latest restored position. Iterations that began before it go there too.
-        self._restored = self._position
+class Sampler(Protocol[P]):
+    """A pure generator of steps. `EpochSampler` and `MixtureSampler` are the two there are."""
+
+    shape: UpdateShape
+    start: P
+    #: Whether each step has its update's totals from the index.
+    knows_totals: bool
 
     @property
-    def position(self) -> Position:
-        """After the last batch handed out, unless a position was restored or chosen since."""
-        return self._position
+    def sources(self) -> list[Source]: ...
 
     @property
-    def current(self) -> Position:
+    def fingerprint(self) -> str:
+        """Names all that decides the batches, beside the position."""
+
+    def steps(self, position: P, rank: int, stride: int = 1) -> Iterator[Step]:
+        """Every `stride`-th step of that rank, from the position to its epoch's end."""
+
+    def is_end(self, position: P) -> bool: ...
+
+    def following(self, position: P) -> P:
+        """Where a loop goes on after that position's epoch."""
+
+    def steps_into_update(self, position: P) -> int: ...
+
+    def save(self, position: P) -> dict[str, Any]: ...
+
+    def load(self, saved: Mapping[str, Any]) -> P: ...
+
+
+class Cursor(Generic[P]):
+    """The position that all loops over a loader share. `is_held_out` is for the third sentence."""
+
+    def __init__(self, sampler: Sampler[P], is_held_out: bool) -> None:
+        self._sampler = sampler
+        self._is_held_out = is_held_out
+        self._position = sampler.start
+        #: Counts the changes of `_position`, so that a loop knows when something else moved it.
+        self.moves = 0
+        self._is_restored = False
+        # The start of the epoch that `set_epoch` chose, and whether no loop has moved since.
+        self._chosen: P | None = None
+        self._is_choice_latest = False
+        # The positions after the first batches of loops that may yet be dropped.
+        self._first_batches: list[P] = []
+        self._looks = 0
+
+    @property
+    def position(self) -> P:
+        """After the last batch that counts, or at the start of an epoch that was just chosen."""
+        if self._first_batches:
+            return self._first_batches[-1]
+        return self.next_start() if self._is_choice_latest else self._position
+
+    def current(self) -> P:
         """A position in the epoch under way or, after an epoch's last batch, in the next."""
-        return self._upcoming() if self._is_end(self._position) else self._position
+        position = self.position
+        if not self._sampler.is_end(position):
+            return position
+        return self._sampler.following(position) if self._first_batches else self.next_start()
+
+    def next_start(self) -> P:
+        """Where a new loop begins."""
+        position = self._position
+        is_end = self._sampler.is_end(position)
+        if self._chosen is not None and self._chosen.epoch != position.epoch:
+            return self._chosen
+        if is_end and self._chosen is not None:
+            # `for epoch in range(saved, n): set_epoch(epoch)` must not repeat the saved one.
+            return position if self._is_restored else self._chosen
+        if is_end:
+            return self._sampler.following(position)
+        if self._is_held_out and not self._is_restored:
+            return position.start_of(position.epoch)
+        return position
 
     def choose(self, epoch: int) -> None:
-        """Set the next iteration's epoch. A position in it that was just restored is kept."""
-        start = self._start
-        self._move(start if start and start.epoch == epoch else Position(epoch), pinned=True)
+        """Make that the next loop's epoch. A position inside it is kept."""
+        self._chosen = self._position.start_of(epoch)
+        self._is_choice_latest = True
+        self._first_batches = []
+        self._looks = 0
 
-    def suggest(self, epoch: int) -> None:
-        """Choose an epoch, unless the loader has already moved or been restored."""
-        if self._start == Position():
-            self.choose(epoch_number("epoch", epoch))
+    def begin_whole_epoch(self, epoch: int) -> None:
+        """For Lightning, which counts epochs itself, and leaves a loop when it has had enough."""
+        position = self.current()
+        if self._chosen is not None:
+            return
+        if epoch > position.epoch:
+            self.choose(epoch)
+        elif position.step and not self._is_restored and not self._is_held_out:
+            self.choose(position.epoch + 1)
 
-    def restore(self, position: Position) -> None:
-        self._move(position, pinned=self._chosen_epoch == position.epoch)
-        self._restored = position
+    def restore(self, position: P) -> None:
+        """Go to a loaded state's position. A loop that is running goes there too."""
+        self._move(position)
+        self._is_restored = True
+        if self._chosen is not None and self._chosen.epoch != position.epoch:
+            self._chosen = None
 
-    def iterate(
-        self, read: Callable[[Position], Generator[T, None, None]]
-    ) -> Generator[T, None, None]:
-        """One iteration. `read` gives the rest of an epoch from a position."""
-        position, restored = self._begin(), self._restored
+    def loop(self, read: Callable[[P], Generator[T, None, None]]) -> Generator[T, None, None]:
+        """One loop's batches. `read` gives the rest of an epoch from a position."""
+        position = self.next_start()
+        choice = self._chosen
+        moves = self.moves
+        is_first = True
         while True:
             with closing(read(position)) as batches:
-                while self._restored is restored:
-                    # An iteration that has no batch left does not claim the state.
-                    if self._position is not position and not self._is_end(position):
-                        self._take_over(position)
-                    try:
-                        batch = next(batches)
-                    except StopIteration:
-                        return
-                    except Exception:
-                        # Iterating again goes on with the batch that failed.
-                        self._start = self._start or position
-                        raise
-                    position = self._position = position.after(1)
-                    yield batch
-            epoch, position = position.epoch, (restored := self._restored)
-            if self._start is restored:
-                self._start, self._pinned = None, False
-            # The end of its own epoch ends the iteration. That of another leads into the next.
-            if position.epoch != epoch and self._is_end(position):
-                position = Position(position.epoch + 1)
-            self._take_over(position)
+                for batch in batches:
+                    position = position.after(1)
+                    if is_first:
+                        is_first = False
+                        yield from self._offer_first(batch, position)
+                        if self.moves == moves:
+                            moves = self._begin(position, choice)
+                    else:
+                        moves = self._move(position)
+                        yield batch
+                    if self.moves != moves:
+                        break
+                else:
+                    if is_first:
+                        self._begin(position, choice)
+                    return
+            # A loaded state or another loop has moved the position, and this loop follows it.
+            own_epoch, position = position.epoch, self._position
+            if self._sampler.is_end(position):
+                if position.epoch == own_epoch:
+                    self._move(position)
+                    return
+                position = self._sampler.following(position)
+            moves = self.moves
 
-    @property
-    def _chosen_epoch(self) -> int | None:
-        return self._start.epoch if self._start and self._pinned else None
+    def _offer_first(self, batch: T, after: P) -> Generator[T, None, None]:
+        """Yield a loop's first batch, which counts only for as long as that loop lives."""
+        self._looks += 1
+        if self._looks > MOST_LOOKS and not self._is_held_out:
+            self._looks = 0
+            raise UsageError(
+                f"{MOST_LOOKS} iterators in a row were dropped after their first batch, so each "
+                "gave the same one. To go through the batches, keep one: batches = iter(loader), "
+                "and then next(batches). To use one batch again and again, keep that batch."
+            )
+        offered = self._first_batches
+        offered.append(after)
+        try:
+            yield batch
+        finally:
+            offered.remove(after)
 
-    def _upcoming(self) -> Position:
-        start = self._start
-        if start and (self._pinned or not self._is_end(start)):
-            return start
-        return Position((start or self._position).epoch + 1)
+    def _begin(self, position: P, choice: P | None) -> int:
+        """A loop that began under that choice of epoch now counts."""
+        if self._chosen is choice:
+            self._chosen = None
+        return self._move(position)
 
-    def _begin(self) -> Position:
-        start = self._upcoming()
-        self._start, self._pinned = None, False
-        self._take_over(start)
-        return start
-
-    def _take_over(self, position: Position) -> None:
-        """An iteration begins, or goes on after another has had the loader."""
+    def _move(self, position: P) -> int:
         self._position = position
-
-    def _move(self, position: Position, pinned: bool = False) -> None:
-        self._position = self._start = position
-        self._pinned = pinned
+        self._is_restored = self._is_choice_latest = False
+        self._first_batches = []
+        self._looks = 0
+        self.moves += 1
+        return self.moves

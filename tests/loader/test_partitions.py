@@ -1,4 +1,4 @@
-"""A dataset of many eras, with the sizes at which those begin turned down."""
+"""A dataset of many partitions, with the sizes at which those begin turned down."""
 
 import pickle
 import threading
@@ -9,12 +9,11 @@ import pytest
 
 from tests.loader.looking import ranks, seen, summary, targets
 from tests.synthetic import random_sample, write_dataset
-from wds_build.output import gather
+from wds_build.run import finish
 from wds_load import Dataset, DatasetError, Loader
-from wds_load.index import catalog
-from wds_load.reading import sampler, steps
-from wds_load.sampling import eras
-from wds_load.sampling.position import unfold
+from wds_load.index import catalog, selection
+from wds_load.migrations.states import flattened
+from wds_load.sampling import epochs, source
 
 SAMPLES = 900
 IDS = [f"{n:024x}" for n in range(SAMPLES)]
@@ -31,7 +30,7 @@ def written(folder, tokens_of, tasks=3):
     rng = np.random.default_rng(0)
     made = (random_sample(n, rng, tokens_of(n, rng), task=f"t{n % tasks}") for n in range(SAMPLES))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gather, "PIECE_SAMPLES", 20)
+        patch.setattr(finish, "PIECE_SAMPLES", 20)
         return write_dataset(folder, made, 16_000)
 
 
@@ -41,13 +40,13 @@ def large(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True, params=["counted"])
-def small_eras(request, monkeypatch):
-    monkeypatch.setattr(eras, "ERA_SAMPLES", 200)
+def small_partitions(request, monkeypatch):
+    monkeypatch.setattr(selection, "PARTITION_SAMPLES", 200)
     if request.param == "estimated":
-        monkeypatch.setattr(sampler, "COUNTED_SAMPLES", 0)
+        monkeypatch.setattr(source, "COUNTED_SAMPLES", 0)
 
 
-@pytest.mark.parametrize("small_eras", ["counted", "estimated"], indirect=True)
+@pytest.mark.parametrize("small_partitions", ["counted", "estimated"], indirect=True)
 @pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.filterwarnings("ignore:a part of the dataset fills")
 def test_steps_are_equal_and_exact_with_each_sample_once(large, settings):
@@ -72,7 +71,7 @@ def test_a_resume_goes_on_with_the_same_batches_from_any_step(large, settings):
     for batch in loader:
         batches.append(batch)
         states.append(loader.state_dict())
-    assert {unfold(state).get("era", 0) for state in states} == set(range(5))
+    assert {flattened(state).get("era", 0) for state in states} == set(range(5))
     resumed = pickle.loads(pickle.dumps(loader))
     for taken, state in enumerate(states[:-1], 1):
         resumed.load_state_dict(state)
@@ -81,7 +80,7 @@ def test_a_resume_goes_on_with_the_same_batches_from_any_step(large, settings):
     resumed.load_state_dict(states[-1])
     assert next(iter(resumed)).epoch == 1
     with pytest.raises(DatasetError, match="damaged"):
-        resumed.load_state_dict(unfold(states[-1]) | {"era": 5})
+        resumed.load_state_dict(flattened(states[-1]) | {"era": 5})
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -94,7 +93,8 @@ def test_each_sample_comes_once_through_any_resizes(large, seed):
             int(rng.integers(4 if seed % 4 == 3 else 14)) * loaders[0].accumulate,
             len(loaders[0]),
         )
-        taken = [list(islice(loader, count)) for loader in loaders]
+        running = [iter(loader) for loader in loaders]
+        taken = [list(islice(batches, count)) for batches in running]
         runs, state = runs + taken, loaders[0].state_dict()
         assert all(loader.state_dict() == state for loader in loaders)
         if count:
@@ -104,17 +104,17 @@ def test_each_sample_comes_once_through_any_resizes(large, seed):
     assert seen(*runs) == IDS
 
 
-@pytest.mark.parametrize("small_eras", ["estimated"], indirect=True)
-def test_a_start_reads_only_the_pieces_of_two_eras(large, monkeypatch):
+@pytest.mark.parametrize("small_partitions", ["estimated"], indirect=True)
+def test_a_start_reads_only_the_chunks_of_two_partitions(large, monkeypatch):
     read, read_table = set(), catalog.read_table
     monkeypatch.setattr(catalog, "read_table", lambda *a: read.add(a[1]) or read_table(*a))
-    monkeypatch.setattr(eras, "ERA_SAMPLES", 90)
+    monkeypatch.setattr(selection, "PARTITION_SAMPLES", 90)
     loader = Loader(large, token_budget=400)
     assert len(loader) and next(iter(loader))
-    assert 0 < len(read) < len(loader.source.catalog.pieces) / 3
+    assert 0 < len(read) < len(loader.source.catalog.chunks) / 3
 
 
-@pytest.mark.parametrize("small_eras", ["estimated"], indirect=True)
+@pytest.mark.parametrize("small_partitions", ["estimated"], indirect=True)
 def test_an_estimate_that_is_too_low_warns_and_loses_nothing(tmp_path):
     """Samples of 52 tokens fill half a row, and those of 48 nearly all."""
     uneven = written(tmp_path, lambda n, _: 48 if n < 200 else 52, tasks=1)
@@ -124,17 +124,17 @@ def test_an_estimate_that_is_too_low_warns_and_loses_nothing(tmp_path):
     assert len(batches) == loader.epoch_steps and seen(batches) == IDS
 
 
-def test_later_eras_and_the_next_epoch_are_planned_on_other_threads(large, monkeypatch):
-    planned, make = [], sampler.Sampler._make_plan
+def test_later_partitions_and_the_next_epoch_are_planned_on_other_threads(large, monkeypatch):
+    planned, make = [], epochs.EpochSampler._make_plan
     done = threading.Event()
 
-    def watched(self, epoch, turn, past):
-        planned.append((epoch, turn, threading.get_ident()))
-        plan = make(self, epoch, turn, past)
-        return (epoch and done.set()) or plan
+    def watched(self, position):
+        planned.append((position.epoch, position.partition, threading.get_ident()))
+        plan = make(self, position)
+        return (position.epoch and done.set()) or plan
 
-    monkeypatch.setattr(steps, "PLANNED_AHEAD_SAMPLES", 0)
-    monkeypatch.setattr(sampler.Sampler, "_make_plan", watched)
+    monkeypatch.setattr(epochs, "PLANNED_AHEAD_SAMPLES", 0)
+    monkeypatch.setattr(epochs.EpochSampler, "_make_plan", watched)
     assert seen(Loader(large, batch_size=8)) == IDS and done.wait(30)
     assert [place[:2] for place in planned] == [*((0, turn) for turn in range(5)), (1, 0)]
     assert threading.get_ident() not in {place[2] for place in planned[1:]}

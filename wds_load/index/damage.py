@@ -13,7 +13,6 @@ import numpy as np
 from wds_load.errors import DatasetError, UsageError, whole_number
 from wds_load.format import tar
 from wds_load.index.catalog import Catalog
-from wds_load.index.dataset_files import read_sidecar
 
 POLICIES = ("raise", "skip")
 DEFAULT_MAX_DAMAGED = 100
@@ -82,7 +81,7 @@ def name_fault(catalog: Catalog, shard: int, start: int, cause: str) -> tuple[st
     """
     fault = f"{catalog.describe(shard)} is altered or replaced: of the sample at byte {start}"
     try:
-        sidecar = read_sidecar(catalog.shard_stores[shard], catalog.shards[shard])
+        sidecar = catalog.read_sidecar(shard)
     except DatasetError as error:
         raise type(error)(f"{fault}, {cause}. Its id is not known, since {error}") from None
     place = int(sidecar.column("offset").searchsorted(start + tar.BLOCK))

@@ -1,0 +1,343 @@
+"""Stored records: read in large forward ranges on threads, checked, and decoded or batched.
+
+Records are taken out of their ranges a *group* of batches at a time. A group shares the cost of
+each call to numpy, and is small enough to stay in a core's cache. What is kept of it holds on to no
+buffer that is used again.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from itertools import accumulate, islice, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wds_load.errors import DatasetError, StoreError
+from wds_load.format import tar
+from wds_load.format.batch_arrays import BatchArrays, RecordHeaders
+from wds_load.format.record import decode_record
+from wds_load.format.sample import Sample
+from wds_load.format.spans import Ints
+from wds_load.index.catalog import Catalog
+from wds_load.index.damage import Damage, name_fault
+from wds_load.storage.concurrency import CancellableExecutor
+from wds_load.storage.store import Resident, lazy_buffer
+
+# Every request costs the store and its client some CPU.
+RANGE_BYTES = 16 << 20
+# Reading through a smaller gap costs less than another request.
+GAP_BYTES = 256 << 10
+# Requests under way hide a store's latency. Long bodies are mostly TLS, which takes the GIL for
+# every record, so more of those at once would only queue for it.
+MAX_REQUESTS, MAX_LONG_BODIES = 6, 3
+# A group's headers. Codes count for much less, since they are only copied, and a batch at a time.
+GROUP_BYTES, _CODES_DISCOUNT = 1280 << 10, 32
+# Padded to a fixed shape, a batch may be far larger than its samples.
+MAX_GROUP_BATCHES = 64
+# From here on, copying a sample's codes twice costs more than reading it in two pieces.
+LARGE_SAMPLE_BYTES = 32 << 10
+
+#: In place of a spare buffer, where there is none.
+NO_BUFFER = memoryview(b"")
+# In place of a cached file's descriptor, for a range that was read into the buffer.
+_IN_BUFFER = -1
+
+
+class ChecksumError(DatasetError):
+    """Some record of a group is damaged. `Records.samples` finds out which, and what to do."""
+
+
+def reader_threads(catalogs: Iterable[Catalog]) -> CancellableExecutor:
+    """One set for all of a stream's datasets. Each thread starts when it is first needed."""
+    most = max(store.concurrency for catalog in catalogs for store, _ in catalog.datasets)
+    return CancellableExecutor(min(MAX_REQUESTS, most), long_bodies=MAX_LONG_BODIES)
+
+
+class _Ranges(dict[int, int]):
+    """The byte ranges that hold `rows`, requested in the order in which those are needed.
+
+    Row `i` is in range `numbers[i]`, at `in_file[i]` of its shard and `in_buffer[i]` of `buffer`.
+    Looking a range up waits for it. A range of a local file that the system has cached is not read:
+    it gives that file's descriptor, and its part of the buffer is never touched.
+    """
+
+    def __init__(
+        self, catalog: Catalog, rows: Ints, threads: CancellableExecutor, spare: memoryview
+    ) -> None:
+        stored, inverse = np.unique(rows, return_inverse=True)
+        shards, starts, ends = catalog.members(stored)
+        firsts = _range_starts(shards, starts, ends)
+        lasts = np.append(firsts[1:], len(stored))
+        numbers = np.repeat(np.arange(len(firsts)), lasts - firsts)
+
+        # A range is read in place. Of one with many gaps, only the members are kept.
+        lengths = ends - starts
+        is_sparse = np.add.reduceat(lengths, firsts) < 0.9 * (ends[lasts - 1] - starts[firsts])
+        strides = np.where(is_sparse[numbers], lengths, np.diff(starts, append=0))
+        strides[lasts - 1] = lengths[lasts - 1]
+        edges = np.append(0, np.cumsum(strides))
+        needed = int(edges[-1])
+        # Fetches differ a little in size. Memory that is never written costs nothing.
+        self.buffer = spare if needed <= len(spare) <= 2 * needed else lazy_buffer(needed * 9 // 8)
+        self.numbers = numbers[inverse]
+        self.in_file = starts[inverse]
+        self.in_buffer = edges[inverse]
+
+        first_uses = np.full(len(firsts), len(rows))
+        np.minimum.at(first_uses, self.numbers, np.arange(len(rows)))
+        # Their results keep cached files open for as long as this object lives.
+        self._requests: dict[int, Future[Resident | None]] = {}
+        for number in np.argsort(first_uses).tolist():
+            own = slice(firsts[number], lasts[number])
+            into = self.buffer[edges[own.start] : edges[own.stop]]
+            shard = int(shards[own.start])
+            self._requests[number] = threads.submit(
+                _read_range, catalog, shard, starts[own], ends[own], into
+            )
+
+    def __missing__(self, number: int) -> int:
+        file = self._requests[number].result()
+        self[number] = file.descriptor if file else _IN_BUFFER
+        return self[number]
+
+
+def _range_starts(shards: Ints, starts: Ints, ends: Ints) -> Ints:
+    """For members in stored order, the indices at which a new request begins."""
+    apart = np.append(True, (np.diff(shards) != 0) | (starts[1:] - ends[:-1] > GAP_BYTES))
+    within_run = starts - starts[np.flatnonzero(apart)][np.cumsum(apart) - 1]
+    return np.flatnonzero(apart | (np.diff(within_run // RANGE_BYTES, prepend=0) != 0))
+
+
+def _read_range(
+    catalog: Catalog, shard: int, starts: Ints, ends: Ints, into: memoryview
+) -> Resident | None:
+    """Read one range, unless it is cached. A shorter `into` takes the members without the gaps."""
+    store, path = catalog.shard_stores[shard], catalog.path(shard)
+    expected_size = catalog.shards[shard].tar.size
+    first, span = int(starts[0]), int(ends[-1] - starts[0])
+    resident = store.resident(path, first, first + span)
+    if resident and resident.size == expected_size:
+        return resident
+    data = into if len(into) == span else lazy_buffer(span)
+    size = store.read_into(path, first, data)
+    if size != expected_size:
+        name = catalog.describe(shard)
+        raise DatasetError(f"{name} is cut or replaced: it has {size} bytes, not {expected_size}")
+    if data is not into:
+        spans = zip((starts - first).tolist(), (ends - first).tolist(), strict=True)
+        into[:] = b"".join([data[start:end] for start, end in spans])
+    return None
+
+
+class _Taken(NamedTuple):
+    """A group's members or their headers end to end, the bytes of each, and a stretch's codes."""
+
+    data: bytes | bytearray
+    sizes: Ints
+    codes: Callable[[int, int], bytearray | memoryview]
+
+
+class Records:
+    """The records at `rows`, of which batch `i` has `rows[bounds[i]:bounds[i + 1]]`.
+
+    Reading begins at once, into `spare` if that fits. Taking a group waits for its bytes.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        rows: Ints,
+        bounds: Ints,
+        threads: CancellableExecutor,
+        damage: Damage,
+        spare: memoryview = NO_BUFFER,
+    ) -> None:
+        self._catalog = catalog
+        self._rows = rows
+        self._damage = damage
+        self._spec = catalog.manifest.vision.codes
+        self._ranges = _Ranges(catalog, rows, threads, spare)
+        self.buffer = self._ranges.buffer
+
+        sizes = catalog.counts.column("size", rows)
+        positions = catalog.counts.column("positions", rows)
+        # An index that claims more codes than a sample has bytes must not size an allocation.
+        if self._spec.position_bytes:
+            positions = np.minimum(positions, sizes // self._spec.position_bytes)
+        code_bytes = positions * self._spec.position_bytes
+        self._checksums = catalog.counts.column("checksum", rows)
+        self._positions = positions
+        self._position_edges = np.append(0, positions.cumsum())
+        # These three count from the start of each tar member.
+        self._member_ends = tar.member_bytes(sizes)
+        self._record_ends = tar.BLOCK + sizes
+        self._code_starts = self._record_ends - code_bytes
+
+        costs = np.append(0, np.cumsum(self._code_starts + code_bytes // _CODES_DISCOUNT))[bounds]
+        #: Each is the edges of some batches in `rows`.
+        self.groups = [bounds[first : last + 1] for first, last in pairwise(_group_edges(costs))]
+
+    def samples(self, groups: Iterable[Ints] | None = None) -> Iterator[list[Sample | str]]:
+        """The decoded samples of each batch in those groups, or in all.
+
+        In place of a sample that is left out stands its id. An error comes in its batch's turn.
+        """
+        for group in self.groups if groups is None else groups:
+            samples = self._decode(slice(int(group[0]), int(group[-1])))
+            for start, end in pairwise(group.tolist()):
+                yield list(islice(samples, end - start))
+
+    def arrays(self, group: Ints) -> BatchArrays | None:
+        """A group's arrays with no record decoded, or `None` if its records do not allow that.
+
+        A small member is copied whole, in one call. A large one is read in two parts, so that its
+        codes go straight into the batch. Either way is markedly slower for the other size.
+        """
+        own = slice(int(group[0]), int(group[-1]))
+        spec = self._spec
+        edges = (group - group[0]).tolist()
+        is_small = self._member_ends[own].sum() < LARGE_SAMPLE_BYTES * edges[-1]
+        taken = self._take_whole(own) if is_small else self._take_apart(own)
+        position_edges = self._position_edges[group].tolist()
+
+        def codes(batch: int) -> NDArray[Any]:
+            shape = position_edges[batch + 1] - position_edges[batch], *spec.packed_shape
+            return np.ndarray(shape, spec.dtype, taken.codes(edges[batch], edges[batch + 1]))
+
+        starts = taken.sizes.cumsum() - taken.sizes
+        ends = starts + self._code_starts[own]
+        headers = RecordHeaders(taken.data, starts, ends, edges, self._positions[own])
+        return headers.arrays(codes, spec, self._catalog.manifest.tokenizer.pad_id)
+
+    def _decode(self, own: slice) -> Iterator[Sample | str]:
+        dataset, skip = self._catalog.datasets[0], self._damage.skip
+        columns = self._members(own), self._record_ends[own].tolist(), self._checksums[own].tolist()
+        for number, (member, end, checksum) in enumerate(zip(*columns, strict=True), own.start):
+            if tar.member_checksum(member) != checksum:
+                member = self._read_past_cache(number) or member
+                if tar.member_checksum(member) != checksum:
+                    sample_id, fault = self._fault(number, "it does not match its checksum")
+                    self._damage.leave_out(sample_id, fault)
+                    yield sample_id
+                    continue
+            try:
+                record = decode_record(member[tar.BLOCK : end], "it")
+            except DatasetError as error:
+                _, fault = self._fault(number, str(error))
+                raise DatasetError(fault) from None
+            yield record["id"] if record["id"] in skip else Sample(record)._read_from(dataset)
+
+    def _read_past_cache(self, number: int) -> memoryview | None:
+        """A member anew, if a cache held it: its store may since have been mended."""
+        shard, start, end = self._locate(number)
+        store, path = self._catalog.shard_stores[shard], self._catalog.path(shard)
+        was_cached = store.forget(path, start, end)
+        return memoryview(store.read_range(path, start, end)) if was_cached else None
+
+    def _descriptors(self, own: slice) -> list[int]:
+        """Where each of those members is: a cached file, or the buffer. It waits for them."""
+        return list(map(self._ranges.__getitem__, self._ranges.numbers[own].tolist()))
+
+    def _members(self, own: slice) -> list[bytes | memoryview]:
+        """Whole members, not yet checked. Those in the buffer are views of it."""
+        descriptors = self._descriptors(own)
+        sizes = self._member_ends[own].tolist()
+        in_file = self._ranges.in_file[own].tolist()
+        members: list[bytes | memoryview] = []
+        try:
+            if _IN_BUFFER not in descriptors:
+                members.extend(map(os.pread, descriptors, sizes, in_file))
+                return members
+            buffer, in_buffer = self.buffer, self._ranges.in_buffer[own].tolist()
+            members.extend(
+                buffer[held : held + size] if file == _IN_BUFFER else os.pread(file, size, stored)
+                for file, size, held, stored in zip(
+                    descriptors, sizes, in_buffer, in_file, strict=True
+                )
+            )
+        except OSError as error:
+            raise self._failure(own.start + len(members), error) from None
+        return members
+
+    def _take_whole(self, own: slice) -> _Taken:
+        members = self._members(own)
+        self._check(own.start, list(map(tar.member_checksum, members)))
+        data = b"".join(members)
+        sizes = self._member_ends[own]
+        firsts = sizes.cumsum() - sizes
+        starts = (firsts + self._code_starts[own]).tolist()
+        ends = (firsts + self._record_ends[own]).tolist()
+
+        def codes(first: int, last: int) -> bytearray:
+            return bytearray().join([data[starts[i] : ends[i]] for i in range(first, last)])
+
+        return _Taken(data, sizes, codes)
+
+    def _take_apart(self, own: slice) -> _Taken:
+        """Read the headers now, and a batch's codes when it is made. Both are checked then."""
+        descriptors = self._descriptors(own)
+        starts = self._code_starts[own].tolist()
+        ends = self._record_ends[own].tolist()
+        data = bytearray(sum(starts))
+        view = memoryview(data)
+        headers = [view[start:end] for start, end in pairwise(accumulate(starts, initial=0))]
+        for i, header in enumerate(headers):
+            self._read(own.start + i, descriptors[i], 0, header)
+        scratch = memoryview(bytearray(tar.BLOCK))
+
+        def codes(first: int, last: int) -> memoryview:
+            joined = np.empty(sum(ends[first:last]) - sum(starts[first:last]), np.uint8).data
+            checksums = []
+            filled = 0
+            for i in range(first, last):
+                own_codes = joined[filled : filled + ends[i] - starts[i]]
+                padding = scratch[: -ends[i] % tar.BLOCK]
+                self._read(own.start + i, descriptors[i], starts[i], own_codes, padding)
+                checksums.append(tar.pieces_checksum(headers[i], own_codes, padding))
+                filled += len(own_codes)
+            self._check(own.start + first, checksums)
+            return joined
+
+        return _Taken(data, self._code_starts[own], codes)
+
+    def _read(self, number: int, descriptor: int, start: int, *pieces: memoryview) -> None:
+        """Fill `pieces` from that byte of a member on. A short read fails the checksum later."""
+        if descriptor == _IN_BUFFER:
+            start += self._ranges.in_buffer.item(number)
+            for piece in pieces:
+                piece[:] = self.buffer[start : start + len(piece)]
+                start += len(piece)
+            return
+        try:
+            os.preadv(descriptor, pieces, self._ranges.in_file.item(number) + start)
+        except OSError as error:
+            raise self._failure(number, error) from None
+
+    def _check(self, first: int, checksums: list[int]) -> None:
+        if checksums != self._checksums[first : first + len(checksums)].tolist():
+            raise ChecksumError("a sample does not match its checksum")
+
+    def _locate(self, number: int) -> tuple[int, int, int]:
+        """A member's shard, and where it starts and ends in it."""
+        shard, start, end = self._catalog.members(self._rows[number : number + 1])
+        return shard.item(), start.item(), end.item()
+
+    def _fault(self, number: int, cause: str) -> tuple[str, str]:
+        shard, start, _ = self._locate(number)
+        return name_fault(self._catalog, shard, start, cause)
+
+    def _failure(self, number: int, error: OSError) -> StoreError:
+        shard, _, _ = self._locate(number)
+        return StoreError(f"{self._catalog.describe(shard)}: {error.strerror}")
+
+
+def _group_edges(costs: Ints) -> list[int]:
+    """The batches at which groups begin. The first are small, so they wait for few ranges."""
+    edges = [0]
+    while edges[-1] < len(costs) - 1:
+        first = edges[-1]
+        fitting = int(costs.searchsorted(costs[first] + GROUP_BYTES, "right")) - 1
+        edges.append(max(first + 1, min(fitting, 2 * first, first + MAX_GROUP_BATCHES)))
+    return edges

@@ -1,0 +1,210 @@
+"""A mixture's keys: each is a `Source`, made of one dataset and one view of it."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from wds_load.errors import DatasetError
+from wds_load.format.lazy import cached_property
+from wds_load.format.sample import Sample
+from wds_load.format.spans import Ints
+from wds_load.index.catalog import Catalog
+from wds_load.index.compatible import check_compatible
+from wds_load.index.damage import Damage
+from wds_load.index.selection import Selection
+from wds_load.sampling.schedule import KeySnapshot
+from wds_load.sampling.shuffle import OrderSettings
+from wds_load.sampling.source import Partition, Source, length_limits
+from wds_load.views.registry import VIEWS
+from wds_load.views.view import (
+    Draw,
+    ExampleRequest,
+    Examples,
+    StoredView,
+    View,
+    ViewContext,
+    ViewSettings,
+    uniforms,
+)
+
+#: Reads the records at some rows. The id of one that is left out stands in its place.
+RecordReader = Callable[[Catalog, Ints, Damage], Iterable[Sample | str]]
+
+# How many examples are made to learn how far the bounds are above the true lengths.
+_PROBES = 64
+
+
+@dataclass(frozen=True)
+class KeyView:
+    """How one key makes examples. `tokenizer_owner` is the catalog whose tokenizer it shares."""
+
+    key: str
+    view: View
+    settings: ViewSettings
+    tokenizer_owner: Catalog
+    seed: int
+
+    def examples(self, catalog: Catalog, rows: Ints) -> Examples | None:
+        rows = rows[self.view.serves(catalog.counts, rows)]
+        context = ViewContext(catalog, self.tokenizer_owner, self.settings)
+        return self.view.examples(context, rows) if len(rows) else None
+
+    def make(
+        self, partition: Partition, records: Sequence[tuple[Sample, int]], epoch: int, slot: int
+    ) -> list[Sample]:
+        # All ranks of a slot draw the same direction, so that they use the same heads.
+        direction = uniforms("turn", self.seed, self.key, slot)[0]
+        return self.make_toward(partition, records, epoch, direction)
+
+    def make_toward(
+        self,
+        partition: Partition,
+        records: Sequence[tuple[Sample, int]],
+        epoch: int,
+        direction: float,
+    ) -> list[Sample]:
+        assert partition.examples is not None
+        in_partition = (partition.number,) if partition.number else ()
+        wanted = []
+        for record, number in records:
+            drawn = uniforms(self.seed, self.key, epoch, number, *in_partition)
+            caption, dropout, wording, form = drawn
+            wanted.append(
+                ExampleRequest(record, number, Draw(caption, dropout, wording, form, direction))
+            )
+        return partition.examples.make(wanted)
+
+
+@dataclass(frozen=True)
+class MixtureDatasets:
+    """What a mixture's keys are made from. `selections` and `damage` are by a dataset's name."""
+
+    selections: Mapping[str, Selection]
+    damage: Mapping[str, Damage]
+    order: OrderSettings
+    viewing: ViewSettings
+    max_sequence_tokens: int | None
+
+    def serves(self, key: str) -> bool:
+        """Whether that is a key, and has at least one example."""
+        if key not in self._known:
+            return False
+        name, view = self._known[key]
+        stretches = self.selections[name].stretches()
+        return any(view.serves(catalog.counts, rows).any() for catalog, rows in stretches)
+
+    def check(self, keys: Iterable[str], split: object = "train") -> None:
+        """Refuse a key that has no example, and datasets of different models."""
+        first = None
+        for key in keys:
+            if not self.serves(key):
+                is_empty = key in self._known and not len(self.selections[self._known[key][0]])
+                cause = f", since its source has no sample in the split {split!r}"
+                cause = cause if is_empty else ""
+                others = ", ".join(sorted(filter(self.serves, self._known))) or "none"
+                raise DatasetError(f"the key {key!r} cannot be served{cause}. These can: {others}")
+            dataset = self.selections[self._known[key][0]].catalog.datasets[0]
+            first = first or dataset
+            check_compatible(first, dataset)
+
+    def sources(self, keys: Iterable[str]) -> dict[str, Source]:
+        """The source of each of those keys, each with a whole shuffle buffer."""
+        order, sources = self.order, {}
+        tokenizer_owners: dict[int, Catalog] = {}
+        for key in keys:
+            name, view = self._known[key]
+            catalog = self.selections[name].catalog
+            owner = tokenizer_owners.setdefault(catalog.manifest.tokenizer.eos_id, catalog)
+            own_seed = int(uniforms("order", order.seed, key)[0] * (1 << 32)) + (order.seed << 32)
+            sources[key] = Source(
+                self.selections[name],
+                replace(order, seed=own_seed),
+                self.damage[name],
+                KeyView(key, view, self.viewing, owner, order.seed),
+                length_limits(catalog, order.limits.token_budget, self.max_sequence_tokens),
+            )
+        return sources
+
+    @cached_property
+    def _known(self) -> dict[str, tuple[str, View]]:
+        """Every possible key, with its dataset's name and its view."""
+        names = self.selections
+        viewed = {f"{name}/{view}": (name, VIEWS[view]) for name in names for view in VIEWS}
+        return viewed | {name: (name, StoredView()) for name in names}
+
+
+def share_buffer(sources: Mapping[str, Source]) -> dict[str, Source]:
+    """Those sources with one buffer's bytes between them. With `global_batches`, one serves all."""
+    settings = next(iter(sources.values())).settings
+    if settings.global_batches:
+        return dict(sources)
+    needs = dict.fromkeys(sources, settings.buffer_bytes)
+    for key, source in sources.items():
+        if len(source.partitions) == 1:
+            needs[key] = int(source.partition(0).index.sizes.sum(dtype=np.int64))
+    shares = share_out(settings.buffer_bytes, needs)
+    return {key: source.with_buffer(shares[key]) for key, source in sources.items()}
+
+
+def share_out(total: int, needs: Mapping[str, int]) -> dict[str, int]:
+    """Equal parts of `total`, except that what a small key does not need goes to the others."""
+    shares = {}
+    for done, key in enumerate(sorted(needs, key=lambda key: (needs[key], key))):
+        shares[key] = max(1, min(needs[key], total // (len(needs) - done)))
+        total -= shares[key]
+    return shares
+
+
+def snapshot_of(source: Source) -> KeySnapshot:
+    """It names the key's records, and a user's costs for them, which decide the order too."""
+    if len(source.partitions) > 1:
+        samples = source.selection.digest
+        if source.settings.cost:
+            samples += f":{source.costs_digest()}"
+    else:
+        partition = source.partition(0)
+        records = partition.rows[np.diff(partition.rows, prepend=-1) > 0]
+        samples = Selection.of(partition.catalog, records).digest
+        if partition.index.user_costs is not None:
+            samples += f":{hashlib.sha256(partition.index.user_costs.data).hexdigest()[:8]}"
+    settings = source.settings
+    return KeySnapshot(
+        samples,
+        source.shard_counts,
+        settings.rule.version,
+        settings.buffer_bytes,
+        source.batch_counts,
+    )
+
+
+def mean_batch_tokens(source: Source, read_records: RecordReader) -> float:
+    """A batch's mean tokens without padding, in the source's first partition.
+
+    Where the planned lengths are only bounds, a few examples are made to see by how much.
+    """
+    partition = next(source.all_partitions())
+    rows, lengths = partition.rows, partition.index.lengths
+    batches = source.batch_counts[partition.number]
+    if partition.examples is None:
+        tokens = partition.catalog.counts.column("tokens", rows).sum()
+        rejected_tokens = partition.catalog.counts.column("rejected_tokens", rows).sum()
+        return int(tokens + rejected_tokens) / batches
+
+    # One record may hold thousands of examples, whose lengths are all but exact.
+    numbers = np.arange(_PROBES) * len(rows) // _PROBES
+    numbers = numbers[~partition.shares_record[numbers]]
+    # Samples in `skip=` are read too, so that skipping one does not move the shares.
+    damage = source.damage
+    if damage.skip:
+        damage = replace(damage, skip=frozenset(), on_damage="skip")
+    assert isinstance(source.view, KeyView)
+    records = read_records(partition.catalog, rows[numbers], damage)
+    unused = 0
+    for probe, (record, number) in enumerate(zip(records, numbers.tolist(), strict=True)):
+        if not isinstance(record, str):
+            direction = 0.5 if probe % 2 else 0.0
+            (example,) = source.view.make_toward(partition, [(record, number)], probe, direction)
+            unused += int(lengths[number]) - len(example)
+    return (int(lengths.sum()) - unused * len(rows) / _PROBES) / batches
