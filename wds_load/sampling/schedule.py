@@ -127,10 +127,15 @@ class KeyPosition(NamedTuple):
         return self._replace(segments=(*used, DealtSegment(width)))
 
     def followed_by(self, later: KeySnapshot) -> "KeyPosition":
-        """This position with `later` as the snapshot of each epoch that has not begun."""
+        """This position with `later` as the snapshot of each epoch that has not begun.
+
+        An epoch that was planned under another rule of the order keeps that rule.
+        """
         position = self._replace(later=later)
         has_begun = self.partition or any(segment.dealt for segment in self.segments)
-        return position if has_begun else position.start_of(self.epoch)
+        if has_begun or later.order != self.snapshot.order:
+            return position
+        return position.start_of(self.epoch)
 
     def _later_partitions(self) -> list[int]:
         """The batches of each partition that is still to come in this epoch."""
