@@ -4,17 +4,17 @@ import dataclasses
 
 import numpy as np
 
-from wds_build.output.gather import PIECE_SAMPLES, read_sidecars, write_index, write_shard_tables
-from wds_build.output.shard_writer import ShardPacker
+from wds_build.run.finish import PIECE_SAMPLES, read_sidecars, write_index, write_shard_tables
+from wds_build.run.shards import ShardWriter
 from wds_load.format.manifest import FileRef, Manifest, TokenizerInfo
 from wds_load.format.record import Origin, TokenSequence, make_sample
 from wds_load.format.sample import Grid, Part, PlacedImage
 from wds_load.format.spans import Span
 from wds_load.index.dataset_files import encode_manifest, read_manifest, read_sidecar
-from wds_load.layout.builtin_code import BUILTIN
+from wds_load.layout.codes import BUILTIN
 from wds_load.layout.settings import LayoutSettings
-from wds_load.layout.transitions import Piece, find_transitions
 from wds_load.layout.vocabulary import builtin_vocabulary
+from wds_load.layout.writer import TransitionPiece, find_transitions
 from wds_load.sampling.batching import ExampleIndex
 from wds_load.storage import open_store
 
@@ -42,7 +42,10 @@ def random_sample(
         *(Part(i.generated, ("user", "assistant")[i.generated], "image", i.span) for i in images),
         Part(1, "assistant", "answer", answer),
     )
-    pieces = [*(Piece(i.span, i.span, i.code_span) for i in images[-1:]), Piece(answer, answer)]
+    pieces = [
+        *(TransitionPiece(i.span, i.span, i.code_span) for i in images[-1:]),
+        TransitionPiece(answer, answer),
+    ]
     prefix = images[-1].span.start if images else start
     laid = TokenSequence(ids, prefix, (answer,), tuple(images), parts, find_transitions([pieces]))
     origin = Origin(f"{number:024x}", task, file="random.parquet", row=number)
@@ -59,7 +62,7 @@ def random_sample(
 def write_dataset(out, samples, shard_size=1 << 20):
     """A finished dataset of those samples, with the built-in tokenizer and code."""
     store, words = open_store(out), builtin_vocabulary()
-    packer = ShardPacker(shard_size)
+    packer = ShardWriter(shard_size)
     written = [shard.store(store) for sample in samples for shard in packer.add(sample)]
     written += [shard.store(store) for shard in packer.finish()]
     shards = tuple(sorted(written, key=lambda shard: (shard.task, shard.split)))

@@ -8,7 +8,7 @@ import pytest
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from tests.format.test_stored import FLAGS, STORED, expected, following, readers
+from tests.format.test_stored import FLAGS, STORED, expected, small_following, small_readers
 from tests.loader.looking import ranks, seen, summary
 from tests.making import build, thinkmorph_row, write_parquet
 from wds_build.run import finish, report
@@ -110,7 +110,9 @@ def test_samples_at_knows_an_epoch_whose_state_the_workers_have_loaded(tmp_path)
 
 
 def test_samples_at_names_a_released_states_epoch_in_that_order():
-    loaders = [readers(STORED / "v1" / "dataset", rank=r, world_size=2)["budget"] for r in (0, 1)]
+    loaders = [
+        small_readers(STORED / "v1" / "dataset", rank=r, world_size=2)["budget"] for r in (0, 1)
+    ]
     for loader in loaders:
         loader.load_state_dict(expected("v1")["states"]["budget"])
     old, new = delivered(*loaders), delivered(*loaders)
@@ -150,10 +152,10 @@ def test_a_released_state_survives_an_append_to_its_dataset(tmp_path):
         shutil.copytree(STORED / "v1" / name, tmp_path / name) for name in ("dataset", "rows")
     )
     write_parquet(rows / "Mazes" / "more.parquet", [thinkmorph_row(n) for n in range(50, 58)])
-    loader = readers(build(rows, out, *FLAGS, "--append"), rank=0, world_size=1)["budget"]
+    loader = small_readers(build(rows, out, *FLAGS, "--append"), rank=0, world_size=1)["budget"]
     loader.load_state_dict(expected("v1")["states"]["budget"])
     loader.load_state_dict(json.loads(json.dumps(loader.state_dict())))
-    assert following(loader)[:-2] == expected("v1")["batches"]["budget"][:-2]
+    assert small_following(loader)[:-2] == expected("v1")["batches"]["budget"][:-2]
     assert seen(loader) == sorted(Dataset(out, split="train", tasks="Mazes").sample_ids)
 
 

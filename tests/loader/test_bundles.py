@@ -58,7 +58,7 @@ def assert_as_stored(folder, pool_bytes=30_000, **options):
             if batch.packed:
                 labels[row, column] = -100
         assert (batch.input_ids.numpy() == ids).all() and (batch.labels.numpy() == labels).all()
-        assert (batch.attention_mask.numpy() == mask).all()
+        assert (batch.token_mask.numpy() == mask).all()
         codes = b"".join(records[name]["codes"] for name in batch.sample_ids)
         assert batch.visual_codes_packed.numpy().tobytes() == codes
         assert batch.visual_codes_packed.shape == (len(codes) // 128, 4, 4, 8)

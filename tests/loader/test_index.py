@@ -9,7 +9,7 @@ from tests.synthetic import random_sample, write_dataset
 from wds_load import Dataset, DatasetError
 from wds_load.index.catalog import Catalog
 from wds_load.index.dataset_files import read_manifest
-from wds_load.inspect.catalogs import catalog_from_sidecars
+from wds_load.inspect.target import catalog_from_sidecars
 from wds_load.storage import open_store
 
 

@@ -12,7 +12,7 @@ from tests.loader.looking import ranks, seen
 from tests.synthetic import random_sample, write_dataset
 from wds_build.output import gather
 from wds_load import Dataset, DatasetError, Loader, Mixture
-from wds_load.index.where import parse_where
+from wds_load.index.filters import parse_where
 
 ROWS = [
     {"level": n % 7, "score": n / 10, "source": ["web", "books", "a b", "007"][n % 4]}

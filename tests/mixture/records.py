@@ -95,6 +95,6 @@ def written(sample, end="<|endoftext|>"):
 
 def content(batch):
     """All that a trainer gets from a batch, in a form that compares."""
-    tensors = (batch.input_ids, batch.labels, batch.attention_mask, batch.visual_codes_packed)
+    tensors = (batch.input_ids, batch.labels, batch.token_mask, batch.visual_codes_packed)
     where = (batch.key, batch.step, batch.micro_step, batch.epoch, batch.sample_ids)
     return (*where, *((tuple(t.shape), t.numpy().tobytes()) for t in tensors))

@@ -70,7 +70,7 @@ def test_start_step_gives_the_batches_of_an_unbroken_run(mix, long_run):
 def test_the_reported_shares_of_tokens_are_those_of_a_run(mix, long_run):
     tokens = Counter()
     for batch in long_run:
-        tokens[batch.key] += int(batch.attention_mask.sum())
+        tokens[batch.key] += int(batch.token_mask.sum())
     mixture = mix()
     shares = mixture.token_shares()
     assert shares == pytest.approx({key: n / tokens.total() for key, n in tokens.items()}, rel=0.05)

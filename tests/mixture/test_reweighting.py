@@ -111,7 +111,7 @@ def test_shares_follow_a_schedule_within_two_points(plain, options):
     for first in range(0, 1600, 100):
         shares = Counter()
         for batch in chain(*steps[first : first + 100]):
-            shares[batch.key] += int(batch.attention_mask.sum()) if "weigh" in options else 1
+            shares[batch.key] += int(batch.token_mask.sum()) if "weigh" in options else 1
         for key, share in asked(first + 49.5, "ramp" in options).items():
             assert shares[key] / shares.total() == pytest.approx(share, abs=0.02)
 
@@ -139,7 +139,7 @@ def test_shares_of_tokens_hold_for_views_too(sources):
     weights = {"cot": 1, "docs/text": 2, "photos/t2i": 4, "photos/i2t": 3}
     tokens = Counter()
     for batch in take(Mixture(sources, weights, weigh="tokens", batch_size=2, window=64), 1200):
-        tokens[batch.key] += int(batch.attention_mask.sum())
+        tokens[batch.key] += int(batch.token_mask.sum())
     for key, weight in weights.items():
         assert tokens[key] / tokens.total() == pytest.approx(weight / 10, abs=0.02)
 

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.format.freeze import partitions_of
+from wds_load.format.spans import concatenated_ranges
 from wds_load.index.selection import Selection
 from wds_load.sampling.batching import ExampleIndex, Limits
-from wds_load.sampling.pools import concatenated_ranges
 from wds_load.sampling.ranks import TAILS, ResumeSegment, UpdateShape, assign
 from wds_load.sampling.shuffle import OrderSettings, Planner
 from wds_load.sampling.source import cut_partitions

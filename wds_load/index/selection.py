@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 from wds_load.errors import DatasetError, UsageError, whole_number
 from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import SPLITS
-from wds_load.format.spans import Ints
+from wds_load.format.spans import Ints, concatenated_ranges
 from wds_load.index.catalog import Catalog
 from wds_load.index.filters import JoinedColumns, Subset, Where, rows_where, subset_rows
-from wds_load.sampling.pools import concatenated_ranges
 
 Names = str | Iterable[str] | None
 #: The most samples whose index is held and planned at once. Another value gives another order.

@@ -23,7 +23,7 @@ from numpy.typing import ArrayLike
 
 from wds_load.errors import UsageError, whole_number
 from wds_load.format.lazy import cached_property
-from wds_load.format.spans import Ints
+from wds_load.format.spans import Ints, concatenated_ranges
 from wds_load.sampling.batching import (
     BatchList,
     Costs,
@@ -36,7 +36,6 @@ from wds_load.sampling.batching import (
     rows_of_equal_cost,
     rows_within_budget,
 )
-from wds_load.sampling.pools import concatenated_ranges
 
 DEFAULT_BUFFER_BYTES = 256 << 20
 # By default a buffer is drawn from blocks of this size, but never from fewer or more than these.
