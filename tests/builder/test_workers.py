@@ -246,7 +246,7 @@ def run_with_rival(monkeypatch, step, run, rival):
         return call
 
     with monkeypatch.context() as patch:
-        for name in ("write", "swap", "delete", "list", "read"):
+        for name in ("write", "compare_and_swap", "delete", "list", "read"):
             patch.setattr(LocalStore, name, interrupted(getattr(LocalStore, name)))
         patch.setattr(os, "fsync", lambda file: None)
         run()
@@ -289,7 +289,7 @@ def test_a_copy_that_is_overtaken_at_any_step(rival_appends, tmp_path, monkeypat
 @pytest.mark.slow
 def test_a_worker_that_starts_after_the_end_writes_nothing(source, tmp_path, monkeypatch, capsys):
     build(source, tmp_path, *FLAGS)
-    for name in ("write", "swap", "delete"):
+    for name in ("write", "compare_and_swap", "delete"):
         monkeypatch.setattr(LocalStore, name, None)
     for part in ("0/1", "3/4"):
         build(source, tmp_path, *FLAGS, "--part", part)

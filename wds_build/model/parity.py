@@ -307,8 +307,7 @@ def _picture(size: Size, shade: int = 0) -> PIL.Image.Image:
 def _our_pixels(frames: list[PIL.Image.Image], grid: Grid, rule: ImageRule) -> NDArray[np.float32]:
     import torch
 
-    from wds_load.adapters.patches import pixel_values
-    from wds_load.adapters.tiles import cut_tiles
+    from wds_load.adapters.pixels import cut_tiles, pixel_values
 
     stored = [(png_bytes(frame), grid) for frame in frames]
     if isinstance(rule, TileRule):

@@ -32,7 +32,7 @@ from wds_load.format.progress import (
     plan_path,
 )
 from wds_load.index.build_files import check_files_present, is_work_file, read_plan
-from wds_load.storage import FileInfo, Store, Transfers
+from wds_load.storage import CancellableExecutor, FileInfo, Store
 from wds_load.terminal import printable
 
 _MAX_LISTED = 8
@@ -66,7 +66,7 @@ def commit_plan(job: Job, check: "ContentCheck | None") -> tuple[BaseDataset, Bu
             if not base.manifest and not _is_free(out):
                 continue
             plan = _complete_plan(job, wanted, base.manifest)
-            if not out.swap(plan_path(generation), dump_json(plan), None):
+            if not out.compare_and_swap(plan_path(generation), dump_json(plan), None):
                 continue
         if base.is_replaced(out):
             continue
@@ -343,7 +343,7 @@ class ContentCheck:
 
     def of_sizes(self, files: Sequence[SourceFile]) -> list[str]:
         """The files whose size has changed. One that has grown has rows that are in no unit."""
-        with Transfers(self._source.concurrency) as pool:
+        with CancellableExecutor(self._source.concurrency) as pool:
             sizes = list(pool.map(self._source.size, [file.path for file in files]))
         return [_changed(f.path) for f, size in zip(files, sizes, strict=True) if f.size != size]
 

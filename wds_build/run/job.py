@@ -137,10 +137,6 @@ class Job:
         """The `settings` of the plan and the manifest, for an encoder that runs in `dtype`."""
         return self.model.settings.stored_settings() | {"dtype": dtype} | self.source.recorded()
 
-    @property
-    def drafter(self) -> SampleBuilder:  # TEMP-ALIAS: use builder, or model
-        return self.builder
-
 
 @dataclass(frozen=True)
 class BaseDataset:
