@@ -161,7 +161,7 @@ def _compare_saved_tokenizer(batch: Batch, config: Any) -> bool:
 
 def _saved_tokenizer(name: str) -> str | None:
     """The `tokenizer.json` of a folder or of the Hub's cache. Nothing is downloaded."""
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     try:
         path = cached_file(name, "tokenizer.json", local_files_only=True)
@@ -209,7 +209,9 @@ def _check_image_token(batch: Batch, config: Any) -> None:
 def _check_embeddings(batch: Batch, config: Any) -> None:
     """On a GPU, an id with no embedding fails in some later kernel, which names nothing."""
     size = getattr(config.get_text_config(), "vocab_size", None)
-    for sample in batch.held_samples if size else ():
+    if size is None:
+        return
+    for sample in batch.held_samples:
         beyond = sample.stored_ids[sample.stored_ids >= size]
         # Some models keep their image token outside the embeddings.
         beyond = beyond[beyond != image_token_id(config)]

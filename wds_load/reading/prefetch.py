@@ -189,7 +189,7 @@ def stream(
         ahead = _Prefetcher(prepare, transform, lookahead)
         has_ended = False
         try:
-            items = open_at(taken, readers)
+            items: Iterator[Any] = open_at(taken, readers)
             prefetch_until = 0.0 if transform is None else math.inf
             not_before = 0.0
             # A forked child has none of these threads, so it opens the stream again.
