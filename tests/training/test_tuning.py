@@ -116,7 +116,7 @@ def test_a_rank_with_no_image_trains_beside_one_that_has_one(image_sources, on_t
 
 def test_a_models_tensor_parallel_shards_train_on_the_same_batches(sources, on_two):
     updates = updates_of([Loader(sources["sft"], **SETTINGS)], EPOCHS)
-    model = tuning.llama_of_two_heads()
+    model = llama()
     losses = train_whole_updates(model, updates, tuning.mean_loss, tuning.RATE)
     *log, summary = on_two[0]["tensor parallel"]
     assert [entry["loss"] for entry in log] == pytest.approx(losses, abs=2e-4)

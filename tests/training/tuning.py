@@ -118,21 +118,18 @@ def run_all(folder, chats, pairs, image_chats, image_pairs):
 
 
 def train_tensor_parallel(folder, chats):
-    """The two processes hold halves of one model. Returns the log."""
-    if dist.get_rank() == 0:
-        llama_of_two_heads().save_pretrained(folder / "base")
-    dist.barrier()
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "base", tp_plan="auto")
+    """The log of two processes that Trainer takes for the shards of one model.
+
+    Accelerate shards no model on a CPU, so each has a whole copy that only says it is a shard.
+    """
+
+    def trainer_of_shard(loader):
+        trainer = trainer_for("default", chats, folder, loader)
+        trainer.model._tp_size = 2
+        return trainer
+
     with pytest.raises(UsageError, match="rank=0 and world_size=1"):
-        trainer_for("default", chats, folder, model=model).train()
-    loader = Loader(chats, **SETTINGS, rank=0, world_size=1)
-    trainer = trainer_for("default", chats, folder, loader, model)
+        trainer_of_shard(Loader(chats, **SETTINGS)).train()
+    trainer = trainer_of_shard(Loader(chats, **SETTINGS, rank=0, world_size=1))
     trainer.train()
     return trainer.state.log_history
-
-
-def llama_of_two_heads():
-    """Unlike `llama`, it has a key and a value head for each of two processes."""
-    config = llama().config
-    config.num_key_value_heads = 2
-    return transformers.LlamaForCausalLM(config)
