@@ -53,12 +53,12 @@ def sources(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def image_sources(tmp_path_factory):
-    """Every fourth row has an image."""
+    """One row of nine has an image."""
     datasets = {}
     for kind in ("sft", "dpo"):
         folder = tmp_path_factory.mktemp(f"{kind}-images")
         (folder / "0.png").write_bytes(picture(64, 96))
-        rows = [row(n, kind) | {"images": ["0.png"] if n % 4 == 0 else []} for n in range(9)]
+        rows = [row(n, kind) | {"images": ["0.png"] if n == 4 else []} for n in range(9)]
         datasets[kind] = built(folder, rows, "--vision", "pixels")
     return datasets | {"default": datasets["sft"]}
 
