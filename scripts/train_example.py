@@ -23,7 +23,6 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from wds_load import Batch, Loader, Mixture
-from wds_load.frameworks.totals import with_totals
 from wds_load.terminal import positive, run_command
 
 EXAMPLES = """examples:
@@ -127,7 +126,7 @@ def open_loader(args: argparse.Namespace) -> Any:
 def batches(loader: Any, epochs: int | None, device: torch.device) -> Iterator[Batch]:
     """A loader's epochs one after another, on the device. A mixture never ends."""
     while epochs is None or loader.epoch < epochs:
-        for batch in with_totals(loader, device):
+        for batch in loader:
             yield batch.to(device)
 
 

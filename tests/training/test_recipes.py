@@ -316,6 +316,36 @@ def test_looking_at_trainers_batches_changes_nothing(cot, tmp_path, kind, looks)
     assert trainer.model.trained == plain.model.trained
 
 
+@pytest.mark.parametrize("kind", [Loader, recipes.mixture], ids=["loader", "mixture"])
+def test_trainers_data_seed_is_the_loaders_seed(cot, tmp_path, kind):
+    def new_loader(**seed):
+        return kind(cot, **seed, **(SETTINGS if kind is Loader else {}))
+
+    def trained_ids(loader, **seed):
+        trainer = recipes.toy_trainer(tmp_path, loader, max_steps=2, **seed)
+        trainer.train()
+        return trainer.model.trained
+
+    seeded = trained_ids(new_loader(), data_seed=5)
+    assert seeded == trained_ids(new_loader(seed=5)) != trained_ids(new_loader())
+    with pytest.raises(UsageError, match="data_seed"):
+        trained_ids(new_loader(seed=1), data_seed=5)
+
+
+def test_a_loader_goes_on_after_trainers_single_step(cot, tmp_path):
+    loader = Loader(cot)
+    recipes.toy_trainer(tmp_path, loader, max_steps=1, gradient_accumulation_steps=1).train()
+    assert next(iter(loader)).step == 1
+
+
+def test_trainer_evaluates_a_whole_epoch_of_a_loader_that_was_left_inside_one(cot, tmp_path):
+    evaluation = Loader(cot, **SETTINGS)
+    list(islice(evaluation, 3))
+    trainer = recipes.toy_trainer(tmp_path, Loader(cot, **SETTINGS), evaluation=evaluation)
+    expected = toy_mean_loss(trainer.model, evaluation.source).item()
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
+
+
 def test_trainer_counts_tokens_without_padding_or_repeats(cot, tmp_path):
     loader = Loader(cot, **SETTINGS, pack=True, token_budget=1000)
     counting = {"include_num_input_tokens_seen": "non_padding", "save_strategy": "no"}

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from wds_load.adapters.pictures import decode_picture, geometry_for, rule_for, stored_images
 from wds_load.batch.batch import Batch
-from wds_load.dataset import Dataset, Source
+from wds_load.dataset import Dataset, DatasetSource
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import IGNORE_INDEX, Grid, Sample, open_picture
@@ -54,7 +54,7 @@ def tinker_datums(batch: Batch, *, weights: Weights = "token") -> "list[Datum]":
     return datums
 
 
-def tinker_totals(dataset: Source) -> TinkerTotals:
+def tinker_totals(dataset: DatasetSource) -> TinkerTotals:
     """What an epoch would send to Tinker, counted from the index alone."""
     opened = Dataset(dataset)
 

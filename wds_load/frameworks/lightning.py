@@ -12,7 +12,6 @@ import lightning
 
 from wds_load.batch.batch import Batch
 from wds_load.errors import StateError, UsageError
-from wds_load.frameworks.totals import with_totals
 from wds_load.loader import Loader
 
 # The key under which the loader's accumulation is saved, beside the keys of its own state.
@@ -90,7 +89,7 @@ class DataModule(lightning.LightningDataModule):
         if isinstance(loader, Loader) and self._last_trained is not None:
             # Lightning may have left the last epoch early, as under `limit_train_batches`.
             loader.set_epoch((self._last_trained.epoch or 0) + 1)
-        for batch in with_totals(loader, trainer.strategy.root_device):
+        for batch in loader:
             if not isinstance(batch, Batch):
                 raise UsageError(
                     f"the loader's transform returned a {type(batch).__name__}, and the data "
@@ -120,7 +119,7 @@ class DataModule(lightning.LightningDataModule):
             # Lightning knows that a saved epoch was over only if its count is today's length.
             count = len(loader)
         elif saved_accumulate != loader.accumulate:
-            count = loader.position.steps_before + loader.position.steps
+            count = loader.step
         progress.current.increment_by(count - progress.current.ready)
         if isinstance(loader, Loader) and len(loader) != loader.epoch_steps:
             # Lightning would keep the first length that it sees for all epochs.

@@ -17,9 +17,9 @@ from wds_load.adapters.transformers import transformers_inputs
 from wds_load.batch.batch import Batch, BuiltFor
 from wds_load.errors import UsageError
 from wds_load.format.sample import IGNORE_INDEX
-from wds_load.frameworks.totals import sum_over_ranks
+from wds_load.frameworks.distributed import sum_over_ranks
 from wds_load.frameworks.trainer_steps import EvaluationSteps, LoaderState, TrainingSteps
-from wds_load.loader import Loader
+from wds_load.loader import BaseLoader, Loader
 
 
 class LoaderTrainer(transformers.Trainer):
@@ -36,6 +36,8 @@ class LoaderTrainer(transformers.Trainer):
             raise UsageError("a batch cannot be split among GPUs: start one process a GPU")
         if isinstance(train, Loader):
             check_tokenizer(train.source.catalog, self.processing_class)
+        if isinstance(train, BaseLoader) and self.args.data_seed is not None:
+            train.reseed(self.args.data_seed)
         self.train_dataset = train
         self.eval_dataset = evaluation
         self.args.ignore_data_skip = True

@@ -14,7 +14,7 @@ import transformers
 
 from wds_load.batch.batch import Batch
 from wds_load.errors import StateError, UsageError
-from wds_load.frameworks.totals import sum_over_ranks, with_totals
+from wds_load.frameworks.distributed import sum_over_ranks
 from wds_load.loader import Loader
 
 # The key of the loader's state among the callbacks' states in `trainer_state.json`.
@@ -91,7 +91,7 @@ class TrainingSteps:
     def _rest_of_epoch(self) -> Iterator[dict[str, Any]]:
         device = self._trainer.args.device
         scale = self.loader.world_size * self.loader.accumulate
-        for batch in _batches(with_totals(self.loader, device)):
+        for batch in _batches(self.loader):
             yield _step_inputs(batch, device, scale)
 
 
@@ -118,11 +118,13 @@ class EvaluationSteps:
 
     def whole_epoch(self) -> Iterator[Batch]:
         """This rank's batches of an epoch, from its start even if a loop stopped inside one."""
+        if 0 < self.loader.step < len(self.loader):
+            self.loader.set_epoch(self.loader.epoch + 1)
         return _batches(self.loader)
 
     def _count_targets(self) -> list[int]:
         """The epoch's text and visual targets, over all ranks."""
-        if self.loader._transform is None:
+        if self.loader.totals_from_index:
             source = self.loader.source
             names = ("text_targets", "visual_targets")
             return [int(source.catalog.counts.column(name, source.rows).sum()) for name in names]
@@ -166,6 +168,11 @@ class LoaderState(transformers.TrainerCallback):
             # Trainer's own figure starts from the epoch's beginning again after a resume.
             state.epoch = state.global_step * self._loader.accumulate / self._loader.epoch_steps
 
+    def on_train_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        # A loop that is dropped after its first batch moves nothing, but that batch was trained on.
+        if _STATE_KEY in state.stateful_callbacks:
+            self._loader.load_state_dict(state.stateful_callbacks[_STATE_KEY])
+
     def _undo_preview(self) -> None:
         if self._before_preview is not None:
             self._loader.load_state_dict(self._before_preview)
@@ -177,8 +184,6 @@ class LoaderState(transformers.TrainerCallback):
         steps_taken = state.global_step * loader.accumulate
         return (
             len(loader) == loader.epoch_steps
-            and (steps_taken - (loader.position.steps_before + loader.position.steps))
-            % loader.epoch_steps
-            == 0
+            and (steps_taken - loader.step) % loader.epoch_steps == 0
             and math.isclose(steps_taken / loader.epoch_steps, state.epoch)
         )

@@ -22,10 +22,10 @@ from wds_load.batch.batch import Batch, batches_of
 from wds_load.errors import StateError, UsageError
 from wds_load.format.batch_arrays import arrays_of
 from wds_load.format.sample import IGNORE_INDEX
-from wds_load.frameworks.totals import sum_over_ranks
+from wds_load.frameworks.distributed import sum_over_ranks
 from wds_load.frameworks.trainer import LoaderTrainer
 from wds_load.frameworks.trainer_steps import count_tokens
-from wds_load.sampling.limits import Limits
+from wds_load.sampling.batching import Limits
 
 # TRL's settings that a loader cannot obey: the values that ask for nothing, and what to do instead.
 _REFUSED_SETTINGS: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -158,7 +158,7 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):  # type: ignore[misc]
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         steps = super().get_eval_dataloader(eval_dataset)
         # The index counts a pair's targets together, so the chosen side's take a pass.
-        if "sft" in self.loss_types:
+        if "sft" in self.loss_types or not steps.loader.totals_from_index:
             steps.extra_totals = self._count_pairs(steps.whole_epoch(), steps.loader)
         else:
             steps.extra_totals = {"update_pairs": len(steps.loader.source)}
