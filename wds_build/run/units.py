@@ -61,12 +61,7 @@ def make_units(
 ) -> tuple[Unit, ...]:
     """Start from a unit for each block of rows, cut the large ones, and merge the small ones."""
     source.check_columns()
-    blocks = []
-    for file in files:
-        for block in source.scan(file).blocks:
-            if block.rows:
-                cost = block.size + ROW_COST * block.rows
-                blocks.append(Unit(file.path, block.first_row, block.first_row + block.rows, cost))
+    blocks = [block for file in files for block in _blocks_as_units(source, file)]
     if limit is not None:
         blocks = list(_apply_limit(source, blocks, limit))
     target_cost = min(MAX_UNIT_COST, sum(block.cost for block in blocks) // WANTED_UNITS)
@@ -80,6 +75,13 @@ def make_units(
         else:
             units.append(block)
     return tuple(units)
+
+
+def _blocks_as_units(source: BuildSource, file: FileInfo) -> Iterator[Unit]:
+    for block in source.scan(file).blocks:
+        if block.rows:
+            cost = block.size + ROW_COST * block.rows
+            yield Unit(file.path, block.first_row, block.first_row + block.rows, cost)
 
 
 def _cut(block: Unit, target_cost: int) -> list[Unit]:
