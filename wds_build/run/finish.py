@@ -106,7 +106,7 @@ def finish(job: Job, base: BaseDataset, plan: BuildPlan, check: ContentCheck) ->
     )
     etags = read_timings(out).stamps | {unit.file: check.etag(unit.file) for unit in plan.units}
     out.write(TIMINGS_NAME, dump_json(Timings(timings_by_worker(done.markers), etags)))
-    out.swap(MANIFEST_NAME, encode_manifest(manifest), base.data)
+    out.compare_and_swap(MANIFEST_NAME, encode_manifest(manifest), base.data)
 
 
 def _merge_notices(

@@ -79,7 +79,7 @@ class Worker:
                 timing = UnitTiming(self._name, now - started, waits, peak_gpu_bytes(self._device))
                 marker = replace(marker, fingerprint=plan.fingerprint, timing=timing)
                 # Of two workers with one unit the first wins. Cleanup removes the other's shards.
-                job.out.swap(plan.marker_path(marker.unit), dump_json(marker), None)
+                job.out.compare_and_swap(plan.marker_path(marker.unit), dump_json(marker), None)
                 progress.on_unit(marker.unit)
                 started = now
 
