@@ -85,7 +85,7 @@ def test_any_number_of_columns_takes_bounded_room(tmp_path, capsys):
 def test_clean_data_gives_none(shared, monkeypatch, path, flags):
     monkeypatch.chdir(shared / "data")
     source = open_source(path, *flags)
-    rows = [(f, row) for f in source.files for row in source.rows(f, source.survey(f).blocks)]
+    rows = [(f, row) for f in source.files for row in source.rows(f, source.scan(f).blocks)]
     assert rows and [notice for row in rows for notice in source.read(*row)[1]] == []
 
 

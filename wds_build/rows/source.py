@@ -104,8 +104,6 @@ class Source:
     def recall(self, saved: Sequence[SavedScan]) -> None:
         self._source_files.recall(saved)
 
-    survey = scan  # TEMP-ALIAS: use scan
-
     # The build as a whole
 
     def recorded(self) -> dict[str, Any]:
