@@ -41,6 +41,8 @@ _TORCH_FILTERS = {
 # SmolVLM's processor has this limit, whatever its settings say.
 _SMOLVLM_LONGEST_EDGE = 4096
 _FEW_ROWS = 1024
+# Pillow makes its two passes in the other order for an image that is thinner than this.
+_THINNEST = 100
 
 
 def stored_images(sample: Sample, otherwise: str = "") -> list[Stored]:
@@ -161,8 +163,8 @@ def resize(pixels: Pixels, size: Size, resample: Image.Resampling) -> Pixels:
     if pixels.shape[:2] == (height, width):
         return pixels
     sides = *size, *pixels.shape[:2]
-    # A small image costs little either way, and Pillow has its own order for a thin one.
-    is_ordinary = max(size) >= 256 and max(sides) <= 100 * min(sides)
+    # A small image costs little either way, so it gets Pillow's exact pixels.
+    is_ordinary = max(size) >= 256 and max(sides) <= _THINNEST * min(sides)
     mode = _TORCH_FILTERS.get(resample)
     if not (is_ordinary and mode and _torch_has_filter(mode)):
         return np.array(Image.fromarray(pixels).resize(size, resample))
@@ -192,7 +194,8 @@ def _smolvlm_tiles(picture: Image.Image, rule: TileRule) -> list[Pixels]:
     rows, cols = rule.tiling(picture.size)
     side = rule.tile
     tiled_size = cols * side, rows * side
-    if size != tiled_size and picture.height <= _FEW_ROWS:
+    is_low = picture.height <= min(_FEW_ROWS, _THINNEST * picture.width)
+    if size != tiled_size and is_low:
         # That takes three passes, each of which may round one level away from Pillow's. Where it
         # is cheap, Pillow makes the first, which is along the rows.
         picture = picture.resize((size[0], picture.height), resample)
