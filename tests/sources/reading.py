@@ -6,14 +6,14 @@ from pathlib import Path
 from tests.making import picture
 from wds_build import BadRow, Image, Masked, Thought, ToolCall, Video
 from wds_build.cli import parse_arguments
-from wds_build.rows.source import Source
+from wds_build.rows.source import RowSource
 
 A, B, C = (picture(32, 32, seed) for seed in range(3))
 
 
 def open_source(location, *flags):
     config = parse_arguments([str(location), "", *map(str, flags)])
-    return Source(str(location), config)
+    return RowSource(str(location), config)
 
 
 def read(location, *flags):

@@ -90,9 +90,8 @@ def test_members_become_columns(tmp_path):
         ("c.txt", b"a document\n"),
         *[("d.txt", b"one"), ("d.txt", b"two"), ("e.txt", b"caf\xe9")],
     ]
-    source = ListedFiles(write_tar(tmp_path / "x.tar", members), None, None)
-    (file,) = source.choose_files(bool)
-    *rows, twice, latin = source.rows(file, source.scan(file).blocks)
+    (reader,) = ListedFiles(str(write_tar(tmp_path / "x.tar", members)), bool).readers
+    *rows, twice, latin = reader.rows(reader.scan.blocks)
     assert rows == [
         {"id": "in/a", "image": A, "caption": "rewritten", "json.caption": "alt text", "score": 3},
         {"id": "b", "source": A, "target": B, "instruction": "turn it"},
@@ -211,7 +210,7 @@ def test_a_broken_line_of_csv_is_one_bad_row(tmp_path):
         (b"My report,\nid,text\n1,a\n", "'My report'. If that is a title"),
         (b"sep=;\nid;text\n1;a\n", "If that is a title"),
         (b"text,text\na,b\n", "names a column twice"),
-        (CSV.encode("utf-16"), "save it again as CSV in UTF-8"),
+        (CSV.encode("utf-16"), "save it again as UTF-8"),
     ],
 )
 def test_csv_that_could_be_misread_is_refused(tmp_path, data, words):

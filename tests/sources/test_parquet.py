@@ -107,8 +107,7 @@ def test_class_names_are_found_at_any_depth(tmp_path):
     row = {"question": "Is it?", "answer": 1, "tags": [0], "boxes": [{"feature": 1}]}
     features = datasets.Features(features | {"question": datasets.Value("string")})
     datasets.Dataset.from_list([row], features).to_parquet(tmp_path / "x.parquet")
-    files = ListedFiles(tmp_path, None, None)
-    (file,) = files.choose_files(lambda file: True)
-    scan = files.scan(file)
+    (reader,) = ListedFiles(str(tmp_path), bool).readers
+    scan = reader.scan
     assert scan.class_names == dict.fromkeys(["answer", "tags", "boxes.feature"], ("no", "yes"))
-    assert [*files.rows(file, scan.blocks)] == [row]
+    assert [*reader.rows(scan.blocks)] == [row]

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from enum import StrEnum
 from typing import Any
 
 import pyarrow as pa
@@ -11,20 +10,11 @@ import pyarrow.parquet as pq
 import xxhash
 
 from wds_build.readers.cells import Row
-from wds_build.readers.file_reader import (
-    GIT_LFS_POINTER,
-    HASHED_WHOLE,
-    BlockCutter,
-    FileReader,
-    Scan,
-    is_compressed,
-    open_stream,
-)
+from wds_build.readers.file_reader import HASHED_WHOLE, BlockCutter, FileReader, Scan
 from wds_build.readers.json_file import parse_json
 from wds_build.trajectory import BadRow, RejectKind
 from wds_load.errors import DatasetError
 from wds_load.format.progress import Block
-from wds_load.storage import FileInfo, Store
 from wds_load.storage.store import StoreFile
 
 #: How many rows are made Python objects at once.
@@ -33,69 +23,56 @@ BATCH_ROWS = 64
 _BATCH_BYTES = 8 << 20
 _FEATHER_MAGIC = b"ARROW1\0\0"
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+# A batch may need the dictionaries before it, so each block is read from the file's start.
+_WITH_DICTIONARIES = "arrow with dictionaries"
 
 
-class ArrowFraming(StrEnum):
-    """A scan's `framing`. In all of these, a struct has a null for each key that it lacks."""
+class ParquetReader(FileReader):
+    """Streams the rows, so that memory follows a page of each column and not a row group."""
 
-    PARQUET = "parquet"
-    ARROW = "arrow"
-    #: A batch may need the dictionaries before it, so each block is read from the file's start.
-    WITH_DICTIONARIES = "arrow with dictionaries"
+    endings = (".parquet", ".pq")
+    is_stream = False
+    is_padded = True
 
+    def _scan(self) -> Scan:
+        """Reads the footer, whose sizes and statistics are a large file's fingerprint."""
+        with self._open_parquet() as parquet:
+            metadata = parquet.metadata
+            schema = parquet.schema_arrow
+            blocks = []
+            first_row = 0
+            for number in range(metadata.num_row_groups):
+                group = metadata.row_group(number)
+                if group.num_rows:
+                    blocks.append(Block(number, first_row, group.num_rows, group.total_byte_size))
+                first_row += group.num_rows
+            size = self.file.size
+            hashed_from = 0 if size <= HASHED_WHOLE else size - 8 - metadata.serialized_size
+            digest = xxhash.xxh3_128_hexdigest(self.store.read_range(self.path, hashed_from, size))
+            return Scan(tuple(schema.names), tuple(blocks), digest, "parquet", class_names(schema))
 
-# Parquet: streamed, so that memory follows a page of each column and not a row group
+    def _read(self, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
+        with self._open_parquet() as parquet:
+            with_json = json_fields(parquet.schema_arrow)
+            for block in blocks:
+                rows_that_fit = _BATCH_BYTES * block.rows // max(1, block.size)
+                # Never many: where a picture repeats, the dictionary makes rows look small.
+                batch_rows = max(1, min(BATCH_ROWS, rows_that_fit))
+                for batch in parquet.iter_batches(batch_rows, [block.number], use_threads=False):
+                    yield from rows_of_batch(batch, with_json)
 
-
-def _scan_parquet(store: Store, file: FileInfo) -> Scan:
-    """Reads the footer, whose sizes and statistics are a large file's fingerprint."""
-    with _open_parquet(store, file) as parquet:
-        metadata = parquet.metadata
-        blocks = []
-        first_row = 0
-        for number in range(metadata.num_row_groups):
-            group = metadata.row_group(number)
-            if group.num_rows:
-                blocks.append(Block(number, first_row, group.num_rows, group.total_byte_size))
-            first_row += group.num_rows
-        footer_start = file.size - 8 - metadata.serialized_size
-        hashed_from = 0 if file.size <= HASHED_WHOLE else footer_start
-        fingerprint = xxhash.xxh3_128_hexdigest(store.read_range(file.path, hashed_from, file.size))
-        schema = parquet.schema_arrow
-        framing = ArrowFraming.PARQUET.value
-        return Scan(tuple(schema.names), tuple(blocks), fingerprint, framing, class_names(schema))
-
-
-def _read_parquet(
-    store: Store, file: FileInfo, scan: Scan, blocks: Sequence[Block]
-) -> Iterator[Row | BadRow]:
-    with _open_parquet(store, file) as parquet:
-        with_json = json_fields(parquet.schema_arrow)
-        for block in blocks:
-            rows_that_fit = _BATCH_BYTES * block.rows // max(1, block.size)
-            # Never many: where a picture repeats, the dictionary makes rows look small.
-            batch_rows = max(1, min(BATCH_ROWS, rows_that_fit))
-            for batch in parquet.iter_batches(batch_rows, [block.number], use_threads=False):
-                yield from rows_of_batch(batch, with_json)
-
-
-@contextmanager
-def _open_parquet(store: Store, file: FileInfo) -> Iterator[pq.ParquetFile]:
-    try:
-        # With either option at its default, pyarrow holds a whole row group.
-        reader = StoreFile(store, file.path, file.size)
-        with pq.ParquetFile(reader, pre_buffer=False, buffer_size=4 << 20) as parquet:
-            yield parquet
-    except MemoryError:
-        raise
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        name = store.describe(file.path)
-        if store.read_range(file.path, 0, min(file.size, len(GIT_LFS_POINTER))) == GIT_LFS_POINTER:
-            raise DatasetError(f"{name} is a Git LFS pointer: run git lfs pull") from None
-        raise DatasetError(f"{name} is not valid parquet: {error}") from None
-
-
-# Arrow: a stream, as `datasets` saves it, or the same inside Feather's frame
+    @contextmanager
+    def _open_parquet(self) -> Iterator[pq.ParquetFile]:
+        try:
+            file = StoreFile(self.store, self.path, self.file.size)
+            # With either option at its default, pyarrow holds a whole row group.
+            with pq.ParquetFile(file, pre_buffer=False, buffer_size=4 << 20) as parquet:
+                yield parquet
+        except MemoryError:
+            raise
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            self._open_raw(64).close()  # refuses a Git LFS pointer by name
+            raise DatasetError(f"{self.name} is not valid parquet: {error}") from None
 
 
 class _HashingStream:
@@ -116,61 +93,56 @@ class _HashingStream:
         return data
 
 
-def _scan_arrow(store: Store, file: FileInfo) -> Scan:
-    cutter = BlockCutter()
-    with _open_arrow(store, file) as stream:
-        hashing = _HashingStream(stream)
-        reader = pa.ipc.open_stream(hashing)
-        start = stream.tell()
-        for batch in reader:
-            cutter.add(start, stream.tell(), rows=len(batch))
+class ArrowReader(FileReader):
+    """Arrow's stream, as `datasets` saves it, or the same inside Feather's frame."""
+
+    endings = (".arrow", ".feather")
+    is_padded = True
+
+    def _scan(self) -> Scan:
+        cutter = BlockCutter()
+        with self._open_arrow() as stream:
+            hashing = _HashingStream(stream)
+            reader = pa.ipc.open_stream(hashing)
             start = stream.tell()
-        # pyarrow takes a file that is cut between two batches for a shorter one.
-        if hashing.tail != _END_OF_STREAM:
-            raise pa.ArrowInvalid("it is cut short of its end mark")
-        has_dictionaries = any("dictionary<" in str(field.type) for field in reader.schema)
-        framing = ArrowFraming.WITH_DICTIONARIES if has_dictionaries else ArrowFraming.ARROW
-        return Scan(
-            tuple(reader.schema.names),
-            cutter.blocks(compressed=has_dictionaries or is_compressed(stream)),
-            hashing.digest.hexdigest(),
-            framing.value,
-            class_names(reader.schema),
-        )
+            for batch in reader:
+                cutter.add(start, stream.tell(), rows=len(batch))
+                start = stream.tell()
+            # pyarrow takes a file that is cut between two batches for a shorter one.
+            if hashing.tail != _END_OF_STREAM:
+                raise pa.ArrowInvalid("it is cut short of its end mark")
+            schema = reader.schema
+            has_dictionaries = any("dictionary<" in str(field.type) for field in schema)
+            blocks = cutter.blocks(compressed=has_dictionaries or self._is_compressed)
+            framing = _WITH_DICTIONARIES if has_dictionaries else "arrow"
+            fingerprint = hashing.digest.hexdigest()
+            return Scan(tuple(schema.names), blocks, fingerprint, framing, class_names(schema))
 
+    def _read(self, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
+        with self._open_arrow() as stream:
+            reader = pa.ipc.open_stream(stream)
+            with_json = json_fields(reader.schema)
+            if self.scan.framing != _WITH_DICTIONARIES:
+                stream.seek(blocks[0].start)
+            while stream.tell() < blocks[0].start:
+                reader.read_next_batch()
+            for batch in reader:
+                # Unlike parquet's, these offsets come from the file unchecked.
+                batch.validate(full=True)
+                for first in range(0, len(batch), BATCH_ROWS):
+                    yield from rows_of_batch(batch[first : first + BATCH_ROWS], with_json)
 
-def _read_arrow(
-    store: Store, file: FileInfo, scan: Scan, blocks: Sequence[Block]
-) -> Iterator[Row | BadRow]:
-    with _open_arrow(store, file) as stream:
-        reader = pa.ipc.open_stream(stream)
-        with_json = json_fields(reader.schema)
-        if scan.framing == ArrowFraming.ARROW:
-            stream.seek(blocks[0].start)
-        while stream.tell() < blocks[0].start:
-            reader.read_next_batch()
-        for batch in reader:
-            # Unlike parquet's, these offsets come from the file unchecked.
-            batch.validate(full=True)
-            for first in range(0, len(batch), BATCH_ROWS):
-                yield from rows_of_batch(batch[first : first + BATCH_ROWS], with_json)
-
-
-@contextmanager
-def _open_arrow(store: Store, file: FileInfo) -> Iterator[Any]:
-    try:
-        with open_stream(store, file) as stream:
-            if stream.read(len(_FEATHER_MAGIC)) != _FEATHER_MAGIC:
-                stream.seek(0)
-            yield stream
-    except MemoryError:
-        raise
-    except (pa.ArrowException, OSError, StopIteration) as error:
-        raise DatasetError(f"{store.describe(file.path)} is not valid Arrow: {error}") from None
-
-
-PARQUET = FileReader((".parquet", ".pq"), _scan_parquet, _read_parquet, is_stream=False)
-ARROW = FileReader((".arrow", ".feather"), _scan_arrow, _read_arrow)
+    @contextmanager
+    def _open_arrow(self) -> Iterator[Any]:
+        try:
+            with self._open() as stream:
+                if stream.read(len(_FEATHER_MAGIC)) != _FEATHER_MAGIC:
+                    stream.seek(0)
+                yield stream
+        except MemoryError:
+            raise
+        except (pa.ArrowException, OSError, StopIteration) as error:
+            raise DatasetError(f"{self.name} is not valid Arrow: {error}") from None
 
 
 # Record batches, and what `datasets` notes in their schema

@@ -15,24 +15,16 @@ from typing import Any, NamedTuple
 import xxhash
 
 from wds_build.readers.cells import Row, excerpt
-from wds_build.readers.file_reader import (
-    MAX_ROW_BYTES,
-    BlockCutter,
-    FileReader,
-    Scan,
-    is_compressed,
-    open_stream,
-)
+from wds_build.readers.file_reader import MAX_ROW_BYTES, BlockCutter, FileReader, Scan
 from wds_build.trajectory import BadRow, RejectKind
 from wds_load.errors import DatasetError
 from wds_load.format.progress import Block
-from wds_load.storage import FileInfo, Store
 
 _DELIMITERS = ",\t;|"
 _BROKEN = "broken CSV"
 
 
-class _Record(NamedTuple):
+class _CsvRow(NamedTuple):
     """One row of the file, still as Latin-1, and the byte and line at which it starts."""
 
     cells: list[str]
@@ -41,42 +33,38 @@ class _Record(NamedTuple):
     line: int
 
 
-def _scan(store: Store, file: FileInfo) -> Scan:
-    """The scan's `framing` is the delimiter, with a space if one follows it between all names."""
-    name = store.describe(file.path)
-    digest = xxhash.xxh3_128()
-    cutter = BlockCutter()
-    columns: tuple[str, ...] = ()
-    with open_stream(store, file) as stream:
-        compressed = is_compressed(stream)
-        head = stream.read(64 << 10)
-        if b"\0" in head:
-            cause = f"{name} has zero bytes, as UTF-16 has"
-            raise DatasetError(f"{cause}: save it again as CSV in UTF-8")
-        body = head.removeprefix(codecs.BOM_UTF8)
-        framing = _choose_delimiter(body, file.path)
-        records = _records(stream, framing[0], len(head) - len(body), 1, name)
-        for index, record in enumerate(records):
-            digest.update(record.text.encode("latin-1"))
-            if index == 0:
-                columns = _column_names(record, name)
-                continue
-            if index == 1:
-                _refuse_a_title(columns, record, framing[0], name)
-            cutter.add(record.start, record.start + len(record.text), record.line)
-    return Scan(columns, cutter.blocks(compressed), digest.hexdigest(), framing)
+class CsvReader(FileReader):
+    endings = (".csv", ".tsv")
+    is_typed = False
 
+    def _scan(self) -> Scan:
+        """Its `framing` is the delimiter, with a space if one follows it between all names."""
+        digest = xxhash.xxh3_128()
+        cutter = BlockCutter()
+        columns: tuple[str, ...] = ()
+        with self._open() as stream:
+            head = stream.read(64 << 10)
+            self._refuse_utf16(head)
+            if b"\0" in head:
+                raise DatasetError(f"{self.name} has zero bytes, as UTF-16 has")
+            body = head.removeprefix(codecs.BOM_UTF8)
+            framing = _choose_delimiter(body, self.path)
+            records = _records(stream, framing[0], len(head) - len(body), 1, self.name)
+            for index, record in enumerate(records):
+                digest.update(record.text.encode("latin-1"))
+                if index == 0:
+                    columns = _column_names(record, self.name)
+                    continue
+                if index == 1:
+                    _refuse_a_title(columns, record, framing[0], self.name)
+                cutter.add(record.start, record.start + len(record.text), record.line)
+        return Scan(columns, cutter.blocks(self._is_compressed), digest.hexdigest(), framing)
 
-def _read_rows(
-    store: Store, file: FileInfo, scan: Scan, blocks: Sequence[Block]
-) -> Iterator[Row | BadRow]:
-    name = store.describe(file.path)
-    with open_stream(store, file) as stream:
-        for record in _records(stream, scan.framing[0], blocks[0].start, blocks[0].line, name):
-            yield _to_row(record, scan)
-
-
-CSV = FileReader((".csv", ".tsv"), _scan, _read_rows)
+    def _read(self, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
+        delimiter = self.scan.framing[0]
+        with self._open() as stream:
+            for record in _records(stream, delimiter, blocks[0].start, blocks[0].line, self.name):
+                yield _to_row(record, self.scan)
 
 
 def _choose_delimiter(head: bytes, path: str) -> str:
@@ -89,7 +77,7 @@ def _choose_delimiter(head: bytes, path: str) -> str:
     return spaced if 0 < unquoted.count(delimiter) == unquoted.count(spaced) else delimiter
 
 
-def _records(stream: Any, delimiter: str, start: int, line: int, name: str) -> Iterator[_Record]:
+def _records(stream: Any, delimiter: str, start: int, line: int, name: str) -> Iterator[_CsvRow]:
     """The rows from that byte and line on, but for those with nothing in any cell."""
     # The limit is the whole process's, and 128 KiB unless raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
@@ -116,7 +104,7 @@ def _records(stream: Any, delimiter: str, start: int, line: int, name: str) -> I
         for cells in csv.reader(lines(), delimiter=delimiter, strict=True):
             text = "".join(row_lines)
             if not blank.fullmatch(text):
-                yield _Record(cells, text, start, line)
+                yield _CsvRow(cells, text, start, line)
             start += row_size
             line += len(row_lines)
             row_lines.clear()
@@ -128,13 +116,13 @@ def _records(stream: Any, delimiter: str, start: int, line: int, name: str) -> I
         ) from None
 
 
-def _decoded_cells(record: _Record) -> list[str]:
+def _decoded_cells(record: _CsvRow) -> list[str]:
     if record.text.isascii():
         return record.cells
     return [cell.encode("latin-1").decode() for cell in record.cells]
 
 
-def _column_names(header: _Record, name: str) -> tuple[str, ...]:
+def _column_names(header: _CsvRow, name: str) -> tuple[str, ...]:
     try:
         written = _decoded_cells(header)
     except UnicodeDecodeError:
@@ -147,7 +135,7 @@ def _column_names(header: _Record, name: str) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _refuse_a_title(columns: Sequence[str], first_row: _Record, delimiter: str, name: str) -> None:
+def _refuse_a_title(columns: Sequence[str], first_row: _CsvRow, delimiter: str, name: str) -> None:
     """Refuse a file whose first line has one name, and whose second has several cells."""
     one_name = all(column == f"column_{number}" for number, column in enumerate(columns[1:], 2))
     if one_name and any(first_row.cells[1:]):
@@ -158,7 +146,7 @@ def _refuse_a_title(columns: Sequence[str], first_row: _Record, delimiter: str, 
         )
 
 
-def _to_row(record: _Record, scan: Scan) -> Row | BadRow:
+def _to_row(record: _CsvRow, scan: Scan) -> Row | BadRow:
     line = record.line
     if len(record.cells) != len(scan.columns):
         counts = f"{len(record.cells)} cells, and the line of column names {len(scan.columns)}"

@@ -1,26 +1,32 @@
-"""What the file readers share.
+"""`FileReader`, which has a subclass for each kind of source file, and what those share.
 
 A reader works in two steps. It first *scans* a file for its columns and its *blocks*, which are
 runs of rows that can be read without those before them. It then reads the rows of any blocks.
 """
 
+import codecs
 import gzip
 import io
 import lzma
 import math
 import re
 import zlib
+from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 
+from wds_build.media.paths import MediaFinder
 from wds_build.readers.cells import Row
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
-from wds_load.format.progress import Block
+from wds_load.format.lazy import cached_property
+from wds_load.format.progress import Block, SavedScan
 from wds_load.storage import FileInfo, Store
 from wds_load.storage.store import StoreFile
 
@@ -30,22 +36,18 @@ HASHED_WHOLE = 4 << 20
 #: A file with no schema has the columns of this many first rows, and of each block's first.
 ROWS_FOR_COLUMNS = 1000
 COMPRESSED_ENDINGS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
-GIT_LFS_POINTER = b"version https://git-lfs."
 
 _BLOCK_ROWS = 256
 _BLOCK_BYTES = 16 << 20
 # A block of a compressed file is reached by decompressing all that is before it.
 _MAX_COMPRESSED_BLOCKS = 32
 _REQUEST_BYTES = 4 << 20
-# Each codec's first bytes, and what opens it. Parallel zstd puts a skippable frame first.
-_CODECS: dict[str, tuple[bytes, Callable[[Any], Any]]] = {
-    "gzip": (rb"\x1f\x8b", gzip.open),
-    "zstd": (
-        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
-        partial(pa.CompressedInputStream, compression="zstd"),
-    ),
-    "bzip2": (rb"BZh\d(1AY&SY|\x17rE8P)", partial(pa.CompressedInputStream, compression="bz2")),
-    "xz": (rb"\xfd7zXZ\x00", lzma.open),
+# Each codec's first bytes. Parallel zstd puts a skippable frame first.
+_CODECS = {
+    "gzip": rb"\x1f\x8b",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+    "bz2": rb"BZh\d(1AY&SY|\x17rE8P)",
+    "xz": rb"\xfd7zXZ\x00",
 }
 
 
@@ -56,8 +58,7 @@ class Scan:
     columns: tuple[str, ...]
     blocks: tuple[Block, ...]
     fingerprint: str
-    #: The reader's note of how rows are set apart, such as `json lines` or a CSV's delimiter.
-    #: Plans store it.
+    #: How rows are set apart, such as `json lines` or a CSV's delimiter. Plans store it.
     framing: str
     #: For each column of class numbers, by its dotted path, the names that they stand for.
     class_names: dict[str, tuple[str, ...]] = field(default_factory=dict)
@@ -67,16 +68,101 @@ class Scan:
         return sum(block.rows for block in self.blocks)
 
 
-@dataclass(frozen=True)
-class FileReader:
-    """How to read one kind of file."""
+class FileReader(ABC):
+    """One source file, and the `media` that its rows may name. Safe to use from many threads."""
 
-    endings: tuple[str, ...]
-    scan: Callable[[Store, FileInfo], Scan]
-    #: Starts at the first of the blocks, and may go on past the last.
-    read_rows: Callable[[Store, FileInfo, Scan, Sequence[Block]], Iterator[Row | BadRow]]
+    endings: tuple[str, ...] = ()
     #: A stream has no footer. It may be compressed, and its scan reads all of it.
-    is_stream: bool = True
+    is_stream = True
+    #: Whether a struct has a null for each key that it lacks, as in Arrow.
+    is_padded = False
+    #: Whether numbers can be told from texts, as in CSV they cannot.
+    is_typed = True
+
+    def __init__(self, store: Store, file: FileInfo, media: MediaFinder) -> None:
+        self.store = store
+        self.file = file
+        self.media = media
+        self.path = file.path
+        #: The file as messages name it.
+        self.name = store.describe(file.path)
+        #: The store's files that it reads.
+        self.parts = [file]
+        #: What a plan has kept of an earlier scan.
+        self.recalled: SavedScan | None = None
+        self._etag_at_scan = ""
+        #: Known once the file has been opened.
+        self._is_compressed = False
+
+    @abstractmethod
+    def _scan(self) -> Scan: ...
+
+    @abstractmethod
+    def _read(self, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
+        """The rows from the first of the blocks on. It may go on past the last."""
+
+    @cached_property
+    def scan(self) -> Scan:
+        if not self.file.size:
+            self.size()  # fails for a broken link, which is listed as an empty file
+        if self.is_stream:
+            # Taken first, so that an edit during the scan makes it stale.
+            self._etag_at_scan = self.etag()
+            old = self.recalled
+            if old and old.size == self.file.size and old.stamp == self._etag_at_scan:
+                return Scan(
+                    old.columns, old.blocks, old.fingerprint, old.container, old.class_names
+                )
+        return self._scan()
+
+    def saved_scan(self, unit_starts: Sequence[int]) -> SavedScan | None:
+        """A stream's scan for a plan to keep, with only the blocks in which units start."""
+        if not self._etag_at_scan:
+            return None
+        scan = self.scan
+        first_rows = [block.first_row for block in scan.blocks]
+        kept = {first_rows[bisect_right(first_rows, row) - 1] for row in unit_starts}
+        blocks = _merge_blocks(scan.blocks, kept)
+        content = scan.columns, blocks, scan.fingerprint, scan.framing, scan.class_names
+        return SavedScan(self.path, self.file.size, self._etag_at_scan, *content)
+
+    def rows(self, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
+        """One item for each row of those neighbouring blocks: the row, or why it is unreadable."""
+        remaining = sum(block.rows for block in blocks)
+        for row in islice(self._read(blocks), remaining):
+            remaining -= 1
+            yield row
+        if remaining:
+            raise DatasetError(f"{self.name} changed while it was being read")
+
+    def size(self) -> int:
+        """The file's size now."""
+        return self.store.size(self.path)
+
+    def etag(self) -> str:
+        """A text that changes whenever the file is written. Empty if there is none."""
+        return self.store.etag(self.path)
+
+    def _open_raw(self, request_bytes: int = _REQUEST_BYTES) -> io.BufferedReader:
+        stream = io.BufferedReader(StoreFile(self.store, self.path, self.file.size), request_bytes)
+        if stream.peek(32).startswith(b"version https://git-lfs."):
+            raise DatasetError(f"{self.name} is a Git LFS pointer: run git lfs pull")
+        return stream
+
+    def _open(self, request_bytes: int = _REQUEST_BYTES) -> Any:
+        """The file as a seekable binary stream, decompressed if its first bytes are a codec's."""
+        stream = self._open_raw(request_bytes)
+        head = stream.peek(32)
+        for codec, magic in _CODECS.items():
+            if re.match(magic, head):
+                self._is_compressed = True
+                return io.BufferedReader(_Decompressed(self._open_raw, codec, self.name), 64 << 10)
+        return stream
+
+    def _refuse_utf16(self, head: bytes) -> None:
+        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:4]:
+            cause = f"{self.name} is not UTF-8 text"
+            raise DatasetError(f"{cause}: if it is UTF-16, save it again as UTF-8")
 
 
 class BlockCutter:
@@ -115,7 +201,7 @@ class BlockCutter:
         if not compressed or not self._blocks:
             return tuple(self._blocks)
         step = math.ceil(len(self._blocks) / _MAX_COMPRESSED_BLOCKS)
-        return merge_blocks(self._blocks, {block.first_row for block in self._blocks[::step]})
+        return _merge_blocks(self._blocks, {block.first_row for block in self._blocks[::step]})
 
     def _close_block(self) -> None:
         if self._rows:
@@ -127,7 +213,7 @@ class BlockCutter:
             self._rows = 0
 
 
-def merge_blocks(blocks: Sequence[Block], first_rows: Collection[int]) -> tuple[Block, ...]:
+def _merge_blocks(blocks: Sequence[Block], first_rows: Collection[int]) -> tuple[Block, ...]:
     """Merge each block of a stream into the one before, unless it begins at one of `first_rows`."""
     merged: list[Block] = []
     for block in blocks:
@@ -139,35 +225,19 @@ def merge_blocks(blocks: Sequence[Block], first_rows: Collection[int]) -> tuple[
     return tuple(merged)
 
 
-def open_stream(store: Store, file: FileInfo, request_bytes: int = _REQUEST_BYTES) -> Any:
-    """A file as a seekable binary stream, decompressed if its first bytes are a codec's."""
-    stream = io.BufferedReader(StoreFile(store, file.path, file.size), request_bytes)
-    head = stream.peek(16)[:32]
-    if head.startswith(GIT_LFS_POINTER):
-        raise DatasetError(f"{store.describe(file.path)} is a Git LFS pointer: run git lfs pull")
-    for codec, (magic, _) in _CODECS.items():
-        if re.match(magic, head):
-            return io.BufferedReader(_Decompressed(store, file, codec), 64 << 10)
-    return stream
-
-
-def is_compressed(stream: Any) -> bool:
-    return isinstance(stream.raw, _Decompressed)
-
-
 class _Decompressed(io.RawIOBase):
     """Seeks by decompressing: onwards from where it is, or else from the start."""
 
-    def __init__(self, store: Store, file: FileInfo, codec: str) -> None:
-        self._store = store
-        self._file = file
+    def __init__(self, open_raw: Callable[[], Any], codec: str, name: str) -> None:
+        self._open_raw = open_raw
         self._codec = codec
+        self._name = name
         self._rewind()
 
     def _rewind(self) -> None:
-        _, open_codec = _CODECS[self._codec]
-        compressed = StoreFile(self._store, self._file.path, self._file.size)
-        self._stream = open_codec(io.BufferedReader(compressed, _REQUEST_BYTES))
+        by_arrow = partial(pa.CompressedInputStream, compression=self._codec)
+        decompress: Any = {"gzip": gzip.open, "xz": lzma.open}.get(self._codec, by_arrow)
+        self._stream = decompress(self._open_raw())
         self._position = 0
 
     def readable(self) -> bool:
@@ -188,8 +258,7 @@ class _Decompressed(io.RawIOBase):
         try:
             data = self._stream.read(len(buffer))
         except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowInvalid) as error:
-            name = self._store.describe(self._file.path)
-            raise DatasetError(f"{name} is not valid {self._codec}: {error}") from None
+            raise DatasetError(f"{self._name} is not valid {self._codec}: {error}") from None
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

@@ -23,17 +23,13 @@ from wds_build.readers.file_reader import (
     BlockCutter,
     FileReader,
     Scan,
-    is_compressed,
-    open_stream,
 )
 from wds_build.trajectory import BadRow, RejectKind
 from wds_load.errors import DatasetError
 from wds_load.format.progress import Block
-from wds_load.storage import FileInfo, Store
 
 MAX_DEPTH = 200
 
-_HEAD_BYTES = 1 << 20
 _CHUNK_BYTES = 1 << 20
 _WHITE_SPACE = b" \t\r\n"
 _BROKEN = "broken JSON"
@@ -63,47 +59,60 @@ class _RowText(NamedTuple):
     line: int
 
 
-def _scan(store: Store, file: FileInfo) -> Scan:
-    name = store.describe(file.path)
-    digest = xxhash.xxh3_128()
-    cutter = BlockCutter()
-    columns: dict[str, None] = {}
-    rows_parsed = 0
-    with open_stream(store, file) as stream:
-        framing, start, line = _detect_framing(stream, name)
-        for text in _row_texts(stream, framing, start, line, name):
-            digest.update(b"%d\n%s" % (text.end - text.start, text.data or b""))
-            if rows_parsed < ROWS_FOR_COLUMNS or cutter.at_start:
-                row = _to_row(text)
-                if not isinstance(row, BadRow):
-                    columns |= dict.fromkeys(row)
-                    rows_parsed += 1
-            cutter.add(text.start, text.end, text.line)
-        blocks = cutter.blocks(is_compressed(stream))
-    return Scan(tuple(columns), blocks, digest.hexdigest(), framing.value)
+class JsonReader(FileReader):
+    endings = (".jsonl", ".ndjson", ".json")
 
+    def _scan(self) -> Scan:
+        digest = xxhash.xxh3_128()
+        cutter = BlockCutter()
+        columns: dict[str, None] = {}
+        rows_parsed = 0
+        with self._open() as stream:
+            framing, start, line = self._detect_framing(stream)
+            for text in _row_texts(stream, framing, start, line, self.name):
+                digest.update(b"%d\n%s" % (text.end - text.start, text.data or b""))
+                if rows_parsed < ROWS_FOR_COLUMNS or cutter.at_start:
+                    row = _to_row(text)
+                    if not isinstance(row, BadRow):
+                        columns |= dict.fromkeys(row)
+                        rows_parsed += 1
+                cutter.add(text.start, text.end, text.line)
+        blocks = cutter.blocks(self._is_compressed)
+        return Scan(tuple(columns), blocks, digest.hexdigest(), framing.value)
 
-def _read_rows(
-    store: Store, file: FileInfo, scan: Scan, blocks: Sequence[Block]
-) -> Iterator[Row | BadRow]:
-    name = store.describe(file.path)
-    framing = JsonFraming(scan.framing)
-    with open_stream(store, file) as stream:
-        yield from map(_to_row, _row_texts(stream, framing, blocks[0].start, blocks[0].line, name))
+    def _read(self, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
+        framing = JsonFraming(self.scan.framing)
+        with self._open() as stream:
+            texts = _row_texts(stream, framing, blocks[0].start, blocks[0].line, self.name)
+            yield from map(_to_row, texts)
 
+    def first_row(self) -> tuple[Row | BadRow | None, bool]:
+        """The file's first row, if any, and whether the file is that one value and no array."""
+        with self._open() as stream:
+            framing, start, line = self._detect_framing(stream)
+            texts = list(islice(_row_texts(stream, framing, start, line, self.name), 2))
+        if not texts:
+            return None, False
+        return _to_row(texts[0]), len(texts) == 1 and framing is not JsonFraming.ARRAY
 
-JSON = FileReader((".jsonl", ".ndjson", ".json"), _scan, _read_rows)
-
-
-def first_row(store: Store, file: FileInfo) -> tuple[Row | BadRow | None, bool]:
-    """The file's first row, if any, and whether the file is that one value and no array."""
-    name = store.describe(file.path)
-    with open_stream(store, file) as stream:
-        framing, start, line = _detect_framing(stream, name)
-        texts = list(islice(_row_texts(stream, framing, start, line, name), 2))
-    if not texts:
-        return None, False
-    return _to_row(texts[0]), len(texts) == 1 and framing is not JsonFraming.ARRAY
+    def _detect_framing(self, stream: Any) -> tuple[JsonFraming, int, int]:
+        """How the rows are set apart, and the byte and line from which to look for them."""
+        head = stream.read(1 << 20)
+        self._refuse_utf16(head)
+        body = head.removeprefix(codecs.BOM_UTF8).lstrip(_WHITE_SPACE)
+        start = len(head) - len(body)
+        line = 1 + head.count(b"\n", 0, start)
+        first_line, _, rest = body.partition(b"\n")
+        if body.startswith(b"["):
+            # A list of messages is a row of JSONL if more follows. Alone, it is an array of rows.
+            if rest.strip() and _spells_messages(first_line):
+                return JsonFraming.LINES, start, line
+            return JsonFraming.ARRAY, start + 1, line
+        # An indented object has a key on its second line, where JSONL has a new row.
+        left_open = first_line.startswith(b"{") and not first_line.rstrip().endswith(b"}")
+        if left_open and rest.lstrip().startswith(b'"'):
+            return JsonFraming.OBJECTS, start, line
+        return JsonFraming.LINES, start, line
 
 
 # Parsing one value
@@ -165,27 +174,6 @@ def _is_list_of_messages(value: Any) -> bool:
 
 
 # Finding where rows begin
-
-
-def _detect_framing(stream: Any, name: str) -> tuple[JsonFraming, int, int]:
-    """How the rows are set apart, and the byte and line from which to look for them."""
-    head = stream.read(_HEAD_BYTES)
-    if b"\0" in head[:4]:
-        raise DatasetError(f"{name} is not UTF-8 text: if it is UTF-16, save it again as UTF-8")
-    body = head.removeprefix(codecs.BOM_UTF8).lstrip(_WHITE_SPACE)
-    start = len(head) - len(body)
-    line = 1 + head.count(b"\n", 0, start)
-    first_line, _, rest = body.partition(b"\n")
-    if body.startswith(b"["):
-        # A list of messages is a row of JSONL if more follows. Alone, it is an array of rows.
-        if rest.strip() and _spells_messages(first_line):
-            return JsonFraming.LINES, start, line
-        return JsonFraming.ARRAY, start + 1, line
-    # An indented object has a key on its second line, where JSONL has a new row.
-    left_open = first_line.startswith(b"{") and not first_line.rstrip().endswith(b"}")
-    if left_open and rest.lstrip().startswith(b'"'):
-        return JsonFraming.OBJECTS, start, line
-    return JsonFraming.LINES, start, line
 
 
 def _spells_messages(data: bytes) -> bool:

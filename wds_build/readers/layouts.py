@@ -1,21 +1,20 @@
 """Which of a folder's files hold its rows: the tables `FILE_READERS` and `LAYOUTS`.
 
-A *data file* holds many rows, and has a file reader. A *loose row* is a file that is one row: a
-document, or an image with a `.txt` beside it. A folder's loose rows count as one source file,
-`FOLDER/*`, since a unit of work for each of a million files would cost more than the work.
+A *data file* holds many rows. A *loose row* is a document, or an image with a `.txt` beside it.
 """
 
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import xxhash
 
+from wds_build.media.paths import MediaFinder
 from wds_build.pipeline.splits import named_split
-from wds_build.readers.arrow_files import ARROW, PARQUET
+from wds_build.readers.arrow_files import ArrowReader, ParquetReader
 from wds_build.readers.cells import FileRow, Row, excerpt
-from wds_build.readers.csv_file import CSV
+from wds_build.readers.csv_file import CsvReader
 from wds_build.readers.file_reader import (
     COMPRESSED_ENDINGS,
     MAX_ROW_BYTES,
@@ -23,17 +22,17 @@ from wds_build.readers.file_reader import (
     FileReader,
     Scan,
 )
-from wds_build.readers.json_file import JSON
+from wds_build.readers.json_file import JsonReader
 from wds_build.readers.listing import is_boilerplate, media_kind
-from wds_build.readers.tar_file import TAR
+from wds_build.readers.tar_file import TarReader
 from wds_build.trajectory import BadRow, RejectKind
 from wds_load.format.progress import Block
 from wds_load.storage import CancellableExecutor, FileInfo, Store
 
-FILE_READERS = (PARQUET, JSON, ARROW, TAR, CSV)
+FILE_READERS = (ParquetReader, JsonReader, ArrowReader, TarReader, CsvReader)
 DOCUMENT_ENDINGS = (".txt", ".md")
 
-_READER_BY_ENDING = {
+_READER_BY_ENDING: dict[str, type[FileReader]] = {
     ending + compressed: reader
     for reader in FILE_READERS
     for ending in reader.endings
@@ -47,7 +46,7 @@ ENDINGS_SHOWN = (
 )
 
 
-def reader_of(path: str) -> FileReader | None:
+def reader_of(path: str) -> type[FileReader] | None:
     """The reader for a file's ending, such as `.jsonl` or `.jsonl.gz`."""
     endings = ["." + part for part in path.lower().rsplit(".", 2)[1:]]
     return _READER_BY_ENDING.get("".join(endings)) or _READER_BY_ENDING.get("".join(endings[-1:]))
@@ -65,19 +64,83 @@ class LooseRow:
         return (self.image, self.text) if self.image else (self.text,)
 
 
+class LooseReader(FileReader):
+    """A folder's loose rows as one source file, `FOLDER/*`, or a document that is all of SOURCE.
+
+    A unit of work for each of a million files would cost more than the work.
+    """
+
+    is_stream = False
+
+    def __init__(self, store: Store, path: str, media: MediaFinder, rows: list[LooseRow]) -> None:
+        parts = [file for row in rows for file in row.files]
+        whole = FileInfo(path, sum(file.size for file in parts))
+        super().__init__(store, whole, media.for_loose_files())
+        self.parts = parts
+        self._rows = rows
+        self._is_folder = path != parts[0].path
+
+    def size(self) -> int:
+        return self.file.size if self._is_folder else super().size()
+
+    def etag(self) -> str:
+        return "" if self._is_folder else super().etag()
+
+    def _scan(self) -> Scan:
+        """From the listing alone. An edit that keeps a size shows only in its row's hash."""
+        digest = xxhash.xxh3_128()
+        cutter = BlockCutter()
+        for row in self._rows:
+            names_and_sizes = [(posixpath.basename(file.path), file.size) for file in row.files]
+            digest.update(ascii(names_and_sizes).encode())
+            cutter.add_next(sum(file.size for file in row.files))
+        columns = ("id", "image", "caption") if self._rows[0].image else ("id", "text")
+        return Scan(columns, cutter.blocks(), digest.hexdigest(), "folder")
+
+    def _read(self, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
+        wanted = self._rows[blocks[0].first_row : blocks[-1].first_row + blocks[-1].rows]
+        at_once = self.store.concurrency
+        with CancellableExecutor(at_once) as executor:
+            for start in range(0, len(wanted), at_once):
+                yield from executor.map(self._read_row, wanted[start : start + at_once])
+
+    def _read_row(self, row: LooseRow) -> Row | BadRow:
+        name = posixpath.basename(row.text.path)
+        if row.text.size > MAX_ROW_BYTES:
+            cause = f"{excerpt(name)} is larger than {MAX_ROW_BYTES >> 20} MiB"
+            return BadRow(cause, RejectKind.ROW_TOO_LARGE)
+        try:
+            text = self.store.read(row.text.path, MAX_ROW_BYTES).decode("utf-8-sig")
+        except UnicodeDecodeError:
+            return BadRow(f"{excerpt(name)} is not UTF-8 text", RejectKind.DAMAGED_TEXT)
+        if not row.image:
+            return FileRow(name, {"id": name, "text": text})
+        image = posixpath.basename(row.image.path)
+        return FileRow(image, {"id": image, "image": image, "caption": text.rstrip("\r\n")})
+
+
 @dataclass(frozen=True)
 class Folder:
     """What a layout chooses from."""
 
+    store: Store
+    media: MediaFinder
     files: Sequence[FileInfo]
     #: Those of the files that have a reader, and are not metadata or a copy of another.
-    data_files: Sequence[FileInfo]
-    #: JSON files that look like metadata, though no known tool wrote them.
-    doubtful: Sequence[FileInfo]
-    scan: Callable[[FileInfo], Scan]
+    data_files: Sequence[FileReader]
 
-    def read_by(self, *readers: FileReader) -> list[FileInfo]:
-        return [file for file in self.data_files if reader_of(file.path) in readers]
+    def read_by(self, *kinds: type[FileReader]) -> list[FileReader]:
+        return [reader for reader in self.data_files if isinstance(reader, kinds)]
+
+    def grouped(self, rows: Sequence[LooseRow]) -> list[FileReader]:
+        """A reader for each `FOLDER/*`, and each `FOLDER/*_test_*` of files named for a split."""
+        groups: dict[str, list[LooseRow]] = {}
+        for row in rows:
+            folder, name = posixpath.split(row.text.path)
+            split = named_split(name)
+            path = posixpath.join(folder, f"*_{split}_*" if split else "*")
+            groups.setdefault(path, []).append(row)
+        return [LooseReader(self.store, path, self.media, groups[path]) for path in sorted(groups)]
 
     @cached_property
     def captioned_images(self) -> list[LooseRow]:
@@ -103,95 +166,30 @@ class Folder:
         return [LooseRow(file) for file in (not_captions if mostly_captions else texts)]
 
 
-def _webdataset_tars(folder: Folder) -> list[FileInfo]:
+def _webdataset_tars(folder: Folder) -> list[FileReader]:
     """The tars, unless they hold only media beside a CSV, whose rows then name that media."""
-    tars = folder.read_by(TAR)
-    if tars and folder.read_by(CSV):
-        only_media = set(folder.scan(tars[0]).columns) <= {"id", "image", "video"}
-        return [] if only_media else tars
+    tars = folder.read_by(TarReader)
+    if tars and folder.read_by(CsvReader) and set(tars[0].scan.columns) <= {"id", "image", "video"}:
+        return []
     return tars
 
 
-def _captioned_images(folder: Folder) -> list[LooseRow]:
+def _captioned_images(folder: Folder) -> list[FileReader]:
     """The captioned images, unless a `metadata.csv` lists the images or documents are more."""
-    if any(posixpath.basename(file.path).startswith("metadata.") for file in folder.read_by(CSV)):
+    csv_names = (posixpath.basename(reader.path) for reader in folder.read_by(CsvReader))
+    has_metadata = any(name.startswith("metadata.") for name in csv_names)
+    if has_metadata or len(folder.captioned_images) < len(folder.documents):
         return []
-    return folder.captioned_images if len(folder.captioned_images) >= len(folder.documents) else []
+    return folder.grouped(folder.captioned_images)
 
 
 #: A folder has the first layout that finds rows in it. So the README, the statistics and the
 #: archive of images that lie beside the data never become rows.
-LAYOUTS: dict[str, Callable[[Folder], Sequence[FileInfo | LooseRow]]] = {
-    "parquet and JSON": lambda folder: folder.read_by(PARQUET, JSON),
-    "Arrow": lambda folder: folder.read_by(ARROW),
-    "WebDataset": _webdataset_tars,
-    "captioned images": _captioned_images,
-    "CSV": lambda folder: folder.read_by(CSV),
-    "documents": lambda folder: folder.documents,
-    # With nothing else, these were meant as data, and their scan will say what is wrong.
-    "JSON in no row format": lambda folder: folder.doubtful,
-}
-
-
-def choose_rows(folder: Folder) -> tuple[list[FileInfo], list[LooseRow]]:
-    """The data files and the loose rows of the folder's layout. Both are empty if it has none."""
-    for find_rows in LAYOUTS.values():
-        if found := find_rows(folder):
-            data_files = [each for each in found if isinstance(each, FileInfo)]
-            loose_rows = [each for each in found if isinstance(each, LooseRow)]
-            return data_files, loose_rows
-    return [], []
-
-
-# Reading loose rows
-
-
-def group_loose_rows(rows: Sequence[LooseRow]) -> dict[FileInfo, list[LooseRow]]:
-    """The rows by source file: `FOLDER/*`, or `FOLDER/*_test_*` for those named for a split."""
-    groups: dict[str, list[LooseRow]] = {}
-    for row in rows:
-        folder, name = posixpath.split(row.text.path)
-        split = named_split(name)
-        path = posixpath.join(folder, f"*_{split}_*" if split else "*")
-        groups.setdefault(path, []).append(row)
-    return {
-        FileInfo(path, sum(file.size for row in group for file in row.files)): group
-        for path, group in sorted(groups.items())
-    }
-
-
-def scan_loose_rows(rows: Sequence[LooseRow]) -> Scan:
-    """A scan from the listing alone. An edit that keeps a size shows only in its row's hash."""
-    digest = xxhash.xxh3_128()
-    cutter = BlockCutter()
-    for row in rows:
-        names_and_sizes = [(posixpath.basename(file.path), file.size) for file in row.files]
-        digest.update(ascii(names_and_sizes).encode())
-        cutter.add_next(sum(file.size for file in row.files))
-    columns = ("id", "image", "caption") if rows[0].image else ("id", "text")
-    return Scan(columns, cutter.blocks(), digest.hexdigest(), "folder")
-
-
-def read_loose_rows(
-    store: Store, rows: Sequence[LooseRow], blocks: Sequence[Block]
-) -> Iterator[Row | BadRow]:
-    wanted = rows[blocks[0].first_row : blocks[-1].first_row + blocks[-1].rows]
-    with CancellableExecutor(store.concurrency) as executor:
-        for start in range(0, len(wanted), store.concurrency):
-            batch = wanted[start : start + store.concurrency]
-            yield from executor.map(partial(_read_loose_row, store), batch)
-
-
-def _read_loose_row(store: Store, row: LooseRow) -> Row | BadRow:
-    name = posixpath.basename(row.text.path)
-    if row.text.size > MAX_ROW_BYTES:
-        cause = f"{excerpt(name)} is larger than {MAX_ROW_BYTES >> 20} MiB"
-        return BadRow(cause, RejectKind.ROW_TOO_LARGE)
-    try:
-        text = store.read(row.text.path, MAX_ROW_BYTES).decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return BadRow(f"{excerpt(name)} is not UTF-8 text", RejectKind.DAMAGED_TEXT)
-    if not row.image:
-        return FileRow(name, {"id": name, "text": text})
-    image = posixpath.basename(row.image.path)
-    return FileRow(image, {"id": image, "image": image, "caption": text.rstrip("\r\n")})
+LAYOUTS: tuple[Callable[[Folder], list[FileReader]], ...] = (
+    lambda folder: folder.read_by(ParquetReader, JsonReader),
+    lambda folder: folder.read_by(ArrowReader),
+    _webdataset_tars,
+    _captioned_images,
+    lambda folder: folder.read_by(CsvReader),
+    lambda folder: folder.grouped(folder.documents),
+)

@@ -9,19 +9,19 @@ import posixpath
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from enum import Enum
-from itertools import islice
 from typing import Any
 
+from wds_build.media.paths import MediaFinder
 from wds_build.notices import Notice
 from wds_build.readers.cells import Row
-from wds_build.readers.file_reader import COMPRESSED_ENDINGS, Scan
-from wds_build.readers.json_file import JSON, JsonFraming, first_row
+from wds_build.readers.file_reader import COMPRESSED_ENDINGS, FileReader
+from wds_build.readers.json_file import JsonFraming, JsonReader
 from wds_build.readers.layouts import DOCUMENT_ENDINGS, reader_of
 from wds_build.readers.listing import is_boilerplate, media_kind
 from wds_build.trajectory import BadRow, RejectKind
 from wds_load.errors import DatasetError, StoreError
-from wds_load.storage import FileInfo, Store
+from wds_load.format.progress import NoticeCount
+from wds_load.storage import Store
 
 # Names that tools give their own files, and a key that tells theirs from a user's rows.
 # With no key, theirs is any single object.
@@ -45,80 +45,69 @@ _MEDIA_COLUMN = re.compile("image|img|video|frame|file|path", re.IGNORECASE)
 
 # Metadata and copies
 
-
-@dataclass(frozen=True)
-class Probe:
-    """The ways to look into a file."""
-
-    store: Store
-    scan: Callable[[FileInfo], Scan]
-    #: Whether the file's columns are those of a row format.
-    fits_a_format: Callable[[FileInfo], bool]
-    #: Whether the build in OUT has the file as a source.
-    is_built: Callable[[FileInfo], bool]
+#: Says whether a file's columns are those of a row format.
+FitsAFormat = Callable[[FileReader], bool]
 
 
 @dataclass(frozen=True)
 class DataFiles:
     """The files that have a reader's ending, sorted out. The rest of them are passed over."""
 
-    with_rows: list[FileInfo]
+    with_rows: list[FileReader]
     #: A `.json` that is one object in no row format, or a list that holds no object.
-    doubtful: list[FileInfo]
+    doubtful: list[FileReader]
     #: The paths that a known tool wrote beside the data. They give no notice.
     tool_paths: set[str]
 
 
-def find_data_files(listed: Sequence[FileInfo], probe: Probe) -> DataFiles:
-    files = _without_compressed_copies([file for file in listed if reader_of(file.path)], probe)
-    paths = {file.path for file in listed}
-    tool_paths = set(_img2dataset_paths(files, paths, probe))
+def find_data_files(files: Sequence[FileReader], paths: set[str], fits: FitsAFormat) -> DataFiles:
+    """Sort out `files`. `paths` are those of all of SOURCE's files, with a reader or not."""
+    tool_paths = set(_img2dataset_paths(files, paths, fits))
     tool_paths.update(filter(_DATASETS_MAP_CACHE.fullmatch, paths))
     tool_objects: dict[str, Row] = {}
     subset_copies: set[str] = set()
-    doubtful = []
+    doubtful: list[FileReader] = []
     kept = []
     for file in files:
         folder, name = posixpath.split(file.path)
         if file.path in tool_paths:
             continue
-        if name in _TOOL_FILES:
-            content = _read_tool_file(file, probe)
+        if not isinstance(file, JsonReader):
+            kept.append(file)
+        elif name in _TOOL_FILES:
+            content = _read_tool_file(file, _TOOL_FILES[name])
             if content is not None:
                 tool_paths.add(file.path)
                 tool_objects[file.path] = content
-            elif probe.fits_a_format(file):
+            elif fits(file):
                 kept.append(file)
-        elif (
-            name.lower().endswith(".json") and (content := _read_non_rows(file, probe)) is not None
-        ):
+        elif name.lower().endswith(".json") and (content := _read_non_rows(file, fits)) is not None:
             doubtful.append(file)
-            subset_copies |= _subset_copies(content, folder)
+            copies = _texts_under(content.get("configs"), "output_file")
+            if _is_subset_file(content):
+                subset_copies.update(posixpath.normpath(posixpath.join(folder, c)) for c in copies)
         else:
             kept.append(file)
-    _check_saved_datasets(tool_objects, probe.store)
+    if tool_objects:
+        _check_saved_datasets(tool_objects, files[0].store)
     kept = [file for file in kept if not _is_stale_arrow(file.path, tool_objects)]
     # A subset file's copies of rows go with it, unless they are all that there is.
     originals = [file for file in kept if file.path not in subset_copies]
     return DataFiles(originals or kept, doubtful, tool_paths)
 
 
-def _without_compressed_copies(files: list[FileInfo], probe: Probe) -> list[FileInfo]:
-    """Keep one form of each file, the plain one first, and any that the build in OUT has."""
-    paths = {file.path for file in files}
+def is_compressed_copy(path: str, paths: Collection[str]) -> bool:
+    """Whether `paths` has the file in a form that comes first. The plain one is first of all."""
     forms = ("", *COMPRESSED_ENDINGS)
-
-    def is_copy(path: str) -> bool:
-        stem, ending = posixpath.splitext(re.sub(r"\.tgz\Z", ".tar.gz", path))
-        if ending.lower() not in forms:
-            return False
-        preferred = forms[: forms.index(ending.lower())]
-        return any(stem + form in paths for form in preferred)
-
-    return [file for file in files if not is_copy(file.path) or probe.is_built(file)]
+    stem, ending = posixpath.splitext(re.sub(r"\.tgz\Z", ".tar.gz", path))
+    if ending.lower() not in forms:
+        return False
+    return any(stem + form in paths for form in forms[: forms.index(ending.lower())])
 
 
-def _img2dataset_paths(files: Sequence[FileInfo], paths: set[str], probe: Probe) -> Iterator[str]:
+def _img2dataset_paths(
+    files: Sequence[FileReader], paths: set[str], fits: FitsAFormat
+) -> Iterator[str]:
     """The `N.parquet` and `N_stats.json` that img2dataset writes beside its `N.tar` or `N/`."""
     folders = {posixpath.dirname(path) for path in paths}
     for file in files:
@@ -126,20 +115,21 @@ def _img2dataset_paths(files: Sequence[FileInfo], paths: set[str], probe: Probe)
         has_stats = f"{stem}_stats.json" in paths and posixpath.basename(stem).isdecimal()
         has_tar = f"{stem}.tar" in paths
         if file.path == f"{stem}_stats.json":
-            if has_stats and (has_tar or f"{stem}.parquet" in paths):
-                yield file.path
-        elif file.path == f"{stem}.parquet":
-            if has_stats:
-                if has_tar or stem in folders:
-                    yield file.path
-            elif has_tar and "key" in probe.scan(file).columns and not probe.fits_a_format(file):
-                yield file.path
+            is_theirs = has_stats and (has_tar or f"{stem}.parquet" in paths)
+        elif file.path != f"{stem}.parquet":
+            continue
+        elif has_stats:
+            is_theirs = has_tar or stem in folders
+        else:
+            is_theirs = has_tar and "key" in file.scan.columns and not fits(file)
+        if is_theirs:
+            yield file.path
 
 
-def _read_tool_file(file: FileInfo, probe: Probe) -> Row | None:
-    """The first object of a file with a name of `_TOOL_FILES`. `None` if no tool wrote it."""
+def _read_tool_file(file: JsonReader, key: str | None) -> Row | None:
+    """The first object of one of `_TOOL_FILES`, given its key there. `None` if no tool wrote it."""
     try:
-        first, is_single = first_row(probe.store, file)
+        first, is_single = file.first_row()
     except StoreError:
         raise
     except DatasetError:
@@ -148,40 +138,28 @@ def _read_tool_file(file: FileInfo, probe: Probe) -> Row | None:
         return {}
     if isinstance(first, BadRow):
         return None
-    key = _TOOL_FILES[posixpath.basename(file.path)]
     by_the_tool = key in first if key else is_single
     return first if by_the_tool else None
 
 
-def _read_non_rows(file: FileInfo, probe: Probe) -> Row | None:
+def _read_non_rows(file: JsonReader, fits: FitsAFormat) -> Row | None:
     """The object of a `.json` that is not rows, or `{}` for a list of values. Else `None`."""
-    first, is_single = first_row(probe.store, file)
+    first, is_single = file.first_row()
     if first is None or isinstance(first, BadRow):
-        return {} if _is_list_of_values(file, probe) else None
-    if is_single and (_is_subset_file(first) or not probe.fits_a_format(file)):
-        return first
-    return None
+        return {} if _is_list_of_values(file) else None
+    return first if is_single and (_is_subset_file(first) or not fits(file)) else None
 
 
-def _is_list_of_values(file: FileInfo, probe: Probe) -> bool:
+def _is_list_of_values(file: JsonReader) -> bool:
     """Whether a file is an array of strings or numbers, as a list of ids is, and not broken."""
-    scan = probe.scan(file)
-    if scan.framing != JsonFraming.ARRAY or scan.columns:
+    if file.scan.framing != JsonFraming.ARRAY or file.scan.columns:
         return False
-    if not scan.blocks:
-        return True
-    rows = islice(JSON.read_rows(probe.store, file, scan, scan.blocks), scan.blocks[0].rows)
+    rows = file.rows(file.scan.blocks[:1])
     return all(isinstance(row, BadRow) and row.kind == RejectKind.NOT_AN_OBJECT for row in rows)
 
 
 def _is_subset_file(content: Row) -> bool:
     return "subset" in str(content.get("format"))
-
-
-def _subset_copies(content: Row, folder: str) -> set[str]:
-    """The paths to which a subset file says that its rows were copied."""
-    names = _texts_under(content.get("configs"), "output_file") if _is_subset_file(content) else []
-    return {posixpath.normpath(posixpath.join(folder, name)) for name in names}
 
 
 def _check_saved_datasets(tool_objects: dict[str, Row], store: Store) -> None:
@@ -228,57 +206,48 @@ def _texts_under(objects: Any, key: str) -> list[str]:
 
 # Files that were passed over
 
-
-class PassedOver(Enum):
-    """Why a file gave no rows: the cause as datasets store it, and the remedy."""
-
-    OTHER_LAYOUT = (
-        "not rows of this folder's layout",
-        "if it holds rows, name it as SOURCE, with --source-root and --append; or move it out",
-    )
-    UNNAMED_MEDIA = (
-        "media that no row names",
-        "give it a row or a .txt of its own, or move it out of SOURCE",
-    )
-    IN_A_ZIP = ("in a zip, and not media", "unpack it, if it holds rows")
-    BUILT_DATASET = ("part of a built dataset", "move that dataset out of SOURCE")
-    UNKNOWN_KIND = ("unknown kind", "save its rows as parquet or JSONL, or move it out of SOURCE")
-
-    @property
-    def notice(self) -> Notice:
-        cause, remedy = self.value
-        return Notice(f"file passed over: {cause}", remedy)
-
-
-#: A data file's path, its columns and its rows.
-FileContent = tuple[str, Sequence[str], Iterator[Row | BadRow]]
+_OTHER_LAYOUT = Notice(
+    "file passed over: not rows of this folder's layout",
+    "if it holds rows, name it as SOURCE, with --source-root and --append; or move it out",
+)
+_UNNAMED_MEDIA = Notice(
+    "file passed over: media that no row names",
+    "give it a row or a .txt of its own, or move it out of SOURCE",
+)
+_UNKNOWN_KIND = Notice(
+    "file passed over: unknown kind", "save its rows as parquet or JSONL, or move it out of SOURCE"
+)
+_IN_A_ZIP = Notice("file passed over: in a zip, and not media", "unpack it, if it holds rows")
+BUILT_DATASET = Notice(
+    "file passed over: part of a built dataset", "move that dataset out of SOURCE"
+)
 
 
 def passed_over(
-    unused: Sequence[FileInfo], data: Iterable[FileContent], zip_members: Callable[[str], list[str]]
-) -> Iterator[tuple[str, PassedOver]]:
-    """The path and the cause for each of the `unused` files that a user should hear of.
+    unused: Sequence[str], data: Sequence[FileReader], finder: MediaFinder
+) -> Iterator[NoticeCount]:
+    """A notice for each of the `unused` paths that a user should hear of.
 
     If some of them are media or zips, the rows of `data` are read to find which they name.
     """
-    paths = [file.path for file in unused if not is_boilerplate(file.path)]
+    paths = [path for path in unused if not is_boilerplate(path)]
     zips = {path for path in paths if path.lower().endswith(".zip")}
     media = zips.union(filter(media_kind, paths))
     unnamed = _unnamed_media(media, zips, data) if media else set()
     for path in paths:
         if path in unnamed:
-            yield path, PassedOver.UNNAMED_MEDIA
+            yield _UNNAMED_MEDIA.at(path, 0)
         elif reader_of(path) or path.lower().endswith(DOCUMENT_ENDINGS):
-            yield path, PassedOver.OTHER_LAYOUT
+            yield _OTHER_LAYOUT.at(path, 0)
         elif path not in media:
-            yield path, PassedOver.UNKNOWN_KIND
+            yield _UNKNOWN_KIND.at(path, 0)
     for path in sorted(zips - unnamed):
-        for name in zip_members(path):
+        for name in finder.zip_members(path):
             if not (media_kind(name) or is_boilerplate(name) or _NO_CONTENT.search(name)):
-                yield f"{path}/{name}", PassedOver.IN_A_ZIP
+                yield _IN_A_ZIP.at(f"{path}/{name}", 0)
 
 
-def _unnamed_media(media: set[str], zips: Collection[str], data: Iterable[FileContent]) -> set[str]:
+def _unnamed_media(media: set[str], zips: Collection[str], data: Sequence[FileReader]) -> set[str]:
     """Those of the paths `media`, which include `zips`, that no row names.
 
     A row names a file by its name, its stem or its folder of frames, in any cell. That is lenient,
@@ -290,9 +259,9 @@ def _unnamed_media(media: set[str], zips: Collection[str], data: Iterable[FileCo
         forms = (path, posixpath.splitext(path)[0], posixpath.dirname(path))
         for name in {suffix for form in forms for suffix in _path_suffixes(f"/{form}")}:
             by_name.setdefault(name, []).append(path)
-    for data_path, columns, rows in data:
-        has_paths = any(map(_MEDIA_COLUMN.search, columns))
-        for index, row in enumerate(rows):
+    for file in data:
+        has_paths = any(map(_MEDIA_COLUMN.search, file.scan.columns))
+        for index, row in enumerate(file.rows(file.scan.blocks)):
             values = [] if isinstance(row, BadRow) else list(_leaves(dict(row)))
             if any(isinstance(value, bytes) and value for value in values):
                 break  # this file holds its media itself
@@ -300,7 +269,7 @@ def _unnamed_media(media: set[str], zips: Collection[str], data: Iterable[FileCo
             has_paths = has_paths or bool(media_names)
             for name in names:
                 # Of files with one name, the longest matching path tells which is meant.
-                exact = posixpath.normpath(posixpath.join("/", posixpath.dirname(data_path), name))
+                exact = posixpath.normpath(posixpath.join("/", posixpath.dirname(file.path), name))
                 key = next((each for each in (exact, *_path_suffixes(name)) if each in by_name), "")
                 if key:
                     unnamed.difference_update(by_name[key])

@@ -18,15 +18,12 @@ from wds_build.readers.file_reader import (
     BlockCutter,
     FileReader,
     Scan,
-    is_compressed,
-    open_stream,
 )
 from wds_build.readers.json_file import parse_json
 from wds_build.readers.listing import media_kind
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
 from wds_load.format.progress import Block
-from wds_load.storage import FileInfo, Store
 from wds_load.storage.local import LocalStore
 
 MAX_SAMPLE_BYTES = 2 << 30
@@ -54,47 +51,41 @@ class _MemberGroup:
     fault: str = ""
 
 
-def _scan(store: Store, file: FileInfo) -> Scan:
-    """Reads every header and text, and steps over the media of a large file."""
-    name = store.describe(file.path)
-    digest = xxhash.xxh3_128()
-    cutter = BlockCutter()
-    columns: dict[str, None] = {}
-    endings_by_key: dict[str, frozenset[str]] = {}
-    endings_seen: set[frozenset[str]] = set()
-    # On a disk a seek costs little, and on a network more than the bytes that it saves.
-    request_bytes = 16 << 10 if isinstance(store, LocalStore) else 4 << 20
-    with open_stream(store, file, request_bytes) as stream:
-        for group in _member_groups(stream, 0, name, read_media=file.size <= HASHED_WHOLE):
-            endings = frozenset(group.members)
-            if group.key in endings_by_key and endings.isdisjoint(endings_by_key[group.key]):
-                raise DatasetError(
-                    f"{name}: the members of {excerpt(group.key)} are not next to each other, as "
-                    "a WebDataset's must be. Make it again with tar --sort=name"
-                )
-            is_early = len(endings_by_key) < ROWS_FOR_COLUMNS
-            if is_early or cutter.at_start or endings not in endings_seen:
-                row = _to_row(group, ())
-                if not isinstance(row, BadRow):
-                    columns |= dict.fromkeys(row)
-            endings_by_key[group.key] = endings
-            endings_seen.add(endings)
-            digest.update(ascii((group.key, group.end, *group.members)).encode())
-            digest.update(b"".join(group.members.values()))
-            cutter.add(group.start, group.end)
-        return Scan(tuple(columns), cutter.blocks(is_compressed(stream)), digest.hexdigest(), "tar")
+class TarReader(FileReader):
+    endings = (".tar", ".tgz")
 
+    def _scan(self) -> Scan:
+        """Reads every header and text, and steps over the media of a large file."""
+        digest = xxhash.xxh3_128()
+        cutter = BlockCutter()
+        columns: dict[str, None] = {}
+        endings_by_key: dict[str, frozenset[str]] = {}
+        endings_seen: set[frozenset[str]] = set()
+        # On a disk a seek costs little, and on a network more than the bytes that it saves.
+        with self._open(16 << 10 if isinstance(self.store, LocalStore) else 4 << 20) as stream:
+            for group in _member_groups(stream, 0, self.name, self.file.size <= HASHED_WHOLE):
+                endings = frozenset(group.members)
+                if group.key in endings_by_key and endings.isdisjoint(endings_by_key[group.key]):
+                    raise DatasetError(
+                        f"{self.name}: the members of {excerpt(group.key)} are not next to each "
+                        "other, as a WebDataset's must be. Make it again with tar --sort=name"
+                    )
+                is_early = len(endings_by_key) < ROWS_FOR_COLUMNS
+                if is_early or cutter.at_start or endings not in endings_seen:
+                    row = _to_row(group, ())
+                    if not isinstance(row, BadRow):
+                        columns |= dict.fromkeys(row)
+                endings_by_key[group.key] = endings
+                endings_seen.add(endings)
+                digest.update(ascii((group.key, group.end, *group.members)).encode())
+                digest.update(b"".join(group.members.values()))
+                cutter.add(group.start, group.end)
+        return Scan(tuple(columns), cutter.blocks(self._is_compressed), digest.hexdigest(), "tar")
 
-def _read_rows(
-    store: Store, file: FileInfo, scan: Scan, blocks: Sequence[Block]
-) -> Iterator[Row | BadRow]:
-    name = store.describe(file.path)
-    with open_stream(store, file) as stream:
-        for group in _member_groups(stream, blocks[0].start, name, read_media=True):
-            yield _to_row(group, scan.columns)
-
-
-TAR = FileReader((".tar", ".tgz"), _scan, _read_rows)
+    def _read(self, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
+        with self._open() as stream:
+            for group in _member_groups(stream, blocks[0].start, self.name, read_media=True):
+                yield _to_row(group, self.scan.columns)
 
 
 def _member_groups(stream: Any, start: int, name: str, read_media: bool) -> Iterator[_MemberGroup]:

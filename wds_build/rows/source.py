@@ -14,12 +14,9 @@ from wds_build.notices import Notice, is_ignored, unused_column
 from wds_build.pipeline.identity import DEFAULT_TASK, folder_task, held_out_split, identify
 from wds_build.pipeline.sample_builder import RenderedSample, SampleBuilder
 from wds_build.pipeline.splits import SplitSettings, named_split
-from wds_build.readers.arrow_files import ArrowFraming
 from wds_build.readers.cells import FileRow, Row, as_text, is_empty
-from wds_build.readers.csv_file import CSV
-from wds_build.readers.file_reader import Scan
-from wds_build.readers.layouts import reader_of
-from wds_build.readers.source_files import ListedFiles, SourceFiles
+from wds_build.readers.file_reader import FileReader, Scan
+from wds_build.readers.source_files import ListedFiles
 from wds_build.rows.chat.conversation import CHAT
 from wds_build.rows.columns import (
     Columns,
@@ -36,75 +33,86 @@ from wds_build.rows.plugin import FormatFailure, plugin_format
 from wds_build.rows.tracking import use_all
 from wds_build.rows.warnings import ReviewSettings, review
 from wds_build.trajectory import BadRow, RejectKind, Trajectory
-from wds_load.errors import DatasetError
+from wds_load.errors import DatasetError, MissingFileError
 from wds_load.format.manifest import SourceFile
 from wds_load.format.progress import Block, NoticeCount, SavedScan, Unit
 from wds_load.storage import FileInfo
 from wds_load.terminal import printable
 
 
-class Source:
-    """The rows to build, as a `BuildSource`. Safe to use from many threads.
+class RowSource:
+    """The rows at a location, or those of one reader, as a `BuildSource`, which see.
 
     Paths are relative to the source root. With `quiet`, it does not print which columns a guessed
     format leaves unread, since another process has.
     """
 
-    #: Whether a large block is worth cutting into several units.
     cuts_blocks = True
 
     def __init__(
-        self, location: str | SourceFiles, settings: BuildConfig, quiet: bool = False
+        self, location: str | FileReader, settings: BuildConfig, quiet: bool = False
     ) -> None:
         self.settings = settings
         self._plugin = None
         if settings.format and settings.format_name not in FORMATS:
             self._plugin = plugin_format(settings.format)
-        #: Whether images may come as `Codes`, so that the encoder may never be needed.
         self.may_give_codes = self._plugin is not None
         self.joined = Joined(settings.join)
         self._quiet = quiet
         self._printed: set[str] = set()
         self._frame_choice = FrameChoice(settings.frames, settings.fps)
-        self._converters: dict[FileInfo, RowConverter] = {}
-        if not isinstance(location, SourceFiles):
-            location = ListedFiles(location, settings.source_root, settings.media_root)
-        self._source_files = location
-        self.concurrency = location.concurrency
-        self.files = location.choose_files(self._fits_a_format, settings.out)
+        self._converters: dict[str, RowConverter] = {}
+        self._listed = None
+        if isinstance(location, FileReader):
+            readers = [location]
+        else:
+            folders = settings.source_root, settings.media_root, settings.out
+            self._listed = ListedFiles(location, self._fits_a_format, *folders)
+            readers = self._listed.readers
+        self._readers = {reader.path: reader for reader in readers}
+        self.files = [reader.file for reader in readers]
+        self.concurrency = readers[0].store.concurrency
 
-    # Its files: see `SourceFiles`
+    # Its files
 
     def scan(self, file: FileInfo) -> Scan:
         """Raises `DatasetError` if the file is unreadable, or in no known format."""
-        scan = self._source_files.scan(file)
-        if scan.rows and scan.columns:
-            self._converter(file)
-        return scan
+        reader = self._reader(file.path)
+        if reader.scan.rows and reader.scan.columns:
+            self._converter(reader)
+        return reader.scan
 
     def rows(self, file: FileInfo, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
-        return self._source_files.rows(file, blocks)
+        return self._reader(file.path).rows(blocks)
 
     def size(self, path: str) -> int:
-        return self._source_files.size(path)
+        return self._reader(path).size()
 
     def etag(self, path: str) -> str:
-        return self._source_files.etag(path)
+        return self._reader(path).etag()
 
-    def describe(self, path: str) -> str:
-        return self._source_files.describe(path)
+    def _reader(self, path: str) -> FileReader:
+        if path not in self._readers:
+            raise MissingFileError(f"{path} is no longer in SOURCE")
+        return self._readers[path]
+
+    # The build as a whole
 
     @property
     def notices(self) -> list[NoticeCount]:
-        return self._source_files.notices
+        return self._listed.notices if self._listed else []
 
     def saved_scans(self, units: Sequence[Unit]) -> tuple[SavedScan, ...]:
-        return self._source_files.saved_scans(units)
+        starts: dict[str, list[int]] = {}
+        for unit in units:
+            starts.setdefault(unit.file, []).append(unit.start)
+        scans = (self._reader(path).saved_scan(starts[path]) for path in sorted(starts))
+        return tuple(filter(None, scans))
 
     def recall(self, saved: Sequence[SavedScan]) -> None:
-        self._source_files.recall(saved)
-
-    # The build as a whole
+        by_path = {scan.path: scan for scan in saved}
+        for path, reader in self._readers.items():
+            reader.recalled = by_path.get(path)
 
     def recorded(self) -> dict[str, Any]:
         """What the source adds to the stored settings: the hashes of the files of `--join`."""
@@ -148,11 +156,11 @@ class Source:
 
     def read(self, file: FileInfo, row: Row) -> tuple[Trajectory, list[Notice]]:
         """The row's trajectory and its notices. Raises `BadRow`."""
-        return self._converter(file).convert_and_review(row)
+        return self._converter(self._reader(file.path)).convert_and_review(row)
 
     def trajectory(self, file: FileInfo, row: Row) -> Trajectory:
         """The row's trajectory, even if `read` would refuse an unused field. Raises `BadRow`."""
-        return self._converter(file).convert(row)[0]
+        return self._converter(self._reader(file.path)).convert(row)[0]
 
     def provenance(self, file: FileInfo, number: int, row: Row | BadRow) -> tuple[str, int]:
         """The file and the row that messages and the list of rejects name."""
@@ -178,30 +186,32 @@ class Source:
             return None
         if task := self.settings.task or folder_task(file.path):
             return task
-        scan = self._source_files.scan(file)
         if self._plugin:
             return None
-        if scan.rows and scan.columns and "task" in self._converter(file).format.spellings:
+        self.scan(file)
+        converter = self._converters.get(file.path)
+        if converter and "task" in converter.format.spellings:
             return None
         return DEFAULT_TASK
 
-    def _converter(self, file: FileInfo) -> "RowConverter":
-        if file not in self._converters:
-            converter = RowConverter(
-                self._source_files, file, self.settings, self._plugin, self._frame_choice
-            )
+    def _converter(self, reader: FileReader) -> "RowConverter":
+        if reader.path not in self._converters:
+            converter = RowConverter(reader, self.settings, self._plugin, self._frame_choice)
             if converter.warning and not self._quiet and converter.warning not in self._printed:
                 self._printed.add(converter.warning)
                 print(printable(converter.warning), file=sys.stderr)
-            self._converters[file] = converter
-        return self._converters[file]
+            self._converters[reader.path] = converter
+        return self._converters[reader.path]
 
-    def _fits_a_format(self, file: FileInfo) -> bool:
+    def _fits_a_format(self, reader: FileReader) -> bool:
         try:
-            self._converter(file)
+            self._converter(reader)
         except DatasetError:
             return False
         return True
+
+
+Source = RowSource  # MOVED
 
 
 class RowConverter:
@@ -212,19 +222,18 @@ class RowConverter:
 
     def __init__(
         self,
-        files: SourceFiles,
-        file: FileInfo,
+        file: FileReader,
         settings: BuildConfig,
         plugin: RowFormat | None,
         frame_choice: FrameChoice,
     ) -> None:
-        scan = files.scan(file)
-        shown = files.describe(file.path)
+        scan = file.scan
+        shown = file.name
         _check_named_columns(shown, scan.columns, settings)
         self._settings = settings
         self._mapping = dict(settings.columns)
         self._scanned_columns = frozenset(scan.columns)
-        self._padded = scan.framing in tuple(ArrowFraming)
+        self._padded = file.is_padded
         if plugin:
             self.format = plugin
             #: Says which columns a guessed format leaves unread. Empty if there are none.
@@ -244,12 +253,12 @@ class RowConverter:
         folder = posixpath.dirname(file.path)
         self._context = RowContext(
             folder_task=None if settings.task or settings.task_column else folder_task(file.path),
-            media=MediaLoader(files.media_finder(file), folder, settings.allow_urls, frame_choice),
+            media=MediaLoader(file.media, folder, settings.allow_urls, frame_choice),
             mapped=frozenset(mapped),
             prompts_only=settings.prompts_only,
             generate_images=settings.generate_images,
             trim=self.format.trims or settings.conventions.trim_texts,
-            typed=reader_of(file.path) is not CSV,
+            typed=file.is_typed,
         )
         self._review_settings = ReviewSettings(
             self.format,
