@@ -211,6 +211,8 @@ def test_a_broken_line_of_csv_is_one_bad_row(tmp_path):
         (b"sep=;\nid;text\n1;a\n", "If that is a title"),
         (b"text,text\na,b\n", "names a column twice"),
         (CSV.encode("utf-16"), "save it again as UTF-8"),
+        ("问,答\n".encode("utf-16"), "save it again as UTF-8"),
+        (b"id,text\r\n1,a\r\n2,b\0c\r\n", r"x\.csv, line 3 has a NUL byte"),
     ],
 )
 def test_csv_that_could_be_misread_is_refused(tmp_path, data, words):

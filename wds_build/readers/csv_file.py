@@ -46,7 +46,8 @@ class CsvReader(FileReader):
             head = stream.read(64 << 10)
             self._refuse_utf16(head)
             if b"\0" in head:
-                raise DatasetError(f"{self.name} has zero bytes, as UTF-16 has")
+                line = len(head[: head.index(b"\0") + 1].splitlines())
+                raise DatasetError(f"{self.name}, line {line} has a NUL byte: delete it")
             body = head.removeprefix(codecs.BOM_UTF8)
             framing = _choose_delimiter(body, self.path)
             records = _records(stream, framing[0], len(head) - len(body), 1, self.name)
