@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from wds_load.errors import DatasetError
-from wds_load.layout.turns import Tool, Turn
+from wds_load.layout.turns import Masked, Thought, Tool, ToolCall, Turn
 
 
 class RejectKind(StrEnum):
@@ -77,6 +77,8 @@ class Video:
 
 
 MediaTurn = Turn[Still | Video]
+Part = str | Thought | Masked | ToolCall | Still | Video
+CHAT_KINDS = ("trajectory", "pair", "prompt")
 
 
 @dataclass(frozen=True)
@@ -115,9 +117,10 @@ def images_of(turns: Sequence[MediaTurn]) -> Iterator[tuple[Still, bool]]:
     """Every image and frame in order, and whether it is generated."""
     for turn in turns:
         for part in turn.parts:
-            if isinstance(part, Still | Video):
-                for image in part.frames if isinstance(part, Video) else [part]:
-                    yield image, turn.trained
+            if isinstance(part, Video):
+                yield from ((frame, turn.trained) for frame in part.frames)
+            elif isinstance(part, Still):
+                yield part, turn.trained
 
 
 def first_trained(turns: Sequence[MediaTurn]) -> int:

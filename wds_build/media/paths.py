@@ -15,8 +15,8 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import TypeVar
 
 from wds_build.readers.listing import is_url, media_kind
 from wds_build.trajectory import BadRow
@@ -25,8 +25,6 @@ from wds_load.storage import Store, open_parent, open_store
 from wds_load.storage.local import LocalStore
 from wds_load.storage.ranged import WebStore
 from wds_load.storage.store import StoreFile
-
-T = TypeVar("T")
 
 MAX_FILE_BYTES = 2 << 30
 
@@ -93,7 +91,10 @@ class MediaFinder:
 
     def __init__(self, store: Store, media_root: str | None, zips: Sequence[str]) -> None:
         self._store = store
-        self._open_zips = _OpenZips()
+        # Paths with no zip are remembered apart, or the many of them would push the zips out.
+        self._exists = lru_cache(1024)(lambda store, path: store.exists(path))
+        self._open_zip = lru_cache(_MAX_OPEN_ZIPS)(_open_zip)
+        self._zip_lock = threading.Lock()
         self._zips_by_folder: dict[str, list[str]] = {}
         for folder, name in map(posixpath.split, zips):
             self._zips_by_folder.setdefault(folder, []).append(name)
@@ -124,55 +125,11 @@ class MediaFinder:
 
     def read(self, folder: str, path: str, kind: str) -> bytes:
         """The bytes of the file that a row names. Raises `BadRow`."""
-
-        def read_under(root: _Root) -> bytes:
-            if self._root_zip:
-                return self._read_from_zips(root, [(self._root_zip, path)])
-            try:
-                return read_media_file(root.store, root.resolve(path), path, kind)
-            except MissingFileError:
-                return self._read_from_zips(root, self._zip_candidates(root, path))
-
-        return self._try_roots(folder, path, kind, read_under)
-
-    def list_frames(self, folder: str, path: str) -> list[str]:
-        """The paths of the images in the folder `path`, in natural order. Empty if it is none."""
-
-        def list_under(root: _Root) -> list[str]:
-            resolved = posixpath.normpath(root.resolve(path, stat.S_ISDIR))
-            files = [] if isinstance(root.store, WebStore) else root.store.list(resolved)
-            names = [posixpath.relpath(file.path, resolved) for file in files]
-            frames = sorted(filter(_is_frame, names), key=_natural_order)
-            if not frames:
-                raise MissingFileError(path)
-            return [posixpath.join(path, name) for name in frames]
-
-        try:
-            return [] if media_kind(path) else self._try_roots(folder, path, "video", list_under)
-        except BadRow:
-            return []
-
-    def zip_members(self, path: str) -> list[str]:
-        """The names in a zip of SOURCE. Empty if it is damaged, or a link that leads outside."""
-        root = _Root(self._store, "", self._local_media_root)
-        try:
-            archive = self._open_zips.get(self._store, root.resolve(path))
-        except StoreError:
-            raise
-        except (DatasetError, _OutsideRoot):
-            return []
-        return archive.namelist() if archive else []
-
-    def _try_roots(self, folder: str, path: str, kind: str, attempt: Callable[[_Root], T]) -> T:
-        """Call `attempt` under `--media-root`, then the data file's folder. Raises `BadRow`."""
-        data_folder = _Root(self._store, folder, self._local_media_root)
-        roots = [self._media_root or data_folder]
-        if self._media_root and self._local_media_root and isinstance(self._store, LocalStore):
-            roots.append(data_folder)
+        roots = self._roots(folder)
         leads_outside = False
         for root in roots:
             try:
-                return attempt(root)
+                return self._read_under(root, path, kind)
             except MissingFileError:
                 pass
             except _OutsideRoot:
@@ -186,6 +143,48 @@ class MediaFinder:
             )
         tried = f"Tried {posixpath.join(shown, path)}; --media-root says where paths start."
         raise BadRow(f"the {kind} {path} does not exist", f"missing {kind}", tried)
+
+    def list_frames(self, folder: str, path: str) -> list[str]:
+        """The paths of the images in the folder `path`, in natural order. Empty if it is none."""
+        for root in () if media_kind(path) else self._roots(folder):
+            with suppress(MissingFileError, _OutsideRoot):
+                resolved = posixpath.normpath(root.resolve(path, stat.S_ISDIR))
+                files = [] if isinstance(root.store, WebStore) else root.store.list(resolved)
+                names = [posixpath.relpath(file.path, resolved) for file in files]
+                if frames := sorted(filter(_is_frame, names), key=_natural_order):
+                    return [posixpath.join(path, name) for name in frames]
+        return []
+
+    def zip_members(self, path: str) -> list[str]:
+        """The names in a zip of SOURCE. Empty if it is damaged, or a link that leads outside."""
+        root = _Root(self._store, "", self._local_media_root)
+        try:
+            return self._zip(self._store, root.resolve(path)).namelist()
+        except StoreError:
+            raise
+        except (DatasetError, _OutsideRoot):
+            return []
+
+    def _roots(self, folder: str) -> list[_Root]:
+        """Where paths start: at `--media-root`, and on a disk then at the data file's folder."""
+        data_folder = _Root(self._store, folder, self._local_media_root)
+        if self._media_root and self._local_media_root and isinstance(self._store, LocalStore):
+            return [self._media_root, data_folder]
+        return [self._media_root or data_folder]
+
+    def _read_under(self, root: _Root, path: str, kind: str) -> bytes:
+        if self._root_zip:
+            return self._read_from_zips(root, [(self._root_zip, path)])
+        try:
+            return read_media_file(root.store, root.resolve(path), path, kind)
+        except MissingFileError:
+            return self._read_from_zips(root, self._zip_candidates(root, path))
+
+    def _zip(self, store: Store, path: str) -> zipfile.ZipFile:
+        with self._zip_lock:
+            if not self._exists(store, path):
+                raise MissingFileError(path)
+            return self._open_zip(store, path)
 
     def _zip_candidates(self, root: _Root, path: str) -> list[tuple[str, str]]:
         """Each `(zip, member)` that could be the file: first zips that stand for its folders."""
@@ -202,9 +201,8 @@ class MediaFinder:
         by_content = {}
         for zip_name, member in candidates:
             with suppress(MissingFileError, _OutsideRoot):
-                zip_path = self._root_zip or root.resolve(zip_name)
-                archive = self._open_zips.get(root.store, zip_path)
-                if archive and (info := _find_member(archive, zip_name, member)):
+                archive = self._zip(root.store, self._root_zip or root.resolve(zip_name))
+                if info := _find_member(archive, zip_name, member):
                     by_content[info.CRC, info.file_size] = zip_name, archive, info
         if not by_content:
             raise MissingFileError("in no zip")
@@ -239,33 +237,10 @@ def _natural_order(name: str) -> tuple[list[str | int], str]:
     return [int(piece) if index % 2 else piece.lower() for index, piece in enumerate(pieces)], name
 
 
-class _OpenZips:
-    """Keeps the directories of the zips that were used last. Safe to use from many threads."""
-
-    def __init__(self) -> None:
-        self._recent: dict[tuple[Store, str], zipfile.ZipFile | None] = {}
-        self._lock = threading.Lock()
-
-    def get(self, store: Store, path: str) -> zipfile.ZipFile | None:
-        """The zip at that path, or `None` if there is no such file."""
-        key = store, path
-        with self._lock:
-            archive = self._recent.pop(key) if key in self._recent else _open_zip(store, path)
-            self._recent[key] = archive
-            if len(self._recent) > _MAX_OPEN_ZIPS:
-                # Paths at which there was no zip go first: they cost little to ask for again.
-                absent = (each for each, found in self._recent.items() if found is None)
-                oldest = next(iter(self._recent))
-                del self._recent[next(absent, oldest)]
-            return archive
-
-
-def _open_zip(store: Store, path: str) -> zipfile.ZipFile | None:
+def _open_zip(store: Store, path: str) -> zipfile.ZipFile:
     try:
         file = StoreFile(store, path, store.size(path))
         return zipfile.ZipFile(io.BufferedReader(file, _ZIP_BUFFER))
-    except MissingFileError:
-        return None
     except (zipfile.BadZipFile, OSError, ValueError) as error:
         raise DatasetError(f"{store.describe(path)} is cut, or not a valid zip: {error}") from None
 

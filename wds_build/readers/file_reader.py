@@ -143,7 +143,7 @@ class FileReader(ABC):
         """A text that changes whenever the file is written. Empty if there is none."""
         return self.store.etag(self.path)
 
-    def _open_raw(self, request_bytes: int = _REQUEST_BYTES) -> io.BufferedReader:
+    def _open_raw(self, request_bytes: int = _REQUEST_BYTES) -> Any:
         stream = io.BufferedReader(StoreFile(self.store, self.path, self.file.size), request_bytes)
         if stream.peek(32).startswith(b"version https://git-lfs."):
             raise DatasetError(f"{self.name} is a Git LFS pointer: run git lfs pull")

@@ -7,17 +7,14 @@ from functools import cached_property
 from typing import Any
 
 from wds_build.media.cells import MediaLoader
-from wds_build.readers.cells import Row, is_empty
-from wds_build.rows.tracking import (
-    KeyPath,
-    Tracked,
-    UsersRow,
-    first_key,
-    from_json,
-    mark_unused,
-    unused_fields,
-)
-from wds_build.trajectory import Trajectory
+from wds_build.readers.cells import Row, as_text, is_empty
+from wds_build.readers.file_reader import FileReader
+from wds_build.rows import tracking
+from wds_build.rows.tracking import KeyPath, Tracked, UsersRow, first_key, from_json
+from wds_build.trajectory import Image, Trajectory
+
+#: For each column that a format reads, its names in the order in which to try them.
+Spellings = dict[str, tuple[str, ...]]
 
 _MEDIA_COLUMN = re.compile(
     r"(?!(num|n|has|is|total|max|start|end)_)(.*[_ ])?"
@@ -28,98 +25,102 @@ _MEDIA_COLUMN = re.compile(
 
 
 @dataclass(frozen=True)
-class RowContext:
-    """What a format may need beside the row. It is the same for all the rows of a file."""
-
-    #: The task that the file's folder names, unless a flag names one.
-    folder_task: str | None
-    media: MediaLoader
-    #: The format's columns that `--column` gives.
-    mapped: frozenset[str]
-    prompts_only: bool
-    generate_images: bool
-    #: Whether texts lose their outer white space.
-    trim: bool
-    #: Whether the file tells numbers from texts, as CSV does not.
-    typed: bool
-
-
-@dataclass(frozen=True)
 class RowFormat:
     """A shape of rows, and the function that converts one."""
 
-    convert: Callable[["Columns", RowContext], Trajectory]
+    convert: Callable[["Columns"], Trajectory]
     #: A file is in this format if it has all the columns of any one of these.
     needs: tuple[tuple[str, ...], ...]
     #: The columns that may be absent or have other names. The key is tried first, unless it is
     #: among the names itself.
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: For a column, those that would be read in its stead, and are not if `--column` gives it.
+    hides: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: Whether a column that it does not read looks like content. It is then not guessed.
     is_content: Callable[[str], bool] = lambda column: False
     #: Whether it may be guessed at all, or only named by `--format`.
     guessable: bool = True
-    #: Whether a guess of it prints the columns that it leaves unread.
-    announces_guess: bool = True
     #: Whether it may read any column, because a row's text names those to read.
     reads_any_column: bool = False
     #: Whether its texts lose their outer white space.
     trims: bool = False
     #: Columns that say the same in another form, so that leaving them out loses nothing.
     redundant: tuple[str, ...] = ()
-    #: Whether a row is bad if it has an unused field that would change what is learnt from it.
-    refuses_unused: bool = True
+    #: Whether it is made for one dataset, so that what it leaves unread is no more than a notice.
+    is_bespoke: bool = False
 
     @cached_property
-    def spellings(self) -> dict[str, tuple[str, ...]]:
-        """Each column that it reads, and that column's names in the order in which to try them."""
-        spellings: dict[str, tuple[str, ...]] = {
-            name: (name,) for needed in self.needs for name in needed
-        }
+    def spellings(self) -> Spellings:
+        spellings: Spellings = {name: (name,) for needed in self.needs for name in needed}
         for name, aliases in self.aliases.items():
             spellings[name] = aliases if name in aliases else (name, *aliases)
         return spellings
+
+    def spellings_under(self, mapping: Collection[str], unread: Collection[str]) -> Spellings:
+        """`spellings` without the names `unread`, and with none for what a mapped column hides."""
+        mapped = {
+            name for name, each in self.spellings.items() if not set(each).isdisjoint(mapping)
+        }
+        hidden = {other for name in mapped for other in self.hides.get(name, ())} - mapped
+        return {
+            name: () if name in hidden else tuple(each for each in spellings if each not in unread)
+            for name, spellings in self.spellings.items()
+        }
+
+
+@dataclass(frozen=True)
+class RowContext:
+    """What is the same for all the rows of a file."""
+
+    spellings: Spellings
+    #: `--column`: the row's own column, or dotted path, for a name of the format's.
+    mapping: Mapping[str, str]
+    file: FileReader
+    media: MediaLoader
+    #: The task that the file's folder names, unless a flag names one.
+    folder_task: str | None
+    prompts_only: bool
+    generate_images: bool
+    trim: bool
 
 
 class Columns:
     """One row under its format's names. `get` counts as using a value; `peek` and `has` do not.
 
-    A name is read from the path that `mapping` (`--column`) gives it, or else from the first of its
-    `spellings` that has a value.
+    A name is read from the path that `--column` gives it, or else from the first of its spellings
+    that has a value.
     """
 
-    def __init__(
-        self,
-        row: Row,
-        padded: bool,
-        spellings: Mapping[str, Sequence[str]],
-        mapping: Mapping[str, str],
-    ) -> None:
-        self.tracked = Tracked(row, padded)
+    def __init__(self, row: Row, context: RowContext) -> None:
+        self.context = context
+        self.tracked = Tracked(row, context.file.is_padded)
         self._row = row
-        self._spellings = spellings
-        self._mapping = mapping
-        self._hidden: Collection[str] = ()
+        self._spellings = context.spellings
+        self._mapping = context.mapping
         #: The row's own cells that `--column` has overwritten in the row of a user's function.
         self._overwritten: Row = {}
 
     def own_name(self, name: str) -> str | None:
         """The row's column, or dotted path, from which that name is read."""
-        if name in self._hidden:
-            return None
         if name not in self._spellings:
             return self._mapping.get(name, name)
         spellings = self._spellings[name]
         if self._mapping:
             paths = [self._mapping[each] for each in spellings if each in self._mapping]
             if paths:
-                return next(
-                    (path for path in paths if not is_empty(cell_at(self._row, path))), None
-                )
-            spellings = [each for each in spellings if each not in self._mapping.values()]
+                filled = (path for path in paths if not is_empty(cell_at(self._row, path)))
+                return next(filled, None)
+            spellings = tuple(each for each in spellings if each not in self._mapping.values())
         return first_key(self._row, spellings)
 
     def get(self, name: str) -> Any:
         return self._cell(self.tracked, name)
+
+    def text(self, name: str) -> str:
+        return as_text(self.get(name), name)
+
+    def image(self, name: str) -> Image:
+        return self.context.media.image(self.get(name), name)
 
     def peek(self, name: str) -> Any:
         return self._cell(self._row, name)
@@ -134,11 +135,10 @@ class Columns:
 
     def mark_unused(self, name: str) -> None:
         if own := self.own_name(name):
-            mark_unused(self.tracked, top_column(own, self._row))
+            tracking.mark_unused(self.tracked, top_column(own, self._row))
 
-    def hide(self, names: Collection[str]) -> None:
-        """Make those columns read as empty from now on."""
-        self._hidden = names
+    def is_mapped(self, name: str) -> bool:
+        return any(each in self._mapping for each in self._spellings[name])
 
     def for_user(self) -> UsersRow:
         """The row as a dict. It is hashed afterwards, so a user's function gets a copy."""
@@ -151,9 +151,9 @@ class Columns:
 
     def unused_fields(self) -> Iterator[tuple[KeyPath, Any]]:
         """Each key of the row that has a value and was not used, with that value."""
-        yield from unused_fields(self.tracked)
+        yield from tracking.unused_fields(self.tracked)
         if self._overwritten:
-            yield from unused_fields(Tracked(self._overwritten))
+            yield from tracking.unused_fields(Tracked(self._overwritten))
 
     def _cell(self, row: Row, name: str) -> Any:
         own = self.own_name(name)

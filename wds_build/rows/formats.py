@@ -21,8 +21,6 @@ FORMATS = {
     "text": simple_formats.TEXT,
 }
 
-_FORMAT_ALIASES = {"zebra": "zebra-cot"}
-_READ_BY_ALL = ("id", "pid")
 _BOOKKEEPING = re.compile(r"(.*_)?(id|key|index|name|path|url|width|height|split|task)(__)?")
 _MAX_LISTED = 60
 
@@ -32,7 +30,7 @@ def format_name(text: str) -> str:
     if ":" in text:
         return text
     name = text.lower().replace("_", "-")
-    name = _FORMAT_ALIASES.get(name, name)
+    name = "zebra-cot" if name == "zebra" else name
     if name not in FORMATS:
         raise DatasetError(
             f"--format {text}: choose {', '.join(FORMATS)}, or package.module:function"
@@ -88,13 +86,13 @@ def guess_warning(name: str, columns: Sequence[str], used_paths: Collection[str]
     """The line that says which columns a guessed format leaves unread. Empty if there are none."""
     used = {top_column(path, columns) for path in used_paths}
     unread = [column for column in unread_columns(FORMATS[name], columns) if column not in used]
-    if not unread or not FORMATS[name].announces_guess:
+    if not unread or FORMATS[name].is_bespoke:
         return ""
     return f"reading rows as {name}, without the columns {_listed(unread)}"
 
 
 def unread_columns(row_format: RowFormat, columns: Collection[str]) -> list[str]:
-    read = set(_READ_BY_ALL).union(*row_format.spellings.values())
+    read = {"id", "pid"}.union(*row_format.spellings.values())
     return [column for column in columns if column not in read]
 
 

@@ -9,10 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from wds_build.trajectory import (
+    CHAT_KINDS,
     BadRow,
     Codes,
     Image,
     MediaTurn,
+    Part,
     RejectKind,
     Still,
     Trajectory,
@@ -31,8 +33,6 @@ _RECORD_MEDIA: dict[str, list[type]] = {
     "edit": [Image, Image],
     "video": [Video],
 }
-
-_Part = str | Thought | Masked | ToolCall | Still | Video
 
 
 def normalise(trajectory: Trajectory, trim: bool = False) -> Trajectory:
@@ -81,7 +81,7 @@ def normalise(trajectory: Trajectory, trim: bool = False) -> Trajectory:
 
 def as_prompt(trajectory: Trajectory) -> Trajectory:
     """The chat as a prompt, for `--prompts-only`. Of a pair, the chosen answer is kept."""
-    if trajectory.kind not in ("trajectory", "pair", "prompt"):
+    if trajectory.kind not in CHAT_KINDS:
         raise BadRow(
             f"--prompts-only takes chats, and this is a record of the kind {trajectory.kind}"
         )
@@ -133,9 +133,9 @@ def _normalise_turns(turns: Sequence[MediaTurn], trim: bool) -> tuple[MediaTurn,
     return tuple(kept)
 
 
-def _normalise_parts(turn: MediaTurn, trim: bool) -> tuple[_Part, ...]:
+def _normalise_parts(turn: MediaTurn, trim: bool) -> tuple[Part, ...]:
     is_response = turn.role == "assistant"
-    parts: list[_Part] = []
+    parts: list[Part] = []
     for part in _as_sequence(turn.parts):
         if isinstance(part, str):
             parts.append(_valid_text(part))
@@ -161,7 +161,7 @@ def _normalise_parts(turn: MediaTurn, trim: bool) -> tuple[_Part, ...]:
     return tuple(part for part in parts if part != "")
 
 
-def _trim_text(text: str, index: int, parts: Sequence[_Part], is_response: bool) -> str:
+def _trim_text(text: str, index: int, parts: Sequence[Part], is_response: bool) -> str:
     """`text`, which is `parts[index]`, trimmed. A prompt keeps the white space beside images."""
     neighbours = parts[max(0, index - 1) : index + 2]
     if any(isinstance(part, Masked) and isinstance(part.part, str) for part in neighbours):
@@ -206,19 +206,11 @@ def _json_object(value: Any, name: str) -> dict[str, Any]:
     return dict(json.loads(_valid_text(text)))
 
 
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        next_level: list[Any] = []
-        for item in level:
-            if isinstance(item, Mapping):
-                next_level += item.values()
-            elif isinstance(item, list | tuple):
-                next_level += item
-        if not next_level:
-            return False
-        level = next_level
-    return True
+def _is_too_deep(value: Any, levels: int = MAX_NESTING) -> bool:
+    if not isinstance(value, Mapping | list | tuple):
+        return False
+    items = value.values() if isinstance(value, Mapping) else value
+    return any(levels == 1 or _is_too_deep(item, levels - 1) for item in items)
 
 
 def _valid_text(text: str) -> str:

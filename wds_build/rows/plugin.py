@@ -19,7 +19,7 @@ from wds_build.media.cells import MediaLoader
 from wds_build.media.images import as_array
 from wds_build.options import load_function, name_of
 from wds_build.rows import tracking
-from wds_build.rows.columns import Columns, RowContext, RowFormat
+from wds_build.rows.columns import Columns, RowFormat
 from wds_build.trajectory import BadRow, Codes, Image, Trajectory, Video
 from wds_load.errors import DatasetError
 from wds_load.layout.turns import Turn
@@ -34,15 +34,15 @@ def plugin_format(given: str | Callable[..., Any]) -> RowFormat:
     function = given if callable(given) else load_function(given, "--format")
     name = name_of(given)
 
-    def convert(row: Columns, context: RowContext) -> Trajectory:
+    def convert(row: Columns) -> Trajectory:
         trajectory = _call(function, name, row)
         if not isinstance(trajectory, Trajectory):
             raise BadRow(f"{name} returned {type(trajectory).__name__}, not a Trajectory")
-        turns = _load_media(trajectory.turns, context.media)
-        rejected = _load_media(trajectory.rejected, context.media)
+        turns = _load_media(trajectory.turns, row.context.media)
+        rejected = _load_media(trajectory.rejected, row.context.media)
         return replace(trajectory, turns=turns, rejected=rejected)
 
-    return RowFormat(convert, needs=((),), refuses_unused=False)
+    return RowFormat(convert, needs=((),), is_bespoke=True)
 
 
 def _call(function: Callable[..., Any], name: str, row: Columns) -> Any:

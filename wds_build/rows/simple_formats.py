@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from wds_build.readers.cells import as_text, is_empty
-from wds_build.rows.columns import Columns, RowContext, RowFormat, is_media_column
+from wds_build.rows.columns import Columns, RowFormat, is_media_column
 from wds_build.rows.tracking import first_key, from_json, from_printed_list, items_of, peek, use_all
 from wds_build.trajectory import BadRow, Image, MediaTurn, RejectKind, Trajectory, Video
 from wds_load.layout.turns import Thought, Turn
@@ -12,37 +12,34 @@ from wds_load.layout.turns import Thought, Turn
 # ThinkMorph and Zebra-CoT: reasoning with images
 
 
-def _thinkmorph(row: Columns, context: RowContext) -> Trajectory:
-    task = _thinkmorph_task(row, context)
-    problem = context.media.image(row.get("problem_image_0"), "problem_image_0")
-    reasoning = context.media.image(row.get("reasoning_image_0"), "reasoning_image_0")
+def _thinkmorph(row: Columns) -> Trajectory:
+    task = _thinkmorph_task(row)
+    problem = row.image("problem_image_0")
+    reasoning = row.image("reasoning_image_0")
     # The misspelling is the dataset's.
     before = Thought(_required_text(row, "resoning_thought_0"))
     after = Thought(_required_text(row, "resoning_thought_1"))
-    turns: tuple[MediaTurn, ...] = (
-        Turn("user", (_required_text(row, "question") + "\n", problem)),
-        Turn("assistant", (before, reasoning, after, _required_text(row, "answer"))),
-    )
-    return Trajectory(turns, task=task, pid=_required_text(row, "pid"))
+    prompt = Turn("user", (_required_text(row, "question") + "\n", problem))
+    response = Turn("assistant", (before, reasoning, after, _required_text(row, "answer")))
+    return Trajectory((prompt, response), task=task, pid=_required_text(row, "pid"))
 
 
-def _thinkmorph_text(row: Columns, context: RowContext) -> Trajectory:
+def _thinkmorph_text(row: Columns) -> Trajectory:
     """Visual-OPSD's student, which sees the image before the question and reasons in words."""
-    task = _thinkmorph_task(row, context)
-    problem = context.media.image(row.get("problem_image_0"), "problem_image_0")
+    task = _thinkmorph_task(row)
+    problem = row.image("problem_image_0")
     thought = Thought(_required_text(row, "full_text_only_thought"))
-    turns: tuple[MediaTurn, ...] = (
-        Turn("user", (problem, _required_text(row, "question"))),
-        Turn("assistant", (thought, _required_text(row, "answer"))),
-    )
-    return Trajectory(turns, task=task, pid=_required_text(row, "pid"))
+    prompt = Turn("user", (problem, _required_text(row, "question")))
+    response: MediaTurn = Turn("assistant", (thought, _required_text(row, "answer")))
+    return Trajectory((prompt, response), task=task, pid=_required_text(row, "pid"))
 
 
-def _thinkmorph_task(row: Columns, context: RowContext) -> str | None:
-    task = as_text(row.get("task"), "task").strip()
-    if context.folder_task and "task" in row and task != context.folder_task:
+def _thinkmorph_task(row: Columns) -> str | None:
+    task = row.text("task").strip()
+    of_folder = row.context.folder_task
+    if of_folder and "task" in row and task != of_folder:
         raise BadRow(
-            f"its task {task!r} is not the folder's, {context.folder_task!r} "
+            f"its task {task!r} is not the folder's, {of_folder!r} "
             "(--task-column task takes the rows' word for it)",
             RejectKind.WRONG_TASK,
         )
@@ -51,7 +48,7 @@ def _thinkmorph_task(row: Columns, context: RowContext) -> str | None:
 
 def _required_text(row: Columns, column: str) -> str:
     """A text that must be there, without its outer white space."""
-    text = as_text(row.get(column), column).strip()
+    text = row.text(column).strip()
     if not text:
         raise BadRow(f"{column} is empty", RejectKind.EMPTY_TEXT)
     return text
@@ -67,10 +64,9 @@ THINKMORPH = RowFormat(
         "resoning_thought_0": ("reasoning_thought_0",),
         "resoning_thought_1": ("reasoning_thought_1",),
     },
-    announces_guess=False,
     trims=True,
     redundant=("full_text_only_thought",),
-    refuses_unused=False,
+    is_bespoke=True,
 )
 THINKMORPH_TEXT = RowFormat(
     _thinkmorph_text,
@@ -80,7 +76,7 @@ THINKMORPH_TEXT = RowFormat(
     guessable=False,
     trims=True,
     redundant=(*_REASONING, "reasoning_thought_0", "reasoning_thought_1"),
-    refuses_unused=False,
+    is_bespoke=True,
 )
 
 _ZEBRA_TRACE = "Text Reasoning Trace"
@@ -88,17 +84,15 @@ _ZEBRA_IMAGE = re.compile(r"<image_start>\[([^\[\]]{1,200})\]<image_end>")
 _ZEBRA_THOUGHT = re.compile(r"THOUGHT\s*\d+:\s*")
 
 
-def _zebra_cot(row: Columns, context: RowContext) -> Trajectory:
+def _zebra_cot(row: Columns) -> Trajectory:
     def with_images(text: str) -> list[str | Image]:
         # `split` gives texts and the names of columns alternately.
-        return [
-            context.media.image(row.get(piece), piece) if index % 2 else piece
-            for index, piece in enumerate(_ZEBRA_IMAGE.split(text))
-        ]
+        pieces = _ZEBRA_IMAGE.split(text)
+        return [row.image(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
     prompt = with_images(_required_text(row, "Question"))
     response: list[str | Thought | Image] = []
-    for part in with_images(as_text(row.get(_ZEBRA_TRACE), _ZEBRA_TRACE)):
+    for part in with_images(row.text(_ZEBRA_TRACE)):
         response += map(Thought, _ZEBRA_THOUGHT.split(part)) if isinstance(part, str) else [part]
     response += with_images(_required_text(row, "Final Answer"))
     return Trajectory((Turn("user", prompt), Turn("assistant", response)))
@@ -107,10 +101,9 @@ def _zebra_cot(row: Columns, context: RowContext) -> Trajectory:
 ZEBRA_COT = RowFormat(
     _zebra_cot,
     needs=(("Question", _ZEBRA_TRACE, "Final Answer"),),
-    announces_guess=False,
     reads_any_column=True,
     trims=True,
-    refuses_unused=False,
+    is_bespoke=True,
 )
 
 
@@ -125,7 +118,7 @@ def is_interleaved(row: Columns) -> bool:
     return None in texts or not all(isinstance(from_json(text), dict | list) for text in texts)
 
 
-def _interleaved(row: Columns, context: RowContext) -> Trajectory:
+def _interleaved(row: Columns) -> Trajectory:
     texts = items_of(from_json(row.get("texts")))
     images = items_of(from_json(row.get("images"))) or [None] * len(texts)
     if len(texts) != len(images):
@@ -139,12 +132,12 @@ def _interleaved(row: Columns, context: RowContext) -> Trajectory:
         if text and not is_empty(image):
             raise BadRow(f"texts and images both have a value at {index}, so they have no order")
         if not is_empty(image):
-            parts.append(context.media.image(image, f"images[{index}]"))
+            parts.append(row.context.media.image(image, f"images[{index}]"))
         elif text:
             last = parts[-1] if parts else None
             run_together = isinstance(last, str) and not (last[-1].isspace() or text[0].isspace())
             parts.append(f"\n{text}" if run_together else text)
-    role = "assistant" if context.generate_images else "user"
+    role = "assistant" if row.context.generate_images else "user"
     return Trajectory([Turn(role, parts)], kind="document")
 
 
@@ -157,7 +150,7 @@ INTERLEAVED = RowFormat(
 # Records, from which views make examples: edits, captioned videos and images, and texts
 
 
-def _edit(row: Columns, context: RowContext) -> Trajectory:
+def _edit(row: Columns) -> Trajectory:
     """An image edit. BAGEL's rows list source and target, and several wordings for each step."""
     cells = {name: row.get(name) for name in ("source", "target")}
     if not (row.has("source") or row.has("target")) and row.has("image_list"):
@@ -173,17 +166,9 @@ def _edit(row: Columns, context: RowContext) -> Trajectory:
     wordings = _texts_in(steps[0] if len(steps) == 1 else steps, "instruction")
     if not wordings:
         raise BadRow("instruction is empty", RejectKind.EMPTY_TEXT)
-    source, target = (context.media.image(cell, name) for name, cell in cells.items())
+    source, target = (row.context.media.image(cell, name) for name, cell in cells.items())
     turns = (Turn("user", (source, wordings[0])), Turn("assistant", (target,)))
     return Trajectory(turns, kind="edit", captions=wordings)
-
-
-def _captioned_video(row: Columns, context: RowContext) -> Trajectory:
-    return _captioned("video", context.media.video(row.get("video"), "video"), row)
-
-
-def _captioned_image(row: Columns, context: RowContext) -> Trajectory:
-    return _captioned("caption", context.media.image(row.get("image"), "image"), row)
 
 
 def _captioned(kind: str, media: Image | Video, row: Columns) -> Trajectory:
@@ -215,8 +200,8 @@ def _texts_in(cell: Any, column: str) -> tuple[str, ...]:
     return tuple(text for text in texts if text.strip())
 
 
-def _text(row: Columns, context: RowContext) -> Trajectory:
-    text = as_text(row.get("text"), "text")
+def _text(row: Columns) -> Trajectory:
+    text = row.text("text")
     if not text.strip():
         raise BadRow("text is empty", RejectKind.EMPTY_TEXT)
     return Trajectory((Turn("user", (text,)),), kind="text")
@@ -252,13 +237,13 @@ EDIT = RowFormat(
     is_content=is_media_column,
 )
 VIDEO = RowFormat(
-    _captioned_video,
+    lambda row: _captioned("video", row.context.media.video(row.get("video"), "video"), row),
     needs=(("video", "caption"), ("video",)),
     aliases={"video": ("frames", "mp4", "video_path", "video_url"), "caption": _CAPTION_NAMES},
     is_content=_is_media_or_chat,
 )
 CAPTION = RowFormat(
-    _captioned_image,
+    lambda row: _captioned("caption", row.image("image"), row),
     needs=(("image", "caption"), ("image",)),
     aliases={
         "image": ("img", "jpg", "png", "image_path", "file_name", "image_url"),

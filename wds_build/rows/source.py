@@ -31,7 +31,7 @@ from wds_build.rows.kept_columns import Joined, infer_type, sample_id_text, stor
 from wds_build.rows.normalise import as_prompt, normalise
 from wds_build.rows.plugin import FormatFailure, plugin_format
 from wds_build.rows.tracking import use_all
-from wds_build.rows.warnings import ReviewSettings, review
+from wds_build.rows.warnings import likely_mistakes, refuse_if_needed
 from wds_build.trajectory import BadRow, RejectKind, Trajectory
 from wds_load.errors import DatasetError, MissingFileError
 from wds_load.format.manifest import SourceFile
@@ -227,66 +227,72 @@ class RowConverter:
         plugin: RowFormat | None,
         frame_choice: FrameChoice,
     ) -> None:
-        scan = file.scan
-        shown = file.name
-        _check_named_columns(shown, scan.columns, settings)
+        columns = file.scan.columns
+        mapping = dict(settings.columns)
+        _check_named_columns(file, settings)
         self._settings = settings
-        self._mapping = dict(settings.columns)
-        self._scanned_columns = frozenset(scan.columns)
-        self._padded = file.is_padded
+        self._scanned_columns = frozenset(columns)
+        self._split_was_named = bool(settings.split or named_split(file.path))
+        #: Columns that flags use, though the format may not.
+        self._flag_columns = list(filter(None, (settings.task_column, settings.group_by)))
+        #: Says which columns a guessed format leaves unread. Empty if there are none.
+        self.warning = ""
         if plugin:
             self.format = plugin
-            #: Says which columns a guessed format leaves unread. Empty if there are none.
-            self.warning = ""
             self._class_names = {}  # a user's function may count on the numbers
         else:
-            self.format, self.warning = _built_in_format(shown, scan.columns, settings)
-            self._class_names = dict(scan.class_names)
+            asked = settings.format_name
+            ignored = [*filter(self._may_go_unread, columns), *settings.keep_columns]
+            name = choose_format(file.name, columns, mapping, asked, settings.prompts_only, ignored)
+            self.format = FORMATS[name]
+            if not asked:
+                used = [*mapping.values(), *ignored, *self._flag_columns]
+                self.warning = guess_warning(name, columns, used)
+            self._class_names = dict(file.scan.class_names)
             # A task stays a number, since sample ids depend on it.
-            self._class_names.pop(self._mapping.get("task", "task"), None)
-        unread = set(settings.unread) - self._mapping.keys() if self.format is CHAT else set()
-        self._spellings = {
-            name: tuple(spelling for spelling in spellings if spelling not in unread)
-            for name, spellings in self.format.spellings.items()
-        }
-        mapped = (name for name, each in self._spellings.items() if self._mapping.keys() & each)
+            self._class_names.pop(mapping.get("task", "task"), None)
+        unread = set(settings.unread) - mapping.keys() if self.format is CHAT else set()
         folder = posixpath.dirname(file.path)
         self._context = RowContext(
+            self.format.spellings_under(mapping, unread),
+            mapping,
+            file,
+            MediaLoader(file.media, folder, settings.allow_urls, frame_choice),
             folder_task=None if settings.task or settings.task_column else folder_task(file.path),
-            media=MediaLoader(file.media, folder, settings.allow_urls, frame_choice),
-            mapped=frozenset(mapped),
             prompts_only=settings.prompts_only,
             generate_images=settings.generate_images,
             trim=self.format.trims or settings.conventions.trim_texts,
-            typed=file.is_typed,
-        )
-        self._review_settings = ReviewSettings(
-            self.format,
-            format_was_named=bool(settings.format),
-            split_was_named=bool(settings.split or named_split(file.path)),
-            ignore=settings.ignore,
         )
 
     def convert_and_review(self, row: Row) -> tuple[Trajectory, list[Notice]]:
+        """The trajectory, and the row's notices but for those that `--ignore` names."""
         try:
             trajectory, columns = self.convert(row)
         except BadRow as error:
             if isinstance(row, FileRow) and row.origin not in str(error):
                 raise BadRow(f"{row.origin}: {error}", error.kind, error.detail) from None
             raise
-        # These flags use a column that the format may not.
-        for path in filter(None, (self._settings.task_column, self._settings.group_by)):
-            use_all(cell_at(columns.tracked, path))
-        return trajectory, review(row, trajectory, columns.unused_fields(), self._review_settings)
+        for column in self._flag_columns:
+            use_all(cell_at(columns.tracked, column))
+        ignore = self._settings.ignore
+        mistakes = likely_mistakes(row, trajectory, self._split_was_named)
+        notices = [notice for notice in mistakes if not is_ignored(notice.kind, ignore)]
+        for path, value in columns.unused_fields():
+            notice = unused_column(".".join(path))
+            if path[0] in self.format.redundant or is_ignored(notice.kind, ignore):
+                continue
+            if not self.format.is_bespoke:
+                refuse_if_needed(path, value, row, trajectory, bool(self._settings.format))
+            notices.append(notice)
+        return trajectory, notices
 
     def convert(self, row: Row) -> tuple[Trajectory, Columns]:
         """The normalised trajectory, with its task and ids, and the record of what it used."""
         settings = self._settings
         if not settings.format:
             self._check_late_columns(row)
-        named = with_class_names(row, self._class_names)
-        columns = Columns(named, self._padded, self._spellings, self._mapping)
-        trajectory = self.format.convert(columns, self._context)
+        columns = Columns(with_class_names(row, self._class_names), self._context)
+        trajectory = self.format.convert(columns)
         task = self._task_of(row, trajectory)
         sample_id = sample_id_text(trajectory.sample_id)
         trajectory = replace(
@@ -307,10 +313,15 @@ class RowConverter:
             if name in self._scanned_columns or is_empty(row[name]):
                 continue
             is_lost = self.format.is_content(name) and unread_columns(self.format, [name])
-            if is_lost and not _may_go_unread(name, self._settings):
+            if is_lost and not self._may_go_unread(name):
                 raise BadRow(
                     f"it has {name}, which the file's first rows and their format have not"
                 )
+
+    def _may_go_unread(self, column: str) -> bool:
+        """Whether `--keep-column` or `--ignore` accounts for a column that no format reads."""
+        is_kept = column in self._settings.keep_columns
+        return is_kept or is_ignored(unused_column(column).kind, self._settings.ignore)
 
     def _task_of(self, row: Row, trajectory: Trajectory) -> str:
         settings = self._settings
@@ -326,11 +337,12 @@ class RowConverter:
         kept = {}
         for path in self._settings.keep_columns:
             cell = use_all(cell_at(columns.tracked, path))
-            kept[path] = cell if self._context.typed else infer_type(cell)
+            kept[path] = cell if self._context.file.is_typed else infer_type(cell)
         return storable_columns(kept)
 
 
-def _check_named_columns(shown: str, columns: Sequence[str], settings: BuildConfig) -> None:
+def _check_named_columns(file: FileReader, settings: BuildConfig) -> None:
+    columns = file.scan.columns
     flags = [(f"--column {name}={path}", path) for name, path in settings.columns]
     if settings.task_column:
         flags.append((f"--task-column {settings.task_column}", settings.task_column))
@@ -338,26 +350,7 @@ def _check_named_columns(shown: str, columns: Sequence[str], settings: BuildConf
         column = top_column(path, columns)
         if column not in columns:
             found = ", ".join(columns[:60])
-            raise DatasetError(f"{flag}: {shown} has no column {column}, only {found}")
-
-
-def _built_in_format(
-    shown: str, columns: Sequence[str], settings: BuildConfig
-) -> tuple[RowFormat, str]:
-    """The format of a file with those columns and, if it is a guess, any warning about it."""
-    asked = settings.format_name
-    mapping = dict(settings.columns)
-    ignored = [name for name in columns if _may_go_unread(name, settings)]
-    ignored += settings.keep_columns
-    name = choose_format(shown, columns, mapping, asked, settings.prompts_only, ignored)
-    used = [*mapping.values(), *ignored, *filter(None, (settings.task_column, settings.group_by))]
-    return FORMATS[name], "" if asked else guess_warning(name, columns, used)
-
-
-def _may_go_unread(column: str, settings: BuildConfig) -> bool:
-    """Whether `--keep-column` or `--ignore` accounts for a column that no format reads."""
-    is_kept = column in settings.keep_columns
-    return is_kept or is_ignored(unused_column(column).kind, settings.ignore)
+            raise DatasetError(f"{flag}: {file.name} has no column {column}, only {found}")
 
 
 def _task_cell(row: Row, settings: BuildConfig) -> str:

@@ -5,7 +5,6 @@ questions, whose options are lettered and written after the question.
 """
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from string import ascii_uppercase
 from typing import Any
@@ -20,7 +19,7 @@ from wds_build.rows.chat.messages import (
     read_tools,
     unsupported_audio,
 )
-from wds_build.rows.columns import Columns, RowContext, RowFormat, is_media_column
+from wds_build.rows.columns import Columns, RowFormat, is_media_column
 from wds_build.rows.simple_formats import INTERLEAVED, is_interleaved
 from wds_build.rows.tracking import (
     first_value,
@@ -33,13 +32,6 @@ from wds_build.rows.tracking import (
 from wds_build.trajectory import BadRow, RejectKind, Trajectory
 from wds_load.layout.turns import Turn, joined_texts, shared_length, unmasked
 
-# A column that `--column` gives hides those that would otherwise be read in its stead.
-_HIDES = {
-    "question": ("messages", "texts"),
-    "instruction": ("messages", "texts", "question"),
-    "texts": ("messages",),
-    "answer": ("chosen", "rejected"),
-}
 _PROMPT_COLUMNS = ("messages", "texts", "question", "instruction", "input", "history")
 _HH_RLHF_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 _FRAME_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
@@ -51,11 +43,9 @@ _LETTER_COLUMNS = (
 )
 
 
-def _convert(row: Columns, context: RowContext) -> Trajectory:
-    hidden = {name for mapped in context.mapped for name in _HIDES.get(mapped, ())}
-    row.hide(hidden - context.mapped)
+def _convert(row: Columns) -> Trajectory:
     if not row.has("messages") and is_interleaved(row):
-        return INTERLEAVED.convert(row, context)
+        return INTERLEAVED.convert(row)
     if _media_cells(row, "audios"):
         raise unsupported_audio()
     _use_true_kto_label(row)
@@ -64,15 +54,12 @@ def _convert(row: Columns, context: RowContext) -> Trajectory:
         prompt, answer, rejected = _read_pair(row)
         prompt = [_without_loss(message) for message in prompt]
     else:
-        prompt, answer = _read_conversation(row, context)
+        prompt, answer = _read_conversation(row)
     _use_repeated_question(row, prompt)
-    prompt = _with_options(row, prompt, answer, context.typed)
+    prompt = _with_options(row, prompt, answer)
     messages = _with_system(row, prompt) + answer
     cells = {"image": _media_cells(row, "images"), "video": _video_cells(row)}
-    # In Cauldron's rows, which have `texts`, no image is generated.
-    turns = to_turns(
-        messages + rejected, cells, context.media, users_only=row.has("texts"), trim=context.trim
-    )
+    turns = to_turns(messages + rejected, cells, row)
     tools = read_tools(row.get("tools"))
     return Trajectory(turns[: len(messages)], turns[len(messages) :], tools=tools)
 
@@ -105,6 +92,12 @@ CHAT = RowFormat(
             letter: tuple(name.format(A=letter, a=letter.lower(), n=n) for name in _LETTER_COLUMNS)
             for n, letter in enumerate(_LETTERS, 1)
         },
+    },
+    hides={
+        "question": ("messages", "texts"),
+        "instruction": ("messages", "texts", "question"),
+        "texts": ("messages",),
+        "answer": ("chosen", "rejected"),
     },
     is_content=lambda column: is_media_column(column) or column.lower() in ("choices", "options"),
 )
@@ -168,17 +161,17 @@ def _video_cells(row: Columns) -> list[Any]:
 # Conversations
 
 
-def _read_conversation(row: Columns, context: RowContext) -> tuple[list[Message], list[Message]]:
+def _read_conversation(row: Columns) -> tuple[list[Message], list[Message]]:
     """The prompt and its answer. An answer column replaces that of the messages only if mapped."""
     messages = _read_prompt(row)
     needs_answer = not (row.has("messages") or row.has("texts"))
     if not needs_answer and messages and messages[-1].role == "assistant":
-        if "answer" not in context.mapped:
+        if not row.is_mapped("answer"):
             return messages[:-1], messages[-1:]
         messages.pop()
         needs_answer = True
     answer = read_messages(row.get("answer"), "answer", "assistant")
-    if needs_answer and not answer and not context.prompts_only:
+    if needs_answer and not answer and not row.context.prompts_only:
         raise BadRow("the answer is empty", RejectKind.EMPTY_TEXT)
     if not messages:
         raise BadRow("the question is empty", RejectKind.EMPTY_TEXT)
@@ -300,18 +293,14 @@ def _without_loss(message: Message) -> Message:
 # Multiple-choice options
 
 
-def _with_options(
-    row: Columns, prompt: list[Message], answer: Sequence[Message], typed: bool
-) -> list[Message]:
-    """The prompt, with the options after its last message unless it has them already.
-
-    `typed` is whether the file tells numbers from texts.
-    """
+def _with_options(row: Columns, prompt: list[Message], answer: list[Message]) -> list[Message]:
+    """The prompt, with the options after its last message unless it has them already."""
     options = _read_options(row) if prompt and prompt[-1].role == "user" else {}
     if not options:
         return prompt
     answer_text = "".join(text for message in answer for text in texts_of(message)).strip()
-    _check_answer(answer_text, options, not typed or isinstance(row.peek("answer"), int | float))
+    may_be_a_number = not row.context.file.is_typed or isinstance(row.peek("answer"), int | float)
+    _check_answer(answer_text, options, may_be_a_number)
     asked = "\n".join(text for each in prompt if each.role == "user" for text in texts_of(each))
     if all(_lists_option(asked, letter, text) for letter, text in options.items()):
         return prompt
@@ -350,7 +339,7 @@ def _read_options(row: Columns) -> dict[str, str]:
     if row.has("options"):
         options = _options_from_cell(row)
     elif ("A" in row or "B" in row) and sum(letter in row for letter in _LETTERS) > 1:
-        options = {letter: as_text(row.get(letter), letter) for letter in _LETTERS}
+        options = {letter: row.text(letter) for letter in _LETTERS}
     else:
         return {}
     options = {letter: text for letter, text in options.items() if text}

@@ -6,15 +6,17 @@ row's first, and to a message's own only if the row has none left.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from wds_build.media.cells import MediaLoader
-from wds_build.rows.chat.messages import MediaRef, Message, MessagePart, masked
+from wds_build.rows.chat.messages import MediaRef, Message, masked
+from wds_build.rows.columns import Columns
 from wds_build.rows.tracking import peek
-from wds_build.trajectory import BadRow, Codes, Image, MediaTurn, Video
-from wds_load.layout.turns import Masked, Thought, ToolCall, Turn, unmasked
+from wds_build.trajectory import BadRow, Image, MediaTurn, Part, Video
+from wds_load.layout.turns import Masked, Thought, Turn, unmasked
 
 # Markers that take the row's media in order. A row uses one spelling: the first here that it has.
 # A lone `<|image_pad|>` is not among them, since a text that spells a token stays text.
@@ -47,27 +49,19 @@ ANY_MARKER = re.compile(
     + r"|<audio>|<bbox>|<ref-object>|<image_start>"
 )
 
-_Part = str | Thought | Masked | ToolCall | Image | Codes | Video
 
-
-def to_turns(
-    messages: Sequence[Message],
-    cells: Mapping[str, list[Any]],
-    media: MediaLoader,
-    *,
-    users_only: bool,
-    trim: bool,
-) -> list[MediaTurn]:
+def to_turns(messages: list[Message], cells: dict[str, list[Any]], row: Columns) -> list[MediaTurn]:
     """The messages with their media loaded. Raises `BadRow` if only some cells are placed.
 
-    `cells` has the row's media under `image` and `video`. With `users_only`, a marker in any other
-    turn is text.
+    `cells` has the row's media under `image` and `video`.
     """
+    # In Cauldron's rows, which have `texts`, no image is generated.
+    users_only = row.has("texts")
     messages = _place_own_media(messages, cells)
-    row_media = {kind: _RowMedia(kind, cells[kind], messages, media) for kind in cells}
+    row_media = {kind: _RowMedia(kind, cells[kind], messages, row.context.media) for kind in cells}
     turns: list[MediaTurn] = []
     for message in messages:
-        parts: list[_Part] = []
+        parts: list[Part] = []
         for part in message.parts:
             if isinstance(part, MediaRef):
                 parts.append(row_media[part.kind].resolve(part))
@@ -82,12 +76,27 @@ def to_turns(
         turns.append(Turn(message.role, parts, message.loss, message.fields))
     unmarked = [loaded for each in row_media.values() for loaded in each.take_unmarked()]
     if unmarked:
-        _put_before_the_prompt(unmarked, turns, trim)
+        _put_before_the_prompt(unmarked, turns, row.context.trim)
     return turns
 
 
 def texts_of(message: Message) -> list[str]:
     return [part for part in message.parts if isinstance(part, str)]
+
+
+def _split_at(
+    pattern: re.Pattern[str], parts: Sequence[Any], part_for: Callable[[re.Match[str]], Any]
+) -> list[Any]:
+    """The parts, with `part_for(match)` for each match in their texts. `None` leaves it as text."""
+    split = []
+    for part in parts:
+        done = 0
+        for match in pattern.finditer(part) if isinstance(part, str) else ():
+            if found := part_for(match):
+                split += [part[done : match.start()], found]
+                done = match.end()
+        split.append(part[done:] if done else part)
+    return split
 
 
 # The row's media
@@ -116,11 +125,13 @@ class _RowMedia:
         if ref.cell is None:
             return self._take(index if ref.index is None else ref.index)
         # Some rows name a file in the message and list it, or hold its bytes, in the column too.
-        if self.spare > 0 and index < len(self._cells) and _is_same_file(ref, self._cells[index]):
-            return self.take_spare()
-        return self._load(ref.cell, f"a message's {self._kind}")
+        is_listed = index < len(self._cells) and _is_same_file(ref, self._cells[index])
+        listed = self.take_spare() if is_listed else None
+        return listed or self._load(ref.cell, f"a message's {self._kind}")
 
-    def take_spare(self) -> Image | Video:
+    def take_spare(self) -> Image | Video | None:
+        if self.spare <= 0:
+            return None
         self.spare -= 1
         return self._take(self._next_unplaced())
 
@@ -174,22 +185,16 @@ def _is_same_file(ref: MediaRef, cell: Any) -> bool:
     return bool(ref.cell == cell or (isinstance(cell, dict) and ref.cell == peek(cell, "path")))
 
 
-def _split_at_markers(text: str, row_media: Mapping[str, _RowMedia]) -> list[_Part]:
+def _split_at_markers(text: str, row_media: Mapping[str, _RowMedia]) -> list[Part]:
     """The text's pieces with media between them. A marker with no cell left stays text."""
     by_marker = {each.marker: each for each in row_media.values() if each.spare > 0}
     if not by_marker:
         return [text]
-    parts: list[_Part] = []
-    done = 0
-    for match in re.finditer("|".join(map(re.escape, by_marker)), text):
-        media = by_marker[match[0]]
-        if media.spare > 0:
-            parts += [text[done : match.start()], media.take_spare()]
-            done = match.end()
-    return [*parts, text[done:]]
+    pattern = re.compile("|".join(map(re.escape, by_marker)))
+    return _split_at(pattern, [text], lambda match: by_marker[match[0]].take_spare())
 
 
-def _put_before_the_prompt(media: Sequence[_Part], turns: list[MediaTurn], trim: bool) -> None:
+def _put_before_the_prompt(media: Sequence[Part], turns: list[MediaTurn], trim: bool) -> None:
     index = next((index for index, turn in enumerate(turns) if turn.role == "user"), None)
     if index is None:
         raise BadRow("the row has media, and neither a marker nor a user's turn for them")
@@ -203,9 +208,7 @@ def _put_before_the_prompt(media: Sequence[_Part], turns: list[MediaTurn], trim:
 # Media that a message itself names or carries
 
 
-def _place_own_media(
-    messages: Sequence[Message], cells: Mapping[str, list[Any]]
-) -> Sequence[Message]:
+def _place_own_media(messages: list[Message], cells: Mapping[str, list[Any]]) -> list[Message]:
     """The messages with a `MediaRef` wherever their text says which file stands there."""
     messages = [_with_tagged_files(message) for message in messages]
     for kind, row_cells in cells.items():
@@ -227,16 +230,15 @@ def _with_tagged_files(message: Message) -> Message:
         return message
     parts = message.parts
     for kind, tag in _FILE_TAGS:
-        split: list[MessagePart] = []
-        for part in parts:
-            # `split` gives texts and the names of files alternately.
-            pieces = tag.split(part) if isinstance(part, str) else [part]
-            split += [MediaRef(kind, piece) if n % 2 else piece for n, piece in enumerate(pieces)]
-        parts = split
+        parts = _split_at(tag, parts, partial(_tagged_file, kind))
     return replace(message, parts=parts)
 
 
-def _with_numbered_markers(messages: Sequence[Message], image_count: int) -> Sequence[Message]:
+def _tagged_file(kind: str, match: re.Match[str]) -> MediaRef:
+    return MediaRef(kind, match[1])
+
+
+def _with_numbered_markers(messages: list[Message], image_count: int) -> list[Message]:
     """`<image 2>` and its kin in users' messages, made refs if they name each of the row's images.
 
     An image stands where it is first named. Later mentions refer to it, and stay text.
@@ -247,22 +249,15 @@ def _with_numbered_markers(messages: Sequence[Message], image_count: int) -> Seq
     if unplaced != set(range(first_number, first_number + image_count)):
         return messages
 
-    def split(part: MessagePart) -> Iterator[MessagePart]:
-        if not isinstance(part, str):
-            yield part
-            return
-        done = 0
-        for match in _NUMBERED.finditer(part):
-            number = int(match["number"])
-            if number in unplaced:
-                unplaced.remove(number)
-                yield part[done : match.start()]
-                yield MediaRef("image", index=number - first_number)
-                done = match.end()
-        yield part[done:]
+    def first_mention(match: re.Match[str]) -> MediaRef | None:
+        number = int(match["number"])
+        if number not in unplaced:
+            return None
+        unplaced.remove(number)
+        return MediaRef("image", index=number - first_number)
 
     def with_refs(message: Message) -> Message:
-        return replace(message, parts=[piece for part in message.parts for piece in split(part)])
+        return replace(message, parts=_split_at(_NUMBERED, message.parts, first_mention))
 
     return [with_refs(message) if message.role == "user" else message for message in messages]
 
@@ -291,18 +286,10 @@ def _move_to_markers(message: Message, kind: str) -> Message:
         raise BadRow(cause, f"unplaced {kind}")
     if not attached and marker_count != len(typed):
         return message
-    waiting = list(reversed(attached or typed))
-    moved = set(map(id, waiting))
-    parts: list[MessagePart] = []
-    for part in message.parts:
-        if isinstance(part, str) and waiting:
-            first_piece, *pieces = pattern.split(part, maxsplit=len(waiting))
-            parts.append(first_piece)
-            for piece in pieces:
-                parts += [waiting.pop(), piece]
-        elif id(part) not in moved:
-            parts.append(part)
-    return replace(message, parts=parts)
+    moved = set(map(id, attached or typed))
+    staying = [part for part in message.parts if id(part) not in moved]
+    waiting = iter(attached or typed)
+    return replace(message, parts=_split_at(pattern, staying, lambda match: next(waiting, None)))
 
 
 # Thoughts
@@ -314,7 +301,7 @@ _OPENING = re.compile(rf"\s*{_OPEN}")
 _REAL_CLOSE = re.compile(rf"(?<![ `'\"]){_CLOSE}|{_CLOSE}(?=\n)")
 
 
-def _with_thoughts(parts: list[_Part]) -> list[_Part]:
+def _with_thoughts(parts: list[Part]) -> list[Part]:
     """An assistant's parts, with what its texts have between the tags as thoughts.
 
     A text that starts with `<think>` opens a thought if a `</think>` follows anywhere, even after
@@ -325,7 +312,7 @@ def _with_thoughts(parts: list[_Part]) -> list[_Part]:
     if not closing:
         return parts
     thinking = _starts_inside_a_thought(bare, str(bare[closing[0]]))
-    result: list[_Part] = []
+    result: list[Part] = []
     for index, (part, text) in enumerate(zip(parts, bare, strict=True)):
         if not isinstance(text, str):
             result.append(part)
