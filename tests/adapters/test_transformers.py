@@ -22,8 +22,7 @@ from wds_load import Dataset, DatasetError, Loader, Mixture, Sample, collate
 from wds_load.adapters import transformers_inputs
 from wds_load.batch.batch import shape_batch
 from wds_load.format.manifest import CodeSpec, Geometry
-from wds_load.layout.settings import LayoutSettings
-from wds_load.sampling.limits import Limits
+from wds_load.sampling.batching import Limits
 
 SHAPES = {
     "padded": Limits(),
@@ -286,8 +285,7 @@ def test_codes_without_pixels_name_the_flags():
 
 
 def test_codes_in_the_vocabulary_go_to_a_text_model():
-    layout = LayoutSettings(code_offset=264)
-    samples = varied(codes=CodeSpec("uint8", ()), layout=layout)
+    samples = varied(codes=CodeSpec("uint8", ()), code_offset=264)
     batch, model = shape_batch(samples, SHAPES["packed"]), llama(vocabulary=520)
     inputs = transformers_inputs(batch, text_only=True, model=model)
     assert (inputs["labels"] >= 264).sum() == 17

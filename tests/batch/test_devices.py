@@ -15,7 +15,7 @@ from wds_load import collate
 from wds_load.batch.batch import shape_batch
 from wds_load.batch.visual import unpack_bits
 from wds_load.format.manifest import CodeSpec
-from wds_load.sampling.limits import Limits
+from wds_load.sampling.batching import Limits
 
 TENSORS = (
     "input_ids",

@@ -13,7 +13,7 @@ from wds_load import DatasetError, Loader, Sample, collate
 from wds_load.batch.batch import shape_batch
 from wds_load.format.manifest import CodeSpec
 from wds_load.layout.turns import Turn
-from wds_load.sampling.limits import Limits
+from wds_load.sampling.batching import Limits
 
 SHAPES = {
     "padded": Limits(),

@@ -14,7 +14,7 @@ from wds_load import Dataset, DatasetError, Loader, Sample, collate
 from wds_load.batch.batch import shape_batch
 from wds_load.format.spans import pack_rows
 from wds_load.reading import prefetch
-from wds_load.sampling.limits import Limits
+from wds_load.sampling.batching import Limits
 
 SHAPES = [
     {"batch_size": 3},

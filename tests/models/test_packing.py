@@ -14,7 +14,7 @@ from wds_load import DatasetError, Loader
 from wds_load.adapters import model_checks, transformers_inputs
 from wds_load.batch.batch import shape_batch
 from wds_load.format.manifest import Geometry
-from wds_load.sampling.limits import Limits
+from wds_load.sampling.batching import Limits
 
 pytestmark = pytest.mark.slow
 

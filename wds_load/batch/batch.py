@@ -31,7 +31,7 @@ from wds_load.format.lazy import Displayed, cached_property
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import IGNORE_INDEX, Sample
 from wds_load.format.spans import TEXT_TO_VISUAL, VISUAL_TO_TEXT, Ints, Span, Transition
-from wds_load.sampling.limits import Limits
+from wds_load.sampling.batching import Limits
 
 T = TypeVar("T")
 

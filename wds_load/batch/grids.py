@@ -15,7 +15,7 @@ from wds_load.format.batch_arrays import BatchArrays
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import IGNORE_INDEX, Sample
 from wds_load.format.spans import Ints
-from wds_load.sampling.limits import Limits
+from wds_load.sampling.batching import Limits
 
 
 class Placement:
