@@ -1,7 +1,7 @@
 """UniAR's image tokenizer: Qwen3-VL's vision transformer with binary spherical quantisation.
 
-This file describes a checkpoint, without importing torch. `network` runs it, `attention` has its
-rotary positions and attention, and `kernels` their faster forms for a GPU.
+This file describes a checkpoint, without importing torch. `network` runs it, and `attention` has
+its rotary positions and attention.
 """
 
 from dataclasses import dataclass, replace

@@ -1,6 +1,6 @@
 """Rotary positions, and attention within each of several images whose patches lie end to end.
 
-Each has a form that works anywhere, and a faster one for a GPU that is used if it passes a trial.
+Attention has a form that works anywhere, and one for a GPU that is used if it passes a trial.
 `qkv` is `[patches, 3, heads, head size]` throughout.
 """
 
@@ -13,8 +13,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-#: Rotates the queries and keys of `qkv` in place, and returns it. See `rotate`.
-Rotation = Callable[[Tensor, Tensor], Tensor]
 #: From `qkv` to the heads' outputs, `[patches, hidden size]`.
 Attend = Callable[[Tensor], Tensor]
 #: Makes the attention of one pass, from the number of patches in each of its images.
@@ -76,10 +74,6 @@ def varlen_attention(lengths: list[int], device: torch.device) -> Attend:
     return attend
 
 
-def choose_rotation(device: torch.device, dtype: torch.dtype, heads: int, size: int) -> Rotation:
-    return rotate
-
-
 def choose_attention(device: torch.device, dtype: torch.dtype, heads: int, size: int) -> Attention:
     """`varlen_attention` where torch has it and it passes a trial, else `grouped_attention`."""
     if device.type != "cuda" or dtype == torch.float32:
@@ -94,21 +88,13 @@ def choose_attention(device: torch.device, dtype: torch.dtype, heads: int, size:
 
 def varlen_fault(device: torch.device, dtype: torch.dtype, heads: int, size: int) -> str | None:
     """What goes wrong on a small input, if anything. Support varies by GPU, build and head size."""
-    qkv = _random(sum(_TRIAL_LENGTHS), 3, heads, size).to(device, dtype)
+    # The global generator belongs to the caller's script.
+    generator = torch.Generator().manual_seed(0)
+    qkv = torch.randn(sum(_TRIAL_LENGTHS), 3, heads, size, generator=generator).to(device, dtype)
     expected = grouped_attention(_TRIAL_LENGTHS, device)(qkv.float())
-    return _fault(lambda: varlen_attention(_TRIAL_LENGTHS, device)(qkv), expected)
-
-
-def _random(*shape: int) -> Tensor:
-    """From a generator of its own, since the global one belongs to the caller's script."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
-
-
-def _fault(run: Callable[[], Tensor], expected: Tensor) -> str | None:
-    """Words on how `run` fails or differs from `expected` in some patch. `None` if it does not."""
     try:
-        errors = (run() - expected).flatten(1).norm(dim=1)
-    except Exception as error:  # a kernel's compiler may raise anything
+        errors = varlen_attention(_TRIAL_LENGTHS, device)(qkv) - expected
+    except (RuntimeError, TypeError) as error:
         return f"fails ({error})".replace("\n", " ")
-    agrees = errors < _TRIAL_TOLERANCE * expected.flatten(1).norm(dim=1)
+    agrees = errors.norm(dim=1) < _TRIAL_TOLERANCE * expected.norm(dim=1)
     return None if agrees.all() else "gives wrong results"

@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from wds_build.encoders.protocol import Encoder, Pixels
 from wds_build.encoders.uniar import UniARConfig
-from wds_build.encoders.uniar.attention import choose_attention, choose_rotation
+from wds_build.encoders.uniar.attention import choose_attention, rotate
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Geometry
 
@@ -183,7 +183,6 @@ class UniARNetwork:
         self._positions = lru_cache(maxsize=16)(self._make_positions)
         heads = config.num_heads
         head_size = config.hidden_size // heads
-        self._rotate = choose_rotation(self._device, self._dtype, heads, head_size)
         self._attention = choose_attention(self._device, self._dtype, heads, head_size)
 
     @torch.inference_mode()
@@ -202,7 +201,7 @@ class UniARNetwork:
         deepstack_bits: list[Tensor] = []
         for number, block in enumerate(self._blocks):
             qkv = block.qkv(block.norm(x)).view(len(x), 3, config.num_heads, -1)
-            x += block.proj(attend(self._rotate(qkv, rotations)))
+            x += block.proj(attend(rotate(qkv, rotations)))
             x += block.mlp(x)
             if number in config.deepstack_visual_indexes:
                 projection = self._deepstack_projections[len(deepstack_bits)]
