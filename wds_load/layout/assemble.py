@@ -7,12 +7,15 @@
 `tokenise` does the last two for a list, and `assemble` all three for one chat.
 """
 
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from wds_load.errors import DatasetError
 from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import ChatTemplate, Geometry, Recipe
 from wds_load.format.record import TokenSequence
@@ -22,7 +25,7 @@ from wds_load.layout.disassemble import details_of
 from wds_load.layout.images import FAMILIES, image_rule
 from wds_load.layout.images.rule import ImageRule, VideoRule
 from wds_load.layout.settings import LayoutSettings
-from wds_load.layout.templates import Template, open_template
+from wds_load.layout.templates.fixed import FIXED_TEMPLATES, FixedTemplate
 from wds_load.layout.turns import (
     Chat,
     Clip,
@@ -39,9 +42,11 @@ from wds_load.layout.turns import (
 from wds_load.layout.vocabulary import WINDOW, Encoded, EncodeRequest, Vocabulary
 from wds_load.layout.writer import SequenceWriter, TokenBuffer
 
+if TYPE_CHECKING:
+    from wds_load.layout.templates.jinja_template import JinjaTemplate
+
 # With more chats half laid out, their objects grow old, and Python collects its whole heap.
 _CHATS_AT_ONCE = 8
-_EMPTY_PARTS = ("", Thought(""))
 
 
 @dataclass(frozen=True)
@@ -58,13 +63,9 @@ class Layout:
     @classmethod
     def of(cls, recipe: Recipe, vocabulary: Vocabulary) -> "Layout":
         """The layout that a dataset was built with."""
-        return cls(
-            vocabulary,
-            LayoutSettings.of(recipe),
-            recipe.vision.geometry,
-            recipe.chat_template,
-            recipe.tokenizer.bos_ids,
-        )
+        settings = LayoutSettings.of(recipe)
+        geometry = recipe.vision.geometry
+        return cls(vocabulary, settings, geometry, recipe.chat_template, recipe.tokenizer.bos_ids)
 
     def __reduce__(self) -> tuple[object, ...]:
         # A compiled template cannot be pickled.
@@ -76,9 +77,17 @@ class Layout:
         return image_rule(self.geometry, self.settings)
 
     @cached_property
-    def template(self) -> Template:
-        return open_template(
-            self.settings, self.vocabulary, self.images, self.chat_template, self.bos_ids
+    def template(self) -> "FixedTemplate | JinjaTemplate":
+        name = self.settings.template
+        if name in FIXED_TEMPLATES:
+            return FIXED_TEMPLATES[name](self.bos_ids, self.vocabulary.eos_id)
+        if self.chat_template is None:
+            raise DatasetError(f"the template is {name!r}, and its text is missing")
+        # Only these templates need jinja2.
+        from wds_load.layout.templates.jinja_template import JinjaTemplate
+
+        return JinjaTemplate(
+            self.chat_template, self.vocabulary, self.images, self.settings, self.bos_ids
         )
 
     def image_rule(self) -> ImageRule:
@@ -97,57 +106,14 @@ class Layout:
         return self.template.video if role != "assistant" else None
 
 
-@dataclass(frozen=True)
-class RenderedChat:
-    """A chat, or a document with images, that waits for the tokenizer."""
+class Rendered(NamedTuple):
+    """A chat or a document that waits for the tokenizer. `finish` takes the answer to `request`."""
 
     request: EncodeRequest
-    writer: SequenceWriter
-    #: What `disassemble` needs besides the parts.
-    details: dict[str, Any]
-    is_document: bool = False
-
-    def finish(self, encoded: Sequence[Encoded]) -> TokenSequence:
-        sequence = self.writer.finish(encoded)
-        details = self.details
-        if self.is_document and sequence.image_extents:
-            details = {"extents": [[span.start, span.end] for span in sequence.image_extents]}
-        return replace(sequence, details=details) if details else sequence
+    finish: Callable[[Sequence[Encoded]], TokenSequence]
 
 
-@dataclass(frozen=True)
-class RenderedDocument:
-    """A document of text alone that waits for the tokenizer."""
-
-    #: The pieces that are short enough to be tokenised whole.
-    request: EncodeRequest
-    text: str
-    #: The text, split at the control tokens of `--allow-token`.
-    pieces: list[str | int]
-    layout: Layout
-
-    def finish(self, encoded: Sequence[Encoded]) -> TokenSequence:
-        vocabulary, bos_ids = self.layout.vocabulary, self.layout.bos_ids
-        short_pieces = iter(encoded)
-        arrays = [np.array(bos_ids, np.int32)]
-        for place, piece in enumerate(self.pieces):
-            if isinstance(piece, int):
-                arrays.append(np.array([piece], np.int32))
-            elif len(piece) <= WINDOW:
-                arrays.append(np.array(next(short_pieces).ids, np.int32))
-            else:
-                windows = vocabulary.encode_in_windows(piece, at_start=place == 0)
-                arrays += [np.array(ids, np.int32) for ids, _ in windows]
-        input_ids = np.concatenate([*arrays, np.array([vocabulary.eos_id], np.int32)])
-        loss = Span(len(bos_ids), len(input_ids))
-        part = Part(0, "none", "text", Span(loss.start, loss.end - 1), self.text)
-        return TokenSequence(input_ids, loss.start, (loss,), parts=(part,))
-
-
-Rendered = RenderedChat | RenderedDocument
-
-
-def render_chat(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -> RenderedChat:
+def render_chat(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -> Rendered:
     """Put a chat through the template. Raises `LayoutError`. `vocabulary` beats the layout's."""
     settings, template = layout.settings, layout.template
     chat, repeats_system_prompt = _with_system_prompt(chat, layout)
@@ -163,18 +129,37 @@ def render_chat(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None
     buffer = TokenBuffer(vocabulary or layout.vocabulary, settings.allow_tokens, template.seamless)
     writer = SequenceWriter(turns, buffer, settings, layout.images, masked)
     template.write(Chat(turns, chat.tools, chat.awaits_answer), writer)
-    return RenderedChat(buffer.request(), writer, details_of(chat, repeats_system_prompt))
+    details = details_of(chat, repeats_system_prompt)
+    return Rendered(buffer.request(), partial(writer.finish, details=details))
 
 
-def render_document(text: str, layout: Layout) -> RenderedDocument:
+def render_document(text: str, layout: Layout) -> Rendered:
     """The tokenizer's BOS, the text and the end token, with no template and loss after the BOS."""
-    pieces = layout.vocabulary.split_text(text, layout.settings.allow_tokens)
+    vocabulary, bos_ids = layout.vocabulary, layout.bos_ids
+    pieces = vocabulary.split_text(text, layout.settings.allow_tokens)
     short = [piece for piece in pieces if isinstance(piece, str) and len(piece) <= WINDOW]
-    request = EncodeRequest(short, at_start=short[:1] == pieces[:1], with_offsets=False)
-    return RenderedDocument(request, text, pieces, layout)
+
+    def finish(encoded: Sequence[Encoded]) -> TokenSequence:
+        short_pieces = iter(encoded)
+        ids = array("i", bos_ids)
+        for place, piece in enumerate(pieces):
+            if isinstance(piece, int):
+                ids.append(piece)
+            elif len(piece) <= WINDOW:
+                ids.fromlist(next(short_pieces).ids)
+            else:
+                for window, _ in vocabulary.encode_in_windows(piece, at_start=place == 0):
+                    ids.fromlist(window)
+        ids.append(vocabulary.eos_id)
+        loss = Span(len(bos_ids), len(ids))
+        part = Part(0, "none", "text", Span(loss.start, loss.end - 1), text)
+        return TokenSequence(np.frombuffer(ids, np.int32), loss.start, (loss,), parts=(part,))
+
+    at_start = short[:1] == pieces[:1]
+    return Rendered(EncodeRequest(short, at_start, with_offsets=False), finish)
 
 
-def render_interleaved(turn: SizedTurn, layout: Layout) -> RenderedChat:
+def render_interleaved(turn: SizedTurn, layout: Layout) -> Rendered:
     """A document with images among its texts. They are generated if the turn is an assistant's."""
     # As in an assistant's turn, a video is an image for each frame.
     turn = replace(turn, parts=_parts_to_write(turn.parts, "assistant", layout))
@@ -190,7 +175,13 @@ def render_interleaved(turn: SizedTurn, layout: Layout) -> RenderedChat:
         else:
             writer.part((0, place), part)
     writer.add_closing(buffer.write([layout.vocabulary.eos_id], loss=True))
-    return RenderedChat(buffer.request(), writer, {}, is_document=True)
+
+    def finish(encoded: Sequence[Encoded]) -> TokenSequence:
+        sequence = writer.finish(encoded, details={})
+        extents = [[span.start, span.end] for span in sequence.image_extents]
+        return replace(sequence, details={"extents": extents}) if extents else sequence
+
+    return Rendered(buffer.request(), finish)
 
 
 def tokenise(
@@ -255,13 +246,14 @@ def _parts_to_write(parts: Sequence[SizedPart], role: str, layout: Layout) -> li
         if isinstance(part, str):
             if part:
                 kept.append(part)
-            continue
-        if isinstance(part, Slot | Clip):
+        elif isinstance(part, Slot | Clip):
             layout.image_rule()  # Refuses a model that takes no images.
+            if isinstance(part, Clip) and not layout.video_rule(role):
+                kept += [Slot(part.grid, frame=True)] * part.frames
+            else:
+                kept.append(part)
         elif isinstance(unmasked(part), Thought) and role != "assistant":
             raise LayoutError(f"a {role} turn holds a thought: only an assistant's can")
-        if isinstance(part, Clip) and not layout.video_rule(role):
-            kept += [Slot(part.grid, frame=True)] * part.frames
-        elif unmasked(part) not in _EMPTY_PARTS:
+        elif unmasked(part) not in ("", Thought("")):
             kept.append(part)
     return kept

@@ -10,7 +10,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -19,7 +19,6 @@ from tokenizers import AddedToken, Encoding, Tokenizer, decoders, models
 
 from wds_load.errors import DatasetError
 from wds_load.format.lazy import cached_property
-from wds_load.format.spans import Span
 from wds_load.layout.settings import CONTROL_TOKENS
 
 BUILTIN_PAD = "<|endoftext|>"
@@ -69,10 +68,6 @@ class Encoded(Struct, frozen=True, gc=False):
         """The token after those that hold any of the characters `[start, end)`."""
         return max(self.first(start), bisect_left(self.offsets, end + self.shift, key=_START))
 
-    def span(self, start: int, end: int) -> Span:
-        """The tokens that hold any of the characters `[start, end)`."""
-        return Span(self.first(start), self.after(start, end))
-
 
 class Vocabulary:
     """Made from the text of a `tokenizer.json`. Safe to share between threads."""
@@ -111,7 +106,7 @@ class Vocabulary:
         self._any_control = any_of(self.added)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _restore, (self.definition, self.pad_id, self.eos_id)
+        return partial(Vocabulary, pad_id=self.pad_id, eos_id=self.eos_id), (self.definition,)
 
     @property
     def control_ids(self) -> dict[str, int]:
@@ -152,6 +147,7 @@ class Vocabulary:
         A text that recurs, as a template's do, is tokenised once. `threads` lets the tokenizer use
         its thread pool, after which it warns in any process that is forked.
         """
+        # A text's key is what the tokenizer is given before it, and the text.
         keys = []
         for texts, at_start, _ in requests:
             own = [(_BREAK, text) for text in texts]
@@ -217,9 +213,6 @@ class Vocabulary:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._whole.decode(ids, skip_special_tokens=False))
-
-    def serve(self, pending: Any) -> Any:  # TEMP-ALIAS: use SampleBuilder.prepare
-        return pending
 
     @cached_property
     def _whole(self) -> Tokenizer:
@@ -302,12 +295,12 @@ def _find_seam(window: Encoded, following: Encoded, step: int, size: int) -> tup
     end = size - OVERLAP // 4
 
     def tokens(encoded: Encoded, offset: int) -> tuple[int, list[tuple[int, int, int]]]:
-        span = encoded.span(start - offset, end - offset)
+        first = encoded.first(start - offset)
         found = []
-        for index in range(span.start, span.end):
+        for index in range(first, encoded.after(start - offset, end - offset)):
             left, right = encoded.characters(index)
             found.append((encoded.ids[index], left + offset, right + offset))
-        return span.start, found
+        return first, found
 
     our_first, ours = tokens(window, 0)
     their_first, theirs = tokens(following, step)
@@ -329,7 +322,3 @@ def _reading() -> Iterator[None]:
         raise
     except BaseException as error:  # `tokenizers` raises a plain `Exception`, or panics
         raise DatasetError(f"the tokenizer cannot be read: {error!r}") from None
-
-
-def _restore(definition: str, pad_id: int, eos_id: int) -> Vocabulary:
-    return Vocabulary(definition, pad_id=pad_id, eos_id=eos_id)

@@ -10,10 +10,10 @@ and transitions come from the writing, and never from a search of the ids.
 
 import json
 from array import array
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import groupby, pairwise
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -27,7 +27,7 @@ from wds_load.format.spans import (
     Span,
     Transition,
     merge_edges,
-    merge_spans,
+    span_mask,
 )
 from wds_load.layout.images.rule import Expansion, ImageRule, VideoRule
 from wds_load.layout.settings import LayoutSettings
@@ -49,14 +49,6 @@ from wds_load.layout.vocabulary import Encoded, EncodeRequest, Vocabulary
 
 # Structs, since a sample needs dozens: they are made faster than named tuples, and the cycle
 # collector need not look at them.
-class SegmentRef(Struct, gc=False):
-    """`[start, end)` of one segment of a buffer: characters of a text, or repeats of a token."""
-
-    segment: int
-    start: int
-    end: int
-
-
 class _BufferSegment(Struct, gc=False):
     """A control token `size` times or, with no `token`, `texts` of `size` characters in all."""
 
@@ -64,31 +56,36 @@ class _BufferSegment(Struct, gc=False):
     token: int | None
     size: int
     texts: list[str]
+    #: The white space at a text's start that the token before it swallows.
+    swallowed: int = 0
+    #: Once the buffer is finished: where the segment starts in the ids, and a text's tokens.
+    first: int = 0
+    encoded: Encoded | None = None
 
 
-class TokenisedBuffer(Struct, gc=False):
-    """A buffer's ids, and what turns its references into token spans."""
+class SegmentRef(Struct, gc=False):
+    """`[start, end)` of one segment of a buffer: characters of a text, or repeats of a token."""
 
-    input_ids: NDArray[np.int32]
-    #: Each segment's first token.
-    starts: list[int]
-    #: The tokens of the segments that are text.
-    texts: dict[int, Encoded]
+    segment: _BufferSegment
+    start: int
+    end: int
 
-    def span(self, refs: list[SegmentRef]) -> Span:
-        """The tokens from the first reference through the last."""
-        return Span(*self._edges(refs[0], refs[-1]))
 
-    def covered(self, refs: list[SegmentRef]) -> tuple[Span, ...]:
-        """The tokens that hold any of those references, as the fewest spans."""
-        return merge_edges(map(self._edges, refs, refs))
+def _edges(first: SegmentRef, last: SegmentRef) -> tuple[int, int]:
+    """In a finished buffer, the tokens from the first reference through the last."""
+    opening, closing = first.segment, last.segment
+    start = opening.encoded.first(first.start) if opening.encoded else first.start
+    end = closing.encoded.after(last.start, last.end) if closing.encoded else last.end
+    return opening.first + start, closing.first + end
 
-    def _edges(self, first: SegmentRef, last: SegmentRef) -> tuple[int, int]:
-        opening = self.texts.get(first.segment)
-        closing = self.texts.get(last.segment)
-        start = opening.first(first.start) if opening else first.start
-        end = closing.after(last.start, last.end) if closing else last.end
-        return self.starts[first.segment] + start, self.starts[last.segment] + end
+
+def _span(refs: list[SegmentRef]) -> Span:
+    return Span(*_edges(refs[0], refs[-1]))
+
+
+def _covered(refs: list[SegmentRef]) -> tuple[Span, ...]:
+    """The tokens that hold any of those references, as the fewest spans."""
+    return merge_edges(map(_edges, refs, refs))
 
 
 class TokenBuffer:
@@ -108,8 +105,6 @@ class TokenBuffer:
         self._seamless = seamless
         self._segments: list[_BufferSegment] = []
         self._bos_segments = 0
-        # By segment, the white space at its start that the token before it swallows.
-        self._swallowed: dict[int, int] = {}
 
     def bos(self, ids: Iterable[int]) -> None:
         """Write a BOS as a tokenizer adds it: before the string, and not as a part of it."""
@@ -127,8 +122,8 @@ class TokenBuffer:
         """Write one control token `count` times, as for an image's positions."""
         if token not in self._vocabulary.added:
             self._vocabulary.require([token])
-        ref = SegmentRef(len(self._segments), 0, count)
         self._segments.append(_BufferSegment(loss, self._vocabulary.added[token], count, []))
+        ref = SegmentRef(self._segments[-1], 0, count)
         if loss:
             self.with_loss.append(ref)
         return ref
@@ -139,14 +134,14 @@ class TokenBuffer:
         refs = []
         for piece in pieces:
             if isinstance(piece, int):
-                refs.append(SegmentRef(len(segments), 0, 1))
                 segments.append(_BufferSegment(loss, piece, 1, []))
+                refs.append(SegmentRef(segments[-1], 0, 1))
                 continue
             follows_text = segments and segments[-1].token is None
             if not (follows_text and (self._seamless or segments[-1].loss == loss)):
                 segments.append(_BufferSegment(loss, None, 0, []))
             last = segments[-1]
-            refs.append(SegmentRef(len(segments) - 1, last.size, last.size + len(piece)))
+            refs.append(SegmentRef(last, last.size, last.size + len(piece)))
             last.texts.append(piece)
             last.size += len(piece)
         if loss:
@@ -155,40 +150,34 @@ class TokenBuffer:
 
     def request(self) -> EncodeRequest:
         """The texts to tokenise, once all is written."""
-        texts = {
-            index: "".join(segment.texts)
-            for index, segment in enumerate(self._segments)
-            if segment.token is None
-        }
-        if self._seamless and (self._vocabulary.lstrip_ids or self._vocabulary.rstrip_ids):
-            texts = {index: self._stripped(index, text) for index, text in texts.items()}
+        segments = enumerate(self._segments)
+        texts = {index: self._text(index) for index, each in segments if each.token is None}
         return EncodeRequest(list(texts.values()), at_start=self._bos_segments in texts)
 
-    def finish(self, encoded: Sequence[Encoded]) -> TokenisedBuffer:
-        """`encoded` is the tokenizer's answer to `request`."""
+    def finish(self, encoded: Sequence[Encoded]) -> NDArray[np.int32]:
+        """The ids. `encoded` is the tokenizer's answer to `request`."""
         remaining = iter(encoded)
         ids = array("i")
-        starts = []
-        texts = {}
-        for index, segment in enumerate(self._segments):
-            starts.append(len(ids))
+        for segment in self._segments:
+            segment.first = len(ids)
             if segment.token is None:
-                texts[index] = next(remaining)
-                ids.fromlist(texts[index].ids)
+                text = next(remaining)
+                segment.encoded = Encoded(text.ids, text.offsets, text.shift - segment.swallowed)
+                ids.fromlist(text.ids)
             elif segment.size == 1:
                 ids.append(segment.token)
             else:
                 ids += array("i", [segment.token]) * segment.size
-        for index, count in self._swallowed.items():
-            text = texts[index]
-            texts[index] = Encoded(text.ids, text.offsets, text.shift - count)
-        return TokenisedBuffer(np.frombuffer(ids, np.int32), starts, texts)
+        return np.frombuffer(ids, np.int32)
 
-    def _stripped(self, index: int, text: str) -> str:
-        """A segment's text without the white space that the tokens beside it swallow."""
+    def _text(self, index: int) -> str:
+        """A segment's text, without the white space that the tokens beside it swallow."""
         segments, vocabulary = self._segments, self._vocabulary
+        text = "".join(segments[index].texts)
+        if not (self._seamless and (vocabulary.lstrip_ids or vocabulary.rstrip_ids)):
+            return text
         if index > self._bos_segments and segments[index - 1].token in vocabulary.rstrip_ids:
-            self._swallowed[index] = len(text) - len(text.lstrip())
+            segments[index].swallowed = len(text) - len(text.lstrip())
             text = text.lstrip()
         if index + 1 < len(segments) and segments[index + 1].token in vocabulary.lstrip_ids:
             text = text.rstrip()
@@ -339,33 +328,34 @@ class SequenceWriter:
         runs, written = self._expansion(rule.expand(clip), rule.token)
         self._images += [_WrittenImage(index, clip.grid, [run], written) for run in runs]
 
-    def finish(self, encoded: Sequence[Encoded]) -> TokenSequence:
+    def finish(self, encoded: Sequence[Encoded], details: dict[str, Any]) -> TokenSequence:
         """The sequence, given the tokenizer's answer to `buffer.request()`."""
-        tokens = self.buffer.finish(encoded)
+        input_ids = self.buffer.finish(encoded)
         images: list[PlacedImage] = []
         for image in self._images:
             first_code = images[-1].code_span.end if images else 0
-            runs = [tokens.span([run]) for run in image.runs]
+            runs = [_span([run]) for run in image.runs]
             generated = self._turns[image.part[0]].trained
             images.append(PlacedImage.of(image.grid, runs, first_code, generated))
 
-        with_loss = tokens.covered(self.buffer.with_loss)
+        with_loss = _covered(self.buffer.with_loss)
         # A token that holds any of a masked part has no loss, whatever else it holds.
-        masked = tokens.covered(self._masked_refs)
+        masked = _covered(self._masked_refs)
         answers = [*with_loss[:1], *masked[:1], *(each.span for each in images if each.generated)]
         turns_that_draw = [
-            _resolve_pieces(pieces, tokens, images)
+            _resolve_pieces(pieces, images)
             for pieces in self._pieces
             if any(piece.image is not None for piece in pieces)
         ]
         return TokenSequence(
-            input_ids=tokens.input_ids,
-            prefix_length=min((span.start for span in answers), default=len(tokens.input_ids)),
-            loss_spans=_without(with_loss, masked),
+            input_ids=input_ids,
+            prefix_length=min((span.start for span in answers), default=len(input_ids)),
+            loss_spans=_without(with_loss, masked, len(input_ids)) if masked else with_loss,
             images=tuple(images),
-            parts=tuple(self._stored_parts(tokens, images)),
+            parts=tuple(self._stored_parts(images)),
             transitions=find_transitions(turns_that_draw),
-            image_extents=tuple(tokens.span(image.extent) for image in self._images),
+            details=details,
+            image_extents=tuple(_span(image.extent) for image in self._images),
             doubts=tuple(self.warnings),
         )
 
@@ -388,9 +378,9 @@ class SequenceWriter:
                 written.append(runs[-1])
         return runs, written
 
-    def _stored_parts(self, tokens: TokenisedBuffer, images: list[PlacedImage]) -> Iterator[Part]:
+    def _stored_parts(self, images: list[PlacedImage]) -> Iterator[Part]:
         """The parts in the row's order. One with no tokens has an empty span at its turn's end."""
-        spans = {index: [tokens.span(refs)] for index, refs in self._texts.items() if refs}
+        spans = {index: [_span(refs)] for index, refs in self._texts.items() if refs}
         for written, image in zip(self._images, images, strict=True):
             spans.setdefault(written.part, []).append(image.span)
         end = 1
@@ -434,12 +424,12 @@ def find_transitions(turns: Iterable[Sequence[TransitionPiece]]) -> tuple[Transi
 
 
 def _resolve_pieces(
-    pieces: list[_WrittenPiece], tokens: TokenisedBuffer, images: list[PlacedImage]
+    pieces: list[_WrittenPiece], images: list[PlacedImage]
 ) -> list[TransitionPiece]:
     resolved: list[TransitionPiece] = []
     for piece in pieces:
-        source = tokens.span(piece.source) if piece.source else None
-        target = tokens.span(piece.target)
+        source = _span(piece.source) if piece.source else None
+        target = _span(piece.target)
         # A token that holds characters of two pieces is a target only once.
         start = max(target.start, resolved[-1].target.end) if resolved else target.start
         codes = None if piece.image is None else images[piece.image].code_span
@@ -447,19 +437,8 @@ def _resolve_pieces(
     return resolved
 
 
-def _without(spans: Sequence[Span], holes: Sequence[Span]) -> tuple[Span, ...]:
-    """`spans` minus `holes`. Both are in order, and `spans` are merged."""
-    if not holes:
-        return tuple(spans)
-    kept = []
-    left = deque(holes)
-    for span in spans:
-        start = span.start
-        while left and left[0].start < span.end:
-            kept.append(Span(start, max(start, left[0].start)))
-            start = max(start, min(left[0].end, span.end))
-            if left[0].end > span.end:
-                break
-            left.popleft()
-        kept.append(Span(start, span.end))
-    return merge_spans(kept)
+def _without(spans: Sequence[Span], holes: Sequence[Span], length: int) -> tuple[Span, ...]:
+    """`spans` minus `holes`, in a sequence of that length."""
+    kept = span_mask(spans, length) & ~span_mask(holes, length)
+    edges = np.flatnonzero(np.diff(kept, prepend=False, append=False)).tolist()
+    return tuple(map(Span, edges[::2], edges[1::2]))

@@ -1,21 +1,26 @@
 """This project's own templates: `chatml`, `raw` and `plain`. They write an answer alike."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
 
-from wds_load.layout.images.rule import VideoRule
 from wds_load.layout.settings import IM_END, IM_START, THINK_END, THINK_START, LayoutSettings
 from wds_load.layout.turns import Chat, LayoutError, SizedTurn, Slot, Thought, Tokens, ToolCall
 from wds_load.layout.writer import SequenceWriter
 
 
+@dataclass(frozen=True)
 class FixedTemplate(ABC):
-    seamless = False
-    tokens: tuple[str, ...] = ()
-    video: VideoRule | None = None
+    """What the layout asks of a template. A `JinjaTemplate` has the same attributes and `write`."""
 
-    def __init__(self, bos_ids: tuple[int, ...], eos_id: int) -> None:
-        self._bos_ids = bos_ids
-        self._eos_id = eos_id
+    bos_ids: tuple[int, ...]
+    eos_id: int
+    #: Whether its text is tokenised as one string, also across the edges of the loss.
+    seamless = False
+    #: The added tokens without which it can write no chat.
+    tokens: ClassVar[tuple[str, ...]] = ()
+    #: The `VideoRule` for a video that is given to the model. With none, each frame is an image.
+    video = None
 
     def write(self, chat: Chat, writer: SequenceWriter) -> None:
         calls = (isinstance(part, ToolCall) for turn in chat.turns for part in turn.parts)
@@ -34,7 +39,7 @@ class FixedTemplate(ABC):
 class ChatML(FixedTemplate):
     """For models that draw: `<|im_start|>{role}\\n{parts}<|im_end|>`, a turn a line."""
 
-    tokens: tuple[str, ...] = (IM_START, IM_END, THINK_START, THINK_END)
+    tokens = (IM_START, IM_END, THINK_START, THINK_END)
 
     def _write_turns(self, chat: Chat, writer: SequenceWriter) -> None:
         newline = ""
@@ -56,10 +61,10 @@ class Plain(FixedTemplate):
     seamless = True
 
     def _write_turns(self, chat: Chat, writer: SequenceWriter) -> None:
-        writer.buffer.bos(self._bos_ids)
+        writer.buffer.bos(self.bos_ids)
         for number, turn in enumerate(chat.turns):
             if turn.role == "assistant":
-                _write_answer(writer, number, turn, self._eos_id)
+                _write_answer(writer, number, turn, self.eos_id)
             else:
                 self._write_prompt(writer, number, turn)
 
@@ -115,8 +120,6 @@ def _write_answer(writer: SequenceWriter, number: int, turn: SizedTurn, end: int
         else:
             writer.part((number, place), part)
             writer.add_closing(writer.markup(after))
-    if isinstance(end, str):
-        writer.add_closing([writer.buffer.repeat(end, 1, writer.loss)])
-    else:
-        writer.add_closing(writer.buffer.write([end], writer.loss))
+    refs = writer.markup(end) if isinstance(end, str) else writer.buffer.write([end], writer.loss)
+    writer.add_closing(refs)
     writer.set_loss(False)

@@ -6,7 +6,7 @@ string. Loss is on each answer, from the end of its generation prompt through it
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from itertools import groupby, pairwise
 
 from wds_load.errors import DatasetError
@@ -45,7 +45,7 @@ class JinjaTemplate:
         bos_ids: tuple[int, ...],
     ) -> None:
         self.video = images.video if images else None
-        self._template = template
+        self.chat_template = template
         self._settings = settings
         # A processor adds the tokenizer's BOS, and a tokenizer's `apply_chat_template` does not.
         self._bos_ids = bos_ids if template.of_processor else ()
@@ -63,31 +63,34 @@ class JinjaTemplate:
         if tools_source != template.source:
             self._with_tools = learn(tools_source, needs_tools=True)
 
-        # By `Slot` and `Clip`: what the template writes for one, and what it must be given.
-        self._placeholders: dict[type, str] = {}
-        self._media: dict[type, str | Message] = {}
+        #: By `Slot` and `Clip`: what the template writes for one.
+        self.placeholders: dict[type, str] = {}
         if images:
-            self._add_medium(Slot, "image", self._image_placeholder(images, mentioned))
+            self.placeholders[Slot] = self._image_placeholder(images, mentioned)
         if self.video:
-            self._add_medium(Clip, "video", self.video.placeholder)
+            self.placeholders[Clip] = self.video.placeholder
+        # It is given a typed part if it takes one, and else that placeholder.
+        self._media: dict[type, str | Message] = dict(self.placeholders)
+        for part_type, placeholder in self.placeholders.items():
+            kind = "image" if part_type is Slot else "video"
+            if self._usual.writes(kind, placeholder):
+                self._media[part_type] = {"type": kind}
 
-        control = {*vocabulary.added, THINK_START, THINK_END, *self._placeholders.values()}
+        control = {*vocabulary.added, THINK_START, THINK_END, *self.placeholders.values()}
         for capabilities in (self._usual, self._with_tools):
             control.update(capabilities.answer_ends, capabilities.call_ends)
         self._control = any_of(control.difference(settings.allow_tokens))
 
     def plain_messages(self, chat: Chat) -> list[Message]:
         """The chat's messages, as one would give them to `apply_chat_template`."""
-        builder = self._message_builder(chat)
-        messages = [builder.message(number, turn) for number, turn in enumerate(chat.turns)]
-        return [builder.sentinels.without_bounds(message) for message in messages]
+        builder = self.message_builder(chat)
+        return list(builder.sentinels.without_bounds(builder.messages(chat)))
 
     def write(self, chat: Chat, writer: SequenceWriter) -> None:
-        builder = self._message_builder(chat)
-        rendering = _Rendering(chat, builder, self._placeholders, self._template.stop_tokens)
-        text, sentinels = rendering.text, builder.sentinels
+        rendering = _Rendering(chat, self)
+        text, sentinels = rendering.text, rendering.sentinels
         writer.warnings += rendering.warnings
-        bos_token = self._template.variables.get("bos_token")
+        bos_token = self.chat_template.variables.get("bos_token")
         if not text.startswith(bos_token or "\0"):
             writer.buffer.bos(self._bos_ids)
 
@@ -116,15 +119,10 @@ class JinjaTemplate:
             reached = end
         write_between(reached, len(text))
 
-    def _message_builder(self, chat: Chat) -> MessageBuilder:
+    def message_builder(self, chat: Chat) -> MessageBuilder:
         capabilities = self._with_tools if chat.tools else self._usual
         sentinels = Sentinels(repr(chat), self._control)
         return MessageBuilder(capabilities, sentinels, self._settings, self._media)
-
-    def _add_medium(self, part_type: type, kind: str, placeholder: str) -> None:
-        self._placeholders[part_type] = placeholder
-        takes_typed_part = self._usual.writes(kind, placeholder)
-        self._media[part_type] = {"type": kind} if takes_typed_part else placeholder
 
     def _image_placeholder(self, images: ImageRule, mentioned: list[str]) -> str:
         """What the template writes for an image. It must write all its markers or none."""
@@ -144,20 +142,15 @@ class JinjaTemplate:
 class _Rendering:
     """One chat's text under one template, where its parts are, and which characters have loss."""
 
-    def __init__(
-        self,
-        chat: Chat,
-        builder: MessageBuilder,
-        placeholders: Mapping[type, str],
-        stop_tokens: Sequence[str],
-    ) -> None:
+    def __init__(self, chat: Chat, template: JinjaTemplate) -> None:
+        builder = template.message_builder(chat)
+        self.sentinels = sentinels = builder.sentinels
         self._turns = chat.turns
         self._capabilities = builder.capabilities
-        self._sentinels = sentinels = builder.sentinels
-        self._placeholders = placeholders
-        self._any_placeholder = any_of(placeholders.values())
-        self._stop_tokens = stop_tokens
-        self._messages = [builder.message(number, turn) for number, turn in enumerate(chat.turns)]
+        self._placeholders = template.placeholders
+        self._any_placeholder = any_of(template.placeholders.values())
+        self._stop_tokens = template.chat_template.stop_tokens
+        self._messages = builder.messages(chat)
         self._tools = sentinels.shield(chat.tools)
         # For each turn, the numbers of the last user's turn and the last answer before it.
         self._latest: list[tuple[int | None, int | None]] = []
@@ -167,9 +160,10 @@ class _Rendering:
             by_role[turn.role] = number
 
         render = self._capabilities.renderer.render
-        plain_messages = sentinels.without_bounds(self._messages)
         #: It still has the sentinels of holes and of what is hidden.
-        self.text = render(plain_messages, self._tools, chat.awaits_answer)
+        self.text = render(
+            sentinels.without_bounds(self._messages), self._tools, chat.awaits_answer
+        )
         bounded = render(self._messages, self._tools, chat.awaits_answer)
         #: In the order of the text.
         self.locations = sorted(sentinels.locate(bounded, self.text) + self._locate_media())
@@ -263,7 +257,7 @@ class _Rendering:
         if previous_role == "tool":
             window += self._messages[last_answer:number]
         bounded = self._capabilities.renderer.render(window, self._tools, prompt=True)
-        return self._any_placeholder.split(self._sentinels.after_last_part(bounded))[-1]
+        return self._any_placeholder.split(self.sentinels.after_last_part(bounded))[-1]
 
     def _closing_length(self, after: str, ends_on_call: bool, trained: bool) -> int:
         """How much of the text `after` an answer's last part is still that answer's."""
@@ -271,7 +265,7 @@ class _Rendering:
             return answer_end.end()
         call_end = any_of(self._capabilities.call_ends).search(after) if ends_on_call else None
         # The answer's wrapper is the answer's too, and may bring the end token.
-        wrapper_end, wrapper = self._sentinels.opening_markup(after)
+        wrapper_end, wrapper = self.sentinels.opening_markup(after)
         end = call_end.end() if call_end else wrapper_end
         # Some models stop on the token that opens the next turn.
         leading_space = len(after) - len(after.lstrip())

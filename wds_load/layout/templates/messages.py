@@ -23,6 +23,7 @@ from wds_load.layout.templates.renderer import Message, TemplateCapabilities
 from wds_load.layout.turns import (
     CONTENT_TYPE,
     JSON_OBJECT,
+    Chat,
     Clip,
     LayoutError,
     Markup,
@@ -32,7 +33,6 @@ from wds_load.layout.turns import (
     Slot,
     Thought,
     ToolCall,
-    joined_texts,
     shared_length,
 )
 
@@ -153,14 +153,17 @@ class MessageBuilder:
     #: What stands for a given `Slot` or `Clip`: a typed part, or its placeholder.
     media: Mapping[type, str | Message]
 
-    def message(self, number: int, turn: SizedTurn) -> Message:
+    def messages(self, chat: Chat) -> list[Message]:
+        return [self._message(number, turn) for number, turn in enumerate(chat.turns)]
+
+    def _message(self, number: int, turn: SizedTurn) -> Message:
         fields = self.sentinels.shield(turn.fields) if turn.fields else {}
         if turn.role == "assistant":
             return self._answer(number, turn, fields)
         if turn.fields.get(CONTENT_TYPE) == JSON_OBJECT and self.capabilities.quotes_results:
             return {"role": turn.role, "content": self._result_object(number, turn), **fields}
         items = [self._item((number, place), part, True) for place, part in enumerate(turn.parts)]
-        return self.capabilities.message(turn.role, *_joined(items), **fields)
+        return self.capabilities.message(turn.role, *items, **fields)
 
     def _result_object(self, number: int, turn: SizedTurn) -> dict[str, Any]:
         """A result that its row had as an object. Its first key shows where it is written."""
@@ -205,10 +208,9 @@ class MessageBuilder:
                 items += [sentinels.markup(before), opening, text, closing]
         if calls:
             fields["tool_calls"] = calls
-        content = _joined(items)
         if key and keyed_thought is not None:
-            return self.capabilities.message_with_thought(key, keyed_thought, *content, **fields)
-        return self.capabilities.message("assistant", *content, **fields)
+            return self.capabilities.message_with_thought(key, keyed_thought, *items, **fields)
+        return self.capabilities.message("assistant", *items, **fields)
 
     def _call(self, index: PartIndex, call: ToolCall) -> Message:
         takes_objects = self.capabilities.takes_objects
@@ -234,11 +236,6 @@ class MessageBuilder:
 def _patterns(key: str) -> tuple[re.Pattern[str], ...]:
     """What matches the bounds of texts, the holes, and what is hidden."""
     return tuple(re.compile(rf"{key}{kind}(\d+)z") for kind in ("([oc])", "h", "([tm])"))
-
-
-def _joined(items: list[str | Message]) -> list[str | Message]:
-    """Neighbouring texts as one, since templates put white space between typed parts."""
-    return joined_texts(filter(None, items))
 
 
 def _moved(locations: list[PartLocation], stripped: str, plain: str) -> list[PartLocation]:

@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from wds_load.errors import DatasetError
 from wds_load.format.lazy import cached_property
 from wds_load.layout.settings import THINK_END, THINK_START
-from wds_load.layout.turns import LayoutError, Tool
+from wds_load.layout.turns import LayoutError, Tool, joined_texts
 from wds_load.layout.vocabulary import any_of
 
 #: A message of a chat, or a typed part of its content.
@@ -128,6 +128,8 @@ class TemplateCapabilities:
 
     def message(self, role: str, *items: str | Message, **fields: Any) -> Message:
         """A message of those texts and typed parts, in the form that the template takes."""
+        # Neighbouring texts are joined, since templates put white space between typed parts.
+        items = tuple(joined_texts(filter(None, items)))
         texts = [item for item in items if isinstance(item, str)]
         takes_parts = self._takes_parts.get(role, self._takes_parts["user"])
         if len(texts) == len(items) and not takes_parts:
@@ -174,9 +176,7 @@ class TemplateCapabilities:
 
     @cached_property
     def writes_tools(self) -> bool:
-        with suppress(LayoutError):
-            return _NAME in self.renderer.render(self._exchange(), _TOOLS)
-        return False
+        return _NAME in self._probe(self._exchange(), with_tools=True)
 
     @cached_property
     def takes_objects(self) -> bool:
@@ -205,9 +205,8 @@ class TemplateCapabilities:
     def answer_header(self) -> str:
         """The start of the generation prompt that an earlier answer has as well."""
         prompted = self._probe(self._question, prompt=True)
-        question = self.common_start(self._probe(self._question), prompted)
         with_header = self.common_start(prompted, self._probe(self._exchange(_NEXT)))
-        return with_header[len(question) :]
+        return with_header[len(prompted) - len(self.generation_prompt) :]
 
     @cached_property
     def answer_ends(self) -> tuple[str, ...]:
@@ -283,7 +282,7 @@ class TemplateCapabilities:
         result = self.message("tool", _RESULT, name=_NAME, tool_call_id=_CALL_ID)
         return [*self._calling(self._arguments), result]
 
-    def _after(self, messages: Sequence[Message], word: str) -> str:
+    def _after(self, messages: list[Message], word: str) -> str:
         """What follows that word in the messages' text, without any generation prompt."""
         _, found, after = self._probe(messages).rpartition(word)
         return after.removesuffix(self._unasked_prompt) if found else ""
@@ -300,11 +299,11 @@ class TemplateCapabilities:
     def _tags(self, text: str) -> list[str]:
         return [match[0] for match in self._tag.finditer(text)]
 
-    def _probe(self, messages: Sequence[Message], prompt: bool = False) -> str:
-        """The messages' text, or an empty string if the template refuses them."""
-        tools = _TOOLS if any("tool_calls" in message for message in messages) else self._tools
+    def _probe(self, chat: list[Message], prompt: bool = False, with_tools: bool = False) -> str:
+        """The chat's text, or an empty string if the template refuses it."""
+        with_tools = with_tools or any("tool_calls" in message for message in chat)
         with suppress(LayoutError):
-            return self.renderer.render(messages, tools, prompt)
+            return self.renderer.render(chat, _TOOLS if with_tools else self._tools, prompt)
         return ""
 
 
