@@ -2,7 +2,7 @@
 
 A trajectory gives one token sequence, or two for a preference pair. One that is too long is tried
 again with smaller images or, under `--overflow truncate`, cut short. Nothing here decodes an image:
-the sizes are enough.
+the sizes in their headers are enough.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_build.media.images import StoredCodes, grid_size
+from wds_build.media.images import StoredCodes, grid_size, header_size
 from wds_build.model import Model
 from wds_build.trajectory import (
     BadRow,
@@ -27,7 +27,13 @@ from wds_build.trajectory import (
 )
 from wds_load.format.record import TokenSequence
 from wds_load.format.sample import Grid, Part, Sample
-from wds_load.layout.assemble import Rendered, render_chat, render_interleaved, tokenise
+from wds_load.layout.assemble import (
+    Rendered,
+    render_chat,
+    render_document,
+    render_interleaved,
+    tokenise,
+)
 from wds_load.layout.cutting import truncate
 from wds_load.layout.images.grids import smaller_caps
 from wds_load.layout.images.rule import Size
@@ -66,137 +72,95 @@ class RowImage:
     frames: int = 0
 
 
-@dataclass(frozen=True)
-class RowImages:
-    """Each of a row's images once: the two sequences of a pair share those of their prompt."""
-
-    images: list[RowImage]
-    #: For each sequence, the indices of its images.
-    by_sequence: list[tuple[int, ...]]
-
-    @classmethod
-    def of(cls, trajectory: Trajectory) -> "RowImages":
-        chosen, *others = _turns_by_sequence(trajectory)
-        images = _images_in(chosen)
-        by_sequence = [tuple(range(len(images)))]
-        if others:
-            rejected = _images_in(trajectory.rejected)
-            shared = len(_images_in(others[0])) - len(rejected)
-            by_sequence.append((*range(shared), *range(len(images), len(images) + len(rejected))))
-            images += rejected
-        return cls(images, by_sequence)
-
-
-@dataclass(frozen=True)
-class Fit:
-    """A row's sequences, and the cap on the images' long edge that gave them."""
-
-    sequences: list[TokenSequence]
-    cap: int | None
-
-    @property
-    def length(self) -> int:
-        return max(len(sequence.input_ids) for sequence in self.sequences)
-
-
 class Fitter:
-    """Fits one row to the length limit. Its methods raise `BadRow` and `LayoutError`.
+    """Fits one row to the length limit. Its methods raise `BadRow`.
 
     Most rows fit at the first attempt, so that attempt comes in two halves: the caller tokenises
     what `render` gives, along with other rows, and passes the sequences to `fit`.
     """
 
     def __init__(
-        self,
-        trajectory: Trajectory,
-        media: RowImages,
-        sizes: Sequence[Size],
-        model: Model,
-        before: Sample | None,
+        self, row: Trajectory, model: Model, before: Sample | None, sizes: list[Size] | None = None
     ) -> None:
-        """`sizes` are those of `media.images`. `before` is the stored sample, in a rewrite."""
-        self.media = media
-        self.sizes = sizes
+        """`before` is the stored sample, in a rewrite. `sizes` beat the images' headers."""
+        self.trajectory = row
+        self.before = before
+        self.images, self.by_sequence = _distinct_images(row)
+        self.sizes = sizes or [size_of(image, model) for image in self.images]
+        #: The cap on the images' long edge. `fit` may lower it.
+        self.cap = None if row.kind == "text" else model.settings.cap
         self._model = model
-        self._before = before
         self._limit = model.settings.max_sequence_length
-        self._whole = trajectory
-        #: What is laid out: the trajectory, with its texts shortened if they are far too long.
-        self._shown = trajectory
-        if trajectory.kind != "document":
-            self._shown = _shortened(trajectory, self._limit, model.vocabulary)
+        self._has_limit = row.kind not in ("text", "document")
+        #: What is laid out: the row, with its texts shortened if they are far too long.
+        self._shown = _shortened(row, self._limit, model.vocabulary) if self._has_limit else row
 
-    def render(self, cap: int | None) -> list[Rendered]:
-        """The row's sequences with its images under that cap, not yet tokenised."""
-        trajectory, layout = self._shown, self._model.layout
-        grids = [
-            grid_of(image, size, cap, self._model)
-            for image, size in zip(self.media.images, self.sizes, strict=True)
-        ]
-        rendered: list[Rendered] = []
-        by_sequence = zip(_turns_by_sequence(trajectory), self.media.by_sequence, strict=True)
-        for turns, indices in by_sequence:
-            sized = _with_grids(turns, (grids[index] for index in indices))
-            if trajectory.kind == "document":
-                return [render_interleaved(sized[0], layout)]
-            chat = Chat(sized, trajectory.tools, awaits_answer=trajectory.kind == "prompt")
-            rendered.append(render_chat(chat, layout))
+    def render(self) -> list[Rendered]:
+        """The row's sequences under the present cap, not yet tokenised."""
+        row, layout = self._shown, self._model.layout
+        if row.kind == "text":
+            return [render_document("".join(texts_of(row.turns)), layout)]
+        try:
+            with_sizes = zip(self.images, self.sizes, strict=True)
+            grids = [grid_of(image, size, self.cap, self._model) for image, size in with_sizes]
+            rendered = []
+            for turns, indices in zip(_turns_by_sequence(row), self.by_sequence, strict=True):
+                sized = _with_grids(turns, (grids[index] for index in indices))
+                if row.kind == "document":
+                    return [render_interleaved(sized[0], layout)]
+                rendered.append(render_chat(Chat(sized, row.tools, row.kind == "prompt"), layout))
+        except LayoutError as error:
+            raise BadRow(str(error), error.kind) from None
         return rendered
 
-    def fit(self, sequences: list[TokenSequence]) -> Fit:
-        """The row within the limit. `sequences` are those of `render` at the build's own cap."""
-        settings = self._model.settings
-        attempt = self._attempt_of(sequences, settings.cap)
-        if self._whole.kind == "document":
-            self._check_pixels(attempt.sequences[0])
-            return attempt
-        if attempt.length <= self._limit:
-            return attempt
-        if settings.overflow == "truncate":
-            return self._truncated(attempt)
-        return self._with_smaller_images(attempt)
+    def fit(self, sequences: list[TokenSequence] | None = None) -> list[TokenSequence]:
+        """The row's sequences within the limit. The argument is `render`'s result, tokenised."""
+        sequences = self._attempt(sequences)
+        if not self._has_limit:
+            _check_pixels(sequences[0], self.images)
+        elif _longest(sequences) > self._limit:
+            truncates = self._model.settings.overflow == "truncate"
+            return self._truncated(sequences) if truncates else self._with_smaller_images(sequences)
+        return sequences
 
-    def _attempt(self, cap: int | None) -> Fit:
-        return self._attempt_of(tokenise(self.render(cap), self._model.vocabulary), cap)
-
-    def _attempt_of(self, sequences: list[TokenSequence], cap: int | None) -> Fit:
-        is_shortened = self._shown is not self._whole
+    def _attempt(self, sequences: list[TokenSequence] | None = None) -> list[TokenSequence]:
+        vocabulary = self._model.vocabulary
+        sequences = sequences or list(tokenise(self.render(), vocabulary))
         if len(sequences) == 2:
-            sequences = _with_one_prefix(sequences)
-        if self._before and not is_shortened and self._whole.kind != "prompt":
-            sequences = [
-                _cut_as_before(sequence, stored, self._model.vocabulary)
-                for sequence, stored in zip(sequences, self._before.sequences, strict=True)
-            ]
-        attempt = Fit(sequences, cap)
-        if is_shortened and attempt.length <= self._limit:
-            # The template has dropped what made the row so long.
-            self._shown = self._whole
-            return self._attempt(cap)
-        return attempt
+            sequences = _with_one_prefix(*sequences)
+        if self._shown is not self.trajectory:
+            if _longest(sequences) <= self._limit:
+                # The template has dropped what made the row so long.
+                self._shown = self.trajectory
+                return self._attempt()
+        elif self.before and self.trajectory.kind != "prompt":
+            with_stored = zip(sequences, self.before.sequences, strict=True)
+            return [_cut_as_before(new, stored, vocabulary) for new, stored in with_stored]
+        return sequences
 
-    def _with_smaller_images(self, attempt: Fit) -> Fit:
-        are_codes = [isinstance(image.file, Codes) for image in self.media.images]
+    def _with_smaller_images(self, sequences: list[TokenSequence]) -> list[TokenSequence]:
+        are_codes = [isinstance(image.file, Codes) for image in self.images]
         if not all(are_codes):
-            largest = self._model.settings.cap or max(map(max, self.sizes))
+            largest = self.cap or max(map(max, self.sizes))
             for cap in smaller_caps(largest, self._model.vision.geometry.step):
-                attempt = self._attempt(cap)
-                if attempt.length <= self._limit:
-                    return attempt
+                self.cap = cap
+                sequences = self._attempt()
+                if _longest(sequences) <= self._limit:
+                    return sequences
         cause = (
-            f"the sample is too long: {attempt.length} tokens at the least, over "
+            f"the sample is too long: {_longest(sequences)} tokens at the least, over "
             f"--max-sequence-length {self._limit}"
         )
         if any(are_codes):
             cause += ". Codes cannot be made smaller, but --overflow truncate cuts the completion"
         raise BadRow(cause, RejectKind.TOO_LONG)
 
-    def _truncated(self, attempt: Fit) -> Fit:
+    def _truncated(self, sequences: list[TokenSequence]) -> list[TokenSequence]:
         vocabulary = self._model.vocabulary
-        whole, shown = self._whole, self._shown
+        whole, shown = self.trajectory, self._shown
         sides = [(whole.turns, shown.turns), (whole.rejected, shown.rejected)]
         kept = []
-        for sequence, (whole_turns, shown_turns) in zip(attempt.sequences, sides, strict=False):
+        for sequence, (whole_turns, shown_turns) in zip(sequences, sides, strict=False):
             truncated = truncate(sequence, self._limit, vocabulary)
             if truncated is None:
                 raise BadRow(
@@ -207,26 +171,13 @@ class Fitter:
             lost_now = len(sequence.input_ids) - len(truncated.input_ids)
             never_shown = _tokens_left_out(whole_turns, shown_turns, vocabulary)
             kept.append(replace(truncated, cut=sequence.cut + lost_now + never_shown))
-        return Fit(kept, attempt.cap)
-
-    def _check_pixels(self, document: TokenSequence) -> None:
-        sizes = [
-            placed.grid.size
-            for placed, image in zip(document.images, self.media.images, strict=True)
-            if not isinstance(image.file, Codes)
-        ]
-        if sum(width * height for width, height in sizes) > MAX_DOCUMENT_PIXELS:
-            raise BadRow(
-                f"the document's images have more than {MAX_DOCUMENT_PIXELS:,} pixels in all: "
-                "lower --max-long-edge",
-                RejectKind.TOO_LONG,
-            )
+        return kept
 
 
 def grid_of(image: RowImage, size: Size, cap: int | None, model: Model) -> Grid:
     """The positions that the model gives an image of that size, under that cap."""
     if isinstance(image.file, Codes):
-        return grid_of_codes(image.file, model)
+        return _grid_of_codes(image.file, model)
     settings = model.settings
     square = settings.canvas if image.generated and settings.canvas else settings.crop
     video = model.layout.video_rule(image.role) if image.frames else None
@@ -238,7 +189,20 @@ def grid_of(image: RowImage, size: Size, cap: int | None, model: Model) -> Grid:
     return rule.fit_square(square) if square else rule.fit(size, cap)
 
 
-def grid_of_codes(codes: Codes, model: Model) -> Grid:
+def size_of(image: RowImage, model: Model) -> Size:
+    """The image's size in pixels, without decoding it."""
+    if isinstance(image.file, Codes):
+        return _grid_of_codes(image.file, model).size
+    return header_size(image.file.data, image.file.name)
+
+
+def texts_of(turns: Sequence[MediaTurn]) -> list[str]:
+    """The turns' texts and thoughts, in order."""
+    texts = (text_of(part) for turn in turns for part in turn.parts)
+    return [text for text in texts if text is not None]
+
+
+def _grid_of_codes(codes: Codes, model: Model) -> Grid:
     if isinstance(codes, StoredCodes):
         return codes.grid
     if model.vision.load is None:
@@ -251,10 +215,19 @@ def grid_of_codes(codes: Codes, model: Model) -> Grid:
     return Grid(*grid_size(codes), geometry.merge, geometry.patch)
 
 
-def texts_of(turns: Sequence[MediaTurn]) -> list[str]:
-    """The turns' texts and thoughts, in order."""
-    texts = (text_of(part) for turn in turns for part in turn.parts)
-    return [text for text in texts if text is not None]
+def _longest(sequences: list[TokenSequence]) -> int:
+    return max(len(sequence.input_ids) for sequence in sequences)
+
+
+def _check_pixels(document: TokenSequence, images: list[RowImage]) -> None:
+    placed = zip(document.images, images, strict=True)
+    sizes = [each.grid.size for each, image in placed if not isinstance(image.file, Codes)]
+    if sum(width * height for width, height in sizes) > MAX_DOCUMENT_PIXELS:
+        raise BadRow(
+            f"the document's images have more than {MAX_DOCUMENT_PIXELS:,} pixels in all: "
+            "lower --max-long-edge",
+            RejectKind.TOO_LONG,
+        )
 
 
 def _turns_by_sequence(trajectory: Trajectory) -> list[Sequence[MediaTurn]]:
@@ -265,6 +238,17 @@ def _turns_by_sequence(trajectory: Trajectory) -> list[Sequence[MediaTurn]]:
     if trajectory.rejected:
         return [turns, [*turns[: first_trained(turns)], *trajectory.rejected]]
     return [turns]
+
+
+def _distinct_images(trajectory: Trajectory) -> tuple[list[RowImage], list[Sequence[int]]]:
+    """The row's images, and each sequence's indices into them. A pair shares its prompt's."""
+    chosen, *other = map(_images_in, _turns_by_sequence(trajectory))
+    if not other:
+        return chosen, [range(len(chosen))]
+    rejected = _images_in(trajectory.rejected)
+    images = chosen + rejected
+    shared = len(other[0]) - len(rejected)
+    return images, [range(len(chosen)), [*range(shared), *range(len(chosen), len(images))]]
 
 
 def _images_in(turns: Sequence[MediaTurn]) -> list[RowImage]:
@@ -298,9 +282,8 @@ def _with_grids(turns: Sequence[MediaTurn], grids: Iterator[Grid]) -> list[Sized
     return sized
 
 
-def _with_one_prefix(pair: list[TokenSequence]) -> list[TokenSequence]:
+def _with_one_prefix(chosen: TokenSequence, rejected: TokenSequence) -> list[TokenSequence]:
     """Give a pair one prefix length. The prompt's last token may merge with only one answer."""
-    chosen, rejected = pair
     prompt_length = min(chosen.prefix_length, rejected.prefix_length)
     end = _shared_ids(chosen.input_ids[:prompt_length], rejected.input_ids[:prompt_length])
 
@@ -311,8 +294,8 @@ def _with_one_prefix(pair: list[TokenSequence]) -> list[TokenSequence]:
         end -= 1
     if end < prompt_length - _MERGED_TOKENS:
         cause = "the chat template writes the pair's prompt differently before its two answers"
-        raise LayoutError(cause)
-    return [replace(sequence, prefix_length=end) for sequence in pair]
+        raise BadRow(cause, "refused by the template")
+    return [replace(sequence, prefix_length=end) for sequence in (chosen, rejected)]
 
 
 def _cut_as_before(

@@ -8,7 +8,7 @@
 `wds_load.layout` decides the tokens, and `fitting` what happens to a row that is too long.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -20,7 +20,6 @@ from wds_build.media.images import (
     StoredCodes,
     centre_square,
     decode_image,
-    header_size,
     jpeg_bytes,
     on_canvas,
     png_bytes,
@@ -29,31 +28,20 @@ from wds_build.media.images import (
 )
 from wds_build.model import Model
 from wds_build.notices import Notice
-from wds_build.pipeline.fitting import (
-    Fit,
-    Fitter,
-    RowImage,
-    RowImages,
-    grid_of,
-    grid_of_codes,
-    texts_of,
-)
+from wds_build.pipeline.fitting import Fitter, RowImage, grid_of, size_of, texts_of
 from wds_build.pipeline.splits import SPLIT_NAMES
 from wds_build.trajectory import BadRow, Codes, Image, RejectKind, Trajectory
 from wds_load.format.record import Origin, TokenSequence, make_pair, make_sample
 from wds_load.format.sample import Part, Sample
 from wds_load.format.spans import Span
-from wds_load.layout.assemble import Rendered, render_document, tokenise
+from wds_load.layout.assemble import Rendered, tokenise
 from wds_load.layout.codes import inline_codes
 from wds_load.layout.images.rule import Size
-from wds_load.layout.turns import LayoutError, TemplateWarning, ToolCall, unmasked
-from wds_load.layout.vocabulary import Encoded
+from wds_load.layout.turns import TemplateWarning, ToolCall, unmasked
 from wds_load.layout.writer import describe_part
 
 T = TypeVar("T")
 
-# The text for one call of the tokenizer, which holds some 400 bytes for each character.
-_MAX_CHARACTERS = 1 << 17
 # Of 255. A 10-bit scan read as 16 bits spans 4 levels.
 _BLANK_LEVELS = 8
 
@@ -92,31 +80,8 @@ _TEMPLATE_NOTICES: dict[str, Notice] = {
 
 
 @dataclass(frozen=True)
-class RenderedSample:
-    """A row as text for the tokenizer. `SampleBuilder.render` describes the other fields."""
-
-    trajectory: Trajectory
-    origin: Origin
-    #: One, or two for a preference pair.
-    sequences: list[Rendered]
-    #: `None` for a document of text alone, which has no images and no limit.
-    fitter: Fitter | None
-    notices: Sequence[Notice]
-    columns: Mapping[str, Any]
-    receipt: tuple[int, bytes]
-    before: Sample | None
-    fallback: Callable[[], Trajectory] | None
-
-    @property
-    def has_new_images(self) -> bool:
-        """Whether it has images that no dataset has stored yet. Those are slow and large."""
-        images = self.fitter.media.images if self.fitter else ()
-        return not all(isinstance(image.file, StoredCodes) for image in images)
-
-
-@dataclass(frozen=True)
 class PreparedImage:
-    """An image at the size that its sample needs. With only a size, it is one that was cut off."""
+    """An image at the size that its sample needs."""
 
     #: Its size before any resizing, once it is turned upright.
     original: Size
@@ -135,43 +100,44 @@ class PendingSample:
 
     origin: Origin
     kind: str
-    #: One, or two for a preference pair.
-    sequences: Sequence[TokenSequence] = ()
-    #: For each sequence, the indices of its images in `pictures`.
-    uses: Sequence[tuple[int, ...]] = ()
-    pictures: Sequence[PreparedImage] = ()
-    cap: int | None = None
-    caption_tokens: int = 0
-    notices: tuple[Notice, ...] = ()
+    notices: Sequence[Notice] = ()
     columns: Mapping[str, Any] = field(default_factory=dict)
     #: Its row's number in the unit's file, and that row's hash.
     receipt: tuple[int, bytes] = (0, b"")
+    #: One, or two for a preference pair.
+    sequences: Sequence[TokenSequence] = ()
+    #: For each sequence, the keys of its images in `pictures`.
+    uses: Sequence[Sequence[int]] = ()
+    pictures: Mapping[int, PreparedImage] = field(default_factory=dict)
+    cap: int | None = None
+    caption_tokens: int = 0
     #: A stored sample that a rewrite keeps as it is, in place of `sequences`.
     whole: Sample | None = None
 
     @classmethod
-    def unchanged(
-        cls,
-        sample: Sample,
-        origin: Origin,
-        *,
-        notices: Sequence[Notice],
-        columns: Mapping[str, Any],
-        receipt: tuple[int, bytes],
-    ) -> "PendingSample":
+    def unchanged(cls, sample: Sample, origin: Origin, **passed_on: Any) -> "PendingSample":
         """A stored sample whose tokens and codes stay as they are."""
-        return cls(
-            origin,
-            sample.kind,
-            notices=tuple(notices),
-            columns=columns,
-            receipt=receipt,
-            whole=sample,
-        )
+        return cls(origin, sample.kind, whole=sample, **passed_on)
 
     @property
     def to_encode(self) -> list[Pixels]:
-        return [picture.pixels for picture in self.pictures if picture.pixels is not None]
+        return [picture.pixels for picture in self.pictures.values() if picture.pixels is not None]
+
+
+@dataclass(frozen=True)
+class RenderedSample:
+    """A row as text for the tokenizer."""
+
+    #: What is known of its sample before any tokens.
+    pending: PendingSample
+    fitter: Fitter
+    sequences: list[Rendered]
+    fallback: Callable[[], Trajectory] | None = None
+
+    @property
+    def has_new_images(self) -> bool:
+        """Whether it has images that no dataset has stored yet. Those are slow and large."""
+        return not all(isinstance(image.file, StoredCodes) for image in self.fitter.images)
 
 
 class SampleBuilder:
@@ -197,19 +163,13 @@ class SampleBuilder:
         `notices`, `columns` and `receipt` pass on to the `PendingSample`. A rewrite gives the
         stored sample as `before`, and may give a `fallback` that is tried if the row is too long.
         """
-        sequences, fitter = self._render(trajectory, before)
-        return RenderedSample(
-            trajectory, origin, sequences, fitter, notices, columns or {}, receipt, before, fallback
-        )
-
-    # TEMP-ALIAS: use prepare(render(...))
-    def drafting(self, trajectory: Trajectory, origin: Origin) -> PendingSample:
-        return self.prepare(self.render(trajectory, origin))
+        pending = PendingSample(origin, trajectory.kind, notices, columns or {}, receipt)
+        fitter = Fitter(trajectory, self.model, before)
+        return RenderedSample(pending, fitter, fitter.render(), fallback)
 
     def prepare(self, rendered: RenderedSample) -> PendingSample:
         """`prepare_all` for one row. Raises `BadRow`."""
-        requests = [sequence.request for sequence in rendered.sequences]
-        return self._prepare(rendered, self.model.vocabulary.encode_batch(requests))
+        return self._prepare(rendered, list(tokenise(rendered.sequences, self.model.vocabulary)))
 
     def prepare_all(
         self, items: Sequence[RenderedSample | T]
@@ -219,19 +179,20 @@ class SampleBuilder:
         A row that fails gives its exception, in its place, so that the caller can name the first
         bad row. Items of other types pass through.
         """
+        rows = [item for item in items if isinstance(item, RenderedSample)]
+        sequences = tokenise(
+            [each for row in rows for each in row.sequences], self.model.vocabulary
+        )
         results: list[PendingSample | Exception | T] = []
-        for batch in _tokenizer_batches(items):
-            rows = [item for item in batch if isinstance(item, RenderedSample)]
-            requests = [sequence.request for row in rows for sequence in row.sequences]
-            encoded = iter(self.model.vocabulary.encode_batch(requests))
-            for item in batch:
-                if not isinstance(item, RenderedSample):
-                    results.append(item)
-                    continue
-                try:
-                    results.append(self._prepare(item, [next(encoded) for _ in item.sequences]))
-                except Exception as error:
-                    results.append(error)
+        for item in items:
+            if not isinstance(item, RenderedSample):
+                results.append(item)
+                continue
+            own = [next(sequences) for _ in item.sequences]
+            try:
+                results.append(self._prepare(item, own))
+            except Exception as error:
+                results.append(error)
         return results
 
     def finish(self, pending: PendingSample, codes: Sequence[bytes]) -> Sample:
@@ -240,10 +201,10 @@ class SampleBuilder:
             return pending.whole
         spec = self.model.vision.codes
         new_codes = iter(codes)
-        all_codes = [
-            picture.codes if picture.pixels is None else next(new_codes)
-            for picture in pending.pictures
-        ]
+        all_codes = {
+            index: picture.codes if picture.pixels is None else next(new_codes)
+            for index, picture in pending.pictures.items()
+        }
         samples = []
         for sequence, indices in zip(pending.sequences, pending.uses, strict=True):
             joined = b"".join(all_codes[index] for index in indices)
@@ -263,92 +224,54 @@ class SampleBuilder:
             samples.append(sample)
         return make_pair(*samples) if len(samples) == 2 else samples[0]
 
-    def _render(
-        self, trajectory: Trajectory, before: Sample | None
-    ) -> tuple[list[Rendered], Fitter | None]:
-        model = self.model
-        if trajectory.kind == "text":
-            return [render_document("".join(texts_of(trajectory.turns)), model.layout)], None
-        media = RowImages.of(trajectory)
-        # Headers give the sizes, so a row that cannot fit is refused with no image decoded.
-        sizes = [_size_of(image, model) for image in media.images]
-        fitter = Fitter(trajectory, media, sizes, model, before)
+    def _prepare(self, row: RenderedSample, sequences: list[TokenSequence]) -> PendingSample:
         try:
-            return fitter.render(self.settings.cap), fitter
-        except LayoutError as error:
-            raise BadRow(str(error), error.kind) from None
-
-    def _prepare(self, row: RenderedSample, encoded: Sequence[list[Encoded]]) -> PendingSample:
-        """`encoded` is the tokenizer's answer for each of the row's sequences."""
-        sequences = [each.finish(own) for each, own in zip(row.sequences, encoded, strict=True)]
-        if row.fitter is None:
-            return self._pending(row, Fit(sequences, None), [()], [])
-        try:
-            return self._fit_and_decode(row, row.fitter, sequences)
-        except LayoutError as error:
-            raise BadRow(str(error), error.kind) from None
+            return self._complete(row.pending, row.fitter, row.fitter.fit(sequences))
         except BadRow as error:
             if error.kind != RejectKind.TOO_LONG or row.fallback is None:
                 raise
-        trajectory = row.fallback()
-        rendered, fitter = self._render(trajectory, row.before)
-        other = replace(
-            row, trajectory=trajectory, sequences=rendered, fitter=fitter, fallback=None
-        )
-        return self.prepare(other)
+        fitter = Fitter(row.fallback(), self.model, row.fitter.before)
+        return self._complete(row.pending, fitter, fitter.fit())
 
-    def _fit_and_decode(
-        self, row: RenderedSample, fitter: Fitter, sequences: list[TokenSequence]
+    def _complete(
+        self, pending: PendingSample, fitter: Fitter, sequences: list[TokenSequence]
     ) -> PendingSample:
-        model, media = self.model, fitter.media
-        while True:
-            fit = fitter.fit(sequences)
-            # Truncation may have cut off a sequence's last images.
-            uses = [
-                indices[: len(sequence.images)]
-                for indices, sequence in zip(media.by_sequence, fit.sequences, strict=True)
-            ]
-            needed = {index for indices in uses for index in indices}
-            pictures = [
-                _prepare_image(image, fit.cap, model) if index in needed else PreparedImage(size)
-                for index, (image, size) in enumerate(zip(media.images, fitter.sizes, strict=True))
-            ]
-            upright_sizes = [picture.original for picture in pictures]
-            if upright_sizes == fitter.sizes:
-                break
+        """`pending` with the fitter's sequences, and with their images decoded."""
+        trajectory, images, before = fitter.trajectory, fitter.images, fitter.before
+        # Truncation may have cut off a sequence's last images.
+        with_indices = zip(sequences, fitter.by_sequence, strict=True)
+        uses = [indices[: len(sequence.images)] for sequence, indices in with_indices]
+        pictures = {
+            index: _prepare_image(images[index], fitter.cap, self.model)
+            for index in sorted(set().union(*uses))
+        }
+        upright_sizes = list(fitter.sizes)
+        for index, picture in pictures.items():
+            upright_sizes[index] = picture.original
+        if upright_sizes != fitter.sizes:
             # An image that its EXIF turns on its side has another size than its header gave.
-            fitter = Fitter(row.trajectory, media, upright_sizes, model, row.before)
-            sequences = tokenise(fitter.render(self.settings.cap), model.vocabulary)
-        if media.images and all(isinstance(image.file, Codes) for image in media.images):
-            # This build's cap has touched no image.
-            fit = Fit(fit.sequences, row.before.long_edge_cap if row.before else None)
-        return self._pending(row, fit, uses, pictures)
+            fitter = Fitter(trajectory, self.model, before, upright_sizes)
+            return self._complete(pending, fitter, fitter.fit())
 
-    def _pending(
-        self,
-        row: RenderedSample,
-        fit: Fit,
-        uses: Sequence[tuple[int, ...]],
-        pictures: Sequence[PreparedImage],
-    ) -> PendingSample:
-        trajectory, split = row.trajectory, row.origin.split
-        first, *others = fit.sequences
+        cap = fitter.cap
+        if images and all(isinstance(image.file, Codes) for image in images):
+            # This build's cap has touched no image.
+            cap = before.long_edge_cap if before else None
+        first, *others = sequences
         if text_only := _parts_without_tokens(trajectory):
             first = replace(first, parts=first.parts + text_only)
+        split = pending.origin.split
         if split != "train" and SPLIT_NAMES.get(str(trajectory.split).lower()) == split:
             # Nothing else would tell a rewrite that other fractions must not move this sample.
             first = replace(first, details={**first.details, "held_out": True})
-        return PendingSample(
-            origin=row.origin,
-            kind=trajectory.kind,
+        return replace(
+            pending,
+            notices=(*pending.notices, *self._notices(trajectory, sequences, pictures)),
             sequences=(first, *others),
             uses=uses,
             pictures=pictures,
-            cap=fit.cap,
+            cap=cap,
             caption_tokens=self._longest_piece(trajectory, first),
-            notices=(*row.notices, *self._notices(trajectory, fit.sequences, pictures)),
-            columns=row.columns,
-            receipt=row.receipt,
         )
 
     def _longest_piece(self, trajectory: Trajectory, sequence: TokenSequence) -> int:
@@ -361,11 +284,11 @@ class SampleBuilder:
     def _notices(
         self,
         trajectory: Trajectory,
-        sequences: Sequence[TokenSequence],
-        pictures: Sequence[PreparedImage],
+        sequences: list[TokenSequence],
+        pictures: dict[int, PreparedImage],
     ) -> list[Notice]:
         notices = [_TEMPLATE_NOTICES[name] for sequence in sequences for name in sequence.doubts]
-        notices += [_BLANK for picture in pictures if picture.is_blank]
+        notices += [_BLANK for picture in pictures.values() if picture.is_blank]
         if len(sequences[0].input_ids) > self.settings.max_sequence_length:
             notices.append(_LONG_DOCUMENT)
         texts = [*texts_of([*trajectory.turns, *trajectory.rejected]), *trajectory.captions]
@@ -374,18 +297,6 @@ class SampleBuilder:
             remedy = f"it stays text. If they mean the token, add --allow-token '{token}'"
             notices.append(Notice(f"rows that spell the control token {token}", remedy))
         return notices
-
-
-def _tokenizer_batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    """The items in order, in runs whose text the tokenizer can hold at once."""
-    start = characters = 0
-    for end, item in enumerate(items, 1):
-        if isinstance(item, RenderedSample):
-            characters += sum(len(text) for each in item.sequences for text in each.request.texts)
-        if characters > _MAX_CHARACTERS or end == len(items):
-            yield items[start:end]
-            start = end
-            characters = 0
 
 
 def _parts_without_tokens(trajectory: Trajectory) -> tuple[Part, ...]:
@@ -399,17 +310,10 @@ def _parts_without_tokens(trajectory: Trajectory) -> tuple[Part, ...]:
     return tuple(Part(0, "none", kind, Span(0, 0), text) for kind, text in texts)
 
 
-def _size_of(image: RowImage, model: Model) -> Size:
-    """The image's size in pixels, without decoding it."""
-    if isinstance(image.file, Codes):
-        return grid_of_codes(image.file, model).size
-    return header_size(image.file.data, image.file.name)
-
-
 def _prepare_image(image: RowImage, cap: int | None, model: Model) -> PreparedImage:
     """Decode an image, and make what the encoder and the shard need of it."""
     if isinstance(image.file, Codes):
-        size = _size_of(image, model)
+        size = size_of(image, model)
         file = _file_of_codes(image.file) if model.settings.stores_pixels else None
         return PreparedImage(size, stored=file, codes=stored_form(image.file, model.vision))
 

@@ -186,15 +186,22 @@ def render_interleaved(turn: SizedTurn, layout: Layout) -> Rendered:
 
 def tokenise(
     rendered: Sequence[Rendered], vocabulary: Vocabulary, threads: bool = True
-) -> list[TokenSequence]:
-    """Finish them all with one call of the tokenizer."""
-    encoded = vocabulary.encode_batch([each.request for each in rendered], threads)
-    return [each.finish(own) for each, own in zip(rendered, encoded, strict=True)]
+) -> Iterator[TokenSequence]:
+    """Finish them in order, with as few calls of the tokenizer as its memory allows."""
+    start = characters = 0
+    for end, last in enumerate(rendered, 1):
+        characters += sum(map(len, last.request.texts))
+        if characters > WINDOW or end == len(rendered):
+            batch = rendered[start:end]
+            encoded = vocabulary.encode_batch([each.request for each in batch], threads)
+            yield from (each.finish(own) for each, own in zip(batch, encoded, strict=True))
+            start = end
+            characters = 0
 
 
 def assemble(chat: Chat, layout: Layout, vocabulary: Vocabulary | None = None) -> TokenSequence:
     """One chat's sequence. Raises `LayoutError`. `vocabulary` beats the layout's."""
-    return tokenise([render_chat(chat, layout, vocabulary)], vocabulary or layout.vocabulary)[0]
+    return next(tokenise([render_chat(chat, layout, vocabulary)], vocabulary or layout.vocabulary))
 
 
 def assemble_all(chats: Sequence[Chat], layout: Layout) -> Iterator[TokenSequence]:
@@ -205,7 +212,7 @@ def assemble_all(chats: Sequence[Chat], layout: Layout) -> Iterator[TokenSequenc
 
 
 def assemble_document(text: str, layout: Layout) -> TokenSequence:
-    return tokenise([render_document(text, layout)], layout.vocabulary)[0]
+    return next(tokenise([render_document(text, layout)], layout.vocabulary))
 
 
 def surrounded(middle: Tokens, before: str, after: str, layout: Layout) -> Tokens:
