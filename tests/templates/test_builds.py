@@ -124,7 +124,7 @@ def test_the_date_is_fixed(tmp_path, tagged):
     [
         ("{{ cycler.__init__.__globals__.os.getcwd() }}", "unsafe"),
         ("{% include 'rows.jsonl' %}", "no loader"),
-        ("{% for m in messages %}", "not sound Jinja, line 1"),
+        ("{% for m in messages %}", "not valid Jinja, line 1"),
         ("{{ messages[0].content }}", "leaves out the user's text or the answer"),
     ],
 )

@@ -67,12 +67,8 @@ def disassemble(sample: Sample, system_prompt: str = "") -> Chat:
     return Chat(turns, details.get("tools", ()), awaits_answer=sample.kind == "prompt")
 
 
-def own_videos(sample: Sample) -> dict[range, Clip]:
-    """The videos in the model's own form, with merged frames, by their range of `sample.images`."""
-    # A frame that is merged into the one before has no positions.
-    is_merged = [not image.positions for image in sample.images]
-    if not any(is_merged):
-        return {}
+def videos_of(sample: Sample) -> dict[range, Clip]:
+    """The sample's videos, by their range of `sample.images`."""
     videos = {}
     first = 0
     for turn in disassemble(sample).turns:
@@ -80,11 +76,17 @@ def own_videos(sample: Sample) -> dict[range, Clip]:
             if isinstance(part, Slot):
                 first += 1
             elif isinstance(part, Clip):
-                end = first + part.frames
-                if any(is_merged[first:end]):
-                    videos[range(first, end)] = part
-                first = end
+                videos[range(first, first + part.frames)] = part
+                first += part.frames
     return videos
+
+
+def own_videos(sample: Sample) -> dict[range, Clip]:
+    """Those of its videos that are in the model's own form, with merged frames."""
+    # A frame that is merged into the one before has no positions.
+    merged = {index for index, image in enumerate(sample.images) if not image.positions}
+    videos = videos_of(sample) if merged else {}
+    return {frames: clip for frames, clip in videos.items() if not merged.isdisjoint(frames)}
 
 
 def _turn_details(turn: SizedTurn) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from wds_load.format.spans import Ints
 from wds_load.format.tables import Table
 from wds_load.layout.assemble import Layout, assemble, assemble_all, surrounded
 from wds_load.layout.codes import inline_codes
-from wds_load.layout.disassemble import disassemble
+from wds_load.layout.disassemble import videos_of
 from wds_load.layout.turns import Chat, Clip, Markup, SizedPart, Slot, Tokens, Turn
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.views.view import Draw, ExampleRequest, Examples, Mask, ViewContext, choose, of_kind
@@ -44,9 +44,6 @@ class MediaTask:
     #: The role whose turn has the caption, if any has.
     caption_role: str | None
     fewest_images: int = 1
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _task_named, (self.name,)
 
     @property
     def generates(self) -> bool:
@@ -131,8 +128,13 @@ class _MediaExample(NamedTuple):
 class MediaView:
     """One example a record, in one of those tasks that fit it. `worded` adds a chat's wording."""
 
-    tasks: tuple[MediaTask, ...]
+    #: Names, since a view must be picklable and a task's lambda is not.
+    task_names: tuple[str, ...]
     worded: bool = False
+
+    @property
+    def tasks(self) -> list[MediaTask]:
+        return [task for task in MEDIA_TASKS if task.name in self.task_names]
 
     def serves(self, counts: Table, rows: Ints) -> Mask:
         return np.asarray(np.any([task.serves(counts, rows) for task in self.tasks], axis=0))
@@ -193,7 +195,9 @@ class MediaView:
         # The wording goes with the caption: guidance compares with a prompt that has no text.
         if task.caption_role == "user" and (dropped or not caption):
             wording = ""
-        return _MediaExample(task, wording, caption, grids, _frame_times(record))
+        videos = videos_of(record).values() if record.kind == "video" and record.details else ()
+        times = next((video.times for video in videos), ())
+        return _MediaExample(task, wording, caption, grids, times)
 
 
 class _PiecewiseVocabulary(Vocabulary):
@@ -275,16 +279,3 @@ def _length_bounds(
 def _count_sizes(markup: str) -> int:
     """How many times the markup writes an image's size, as `{rows}` and `{cols}`."""
     return max(markup.count("{rows}"), markup.count("{cols}"))
-
-
-def _frame_times(record: Sample) -> tuple[float, ...]:
-    if record.kind == "video" and record.details:
-        for turn in disassemble(record).turns:
-            for part in turn.parts:
-                if isinstance(part, Clip):
-                    return part.times
-    return ()
-
-
-def _task_named(name: str) -> MediaTask:
-    return next(task for task in MEDIA_TASKS if task.name == name)

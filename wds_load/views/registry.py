@@ -8,9 +8,9 @@ from wds_load.views.view import View
 
 VIEWS: dict[str, View] = {
     "text": TextView(),
-    **{task.name: MediaView((task,)) for task in MEDIA_TASKS},
+    **{task.name: MediaView((task.name,)) for task in MEDIA_TASKS},
     "chat_text": ChatTextView(),
-    "chat_mm": MediaView(MEDIA_TASKS, worded=True),
+    "chat_mm": MediaView(tuple(task.name for task in MEDIA_TASKS), worded=True),
 }
 
 

@@ -40,16 +40,8 @@ WORDINGS: dict[str, tuple[str, ...]] = {
         "Make a short clip that fits this description: {caption}",
         "{caption}\nShow me that as a video.",
     ),
-    "v2t": (
-        "Describe this video.",
-        "What happens in this clip?",
-        "Write a caption for the video.",
-    ),
-    "vcont": (
-        "Continue this video.",
-        "Show what happens next.",
-        "Generate the rest of the clip.",
-    ),
+    "v2t": ("Describe this video.", "What happens in this clip?", "Write a caption for the video."),
+    "vcont": ("Continue this video.", "Show what happens next.", "Generate the rest of the clip."),
     "i2v": (
         "Animate this image: {caption}",
         "Make a video that starts from this frame. {caption}",

@@ -1,7 +1,6 @@
 """Images that are a plain grid of positions between markers: codes, and Qwen-VL with its videos."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -88,13 +87,13 @@ class GridRule(ImageRule):
             raise DatasetError("it has no preprocessor_config.json")
         if "merge_size" not in config and "crop_size" in config:
             raise DatasetError("its processor crops images, which Qwen-VL's does not")
-        size = config.get("size") or {}
         usual = Geometry()
+        least, most = _pixel_limits(config, 65536, usual.max_pixels)
         return Geometry(
             patch=config.get("patch_size", usual.patch),
             merge=config.get("merge_size", usual.merge),
-            min_pixels=config.get("min_pixels") or size.get("shortest_edge", 65536),
-            max_pixels=config.get("max_pixels") or size.get("longest_edge", usual.max_pixels),
+            min_pixels=least,
+            max_pixels=most,
             temporal_patch=config.get("temporal_patch_size", usual.temporal_patch),
             mean=tuple(config.get("image_mean", usual.mean)),
             std=tuple(config.get("image_std", usual.std)),
@@ -183,16 +182,9 @@ class QwenVideo(VideoRule):
         if images.temporal_patch != MERGED:
             raise DatasetError(f"its image processor's temporal_patch_size is not {MERGED}")
         sampling = stated(config, num_frames=None, min_frames=4, max_frames=768, **cls._sampling)
-        least, most = cls._pixel_range(config)
+        position = (2 * cls._patch) ** 2
+        least, most = _pixel_limits(config, 128 * position, 768 * position)
         return {"min_pixels": least, "max_pixels": most} | sampling
-
-    def choose_frames(self, count: int, rate: float) -> list[int]:
-        sampled = self._settings["do_sample_frames"] and count >= MERGED
-        return self._sample(count, rate) if sampled else [*range(count)]
-
-    def fit(self, size: Size, frames: int, cap: int | None) -> Grid:
-        stored = self._images.stored_size(size, cap) if cap and max(size) > cap else size
-        return self._fit(stored, frames)
 
     def _runs(self, clip: Clip) -> list[list[int]]:
         """For each merged frame, its frames' numbers of tokens: all are the first one's."""
@@ -206,16 +198,6 @@ class QwenVideo(VideoRule):
         if clip.times and len(clip.times) != clip.frames:
             raise LayoutError(f"a video has {clip.frames} frames and {len(clip.times)} times")
         return clip.times or tuple(frame / _ASSUMED_RATE for frame in range(clip.frames))
-
-    @classmethod
-    @abstractmethod
-    def _pixel_range(cls, config: Mapping[str, Any]) -> tuple[int, int]: ...
-
-    @abstractmethod
-    def _sample(self, count: int, rate: float) -> list[int]: ...
-
-    @abstractmethod
-    def _fit(self, size: Size, frames: int) -> Grid: ...
 
 
 class Qwen2Video(QwenVideo):
@@ -243,12 +225,10 @@ class Qwen2Video(QwenVideo):
             steps *= np.float32(seconds) * np.float32(self._settings["tokens_per_second"])
         return [int(step) for step in steps]
 
-    @classmethod
-    def _pixel_range(cls, config: Mapping[str, Any]) -> tuple[int, int]:
-        return _pixel_limits(config, 128 * 28 * 28, 768 * 28 * 28)
-
-    def _sample(self, count: int, rate: float) -> list[int]:
+    def choose_frames(self, count: int, rate: float) -> list[int]:
         own = self._settings
+        if not own["do_sample_frames"] or count < MERGED:
+            return list(range(count))
         wanted = count
         if own["num_frames"]:
             wanted = min(count, round(own["num_frames"] / MERGED) * MERGED)
@@ -258,7 +238,8 @@ class Qwen2Video(QwenVideo):
             wanted = int(wanted // MERGED) * MERGED
         return [int(np.float32(place * (count / wanted))) for place in range(wanted)]
 
-    def _fit(self, size: Size, frames: int) -> Grid:
+    def fit(self, size: Size, frames: int, cap: int | None) -> Grid:
+        size = self._images.size_under(size, cap)
         limits = {name: self._settings[name] for name in ("min_pixels", "max_pixels")}
         return fit_grid(*size, None, replace(self._geometry, **limits))
 
@@ -281,16 +262,20 @@ class Qwen3Video(QwenVideo):
         return expansion
 
     @classmethod
-    def _pixel_range(cls, config: Mapping[str, Any]) -> tuple[int, int]:
-        return _pixel_limits({"size": config.get("size")}, 128 * 32 * 32, 768 * 32 * 32)
+    def read(cls, config: Mapping[str, Any], images: Geometry) -> dict[str, Any]:
+        # Its processor takes its pixel range from `size` alone.
+        return super().read({**config, "min_pixels": None, "max_pixels": None}, images)
 
-    def _sample(self, count: int, rate: float) -> list[int]:
+    def choose_frames(self, count: int, rate: float) -> list[int]:
         own = self._settings
+        if not own["do_sample_frames"] or count < MERGED:
+            return list(range(count))
         by_rate = min(max(int(count / rate * own["fps"]), own["min_frames"]), own["max_frames"])
         places = np.linspace(0, count - 1, min(own["num_frames"] or by_rate, count))
         return [round(place) for place in places]
 
-    def _fit(self, size: Size, frames: int) -> Grid:
+    def fit(self, size: Size, frames: int, cap: int | None) -> Grid:
+        size = self._images.size_under(size, cap)
         geometry = self._geometry
         step = geometry.step
         least, most = self._settings["min_pixels"], self._settings["max_pixels"]
@@ -308,10 +293,10 @@ class Qwen3Video(QwenVideo):
         return Grid(counts[0], counts[1], geometry.merge, geometry.patch)
 
 
-class QwenRule(GridRule):
-    """Qwen2-VL to Qwen3.5. Their images are alike, and each has its own form of video."""
+class Qwen2Rule(GridRule):
+    """Qwen2-VL. The later generations, to Qwen3.5, differ only in their videos."""
 
-    video_rule: ClassVar[type[QwenVideo]]
+    video_rule: ClassVar[type[QwenVideo]] = Qwen2Video
 
     def __init__(self, geometry: Geometry) -> None:
         super().__init__(geometry)
@@ -329,22 +314,16 @@ class QwenRule(GridRule):
         geometry = Geometry(patch, merge, least, most, temporal, *normalisation(config, CLIP))
         # A video processor that has no file of its own reads the image processor's.
         video = cls.video_rule.read(configs["video"] or config, geometry)
-        return replace(geometry, processor={"video": video | cls._time_scale(configs["model"])})
-
-    @classmethod
-    def _time_scale(cls, model: Mapping[str, Any]) -> dict[str, Any]:
-        return {}
-
-
-class Qwen2Rule(QwenRule):
-    video_rule = Qwen2Video
+        return replace(geometry, processor={"video": video})
 
 
 class Qwen25Rule(Qwen2Rule):
     @classmethod
-    def _time_scale(cls, model: Mapping[str, Any]) -> dict[str, Any]:
-        return stated(model.get("vision_config") or {}, tokens_per_second=4)
+    def read(cls, configs: Configs) -> Geometry:
+        geometry = super().read(configs)
+        time_scale = stated(configs["model"].get("vision_config") or {}, tokens_per_second=4)
+        return replace(geometry, processor={"video": geometry.processor["video"] | time_scale})
 
 
-class Qwen3Rule(QwenRule):
+class Qwen3Rule(Qwen2Rule):
     video_rule = Qwen3Video

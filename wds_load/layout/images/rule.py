@@ -100,6 +100,10 @@ class ImageRule(ABC):
         width, height = (max(1, round(side * cap / max(size))) for side in size)
         return width, height
 
+    def size_under(self, size: Size, cap: int | None) -> Size:
+        """`stored_size` for any image: one within the cap keeps its size."""
+        return self.stored_size(size, cap) if cap and max(size) > cap else size
+
     def fit_square(self, side: int) -> Grid:
         """The grid of an image that the build has cropped, or put on a canvas."""
         return self.fit((side, side), None)

@@ -42,14 +42,17 @@ class TileRule(ImageRule):
     #: The names of transformers' image processors that such a model may have.
     image_processors: ClassVar[tuple[str, ...]]
 
+    def __init__(self, geometry: Geometry) -> None:
+        super().__init__(geometry)
+        self.arguments: Mapping[str, Any] = geometry.processor["arguments"]
+        self.tile: int = geometry.processor["tile"]
+        self.tile_tokens: int = geometry.processor["tile_tokens"]
+
     @classmethod
     def geometry_of(
         cls, config: Mapping[str, Any], usual: Normalisation, tile: int, tokens: int, **kept: Any
     ) -> Geometry:
-        """The geometry for tiles of `tile` pixels a side.
-
-        `kept` are the image processor's arguments.
-        """
+        """For tiles of `tile` pixels a side. `kept` are the image processor's arguments."""
         if type(tokens) is not int or tokens < 1:
             raise DatasetError(f"its processor gives an image {tokens!r} tokens")
         mean, std = normalisation(config, usual)
@@ -63,24 +66,12 @@ class TileRule(ImageRule):
             processor={"class": name, "arguments": kept, "tile": tile, "tile_tokens": tokens},
         )
 
-    @property
-    def arguments(self) -> Mapping[str, Any]:
-        return dict(self.geometry.processor["arguments"])
-
-    @property
-    def tile(self) -> int:
-        return int(self.geometry.processor["tile"])
-
-    @property
-    def tile_tokens(self) -> int:
-        return int(self.geometry.processor["tile_tokens"])
-
     def tiling(self, size: Size) -> tuple[int, int]:
         """The rows and columns of tiles into which an image of that size is cut."""
         return 1, 1
 
     def fit(self, size: Size, cap: int | None) -> Grid:
-        rows, cols = self.tiling(self.stored_size(size, cap) if cap and max(size) > cap else size)
+        rows, cols = self.tiling(self.size_under(size, cap))
         side = math.isqrt(self.tile_tokens)
         return Grid(rows * side, cols * side, self.geometry.merge, self.geometry.patch)
 
@@ -139,11 +130,9 @@ class InternVLRule(TileRule):
         On a tie, the larger tiling wins if the image fills over half of it.
         """
         width, height = size
-        arguments = self.arguments
-        counts = range(arguments["min_patches"], arguments["max_patches"] + 1)
         best = 1, 1
         least = math.inf
-        for count in counts:
+        for count in range(self.arguments["min_patches"], self.arguments["max_patches"] + 1):
             for cols in (cols for cols in range(1, count + 1) if count % cols == 0):
                 error = abs(width / height - cols / (count // cols))
                 if error < least or (error == least and 2 * width * height > count * self.tile**2):

@@ -86,7 +86,7 @@ class Renderer:
             self._template.globals = dict(self._template.globals)
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             line = f", line {error.lineno}" if hasattr(error, "lineno") else ""
-            raise DatasetError(f"the chat template is not sound Jinja{line}: {error}") from None
+            raise DatasetError(f"the chat template is not valid Jinja{line}: {error}") from None
 
     def reads(self) -> set[str]:
         """The variables that the template mentions."""
