@@ -65,8 +65,11 @@ def assert_equal_to_the_processors(processor, checkpoint, chats, folder):
         rows.append(batch.samples[0].source["row"])
         ours, theirs = transformers_inputs(batch), own_inputs(processor, chats[rows[-1]])
         assert ours["input_ids"].tolist() == theirs["input_ids"].tolist(), chats[rows[-1]][1]
+        # These families are resized by torch, which may round two levels away from Pillow.
+        by_torch = batch.geometry.family.startswith(("qwen", "idefics3", "smolvlm"))
+        atol = 2.01 / 255 / min(batch.geometry.std) if by_torch else 1e-6
         for name in PIXEL_ARGUMENTS:
-            torch.testing.assert_close(ours.get(name), theirs.get(name), atol=1e-6, rtol=0)
+            torch.testing.assert_close(ours.get(name), theirs.get(name), atol=atol, rtol=0)
     assert sorted(rows) == [*range(len(chats))]
     assert inspect(["verify", str(dataset)]) == 0
 

@@ -38,8 +38,6 @@ _TORCH_FILTERS = {
     Image.Resampling.BILINEAR: "bilinear",
     Image.Resampling.BICUBIC: "bicubic",
 }
-# SmolVLM's processor has this limit, whatever its settings say.
-_SMOLVLM_LONGEST_EDGE = 4096
 _FEW_ROWS = 1024
 # Pillow makes its two passes in the other order for an image that is thinner than this.
 _THINNEST = 100
@@ -135,8 +133,10 @@ def cut_image(image: Stored, rule: ImageRule, device: torch.device | None = None
     data, grid = image
     picture = decode_picture(data)
     if isinstance(rule, TileRule):
-        cut = _smolvlm_tiles if isinstance(rule, SmolVLMRule) else _processor_tiles
-        tiles = cut(picture, rule)
+        if isinstance(rule, SmolVLMRule):
+            tiles = _smolvlm_tiles(picture, rule)
+        else:
+            tiles = _processor_tiles(picture, rule)
         if len(tiles) != rule.count_tiles(grid):
             raise DatasetError(
                 f"the model's image processor cuts an image into {len(tiles)} tiles, and its "
@@ -185,12 +185,10 @@ def _torch_has_filter(mode: str) -> bool:
     return True
 
 
-def _smolvlm_tiles(picture: Image.Image, rule: TileRule) -> list[Pixels]:
+def _smolvlm_tiles(picture: Image.Image, rule: SmolVLMRule) -> list[Pixels]:
     """As its processor: scale to one long edge and then to whole tiles, cut, add an overview."""
     resample = Image.Resampling(rule.arguments["resample"])
-    size = _with_long_edge(picture.size, rule.arguments["size"]["longest_edge"], even=True)
-    if max(size) > _SMOLVLM_LONGEST_EDGE:
-        size = _with_long_edge(size, _SMOLVLM_LONGEST_EDGE, even=False)
+    size = rule.scaled_size(picture.size)
     rows, cols = rule.tiling(picture.size)
     side = rule.tile
     tiled_size = cols * side, rows * side
@@ -205,14 +203,6 @@ def _smolvlm_tiles(picture: Image.Image, rule: TileRule) -> list[Pixels]:
     if len(tiles) > 1:
         tiles.append(resize(whole, (side, side), resample))
     return tiles
-
-
-def _with_long_edge(size: Size, edge: int, even: bool) -> Size:
-    ratio = size[0] / size[1]
-    short = int(edge / ratio if ratio >= 1 else edge * ratio)
-    if even:
-        short += short % 2
-    return (edge, max(1, short)) if ratio >= 1 else (max(1, short), edge)
 
 
 def _processor_tiles(picture: Image.Image, rule: TileRule) -> list[Pixels]:

@@ -204,6 +204,13 @@ class SmolVLMRule(TileRule):
         tokens = configs["processor"].get("image_seq_len", 169)
         return cls.geometry_of(config, HALVES, tile, tokens, **kept)
 
+    def scaled_size(self, size: Size) -> Size:
+        """The size of an image at the processor's long edge, before it is fitted to whole tiles."""
+        size = _with_long_edge(size, self.arguments["size"]["longest_edge"], even=True)
+        if max(size) > _SMOL_LONGEST_EDGE:
+            size = _with_long_edge(size, _SMOL_LONGEST_EDGE)
+        return size
+
     def tiling(self, size: Size) -> tuple[int, int]:
         """Every image is scaled to one long edge, and then to whole tiles.
 
@@ -211,9 +218,7 @@ class SmolVLMRule(TileRule):
         """
         if not self.arguments["do_image_splitting"]:
             return 1, 1
-        size = _with_long_edge(size, self.arguments["size"]["longest_edge"], even=True)
-        if max(size) > _SMOL_LONGEST_EDGE:
-            size = _with_long_edge(size, _SMOL_LONGEST_EDGE)
+        size = self.scaled_size(size)
         size = _with_long_edge(size, math.ceil(max(size) / self.tile) * self.tile)
         cols, rows = (math.ceil(side / self.tile) for side in size)
         return rows, cols
