@@ -39,7 +39,7 @@ def scored(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def few_pieces_at_once(monkeypatch):
-    monkeypatch.setattr(totals, "CHUNKS_AT_ONCE", 2)
+    monkeypatch.setattr("wds_load.index.selection.CHUNKS_AT_ONCE", 2)
 
 
 def test_show_and_export_have_the_rows_values(inspect, scored, tmp_path):

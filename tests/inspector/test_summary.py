@@ -8,7 +8,6 @@ import pytest
 from tests.inspector.datasets import all_records, build_rows, manifest_of
 from tests.synthetic import random_sample, repeat_pieces, write_dataset
 from wds_load import Dataset
-from wds_load.inspect import totals
 
 
 def test_figures_equal_those_of_the_samples_and_need_no_shard(inspect, cot, copy):
@@ -35,7 +34,7 @@ def test_figures_equal_those_of_the_samples_and_need_no_shard(inspect, cot, copy
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_dataset(inspect, tmp_path, monkeypatch):
-    monkeypatch.setattr(totals, "CHUNKS_AT_ONCE", 2)
+    monkeypatch.setattr("wds_load.index.selection.CHUNKS_AT_ONCE", 2)
     rng, peaks = np.random.default_rng(0), []
     samples = [random_sample(n, rng, 10 + n % 64, task="ab"[n % 2]) for n in range(2048)]
     for count in (1 << 18, 1 << 22):

@@ -169,8 +169,6 @@ class RecordHeaders:
             tables=partial(self._decode_tables, loss_ends, openings["keys"]),
         )
 
-    bundle = arrays  # TEMP-ALIAS: use arrays
-
     def _read(self, offsets: Ints, pattern: _Pattern) -> NDArray[Any]:
         """The pattern's fields at each of those bytes. A `ValueError` if a constant differs."""
         # An item starts at every byte of this view, so one indexing gathers them all.

@@ -173,17 +173,14 @@ class CodeSpec:
     shape: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        if not self._can_be_stored():
+        can_be_stored = (
+            self.type in STORED_TYPES
+            and (1 if self.type == "bits" else 0) <= len(self.shape) <= 8
+            and all(type(size) is int and size >= 0 for size in self.shape)
+            and math.prod(size or 1 for size in self.shape) <= MAX_CODE_VALUES
+        )
+        if not can_be_stored:
             raise UsageError(f"codes of type {self.type!r} and shape {self.shape} cannot be stored")
-
-    def _can_be_stored(self) -> bool:
-        if self.type not in STORED_TYPES or len(self.shape) > 8:
-            return False
-        if self.type == "bits" and not self.shape:
-            return False
-        if not all(type(size) is int and size >= 0 for size in self.shape):
-            return False
-        return math.prod(size or 1 for size in self.shape) <= MAX_CODE_VALUES
 
     @classmethod
     def for_indices(cls, codebook_size: int, shape: tuple[int, ...] = ()) -> "CodeSpec":
@@ -309,8 +306,6 @@ class Manifest(Recipe):
         for chunk in self.index:
             yield chunk, self.shards[first : first + chunk.shards]
             first += chunk.shards
-
-    pieces = chunks  # TEMP-ALIAS: use chunks
 
     @property
     def samples(self) -> int:

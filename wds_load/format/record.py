@@ -123,20 +123,13 @@ def decode_record(data: bytes | memoryview, name: str) -> Record:
         record = msgspec.structs.asdict(_DECODER.decode(data))
     except msgspec.ValidationError as error:
         # A later version's record may have other types, and is not damaged.
-        check_version(_version_or_none(data), RECORD_VERSION, name)
+        check_version(stored_version(data), RECORD_VERSION, name)
         raise DatasetError(f"{name} is damaged: {error}") from None
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise DatasetError(f"{name} is not a msgpack map: {error!r}") from None
     check_version(record["version"], RECORD_VERSION, name)
     record["rejected"] = [msgspec.structs.asdict(tail) for tail in record["rejected"]]
     return record
-
-
-def _version_or_none(data: bytes | memoryview) -> int | None:
-    try:
-        return stored_version(data)
-    except (ValueError, RecursionError, msgspec.DecodeError):
-        return None
 
 
 @dataclass(frozen=True)
@@ -180,7 +173,7 @@ class TokenSequence:
 
 def make_sample(
     origin: Origin,
-    laid: TokenSequence,
+    sequence: TokenSequence,
     *,
     pad_id: int,
     code_spec: CodeSpec,
@@ -214,42 +207,43 @@ def make_sample(
             "codes": codes,
             "pixels": list(pixels),
             "rejected": [],
-            **_fields_of(laid),
+            **_fields_of(sequence),
         }
     )
 
 
-def with_sequence(sample: Sample, laid: TokenSequence) -> Sample:
-    """A copy of a sample whose tokens are `laid`, a chat made from its images or its text."""
-    return Sample(sample.record | _fields_of(laid) | {"kind": "trajectory", "caption_tokens": 0})
+def with_sequence(sample: Sample, sequence: TokenSequence) -> Sample:
+    """A copy of a sample with other tokens: those of a chat made from its images or its text."""
+    as_chat = {"kind": "trajectory", "caption_tokens": 0}
+    return Sample(sample.record | _fields_of(sequence) | as_chat)
 
 
-def _fields_of(laid: TokenSequence) -> Record:
+def _fields_of(sequence: TokenSequence) -> Record:
     images = [
         (i.span.start, i.generated, i.grid.rows, i.grid.cols, i.grid.merge, i.grid.patch)
-        for i in laid.images
+        for i in sequence.images
     ]
     image_spans = [
         (number, span.start, span.end)
-        for number, image in enumerate(laid.images)
+        for number, image in enumerate(sequence.images)
         if image.runs or image.positions != image.grid.positions
         for span in image.spans
     ]
     parts = [
         (p.turn, ROLES.index(p.role), PART_KINDS.index(p.kind), p.span.start, p.span.end)
-        for p in laid.parts
+        for p in sequence.parts
     ]
     return {
-        "prefix_length": laid.prefix_length,
-        "input_ids": laid.input_ids.astype(INT32, copy=False).tobytes(),
-        "loss_spans": pack_rows([(span.start, span.end) for span in laid.loss_spans]),
+        "prefix_length": sequence.prefix_length,
+        "input_ids": sequence.input_ids.astype(INT32, copy=False).tobytes(),
+        "loss_spans": pack_rows([(span.start, span.end) for span in sequence.loss_spans]),
         "images": pack_rows(images),
         "image_spans": pack_rows(image_spans),
         "parts": pack_rows(parts),
-        "texts": [part.text for part in laid.parts],
-        "transitions": pack_transitions(laid.transitions),
-        "details": json.dumps(laid.details, ensure_ascii=False) if laid.details else "",
-        "cut": laid.cut,
+        "texts": [part.text for part in sequence.parts],
+        "transitions": pack_transitions(sequence.transitions),
+        "details": json.dumps(sequence.details, ensure_ascii=False) if sequence.details else "",
+        "cut": sequence.cut,
     }
 
 

@@ -5,8 +5,7 @@ narrowest type that holds it and a column of zeros not at all, so nothing is com
 can never ask for more memory than a small multiple of its size.
 """
 
-import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import eq
 from typing import Any, overload
@@ -218,7 +217,10 @@ def decode_table(data: bytes, names: Sequence[str], name: str) -> Table:
 
 def stored_version(data: bytes | memoryview) -> int:
     """The `version` in a table's or a record's msgpack map, whatever else that has. 0 if none."""
-    return msgspec.msgpack.decode(data, type=_Versioned).version
+    try:
+        return msgspec.msgpack.decode(data, type=_Versioned).version
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return 0
 
 
 def _indexed(value: Any) -> Any:
@@ -257,40 +259,26 @@ def _decode_column(name: str, column: _StoredColumn, count: int) -> NDArray[Any]
 class ShardList(Sequence[Shard]):
     """A list of shards as a table, so that a million of them take little time and memory.
 
-    A `Shard` is made from its row when it is asked for; its paths follow from its hash. Those that
-    are `given`, by row, are used as they are, since their paths may be others.
+    A `Shard` is made from its row when it is asked for; its paths follow from its hash. Where
+    `given` has a shard for a row, that is used as it is, since its paths may be others.
     """
 
-    def __init__(self, table: Table, given: Mapping[int, Shard] | None = None) -> None:
-        self._table = table
-        self._given = given or {}
-        #: The rows that this list shows. A slice of a list shares its table.
-        self._rows = range(len(table))
+    def __init__(self, table: Table, given: list[Shard | None] | None = None) -> None:
+        self.table = table
+        self._given = given or [None] * len(table)
 
     @classmethod
     def joined(cls, lists: Sequence[Sequence[Shard]]) -> "ShardList":
         tables = []
-        given: dict[int, Shard] = {}
-        first = 0
+        given: list[Shard | None] = []
         for shards in lists:
-            if not isinstance(shards, ShardList):
-                shards = cls(shard_table(shards), dict(enumerate(shards)))
-            tables.append(shards.table)
-            for row, shard in shards._given.items():
-                if row in shards._rows:
-                    given[first + shards._rows.index(row)] = shard
-            first += len(shards)
+            part = shards if isinstance(shards, ShardList) else cls(shard_table(shards), [*shards])
+            tables.append(part.table)
+            given += part._given
         return cls(join_tables(tables, SHARD_COLUMNS), given)
 
-    @property
-    def table(self) -> Table:
-        return self._table.take(slice(self._rows.start, self._rows.stop, self._rows.step))
-
     def __len__(self) -> int:
-        return len(self._rows)
-
-    def __iter__(self) -> Iterator[Shard]:
-        return map(self._shard, self._rows)
+        return len(self._given)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and len(self) == len(other) and all(map(eq, self, other))
@@ -300,17 +288,13 @@ class ShardList(Sequence[Shard]):
     @overload
     def __getitem__(self, index: slice) -> "ShardList": ...
     def __getitem__(self, index: int | slice) -> "Shard | ShardList":
-        if not isinstance(index, slice):
-            return self._shard(self._rows[index])
-        part = copy.copy(self)
-        part._rows = self._rows[index]
-        return part
+        if isinstance(index, slice):
+            return ShardList(self.table.take(index), self._given[index])
+        return self._given[index] or self._shard(index)
 
     def _shard(self, row: int) -> Shard:
-        if row in self._given:
-            return self._given[row]
-        cell = {name: self._table.stored[name].item(row) for name in SHARD_COLUMNS}
-        task = self._table.files[cell["file"]]
+        cell = {name: self.table.stored[name].item(row) for name in SHARD_COLUMNS}
+        task = self.table.files[cell["file"]]
         split = SPLITS[cell["split"]]
         stem = shard_stem(split, task, cell["tar_sha256"].hex())
         return Shard(

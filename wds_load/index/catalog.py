@@ -70,6 +70,21 @@ class ChunkReader:
         return Table({**counts.stored, "offset": offsets.astype(np.min_scalar_type(offsets.max()))})
 
 
+class ChunkRows(NamedTuple):
+    """Some of a catalog's `rows`, which are the `table_rows` of one table of one chunk."""
+
+    rows: Ints
+    table: Table
+    table_rows: Ints
+
+    def column(self, name: str) -> Ints:
+        return self.table.column(name, self.table_rows)
+
+    def kept_values(self, name: str) -> list[Any]:
+        values = self.table.kept_values(name)
+        return [values[row] for row in self.table_rows.tolist()]
+
+
 class _Loaded(NamedTuple):
     """The chunks that have been read so far, joined into one table."""
 
@@ -161,7 +176,7 @@ class Catalog:
             self.shard_stores += [store] * len(manifest.shards)
         self._paths = paths
         self._chunks_are_sidecars = bool(chunks)
-        self._shard_table = table = self.shards.table
+        table = self.shards.table
 
         # Rows are listed before any chunk is read, so a wrong count must not size an allocation.
         overfull = np.flatnonzero(table.column("samples") > table.column("tar_size") // tar.BLOCK)
@@ -185,8 +200,6 @@ class Catalog:
         #: `[chunks + 1]`: each chunk's first row, and then the number of rows.
         self.chunk_starts = self.shard_starts[self.chunk_shards]
         self.counts = Counts(self.chunks, self.chunk_starts)
-        self.pieces = self.chunks  # TEMP-ALIAS: use chunks
-        self.piece_shards = self.chunk_shards  # TEMP-ALIAS: use chunk_shards
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -204,7 +217,7 @@ class Catalog:
 
     def fingerprint_of(self, shards: NDArray[np.bool_]) -> str:
         """A hash of those shards' hashes. A repaired shard counts as what it was at first."""
-        hashes = self._shard_table.column("tar_sha256")[shards].tobytes().hex()
+        hashes = self.shards.table.column("tar_sha256")[shards].tobytes().hex()
         originals: dict[str, str] = {}
         for _, manifest in self.datasets:
             originals |= manifest.repaired
@@ -216,8 +229,6 @@ class Catalog:
     def shard_counts(self) -> tuple[int, ...]:
         """Each dataset's number of shards. Appends only add shards, so it names a snapshot."""
         return tuple(len(manifest.shards) for _, manifest in self.datasets)
-
-    extent = shard_counts  # TEMP-ALIAS: use shard_counts
 
     def shards_within(self, shard_counts: Sequence[int]) -> NDArray[np.bool_]:
         """`[shards]`: which of them the datasets had when those were their `shard_counts`."""

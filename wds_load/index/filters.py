@@ -7,7 +7,6 @@ of such lists of which one must.
 """
 
 import ast
-import math
 import operator
 import os
 import posixpath
@@ -23,18 +22,18 @@ from wds_load.errors import DatasetError, UsageError
 from wds_load.format.manifest import from_json, parse_json
 from wds_load.format.spans import Ints
 from wds_load.format.tables import MAX_INDEXED_CHARACTERS
-from wds_load.index.catalog import Catalog
+from wds_load.index.catalog import Catalog, ChunkRows
 from wds_load.storage import Location, open_parent
 
 ID_FORMAT = "wds_interleaved_subset_v1"
 ROW_FORMAT = "zebra_cot_raw_parquet_subset_v1"
 MAX_SUBSET_BYTES = 1 << 30
+#: What messages call the values of a kept column. Only those of one kind can be compared.
+VALUE_KINDS = {bool: "truth values", int: "numbers", float: "numbers", str: "text"}
 
 Subset = Location | Iterable[str]
 Condition = tuple[str, str, Any]
 Where = Sequence[Condition] | Sequence[Sequence[Condition]]
-#: Columns from outside the index. Each function gives one value for each of a catalog's rows.
-JoinedColumns = Mapping[str, Callable[[Ints], Sequence[Any]]]
 
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "==": operator.eq,
@@ -47,7 +46,6 @@ _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "in": lambda value, listed: value in listed,
     "not in": lambda value, listed: value not in listed,
 }
-_KINDS = {bool: "truth values", int: "numbers", float: "numbers", str: "text"}
 _CONDITION = re.compile(r"(.+?)(==?|!=|<=?|>=?| not in | in )(.+)", re.DOTALL)
 _WORD = re.compile(r"[^\s=<>!&|,'\"()\[\]]+")
 _TRUTH_VALUES = {"true": "True", "false": "False"}
@@ -159,46 +157,38 @@ def parse_where(text: str) -> list[Condition]:
     )
 
 
-def rows_where(
-    catalog: Catalog, rows: Ints, where: Where, joined: JoinedColumns | None = None
-) -> Ints:
-    """Those of `rows`, which must be in rising order, that the filter chooses.
-
-    The index is read a chunk at a time. A column of `joined` hides a kept one of its name.
-    """
+def rows_where(chunks: Iterable[ChunkRows], where: Where) -> Ints:
+    """The rows that a filter chooses. `chunks` are the candidates, in the tables of keys."""
     clauses = _clauses(where)
-    names = list(dict.fromkeys(name for clause in clauses for name, _, _ in clause))
-    joined = joined or {}
-    known = set(joined)
-    chosen = [rows[:0]]
-    edges = np.searchsorted(rows, catalog.chunk_starts)
-    for chunk in np.flatnonzero(np.diff(edges)).tolist():
-        table = catalog.chunks[chunk].read_keys()
-        known.update(table.kept)
-        own = rows[edges[chunk] : edges[chunk + 1]]
-        table_rows = (own - catalog.chunk_starts[chunk]).tolist()
-        columns = {}
-        for name in names:
-            if name in joined:
-                columns[name] = [_none_if_nan(value) for value in joined[name](own)]
-            else:
-                columns[name] = [*map(table.kept_values(name).__getitem__, table_rows)]
-        meets_any = np.zeros(len(own), np.bool_)
+    names = {name for clause in clauses for name, _, _ in clause}
+    known: set[str] = set()
+    chosen = []
+    for chunk in chunks:
+        known.update(chunk.table.kept)
+        columns = {name: chunk.kept_values(name) for name in names}
+        meets_any = np.zeros(len(chunk.rows), np.bool_)
         for clause in clauses:
             meets_any |= np.all([_meets(columns[each[0]], each) for each in clause], axis=0)
-        chosen.append(own[meets_any])
-    unknown = [name for name in names if name not in known]
-    if unknown and len(rows):
-        raise DatasetError(
-            f"where names the column {unknown[0]!r}, and the samples have "
-            f"{sorted(known) or 'none'}: build with --keep-column, or add it with --join"
-        )
+        chosen.append(chunk.rows[meets_any])
+    if not chosen:
+        return np.empty(0, np.int64)
+    if unknown := names - known:
+        raise no_such_column("where", min(unknown), known)
     return np.concatenate(chosen)
 
 
-def _none_if_nan(value: Any) -> Any:
-    """A build keeps no NaN, so a joined one is no value either."""
-    return None if isinstance(value, float) and math.isnan(value) else value
+def no_such_column(option: str, name: str, known: Iterable[str]) -> DatasetError:
+    return DatasetError(
+        f"{option} names the column {name!r}, and the samples have {sorted(known) or 'none'}: "
+        "build with --keep-column, or add it with --join"
+    )
+
+
+def unindexed_column(option: str, name: str) -> DatasetError:
+    return DatasetError(
+        f"{option} cannot use {name!r}, which holds lists or texts of over "
+        f"{MAX_INDEXED_CHARACTERS} characters: the index does not have those"
+    )
 
 
 def _clauses(where: Any) -> list[list[Condition]]:
@@ -218,7 +208,7 @@ def _condition(given: Any) -> Condition:
             several = isinstance(value, list | tuple | set | frozenset | range | np.ndarray)
             values = list(value) if several else [value]
             values = [v.item() if isinstance(v, np.generic) else v for v in values]
-            if several == sign.endswith("in") and all(type(v) in _KINDS for v in values):
+            if several == sign.endswith("in") and all(type(v) in VALUE_KINDS for v in values):
                 return name, sign, frozenset(values) if several else values[0]
     raise UsageError(
         f"where has {given!r:.200}: a condition is a column, one of {', '.join(_OPERATORS)}, and a "
@@ -231,12 +221,9 @@ def _meets(values: list[Any], condition: Condition) -> NDArray[np.bool_]:
     name, sign, wanted = condition
     types = set(map(type, values)) - {type(None)}
     if list in types:
-        raise DatasetError(
-            f"where cannot choose by {name!r}, which holds lists or texts of over "
-            f"{MAX_INDEXED_CHARACTERS} characters: the index does not have those"
-        )
-    held = {_KINDS.get(kind, f"{kind.__name__} values") for kind in types}
-    asked = {_KINDS[type(v)] for v in (wanted if isinstance(wanted, frozenset) else [wanted])}
+        raise unindexed_column("where", name)
+    held = {VALUE_KINDS[kind] for kind in types}
+    asked = {VALUE_KINDS[type(v)] for v in (wanted if isinstance(wanted, frozenset) else [wanted])}
     if held and len(held | asked) > 1:
         raise UsageError(
             f"the column {name!r} holds {' and '.join(sorted(held))}, which where cannot compare "

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +13,14 @@ from wds_load.errors import DatasetError, UsageError, whole_number
 from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import SPLITS
 from wds_load.format.spans import Ints, concatenated_ranges
-from wds_load.index.catalog import Catalog
-from wds_load.index.filters import JoinedColumns, Subset, Where, rows_where, subset_rows
+from wds_load.index.catalog import Catalog, ChunkRows
+from wds_load.index.dataset_files import read_all
+from wds_load.index.filters import Subset, Where, rows_where, subset_rows
 
 Names = str | Iterable[str] | None
 #: The most samples whose index is held and planned at once. Another value gives another order.
 PARTITION_SAMPLES = 1 << 22
+CHUNKS_AT_ONCE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +67,11 @@ class Selection:
         if self.listed is not None:
             return self.listed[places]
         shards = self.edges.searchsorted(places, "right") - 1
-        shifts = self.catalog.shard_starts - self.edges
-        return np.asarray(places + shifts[shards])
+        return np.asarray(places + self._shifts[shards])
+
+    @cached_property
+    def _shifts(self) -> Ints:
+        return self.catalog.shard_starts - self.edges
 
     def part(self, starts: Ints, ends: Ints) -> tuple[Catalog, Ints]:
         """A catalog, and the rows at the places from `starts[i]` up to `ends[i]`.
@@ -83,6 +89,19 @@ class Selection:
             catalog, rows = self.part(np.array([start]), np.array([end]))
             catalog.counts.load(rows)
             yield catalog, rows
+
+    def read_chunks(self, kind: Literal["counts", "keys"]) -> Iterator[ChunkRows]:
+        """That table of each chunk that has selected rows. Only a few are in memory at a time."""
+        catalog = self.catalog
+        first_places = self.edges[catalog.chunk_shards]
+        needed = np.flatnonzero(np.diff(first_places)).tolist()
+        for first in range(0, len(needed), CHUNKS_AT_ONCE):
+            numbers = needed[first : first + CHUNKS_AT_ONCE]
+            chunks = [catalog.chunks[number] for number in numbers]
+            reads = [c.read_keys if kind == "keys" else c.read_with_offsets for c in chunks]
+            for number, table in zip(numbers, read_all(reads), strict=True):
+                rows = self.rows_at(np.arange(first_places[number], first_places[number + 1]))
+                yield ChunkRows(rows, table, rows - catalog.chunk_starts[number])
 
     def within(self, shards: NDArray[np.bool_]) -> "Selection":
         """Those of its samples that lie in the shards of a mask."""
@@ -107,21 +126,18 @@ class Selection:
                 all_names, shard_names = catalog.labels(kind)
                 is_wanted = np.array([name in wanted for name in all_names])
                 chosen = chosen.within(is_wanted[shard_names])
-        if subset is None and where is None and limit is None:
-            return chosen
-        rows = chosen.rows
         if subset is not None:
             listed = subset_rows(catalog, subset)
-            rows = rows[np.isin(rows, listed)]
+            chosen = Selection.of(catalog, chosen.rows[np.isin(chosen.rows, listed)])
         if where is not None:
-            rows = rows_where(catalog, rows, where)
+            chosen = Selection.of(catalog, rows_where(chosen.read_chunks("keys"), where))
         if limit is not None:
             # A set's order differs between processes, so ranks would keep different samples.
             unordered = subset is None or isinstance(subset, set | frozenset)
-            if not unordered:
-                rows = listed[np.isin(listed, rows)]
-            rows = np.sort(_limited(catalog, rows, limit, in_source_order=unordered))
-        return Selection.of(catalog, rows)
+            rows = chosen.rows if unordered else listed[np.isin(listed, chosen.rows)]
+            rows = _limited(catalog, rows, limit, in_source_order=unordered)
+            chosen = Selection.of(catalog, np.sort(rows))
+        return chosen
 
     @cached_property
     def fingerprint(self) -> str:
@@ -142,27 +158,32 @@ class Selection:
         return f"{len(self)}:{digest.hexdigest()[:16]}"
 
 
-def select_rows(
-    catalog: Catalog,
-    rows: Ints | None = None,
-    *,
-    split: Names = None,
-    subset: Subset | None = None,
-    where: Where | None = None,
-    joined: JoinedColumns | None = None,
-) -> Ints:
-    """Those of `rows` (default: all) that pass every filter given, in rising order."""
-    rows = Selection.of(catalog, rows).narrowed(split=split, subset=subset).rows
-    return rows if where is None else rows_where(catalog, rows, where, joined)
+def select_rows(catalog: Catalog, rows: Ints | None = None, **filters: Any) -> Ints:
+    """Those of `rows` (default: all) that pass the filters of `Selection.narrowed`."""
+    return Selection.of(catalog, rows).narrowed(**filters).rows
+
+
+def by_split_score(catalog: Catalog, rows: Ints) -> tuple[Ints, Ints]:
+    """The rows from the lowest split score to the highest, and the task of each."""
+    ids = catalog.keys.column("id", rows).view("S12")
+    by_score = rows[np.lexsort((ids, catalog.keys.column("split_score", rows)))]
+    return by_score, catalog.shard_tasks[catalog.shard_of(by_score)]
 
 
 def validation_rows(catalog: Catalog, rows: Ints, count: int) -> Ints:
     """The lowest split score of each task, in the tasks' name order, then the rest by score."""
     count = whole_number("count", count, 0)
-    ids = catalog.keys.column("id", rows).view("S12")
-    by_score = rows[np.lexsort((ids, catalog.keys.column("split_score", rows)))]
-    _, firsts = np.unique(catalog.shard_tasks[catalog.shard_of(by_score)], return_index=True)
+    by_score, tasks = by_split_score(catalog, rows)
+    _, firsts = np.unique(tasks, return_index=True)
     return np.concatenate((by_score[firsts], np.delete(by_score, firsts)))[:count]
+
+
+def equals_before(values: Ints) -> Ints:
+    """For each value, how many before it are equal to it."""
+    order = np.argsort(values, kind="stable")
+    counts = np.empty_like(order)
+    counts[order] = np.arange(len(order)) - np.searchsorted(values[order], values[order])
+    return counts
 
 
 def _checked_names(catalog: Catalog, kind: str, names: Iterable[str]) -> set[str]:

@@ -19,12 +19,6 @@ SUMS = ("samples", "tokens", "text_targets", "visual_targets", "images", "positi
 #: Gives a column of an index, for some samples.
 Column = Callable[[str], Ints]
 
-_DERIVED: dict[str, Callable[[Column], Ints]] = {
-    "tokens": lambda column: column("tokens") + column("rejected_tokens"),
-    "length": lambda column: np.maximum(column("tokens"), column("rejected_tokens")),
-    "bytes": lambda column: np.asarray(tar.member_bytes(column("size"))),
-}
-
 
 class Tally:
     """Adds up the index's counts, a part at a time and so in bounded memory.
@@ -45,15 +39,12 @@ class Tally:
         if new_groups > 0:
             self._sums = np.pad(self._sums, ((0, 0), (0, new_groups)))
         for name, sums in zip(SUMS, self._sums, strict=True):
-            weights = None if name == "samples" else measure(name, column)
+            weights = None if name == "samples" else _measure(name, column)
             # A part's sums are far below 2**53, so they are exact as floats.
             sums += np.bincount(sample_groups, weights, len(sums)).astype(np.int64)
         for name, histogram in self.histograms.items():
-            histogram.update(occurrences(measure(name, column)))
-
-    def groups(self) -> list[int]:
-        """The groups that have samples, in rising order."""
-        return list(map(int, np.flatnonzero(self._sums[SUMS.index("samples")])))
+            values, counts = np.unique(_measure(name, column), return_counts=True)
+            histogram.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
 
     def sums(self, group: int | None = None) -> dict[str, int]:
         """The `SUMS` of one group, or of all."""
@@ -61,15 +52,13 @@ class Tally:
         return dict(zip(SUMS, sums.tolist(), strict=True))
 
 
-def measure(name: str, column: Column) -> Ints:
+def _measure(name: str, column: Column) -> Ints:
     """A figure for each sample. A pair's `tokens` are both sides', its `length` the longer's."""
-    return _DERIVED[name](column) if name in _DERIVED else column(name)
-
-
-def occurrences(values: Ints) -> dict[int, int]:
-    """How often each value occurs."""
-    distinct, counts = np.unique(values, return_counts=True)
-    return dict(zip(distinct.tolist(), counts.tolist(), strict=True))
+    if name == "tokens":
+        return column("tokens") + column("rejected_tokens")
+    if name == "length":
+        return np.maximum(column("tokens"), column("rejected_tokens"))
+    return tar.member_bytes(column("size")) if name == "bytes" else column(name)
 
 
 def percentiles(histogram: Mapping[int, int]) -> dict[str, int]:

@@ -5,12 +5,14 @@ The choice is the same on every run, and a larger N keeps all that a smaller one
 
 import argparse
 import sys
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
 from wds_load.format.manifest import dump_json
 from wds_load.index.filters import IdSubset
+from wds_load.index.selection import by_split_score, equals_before
 from wds_load.inspect.target import add_selection_flags, open_target
 from wds_load.storage import open_parent
 from wds_load.terminal import Answer, counted, emit, positive, table
@@ -30,24 +32,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     target = open_target(flags.dataset)
-    rows = target.select(flags, "train").rows
     catalog = target.catalog
-    keys = catalog.keys
-    tasks = catalog.shard_tasks[catalog.shard_of(rows)]
-    ids = keys.column("id", rows).view("S12")
-    order = np.lexsort((ids, keys.column("split_score", rows), tasks))
-    # Each sample's number within its task, in that order.
-    ranks = np.arange(len(order)) - np.searchsorted(tasks[order], tasks[order])
-    kept = order[ranks < flags.per_task]
-    data = dump_json(IdSubset(tuple(keys.sample_ids(rows[kept]))))
+    rows, tasks = by_split_score(catalog, target.select(flags, "train").rows)
+    by_task = np.argsort(tasks, kind="stable")
+    kept = by_task[equals_before(tasks[by_task]) < flags.per_task]
+    data = dump_json(IdSubset(tuple(catalog.keys.sample_ids(rows[kept]))))
     if flags.output is None:
         sys.stdout.write(data.decode())
         return
     store, name = open_parent(flags.output)
     store.write(name, data)
-    counts = np.bincount(tasks[kept]).tolist()
-    by_task = {catalog.tasks[task]: count for task, count in enumerate(counts) if count}
-    emit(flags, {"file": store.describe(name), "samples": len(kept), "tasks": by_task}, _lines)
+    counts = Counter(catalog.tasks[task] for task in tasks[kept].tolist())
+    emit(flags, {"file": store.describe(name), "samples": len(kept), "tasks": counts}, _lines)
 
 
 def _lines(answer: Answer) -> Iterator[str]:

@@ -7,12 +7,15 @@ import argparse
 import dataclasses
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from wds_load.format.manifest import SPLITS
 from wds_load.format.sample import SAMPLE_KINDS
 from wds_load.index.selection import Selection
-from wds_load.index.statistics import PERCENTILES, notice_line, occurrences, stored_notices
+from wds_load.index.statistics import PERCENTILES, Tally, notice_line, stored_notices
 from wds_load.inspect.target import Inspected, add_selection_flags, open_target, selection_text
 from wds_load.inspect.totals import (
     column_text,
@@ -20,7 +23,6 @@ from wds_load.inspect.totals import (
     distribution,
     figures_of,
     shard_groups,
-    tally_of,
     totals_by,
     value_text,
 )
@@ -85,20 +87,28 @@ def _counts(stored: object) -> dict[str, int]:
 def summarise(target: Inspected, selection: Selection, bins: int = 12) -> Answer:
     """The whole summary of a selection, with about `bins` bins in each histogram."""
     catalog = target.catalog
-    tally = tally_of(selection)
+    group_numbers = shard_groups(catalog)
+    tally = Tally(histograms=("length", "positions", "kind"))
+    for chunk in selection.read_chunks("counts"):
+        tally.add(chunk.column, group_numbers[catalog.shard_of(chunk.rows)])
     kinds = sorted(tally.histograms["kind"].items())
-    shards = occurrences(shard_groups(catalog)[selection.sizes > 0])
+    shards = np.bincount(group_numbers[selection.sizes > 0]).tolist()
     groups = []
-    for number in tally.groups():
-        task, split = divmod(number, len(SPLITS))
-        names = {"task": catalog.tasks[task], "split": SPLITS[split]}
-        groups.append({**names, **figures_of(tally, number), "shards": shards[number]})
+    splits: Counter[str] = Counter()
+    tasks: Counter[str] = Counter()
+    for number in np.flatnonzero(shards).tolist():
+        task = catalog.tasks[number // len(SPLITS)]
+        split = SPLITS[number % len(SPLITS)]
+        figures = figures_of(tally, number)
+        groups.append({"task": task, "split": split, **figures, "shards": shards[number]})
+        splits[split] += figures["samples"]
+        tasks[task] += figures["samples"]
     return describe(target) | {
         **figures_of(tally),
-        "shards": sum(shards.values()),
+        "shards": sum(shards),
         "kinds": {SAMPLE_KINDS[kind]: count for kind, count in kinds},
-        "splits": _samples_by(groups, "split"),
-        "tasks": _samples_by(groups, "task"),
+        "splits": splits,
+        "tasks": tasks,
         "groups": groups,
         "lengths": distribution(tally.histograms["length"], bins),
         "image_positions": distribution(tally.histograms["positions"], bins),
@@ -106,21 +116,7 @@ def summarise(target: Inspected, selection: Selection, bins: int = 12) -> Answer
     }
 
 
-def _samples_by(groups: list[Answer], key: str) -> dict[str, int]:
-    found: dict[str, int] = {}
-    for group in groups:
-        found[group[key]] = found.get(group[key], 0) + group["samples"]
-    return found
-
-
 def _lines(answer: Answer) -> Iterator[str]:
-    yield from _opening_lines(answer)
-    if answer["samples"]:
-        yield from _count_lines(answer)
-    yield from _build_lines(answer)
-
-
-def _opening_lines(answer: Answer) -> Iterator[str]:
     state = {"finished": "a dataset", "tar": "one shard", "unfinished": "an UNFINISHED build"}
     units = answer["units"]
     progress = f", {units['done']:,} of {counted(units['total'], 'unit')} done" if units else ""
@@ -140,6 +136,9 @@ def _opening_lines(answer: Answer) -> Iterator[str]:
         )
     if answer["package_version"]:
         yield f"built by wds-interleaved {answer['package_version']}"
+    if answer["samples"]:
+        yield from _count_lines(answer)
+    yield from _build_lines(answer)
 
 
 def _count_lines(answer: Answer) -> Iterator[str]:

@@ -18,7 +18,7 @@ from wds_load.format.manifest import SPLITS, Manifest
 from wds_load.format.progress import Reject
 from wds_load.format.spans import Ints
 from wds_load.index.dataset_files import read_rejects
-from wds_load.index.selection import Selection
+from wds_load.index.selection import Selection, equals_before
 from wds_load.index.statistics import first_place, stored_notices
 from wds_load.inspect.report.cards import cards_of, embedded, render, shortened
 from wds_load.inspect.summary import summarise
@@ -224,9 +224,9 @@ def _gallery_rows(selection: Selection, count: int) -> Ints:
     rows = _candidates(selection, count)
     groups = shard_groups(catalog)[catalog.shard_of(rows)]
     tasks, splits = np.divmod(groups, len(SPLITS))
-    rounds = _equals_before(groups)
-    repeats_a_split = _equals_before(rounds * len(SPLITS) + splits) > 0
-    within_task = _equals_before(rounds * len(catalog.tasks) + tasks)
+    rounds = equals_before(groups)
+    repeats_a_split = equals_before(rounds * len(SPLITS) + splits) > 0
+    within_task = equals_before(rounds * len(catalog.tasks) + tasks)
     return rows[np.lexsort((groups, within_task, repeats_a_split, rounds))[:count]]
 
 
@@ -246,11 +246,3 @@ def _candidates(selection: Selection, count: int) -> Ints:
     which = np.searchsorted(shard_ends, drawn, "right")
     from_end = shard_ends[which] - np.array(drawn)
     return selection.rows_at(selection.edges[shards[which] + 1] - from_end)
-
-
-def _equals_before(values: Ints) -> Ints:
-    """For each value, how many before it are equal to it."""
-    order = np.argsort(values, kind="stable")
-    counts = np.empty_like(order)
-    counts[order] = np.arange(len(order)) - np.searchsorted(values[order], values[order])
-    return counts
