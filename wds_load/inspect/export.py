@@ -13,11 +13,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from wds_load.errors import DatasetError
-from wds_load.format.manifest import Manifest
 from wds_load.format.sample import Sample
 from wds_load.inspect.rendering import identity_fields, image_file, sequence_fields
 from wds_load.inspect.target import add_selection_flags, open_target
-from wds_load.storage import Store, open_parent, open_store
+from wds_load.storage import open_parent, open_store
 from wds_load.terminal import Answer, Progress, counted, emit, positive
 
 EXAMPLES = (
@@ -49,58 +48,45 @@ def run(flags: argparse.Namespace) -> None:
     if store.exists(name):
         raise DatasetError(f"{store.describe(name)} exists: remove it, or choose another --output")
 
-    writer = _ImageWriter(store, target.manifest, flags.codes)
+    counts = {"samples": count, "images": 0, "images_without_pixels": 0}
+
+    def write_sequence(sample: Sample, stem: str) -> Answer:
+        """Store a sequence's images, and return its fields with their relative paths."""
+        fields = sequence_fields(sample)
+        for number, image in enumerate(fields["images"]):
+            picture = image_file(sample, number, target.manifest)
+            codes = _codes_file(sample, number) if flags.codes else None
+            counts["images" if picture else "images_without_pixels"] += 1
+            image |= {"file": None, "codes_file": None}
+            for key, file in (("file", picture), ("codes_file", codes)):
+                if file:
+                    extension, data = file
+                    image[key] = f"{stem}-{number}.{extension}"
+                    store.write(image[key], data)
+        return fields
+
     # The list is stored last and whole, so one that exists names no image that is missing.
     with tempfile.TemporaryFile() as lines, Progress(len(rows), "samples") as progress:
         for done, sample in enumerate(target.samples(rows), 1):
             # A file's name holds only the id, which is checked to be hexadecimal.
             stem = f"{folder}/{sample.sample_id}"
-            line = identity_fields(sample) | writer.sequence(sample, stem) | {"rejected": None}
+            line = identity_fields(sample) | write_sequence(sample, stem) | {"rejected": None}
             if sample.rejected is not None:
-                line["rejected"] = writer.sequence(sample.rejected, f"{stem}-rejected")
+                line["rejected"] = write_sequence(sample.rejected, f"{stem}-rejected")
             lines.write(json.dumps(line).encode() + b"\n")
             progress.update(done)
         store.write(name, lines)
-    counts = {"images": writer.written, "images_without_pixels": writer.unwritten}
-    emit(flags, {"file": store.describe(name), "samples": len(rows), **counts}, _lines)
+    emit(flags, {"file": store.describe(name), **counts}, _lines)
 
 
-class _ImageWriter:
-    """Stores samples' images, and counts those that had pixels and those that had none."""
-
-    def __init__(self, store: Store, manifest: Manifest | None, with_codes: bool) -> None:
-        self._store = store
-        self._manifest = manifest
-        self._with_codes = with_codes
-        self.written = 0
-        self.unwritten = 0
-
-    def sequence(self, sample: Sample, stem: str) -> Answer:
-        """Store a sequence's images, and return its fields with their relative paths."""
-        fields = sequence_fields(sample)
-        for number, image in enumerate(fields["images"]):
-            image["file"] = self._write_image(sample, number, f"{stem}-{number}")
-            image["codes_file"] = self._write_codes(sample, number, f"{stem}-{number}.npy")
-        return fields
-
-    def _write_image(self, sample: Sample, number: int, stem: str) -> str | None:
-        file = image_file(sample, number, self._manifest)
-        if file is None:
-            self.unwritten += 1
-            return None
-        extension, data = file
-        self._store.write(f"{stem}.{extension}", data)
-        self.written += 1
-        return f"{stem}.{extension}"
-
-    def _write_codes(self, sample: Sample, number: int, path: str) -> str | None:
-        if not self._with_codes or not sample.code_spec.position_bytes:
-            return None
-        span = sample.images[number].code_span
-        buffer = io.BytesIO()
-        np.save(buffer, sample.code_spec.unpack(sample.visual_codes_packed[span.start : span.end]))
-        self._store.write(path, buffer.getvalue())
-        return path
+def _codes_file(sample: Sample, number: int) -> tuple[str, bytes] | None:
+    """The extension and bytes of a file of an image's unpacked codes, if it has any."""
+    if not sample.code_spec.position_bytes:
+        return None
+    span = sample.images[number].code_span
+    buffer = io.BytesIO()
+    np.save(buffer, sample.code_spec.unpack(sample.visual_codes_packed[span.start : span.end]))
+    return "npy", buffer.getvalue()
 
 
 def _lines(answer: Answer) -> Iterator[str]:

@@ -6,9 +6,9 @@ what `decode_sample` does not see: that its tokens, loss, images and transitions
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from wds_load.layout.images import image_rule
 from wds_load.layout.images.rule import ImageRule
 from wds_load.layout.settings import LayoutSettings
 
+WRONG_HASH = "it does not match its SHA-256"
 _HASHED_NAME = re.compile(r".*-([0-9a-f]{20})\.tar")
 
 
@@ -33,16 +34,12 @@ class Fault:
     sample_id: str | None = None
 
 
-@dataclass
-class CheckedTar:
-    """What one pass through a tar found."""
-
-    faults: list[Fault] = field(default_factory=list)
+class CheckedTar(NamedTuple):
+    faults: list[Fault]
     #: How many samples could be decoded.
-    samples: int = 0
-    sha256: str = ""
+    samples: int
     #: The sidecar made anew, if the tar's bytes seem right.
-    table: Table | None = None
+    table: Table | None
 
 
 def named_hash(path: str) -> str:
@@ -92,17 +89,16 @@ def check_tar(
         damage = [Fault(path, "it holds none of the samples that its index lists")]
     elif not seen_ids and not damage:
         damage = [Fault(path, "it holds no sample")]
-    digest = walk.digest.hexdigest()
     if shard and walk.size != shard.tar.size:
         damage.insert(0, Fault(path, size_problem(walk.size, shard.tar.size)))
-    elif not digest.startswith(shard.tar.sha256 if shard else named_hash(path)):
-        damage.insert(0, Fault(path, "it does not match its SHA-256"))
+    elif not walk.digest.hexdigest().startswith(shard.tar.sha256 if shard else named_hash(path)):
+        damage.insert(0, Fault(path, WRONG_HASH))
     table = None if damage else make_sidecar(entries)
     if shard and table is not None:
         totals = len(table), table.column("tokens").sum(), table.column("positions").sum()
         if totals != (shard.samples, shard.tokens, shard.positions):
             wrong.append(Fault(path, "the dataset records other totals than it holds"))
-    return CheckedTar(damage + wrong, len(entries), digest, table)
+    return CheckedTar(damage + wrong, len(entries), table)
 
 
 def size_problem(size: int, expected: int) -> str:

@@ -57,12 +57,12 @@ def run(flags: argparse.Namespace) -> None:
 def describe(target: Inspected) -> Answer:
     """The part of the summary that comes from the manifest alone."""
     manifest = target.manifest
-    units = target.units
+    progress = target.progress
     statistics = manifest.statistics if manifest else {}
     return {
         "url": target.url,
         "state": target.state,
-        "units": units and {"done": units[0], "total": units[1]},
+        "units": progress and {"done": len(progress.markers), "total": len(progress.plan.units)},
         "package_version": (manifest.package_version or None) if manifest else None,
         "model": manifest and manifest.model,
         "vocab_size": manifest and manifest.tokenizer.vocab_size,
@@ -103,6 +103,8 @@ def summarise(target: Inspected, selection: Selection, bins: int = 12) -> Answer
         groups.append({"task": task, "split": split, **figures, "shards": shards[number]})
         splits[split] += figures["samples"]
         tasks[task] += figures["samples"]
+    # Only a finished dataset's manifest says whether any columns were kept.
+    has_columns = target.state != "finished" or "columns" in catalog.manifest.statistics
     return describe(target) | {
         **figures_of(tally),
         "shards": sum(shards),
@@ -112,7 +114,7 @@ def summarise(target: Inspected, selection: Selection, bins: int = 12) -> Answer
         "groups": groups,
         "lengths": distribution(tally.histograms["length"], bins),
         "image_positions": distribution(tally.histograms["positions"], bins),
-        "columns": describe_columns(selection) if target.may_have_columns else {},
+        "columns": describe_columns(selection) if has_columns else {},
     }
 
 

@@ -56,25 +56,16 @@ class Inspected:
     tar: str = ""
     progress: BuildProgress | None = None
 
-    @property
-    def units(self) -> tuple[int, int] | None:
-        """How many of an unfinished build's units are done, and how many it has."""
-        if self.progress is None:
-            return None
-        return len(self.progress.markers), len(self.progress.plan.units)
+    @cached_property
+    def tars_by_hash(self) -> dict[str, str]:
+        shards = self.manifest.shards if self.manifest else ()
+        return {shard.tar.sha256: shard.tar.path for shard in shards}
 
-    @property
+    @cached_property
     def packed_shards(self) -> dict[Shard, PartialShard]:
         """An unfinished build's shards that lie in pack files, and where they lie."""
         partials = self.progress.partial_shards if self.progress else []
         return {own.shard: own for own in partials if own.is_packed}
-
-    @property
-    def may_have_columns(self) -> bool:
-        """Only a finished dataset's manifest says whether any were kept."""
-        if self.manifest and self.state == "finished":
-            return "columns" in self.manifest.statistics
-        return True
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -224,16 +215,10 @@ def _lone_catalog(store: Store, path: str) -> Catalog:
         tokens=int(table.column("tokens").sum()),
         positions=int(table.column("positions").sum()),
     )
-    manifest = Manifest(
-        model="",
-        fingerprint="",
-        tokenizer=TokenizerInfo(_NO_FILE, 0, 0, 0, {}),
-        vision=VisionInfo("", "", NO_CODES, Geometry()),
-        layout={},
-        settings={},
-        shards=(shard,),
-        index=(),
-    )
+    # Nothing says how its samples were made, so the manifest is blank but for the shard.
+    tokenizer = TokenizerInfo(_NO_FILE, 0, 0, 0, {})
+    vision = VisionInfo("", "", NO_CODES, Geometry())
+    manifest = Manifest("", "", tokenizer, vision, {}, {}, shards=(shard,), index=())
     chunk = ChunkReader(store, [shard], lambda: table, lambda: table)
     # A lone tar may have a name that no manifest allows.
     return Catalog([(store, manifest)], [chunk], paths=[path])

@@ -5,24 +5,22 @@ It names each bad file and sample, and exits with status 1 if there is one.
 
 import argparse
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.format.manifest import MANIFEST_NAME, FileRef, IndexChunk, Manifest, Shard
-from wds_load.format.progress import BuildProgress, PartialShard
 from wds_load.format.tables import COUNT_COLUMNS, KEY_COLUMNS, Table, encode_table, join_tables
 from wds_load.index.build_files import read_partial_sidecar
 from wds_load.index.dataset_files import read_sidecar, read_table, read_vocabulary
 from wds_load.index.integrity import TarWalk, is_intact, repeated_rows
 from wds_load.inspect.shard_check import (
-    CheckedTar,
+    WRONG_HASH,
     Fault,
     check_tar,
     disagreements,
@@ -37,46 +35,14 @@ from wds_load.inspect.target import (
     tar_size,
 )
 from wds_load.layout.settings import LayoutSettings
-from wds_load.storage import Store, Transfers
+from wds_load.storage import CancellableExecutor, Store
 from wds_load.terminal import Answer, Progress, counted, emit, format_size
 
 EXAMPLES = ("verify s3://bucket/cot", "verify cot --quick", "verify cot --repair-index")
 
+_MISSING = "it is missing"
+
 T = TypeVar("T")
-
-
-@dataclass
-class _Findings:
-    """What a run, or one of its threads, has found."""
-
-    store: Store
-    faults: list[Fault] = field(default_factory=list)
-    repaired: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    samples: int = 0
-
-    def attempt(self, path: str, read: Callable[[], T]) -> T | None:
-        """What `read` gives, or `None` if it finds the file `path` damaged or missing.
-
-        A store that fails stops the run, since that says nothing of the data.
-        """
-        try:
-            return read()
-        except StoreError:
-            raise
-        except MissingFileError:
-            self.faults.append(Fault(path, "it is missing"))
-        except DatasetError as error:
-            self.faults.append(Fault(path, str(error).replace(self.store.describe(path), "it")))
-        return None
-
-    def repair(self, path: str, table: Table, expected: FileRef | None) -> None:
-        """Write a table, but only if it has the very bytes that the dataset records."""
-        data = encode_table(table)
-        if expected is None or FileRef.of(path, data) == expected:
-            self.store.write(path, data)
-            self.faults = [fault for fault in self.faults if fault.file != path]
-            self.repaired.append(path)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -92,237 +58,252 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> int:
     target = open_target(flags.dataset)
     manifest = target.manifest
-    found = _Findings(target.store)
+    check = _Check(target, flags.quick, flags.repair_index)
     if manifest is None:
         size = target.store.size(target.tar)
-        if flags.quick:
-            _check_lone_size(found, target, size)
-        else:
-            _check_lone_tar(found, target, size, flags.repair_index)
+        check.lone_tar(size)
     else:
         size = sum(shard.tar.size for shard in manifest.shards)
-        if flags.quick:
-            _check_sizes(found, target, manifest)
-        else:
-            _DatasetCheck(found, target, manifest, flags.repair_index).run()
+        check.dataset(manifest)
     if target.state == "unfinished":
-        found.notes.append("The build is unfinished: only what it has written was checked.")
+        check.notes.append("The build is unfinished: only what it has written was checked.")
     answer = {
         "url": target.url,
         "state": target.state,
-        "ok": not found.faults,
+        "ok": not check.faults,
         "quick": flags.quick,
         "shards": len(manifest.shards) if manifest else 1,
-        "samples": None if flags.quick else found.samples,
+        "samples": None if flags.quick else check.samples,
         "bytes": size,
-        "faults": [dataclasses.asdict(fault) for fault in found.faults],
-        "repaired": found.repaired,
-        "notes": found.notes,
+        "faults": [dataclasses.asdict(fault) for fault in check.faults],
+        "repaired": check.repaired,
+        "notes": check.notes,
     }
     emit(flags, answer, _lines)
-    return 1 if found.faults else 0
+    return 1 if check.faults else 0
 
 
-def _check_pack_files(
-    found: _Findings, progress: BuildProgress, check: Callable[[Store, FileRef], None]
-) -> set[Shard]:
-    """Check each of a build's pack files as a whole, and return the shards of the damaged ones."""
-    lost: set[Shard] = set()
-    for marker in progress.markers:
-        if marker.pile is None:
-            continue
-        own = _Findings(found.store)
-        own.attempt(marker.pile.path, partial(check, found.store, marker.pile))
-        remedy = f"delete {progress.plan.marker_path(marker.unit)} and run the build again"
-        for fault in own.faults:
-            found.faults.append(Fault(fault.file, f"{fault.problem}: {remedy}"))
-            lost.update(each.shard for each in marker.partial_shards if each.is_packed)
-    return lost
+@dataclass
+class _Check:
+    """The checks of a target, and what they have found so far."""
 
+    target: Inspected
+    quick: bool
+    repair: bool
+    faults: list[Fault] = field(default_factory=list)
+    repaired: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    samples: int = 0
 
-def _check_sizes(found: _Findings, target: Inspected, manifest: Manifest) -> None:
-    """`--quick`: every file is there, at its size."""
-    store = found.store
-    if target.progress:
-        _check_pack_files(found, target.progress, _check_size)
-    if target.state == "finished":
-        files = list(manifest.files)
-    else:
-        packed = target.packed_shards
-        unpacked = [shard for shard in manifest.shards if shard not in packed]
-        files = [file for shard in unpacked for file in (shard.tar, shard.index)]
+    @property
+    def store(self) -> Store:
+        return self.target.store
 
-    def check(file: FileRef) -> list[Fault]:
-        own = _Findings(store)
-        own.attempt(file.path, lambda: _check_size(store, file))
-        return own.faults
+    def dataset(self, manifest: Manifest) -> None:
+        """Check a dataset, an unfinished build, or one shard of either."""
+        finished = self.target.state == "finished"
+        # Nothing in a damaged pack file can be mended, so its shards are not read.
+        lost = self._pack_files()
+        shards = [shard for shard in manifest.shards if shard not in lost]
+        # The files that are checked whole. A full check looks into the others.
+        if not self.quick:
+            files: Sequence[FileRef] = [manifest.rejects] if manifest.rejects else []
+        elif finished:
+            files = manifest.files
+        else:
+            unpacked = (shard for shard in shards if shard not in self.target.packed_shards)
+            files = [file for shard in unpacked for file in (shard.tar, shard.index)]
+        self.faults += [Fault(file.path, problem) for file, problem in self._bad_files(files)]
+        if self.quick:
+            return
+        self._attempt(MANIFEST_NAME, LayoutSettings.of, manifest)
+        self._attempt(manifest.tokenizer.file.path, _check_tokenizer, self.store, manifest)
 
-    with Progress(len(files), "files") as progress, Transfers(store.concurrency) as threads:
-        for done, faults in enumerate(threads.map(check, files), 1):
-            found.faults += faults
-            progress.update(done)
-
-
-class _DatasetCheck:
-    """The full check of a dataset, of an unfinished build, or of one shard of either."""
-
-    def __init__(
-        self, found: _Findings, target: Inspected, manifest: Manifest, repair: bool
-    ) -> None:
-        self._found = found
-        self._store = target.store
-        self._target = target
-        self._manifest = manifest
-        self._repair = repair
-        self._packed: Mapping[Shard, PartialShard] = target.packed_shards
-
-    def run(self) -> None:
-        found = self._found
-        manifest = self._manifest
-        finished = self._target.state == "finished"
-        shards = manifest.shards
-        if self._target.progress:
-            # Nothing in a damaged pack file can be mended, so its shards are not read.
-            lost = _check_pack_files(found, self._target.progress, _check_digest)
-            shards = [shard for shard in shards if shard not in lost]
-        found.attempt(MANIFEST_NAME, lambda: LayoutSettings.of(manifest))
-        found.attempt(manifest.tokenizer.file.path, lambda: _check_tokenizer(self._store, manifest))
-        if finished and manifest.rejects:
-            check = partial(_check_digest, self._store, manifest.rejects)
-            found.attempt(manifest.rejects.path, check)
-
-        paths_by_hash = {shard.tar.sha256: shard.tar.path for shard in shards}
-        chunks = manifest.chunks() if finished else [(None, shards)]
         ids = []
-        kept_columns: set[str] = set()
+        columns: set[str] = set()
         bytes_done = 0
         with Progress(sum(shard.tar.size for shard in shards), "bytes") as progress:
-            for chunk, chunk_shards in chunks:
-                for shard, faults, checked in self._check_chunk(chunk, chunk_shards):
-                    if checked.sha256 != shard.tar.sha256 and checked.sha256 in paths_by_hash:
-                        other = paths_by_hash[checked.sha256]
-                        problem = f"it is swapped: it has the content of {other}"
-                        found.faults.append(Fault(shard.tar.path, problem))
-                    found.faults += faults
-                    found.samples += checked.samples
-                    if checked.table is not None:
-                        ids.append((shard.tar.path, checked.table.column("id")))
-                        kept_columns.update(checked.table.kept)
+            for chunk, its_shards in manifest.chunks() if finished else [(None, shards)]:
+                for shard, sidecar in self._chunk(chunk, its_shards):
+                    if sidecar is not None:
+                        ids.append((shard.tar.path, sidecar.column("id")))
+                        columns.update(sidecar.kept)
                     bytes_done += shard.tar.size
                     progress.update(bytes_done)
-        found.faults += _repeated_ids(ids)
+        self.faults += _repeated_ids(ids)
         all_were_read = finished and len(ids) == len(shards)
-        if all_were_read and manifest.statistics.get("columns", []) != sorted(kept_columns):
-            problem = f"it does not name the columns that the samples have: {sorted(kept_columns)}"
-            found.faults.append(Fault(MANIFEST_NAME, problem))
+        if all_were_read and manifest.statistics.get("columns", []) != sorted(columns):
+            problem = f"it does not name the columns that the samples have: {sorted(columns)}"
+            self.faults.append(Fault(MANIFEST_NAME, problem))
 
-    def _check_chunk(
+    def lone_tar(self, size: int) -> None:
+        """Check a tar that no dataset lists, by its sidecar and the hash in its name."""
+        path = self.target.tar
+        sidecar = self._table(sidecar_path(path), read_lone_sidecar, path)
+        if self.quick:
+            if sidecar is None and not self.faults:
+                url = self.target.url
+                raise DatasetError(f"nothing records the size of {url}: leave out --quick")
+            if sidecar is not None and size != tar_size(sidecar):
+                self.faults.append(Fault(path, size_problem(size, tar_size(sidecar))))
+            return
+        checked = check_tar(TarWalk.of_stored(self.store, path, size), path, sidecar, None, None)
+        self.faults += checked.faults
+        self.samples = checked.samples
+        self.notes.append("With no dataset above it, the tokenizer and codebook were not checked.")
+        if sidecar is None and not named_hash(path):
+            self.notes.append("With no sidecar and no hash in its name, it has no checksum.")
+        if checked.table is not None:
+            self.faults += _repeated_ids([(path, checked.table.column("id"))])
+            self._compare_or_repair(sidecar_path(path), sidecar, checked.table)
+
+    def _pack_files(self) -> set[Shard]:
+        """Check each of a build's pack files whole, and return the shards of the damaged ones."""
+        progress = self.target.progress
+        if progress is None:
+            return set()
+        markers = {marker.pile: marker for marker in progress.markers if marker.pile}
+        lost: set[Shard] = set()
+        for file, problem in self._bad_files([*markers]):
+            marker = markers[file]
+            remedy = f"delete {progress.plan.marker_path(marker.unit)} and run the build again"
+            self.faults.append(Fault(file.path, f"{problem}: {remedy}"))
+            lost.update(marker.shards[number] for number in marker.piled)
+        return lost
+
+    def _bad_files(self, files: Sequence[FileRef]) -> Iterator[tuple[FileRef, str]]:
+        """Those of the files that are missing or have another size or, unless `quick`, hash."""
+
+        def problem_of(file: FileRef) -> str:
+            try:
+                size = self.store.size(file.path)
+            except MissingFileError:
+                return _MISSING
+            if size != file.size:
+                return size_problem(size, file.size)
+            return "" if self.quick or is_intact(self.store, file) else WRONG_HASH
+
+        with Progress(len(files), "files") as progress, self._threads() as threads:
+            for number, problem in enumerate(threads.map(problem_of, files)):
+                if problem:
+                    yield files[number], problem
+                progress.update(number + 1)
+
+    def _chunk(
         self, chunk: IndexChunk | None, shards: Sequence[Shard]
-    ) -> Iterator[tuple[Shard, list[Fault], CheckedTar]]:
-        """Check some shards, and the chunk of the index that covers them if there is one."""
+    ) -> Iterator[tuple[Shard, Table | None]]:
+        """Check some shards, and the chunk of the index that covers them if there is one.
+
+        Yields each shard with the sidecar that its tar gives, or `None` if that is damaged.
+        """
         starts = [0, *accumulate(shard.samples for shard in shards)]
         columns = {chunk.counts: COUNT_COLUMNS, chunk.keys: KEY_COLUMNS} if chunk else {}
-        tables = {}
-        for file in columns:
-            read = partial(read_table, self._store, file, columns[file], starts[-1])
-            table = _attempt_table(self._found, file.path, read)
-            if table is not None:
-                tables[file.path] = table
-        to_repair = [file for file in columns if self._repair and file.path not in tables]
+        tables = {f: self._table(f.path, read_table, f, columns[f], starts[-1]) for f in columns}
+        to_repair = [file for file, table in tables.items() if self.repair and table is None]
 
-        def check(number: int) -> tuple[_Findings, CheckedTar]:
+        def check(number: int) -> tuple[_Check, Table | None]:
             rows = slice(starts[number], starts[number + 1])
-            indexed = {path: table.take(rows) for path, table in tables.items()}
-            return self._check_shard(shards[number], indexed)
+            indexed = {f.path: table.take(rows) for f, table in tables.items() if table is not None}
+            # Each shard has findings of its own, so that threads do not decide their order.
+            own = _Check(self.target, self.quick, self.repair)
+            return own, own._shard(shards[number], indexed)
 
         sidecars = []
-        with Transfers(min(8, self._store.concurrency)) as threads:
+        with self._threads() as threads:
             results = threads.map(check, range(len(shards)))
-            for shard, (own, checked) in zip(shards, results, strict=True):
-                self._found.repaired += own.repaired
-                if to_repair and checked.table is not None:
-                    sidecars.append(checked.table)
-                yield shard, own.faults, checked
+            for shard, (own, sidecar) in zip(shards, results, strict=True):
+                self.faults += own.faults
+                self.repaired += own.repaired
+                self.samples += own.samples
+                if to_repair and sidecar is not None:
+                    sidecars.append(sidecar)
+                yield shard, sidecar
         if len(sidecars) == len(shards):
             for file in to_repair:
-                self._found.repair(file.path, join_tables(sidecars, columns[file]), file)
+                self._compare_or_repair(file.path, None, join_tables(sidecars, columns[file]), file)
 
-    def _check_shard(self, shard: Shard, indexed: dict[str, Table]) -> tuple[_Findings, CheckedTar]:
+    def _shard(self, shard: Shard, indexed: dict[str, Table]) -> Table | None:
         """Check a tar and its sidecar. `indexed` has its rows of its chunk's tables, by path."""
-        store = self._store
-        own = _Findings(store)
-        packed = self._packed.get(shard)
+        path = shard.tar.path
+        packed = self.target.packed_shards.get(shard)
         if packed:
-            read = partial(read_partial_sidecar, store, packed)
+            sidecar = self._table(shard.index.path, read_partial_sidecar, packed)
+            within = packed.tar
+            walk = TarWalk.of_stored(self.store, within.file.path, within.size, within.offset)
         else:
-            read = partial(read_sidecar, store, shard)
-        sidecar = _attempt_table(own, shard.index.path, read)
+            sidecar = self._table(shard.index.path, read_sidecar, shard)
+            size = self._attempt(path, self.store.size, path)
+            if size is None:
+                return None
+            walk = TarWalk.of_stored(self.store, path, size)
         listed = sidecar
         if sidecar is None and len(indexed) == 2:
             counts, keys = indexed.values()
             listed = Table({**counts.stored, **keys.stored})
 
-        try:
-            if packed:
-                where = packed.tar
-                walk = TarWalk.of_stored(store, where.file.path, where.size, where.offset)
-            else:
-                walk = TarWalk.of_stored(store, shard.tar.path, store.size(shard.tar.path))
-        except MissingFileError:
-            own.faults.append(Fault(shard.tar.path, "it is missing"))
-            return own, CheckedTar()
-        checked = check_tar(walk, shard.tar.path, listed, shard, self._manifest)
-        own.faults += checked.faults
+        checked = check_tar(walk, path, listed, shard, self.target.manifest)
+        sha256 = walk.digest.hexdigest()
+        if sha256 != shard.tar.sha256 and sha256 in self.target.tars_by_hash:
+            other = self.target.tars_by_hash[sha256]
+            self.faults.append(Fault(path, f"it is swapped: it has the content of {other}"))
+        self.faults += checked.faults
+        self.samples = checked.samples
         if checked.table is None:
-            return own, checked
+            return None
+        # A sidecar in a pack file is no file of its own, and cannot be written again.
+        if sidecar is not None or not packed:
+            self._compare_or_repair(shard.index.path, sidecar, checked.table, shard.index)
+        for table_path, table in indexed.items():
+            self.faults += disagreements(table_path, table, checked.table)
+        return checked.table
 
-        if sidecar is not None:
-            own.faults += disagreements(shard.index.path, sidecar, checked.table)
-        elif self._repair and not packed:
-            own.repair(shard.index.path, checked.table, shard.index)
-        for path, table in indexed.items():
-            own.faults += disagreements(path, table, checked.table)
-        return own, checked
+    def _compare_or_repair(
+        self, path: str, stored: Table | None, true: Table, recorded: FileRef | None = None
+    ) -> None:
+        """Compare a stored table with the one that its tars give.
 
+        Where it could not be read, a repair writes `true`, but only with the `recorded` bytes.
+        """
+        if stored is not None:
+            self.faults += disagreements(path, stored, true)
+        elif self.repair:
+            data = encode_table(true)
+            if recorded is None or FileRef.of(path, data) == recorded:
+                self.store.write(path, data)
+                self.faults = [fault for fault in self.faults if fault.file != path]
+                self.repaired.append(path)
 
-def _check_lone_size(found: _Findings, target: Inspected, size: int) -> None:
-    read = partial(read_lone_sidecar, target.store, target.tar)
-    sidecar = found.attempt(sidecar_path(target.tar), read)
-    if sidecar is None and not found.faults:
-        raise DatasetError(f"nothing records the size of {target.url}: leave out --quick")
-    if sidecar is not None and size != tar_size(sidecar):
-        found.faults.append(Fault(target.tar, size_problem(size, tar_size(sidecar))))
+    def _table(self, path: str, read: Callable[..., Table | None], *args: Any) -> Table | None:
+        """Attempt `read(store, *args)`, and decode the kept columns, which reading does not."""
 
+        def read_whole() -> Table | None:
+            table = read(self.store, *args)
+            if table is not None:
+                for name in table.kept:
+                    table.kept_values(name)
+            return table
 
-def _check_lone_tar(found: _Findings, target: Inspected, size: int, repair: bool) -> None:
-    index_path = sidecar_path(target.tar)
-    sidecar = found.attempt(index_path, lambda: read_lone_sidecar(target.store, target.tar))
-    walk = TarWalk.of_stored(target.store, target.tar, size)
-    checked = check_tar(walk, target.tar, sidecar, None, None)
-    found.faults += checked.faults
-    found.samples = checked.samples
-    found.notes.append("With no dataset above it, the tokenizer and codebook were not checked.")
-    if sidecar is None and not named_hash(target.tar):
-        found.notes.append("With no sidecar and no hash in its name, it has no checksum to check.")
-    if checked.table is None:
-        return
-    found.faults += _repeated_ids([(target.tar, checked.table.column("id"))])
-    if sidecar is not None:
-        found.faults += disagreements(index_path, sidecar, checked.table)
-    elif repair:
-        found.repair(index_path, checked.table, None)
+        return self._attempt(path, read_whole)
 
+    def _attempt(self, path: str, read: Callable[..., T], *args: Any) -> T | None:
+        """What `read(*args)` gives, or `None` if it finds the file `path` damaged or missing.
 
-def _attempt_table(found: _Findings, path: str, read: Callable[[], Table]) -> Table | None:
-    """Read a table, and decode its kept columns too, which reading alone does not."""
+        A store that fails stops the run, since that says nothing of the data.
+        """
+        try:
+            return read(*args)
+        except StoreError:
+            raise
+        except MissingFileError:
+            self.faults.append(Fault(path, _MISSING))
+        except DatasetError as error:
+            self.faults.append(Fault(path, str(error).replace(self.store.describe(path), "it")))
+        return None
 
-    def read_whole() -> Table:
-        table = read()
-        for name in table.kept:
-            table.kept_values(name)
-        return table
-
-    return found.attempt(path, read_whole)
+    def _threads(self) -> CancellableExecutor:
+        """Reading whole files takes memory, so fewer threads do that than ask for sizes."""
+        concurrency = self.store.concurrency
+        return CancellableExecutor(concurrency if self.quick else min(8, concurrency))
 
 
 def _check_tokenizer(store: Store, manifest: Manifest) -> None:
@@ -332,19 +313,6 @@ def _check_tokenizer(store: Store, manifest: Manifest) -> None:
     same = (words.size, control) == (info.vocab_size, info.control_ids)
     if not same or not all(0 <= token < words.size for token in (info.pad_id, info.eos_id)):
         raise DatasetError(f"its size or its special ids are not those in {MANIFEST_NAME}")
-
-
-def _check_size(store: Store, file: FileRef) -> None:
-    size = store.size(file.path)
-    if size != file.size:
-        raise DatasetError(size_problem(size, file.size))
-
-
-def _check_digest(store: Store, file: FileRef) -> None:
-    if not store.exists(file.path):
-        raise MissingFileError(file.path)
-    if not is_intact(store, file):
-        raise DatasetError("it does not match its SHA-256")
 
 
 def _repeated_ids(shards: Sequence[tuple[str, NDArray[np.void]]]) -> Iterator[Fault]:

@@ -129,8 +129,8 @@ def _caveats(target: Inspected, summary: Answer) -> Iterator[str]:
     if selection := summary["selection"]:
         total = counted(len(target.catalog), "sample")
         yield f"This is a selection of {summary['samples']:,} of {total}: {shortened(selection)}"
-    if units := target.units:
-        yield f"This build is unfinished: {units[0]:,} of {units[1]:,} units are done."
+    if units := summary["units"]:
+        yield f"This build is unfinished: {units['done']:,} of {units['total']:,} units are done."
     if target.manifest is None:
         yield (
             "This shard came with no tokenizer: the text is the source row's, and the rest is "
