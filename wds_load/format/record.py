@@ -134,7 +134,7 @@ def decode_record(data: bytes | memoryview, name: str) -> Record:
 
 @dataclass(frozen=True)
 class Origin:
-    """Which row a sample came from, and where it belongs."""
+    """Which row a sample came from, and where it belongs. These are fields of its record."""
 
     sample_id: str
     task: str = "default"
@@ -184,32 +184,22 @@ def make_sample(
     caption_tokens: int = 0,
     columns: Mapping[str, Any] | None = None,
 ) -> Sample:
-    return Sample(
-        {
-            "version": RECORD_VERSION,
-            "id": origin.sample_id,
-            "task": origin.task,
-            "split": origin.split,
-            "kind": kind,
-            "file": origin.file,
-            "row": origin.row,
-            "pid": origin.pid,
-            "row_id": origin.row_id,
-            "row_hash": origin.row_hash,
-            "group": origin.group,
-            "split_score": origin.split_score,
-            "cap": cap or 0,
-            "caption_tokens": caption_tokens,
-            "pad_id": pad_id,
-            "code_type": code_spec.type,
-            "code_shape": list(code_spec.shape),
-            "columns": msgpack.packb(columns) if columns else b"",
-            "codes": codes,
-            "pixels": list(pixels),
-            "rejected": [],
-            **_fields_of(sequence),
-        }
-    )
+    record = dict(vars(origin))
+    record["id"] = record.pop("sample_id")
+    record |= {
+        "version": RECORD_VERSION,
+        "kind": kind,
+        "cap": cap or 0,
+        "caption_tokens": caption_tokens,
+        "pad_id": pad_id,
+        "code_type": code_spec.type,
+        "code_shape": list(code_spec.shape),
+        "columns": msgpack.packb(columns) if columns else b"",
+        "codes": codes,
+        "pixels": list(pixels),
+        "rejected": [],
+    }
+    return Sample(record | _fields_of(sequence))
 
 
 def with_sequence(sample: Sample, sequence: TokenSequence) -> Sample:

@@ -425,7 +425,7 @@ def open_picture(data: bytes) -> "Image.Image":
             return PngImagePlugin.PngImageFile(io.BytesIO(_without_metadata(data)))
         return JpegImagePlugin.JpegImageFile(io.BytesIO(data))
     except (OSError, SyntaxError, ValueError) as error:
-        raise DatasetError(f"a stored image is not a sound PNG or JPEG: {error}") from None
+        raise DatasetError(f"a stored image is not a valid PNG or JPEG: {error}") from None
 
 
 def _without_metadata(png: bytes) -> bytes:

@@ -211,7 +211,7 @@ def decode_table(data: bytes, names: Sequence[str], name: str) -> Table:
             if count and column in stored and stored[column].max() >= limit:
                 raise ValueError(f"column {column} is out of range")
     except (ValueError, LookupError, RecursionError, msgspec.DecodeError) as error:
-        raise DatasetError(f"{name} is not a sound index: {error!r}") from None
+        raise DatasetError(f"{name} is not a valid index: {error!r}") from None
     return Table(stored, content.files, dict(content.kept))
 
 

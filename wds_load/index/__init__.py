@@ -6,6 +6,7 @@ catalog        `Catalog`: the shards and samples of one or more datasets, number
 compatible     which datasets may be loaded together
 selection      `Selection`: the rows that splits, tasks, filters and limits choose
 filters        the two filters: subset files, and `where` on kept columns
+damage         which samples are left out as they are read
 statistics     sums, histograms and percentiles of the index's counts
 integrity      hashing a file, walking a shard, rebuilding its sidecar, finding repeated ids
 """

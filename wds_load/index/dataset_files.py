@@ -30,7 +30,7 @@ from wds_load.format.tables import (
 )
 from wds_load.index.integrity import open_checked
 from wds_load.migrations.datasets import upgrade_manifest
-from wds_load.storage import Store, Transfers
+from wds_load.storage import CancellableExecutor, Store
 
 if TYPE_CHECKING:
     from wds_load.layout.vocabulary import Vocabulary
@@ -92,7 +92,7 @@ def _check_ending(data: bytes, name: str) -> None:
     ending = data[-_ENDING_BYTES:]
     if re.fullmatch(_ENDING % b".{64}", ending) and ending != _ending_of(body):
         raise DatasetError(
-            f"{name} is damaged: it does not match its own checksum. Copy it again from a sound "
+            f"{name} is damaged: it does not match its own checksum. Copy it again from an intact "
             'dataset or, if it was edited on purpose, remove its last key, "checksum".'
         )
 
@@ -105,7 +105,7 @@ def _shards_key(shard_tables: object) -> str:
 def read_all(reads: Iterable[Callable[[], Table]]) -> list[Table]:
     """Several tables, read side by side."""
     reads = list(reads)
-    with Transfers(_MAX_READS) as threads:
+    with CancellableExecutor(_MAX_READS) as threads:
         each = threads.map if len(reads) > 1 else map
         return list(each(lambda read: read(), reads))
 
@@ -116,7 +116,7 @@ def read_file(store: Store, file: FileRef) -> bytes:
     if hashlib.sha256(data).hexdigest() != file.sha256:
         raise DatasetError(
             f"{store.describe(file.path)} is damaged: it does not match its checksum in "
-            f"{MANIFEST_NAME}. Copy it again from a sound dataset."
+            f"{MANIFEST_NAME}. Copy it again from an intact dataset."
         )
     return data
 

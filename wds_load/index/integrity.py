@@ -23,8 +23,8 @@ from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.format.tables import Table, make_sidecar, sidecar_entry
 from wds_load.storage import Store
-from wds_load.storage.reader import StoreFile
-from wds_load.storage.threads import pause
+from wds_load.storage.concurrency import pause
+from wds_load.storage.store import StoreFile
 
 #: The most that one request reads.
 RANGE_BYTES = 8 << 20
@@ -66,7 +66,7 @@ class _CheckedFile(StoreFile):
         super().__init__(store, file.path, file.size)
         self._file = file
         self._on_read = on_read
-        self._remedy = remedy or "Copy it again from a sound dataset."
+        self._remedy = remedy or "Copy it again from an intact dataset."
         self._hash = hashlib.sha256()
 
     def readall(self) -> bytes:

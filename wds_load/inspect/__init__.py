@@ -4,7 +4,6 @@ cli          the command, and its table of subcommands
 summary, show, verify, report/, plan, export, subset      one subcommand each
 target       what a location is: a dataset, an unfinished build or a lone tar
 totals       a selection's sums and histograms, and what its kept columns hold
-rendering    a sample as JSON, as stretches of decoded text, and as pictures
+rendering    a sample as JSON, as segments of decoded text, and as pictures
 shard_check  what must hold in a shard, and in each of its samples
-forecast     the figures of an epoch, for `plan`
 """

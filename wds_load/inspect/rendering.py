@@ -44,11 +44,19 @@ def sequence_fields(sample: Sample) -> Answer:
         "labels": sample.labels.tolist(),
         "loss_spans": _pairs(sample.loss_spans),
         "image_grid_thw": sample.image_grid_thw.tolist(),
-        "images": _image_fields(sample),
-        "parts": [
-            {"turn": p.turn, "role": p.role, "kind": p.kind, "span": _pair(p.span), "text": p.text}
-            for p in sample.parts
+        "images": [
+            {
+                "generated": image.generated,
+                "width": image.grid.size[0],
+                "height": image.grid.size[1],
+                "positions": image.positions,
+                "span": _pair(image.span),
+                "spans": _pairs(image.spans),
+                "code_span": _pair(image.code_span),
+            }
+            for image in sample.images
         ],
+        "parts": [vars(part) | {"span": _pair(part.span)} for part in sample.parts],
         "transitions": [
             {
                 "index": event.index,
@@ -61,21 +69,6 @@ def sequence_fields(sample: Sample) -> Answer:
             for event in sample.transitions
         ],
     }
-
-
-def _image_fields(sample: Sample) -> list[Answer]:
-    return [
-        {
-            "generated": image.generated,
-            "width": image.grid.size[0],
-            "height": image.grid.size[1],
-            "positions": image.positions,
-            "span": _pair(image.span),
-            "spans": _pairs(image.spans),
-            "code_span": _pair(image.code_span),
-        }
-        for image in sample.images
-    ]
 
 
 def _pair(span: Span) -> list[int]:

@@ -51,7 +51,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--repair-index",
         action="store_true",
-        help="make each lost or damaged index again, where its tars are sound",
+        help="make each lost or damaged index again, where its tars are intact",
     )
 
 
@@ -308,10 +308,10 @@ class _Check:
 
 def _check_tokenizer(store: Store, manifest: Manifest) -> None:
     info = manifest.tokenizer
-    words = read_vocabulary(store, manifest)
-    control = words.control_ids | {token: words.added.get(token) for token in info.control_ids}
-    same = (words.size, control) == (info.vocab_size, info.control_ids)
-    if not same or not all(0 <= token < words.size for token in (info.pad_id, info.eos_id)):
+    vocabulary = read_vocabulary(store, manifest)
+    named = {token: vocabulary.added.get(token) for token in info.control_ids}
+    same = vocabulary.size == info.vocab_size and vocabulary.control_ids | named == info.control_ids
+    if not same or not all(0 <= token < vocabulary.size for token in (info.pad_id, info.eos_id)):
         raise DatasetError(f"its size or its special ids are not those in {MANIFEST_NAME}")
 
 
@@ -338,8 +338,8 @@ def _lines(answer: Answer) -> Iterator[str]:
         files = {fault["file"] for fault in faults}
         where = f"{counted(len(faults), 'fault')} in {counted(len(files), 'file')}"
         indexes = any(file.endswith((".index", ".table")) for file in files)
-        remedy = "; --repair-index remakes an index from a sound tar" if indexes else ""
-        yield f"FAILED: {where}. Copy them again from a sound dataset, or build again{remedy}."
+        remedy = "; --repair-index remakes an index from an intact tar" if indexes else ""
+        yield f"FAILED: {where}. Copy them again from an intact dataset, or build again{remedy}."
     elif answer["quick"]:
         yield f"OK: every file has its size ({shards}); no content was read"
     else:

@@ -4,13 +4,11 @@ The page needs no network, and stays under 10 MB whatever the dataset's size.
 """
 
 import argparse
-import json
 import os
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
@@ -20,7 +18,7 @@ from wds_load.format.spans import Ints
 from wds_load.index.dataset_files import read_rejects
 from wds_load.index.selection import Selection, equals_before
 from wds_load.index.statistics import first_place, stored_notices
-from wds_load.inspect.report.cards import cards_of, embedded, render, shortened
+from wds_load.inspect.report.cards import MAX_PAIRS, cards_of, embedded, pairs_of, render, shortened
 from wds_load.inspect.summary import summarise
 from wds_load.inspect.target import Inspected, add_selection_flags, open_target, selection_text
 from wds_load.inspect.totals import column_text, shard_groups
@@ -35,7 +33,6 @@ CONTENT_BYTES = 9_800_000
 USUAL_GALLERY = 48
 MAX_GALLERY = 1000
 MAX_TASKS = 300
-MAX_PAIRS = 100
 MAX_TEMPLATE_CHARACTERS = 50_000
 # Of rejects and of notices.
 MAX_KINDS = 60
@@ -43,8 +40,6 @@ MAX_EXAMPLES = 3
 
 _FIGURES = ("samples", "shards", "tokens", "images", "bytes", "lengths", "splits")
 _SUMS = ("samples", "tokens", "text_targets", "visual_targets")
-_STYLES = ("base.css", "card.css", "page.css")
-_SCRIPTS = ("base.js", "card.js", "gallery.js", "plots.js", "page.js")
 
 # A place in the source, and what was found there.
 Example = tuple[str, str]
@@ -68,7 +63,7 @@ def run(flags: argparse.Namespace) -> None:
     content = _page_content(target, target.select(flags), selection_text(flags), flags.samples)
     suffix = " (selection)" if content["selected"] else ""
     title = f"{content['name']}{suffix}: dataset report"
-    page = render(title, "page.html", _STYLES, _SCRIPTS, content).encode()
+    page = render("page", title, content, more_scripts=("gallery", "plots")).encode()
     store, name = open_parent(flags.output)
     store.write(name, page)
     answer = {"file": store.describe(name), "bytes": len(page), "samples": len(content["gallery"])}
@@ -86,7 +81,7 @@ def _page_content(target: Inspected, selection: Selection, flags: str, count: in
     `flags` are those that made the selection. With no `count` of cards, the gallery has one for
     each split of each task at least.
     """
-    summary: Answer = summarise(target, selection, bins=32) | {"selection": flags}
+    summary = summarise(target, selection, bins=32)
     layout = summary["layout"]
     about = {}
     if summary["vision"]:
@@ -99,18 +94,18 @@ def _page_content(target: Inspected, selection: Selection, flags: str, count: in
         "name": shortened(place.rstrip("/").rpartition("/")[2]),
         **{key: summary[key] for key in (*_FIGURES, "text_loss_share", "visual_loss_share")},
         "about": {key: shortened(value) for key, value in about.items()},
-        "selected": bool(summary["selection"]),
-        "caveats": [*_caveats(target, summary)],
+        "selected": bool(flags),
+        "caveats": [*_caveats(target, summary, flags)],
         "tasks": _tasks(summary),
         "task_count": len(summary["tasks"]),
         "columns": [
             (shortened(name), shortened(column_text(column)))
             for name, column in islice(summary["columns"].items(), MAX_PAIRS)
         ],
-        "left_out": _pairs(summary["left_out"]),
-        "layout": _pairs(layout),
+        "left_out": pairs_of(summary["left_out"]),
+        "layout": pairs_of(layout),
         "templates": _templates(target.manifest),
-        "settings": _pairs(summary["settings"]),
+        "settings": pairs_of(summary["settings"]),
         "rejects": _rejects(target, summary["rejects"]),
         "notices": _notices(summary),
     }
@@ -125,10 +120,10 @@ def _page_content(target: Inspected, selection: Selection, flags: str, count: in
     return content | {"gallery": gallery}
 
 
-def _caveats(target: Inspected, summary: Answer) -> Iterator[str]:
-    if selection := summary["selection"]:
+def _caveats(target: Inspected, summary: Answer, flags: str) -> Iterator[str]:
+    if flags:
         total = counted(len(target.catalog), "sample")
-        yield f"This is a selection of {summary['samples']:,} of {total}: {shortened(selection)}"
+        yield f"This is a selection of {summary['samples']:,} of {total}: {shortened(flags)}"
     if units := summary["units"]:
         yield f"This build is unfinished: {units['done']:,} of {units['total']:,} units are done."
     if target.manifest is None:
@@ -155,13 +150,6 @@ def _tasks(summary: Answer) -> list[Answer]:
         for key in _SUMS:
             task[key] += group[key]
     return tasks
-
-
-def _pairs(values: Mapping[str, Any]) -> list[tuple[str, str]]:
-    return [
-        (shortened(key), shortened(json.dumps(value, ensure_ascii=False)))
-        for key, value in islice(values.items(), MAX_PAIRS)
-    ]
 
 
 def _templates(manifest: Manifest | None) -> list[tuple[str, str]]:

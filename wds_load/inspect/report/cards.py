@@ -8,7 +8,7 @@ import base64
 import hashlib
 import html
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from itertools import islice
 from string import Template
@@ -25,7 +25,8 @@ from wds_load.terminal import Answer, counted, printable
 MAX_NAME = 500
 MAX_CAPTIONS = 10
 MAX_CAPTION_CHARACTERS = 5000
-MAX_COLUMNS = 100
+# Of names and values: kept columns, or settings.
+MAX_PAIRS = 100
 # Of one sequence.
 MAX_SEGMENTS = 2000
 MAX_CHARACTERS = 100_000
@@ -35,8 +36,6 @@ MAX_TRANSITIONS = 40
 MAX_NOTEBOOK_CARDS = 16
 MAX_NOTEBOOK_BYTES = 2_000_000
 
-_NOTEBOOK_STYLES = ("base.css", "card.css", "notebook.css")
-_NOTEBOOK_SCRIPTS = ("base.js", "card.js", "notebook.js")
 # A large tokenizer takes a second to read, and a cell is run again and again.
 _vocabularies: dict[FileRef, Vocabulary] = {}
 
@@ -73,13 +72,10 @@ def _card(
         "split": sample.split,
         "kind": sample.kind,
         "source": {name: shortened(str(value)) for name, value in sample.source.items()},
-        "columns": [
-            (shortened(name), shortened(json.dumps(value, ensure_ascii=False, default=repr)))
-            for name, value in islice(columns.items(), MAX_COLUMNS)
-        ],
+        "columns": pairs_of(columns),
         "captions": [shortened(text, MAX_CAPTION_CHARACTERS) for text in captions[:MAX_CAPTIONS]],
         "sequences": [_sequence(side, vocabulary) for side in sides],
-        "notes": _left_out(caption=len(captions) - MAX_CAPTIONS, column=len(columns) - MAX_COLUMNS),
+        "notes": _left_out(caption=len(captions) - MAX_CAPTIONS, column=len(columns) - MAX_PAIRS),
     }
     pictures = [
         (side, entry)
@@ -158,18 +154,16 @@ def _left_out(**counts: int) -> list[str]:
     return [f"Not shown here: {', '.join(named)}."] if named else []
 
 
-def render(
-    title: str, body: str, styles: Sequence[str], scripts: Sequence[str], content: Answer
-) -> str:
+def render(name: str, title: str, content: Answer, more_scripts: Sequence[str] = ()) -> str:
     """One HTML file with its style, script and data inside, under a policy that allows no other.
 
-    The body, styles and scripts are files of this folder. Scripts find `content` as `data`.
+    It is made of this folder's `NAME.html`, `.css` and `.js`. Scripts find `content` as `data`.
     """
-    style = "".join(map(_read, styles))
-    script = "".join(map(_read, scripts))
+    style = "".join(_read(f"{stem}.css") for stem in ("base", "card", name))
+    script = "".join(_read(f"{stem}.js") for stem in ("base", "card", *more_scripts, name))
     return Template(_read("document.html")).substitute(
         title=html.escape(title),
-        body=_read(body),
+        body=_read(f"{name}.html"),
         style=style,
         script=script,
         style_hash=_policy_hash(style),
@@ -189,6 +183,14 @@ def shortened(text: str, limit: int = MAX_NAME, keep: str = "") -> str:
         half = limit // 2
         text = f"{text[:half]} [… {len(text) - 2 * half:,} characters …] {text[-half:]}"
     return printable(text, keep)
+
+
+def pairs_of(values: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The first names and values of a map, each as a short text."""
+    return [
+        (shortened(name), shortened(json.dumps(value, ensure_ascii=False, default=repr)))
+        for name, value in islice(values.items(), MAX_PAIRS)
+    ]
 
 
 def _read(name: str) -> str:
@@ -214,9 +216,7 @@ def notebook_html(shown: Any, dataset: tuple[Store, Manifest] | None) -> str:
         about += f". Not shown here: {counted(len(samples) - len(cards), 'more sample')}"
     if dataset is None:
         about += ". With no tokenizer at hand, the text is the source row's and the rest is ids"
-    page = render(
-        "Samples", "notebook.html", _NOTEBOOK_STYLES, _NOTEBOOK_SCRIPTS, {"gallery": cards}
-    )
+    page = render("notebook", "Samples", {"gallery": cards})
     frame = 'title="Samples" style="width: 100%; height: 560px; border: 0"'
     return f'<p>{html.escape(about)}</p><iframe {frame} srcdoc="{html.escape(page)}"></iframe>'
 
