@@ -287,7 +287,7 @@ class SampleBuilder:
         sequences: list[TokenSequence],
         pictures: dict[int, PreparedImage],
     ) -> list[Notice]:
-        notices = [_TEMPLATE_NOTICES[name] for sequence in sequences for name in sequence.doubts]
+        notices = [_TEMPLATE_NOTICES[name] for sequence in sequences for name in sequence.warnings]
         notices += [_BLANK for picture in pictures.values() if picture.is_blank]
         if len(sequences[0].input_ids) > self.settings.max_sequence_length:
             notices.append(_LONG_DOCUMENT)

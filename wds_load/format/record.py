@@ -168,7 +168,7 @@ class TokenSequence:
     image_extents: tuple[Span, ...] = ()
     #: What a model's own template left out or has no form for, once for each case: `thought`,
     #: `think tags`, `system prompt`, `text beside a call`, `list of tools` or `end token`.
-    doubts: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 def make_sample(

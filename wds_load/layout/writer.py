@@ -356,7 +356,7 @@ class SequenceWriter:
             transitions=find_transitions(turns_that_draw),
             details=details,
             image_extents=tuple(_span(image.extent) for image in self._images),
-            doubts=tuple(self.warnings),
+            warnings=tuple(self.warnings),
         )
 
     def _follows_text(self) -> bool:
