@@ -81,7 +81,6 @@ class Decoded:
 def decode_image(data: bytes, name: str = "an image") -> Decoded:
     """The first frame, upright, with transparency on white and 16-bit samples scaled down."""
     too_large = BadRow(f"{name} has more than {MAX_PIXELS:,} pixels", "image too large")
-    Image.init()
     try:
         with _our_limits:
             image = _open(data)
@@ -116,7 +115,6 @@ def decode_image(data: bytes, name: str = "an image") -> Decoded:
 
 def header_size(data: bytes, name: str) -> tuple[int, int]:
     """An image's (width, height) from its header, and so before any EXIF rotation."""
-    Image.init()
     with suppress(Exception), _our_limits:
         width, height = _open(data).size
         if 0 < width * height <= MAX_PIXELS:
@@ -126,6 +124,7 @@ def header_size(data: bytes, name: str) -> tuple[int, int]:
 
 
 def _open(data: bytes) -> Any:
+    Image.init()
     installed = [name for name in FORMATS if name in Image.OPEN]
     return Image.open(io.BytesIO(data), formats=installed)
 

@@ -18,10 +18,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from wds_build.readers.listing import is_url, media_kind
+from wds_build.readers.cells import media_kind
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError, MissingFileError, StoreError
-from wds_load.storage import Store, open_parent, open_store
+from wds_load.storage import Store, open_parent, open_store, scheme_of
 from wds_load.storage.local import LocalStore
 from wds_load.storage.ranged import WebStore
 from wds_load.storage.store import StoreFile
@@ -105,7 +105,7 @@ class MediaFinder:
         self._root_zip = ""
         if not media_root:
             return
-        local = "" if is_url(media_root) else os.path.realpath(os.path.expanduser(media_root))
+        local = "" if scheme_of(media_root) else os.path.realpath(os.path.expanduser(media_root))
         if media_root.lower().endswith(".zip") and not os.path.isdir(local):
             parent, self._root_zip = open_parent(local or media_root)
             parent.size(self._root_zip)  # fails now if the zip is not there

@@ -8,6 +8,12 @@ from wds_build.trajectory import BadRow, RejectKind
 
 Row = Mapping[str, Any]
 
+_MEDIA_ENDINGS = {
+    "image": "jpg jpeg jfif png webp gif bmp tif tiff avif ppm pgm pbm jp2",
+    "video": "mp4 m4v mov mkv webm avi mpg mpeg flv ogv wmv",
+}
+_MEDIA_KINDS = {each: kind for kind, endings in _MEDIA_ENDINGS.items() for each in endings.split()}
+
 
 class FileRow(dict[str, Any]):
     """A row made of files. `origin` is their key in a tar, or their name in a folder."""
@@ -52,6 +58,11 @@ def as_list(cell: Any) -> list[Any]:
         items = zip(*lists.values(), strict=True)
         return [dict(zip(lists, values, strict=True)) for values in items]
     return cell if isinstance(cell, list) else [cell]
+
+
+def media_kind(name: str) -> str | None:
+    """`image`, `video` or `None`, for a file's name or its bare ending."""
+    return _MEDIA_KINDS.get(name.rpartition(".")[2].lower())
 
 
 def excerpt(value: Any) -> str:

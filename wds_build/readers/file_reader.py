@@ -76,7 +76,7 @@ class FileReader(ABC):
     is_stream = True
     #: Whether a struct has a null for each key that it lacks, as in Arrow.
     is_padded = False
-    #: Whether numbers can be told from texts, as in CSV they cannot.
+    #: Whether cells have types. In CSV all are texts.
     is_typed = True
 
     def __init__(self, store: Store, file: FileInfo, media: MediaFinder) -> None:

@@ -43,8 +43,6 @@ _DEPTH_CHANGE[list(b"]}")] = -1
 
 
 class JsonFraming(StrEnum):
-    """A scan's `framing`."""
-
     LINES = "json lines"
     ARRAY = "json array"
     OBJECTS = "json objects"
@@ -72,7 +70,7 @@ class JsonReader(FileReader):
             for text in _row_texts(stream, framing, start, line, self.name):
                 digest.update(b"%d\n%s" % (text.end - text.start, text.data or b""))
                 if rows_parsed < ROWS_FOR_COLUMNS or cutter.at_start:
-                    row = _to_row(text)
+                    row = _to_row(text.data, text.line)
                     if not isinstance(row, BadRow):
                         columns |= dict.fromkeys(row)
                         rows_parsed += 1
@@ -83,8 +81,8 @@ class JsonReader(FileReader):
     def _read(self, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
         framing = JsonFraming(self.scan.framing)
         with self._open() as stream:
-            texts = _row_texts(stream, framing, blocks[0].start, blocks[0].line, self.name)
-            yield from map(_to_row, texts)
+            for text in _row_texts(stream, framing, blocks[0].start, blocks[0].line, self.name):
+                yield _to_row(text.data, text.line)
 
     def first_row(self) -> tuple[Row | BadRow | None, bool]:
         """The file's first row, if any, and whether the file is that one value and no array."""
@@ -93,7 +91,8 @@ class JsonReader(FileReader):
             texts = list(islice(_row_texts(stream, framing, start, line, self.name), 2))
         if not texts:
             return None, False
-        return _to_row(texts[0]), len(texts) == 1 and framing is not JsonFraming.ARRAY
+        is_single = len(texts) == 1 and framing is not JsonFraming.ARRAY
+        return _to_row(texts[0].data, texts[0].line), is_single
 
     def _detect_framing(self, stream: Any) -> tuple[JsonFraming, int, int]:
         """How the rows are set apart, and the byte and line from which to look for them."""
@@ -105,7 +104,7 @@ class JsonReader(FileReader):
         first_line, _, rest = body.partition(b"\n")
         if body.startswith(b"["):
             # A list of messages is a row of JSONL if more follows. Alone, it is an array of rows.
-            if rest.strip() and _spells_messages(first_line):
+            if rest.strip() and not isinstance(_to_row(first_line, line), BadRow):
                 return JsonFraming.LINES, start, line
             return JsonFraming.ARRAY, start + 1, line
         # An indented object has a key on its second line, where JSONL has a new row.
@@ -147,20 +146,19 @@ def _is_too_deep(data: bytes) -> bool:
     return False
 
 
-def _to_row(text: _RowText) -> Row | BadRow:
-    if text.data is None:
-        cause = f"line {text.line}: the row is longer than {MAX_ROW_BYTES >> 20} MiB"
+def _to_row(data: bytes | None, line: int) -> Row | BadRow:
+    if data is None:
+        cause = f"line {line}: the row is longer than {MAX_ROW_BYTES >> 20} MiB"
         return BadRow(cause, RejectKind.ROW_TOO_LARGE)
     try:
-        value = parse_json(text.data, text.line)
+        value = parse_json(data, line)
     except BadRow as error:
         return error
     if isinstance(value, dict):
         return value
     if _is_list_of_messages(value):
         return {"messages": value}
-    cause = f"line {text.line} is not a JSON object with named columns"
-    return BadRow(cause, RejectKind.NOT_AN_OBJECT)
+    return BadRow(f"line {line} is not a JSON object with named columns", RejectKind.NOT_AN_OBJECT)
 
 
 def _is_list_of_messages(value: Any) -> bool:
@@ -174,13 +172,6 @@ def _is_list_of_messages(value: Any) -> bool:
 
 
 # Finding where rows begin
-
-
-def _spells_messages(data: bytes) -> bool:
-    try:
-        return _is_list_of_messages(parse_json(data))
-    except BadRow:
-        return False
 
 
 @dataclass

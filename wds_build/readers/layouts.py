@@ -4,6 +4,7 @@ A *data file* holds many rows. A *loose row* is a document, or an image with a `
 """
 
 import posixpath
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +14,7 @@ import xxhash
 from wds_build.media.paths import MediaFinder
 from wds_build.pipeline.splits import named_split
 from wds_build.readers.arrow_files import ArrowReader, ParquetReader
-from wds_build.readers.cells import FileRow, Row, excerpt
+from wds_build.readers.cells import FileRow, Row, excerpt, media_kind
 from wds_build.readers.csv_file import CsvReader
 from wds_build.readers.file_reader import (
     COMPRESSED_ENDINGS,
@@ -23,7 +24,6 @@ from wds_build.readers.file_reader import (
     Scan,
 )
 from wds_build.readers.json_file import JsonReader
-from wds_build.readers.listing import is_boilerplate, media_kind
 from wds_build.readers.tar_file import TarReader
 from wds_build.trajectory import BadRow, RejectKind
 from wds_load.format.progress import Block
@@ -43,6 +43,12 @@ ENDINGS = (*_READER_BY_ENDING, *DOCUMENT_ENDINGS)
 ENDINGS_SHOWN = (
     ", ".join(ending for reader in FILE_READERS for ending in reader.endings)
     + " (compressed or not), .txt or .md"
+)
+#: A README, a licence or the like, which any folder may have.
+BOILERPLATE = re.compile(
+    r"(.*/)?((readme|licen[cs]e|copying|notice|citation)([-_.][a-z]{2})?(\.(md|txt|rst|cff))?"
+    r"|thumbs\.db|desktop\.ini)",
+    re.IGNORECASE,
 )
 
 
@@ -159,7 +165,7 @@ class Folder:
     def documents(self) -> list[LooseRow]:
         """The texts. Captions count too if they are the fewer: their images are illustrations."""
         texts = [file for file in self.files if file.path.lower().endswith(DOCUMENT_ENDINGS)]
-        texts = [file for file in texts if not is_boilerplate(file.path)]
+        texts = [file for file in texts if not BOILERPLATE.fullmatch(file.path)]
         captions = {row.text for row in self.captioned_images}
         not_captions = [file for file in texts if file not in captions]
         mostly_captions = len(self.captioned_images) >= len(not_captions)

@@ -7,19 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from wds_build.readers.layouts import ENDINGS, ENDINGS_SHOWN
 from wds_load.errors import DatasetError, MissingFileError
 from wds_load.storage import FileInfo, Store, open_parent, open_store, redact, scheme_of
 
-_MEDIA_ENDINGS = {
-    "image": "jpg jpeg jfif png webp gif bmp tif tiff avif ppm pgm pbm jp2",
-    "video": "mp4 m4v mov mkv webm avi mpg mpeg flv ogv wmv",
-}
-_MEDIA_KINDS = {each: kind for kind, endings in _MEDIA_ENDINGS.items() for each in endings.split()}
-_BOILERPLATE = re.compile(
-    r"(.*/)?((readme|licen[cs]e|copying|notice|citation)([-_.][a-z]{2})?(\.(md|txt|rst|cff))?"
-    r"|thumbs\.db|desktop\.ini)",
-    re.IGNORECASE,
-)
 # Paths that only a build writes; the first group is the dataset's folder. Not dataset.json, which
 # is also what people call their rows.
 _WRITTEN_BY_A_BUILD = re.compile(
@@ -57,29 +48,24 @@ class Listing:
         return own, built
 
 
-def list_source(
-    location: str, source_root: str | None, endings: tuple[str, ...], endings_shown: str
-) -> Listing:
-    """List SOURCE. If it names one file, that must have one of `endings`."""
-    if not is_url(location):
+def list_source(location: str, source_root: str | None) -> Listing:
+    if not scheme_of(location):
         location = os.path.expanduser(location)
     is_web = scheme_of(location) in ("http", "https")
-    if is_web and not location.partition("?")[0].lower().endswith(endings):
-        raise DatasetError(
-            f"{redact(location)}: a web server cannot be listed, so name one file that ends "
-            f"in {endings_shown}"
-        )
-    is_one_file = is_web or _is_file(location, endings)
+    if is_web and not location.partition("?")[0].lower().endswith(ENDINGS):
+        cause = f"{redact(location)}: a web server cannot be listed"
+        raise DatasetError(f"{cause}, so name one file that ends in {ENDINGS_SHOWN}")
+    is_one_file = is_web or _is_file(location)
     if is_one_file:
         store, name = open_parent(location)
         shown = store.describe(name)
-        if not name.lower().endswith(endings):
-            raise DatasetError(f"{shown} must end in {endings_shown}")
+        if not name.lower().endswith(ENDINGS):
+            raise DatasetError(f"{shown} must end in {ENDINGS_SHOWN}")
         folder = _folder_of(location)
         files = [FileInfo(name, store.size(name))]
     else:
         folder, pattern = _split_at_wildcard(location)
-        if not is_url(folder) and not os.path.exists(folder):
+        if not scheme_of(folder) and not os.path.exists(folder):
             raise MissingFileError(f"{folder} does not exist")
         store = open_store(folder)
         shown = store.describe("/".join(pattern)).rstrip("/")
@@ -93,31 +79,17 @@ def list_source(
     return Listing(open_store(source_root), source_root, files, is_one_file, shown, prefix)
 
 
-def media_kind(name: str) -> str | None:
-    """`image`, `video` or `None`, for a file's name or its bare ending."""
-    return _MEDIA_KINDS.get(name.rpartition(".")[2].lower())
-
-
-def is_boilerplate(path: str) -> bool:
-    """Whether it is a README, a licence or the like, which any folder may have."""
-    return _BOILERPLATE.fullmatch(path) is not None
-
-
-def is_url(location: str) -> bool:
-    return bool(scheme_of(location))
-
-
-def _is_file(location: str, endings: tuple[str, ...]) -> bool:
-    if not is_url(location):
+def _is_file(location: str) -> bool:
+    if not scheme_of(location):
         return os.path.isfile(location)
-    if "*" in location or "?" in location or not location.lower().endswith(endings):
+    if "*" in location or "?" in location or not location.lower().endswith(ENDINGS):
         return False
     store, name = open_parent(location)
     return store.exists(name)
 
 
 def _folder_of(location: str) -> str:
-    path = location.partition("?")[0] if is_url(location) else location
+    path = location.partition("?")[0] if scheme_of(location) else location
     return path.rpartition("/")[0] or ("/" if path.startswith("/") else ".")
 
 
@@ -133,7 +105,7 @@ def _split_at_wildcard(location: str) -> tuple[str, list[str]]:
 
 def _is_literal_folder(location: str) -> bool:
     """Whether a name such as `set [v1]` is a folder that exists, and so no pattern."""
-    if not is_url(location):
+    if not scheme_of(location):
         return os.path.isdir(location)
     name = location.rpartition("/")[2]
     return "*" not in name and "?" not in name and bool(open_store(location).list())
@@ -142,7 +114,7 @@ def _is_literal_folder(location: str) -> bool:
 def _glob(store: Store, folder: str, pattern: list[str]) -> list[FileInfo]:
     """The files that match, and those in the folders that do. Hidden names must be spelt out."""
     fixed_depth = pattern[: pattern.index("**")] if "**" in pattern else pattern
-    if is_url(folder) or not fixed_depth:
+    if scheme_of(folder) or not fixed_depth:
         files = store.list()
     else:
         # Listing all of a local folder could mean walking a home folder for one `*.jsonl`.
@@ -172,7 +144,7 @@ def _starts_with_match(parts: Sequence[str], pattern: Sequence[str]) -> bool:
 def _path_below(root: str, folder: str) -> str | None:
     """The path from the root down to the folder, with a last slash. `None` if there is none."""
     normalisers: list[Callable[[str], str]] = [os.path.abspath, os.path.realpath]
-    if is_url(folder) or is_url(root):
+    if scheme_of(folder) or scheme_of(root):
         normalisers = [redact]
     for normalise in normalisers:
         top = normalise(os.path.expanduser(root)).rstrip("/") + "/"

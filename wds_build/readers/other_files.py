@@ -13,11 +13,10 @@ from typing import Any
 
 from wds_build.media.paths import MediaFinder
 from wds_build.notices import Notice
-from wds_build.readers.cells import Row
+from wds_build.readers.cells import Row, media_kind
 from wds_build.readers.file_reader import COMPRESSED_ENDINGS, FileReader
 from wds_build.readers.json_file import JsonFraming, JsonReader
-from wds_build.readers.layouts import DOCUMENT_ENDINGS, reader_of
-from wds_build.readers.listing import is_boilerplate, media_kind
+from wds_build.readers.layouts import BOILERPLATE, DOCUMENT_ENDINGS, reader_of
 from wds_build.trajectory import BadRow, RejectKind
 from wds_load.errors import DatasetError, StoreError
 from wds_load.format.progress import NoticeCount
@@ -83,9 +82,9 @@ def find_data_files(files: Sequence[FileReader], paths: set[str], fits: FitsAFor
                 kept.append(file)
         elif name.lower().endswith(".json") and (content := _read_non_rows(file, fits)) is not None:
             doubtful.append(file)
-            copies = _texts_under(content.get("configs"), "output_file")
             if _is_subset_file(content):
-                subset_copies.update(posixpath.normpath(posixpath.join(folder, c)) for c in copies)
+                for copy in _texts_under(content.get("configs"), "output_file"):
+                    subset_copies.add(posixpath.normpath(posixpath.join(folder, copy)))
         else:
             kept.append(file)
     if tool_objects:
@@ -230,7 +229,7 @@ def passed_over(
 
     If some of them are media or zips, the rows of `data` are read to find which they name.
     """
-    paths = [path for path in unused if not is_boilerplate(path)]
+    paths = [path for path in unused if not BOILERPLATE.fullmatch(path)]
     zips = {path for path in paths if path.lower().endswith(".zip")}
     media = zips.union(filter(media_kind, paths))
     unnamed = _unnamed_media(media, zips, data) if media else set()
@@ -243,7 +242,7 @@ def passed_over(
             yield _UNKNOWN_KIND.at(path, 0)
     for path in sorted(zips - unnamed):
         for name in finder.zip_members(path):
-            if not (media_kind(name) or is_boilerplate(name) or _NO_CONTENT.search(name)):
+            if not (media_kind(name) or BOILERPLATE.fullmatch(name) or _NO_CONTENT.search(name)):
                 yield _IN_A_ZIP.at(f"{path}/{name}", 0)
 
 

@@ -15,9 +15,9 @@ from wds_build.notices import merge_notices, unused_column
 from wds_build.pipeline.identity import serialise_row
 from wds_build.pipeline.splits import SPLIT_NAMES
 from wds_build.readers import arrow_files, layouts, other_files
-from wds_build.readers.cells import Row
+from wds_build.readers.cells import Row, media_kind
 from wds_build.readers.file_reader import BlockCutter, FileReader, Scan
-from wds_build.readers.listing import list_source, media_kind
+from wds_build.readers.listing import list_source
 from wds_build.readers.tar_file import DOWNLOAD_NOTES
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError, MissingFileError, UsageError
@@ -38,7 +38,7 @@ class ListedFiles:
         media_root: str | None = None,
         out: str | None = None,
     ) -> None:
-        listing = list_source(location, source_root, layouts.ENDINGS, layouts.ENDINGS_SHOWN)
+        listing = list_source(location, source_root)
         store = listing.store
         zips = [file.path for file in listing.files if file.path.lower().endswith(".zip")]
         self._media = MediaFinder(store, media_root, zips)

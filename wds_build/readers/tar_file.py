@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from wds_build.readers.cells import FileRow, Row, excerpt
+from wds_build.readers.cells import FileRow, Row, excerpt, media_kind
 from wds_build.readers.file_reader import (
     HASHED_WHOLE,
     MAX_ROW_BYTES,
@@ -20,7 +20,6 @@ from wds_build.readers.file_reader import (
     Scan,
 )
 from wds_build.readers.json_file import parse_json
-from wds_build.readers.listing import media_kind
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
 from wds_load.format.progress import Block

@@ -41,7 +41,7 @@ from wds_load.terminal import printable
 
 
 class RowSource:
-    """The rows at a location, or those of one reader, as a `BuildSource`, which see.
+    """The rows at a location, or those of one reader, behind the interface `BuildSource`.
 
     Paths are relative to the source root. With `quiet`, it does not print which columns a guessed
     format leaves unread, since another process has.
@@ -188,11 +188,10 @@ class RowSource:
             return task
         if self._plugin:
             return None
-        self.scan(file)
-        converter = self._converters.get(file.path)
-        if converter and "task" in converter.format.spellings:
-            return None
-        return DEFAULT_TASK
+        reader = self._reader(file.path)
+        has_rows = reader.scan.rows and reader.scan.columns
+        reads_task = has_rows and "task" in self._converter(reader).format.spellings
+        return None if reads_task else DEFAULT_TASK
 
     def _converter(self, reader: FileReader) -> "RowConverter":
         if reader.path not in self._converters:

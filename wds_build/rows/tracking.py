@@ -15,7 +15,6 @@ from wds_build.trajectory import BadRow
 #: The keys from the row down to a value. Indices in lists are left out.
 KeyPath = tuple[str, ...]
 
-# A file's cell may say in several ways where its bytes are, and one of them is enough.
 _FILE_KEYS = frozenset(("bytes", "path", "url"))
 _MAX_PRINTED_LIST = 100_000
 
@@ -161,25 +160,19 @@ def from_json(cell: Any, accept: Callable[[Any], object] = lambda item: True) ->
 
     So does the string, unless `accept` is true of the object, or of all the list's items.
     """
-    if not isinstance(cell, _MaybeJson):
-        return _parse_if_json(cell, accept)
-    if cell.expanded is None:
-        value = _parse_if_json(cell, accept)
-        if value is cell:
-            return cell
-        cell.expanded = Tracked({}).track(value)
-    return cell.expanded
-
-
-def _parse_if_json(cell: Any, accept: Callable[[Any], object]) -> Any:
+    if isinstance(cell, _MaybeJson) and cell.expanded is not None:
+        return cell.expanded
     if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
         return cell
     try:
         value = parse_json(cell.encode(errors="surrogatepass"))
     except BadRow:
         return cell
-    items = value if isinstance(value, list) else [value]
-    return value if all(map(accept, items)) else cell
+    if not all(map(accept, value if isinstance(value, list) else [value])):
+        return cell
+    if isinstance(cell, _MaybeJson):
+        value = cell.expanded = Tracked({}).track(value)
+    return value
 
 
 def from_printed_list(cell: Any) -> Any:
@@ -208,14 +201,13 @@ def unused_fields(cell: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]
             if key in cell.used:
                 if isinstance(value, _HAS_KEYS_INSIDE):
                     yield from unused_fields(value, (*path, key))
-            elif _has_value(value):
-                is_spare_location = bool(path) and key in _FILE_KEYS and _is_file(cell)
-                if not is_spare_location:
-                    yield (*path, key), value
+            elif _has_value(value) and not (path and _is_spare_location(cell, key)):
+                yield (*path, key), value
 
 
-def _is_file(cell: Tracked) -> bool:
-    return "bytes" in cell.used or cell.keys() <= _FILE_KEYS
+def _is_spare_location(cell: Tracked, key: str) -> bool:
+    """A file's cell may say in several ways where its bytes are, and one of them is enough."""
+    return key in _FILE_KEYS and ("bytes" in cell.used or cell.keys() <= _FILE_KEYS)
 
 
 def _has_value(cell: Any) -> bool:
