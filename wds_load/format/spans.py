@@ -127,6 +127,7 @@ def unpack_transitions(rows: Iterable[Sequence[int]]) -> tuple[Transition, ...]:
     )
 
 
+# TEMP-ALIAS: use format.tables.concatenated_ranges, which this module cannot import
 def concatenated_ranges(starts: Ints, ends: Ints) -> Ints:
     """`arange(start, end)` for each start and end, end to end."""
     counts = ends - starts

@@ -20,7 +20,7 @@ from wds_load.errors import DatasetError
 from wds_load.format import TABLE_VERSION
 from wds_load.format.manifest import SPLITS, FileRef, Shard, check_version, shard_stem
 from wds_load.format.sample import PART_COLUMNS, PART_KINDS, SAMPLE_KINDS, Sample
-from wds_load.format.spans import unpack_rows
+from wds_load.format.spans import Ints, unpack_rows
 
 # What planning and reading need. Offsets follow from sizes, since members are back to back.
 COUNT_COLUMNS = (
@@ -114,6 +114,14 @@ class Table:
 
     def sample_ids(self, rows: Rows = slice(None)) -> list[str]:
         return [value.hex() for value in self.column("id", rows).tolist()]
+
+
+def concatenated_ranges(starts: Ints, ends: Ints) -> Ints:
+    """The rows of several ranges: `arange(start, end)` for each start and end, end to end."""
+    counts = ends - starts
+    numbers = np.repeat(starts - (np.cumsum(counts) - counts), counts)
+    numbers += np.arange(len(numbers))
+    return numbers
 
 
 def sidecar_entry(sample: Sample, offset: int, size: int, checksum: int) -> dict[str, Any]:

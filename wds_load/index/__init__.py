@@ -4,9 +4,8 @@ dataset_files  reading and checking the manifest, tables, tokenizer and rejects
 build_files    the same for an unfinished build
 catalog        `Catalog`: the shards and samples of one or more datasets, numbered as *rows*
 compatible     which datasets may be loaded together
-selection      `Selection`: the rows that splits, tasks, filters and limits choose
+selection      `Selection`: the rows that splits, tasks, filters and limits choose; `Damage`
 filters        the two filters: subset files, and `where` on kept columns
-damage         which samples are left out as they are read
 statistics     sums, histograms and percentiles of the index's counts
 integrity      hashing a file, walking a shard, rebuilding its sidecar, finding repeated ids
 """

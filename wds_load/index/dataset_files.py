@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from wds_load.errors import DatasetError, MissingFileError
+from wds_load.format import PACKAGE_VERSION
 from wds_load.format.manifest import (
     MANIFEST_NAME,
     MAX_MANIFEST_BYTES,
@@ -57,7 +58,8 @@ def decode_manifest(store: Store, data: bytes) -> Manifest:
     name = store.describe(MANIFEST_NAME)
     content = parse_versioned(data, name)
     _check_ending(data, name)
-    content = upgrade_manifest(content)
+    if content.get("package_version") != PACKAGE_VERSION:
+        content = upgrade_manifest(content)
     listed = content.get(_shards_key(content.get("shard_tables")))
     manifest = from_json(Manifest, content | {"shards": listed}, name)
     shards: Sequence[Shard] = tuple(manifest.shards)

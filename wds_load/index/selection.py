@@ -1,18 +1,24 @@
-"""Which of a catalog's samples are meant: splits, tasks, a subset, columns and limits."""
+"""Which of a catalog's samples are meant: splits, tasks, a subset, columns and limits.
+
+A `Selection` is decided from the index. `Damage` leaves out further samples, as they are read.
+"""
 
 import hashlib
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wds_load.errors import DatasetError, UsageError, whole_number
+from wds_load.format import tar
 from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import SPLITS
-from wds_load.format.spans import Ints, concatenated_ranges
+from wds_load.format.spans import Ints
+from wds_load.format.tables import concatenated_ranges
 from wds_load.index.catalog import Catalog, ChunkRows
 from wds_load.index.dataset_files import read_all
 from wds_load.index.filters import Subset, Where, rows_where, subset_rows
@@ -213,3 +219,97 @@ def _limited(catalog: Catalog, rows: Ints, limit: Mapping[str, int], in_source_o
             places = places[np.lexsort((keys.column("row", rows[places]), file_ranks))]
         dropped[places[count:]] = True
     return rows[~dropped]
+
+
+@dataclass(frozen=True)
+class Damage:
+    """Which samples are left out as they are read: those named in `skip`, and damaged ones.
+
+    A sample is *damaged* if its bytes do not match their checksum. Leaving one out changes only the
+    batch that it was in, so the order, the steps and a saved state know nothing of it.
+    """
+
+    on_damage: str = "raise"
+    max_damaged: int = 100
+    skip: frozenset[str] = frozenset()
+    #: The damaged samples that this process has left out.
+    found: set[str] = field(default_factory=set, compare=False)
+
+    @staticmethod
+    def of(
+        catalog: Catalog,
+        on_damage: str | None,
+        max_damaged: int | None,
+        skip: str | Iterable[str] | None,
+        inherited: "Damage",
+    ) -> "Damage":
+        """Check a user's arguments. What they leave open is as in the dataset that is narrowed."""
+        damage = replace(inherited, found=set()) if inherited is STRICT else inherited
+        if on_damage is not None:
+            if on_damage not in ("raise", "skip"):
+                raise UsageError(f"on_damage is {on_damage!r}: choose from raise, skip")
+            damage = replace(damage, on_damage=on_damage)
+        if max_damaged is not None:
+            if damage.on_damage != "skip":
+                raise UsageError('max_damaged has no effect without on_damage="skip": add that')
+            damage = replace(damage, max_damaged=whole_number("max_damaged", max_damaged, 0))
+        if skip is not None:
+            damage = replace(damage, skip=damage.skip | _known_ids(catalog, skip))
+        return damage
+
+    def leave_out(self, sample_id: str, fault: str) -> None:
+        """Return if that damaged sample may be left out, and raise otherwise."""
+        if sample_id in self.skip:
+            return
+        if self.on_damage != "skip":
+            raise DatasetError(
+                f"{fault}. `wds-inspect verify` lists all the damage, and `wds-build --repair` "
+                f'mends it. To go on without it, pass on_damage="skip" or skip=["{sample_id}"] to '
+                "the Dataset."
+            )
+        if sample_id in self.found:
+            return
+        if len(self.found) >= self.max_damaged:
+            raise DatasetError(
+                f"{fault}. That is one damaged sample more than max_damaged={self.max_damaged}: "
+                "mend the dataset with `wds-build --repair`, or raise the limit."
+            )
+        self.found.add(sample_id)
+        warnings.warn(f"{fault}. It is left out.", stacklevel=1)
+
+
+#: Leaves nothing out.
+STRICT = Damage()
+
+
+def name_fault(catalog: Catalog, shard: int, start: int, cause: str) -> tuple[str, str]:
+    """The id of the sample at that byte of a shard, and a sentence on its fault.
+
+    Its own bytes cannot be trusted to say which it is, so the shard's sidecar is read.
+    """
+    fault = f"{catalog.describe(shard)} is altered or replaced: of the sample at byte {start}"
+    try:
+        sidecar = catalog.read_sidecar(shard)
+    except DatasetError as error:
+        raise type(error)(f"{fault}, {cause}. Its id is not known, since {error}") from None
+    number = int(sidecar.column("offset").searchsorted(start + tar.BLOCK))
+    (sample_id,) = sidecar.sample_ids(slice(number, number + 1))
+    file = sidecar.files[sidecar.column("file")[number]]
+    row = sidecar.column("row")[number]
+    return sample_id, f"{fault}, {cause}. That is sample {sample_id}, from row {row} of {file}"
+
+
+def _known_ids(catalog: Catalog, skip: str | Iterable[str]) -> frozenset[str]:
+    ids = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    if wrong := [given for given in ids if not isinstance(given, str)]:
+        raise UsageError(f"skip holds {wrong[0]!r}: it takes sample ids, as in batch.sample_ids")
+    if not ids:
+        return frozenset()
+    rows, matches = catalog.find(ids)
+    if not matches.all():
+        raise DatasetError(
+            f"skip lists {ids[matches.argmin()]!r}, and the dataset has no sample with that id: "
+            "give each dataset only its own ids"
+        )
+    # A format's own id is found by its hash, which is what a record holds.
+    return frozenset(catalog.keys_of(np.unique(rows)).sample_ids())
