@@ -39,7 +39,8 @@ from tests.making import build, cell, thinkmorph_row, write_parquet
 from wds_build.config import CPU_PATCH_BUDGET, GPU_PATCH_BUDGET
 from wds_build.encoders.checkpoint import Checkpoint
 from wds_build.encoders.protocol import as_array
-from wds_build.encoders.uniar import UniARConfig, uniar_vision
+from wds_build.encoders.uniar import uniar_vision
+from wds_build.encoders.uniar.config import UniARConfig
 from wds_build.run.devices import usable_cores
 from wds_load import Dataset
 from wds_load.layout.vocabulary import builtin_vocabulary

@@ -140,12 +140,6 @@ class Store(ABC):
         """Remove a file if it is there."""
         raise self._read_only()
 
-    def stamp(self, path: str) -> str:  # TEMP-ALIAS: use etag
-        return self.etag(path)
-
-    def swap(self, path: str, data: bytes, expected: bytes | None) -> bool:
-        return self.compare_and_swap(path, data, expected)  # TEMP-ALIAS: use compare_and_swap
-
     def _read_only(self) -> StoreError:
         return StoreError(f"{self.url} cannot be written: use a folder or s3://")
 
