@@ -10,7 +10,7 @@ from wds_build.encoders.checkpoint import Checkpoint, hash_files, read_geometry
 from wds_build.encoders.protocol import Encoder, Vision
 from wds_build.encoders.uniar.config import UniARConfig
 from wds_load.errors import DatasetError
-from wds_load.format.manifest import CodeSpec, dump_json, from_json
+from wds_load.format.manifest import dump_json, from_json
 
 FOLDER = "bsq_encoder/"
 # The mergers and the output projections play no part in the codes.
