@@ -6,7 +6,7 @@ is made when the totals are first read. So a batch that is only looked at causes
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from wds_load.batch.batch import Batch, Totals
 from wds_load.errors import UsageError
@@ -40,6 +40,7 @@ class CountedTotals:
     own: tuple[int, int] | None
     world_size: int
     planned: Totals | None
+    device: Any = None
 
     @property
     def text(self) -> int:
@@ -53,7 +54,7 @@ class CountedTotals:
     def _summed(self) -> list[int]:
         can_ask = self.world_size == 1 or (can_sum_over_ranks(self.world_size) and not in_worker())
         if self.own is not None and can_ask:
-            return sum_over_ranks(self.own, self.world_size)
+            return sum_over_ranks(self.own, self.world_size, self.device)
         if self.planned is not None:
             return [self.planned.text, self.planned.visual]
         if self.own is not None and not in_worker():
@@ -119,9 +120,12 @@ def with_counted_totals(
             yield batch
 
 
-def with_totals(loader: Iterable[Batch], device: object = None) -> Iterator[Batch]:
-    """The loader's batches. Each has its update's totals, a mixture's too."""
-    return iter(loader)
+def with_totals(loader: Iterable[Batch], device: Any = None) -> Iterator[Batch]:
+    """A loader's batches, whose totals are summed over the ranks on that device if need be."""
+    for batch in loader:
+        if isinstance(getattr(batch, "totals", None), CountedTotals):
+            cast(CountedTotals, batch.totals).device = device
+        yield batch
 
 
 def text_targets(batch: Batch) -> int:  # TEMP-ALIAS: use batch.count_labels()
