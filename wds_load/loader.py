@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 from wds_load.batch.batch import Batch
 from wds_load.dataset import NOT_NAMED, Dataset, DatasetSource, Splits
 from wds_load.errors import DatasetError, UsageError, whole_number
-from wds_load.frameworks import callers, totals
+from wds_load.frameworks import distributed, totals
 from wds_load.frameworks.distributed import Rank
 from wds_load.frameworks.workers import WorkerCursor, is_spawning
 from wds_load.index.filters import Subset
@@ -117,7 +117,7 @@ class BaseLoader(IterableDataset[Batch], Generic[P]):
 
     def __iter__(self) -> Iterator[Batch]:
         """Nothing is read before the first step: frameworks make iterators just to try them."""
-        callers.refuse_wrappers(self)
+        distributed.refuse_wrappers(self)
         return self._cursor.batches(self._batches_from)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -130,7 +130,7 @@ class BaseLoader(IterableDataset[Batch], Generic[P]):
     def _loss_scale(self) -> int:
         if self._known_loss_scale is not None:
             return self._known_loss_scale
-        if self.accumulate > 1 and callers.averages_accumulation(self.accumulate):
+        if self.accumulate > 1 and distributed.averages_accumulation(self.accumulate):
             return self.world_size * self.accumulate
         return self.world_size
 
@@ -275,7 +275,7 @@ class Loader(BaseLoader[EpochPosition]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. If the loader is inside that epoch, it goes on there."""
-        callers.refuse_wrappers(self)
+        distributed.refuse_wrappers(self)
         self._cursor.choose(_epoch_number(epoch))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -285,7 +285,7 @@ class Loader(BaseLoader[EpochPosition]):
         """
         position = self._sampler.load(state)
         if not self._sampler.has_usual_length(position):
-            callers.refuse_resize_by_lightning()
+            distributed.refuse_resize_by_lightning()
         self._cursor.load(position, state)
 
     def samples_at(self, epoch: int, update: int) -> list[str]:
@@ -297,7 +297,7 @@ class Loader(BaseLoader[EpochPosition]):
         return self._sampler.sample_ids(self._cursor.current(), _epoch_number(epoch), update)
 
     def _begin_lightning_epoch(self, epoch: int) -> None:
-        callers.load_lightnings_state()
+        distributed.load_lightnings_state()
         self._cursor.begin_whole_epoch(_epoch_number(epoch))
 
 

@@ -79,7 +79,7 @@ def mazes(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_the_interleaved_trajectory_in_bare_texts(tmp_path, checkpoint):
+def test_the_interleaved_trajectory_with_a_real_tokenizer(tmp_path, checkpoint):
     from transformers import Qwen2TokenizerFast
 
     tokenizer = Qwen2TokenizerFast.from_pretrained(checkpoint)
@@ -94,11 +94,15 @@ def test_the_interleaved_trajectory_in_bare_texts(tmp_path, checkpoint):
         transform=VAE,
         vit_transform=VIT,
         data_dir_list=[str(only_row(tmp_path, checkpoint))],
-        markers="bare",
     )
     sample = next(iter(dataset))
-    texts = ["Which way?", "Look left.", "It is open", "Left"]
-    assert sample["text_ids_list"] == [tokenizer.encode(text) for text in texts]
+    texts = [
+        "Which way?",
+        "<think>Look left.</think><image_start>",
+        "<image_end><think>It is open</think><answer>Left</answer>",
+    ]
+    text_ids = sample.pop("text_ids_list")
+    assert text_ids == [tokenizer.encode(text) for text in texts]
     assert_tensors(
         sample.pop("image_tensor_list"),
         *[(VAE, PROBLEM), (VIT, PROBLEM), (VAE, REASONING), (VAE, REASONING), (VIT, REASONING)],
@@ -106,7 +110,6 @@ def test_the_interleaved_trajectory_in_bare_texts(tmp_path, checkpoint):
     assert sample["data_indexes"].pop("data_indexes")[0] == 0
     assert sample["data_indexes"].pop("sample_id") in Dataset(tmp_path / "out")
     assert sample == {
-        "text_ids_list": [[23085, 1616, 30], [10380, 2115, 13], [2132, 374, 1787], [5415]],
         "sequence_plan": [
             entry("vae_image", enable_cfg=1, loss=0),
             entry("vit_image", enable_cfg=1, loss=0),
@@ -116,9 +119,8 @@ def test_the_interleaved_trajectory_in_bare_texts(tmp_path, checkpoint):
             entry("vae_image", enable_cfg=1, loss=0),
             entry("vit_image", enable_cfg=1, loss=0),
             entry("text", enable_cfg=1, loss=1),
-            entry("text", enable_cfg=1, loss=1),
         ],
-        "num_tokens": 6 * 3 + 7 * 4 + 3 + 3 + 2 * 4 * 8 + 5 * 9 + 3 + 1,
+        "num_tokens": 6 * 3 + 7 * 4 + 2 * 4 * 8 + 5 * 9 + sum(map(len, text_ids)),
         "data_indexes": {"worker_id": 0, "dataset_name": "cot", "pid": "p7"},
     }
     with pytest.raises(DatasetError, match="--model"):

@@ -81,7 +81,7 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
                 "trainer's: for Bagel, build with a Qwen-VL checkpoint as --model"
             )
         transforms = {"vae_image": transform, "vit_image": vit_transform or transform}
-        marks = chosen_markers(style.markers if markers is None else markers)
+        marks = style.markers if markers is None else chosen_markers(markers)
         added: dict[str, int] = getattr(tokenizer, "get_added_vocab", dict)()
         self._convert = Converter(style, marks, transforms, encode, added)
         warn_of_caps(catalog, transforms.values())

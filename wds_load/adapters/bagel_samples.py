@@ -38,7 +38,8 @@ class Style:
     given: tuple[tuple[str, int, int], ...]
     generated: tuple[tuple[str, int, int], ...]
     text_cfg: int
-    markers: str
+    #: `None` for bare texts, each of which is an entry of its own.
+    markers: Markers | None
     #: What to build instead, if a sample has an image for which this style has no entries.
     remedy: str = ""
     #: Whether images that follow a question go before it.
@@ -53,10 +54,10 @@ _NO_DRAWING = (
     "generated images need both transform and vit_transform; for reasoning in text alone, build "
     "with --format thinkmorph-text"
 )
-INTERLEAVED = Style(_SEEN, _DRAWN + _SEEN, 1, "thinkmorph")
-STUDENT = Style(_READ, (), 0, "bare", _NO_DRAWING)
-CHAT = Style(_READ, (), 0, "thinkmorph", _NO_DRAWING, lifts_images=False, shares_pixels=True)
-TEXT_TO_IMAGE = Style((), _DRAWN, 1, "bare", "a text-to-image group takes no given image")
+INTERLEAVED = Style(_SEEN, _DRAWN + _SEEN, 1, THINKMORPH)
+STUDENT = Style(_READ, (), 0, None, _NO_DRAWING)
+CHAT = Style(_READ, (), 0, THINKMORPH, _NO_DRAWING, lifts_images=False, shares_pixels=True)
+TEXT_TO_IMAGE = Style((), _DRAWN, 1, None, "a text-to-image group takes no given image")
 
 
 class _Text(NamedTuple):
@@ -66,17 +67,17 @@ class _Text(NamedTuple):
     loss: bool
 
 
-def chosen_markers(markers: str | Markers) -> Markers | None:
-    """The markers asked for, or `None` for bare texts. A mapping changes some of ThinkMorph's."""
-    if markers in ("bare", "thinkmorph"):
-        return None if markers == "bare" else THINKMORPH
+def chosen_markers(markers: str | Markers) -> Markers:
+    """The markers asked for. A mapping changes some of ThinkMorph's."""
+    if markers == "thinkmorph":
+        return THINKMORPH
     if isinstance(markers, Mapping) and all(
         kind in THINKMORPH and isinstance(pair, list | tuple) and [*map(type, pair)] == [str, str]
         for kind, pair in markers.items()
     ):
         return {**THINKMORPH, **markers}
     raise UsageError(
-        f"markers is {markers!r}: give 'thinkmorph', 'bare', or for any of "
+        f"markers is {markers!r}: give 'thinkmorph', or for any of "
         f"{', '.join(THINKMORPH)} the texts before and after it, such as {{answer: ['', '']}}"
     )
 
