@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.format.freeze import partitions_of
-from wds_load.format.spans import concatenated_ranges
+from wds_load.format.tables import concatenated_ranges
 from wds_load.index.selection import Selection
 from wds_load.sampling.batching import ExampleIndex, Limits
 from wds_load.sampling.ranks import TAILS, ResumeSegment, UpdateShape, assign

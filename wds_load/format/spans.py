@@ -125,12 +125,3 @@ def unpack_transitions(rows: Iterable[Sequence[int]]) -> tuple[Transition, ...]:
         Transition(index, DIRECTIONS[direction], tuple(source), tuple(target), tuple(visual))
         for (index, direction), (source, target, visual) in found.items()
     )
-
-
-# TEMP-ALIAS: use format.tables.concatenated_ranges, which this module cannot import
-def concatenated_ranges(starts: Ints, ends: Ints) -> Ints:
-    """`arange(start, end)` for each start and end, end to end."""
-    counts = ends - starts
-    numbers = np.repeat(starts - (np.cumsum(counts) - counts), counts)
-    numbers += np.arange(len(numbers))
-    return numbers

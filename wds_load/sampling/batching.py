@@ -18,7 +18,8 @@ from numpy.random import PCG64, Generator
 from numpy.typing import ArrayLike, NDArray
 
 from wds_load.errors import UsageError, whole_number
-from wds_load.format.spans import Ints, concatenated_ranges
+from wds_load.format.spans import Ints
+from wds_load.format.tables import concatenated_ranges
 
 Costs = NDArray[np.float64]
 

@@ -1,2 +1,2 @@
 # MOVED
-from wds_load.format.spans import concatenated_ranges as concatenated_ranges
+from wds_load.format.tables import concatenated_ranges as concatenated_ranges

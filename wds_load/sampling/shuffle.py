@@ -23,7 +23,8 @@ from numpy.typing import ArrayLike
 
 from wds_load.errors import UsageError, whole_number
 from wds_load.format.lazy import cached_property
-from wds_load.format.spans import Ints, concatenated_ranges
+from wds_load.format.spans import Ints
+from wds_load.format.tables import concatenated_ranges
 from wds_load.sampling.batching import (
     BatchList,
     Costs,
