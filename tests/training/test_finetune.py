@@ -4,7 +4,6 @@ import json
 import re
 import sys
 import time
-from itertools import count
 
 import pytest
 import torch
@@ -70,20 +69,25 @@ def write_rows(path, rows):
 
 
 def new_loader(url, seed, **arguments):
-    """One chat a batch, where the README has four: a photo costs a CPU most of a minute."""
+    """One chat a batch, where the README has four: a photo costs a CPU most of a minute.
+
+    Balancing would put the chats that have images into the same updates.
+    """
     urls = [f"{url}/{name}" for name in (*FILES, "texts")]
-    return Loader(urls, **arguments | {"batch_size": 1, "seed": int(seed)})
+    return Loader(urls, **arguments | {"batch_size": 1, "balance": False, "seed": int(seed)})
 
 
 def cheap_seed(url):
-    """A seed that gives each of the first updates a chat with one image and a chat with none."""
+    """A seed that gives two updates one chat with an image and one without, and the third none."""
     dataset = new_loader(url, 0).source
     images = {sample.sample_id: len(sample.images) for sample in dataset}
-    for seed in count():
-        loader = Loader(dataset, batch_size=1, pack=True, seed=seed, rank=0, world_size=2)
+    settings = {"batch_size": 1, "pack": True, "balance": False, "rank": 0, "world_size": 2}
+    for seed in range(1000):
+        loader = Loader(dataset, **settings, seed=seed)
         found = [sorted(images[i] for i in loader.samples_at(0, update)) for update in range(3)]
-        if found == [[0, 1]] * 3:
+        if found == [[0, 1], [0, 1], [0, 0]]:
             return seed
+    raise AssertionError("no seed gives such updates")
 
 
 def train(folder, model_name, url, seed, updates):
