@@ -104,8 +104,11 @@ def train(folder, model_name, url, seed, updates):
     def wrap(model):
         if saved:
             model.load_state_dict(saved["weights"])
+        if dist.is_initialized():
+            model = DistributedDataParallel(model)
+        # Outside DDP, which waits for the other rank when it rebuilds its buckets.
         model.register_forward_pre_hook(lambda *_: times.update(forward=time.perf_counter()))
-        return DistributedDataParallel(model) if dist.is_initialized() else model
+        return model
 
     def restored_loader(**arguments):
         loader = new_loader(url, seed, **arguments)
@@ -201,6 +204,7 @@ def test_smolvlm_trains_from_s3_on_two_ranks_and_resumes_on_one(
     first_loss = sum(steps[0]["share"] for steps in ranks)
     print(f"first loss {first_loss:.6f}, and {expected:.6f} through the processor")
     print(*(step for steps in ranks for step in steps), resumed, sep="\n")
+    # The pixels may differ by `PIXEL_TOLERANCE`.
     assert first_loss == pytest.approx(expected, rel=1e-3)
     for before, step in ranks:
         assert step["waited so far"] - before["waited so far"] <= step["idle"]
