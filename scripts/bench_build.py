@@ -114,7 +114,7 @@ def our_rate(source, out, checkpoint, device, dtype):
     seconds = time.perf_counter() - started
     # The report's table of workers says which stage was the limit.
     print(*(part for part in report.getvalue().split("\n\n") if "limited by" in part), flush=True)
-    return len(Dataset(out)) / seconds
+    return len(Dataset(out, split=None)) / seconds
 
 
 def baseline_rate(source, out, images, checkpoint, device, dtype):
@@ -133,7 +133,9 @@ def same_bits(ours, theirs):
         theirs.glob("*.pt"), key=lambda file: (file.stem == "last", len(file.stem), file)
     )
     rows = [row["codes"].numpy() for file in files for row in torch.load(file)]
-    samples = [sample for sample in Dataset(ours) if sample.source["file"] == FIRST_FILE]
+    samples = [
+        sample for sample in Dataset(ours, split=None) if sample.source["file"] == FIRST_FILE
+    ]
     samples.sort(key=lambda sample: sample.source["row"])
     return np.mean([(s.visual_codes == r).mean() for s, r in zip(samples, rows, strict=True)])
 

@@ -28,7 +28,7 @@ from wds_load.format.record import Origin, make_sample
 from wds_load.format.sample import Grid, Part
 from wds_load.format.spans import Span
 from wds_load.layout.assemble import Layout, assemble, assemble_document
-from wds_load.layout.builtin_code import BUILTIN
+from wds_load.layout.codes import BUILTIN
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.turns import Chat, Slot, Turn
 from wds_load.layout.vocabulary import builtin_vocabulary

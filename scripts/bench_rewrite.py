@@ -55,7 +55,7 @@ def timed(name, source, samples):
     command = [sys.executable, "-m", module, source, out, *flags]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     spent = time.perf_counter() - wall, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - cpu
-    if len(Dataset(out)) != samples:
+    if len(Dataset(out, split=None)) != samples:
         sys.exit(f"{name} did not give {samples} samples")
     shutil.rmtree(out)
     return spent

@@ -164,7 +164,11 @@ def timed(command, job):
     if done.returncode:
         sys.exit(f"{command} failed:\n{done.stderr}")
     cpu = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    said = {"rows": len(Dataset(out))} if split == 2 else json.loads(done.stdout.splitlines()[-1])
+    said = (
+        {"rows": len(Dataset(out, split=None))}
+        if split == 2
+        else json.loads(done.stdout.splitlines()[-1])
+    )
     if said["rows"] != job.rows:
         sys.exit(f"{command} made {said['rows']} rows of {job.rows}")
     shutil.rmtree(out, ignore_errors=True)

@@ -53,7 +53,7 @@ def timed_build(source: Path, rows: int) -> tuple[float, float]:
     with redirect_stdout(said), redirect_stderr(said):
         status = wds_build([str(source), str(out), "--model", "builtin", "--device", "cpu"])
     spent = time.perf_counter() - wall, time.process_time() - cpu
-    if status or len(Dataset(out)) != rows:
+    if status or len(Dataset(out, split=None)) != rows:
         sys.exit(f"the build did not give {rows} samples:\n{said.getvalue()}")
     shutil.rmtree(out)
     return spent

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from wds_build.run.finish import PIECE_SAMPLES, read_sidecars, write_index, write_shard_tables
+from wds_build.run.finish import CHUNK_SAMPLES, read_sidecars, write_index, write_shard_tables
 from wds_build.run.shards import ShardWriter
 from wds_load.format.manifest import FileRef, Manifest, TokenizerInfo
 from wds_load.format.record import Origin, TokenSequence, make_sample
@@ -92,7 +92,7 @@ def repeat_pieces(dataset, samples):
     store = open_store(dataset)
     manifest, shards, index = read_manifest(store), [], []
     for shard in manifest.shards:
-        times = PIECE_SAMPLES // shard.samples
+        times = CHUNK_SAMPLES // shard.samples
         piece = write_index(store, [read_sidecar(store, shard)] * times)
         pieces = -(-samples // (manifest.samples * times))
         shards, index = shards + [shard] * times * pieces, index + [*piece] * pieces

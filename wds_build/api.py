@@ -12,7 +12,7 @@ from wds_build.options import Affects
 from wds_build.readers.source_files import MemoryRows
 from wds_build.rewrite.inputs import InputDataset, check_apart, find_inputs
 from wds_build.rewrite.source import open_rewrite
-from wds_build.rows.source import Source
+from wds_build.rows.source import RowSource
 from wds_build.run.build import build_as_child, build_part, dry_run
 from wds_build.run.job import BuildSource, ExistingBuild, Job
 from wds_build.run.processes import Child, find_part
@@ -114,13 +114,13 @@ def _open_job(
     return Job(config, source, model, out, tuple(check_parity(model)), is_call)
 
 
-def _open_rows(config: BuildConfig, quiet: bool = False) -> Source:
+def _open_rows(config: BuildConfig, quiet: bool = False) -> RowSource:
     if config.locations:
-        return Source(config.locations[0], config, quiet=quiet)
-    return Source(MemoryRows(config.source, config.media_root), config)
+        return RowSource(config.locations[0], config, quiet=quiet)
+    return RowSource(MemoryRows(config.source, config.media_root), config)
 
 
-def _with_frames_of(model: Model, rows: Source) -> Source:
+def _with_frames_of(model: Model, rows: RowSource) -> RowSource:
     """The rows, with a video's frames chosen as the model chooses them, if it has a rule."""
     if video := model.layout.template.video:
         rows.take_frames_by(video.choose_frames)

@@ -6,11 +6,10 @@ Names are imported when they are first used, so that `Dataset` and `wds-inspect`
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from wds_load.format.display import Displayed
+from wds_load.format.lazy import Displayed
 
 if TYPE_CHECKING:
-    from wds_load.batch.batch import Batch
-    from wds_load.batch.collation import collate
+    from wds_load.batch.batch import Batch, collate
     from wds_load.dataset import Dataset
     from wds_load.errors import DatasetError
     from wds_load.format.sample import Sample
@@ -47,7 +46,7 @@ def __dir__() -> list[str]:
 
 
 def _draw_html(shown: Any, dataset: Any) -> str:
-    from wds_load.inspect.report.notebook import notebook_html
+    from wds_load.inspect.report.cards import notebook_html
 
     return notebook_html(shown, dataset)
 

@@ -12,9 +12,8 @@ from wds_load.format.lazy import cached_property
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog, open_catalog
-from wds_load.index.damage import STRICT, Damage
 from wds_load.index.filters import Subset, Where
-from wds_load.index.selection import Names, Selection, select_rows, validation_rows
+from wds_load.index.selection import STRICT, Damage, Names, Selection, validation_rows
 from wds_load.reading.samples import look_up, read_samples
 from wds_load.storage import Location
 
@@ -95,7 +94,7 @@ class Dataset:
     def selection(self) -> Selection:
         """Its samples."""
         chosen = self.in_all_splits
-        if self._is_split_named or not _TRAIN_BY_DEFAULT:
+        if self._is_split_named:
             return chosen
         splits = self.catalog.names("split", chosen.sizes > 0)
         if splits and "train" not in splits:
@@ -161,10 +160,8 @@ class Dataset:
         self, count: int, *, splits: Names = "validation", subset: Subset | None = None
     ) -> list[str]:
         """A fixed choice: each task's lowest split score, by task name, then the rest by score."""
-        rows = select_rows(self.catalog, self.in_all_splits.rows, split=splits, subset=subset)
+        rows = self.in_all_splits.narrowed(split=splits, subset=subset).rows
         return self.catalog.keys.sample_ids(validation_rows(self.catalog, rows, count))
 
 
 DatasetSource = Location | Sequence[Location] | Dataset
-Source = DatasetSource  # MOVED
-_TRAIN_BY_DEFAULT = False  # TEMP-ALIAS

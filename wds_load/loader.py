@@ -18,8 +18,7 @@ from wds_load.frameworks.distributed import Rank
 from wds_load.frameworks.workers import WorkerCursor, is_spawning
 from wds_load.index.filters import Subset
 from wds_load.index.selection import Names
-from wds_load.reading.meter import Meter
-from wds_load.reading.prefetch import check_transform, stream
+from wds_load.reading.prefetch import Meter, check_transform, stream
 from wds_load.reading.reader import read_batches
 from wds_load.sampling.batching import Limits
 from wds_load.sampling.cursor import P, Sampler
@@ -263,10 +262,6 @@ class Loader(BaseLoader[EpochPosition]):
     def step(self) -> int:
         """The steps that `state_dict` counts in its epoch. After the last batch, that is all."""
         return self._cursor.position.step
-
-    @property
-    def position(self) -> Any:  # TEMP-ALIAS: use loader.step
-        return SimpleNamespace(steps_before=0, steps=self.step)
 
     @property
     def batch_sampler(self) -> SimpleNamespace:

@@ -9,7 +9,7 @@ import pytest
 from tests.batch.drafting import varied
 from tests.making import build, thinkmorph_row, write_parquet
 from tests.synthetic import random_sample, write_dataset
-from wds_build.output import shard_writer
+from wds_build.run import shards
 from wds_load import Dataset, DatasetError, Loader, Sample, collate
 from wds_load.batch.batch import shape_batch
 from wds_load.format.spans import pack_rows
@@ -127,12 +127,10 @@ def test_a_row_of_some_samples_has_no_padding():
     ids=str,
 )
 def test_a_table_that_was_written_wrong_is_named_in_its_own_batch(tmp_path, monkeypatch, key, rows):
-    rng, encode = np.random.default_rng(0), shard_writer.encode_sample
+    rng, encode = np.random.default_rng(0), shards.encode_sample
     samples = [random_sample(number, rng, 8, [2]) for number in range(8)]
     wrong = Sample(samples[5].record | {key: pack_rows(rows)})
-    monkeypatch.setattr(
-        shard_writer, "encode_sample", lambda s: encode(wrong if s is samples[5] else s)
-    )
+    monkeypatch.setattr(shards, "encode_sample", lambda s: encode(wrong if s is samples[5] else s))
     for batch in Loader(write_dataset(tmp_path, samples), batch_size=1, shuffle=False):
         if batch.step == 5:
             with pytest.raises(DatasetError, match=f"{wrong.sample_id} is damaged"):

@@ -15,7 +15,7 @@ from tests.making import build, run_build, thinkmorph_row, write_parquet
 from tests.sources.reading import write_jsonl
 from wds_build.config import BuildConfig
 from wds_build.readers import file_reader, json_file
-from wds_build.rows.source import Source
+from wds_build.rows.source import RowSource
 from wds_load import Dataset, Loader
 from wds_load.index.build_files import read_plan
 from wds_load.layout.vocabulary import Vocabulary, builtin_vocabulary
@@ -116,7 +116,7 @@ def test_whoever_finishes_notices_an_edit_too(tmp_path, capsys):
 
 
 def test_a_file_that_grows_during_the_build_fails_it(tmp_path, monkeypatch, capsys):
-    path, rows = tmp_path / "a.jsonl", Source.rows
+    path, rows = tmp_path / "a.jsonl", RowSource.rows
     path.write_text('{"text": "one"}\n')
 
     def then_grow(*given):
@@ -124,7 +124,7 @@ def test_a_file_that_grows_during_the_build_fails_it(tmp_path, monkeypatch, caps
         path.write_text('{"text": "one"}\n{"text": "two"}\n')
         return read
 
-    monkeypatch.setattr(Source, "rows", then_grow)
+    monkeypatch.setattr(RowSource, "rows", then_grow)
     assert run_build(path, tmp_path / "out") == 1
     assert "a.jsonl has changed" in capsys.readouterr().err
 
@@ -139,13 +139,13 @@ def test_a_source_that_has_only_moved_is_the_same(source, unbroken, tmp_path):
 
 @pytest.mark.slow
 def test_an_untouched_source_is_not_read_again(source, tmp_path, monkeypatch):
-    read, rows = [], Source.rows
+    read, rows = [], RowSource.rows
 
     def counted(self, file, blocks):
         read.extend((file.path, block.first_row) for block in blocks)
         return rows(self, file, blocks)
 
-    monkeypatch.setattr(Source, "rows", counted)
+    monkeypatch.setattr(RowSource, "rows", counted)
     for part in ("0/2", "0/1", "0/1"):
         build(source, tmp_path, *FLAGS, "--part", part)
     assert len(read) == len(set(read)) == 15
@@ -186,9 +186,9 @@ def test_append_rewrites_nothing_and_readers_keep_their_dataset(
     copy = shutil.copytree(source, tmp_path / "source")
     out = build(copy, tmp_path / "out", *FLAGS)
     (out / "README.md").write_text("mine")
-    old, old_ids = contents(out), Dataset(out).sample_ids
+    old, old_ids = contents(out), Dataset(out, split=None).sample_ids
     inodes = {path: path.stat().st_ino for path in out.rglob("*.tar")}
-    dataset, batches = Dataset(out), iter(Loader(out, split="train", batch_size=4))
+    dataset, batches = Dataset(out, split=None), iter(Loader(out, split="train", batch_size=4))
     seen = [*next(batches).sample_ids]
 
     if not old_files_stay:
@@ -198,7 +198,7 @@ def test_append_rewrites_nothing_and_readers_keep_their_dataset(
     assert run_build(copy, out, *FLAGS) == 1
     assert "--append" in capsys.readouterr().err
     build(copy, out, *FLAGS, "--append", "--part", "0/2")
-    assert Dataset(out).sample_ids == old_ids
+    assert Dataset(out, split=None).sample_ids == old_ids
     build(copy, out, *FLAGS, "--append")
 
     new = contents(out)
@@ -206,7 +206,7 @@ def test_append_rewrites_nothing_and_readers_keep_their_dataset(
     changed = {path for path in old if new.get(path) != old[path]}
     assert changed == {"dataset.json", "rejects.jsonl", old_rejects} and old_rejects not in new
     assert all(path.stat().st_ino == inode for path, inode in inodes.items())
-    assert dataset.sample_ids == old_ids and len([*Dataset(out)]) == 117 + 29
+    assert dataset.sample_ids == old_ids and len([*Dataset(out, split=None)]) == 117 + 29
     seen += [sample_id for batch in batches for sample_id in batch.sample_ids]
     assert sorted(seen) == sorted(Dataset(dataset, split="train").sample_ids)
     assert len(rejects(out)) == manifest(out)["statistics"]["rejects"]["empty text"] == 4
@@ -270,5 +270,8 @@ def test_a_released_build_resumes_beside_files_that_it_passed_over(tmp_path, cap
     out = build(stored / "rows", stored / "unfinished", *test_stored.FLAGS)
     assert test_stored.contents(out) == test_stored.expected("v1")["samples"]
     assert "state.json is no part of this build" in capsys.readouterr().err
-    before = len(Dataset(out))
-    assert len(Dataset(build(stored / "rows", out, *test_stored.FLAGS, "--append"))) == before + 2
+    before = len(Dataset(out, split=None))
+    assert (
+        len(Dataset(build(stored / "rows", out, *test_stored.FLAGS, "--append"), split=None))
+        == before + 2
+    )

@@ -14,7 +14,9 @@ pytestmark = pytest.mark.slow
 
 
 def samples(out):
-    ordered = sorted(Dataset(out), key=lambda sample: (sample.source["file"], sample.source["row"]))
+    ordered = sorted(
+        Dataset(out, split=None), key=lambda sample: (sample.source["file"], sample.source["row"])
+    )
     return [(sample.input_ids.tolist(), sample.visual_codes.tolist()) for sample in ordered]
 
 
@@ -74,7 +76,7 @@ def test_files_named_for_a_split_keep_it_and_strays_reach_the_manifest(tmp_path)
     for name in ("wiki.train.txt", "wiki.valid.txt", "wiki.test.txt", "more.txt", "sheet.xlsx"):
         (source / name).write_text(name)
     out = build(source, tmp_path / "out")
-    splits = {sample.source["id"]: sample.split for sample in Dataset(out)}
+    splits = {sample.source["id"]: sample.split for sample in Dataset(out, split=None)}
     assert splits == {
         "wiki.train.txt": "train",
         "wiki.valid.txt": "validation",

@@ -99,7 +99,7 @@ def test_every_state_on_the_way_resumes_to_the_same_bytes(append, tmp_path, monk
     monkeypatch.setattr(os, "fsync", lambda file: None)
     for state in states:
         if (state / "dataset.json").exists():
-            assert len([*Dataset(state)]) in (8, 16)
+            assert len([*Dataset(state, split=None)]) in (8, 16)
         else:
             assert not append
         assert contents(build(source, state, *flags)) == expected, state.name

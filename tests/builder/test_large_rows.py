@@ -72,7 +72,7 @@ def test_two_thousand_images_are_a_bad_row_at_once(tmp_path):
 def test_a_huge_document_builds_in_bounded_memory(tmp_path):
     text = prose(30 * MEGABYTE)
     peak, _, report = measured(write_jsonl(tmp_path / "rows.jsonl", [{"text": text}]))
-    (sample,) = Dataset(tmp_path / "out")
+    (sample,) = Dataset(tmp_path / "out", split=None)
     assert sample.stored_ids[:-1].astype(np.uint8).tobytes() == text.encode()
     assert peak < 1500 * MEGABYTE
     assert "documents over --max-sequence-length: 1" in report and "text view" in report
@@ -83,7 +83,7 @@ def test_a_huge_answer_is_truncated_like_any_other(tmp_path):
     answer = prose(400_000)
     source = write_jsonl(tmp_path / "rows.jsonl", [{"messages": said("Q", answer)}])
     flags = "--overflow", "truncate", "--max-sequence-length", 100
-    (sample,) = Dataset(build(source, tmp_path / "out", *flags))
+    (sample,) = Dataset(build(source, tmp_path / "out", *flags), split=None)
     assert len(sample) == 100 and answer.startswith(sample.answer)
     assert len(sample.answer) + sample.truncated_tokens == len(answer) + 1
 
@@ -93,7 +93,7 @@ def test_resized_photographs_may_be_stored_as_jpeg(shared, tmp_path):
     stored = {}
     for form in ("png", "jpeg"):
         out = build(source, tmp_path / form, *flags, "--max-long-edge", 128, "--store-as", form)
-        stored[form] = [data for sample in Dataset(out) for data in sample.image_bytes]
+        stored[form] = [data for sample in Dataset(out, split=None) for data in sample.image_bytes]
     assert sum(map(len, stored["jpeg"])) < sum(map(len, stored["png"])) / 2
     for files in zip(*stored.values(), strict=True):
         exact, lossy = (PIL.Image.open(io.BytesIO(data)) for data in files)

@@ -10,7 +10,7 @@ from tests.builder import encoders
 from tests.builder.running import FLAGS, contents, manifest, records
 from tests.making import build, run_build, thinkmorph_row, write_parquet
 from wds_build.pipeline.sample_builder import SampleBuilder
-from wds_build.rows.source import Source
+from wds_build.rows.source import RowSource
 from wds_build.run.worker import Worker
 from wds_load.index.build_files import read_progress
 from wds_load.storage import open_store
@@ -118,8 +118,8 @@ def test_the_report_names_the_slow_stage(
 def test_one_large_row_group_divides_and_a_worker_reads_it_once(tmp_path, monkeypatch):
     source = write_parquet(tmp_path / "a.parquet", [thinkmorph_row(n) for n in range(50)], 50)
     monkeypatch.setattr("wds_build.run.units.MIN_PART_COST", 100_000)
-    opened, rows = [], Source.rows
-    monkeypatch.setattr(Source, "rows", lambda *given: opened.append(1) or rows(*given))
+    opened, rows = [], RowSource.rows
+    monkeypatch.setattr(RowSource, "rows", lambda *given: opened.append(1) or rows(*given))
     out = build(source, tmp_path / "out", "--part", "1/2")
     progress = read_progress(open_store(out))
     assert len(progress.plan.units) > 8 and 20 <= progress.rows_done <= 30 and len(opened) == 1
@@ -132,7 +132,7 @@ def test_a_worker_given_one_unit_at_a_time_keeps_its_encoder_and_its_place(tmp_p
     monkeypatch.setattr("wds_build.run.units.MIN_PART_COST", 100_000)
     expected = contents(build(source, tmp_path / "streamed", *FAKE))
     events = []
-    streamed, load, rows = Worker.build, encoders.Fake.load, Source.rows
+    streamed, load, rows = Worker.build, encoders.Fake.load, RowSource.rows
 
     def one_at_a_time(worker, numbers, progress=None):
         for number in numbers:
@@ -141,7 +141,7 @@ def test_a_worker_given_one_unit_at_a_time_keeps_its_encoder_and_its_place(tmp_p
 
     monkeypatch.setattr(Worker, "build", one_at_a_time)
     monkeypatch.setattr(encoders.Fake, "load", lambda *given: events.append("load") or load(*given))
-    monkeypatch.setattr(Source, "rows", lambda *given: events.append("open") or rows(*given))
+    monkeypatch.setattr(RowSource, "rows", lambda *given: events.append("open") or rows(*given))
     assert contents(build(source, tmp_path / "stepped", *FAKE)) == expected
     assert events.count("unit") > 2 and events.count("load") == events.count("open") == 1
 

@@ -158,7 +158,7 @@ def test_a_source_that_has_changed_is_refused(tmp_path, capsys, answer):
     assert "a.parquet has changed" in capsys.readouterr().err
     assert contents(str(out)) == before
     write_parquet(file, rows)
-    assert len([*Dataset(build(file.parent, out, "--repair"))]) == 3
+    assert len([*Dataset(build(file.parent, out, "--repair"), split=None)]) == 3
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,7 @@ def test_a_dry_run_foretells_the_build_with_no_weights_and_no_writing(
 
 @pytest.mark.slow
 def test_the_report_agrees_with_the_samples(source, tmp_path, capsys):
-    samples = [*Dataset(build(source, tmp_path, *FLAGS))]
+    samples = [*Dataset(build(source, tmp_path, *FLAGS), split=None)]
     report, lengths = capsys.readouterr().out, sorted(map(len, samples))
     assert "120 rows: 117 samples and 3 rejects" in report
     held = sum(s.task == "Mazes" and s.split == "validation" for s in samples)

@@ -46,10 +46,12 @@ def test_a_subset_in_every_form(out, tmp_path):
     (tmp_path / "ids.json").write_text(json.dumps(ids), encoding="utf-8-sig")
     rows = write_subset(tmp_path, SELECTED)
     for subset in (ids, iter(ids), set(ids), tmp_path / "ids.json", rows, str(rows)):
-        assert sorted(sample.sample_id for sample in Dataset(out, subset=subset)) == sorted(ids)
+        assert sorted(
+            sample.sample_id for sample in Dataset(out, split=None, subset=subset)
+        ) == sorted(ids)
     loader = Loader(out, split=None, subset=rows, batch_size=3)
     assert sorted(i for batch in loader for i in batch.sample_ids) == sorted(ids)
-    assert len(Dataset(out, subset=[])) == 0
+    assert len(Dataset(out, split=None, subset=[])) == 0
 
 
 @pytest.mark.parametrize(
@@ -64,30 +66,32 @@ def test_a_subset_in_every_form(out, tmp_path):
 def test_the_first_row_that_is_absent_or_repeated_is_named(rows, message, out, tmp_path):
     subset = write_subset(tmp_path, {"Mazes": [("a.parquet", row) for row in rows]})
     with pytest.raises(DatasetError, match=message):
-        Dataset(out, subset=subset)
+        Dataset(out, split=None, subset=subset)
 
 
 def test_an_id_that_is_absent_or_repeated_is_named(out):
     good = id_of("Mazes", "a.parquet", 0)
     for subset, message in (([good, "nope", "f" * 24], "nope"), ([good, good], f"{good} twice")):
         with pytest.raises(DatasetError, match=message):
-            Dataset(out, subset=subset)
+            Dataset(out, split=None, subset=subset)
 
 
 def test_limit_keeps_a_task_s_first_in_the_source_or_in_the_subset(out, tmp_path):
     first = [id_of("Mazes", "a.parquet", row) for row in range(64) if row != 13]
     first += [id_of("Mazes", "b.parquet", row) for row in range(2)]
-    limited = Dataset(out, limit={"Mazes": 65})
+    limited = Dataset(out, split=None, limit={"Mazes": 65})
     assert len(limited) == 65 + 23
-    assert sorted(Dataset(limited, tasks="Mazes").sample_ids) == sorted(first)
-    listed = Dataset(out, subset=write_subset(tmp_path, SELECTED), limit={"Mazes": 1, "Charts": 0})
+    assert sorted(Dataset(limited, split=None, tasks="Mazes").sample_ids) == sorted(first)
+    listed = Dataset(
+        out, split=None, subset=write_subset(tmp_path, SELECTED), limit={"Mazes": 1, "Charts": 0}
+    )
     assert listed.sample_ids == [id_of("Mazes", "b.parquet", 7)]
-    assert Dataset(out, subset=set(first), limit={"Mazes": 1}).sample_ids == first[:1]
+    assert Dataset(out, split=None, subset=set(first), limit={"Mazes": 1}).sample_ids == first[:1]
     loader = Loader(out, split="train", limit={"Mazes": 3, "Charts": 2}, batch_size=2)
     assert sum(len(batch.sample_ids) for batch in loader) == 5
     for limit, message in (({"Maze": 1}, "no task"), ({"Mazes": -1}, "whole"), (5, "each task")):
         with pytest.raises((DatasetError, ValueError), match=message):
-            Dataset(out, limit=limit)
+            Dataset(out, split=None, limit=limit)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +105,10 @@ def test_validation_ids(splits, in_subset, out):
     lowest = [next(i for _, i, task in rising if task == name) for name in ("Charts", "Mazes")]
     expected = lowest + [i for _, i, _ in rising if i not in lowest]
     for count in (0, 1, 5, 1000):
-        assert Dataset(out).validation_ids(count, splits=splits, subset=subset) == expected[:count]
+        assert (
+            Dataset(out, split=None).validation_ids(count, splits=splits, subset=subset)
+            == expected[:count]
+        )
 
 
 def test_verify_needs_no_model_and_checks_a_subset_s_copies(source, out, tmp_path, capsys):

@@ -218,7 +218,7 @@ def test_a_child_s_bad_row_fails_the_command(source, tmp_path, capfd):
 def assert_sound(source, out):
     named = {file.path for file in read_manifest(open_store(out)).files}
     assert set(contents(out)) == named | {"dataset.json", "rejects.jsonl"}
-    ids = [sample.sample_id for sample in Dataset(out)]
+    ids = [sample.sample_id for sample in Dataset(out, split=None)]
     assert len(set(ids)) == len(ids) == len(records(out)) == 117
     assert run_build(source, out, "--verify") == 0
 
@@ -275,7 +275,9 @@ def test_a_copy_that_is_overtaken_at_any_step(rival_appends, tmp_path, monkeypat
         steps = run_with_rival(monkeypatch, step, lambda: build(source, out, *flags), rival)
         if rival_appends:
             build(more, out, *flags, "--append")
-        rows = sorted((sample.source["file"], sample.source["row"]) for sample in Dataset(out))
+        rows = sorted(
+            (sample.source["file"], sample.source["row"]) for sample in Dataset(out, split=None)
+        )
         assert len(set(rows)) == len(rows) == len(records(out)) == 6 + 4 * rival_appends, step
         assert not (out / "build").exists(), step
         return steps

@@ -93,15 +93,15 @@ def test_a_rewrite_needs_no_checkpoint_for_the_form(emu3, photo, tmp_path):
     old = build(photo, tmp_path / "old", model=emu3[0])
     fresh = build(photo, tmp_path / "fresh", "--template", "plain", model=emu3[0])
     assert main([str(old), str(tmp_path / "new"), "--template", "plain"]) == 0
-    assert list(Dataset(tmp_path / "new")) == list(Dataset(fresh))
+    assert list(Dataset(tmp_path / "new", split=None)) == list(Dataset(fresh, split=None))
 
 
 def test_the_quantiser_alone_serves_another_tokenizer(emu3, photo, tmp_path):
     folder, model, processor = emu3
     model.model.vqmodel.save_pretrained(tmp_path / "alone")
     processor.image_processor.save_pretrained(tmp_path / "alone")
-    (whole,) = Dataset(build(photo, tmp_path / "whole", model=folder))
-    (alone,) = Dataset(build(photo, tmp_path / "out", "--encoder", tmp_path / "alone"))
+    (whole,) = Dataset(build(photo, tmp_path / "whole", model=folder), split=None)
+    (alone,) = Dataset(build(photo, tmp_path / "out", "--encoder", tmp_path / "alone"), split=None)
     assert alone.visual_codes.tolist() == whole.visual_codes.tolist()
     assert alone.input_ids.tolist().count(261) == 24
 

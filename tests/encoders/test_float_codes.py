@@ -55,7 +55,7 @@ def assert_comes_back(out, expected):
     (batch,) = Loader(out, batch_size=2)
     assert batch.visual_codes.dtype == expected.dtype
     assert torch.equal(batch.visual_codes, torch.cat([expected, expected]))
-    assert np.array_equal(Dataset(out)[0].visual_codes, expected.float())
+    assert np.array_equal(Dataset(out, split=None)[0].visual_codes, expected.float())
 
 
 @pytest.mark.parametrize("code_type", FLOAT_TYPES)
@@ -86,7 +86,7 @@ def test_bfloat16_is_rounded_as_torch_rounds():
 @pytest.mark.parametrize("stated", [{}, {"patch_size": 4, "position_pixels": None}])
 def test_patch_and_merge_sizes_give_the_grid(source, tmp_path, facts, stated):
     facts.update(merge_size=2, **stated)
-    sample = Dataset(build(source, tmp_path / "out", *OWN))[0]
+    sample = Dataset(build(source, tmp_path / "out", *OWN), split=None)[0]
     assert sample.image_grid_thw.tolist() == [[1, 14, 28], [1, 28, 14]]
     assert sample.visual_codes.shape == (2 * 7 * 14, 3)
 
@@ -152,7 +152,7 @@ def test_a_vaes_mean_and_variance_are_its_own(source, tmp_path, folder, code_typ
     flags = "--encoder", tmp_path / "model", "--device", "cpu"
     out = build(source, tmp_path / "out", *flags, *(("--code-type", code_type) * bool(code_type)))
     assert_comes_back(out, torch.cat(expected).to(getattr(torch, code_type or "float16")))
-    assert Dataset(out)[0].image_grid_thw.tolist() == [[1, 7, 14], [1, 14, 7]]
+    assert Dataset(out, split=None)[0].image_grid_thw.tolist() == [[1, 7, 14], [1, 14, 7]]
 
 
 @pytest.mark.slow

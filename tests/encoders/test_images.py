@@ -19,7 +19,7 @@ def built(tmp_path, images, *flags):
     """One sample for each image, which is its given and its generated one."""
     rows = [thinkmorph_row(0, problem_image_0=cell(d), reasoning_image_0=cell(d)) for d in images]
     out = build(write_parquet(tmp_path / "rows.parquet", rows), tmp_path / "out", *flags)
-    return sorted(Dataset(out), key=lambda sample: sample.source["row"])
+    return sorted(Dataset(out, split=None), key=lambda sample: sample.source["row"])
 
 
 def seen(sample, number=0):

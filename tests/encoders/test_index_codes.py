@@ -46,7 +46,7 @@ def test_codes_equal_chameleons_own(chameleon, source, tmp_path):
     out = build(source, tmp_path / "out", "--encoder", folder, "--dtype", "float32")
     expected = its_own_codes(quantiser, GIVEN) + its_own_codes(quantiser, GENERATED)
     assert len(set(expected)) > 10
-    for sample in Dataset(out):
+    for sample in Dataset(out, split=None):
         assert sample.visual_codes.tolist() == expected
         assert sample.visual_codes_packed.dtype == np.uint16
         assert sample.image_grid_thw.tolist() == [[1, 3, 6], [1, 5, 4]]
@@ -64,12 +64,12 @@ def test_the_codebook_is_not_rounded_to_bfloat16(chameleon, source, tmp_path):
     out = build(source, tmp_path / "out", "--encoder", tmp_path / "model", "--dtype", "bfloat16")
     expected = its_own_codes(quantiser, GIVEN) + its_own_codes(quantiser, GENERATED)
     assert len(set(expected)) > 1 and 0 not in expected
-    assert (Dataset(out)[0].visual_codes == expected).mean() > 0.8
+    assert (Dataset(out, split=None)[0].visual_codes == expected).mean() > 0.8
 
 
 def test_crop_gives_every_image_one_square(chameleon, source, tmp_path):
     flags = "--encoder", chameleon[0], "--crop", 48, "--keep-images"
-    sample = next(iter(Dataset(build(source, tmp_path / "out", *flags))))
+    sample = next(iter(Dataset(build(source, tmp_path / "out", *flags), split=None)))
     assert sample.image_grid_thw.tolist() == [[1, 3, 3]] * 2
     kept, whole = (np.asarray(Image.open(io.BytesIO(d))) for d in (sample.image_bytes[0], GIVEN))
     assert (kept == whole[:, 24:72]).all()
@@ -96,7 +96,9 @@ def bicubic_codes(quantiser, data):
 def test_a_cropped_image_has_the_codes_of_chameleons_processor(chameleon, tmp_path):
     (folder, quantiser), images = chameleon, [noise(171, 100), noise(41, 93), noise(90, 90)]
     source = photos(tmp_path / "rows.parquet", *images)
-    dataset = Dataset(build(source, tmp_path / "out", "--encoder", folder, "--crop", 64))
+    dataset = Dataset(
+        build(source, tmp_path / "out", "--encoder", folder, "--crop", 64), split=None
+    )
     codes = {sample.source["row"]: sample.visual_codes.tolist() for sample in dataset}
     for row, data in enumerate(images):
         assert codes[row] == its_own_codes(quantiser, data, 64) != bicubic_codes(quantiser, data)
@@ -114,11 +116,13 @@ def test_an_append_never_brings_a_second_filter(chameleon, tmp_path, capsys, ver
     photos(tmp_path / "rows/b.parquet", noise(171, 100))
     assert run_build(*arguments, "--append") == (0 if version == 1 else 1)
     if version == 1:
-        (added,) = (sample for sample in Dataset(out) if sample.source["file"] == "b.parquet")
+        (added,) = (
+            sample for sample in Dataset(out, split=None) if sample.source["file"] == "b.parquet"
+        )
         assert added.visual_codes.tolist() == bicubic_codes(quantiser, noise(171, 100))
         new = build(tmp_path / "rows/b.parquet", tmp_path / "new", *arguments[2:], "--task", "new")
         with pytest.warns(UserWarning, match="resized differently: Pillow's filter 3 against 1"):
-            Dataset([out, new])
+            Dataset([out, new], split=None)
     else:
         assert '{"resample": 1}' in capsys.readouterr().err
 
@@ -160,22 +164,24 @@ def expected_reds():
 )
 def test_own_indices_take_the_narrowest_type(source, tmp_path, factory, dtype, scale):
     out = build(source, tmp_path / "out", "--encoder", f"{__name__}:{factory}")
-    sample = next(iter(Dataset(out)))
+    sample = next(iter(Dataset(out, split=None)))
     assert sample.visual_codes_packed.dtype == dtype
     assert sample.visual_codes.tolist() == (expected_reds() * scale).tolist()
 
 
 def test_own_bits_are_packed(source, tmp_path):
     out = build(source, tmp_path / "out", "--encoder", f"{__name__}:red_bits")
-    sample = next(iter(Dataset(out)))
+    sample = next(iter(Dataset(out, split=None)))
     assert sample.visual_codes.shape == (38, 8)
     assert sample.visual_codes_packed.ravel().tolist() == expected_reds().tolist()
 
 
 def test_an_offset_writes_codes_into_ids_and_generated_ones_into_labels(source, tmp_path):
     flags = "--encoder", f"{__name__}:reds"
-    plain = next(iter(Dataset(build(source, tmp_path / "plain", *flags))))
-    inline = next(iter(Dataset(build(source, tmp_path / "inline", *flags, "--code-offset", 1000))))
+    plain = next(iter(Dataset(build(source, tmp_path / "plain", *flags), split=None)))
+    inline = next(
+        iter(Dataset(build(source, tmp_path / "inline", *flags, "--code-offset", 1000), split=None))
+    )
     ids, labels = plain.input_ids, plain.labels
     ids[ids == 261] = expected_reds() + 1000
     labels[plain.generated_sequence_mask] = expected_reds()[18:] + 1000

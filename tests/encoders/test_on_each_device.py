@@ -42,7 +42,7 @@ def built_codes(folder, encoder, device, dtype, *flags):
     source, out = write_parquet(folder / "rows.parquet", rows), folder / f"{device}-{dtype}"
     device = "cuda:0" if device == "cuda" else device
     build(source, out, "--encoder", encoder, "--device", device, "--dtype", dtype, *flags)
-    samples = sorted(Dataset(out), key=lambda sample: sample.source["row"])
+    samples = sorted(Dataset(out, split=None), key=lambda sample: sample.source["row"])
     return np.concatenate([sample.visual_codes for sample in samples])
 
 

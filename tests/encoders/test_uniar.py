@@ -63,7 +63,7 @@ def test_a_build_stores_each_images_own_bits(checkpoint, cases, tmp_path, budget
     ]
     source = write_parquet(tmp_path / "rows.parquet", rows)
     flags = "--patch-budget", budget, "--dtype", "float32"
-    dataset = Dataset(build(source, tmp_path / "out", *flags, model=checkpoint))
+    dataset = Dataset(build(source, tmp_path / "out", *flags, model=checkpoint), split=None)
     assert len(dataset) == 5
     for sample in dataset:
         (_, _, given), (_, _, generated) = pairs[sample.source["row"]]

@@ -46,7 +46,7 @@ def partitions_of(samples):
 
 def index_chunks_of(samples):
     """Within this context, a build writes its index in chunks of about that many samples."""
-    return mock.patch("wds_build.run.finish.PIECE_SAMPLES", samples)
+    return mock.patch("wds_build.run.finish.CHUNK_SAMPLES", samples)
 
 
 # What is compared

@@ -19,7 +19,7 @@ def test_settings_nested_too_deep_are_refused(tmp_path):
     manifest["settings"]["x"] = json.loads("[" * 600 + "]" * 600)
     path.write_text(json.dumps(manifest))
     with pytest.raises(DatasetError, match="settings is nested more than 32 deep"):
-        Dataset(path.parent)
+        Dataset(path.parent, split=None)
 
 
 def test_a_tokenizer_that_makes_its_library_panic_is_refused():
@@ -55,4 +55,4 @@ def test_a_token_id_that_numpy_cannot_hold_is_refused(tmp_path, key, value):
     manifest["tokenizer"][key] = value
     path.write_text(json.dumps(manifest))
     with pytest.raises(DatasetError, match=f"damaged.*{key}"):
-        Dataset(path.parent)
+        Dataset(path.parent, split=None)

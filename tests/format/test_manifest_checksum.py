@@ -35,8 +35,8 @@ def test_no_flipped_bit_changes_what_is_read(path):
 def test_an_edit_is_refused_until_the_checksum_is_removed(path, capsys):
     path.write_text(path.read_text().replace("generate image", "generate imagd"))
     with pytest.raises(DatasetError, match=r"dataset\.json is damaged: .* its own checksum"):
-        Dataset(path.parent, on_damage="skip")
+        Dataset(path.parent, split=None, on_damage="skip")
     assert inspect(["verify", str(path.parent)]) != 0
     assert "its own checksum" in "".join(capsys.readouterr())
     path.write_text(path.read_text().rpartition(",")[0] + "\n}\n")
-    assert len(Dataset(path.parent)) == 1
+    assert len(Dataset(path.parent, split=None)) == 1

@@ -19,8 +19,6 @@ from wds_load.inspect.cli import main as inspect
 
 STORED = Path(__file__).parent / "stored"
 versions = pytest.mark.parametrize("version", [f"v{n}" for n in range(1, FORMAT_VERSION + 1)])
-following = small_following  # MOVED
-readers = small_readers  # MOVED
 
 
 def each(name, pattern):

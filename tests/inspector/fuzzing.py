@@ -155,14 +155,14 @@ DAMAGE = {
 
 
 def read_dataset(dataset):
-    whole = Dataset(dataset)
+    whole = Dataset(dataset, split=None)
     for sample in whole:
         for side in (sample, sample.prompt(), sample.rejected or sample):
             for name in SAMPLE_FIELDS:
                 getattr(side, name)
     whole[whole.sample_ids[0]]
     whole.validation_ids(2, splits="train")
-    Dataset(dataset, limit={"edit": 1})
+    Dataset(dataset, split=None, limit={"edit": 1})
 
 
 def read_loader(dataset, tasks, **options):

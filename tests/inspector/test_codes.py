@@ -58,7 +58,7 @@ def test_rows_of_codes(inspect, tmp_path, flags):
     shown = inspect("show", dataset)
     assert shown.count("[given image 0: 64x96, 2 of its 6 positions]") == 3
     assert "loss  | <eol></img>done" in shown
-    (sample,), (record,) = Dataset(dataset), all_records(dataset)
+    (sample,), (record,) = Dataset(dataset, split=None), all_records(dataset)
     ids = np.frombuffer(record["input_ids"], "<i4").copy()
     ids[sample.images[0].spans[0].end] = ord("x")
     replace_sample(dataset, lambda record: packed(record | {"input_ids": ids.tobytes()}))

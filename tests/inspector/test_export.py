@@ -18,7 +18,7 @@ def lines_of(path):
 def test_ids_labels_and_codes_are_the_datasets(inspect, kinds, tmp_path, store):
     inspect("export", kinds[store], "-o", tmp_path, "--codes")
     for line, sample in zip(
-        lines_of(tmp_path / "samples.jsonl"), Dataset(kinds[store]), strict=True
+        lines_of(tmp_path / "samples.jsonl"), Dataset(kinds[store], split=None), strict=True
     ):
         assert (line["sample_id"], line["source"]) == (sample.sample_id, sample.source)
         assert (line["rejected"] is None) == (sample.rejected is None)

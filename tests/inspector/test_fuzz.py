@@ -35,7 +35,7 @@ def test_a_manifest_cannot_name_a_path_outside_its_dataset(inspect, copy, which,
     file["path"] = path.format(root=copy.parent)
     save(copy, manifest)
     with pytest.raises(DatasetError, match="not a path inside"):
-        Dataset(copy)
+        Dataset(copy, split=None)
     assert "not a path inside" in inspect.error("verify", copy, "--repair-index")
 
 

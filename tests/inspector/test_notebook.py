@@ -35,7 +35,7 @@ def open_cell(open_file, tmp_path):
 @pytest.mark.slow
 def test_a_sample_is_the_reports_card(open_cell, open_report, kinds):
     card = open_report(kinds["kept"], "--task", "trajectory").locator("article").inner_html()
-    page, frame = open_cell(*Dataset(kinds["kept"], tasks="trajectory"))
+    page, frame = open_cell(*Dataset(kinds["kept"], split=None, tasks="trajectory"))
     assert frame.locator("article").inner_html() == card
     frame.locator(".transitions button").first.hover()
     expect(frame.locator(".tokens .source")).to_have_text(["let me draw"])

@@ -100,7 +100,7 @@ def test_pairs(inspect, kinds, shape):
 
 @pytest.mark.slow
 def test_a_dataset_of_several_partitions(inspect, tmp_path, monkeypatch):
-    monkeypatch.setattr(finish, "PIECE_SAMPLES", 10)
+    monkeypatch.setattr(finish, "CHUNK_SAMPLES", 10)
     monkeypatch.setattr(selection, "PARTITION_SAMPLES", 30)
     rng = np.random.default_rng(0)
     samples = (random_sample(n, rng, int(rng.integers(10, 400))) for n in range(100))

@@ -127,7 +127,7 @@ def test_counts_are_printed(open_file, wide):
     widths = "all => all.map(piece => piece.offsetWidth)"
     assert min(page.locator("#tasks .bar i").evaluate_all(widths)) >= 2
     page.get_by_text("Counts as a table").press("Enter")
-    lengths, bins = [len(sample) for sample in Dataset(wide[0])], cells(page, "#bins")
+    lengths, bins = [len(sample) for sample in Dataset(wide[0], split=None)], cells(page, "#bins")
     for span, count in bins:
         edges = [int(edge.replace(",", "")) for edge in span.split(" to ")]
         assert int(count) == sum(edges[0] <= length <= edges[-1] for length in lengths)
@@ -178,7 +178,7 @@ def test_many_tasks_keep_their_names_and_splits(open_file, open_report, wide):
 
 def test_what_is_left_out_is_noted(open_file, awkward):
     page = open_file(awkward[1])
-    (cut,), (steps,) = (Dataset(awkward[0], tasks=task) for task in ("cut", "steps"))
+    (cut,), (steps,) = (Dataset(awkward[0], split=None, tasks=task) for task in ("cut", "steps"))
     assert cut.truncated_tokens and (len(steps.images), len(steps.transitions)) == (23, 46)
     expect(card(page, "cut").locator(".note")).to_contain_text(f"cut {cut.truncated_tokens} tokens")
     expect(card(page, "steps").locator(".note")).to_have_text(
@@ -242,7 +242,7 @@ def test_from_s3_with_a_real_tokenizer_and_its_template(
     page = open_report(s3)
     expect(page.locator(".tokens .loss")).to_have_text([" Not at all.", "<end_of_utterance>"])
     # Its tiles are runs of one image, which has one picture.
-    (sample,) = Dataset(dataset)
+    (sample,) = Dataset(dataset, split=None)
     expect(page.locator("figure img")).to_have_count(1)
     expect(page.locator(".tokens .run")).to_have_count(len(sample.images[0].spans) - 1)
     expect(page.locator("figcaption")).to_contain_text(f"{sample.positions:,} positions")

@@ -90,7 +90,7 @@ def test_a_sample_that_is_not_there(inspect, cot, how, message):
 def test_segments_are_the_real_tokenizers_text_and_the_labels(inspect, photo_dataset):
     tokenizer = Tokenizer.from_file(str(photo_dataset / "tokenizer.json"))
     shown = inspect.json("show", photo_dataset, "--position", 5)
-    sample, pad = Dataset(photo_dataset)[shown["sample_id"]], "<|image_pad|>"
+    sample, pad = Dataset(photo_dataset, split=None)[shown["sample_id"]], "<|image_pad|>"
     texts = [s["text"] or pad * (s["end"] - s["start"]) for s in shown["segments"]]
     assert "".join(texts) == tokenizer.decode(sample.input_ids.tolist(), skip_special_tokens=False)
     loss = [s["loss"] for s in shown["segments"] for _ in range(s["start"], s["end"])]

@@ -12,7 +12,7 @@ from wds_load import Dataset
 
 def test_figures_equal_those_of_the_samples_and_need_no_shard(inspect, cot, copy):
     shutil.rmtree(copy / "shards")
-    answer, samples = inspect.json("summary", copy), list(Dataset(cot))
+    answer, samples = inspect.json("summary", copy), list(Dataset(cot, split=None))
     lengths = sorted(map(len, samples))
     groups = {(group["task"], group["split"]): group["samples"] for group in answer["groups"]}
     assert groups == {("Charts", "train"): 12, ("Mazes", "train"): 30, ("Mazes", "validation"): 5}
@@ -61,7 +61,7 @@ def test_kinds_and_both_sides_of_a_pair_are_counted(inspect, kinds):
     answer = inspect.json("summary", kinds["bits"])
     assert answer["kinds"] == Counter(record["kind"] for record in all_records(kinds["bits"]))
     assert len(answer["kinds"]) == 6
-    sides = [side for s in Dataset(kinds["bits"]) for side in (s, s.rejected) if side]
+    sides = [side for s in Dataset(kinds["bits"], split=None) for side in (s, s.rejected) if side]
     assert answer["tokens"] == sum(map(len, sides))
 
 

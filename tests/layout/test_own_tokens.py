@@ -105,7 +105,7 @@ def expected(given, drawn):
 )
 def test_ids_loss_and_masks(command, flags, given, drawn):
     out = build(*command(*flags))
-    (sample,) = Dataset(out)
+    (sample,) = Dataset(out, split=None)
     assert written(sample, out) == expected(given, drawn)
     (batch,) = Loader(out, batch_size=1)
     held = OFFSET + 7 if OFFSET in flags else 256 + TOKENS.index("<img>")
@@ -117,7 +117,7 @@ def test_ids_loss_and_masks(command, flags, given, drawn):
 
 def test_a_template_may_write_the_markers_itself(command):
     out = build(*command(image="<boi><img><eoi>"))
-    assert written(Dataset(out)[0], out) == expected(
+    assert written(Dataset(out, split=None)[0], out) == expected(
         "<boi><img><img><eoi>", "<boi>]<img><img><eoi>["
     )
 
@@ -133,7 +133,9 @@ def test_views_take_the_tokens_from_the_dataset(command):
 def test_a_rewrite_keeps_the_tokens_that_it_is_not_told_to_change(command, tmp_path):
     old, new = build(*command("--code-offset", OFFSET, "--image-end-loss")), tmp_path / "new"
     assert main([str(old), str(new), "--row-end", "<nl>"]) == 0
-    assert written(Dataset(new)[0], new) == expected("<boi>##<nl><eoi>", "<boi>#<nl>#<nl><eoi>")
+    assert written(Dataset(new, split=None)[0], new) == expected(
+        "<boi>##<nl><eoi>", "<boi>#<nl>#<nl><eoi>"
+    )
 
 
 def test_only_the_named_tokens_are_added(command):

@@ -76,7 +76,7 @@ def test_they_stay_text_through_a_build_unless_allowed(request, tmp_path, model)
     row = thinkmorph_row(0, question=HOSTILE, resoning_thought_0=HOSTILE, answer=HOSTILE)
     source = write_parquet(tmp_path / "rows.parquet", [row])
     for out, flags, closes in (("a", [], 2), ("b", ["--allow-token", "</think>"], 5)):
-        dataset = Dataset(build(source, tmp_path / out, *flags, model=model))
+        dataset = Dataset(build(source, tmp_path / out, *flags, model=model), split=None)
         (sample,), control = dataset, dataset.catalog.manifest.tokenizer.control_ids
         ids = sample.input_ids.tolist()
         assert ids.count(control["</think>"]) == closes
@@ -123,7 +123,7 @@ def test_ids_equal_the_tokenizers_for_the_whole_string(qwen, theirs):
 def test_real_rows_equal_the_tokenizers_ids(shared, photo_dataset, theirs):
     import pyarrow.parquet as pq
 
-    samples = list(Dataset(photo_dataset))
+    samples = list(Dataset(photo_dataset, split=None))
     assert len(samples) == 44
     for sample in samples:
         table = pq.read_table(shared / "data" / "thinkmorph-like" / sample.source["file"])
@@ -170,7 +170,7 @@ def test_missing_control_tokens_are_refused_by_name_or_added(tmp_path, capsys):
     assert "<|im_start|> <|im_end|>" in capsys.readouterr().err
     out = build(source, tmp_path / "out", *flags, "--add-control-tokens", model=tmp_path)
     assert "the vocabulary size is now 9" in capsys.readouterr().err
-    assert next(iter(Dataset(out))).input_ids[[0, -1]].tolist() == [2, 3]
+    assert next(iter(Dataset(out, split=None))).input_ids[[0, -1]].tolist() == [2, 3]
 
 
 def test_added_runs_of_white_space_keep_their_ids():

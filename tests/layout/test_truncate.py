@@ -51,9 +51,9 @@ def test_every_limit_ends_on_something_learnt_and_keeps_images_whole():
 
 def test_a_build_records_the_cut(tmp_path):
     source = write_parquet(tmp_path / "rows.parquet", [thinkmorph_row(0, answer="z" * 500)])
-    (whole,) = Dataset(build(source, tmp_path / "whole"))
+    (whole,) = Dataset(build(source, tmp_path / "whole"), split=None)
     flags = "--overflow", "truncate", "--max-sequence-length", len(whole) - 101
-    (cut,) = Dataset(build(source, tmp_path / "cut", *flags))
+    (cut,) = Dataset(build(source, tmp_path / "cut", *flags), split=None)
     assert cut.labels.tolist() == whole.labels[:-101].tolist()
     assert (cut.truncated_tokens, whole.truncated_tokens, cut.answer) == (101, 0, "z" * 400)
 

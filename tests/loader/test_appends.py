@@ -181,7 +181,7 @@ def test_small_pieces_tables_of_shards_and_spilt_hashes_give_the_same_dataset(
         return found, json.loads((out / "dataset.json").read_text())
 
     usual, plain = made("usual")
-    monkeypatch.setattr(finish, "PIECE_SAMPLES", 20)
+    monkeypatch.setattr(finish, "CHUNK_SAMPLES", 20)
     monkeypatch.setattr(report, "HELD_BYTES", 100)
     for module in (finish, dataset_files):
         monkeypatch.setattr(module, "TABLE_SHARDS", 5)

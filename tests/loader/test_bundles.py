@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.synthetic import random_sample, write_dataset
-from wds_build.output import shard_writer
+from wds_build.run import shards
 from wds_load import DatasetError, Loader, collate
 from wds_load.format import batch_arrays
 from wds_load.format.sample import Sample
@@ -98,27 +98,27 @@ def test_no_record_is_decoded_until_the_samples_are_asked_for(tmp_path, monkeypa
 @pytest.mark.parametrize("order", [list, sorted, reversed])
 @pytest.mark.slow
 def test_another_writers_order_and_widths_give_the_same(tmp_path, monkeypatch, positions, order):
-    ours = shard_writer.encode_sample
+    ours = shards.encode_sample
 
     def encode(sample):
         record = sample.record
         theirs = msgpack.packb({key: record[key] for key in order(record)})
         return theirs if record["row"] % 5 == 0 else ours(sample)
 
-    monkeypatch.setattr(shard_writer, "encode_sample", encode)
+    monkeypatch.setattr(shards, "encode_sample", encode)
     assert_as_stored(write_dataset(tmp_path, made(positions)), batch_size=3)
 
 
 @pytest.mark.parametrize("error", [-1, 1, 1 << 30])
 @pytest.mark.slow
 def test_an_index_that_miscounts_the_codes_shifts_nothing(tmp_path, monkeypatch, positions, error):
-    entry = shard_writer.sidecar_entry
+    entry = shards.sidecar_entry
 
     def miscounted(*given):
         right = entry(*given)
         return right | {"positions": max(0, right["positions"] + error * (right["row"] % 4 == 0))}
 
-    monkeypatch.setattr(shard_writer, "sidecar_entry", miscounted)
+    monkeypatch.setattr(shards, "sidecar_entry", miscounted)
     assert_as_stored(write_dataset(tmp_path, made(positions)), batch_size=3)
 
 
@@ -165,11 +165,9 @@ def test_a_pickled_batch_carries_its_codes_once(tmp_path, remake):
 @pytest.mark.slow
 def test_a_stored_span_that_is_wrong_is_named(tmp_path, monkeypatch, positions, edges):
     """The checksum is right: it was written so."""
-    samples, ours = made(positions), shard_writer.encode_sample
+    samples, ours = made(positions), shards.encode_sample
     wrong = Sample(samples[9].record | {"loss_spans": np.array(edges, "<i4").tobytes()})
-    monkeypatch.setattr(
-        shard_writer, "encode_sample", lambda s: ours(wrong if s is samples[9] else s)
-    )
+    monkeypatch.setattr(shards, "encode_sample", lambda s: ours(wrong if s is samples[9] else s))
     with pytest.raises(DatasetError, match=f"{wrong.sample_id} .* loss_spans"):
         list(Loader(write_dataset(tmp_path, samples), batch_size=1, shuffle=False))
 

@@ -30,7 +30,7 @@ def written(folder, tokens_of, tasks=3):
     rng = np.random.default_rng(0)
     made = (random_sample(n, rng, tokens_of(n, rng), task=f"t{n % tasks}") for n in range(SAMPLES))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(finish, "PIECE_SAMPLES", 20)
+        patch.setattr(finish, "CHUNK_SAMPLES", 20)
         return write_dataset(folder, made, 16_000)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.loader.looking import ranks, seen
 from tests.synthetic import random_sample, write_dataset
-from wds_build.output import gather
+from wds_build.run import finish
 from wds_load import Dataset, DatasetError, Loader, Mixture
 from wds_load.index.filters import parse_where
 
@@ -26,7 +26,7 @@ def dataset(tmp_path_factory):
     rng, odd = np.random.default_rng(0), {"steps": [1, 2], "essay": "long " * 60}
     made = (random_sample(n, rng, 10 + n % 30, columns=row | odd) for n, row in enumerate(ROWS))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gather, "PIECE_SAMPLES", 20)
+        patch.setattr(finish, "CHUNK_SAMPLES", 20)
         return write_dataset(tmp_path_factory.mktemp("where"), made, 16_000)
 
 

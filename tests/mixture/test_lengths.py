@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from tests.mixture.records import build_rows, take
 from wds_load import Dataset, Mixture
 from wds_load.layout.settings import CONTROL_TOKENS
-from wds_load.views import VIEWS
-from wds_load.views.view import Context, Draw, ViewSettings
+from wds_load.views.registry import VIEWS
+from wds_load.views.view import Draw, ViewContext, ViewSettings
 
 LONG_WORD = "Donaudampfschifffahrtsgesellschaft"
 CAPTIONS = [LONG_WORD, "a", "12 cats.", "<think>x<think>", "Why?! <", "one\n\ntwo", "1" * 40]
@@ -70,7 +70,7 @@ def spare_tokens(dataset, view):
     dataset = Dataset(dataset)
     catalog, records = dataset.catalog, list(dataset)
     served = dataset.rows[VIEWS[view].serves(catalog.counts, dataset.rows)]
-    context = Context(catalog, catalog, ViewSettings.of(128, 0.2, None, None))
+    context = ViewContext(catalog, catalog, ViewSettings.of(128, 0.2, None, None))
     planned, rng = VIEWS[view].examples(context, served), np.random.default_rng(0)
     return [
         bound - len(planned.make([(records[row], number, Draw(*rng.random(5)))])[0])

@@ -113,7 +113,7 @@ def test_each_sample_has_the_logits_that_the_processors_inputs_give_it(family, c
 def test_a_collated_batch_knows_its_model_also_from_a_worker(family, chats):
     (batch,) = Loader(chats)
     settings = {"batch_sampler": [batch.sample_ids], "collate_fn": collate, "num_workers": 1}
-    (collated,) = torch.utils.data.DataLoader(Dataset(chats), **settings)
+    (collated,) = torch.utils.data.DataLoader(Dataset(chats, split=None), **settings)
     torch.testing.assert_close(transformers_inputs(collated), transformers_inputs(batch))
 
 

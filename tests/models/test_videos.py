@@ -164,12 +164,12 @@ def test_tinker_refuses_a_video(mixed):
     with pytest.raises(DatasetError, match="--template chatml"):
         tinker_datums(next(iter(Loader(mixed))))
     with pytest.raises(DatasetError, match=r"--template chatml|from a Loader"):
-        tinker_datum(max(Dataset(mixed), key=len))
+        tinker_datum(max(Dataset(mixed, split=None), key=len))
 
 
 def test_the_inspector_takes_such_videos(mixed, capsys):
     assert inspect(["verify", str(mixed)]) == 0
-    assert inspect(["show", str(mixed), max(Dataset(mixed), key=len).sample_id]) == 0
+    assert inspect(["show", str(mixed), max(Dataset(mixed, split=None), key=len).sample_id]) == 0
     shown = capsys.readouterr().out
     # Two images, and two videos whose five frames are merged into three.
     assert shown.count("[given image") == 8
@@ -185,7 +185,7 @@ def test_under_chatml_each_frame_is_an_image(tiny, files, tmp_path):
 
 def test_listed_frames_have_the_rate_that_the_processor_assumes(tiny, files, tmp_path):
     rows = [{"messages": clips.MESSAGES, "videos": [write_images(files, [(64, 64)]) * 6]}]
-    (sample,) = Dataset(build_rows(rows, tiny("qwen3_vl"), files, tmp_path))
+    (sample,) = Dataset(build_rows(rows, tiny("qwen3_vl"), files, tmp_path), split=None)
     text = tiny("qwen3_vl").processor.tokenizer.decode(sample.input_ids)
     assert re.findall(r"<([\d.]+) seconds>", text) == ["0.0", "0.1", "0.2"]
 

@@ -22,7 +22,7 @@ every_form = pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "smolvlm
 
 def assert_within_bounds(folder, view):
     """A view plans its batches by a bound on each example's length, which none may pass."""
-    dataset = Dataset(folder)
+    dataset = Dataset(folder, split=None)
     context = ViewContext(dataset.catalog, dataset.catalog, ViewSettings.of(None, 0, None, None))
     planned, records = VIEWS[view].examples(context, dataset.rows), list(dataset)
     requests = [(records[row], n, Draw(*[0.5] * 5)) for n, row in enumerate(planned.rows)]
@@ -32,7 +32,7 @@ def assert_within_bounds(folder, view):
 def build_rows(family, folder, rows, *flags):
     dataset = build(write_rows(folder, rows), folder / "out", *flags, model=family.folder)
     assert inspect(["verify", str(dataset)]) == 0
-    for sample in Dataset(dataset):
+    for sample in Dataset(dataset, split=None):
         assert inspect(["show", str(dataset), sample.sample_id]) == 0
     return dataset
 
@@ -102,7 +102,9 @@ def test_truncation_never_cuts_into_an_image_or_a_video(tiny, name, medium, tmp_
         row["images"] = write_images(tmp_path, SIZES[:2])
     else:
         row["videos"] = [video(tmp_path, "short.mp4")] * 2
-    (whole,) = Dataset(build(write_rows(tmp_path, [row]), tmp_path / "whole", model=family.folder))
+    (whole,) = Dataset(
+        build(write_rows(tmp_path, [row]), tmp_path / "whole", model=family.folder), split=None
+    )
     limit = whole.images[-1].span.end - 1
     flags = "--overflow", "truncate", "--max-sequence-length", limit
     (batch,) = Loader(build_rows(family, tmp_path, [row], *flags))

@@ -20,8 +20,8 @@ def jsonl(path, rows):
 
 def records(dataset):
     """Every stored field of every sample, by id."""
-    found = {sample.sample_id: sample.record for sample in Dataset(dataset)}
-    assert len(found) == len(Dataset(dataset)) > 0
+    found = {sample.sample_id: sample.record for sample in Dataset(dataset, split=None)}
+    assert len(found) == len(Dataset(dataset, split=None)) > 0
     return {name: record | {"codes": bytes(record["codes"])} for name, record in found.items()}
 
 
@@ -37,7 +37,7 @@ def questions(folder, numbers, name="rows", **columns):
 
 
 def answers(dataset):
-    return sorted(int(sample.answer[1:]) for sample in Dataset(dataset))
+    return sorted(int(sample.answer[1:]) for sample in Dataset(dataset, split=None))
 
 
 @pytest.fixture(scope="session")

@@ -24,7 +24,7 @@ def asked(name):
 
 
 def splits(dataset):
-    return {sample.sample_id: sample.split for sample in Dataset(dataset)}
+    return {sample.sample_id: sample.split for sample in Dataset(dataset, split=None)}
 
 
 def answering(row, answer="A", **own):
@@ -36,7 +36,7 @@ def test_a_test_set_stays_one_when_the_fraction_that_hid_it_falls(tmp_path):
     build(jsonl(tmp_path / "a.jsonl", asked("a")), old, **flags)
     build(jsonl(tmp_path / "b.jsonl", asked("b")), old, split="test", append=True, **flags)
     build(old, tmp_path / "new", test_fraction=0)
-    found = Counter((s.source["file"], s.split) for s in Dataset(tmp_path / "new"))
+    found = Counter((s.source["file"], s.split) for s in Dataset(tmp_path / "new", split=None))
     assert found == {("a.jsonl", "train"): 20, ("b.jsonl", "test"): 20}
 
 
@@ -49,7 +49,7 @@ def test_a_merge_of_other_fractions_is_split_anew_as_a_fresh_build_is(tmp_path):
     assert splits(copy) == splits(a) | splits(b)
     for fraction in (0, 0.2):
         build(copy, new := tmp_path / f"new{fraction}", validation_fraction=fraction)
-        scores = {s.sample_id: s.split_score for s in Dataset(merged)}
+        scores = {s.sample_id: s.split_score for s in Dataset(merged, split=None)}
         assert splits(new) == {
             name: "validation" if score < fraction else "train" for name, score in scores.items()
         }
@@ -65,7 +65,7 @@ def test_kept_images_can_be_dropped(tmp_path):
     with pytest.raises(DatasetError, match="one index a position"):
         build(tmp_path / "kept", tmp_path / "inline", code_offset=300)
     with pytest.raises(UsageError, match="give its location"):
-        build(Dataset(tmp_path / "kept"), tmp_path / "other")
+        build(Dataset(tmp_path / "kept", split=None), tmp_path / "other")
 
 
 @pytest.mark.parametrize(
@@ -114,13 +114,16 @@ def test_an_id_from_an_array_is_its_value(tmp_path):
 
     rows = [{"n": n} for n in range(4)]
     report = build(rows, tmp_path / "out", "builtin", format=convert, on_error="skip")
-    assert [Dataset(tmp_path / "out")[name].source["row"] for name in "56"] == [0, 1]
+    assert [Dataset(tmp_path / "out", split=None)[name].source["row"] for name in "56"] == [0, 1]
     assert report.samples == 2
 
 
 def test_a_joined_nan_meets_no_condition(tmp_path):
     old = questions(tmp_path, range(3))
-    table = {"id": [*Dataset(old).sample_ids], "score": np.array([1, np.nan, 2], np.float16)}
+    table = {
+        "id": [*Dataset(old, split=None).sample_ids],
+        "score": np.array([1, np.nan, 2], np.float16),
+    }
     pq.write_table(pa.table(table), file := tmp_path / "scores.parquet")
     build(old, tmp_path / "new", join=file, where="score!=1")
     assert answers(tmp_path / "new") == [2]

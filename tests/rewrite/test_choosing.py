@@ -16,7 +16,7 @@ from wds_load.errors import DatasetError, UsageError
 
 
 def ids_by_number(dataset):
-    return {int(sample.answer[1:]): sample.sample_id for sample in Dataset(dataset)}
+    return {int(sample.answer[1:]): sample.sample_id for sample in Dataset(dataset, split=None)}
 
 
 def pictured(folder, name, pairs, **flags):
@@ -32,7 +32,7 @@ def pictured(folder, name, pairs, **flags):
 def test_the_report_accounts_for_every_sample(tmp_path, capsys):
     old = questions(tmp_path, [*range(10), 7], difficulty=lambda n: n)
     other = questions(tmp_path, [8], "other")
-    ids = [sample.sample_id for sample in Dataset(old)]
+    ids = [sample.sample_id for sample in Dataset(old, split=None)]
     (tmp_path / "subset.json").write_text(json.dumps(ids[1:]))
     (tmp_path / "exclude.json").write_text(json.dumps(ids[5:6]))
     flags = ["--subset", tmp_path / "subset.json", "--exclude", tmp_path / "exclude.json"]
@@ -41,7 +41,9 @@ def test_the_report_accounts_for_every_sample(tmp_path, capsys):
     for mode in (["--dry-run"], []):
         assert main([*map(str, [old, tmp_path / "new", *flags, *mode])]) == 0
         assert "11 rows: 4 samples and 0 rejects, and 7 left out" in capsys.readouterr().out
-    assert [sample.sample_id for sample in Dataset(tmp_path / "new")] == ids[3:5] + ids[6:8]
+    assert [sample.sample_id for sample in Dataset(tmp_path / "new", split=None)] == ids[3:5] + ids[
+        6:8
+    ]
     assert json.loads((tmp_path / "new/dataset.json").read_text())["statistics"]["left_out"] == {
         "--subset": 1,
         "--exclude": 1,
@@ -64,7 +66,9 @@ def test_a_begun_build_does_not_search_the_samples_again(old, tmp_path, monkeypa
     flags = {"dedupe": True, "new_ids": True}
     build([old, old], tmp_path / "new", part="0/2", **flags)
     monkeypatch.setattr("wds_build.rewrite.choice.read_samples", None)
-    assert build([old, old], tmp_path / "new", **flags).left_out == {"--dedupe": len(Dataset(old))}
+    assert build([old, old], tmp_path / "new", **flags).left_out == {
+        "--dedupe": len(Dataset(old, split=None))
+    }
     assert records(tmp_path / "new") == records(old)
 
 
@@ -74,7 +78,9 @@ def test_equal_texts_with_other_images_are_not_duplicates(tmp_path, monkeypatch)
     other = pictured(tmp_path, "b", [("Q", 1)], **flags)
     monkeypatch.setenv("FAKE_NOISE", "1")
     noisy = pictured(tmp_path, "c", [("Q", 0)], system_prompt="Other.", **flags)
-    assert (Dataset(first)[0].visual_codes != Dataset(noisy)[0].visual_codes).any()
+    assert (
+        Dataset(first, split=None)[0].visual_codes != Dataset(noisy, split=None)[0].visual_codes
+    ).any()
     build([first, other, noisy], tmp_path / "new", dedupe=True, system_prompt="")
     assert records(tmp_path / "new") == records(first) | records(other)
 
@@ -117,8 +123,12 @@ def test_a_merge_keeps_each_split_and_asks_where_layouts_differ(rows, tmp_path):
         build([a, b], tmp_path / "new", system_prompt="")
     build([a, b], tmp_path / "new", system_prompt="", template="raw")
     build(tmp_path / "new", tmp_path / "again", shard_size=5000)
-    splits = {sample.sample_id: sample.split for each in (a, b) for sample in Dataset(each)}
-    assert {sample.sample_id: sample.split for sample in Dataset(tmp_path / "again")} == splits
+    splits = {
+        sample.sample_id: sample.split for each in (a, b) for sample in Dataset(each, split=None)
+    }
+    assert {
+        sample.sample_id: sample.split for sample in Dataset(tmp_path / "again", split=None)
+    } == splits
     assert len(set(splits.values())) == 3
     other = pictured(tmp_path, "other", [("Q", 1)], encoder=NAME, device="cpu", template="raw")
     with pytest.raises(UsageError, match="Only datasets of one encoder"):
@@ -150,14 +160,19 @@ def test_kept_columns(tmp_path):
     names = ["n", "ok", "tags", "gap", "meta.score", "name"]
     assert not build(rows, tmp_path / "a", "builtin", keep_column=names, strict=True).notices
     kept = {"n": 3, "ok": False, "tags": ["a", 1.5], "meta.score": 0.5, "name": "{x}"}
-    assert Dataset(tmp_path / "a")[0].columns == kept
+    assert Dataset(tmp_path / "a", split=None)[0].columns == kept
     with pytest.raises(DatasetError, match=r"the column meta holds .* meta.FIELD"):
         build(rows, tmp_path / "b", "builtin", keep_column="meta")
     with pytest.raises(DatasetError, match="--keep-column score: SOURCE has no such column"):
         build(rows, tmp_path / "c", "builtin", keep_column="score")
     (tmp_path / "rows.csv").write_text("question,answer,n,x,ok,zip\nQ,A,3,-.5,True,007\n")
     build(tmp_path / "rows.csv", tmp_path / "csv", "builtin", keep_column=["n", "x", "ok", "zip"])
-    assert Dataset(tmp_path / "csv")[0].columns == {"n": 3, "x": -0.5, "ok": True, "zip": "007"}
+    assert Dataset(tmp_path / "csv", split=None)[0].columns == {
+        "n": 3,
+        "x": -0.5,
+        "ok": True,
+        "zip": "007",
+    }
 
 
 def test_joined_columns(tmp_path):
@@ -166,14 +181,14 @@ def test_joined_columns(tmp_path):
     rows = [{"sample_id": ids[n], "score": n / 4, "logprobs": [-n, -0.5]} for n in (3, 0, 2, 1)]
     pq.write_table(pa.Table.from_pylist([*rows, rows[0] | {"sample_id": "other"}]), file)
     report = build(old, tmp_path / "new", join=file)
-    assert Dataset(tmp_path / "new")[ids[2]].columns == {
+    assert Dataset(tmp_path / "new", split=None)[ids[2]].columns == {
         "level": 2,
         "score": 0.5,
         "logprobs": [-2, -0.5],
     }
-    assert Dataset(tmp_path / "new")[ids[4]].columns == {"level": 4}
+    assert Dataset(tmp_path / "new", split=None)[ids[4]].columns == {"level": 4}
     assert [*report.notices.values()] == [1, 1]
-    assert len(Dataset(tmp_path / "new", where=[("score", ">", 0.3)])) == 2
+    assert len(Dataset(tmp_path / "new", split=None, where=[("score", ">", 0.3)])) == 2
     build(old, tmp_path / "good", join=file, where=["score>0.1", "level<3"])
     assert answers(tmp_path / "good") == [1, 2]
     build(old, tmp_path / "either", join=file, where=[[("score", "==", 0)], [("level", ">", 3)]])
@@ -192,8 +207,8 @@ def test_joined_columns(tmp_path):
 
 def test_another_subset_on_the_same_out_is_named_as_the_cause(tmp_path):
     old = questions(tmp_path, range(4))
-    ids = Dataset(old).sample_ids
+    ids = Dataset(old, split=None).sample_ids
     build(old, tmp_path / "new", subset=ids[:2])
     with pytest.raises(DatasetError, match=r"--subset, --exclude or another filter chooses other"):
         build(old, tmp_path / "new", subset=ids[2:])
-    assert Dataset(tmp_path / "new").sample_ids == ids[:2]
+    assert Dataset(tmp_path / "new", split=None).sample_ids == ids[:2]

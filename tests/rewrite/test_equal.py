@@ -57,8 +57,8 @@ def test_every_kind_of_sample(flags, rows, old, tmp_path):
     build(rows, tmp_path / "fresh", "builtin", **OLD | flags)
     assert records(tmp_path / "new") == records(tmp_path / "fresh")
     assert (records(tmp_path / "new") == records(old)) == (not flags)
-    assert len({sample.kind for sample in Dataset(tmp_path / "new")}) == 7
-    assert report.samples + sum(report.rejects.values()) == len(Dataset(old))
+    assert len({sample.kind for sample in Dataset(tmp_path / "new", split=None)}) == 7
+    assert report.samples + sum(report.rejects.values()) == len(Dataset(old, split=None))
     ours, theirs = manifest(tmp_path / "new"), manifest(tmp_path / "fresh")
     for key in ("tokenizer", "vision", "layout", "chat_template", "model"):
         assert ours[key] == theirs[key]
@@ -93,7 +93,7 @@ def test_with_the_model_deleted(shared, checkpoint, tmp_path):
     rows.unlink()
     build(tmp_path / "old", tmp_path / "new", **flags)
     assert records(tmp_path / "new") == records(tmp_path / "fresh") != records(tmp_path / "old")
-    assert len(Dataset([tmp_path / "new", tmp_path / "fresh"])) == 12
+    assert len(Dataset([tmp_path / "new", tmp_path / "fresh"], split=None)) == 12
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +120,7 @@ def test_pixels_and_videos_under_a_models_own_template(rows, qwen, tmp_path):
     first = {"on_error": "skip", "add_control_tokens": True}
     compare(rows, tmp_path / "a", first, {"system_prompt": "New."}, qwen)
     compare(rows, tmp_path / "b", first | {"template": "chatml"}, {"template": "model"}, qwen)
-    assert "video" in {sample.kind for sample in Dataset(tmp_path / "b/new")}
+    assert "video" in {sample.kind for sample in Dataset(tmp_path / "b/new", split=None)}
 
 
 @pytest.mark.slow
@@ -141,7 +141,7 @@ def test_floats_stay(tmp_path):
     turns = [Turn("user", ["Draw."]), Turn("assistant", [Codes(values, 1, 2)])]
     first = {"encoder": Floats, "device": "cpu", "format": lambda row: Trajectory(turns)}
     compare([{"n": 0}], tmp_path, first, {"template": "raw"})
-    assert np.array_equal(Dataset(tmp_path / "new")[0].visual_codes, values)
+    assert np.array_equal(Dataset(tmp_path / "new", split=None)[0].visual_codes, values)
     with pytest.raises(UsageError, match="--code-type would need other codes"):
         build(tmp_path / "old", tmp_path / "other", code_type="float16")
 
@@ -161,7 +161,7 @@ def test_tools_and_thoughts_that_a_template_dropped(tmp_path):
     rows = jsonl(tmp_path / "rows.jsonl", [{"messages": chat, "tools": TOOLS}])
     first = {"template": STOCK["qwen3"], "template_option": {"enable_thinking": False}}
     compare(rows, tmp_path, first, {"system_prompt": "New."})
-    assert "First." in Dataset(tmp_path / "new")[0].record["texts"]
+    assert "First." in Dataset(tmp_path / "new", split=None)[0].record["texts"]
     assert manifest(tmp_path / "new")["chat_template"]["variables"]["enable_thinking"] is False
 
 
@@ -169,7 +169,7 @@ def test_tools_and_thoughts_that_a_template_dropped(tmp_path):
 def test_prompts_keep_their_answers(first, rows, tmp_path):
     source = rows / "Chats"
     compare(source, tmp_path, {"prompts_only": first}, {"prompts_only": True, "template": "raw"})
-    assert "learnt" in [sample.answer for sample in Dataset(tmp_path / "new")]
+    assert "learnt" in [sample.answer for sample in Dataset(tmp_path / "new", split=None)]
 
 
 @pytest.mark.parametrize("limit", (37, 43, 50, 65, 67, 72, 79, 80, 100))
@@ -199,7 +199,7 @@ def test_a_lower_limit_shrinks_kept_images_and_else_is_a_bad_row(tmp_path):
         tmp_path / "r.parquet", [thinkmorph_row(0, problem_image_0=cell(picture(640, 640)))]
     )
     compare(rows, tmp_path, {"keep_images": True}, {"max_sequence_length": 500})
-    assert Dataset(tmp_path / "new")[0].long_edge_cap < 640
+    assert Dataset(tmp_path / "new", split=None)[0].long_edge_cap < 640
     build(rows, tmp_path / "bare", "builtin")
     with pytest.raises(DatasetError, match=r"r.parquet, row 0: .* Codes cannot be made smaller"):
         build(tmp_path / "bare", tmp_path / "short", max_sequence_length=500)
@@ -273,11 +273,11 @@ def test_several_processes_and_s3(old, s3, tmp_path):
 
 def test_rows_can_be_appended_to_a_rewrite_and_verified(rows, old, tmp_path):
     build(old, tmp_path / "new", system_prompt="New.")
-    assert build(rows, tmp_path / "new", verify=True).samples == len(Dataset(old))
+    assert build(rows, tmp_path / "new", verify=True).samples == len(Dataset(old, split=None))
     more = jsonl(tmp_path / "more.jsonl", [{"question": "Q", "answer": "A", "difficulty": 1}])
     flags = OLD | {"system_prompt": "New."}
     assert build(more, tmp_path / "new", "builtin", append=True, **flags).samples > len(
-        Dataset(old)
+        Dataset(old, split=None)
     )
     edited = shutil.copytree(rows, tmp_path / "rows")
     jsonl(edited / "Books/a.jsonl", [{"text": "other"}] * 3)

@@ -65,7 +65,10 @@ def test_a_wrong_argument_is_explained(source, flags, message, tmp_path):
 
 
 def contents_of(dataset):
-    return [(s.input_ids.tolist(), s.visual_codes.tobytes(), s.columns) for s in Dataset(dataset)]
+    return [
+        (s.input_ids.tolist(), s.visual_codes.tobytes(), s.columns)
+        for s in Dataset(dataset, split=None)
+    ]
 
 
 @pytest.mark.slow
@@ -86,7 +89,7 @@ def test_a_list_and_a_datasets_dataset_equal_a_file(tmp_path):
     for name, source in {"file": file, "list": listed, "hub": hub.sort("level")}.items():
         build(source, tmp_path / name, "builtin", keep_column="level")
         assert contents_of(tmp_path / name) == contents_of(tmp_path / "file")
-    assert {sample.split for sample in Dataset(tmp_path / "hub")} == {"test"}
+    assert {sample.split for sample in Dataset(tmp_path / "hub", split=None)} == {"test"}
     with pytest.raises(UsageError, match="transform"):
         build(hub.with_transform(dict), tmp_path / "transformed", "builtin")
 
@@ -109,7 +112,7 @@ def test_a_list_resumes_only_with_the_same_rows_and_function(tmp_path):
 def test_an_imported_cache_keeps_its_ids_splits_and_bits(checkpoint, tmp_path, monkeypatch):
     rows = write_parquet(tmp_path / "rows.parquet", [thinkmorph_row(n) for n in range(4)])
     build(rows, tmp_path / "fresh", checkpoint)
-    fresh, cache = [*Dataset(tmp_path / "fresh")], []
+    fresh, cache = [*Dataset(tmp_path / "fresh", split=None)], []
     for number, sample in enumerate(fresh):
         bits = torch.from_numpy(sample.visual_codes).bool()
         own = [(bits[i.code_span.start : i.code_span.end], i.grid) for i in sample.images]
@@ -127,7 +130,7 @@ def test_an_imported_cache_keeps_its_ids_splits_and_bits(checkpoint, tmp_path, m
 
     monkeypatch.setattr(network, "UniARNetwork", None)
     build(torch.load(tmp_path / "cache.pt"), tmp_path / "moved", checkpoint, format=convert)
-    both = Dataset([tmp_path / "moved", tmp_path / "fresh"])
+    both = Dataset([tmp_path / "moved", tmp_path / "fresh"], split=None)
     for row, wanted, split in zip(
         cache, fresh, ("train", "validation", "test", "train"), strict=True
     ):
@@ -149,11 +152,11 @@ def test_indices_load_no_encoder_until_an_image_needs_it(tmp_path, monkeypatch):
         {"codes": [1, 2, 3], "rows": 1, "name": 0},
     ]
     build(rows, tmp_path / "a", format=captioned, **flags)
-    first, second = Dataset(tmp_path / "a")
+    first, second = Dataset(tmp_path / "a", split=None)
     assert not loads and first.visual_codes.tolist() == codes.ravel().tolist()
     assert first.input_ids[first.images[0].span.start] == 4090 + 264
     assert (first.source["id"], second.source["id"]) == ("img_7", "0")
-    assert Dataset(tmp_path / "a")["img_7"] == first
+    assert Dataset(tmp_path / "a", split=None)["img_7"] == first
     assert build(rows, tmp_path / "a", format=captioned, verify=True).samples == 2
 
     def mixed(row):
@@ -162,7 +165,7 @@ def test_indices_load_no_encoder_until_an_image_needs_it(tmp_path, monkeypatch):
         return Trajectory([Turn("user", asked), Turn("assistant", ["A."])])
 
     build([{"a": 1}], tmp_path / "b", format=mixed, **flags)
-    found = Dataset(tmp_path / "b")[0].visual_codes.tolist()
+    found = Dataset(tmp_path / "b", split=None)[0].visual_codes.tolist()
     assert loads == [1] and found.pop(6) < 256
     assert found == np.ravel([codes, codes, codes - 1]).tolist()
 
@@ -171,7 +174,9 @@ def test_bits_may_come_packed(tmp_path):
     bits = np.random.default_rng(0).integers(0, 2, (6, 4, 4, 64), np.uint8)
     rows = [{"codes": each, "rows": 2} for each in (bits, np.packbits(bits, -1))]
     build(rows, tmp_path / "out", "builtin", format=captioned)
-    assert [np.array_equal(s.visual_codes, bits) for s in Dataset(tmp_path / "out")] == [True] * 2
+    assert [
+        np.array_equal(s.visual_codes, bits) for s in Dataset(tmp_path / "out", split=None)
+    ] == [True] * 2
 
 
 @pytest.mark.parametrize(

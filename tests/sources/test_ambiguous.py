@@ -60,7 +60,7 @@ def test_a_gz_copy_is_rows_only_of_a_build_that_has_it(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("wds_build.readers.other_files.is_compressed_copy", lambda *_: False)
         build(path.parent, tmp_path / "out", "--part", "0/2")
-    assert len(Dataset(build(path.parent, tmp_path / "out"))) == 2
+    assert len(Dataset(build(path.parent, tmp_path / "out"), split=None)) == 2
     assert run_build(path.parent, tmp_path / "out", "--verify") == 0
 
 

@@ -77,12 +77,12 @@ def test_turns_and_notices(shared, tmp_path, name):
     found = [spelt(made.turns + made.rejected) for made in read(folder)]
     shown = [[tuple(IMAGE if type(p) is bytes else p for p in t) for t in row] for row in found]
     assert shown == TURNS[name]
-    assert len(Dataset(build(folder, tmp_path))) == len(found)
+    assert len(Dataset(build(folder, tmp_path), split=None)) == len(found)
     assert notices(tmp_path) == NOTICES.get(name, {})
 
 
 def test_a_masked_turn_has_no_labels(shared, tmp_path):
-    for sample in Dataset(build(shared / "cases" / "turn-mask-keys", tmp_path)):
+    for sample in Dataset(build(shared / "cases" / "turn-mask-keys", tmp_path), split=None):
         assert bytes(label for label in sample.labels.tolist() if 0 <= label < 256) == b"Four."
 
 
@@ -110,13 +110,13 @@ def test_dark_16bit(shared, tmp_path):
 def test_box_tokens(shared, checkpoint, tmp_path, capsys):
     out = build(shared / "cases" / "box-tokens", tmp_path, "--vision", "pixels", model=checkpoint)
     assert "--allow-token" in capsys.readouterr().out
-    (sample,) = Dataset(out)
+    (sample,) = Dataset(out, split=None)
     # As tokens, the two tags would be one label each.
     assert (sample.labels != -100).sum() > len("(4,4),(40,40)") + 3
 
 
 def test_bad_exif(shared, tmp_path):
-    assert len(Dataset(build(shared / "cases" / "bad-exif", tmp_path))) == 3
+    assert len(Dataset(build(shared / "cases" / "bad-exif", tmp_path), split=None)) == 3
 
 
 def test_frames_folder(shared):

@@ -75,7 +75,7 @@ def test_one_conversation_in_each_family_gives_the_same_ids_and_labels(tmp_path)
             (write_parquet if name.endswith(".parquet") else write_jsonl)(source / name, [row])
     (source / "a.png").write_bytes(A)
     (source / "b.png").write_bytes(B)
-    samples = list(Dataset(build(source, tmp_path / "out")))
+    samples = list(Dataset(build(source, tmp_path / "out"), split=None))
     assert sorted(sample.source["file"] for sample in samples) == sorted(families())
 
     start, end, image = [257], [258], [259, 261, 260]
@@ -110,7 +110,7 @@ def test_real_files_build(shared, tmp_path, monkeypatch, file, flags, rows, imag
     if "video" in file:
         pytest.importorskip("av")
     monkeypatch.chdir(shared / "data" / "chat")
-    samples = list(Dataset(build(file, tmp_path / "out", *flags)))
+    samples = list(Dataset(build(file, tmp_path / "out", *flags), split=None))
     assert (len(samples), sum(len(s.image_grid_thw) for s in samples)) == (rows, images)
     assert {s.kind for s in samples} == {"pair" if "dpo" in file else "trajectory"}
 

@@ -125,7 +125,7 @@ def test_json_rows_beside_parquet_are_never_taken_for_metadata(root):
 
 
 def test_a_dataset_built_inside_its_source_is_not_rows(root):
-    assert len(Dataset(build(root, root / "out"))) == 5
+    assert len(Dataset(build(root, root / "out"), split=None)) == 5
     write_jsonl(root / "unfinished/build/0/plan.json", [{"text": "x"}])
     write_jsonl(root / "unfinished/tokenizer.json", [{"text": "x"}])
     assert paths(root) == FILES
@@ -152,7 +152,7 @@ def test_out_may_match_the_glob(tmp_path):
     write_jsonl(tmp_path / "a/rows.jsonl", [{"text": "one"}, {"text": ""}])
     for _ in range(2):
         build(f"{tmp_path}/**/*.json*", tmp_path / "out", "--on-error", "skip")
-    assert len(Dataset(tmp_path / "out")) == 1
+    assert len(Dataset(tmp_path / "out", split=None)) == 1
 
 
 def test_what_lies_beside_parquet_is_noticed_and_never_rows(root):

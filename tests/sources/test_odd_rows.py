@@ -72,4 +72,4 @@ def test_a_build_accounts_for_every_odd_row(tmp_path):
     (tmp_path / "a.png").write_bytes(A)
     out = build(source, tmp_path / "out", "--on-error", "skip")
     rejects = (out / "rejects.jsonl").read_bytes().splitlines()
-    assert 0 < len(Dataset(out)) == 502 - len(rejects)
+    assert 0 < len(Dataset(out, split=None)) == 502 - len(rejects)

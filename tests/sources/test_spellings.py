@@ -61,7 +61,7 @@ def span(begin, end, train):
 )
 def test_part_masks_reach_the_labels(tmp_path, row):
     assert spelt(read_one(tmp_path, row).turns)[1] == ("assistant", Masked("Oops. "), "Right.")
-    (sample,) = Dataset(build(tmp_path / "rows.jsonl", tmp_path / "out", "--strict"))
+    (sample,) = Dataset(build(tmp_path / "rows.jsonl", tmp_path / "out", "--strict"), split=None)
     assert b"Oops. Right." in bytes(n for n in sample.input_ids.tolist() if n < 256)
     assert bytes(n for n in sample.labels.tolist() if 0 <= n < 256) == b"Right."
 
@@ -258,7 +258,9 @@ def test_interleaved_documents(tmp_path, flags, role):
 def test_a_document_builds_with_loss_on_its_text(tmp_path, generated):
     row = {"texts": ["One", None, "Two"], "images": [None, A, None]}
     flags = ["--strict", *(["--generate-images"] if generated else [])]
-    (sample,) = Dataset(build(write_parquet(tmp_path / "x.parquet", [row]), tmp_path / "o", *flags))
+    (sample,) = Dataset(
+        build(write_parquet(tmp_path / "x.parquet", [row]), tmp_path / "o", *flags), split=None
+    )
     assert (sample.kind, bool(sample.generated_sequence_mask.any())) == ("document", generated)
     learnt = bytes(n for n in sample.labels.tolist() if 0 <= n < 256)
     assert b"ne" in learnt and learnt.endswith(b"Two") and b"user" not in learnt

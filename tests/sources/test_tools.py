@@ -85,7 +85,9 @@ def test_each_family_gives_the_same_calls(tmp_path, family, ending):
     turns = [("user", "Q"), ("assistant", *calls), ("tool", "rain"), ("assistant", "A")]
     assert (spelt(made.turns), list(made.tools)) == (turns, TOOLS)
     (template := tmp_path / "tools.jinja").write_text(TEMPLATE)
-    (sample,) = Dataset(build(source, tmp_path / "out", "--strict", "--template", template))
+    (sample,) = Dataset(
+        build(source, tmp_path / "out", "--strict", "--template", template), split=None
+    )
     learnt = bytes(label for label in sample.labels.tolist() if 0 <= label < 256)
     assert b'{"sides": 6}' in learnt and b"rain" not in learnt and b"integer" not in learnt
 
@@ -150,7 +152,9 @@ def test_prompts_only(tmp_path, answered, open_ended, ending):
         (made,) = read(source, "--prompts-only")
         assert (made.kind, made.rejected) == ("prompt", ())
         assert spelt(made.turns) == [("user", A, "Q"), *answer]
-        (sample,) = Dataset(build(source, tmp_path / str(len(ids)), "--prompts-only", "--strict"))
+        (sample,) = Dataset(
+            build(source, tmp_path / str(len(ids)), "--prompts-only", "--strict"), split=None
+        )
         assert (sample.labels == -100).all()
         ids.append(sample.input_ids.tolist())
     assert ids[0] == ids[1] and bytes(ids[0][-10:]) == b"assistant\n"

@@ -51,7 +51,7 @@ def built(folder, rows, model, *flags):
     folder.mkdir(exist_ok=True)
     rows = [{"messages": row} if isinstance(row, list) else row for row in rows]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    samples = Dataset(build(folder / "rows.jsonl", folder / "out", *flags, model=model))
+    samples = Dataset(build(folder / "rows.jsonl", folder / "out", *flags, model=model), split=None)
     return sorted(samples, key=lambda sample: sample.source["row"])
 
 

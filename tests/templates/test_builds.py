@@ -250,11 +250,11 @@ def test_a_list_does_not_take_its_first_datasets_layout(tmp_path, tagged):
     for name in ("llama3", "qwen3"):
         built(tmp_path / name, [CHAT], tagged[0], *under(name))
     with pytest.raises(DatasetError, match="cannot be loaded as one: chat template"):
-        Dataset([tmp_path / "llama3" / "out", tmp_path / "qwen3" / "out"])
+        Dataset([tmp_path / "llama3" / "out", tmp_path / "qwen3" / "out"], split=None)
     for name in "ab":
         built(tmp_path / name, [{"text": "some words " * 9}], "builtin", "--system-prompt", name)
     with pytest.warns(UserWarning, match="system_prompt 'a' against 'b'"):
-        both = Dataset([tmp_path / name / "out" for name in "ab"])
+        both = Dataset([tmp_path / name / "out" for name in "ab"], split=None)
         assert len(both) == 2
     with pytest.raises(DatasetError, match="make each a source of its own"):
         Mixture({"d": both}, {"d/chat_text": 1}, batch_size=1)
@@ -267,7 +267,7 @@ def test_a_list_refuses_another_pixel_normalisation(tmp_path, checkpoint):
     for name, model in (("a", checkpoint), ("b", other)):
         built(tmp_path / name, [CHAT], model, "--vision", "pixels")
     with pytest.raises(DatasetError, match="pixel normalisation"):
-        Dataset([tmp_path / name / "out" for name in "ab"])
+        Dataset([tmp_path / name / "out" for name in "ab"], split=None)
 
 
 @pytest.mark.parametrize("flags", [(), ("--answer-wrapper", "{answer}</s>")])

@@ -129,8 +129,8 @@ def test_a_tokenizer_saved_by_another_version_is_the_same_one(tmp_path, pieces, 
     other = copy("other", lambda definition: definition["model"]["merges"].pop())
     outs = [build(rows, tmp_path / rows.stem, model=model) for rows, model in (first, same)]
     assert len({(out / "tokenizer.json").read_text() for out in outs}) == 2
-    assert len(Dataset(outs)) == 2
-    assert len(Dataset(build(same[0], outs[0], "--append", model=same[1]))) == 2
+    assert len(Dataset(outs, split=None)) == 2
+    assert len(Dataset(build(same[0], outs[0], "--append", model=same[1]), split=None)) == 2
     assert run_build(other[0], outs[0], "--append", model=other[1]) == 1
     assert "the tokenizer was" in capsys.readouterr().err
 
@@ -149,7 +149,7 @@ def test_a_cached_model_builds_offline(tmp_path, smollm2, smol_tokenizer):
     assert "check the name, the network" in run("nobody/never-cached").stderr
     done = run(smollm2)
     assert done.returncode == 0, done.stderr
-    (sample,) = Dataset(tmp_path / "out")
+    (sample,) = Dataset(tmp_path / "out", split=None)
     assert sample.input_ids.tolist() == reference(smol_tokenizer, chat)
 
 

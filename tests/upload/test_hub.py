@@ -36,7 +36,7 @@ def test_uploads_through_rate_limits_and_streams_back(hub, tmp_path, caplog, mon
 def test_commits_whose_answers_were_lost(hub, dataset):
     hub.lose_answer("Add ", "Publish")
     assert upload(dataset, URL) == 0
-    assert len(list(Dataset(URL))) == 40
+    assert len(list(Dataset(URL, split=None))) == 40
     assert sum("dataset.json" in paths for paths in hub.repos["me/data"].log) == 1
 
 
@@ -49,7 +49,7 @@ def test_from_s3_to_a_folder_on_a_new_branch_of_a_public_repository(hub, dataset
     assert upload(s3_server.put_folder(dataset, s3), f"{URL}@v2/small", "--public") == 0
     repo = hub.repos["me/data"]
     assert not repo.private and list(repo.files) == [".gitattributes"]
-    assert len(list(Dataset(f"{URL}@v2/small"))) == 40
+    assert len(list(Dataset(f"{URL}@v2/small", split=None))) == 40
 
 
 @pytest.mark.slow

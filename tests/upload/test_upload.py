@@ -47,7 +47,7 @@ def test_a_killed_upload_to_s3_is_unreadable_and_is_finished_by_the_next(s3, s3_
             process.kill()
             process.wait()
         with pytest.raises(DatasetError, match="unfinished"):
-            Dataset(s3)
+            Dataset(s3, split=None)
         missing = everything - {file.path for file in open_store(s3).list()}
         assert len(missing) == 5 and big in missing
 
@@ -59,7 +59,7 @@ def test_a_killed_upload_to_s3_is_unreadable_and_is_finished_by_the_next(s3, s3_
 
     assert inspect(["verify", s3]) == 0
     seen = sorted(name for batch in Loader(s3, batch_size=2) for name in batch.sample_ids)
-    assert seen == sorted(Dataset(dataset).sample_ids)
+    assert seen == sorted(Dataset(dataset, split=None).sample_ids)
     assert upload(s3, tmp_path / "back") == 0
     back = files_of(tmp_path / "back")
     assert back.pop("README.md") and back == files_of(dataset)
@@ -89,7 +89,7 @@ def test_after_an_append_only_the_new_files_go(tmp_path, capsys):
     assert upload(dataset, out) == 0
     rewritten = {path for path, stamp in stamps.items() if (out / path).stat().st_ino != stamp}
     assert rewritten == {"dataset.json", "README.md"}
-    assert len(list(Dataset(out))) == 20
+    assert len(list(Dataset(out, split=None))) == 20
 
     assert upload(earlier, out) == 1
     assert "a later version of this dataset, with 20 samples to 12" in capsys.readouterr().err

@@ -66,9 +66,6 @@ def as_array(codes: Any) -> NDArray[Any]:
     return np.asarray(codes)
 
 
-finished = as_array  # MOVED
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether an encoder failed for lack of GPU memory.
 

@@ -162,7 +162,3 @@ def _stable_form(value: Any) -> Any:
             return array.tolist()
         return array.dtype.str, array.shape, array.tobytes()
     return str(value)
-
-
-own_id = normalise_id  # MOVED
-packed_row = serialise_row  # MOVED

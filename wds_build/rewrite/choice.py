@@ -29,7 +29,7 @@ from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.index.filters import parse_where, subset_rows
-from wds_load.index.selection import select_rows
+from wds_load.index.selection import Selection
 from wds_load.reading.samples import read_samples
 from wds_load.terminal import Progress
 
@@ -222,7 +222,7 @@ def _meets(catalog: Catalog, where: Any, joined: Joined) -> Mask:
             return np.asarray(np.any([_meets(catalog, each, joined) for each in where], 0))
         case [str(), *_]:
             where = [where]
-    return _mask_of(catalog, select_rows(catalog, where=where))
+    return _mask_of(catalog, Selection.of(catalog).narrowed(where=where).rows)
 
 
 def _meets_in_file(catalog: Catalog, file: JoinedFile, condition: Any) -> Mask:

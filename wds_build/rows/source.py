@@ -210,9 +210,6 @@ class RowSource:
         return True
 
 
-Source = RowSource  # MOVED
-
-
 class RowConverter:
     """Converts one file's rows by its format. Safe to use from many threads.
 

@@ -53,7 +53,7 @@ from wds_load.storage import CancellableExecutor, Store
 
 # The most samples in a chunk of the index. A loader shuffles whole chunks into a partition, and 64
 # random ones stand well for a dataset.
-PIECE_SAMPLES = 1 << 16
+CHUNK_SAMPLES = 1 << 16
 # The Hub allows 10,000 files in a folder.
 _CHUNKS_PER_FOLDER = 4000
 
@@ -185,7 +185,7 @@ def _group_into_chunks(sidecars: Iterable[Table]) -> Iterator[list[Table]]:
     group: list[Table] = []
     samples = 0
     for sidecar in sidecars:
-        if group and samples + len(sidecar) > PIECE_SAMPLES:
+        if group and samples + len(sidecar) > CHUNK_SAMPLES:
             yield group
             group = []
             samples = 0

@@ -16,7 +16,7 @@ import numpy as np
 from wds_build.pipeline.identity import normalise_id, row_hash, sample_id
 from wds_build.readers.cells import Row
 from wds_build.rewrite.inputs import is_shard
-from wds_build.rows.source import Source
+from wds_build.rows.source import RowSource
 from wds_build.trajectory import BadRow
 from wds_load.dataset import Dataset
 from wds_load.errors import DatasetError
@@ -46,9 +46,9 @@ class _Claims:
         self.given_ids: dict[int, str] = {}
 
 
-def verify_provenance(source: Source, out: str, subset: str | None) -> None:
+def verify_provenance(source: RowSource, out: str, subset: str | None) -> None:
     """Print what was verified, or else the faults, and then raise `DatasetError`."""
-    dataset = Dataset(out)
+    dataset = Dataset(out, split=None)
     manifest = dataset.catalog.manifest
     is_rewrite = any(is_shard(file.path) for file in manifest.sources)
     files = _original_files(source, dataset, is_rewrite)
@@ -81,7 +81,7 @@ def verify_provenance(source: Source, out: str, subset: str | None) -> None:
         print(printable(f"{notice.kind}: {notice.count:,}, such as {notice.file}"))
 
 
-def _original_files(source: Source, dataset: Dataset, is_rewrite: bool) -> list[FileInfo]:
+def _original_files(source: RowSource, dataset: Dataset, is_rewrite: bool) -> list[FileInfo]:
     """The source's files of rows that the dataset came from."""
     store, manifest = dataset.catalog.datasets[0]
     paths = [file.path for file in manifest.sources if not is_shard(file.path)]
@@ -124,7 +124,7 @@ def _read_claims(dataset: Dataset, claims: Mapping[str, _Claims]) -> Iterator[st
 
 
 def _compare_rows(
-    source: Source, claims: Mapping[str, _Claims], copies: "_CopiedRows", has_every_row: bool
+    source: RowSource, claims: Mapping[str, _Claims], copies: "_CopiedRows", has_every_row: bool
 ) -> Iterator[str]:
     """Read every row of the claimed files, and yield the faults."""
     done = 0
@@ -149,7 +149,7 @@ def _compare_rows(
                 progress.update(done)
 
 
-def _id_from_format(source: Source, file: FileInfo, row: Row | BadRow) -> str | None:
+def _id_from_format(source: RowSource, file: FileInfo, row: Row | BadRow) -> str | None:
     """The sample id that the row's format gives it, if it gives one."""
     if isinstance(row, BadRow):
         return None
@@ -174,7 +174,7 @@ class _RowKey(NamedTuple):
 class _CopiedRows:
     """The rows that a subset file has copied out of the source. A subset of ids has none."""
 
-    def __init__(self, source: Source, dataset: Dataset, location: str | None) -> None:
+    def __init__(self, source: RowSource, dataset: Dataset, location: str | None) -> None:
         # Where each copy is, in words, and its hash.
         self._copies: dict[_RowKey, tuple[str, bytes]] = {}
         # The hashes of the source's rows that have that key.
@@ -200,10 +200,10 @@ class _CopiedRows:
             elif content not in self._originals[key]:
                 yield f"{copy} is not a copy of {key}"
 
-    def _read_copies(self, source: Source, subset: RowSubset, folder: str) -> None:
+    def _read_copies(self, source: RowSource, subset: RowSubset, folder: str) -> None:
         settings = replace(source.settings, source_root=None)
         for task in subset.configs:
-            copy = Source(posixpath.join(folder, task.output_file), settings)
+            copy = RowSource(posixpath.join(folder, task.output_file), settings)
             rows = (row for file in copy.files for row in copy.rows(file, copy.scan(file).blocks))
             hashes = [row_hash(row) for row in rows]
             if len(hashes) != len(task.selected_rows):

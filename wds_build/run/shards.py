@@ -273,7 +273,3 @@ def _lost(store: Store, plan: BuildPlan, unit: int, file: FileRef, fault: str) -
         f"{store.describe(file.path)} was built, and is now {fault}: delete "
         f"{store.describe(plan.marker_path(unit))} and run the command again"
     )
-
-
-PackedShard = ClosedShard  # MOVED
-ShardPacker = ShardWriter  # MOVED

@@ -163,6 +163,3 @@ class UnitReader:
         self._rows = iter(self._source.rows(file, blocks))
         self._next = blocks[0].first_row
         self._end = blocks[-1].first_row + blocks[-1].rows
-
-
-survey_sources = scan_sources  # MOVED

@@ -306,6 +306,3 @@ class RowProgress:
                             self._done_units.update(done)
                     listed_at = time.monotonic()
                 progress.update(self._rows())
-
-
-build_units = build_shards  # MOVED

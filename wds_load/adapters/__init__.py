@@ -7,10 +7,14 @@ from wds_load.adapters.bagel import BagelDataset
 from wds_load.adapters.tinker import tinker_datum, tinker_datums, tinker_totals
 from wds_load.adapters.transformers import transformers_inputs
 from wds_load.adapters.transitions import blinded_mask, causal_mask, information_gain, sum_targets
-from wds_load.adapters.uniar import uniar_inputs
+from wds_load.adapters.uniar import (
+    uniar_freeze_encoder,
+    uniar_from_codes,
+    uniar_inputs,
+    uniar_log_probs,
+    uniar_loss,
+)
 from wds_load.adapters.uniar_generation import uniar_generate
-from wds_load.adapters.uniar_model import uniar_freeze_encoder, uniar_from_codes
-from wds_load.adapters.uniar_step import uniar_log_probs, uniar_loss
 
 __all__ = [
     "BagelDataset",

@@ -20,5 +20,3 @@ FORMAT_VERSION = 2
 RECORD_VERSION = 2
 TABLE_VERSION = 1
 STATE_VERSION = 2
-
-from wds_load.format.manifest import check_version as check_version  # noqa: E402  # MOVED

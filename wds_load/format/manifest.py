@@ -389,6 +389,3 @@ def _fill_and_check(value: Any, key: str) -> None:
             level = [*chain(*maps, *lists)]
         if level:
             raise ValueError(f"{key} is nested more than {MAX_JSON_DEPTH} deep")
-
-
-Piece = IndexChunk  # MOVED

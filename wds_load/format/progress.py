@@ -230,8 +230,3 @@ def generation_after(base: Manifest | None) -> int:
 
 def plan_path(generation: int) -> str:
     return f"{BUILD_FOLDER}/{generation}/plan.json"
-
-
-Marker = CompletionMarker  # MOVED
-SavedSurvey = SavedScan  # MOVED
-Timing = UnitTiming  # MOVED

@@ -12,8 +12,7 @@ from wds_load.batch.batch import Batch, Totals
 from wds_load.errors import UsageError
 from wds_load.format.lazy import cached_property
 from wds_load.format.sample import IGNORE_INDEX
-from wds_load.frameworks.distributed import can_sum_over_ranks
-from wds_load.frameworks.distributed import sum_over_ranks as sum_over_ranks  # MOVED
+from wds_load.frameworks.distributed import can_sum_over_ranks, sum_over_ranks
 from wds_load.frameworks.workers import in_worker
 from wds_load.sampling.ranks import UpdateShape
 
@@ -126,7 +125,3 @@ def with_totals(loader: Iterable[Batch], device: Any = None) -> Iterator[Batch]:
         if isinstance(getattr(batch, "totals", None), CountedTotals):
             cast(CountedTotals, batch.totals).device = device
         yield batch
-
-
-def text_targets(batch: Batch) -> int:  # TEMP-ALIAS: use batch.count_labels()
-    return batch.count_labels()

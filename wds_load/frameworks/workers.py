@@ -41,7 +41,7 @@ _RECORD_BYTES = 1 << 24
 _record_numbers = itertools.count()
 
 
-class Progress(enum.Enum):
+class PassOutcome(enum.Enum):
     """What workers have done since the main process last knew the position."""
 
     NOTHING = enum.auto()
@@ -51,7 +51,7 @@ class Progress(enum.Enum):
     FAILED = enum.auto()
 
 
-class _Pass(msgspec.Struct):
+class _WorkerPass(msgspec.Struct):
     """One iteration of a DataLoader. `siblings` tells its workers from other DataLoaders'."""
 
     number: int = 0
@@ -76,9 +76,9 @@ class _Record(msgspec.Struct):
     position: dict[str, Any] = {}
     chosen_epoch: int | None = None
     is_restored: bool = False
-    progress: Progress = Progress.NOTHING
+    progress: PassOutcome = PassOutcome.NOTHING
     loads: int = 0
-    latest: _Pass = msgspec.field(default_factory=_Pass)
+    latest: _WorkerPass = msgspec.field(default_factory=_WorkerPass)
     restore: _Restore | None = None
 
 
@@ -139,7 +139,7 @@ class WorkerCursor(Cursor[P]):
         super().__init__(sampler, is_held_out)
         self._file = _RecordFile()
         self._revision = 0
-        self._progress = Progress.NOTHING
+        self._progress = PassOutcome.NOTHING
         self._had_workers = False
         # These are set only in a worker: its siblings' name, its state after its latest batch,
         # and the state that it has loaded and not yet gone on from.
@@ -153,14 +153,14 @@ class WorkerCursor(Cursor[P]):
         return super().current()
 
     def next_start(self) -> P:
-        if self._progress in (Progress.LEFT, Progress.FAILED) and self._chosen is not None:
+        if self._progress in (PassOutcome.LEFT, PassOutcome.FAILED) and self._chosen is not None:
             return self._chosen
         return super().next_start()
 
     def choose(self, epoch: int) -> None:
         with self._editing():
             # Workers that have begun that epoch are either still in it, or begin it again.
-            if self._progress is Progress.LOOKED and epoch == self._position.epoch:
+            if self._progress is PassOutcome.LOOKED and epoch == self._position.epoch:
                 self._chosen = None
                 self._is_choice_latest = False
             else:
@@ -175,7 +175,8 @@ class WorkerCursor(Cursor[P]):
         """
         if not in_worker():
             self._sync()
-            if self._progress is not Progress.NOTHING and not self._is_choice_latest:
+            is_known = self._is_choice_latest or bool(self._first_batches)
+            if self._progress is not PassOutcome.NOTHING and not is_known:
                 raise StateError(
                     "DataLoader workers have read this loader, and only the training loop knows "
                     "how many batches it has taken: save loader.state_dict(after=batch), or use "
@@ -205,10 +206,10 @@ class WorkerCursor(Cursor[P]):
             )
         with self._editing() as record:
             self.restore(position)
-            self._progress = Progress.NOTHING
+            self._progress = PassOutcome.NOTHING
             record.loads += 1
             record.restore = None
-            record.latest = _Pass(record.latest.number)
+            record.latest = _WorkerPass(record.latest.number)
 
     def batches(self, read: Read[P, T]) -> Iterator[T]:
         """One loop's batches or, in a worker, its share of them."""
@@ -259,7 +260,7 @@ class WorkerCursor(Cursor[P]):
         except Exception:
             with self._editing() as record:
                 if record.latest.start == own.start:
-                    self._position, self._progress = start, Progress.FAILED
+                    self._position, self._progress = start, PassOutcome.FAILED
             raise
         position, (number, taken, _) = latest
         self._latest = position, (number, taken, _ENDED)
@@ -268,11 +269,11 @@ class WorkerCursor(Cursor[P]):
             with self._editing():
                 self._move(self._sampler.following(start))
 
-    def _may_join(self, latest: _Pass) -> bool:
+    def _may_join(self, latest: _WorkerPass) -> bool:
         worker, _ = worker_place()
         return latest.siblings == self._siblings and worker not in latest.members
 
-    def _begin_pass(self, record: _Record) -> _Pass:
+    def _begin_pass(self, record: _Record) -> _WorkerPass:
         self._refuse_unknown_position()
         start = self.next_start()
         number, first_worker = record.latest.number + 1, 0
@@ -290,12 +291,12 @@ class WorkerCursor(Cursor[P]):
             record.restore = None
         self._chosen = None
         self._move(start)
-        self._progress = Progress.FINISHED if self._sampler.is_end(start) else Progress.LOOKED
+        self._progress = PassOutcome.FINISHED if self._sampler.is_end(start) else PassOutcome.LOOKED
         # A look at held-out samples must not lose the position that was restored.
-        self._is_restored = self._progress is Progress.LOOKED and start.step > 0
-        return _Pass(number, self._siblings, set(), self._sampler.save(start), first_worker)
+        self._is_restored = self._progress is PassOutcome.LOOKED and start.step > 0
+        return _WorkerPass(number, self._siblings, set(), self._sampler.save(start), first_worker)
 
-    def _report(self, own: _Pass, loads: int, position: P, made: int) -> None:
+    def _report(self, own: _WorkerPass, loads: int, position: P, made: int) -> None:
         """In a worker that has made its `made`-th batch of a pass, which ends at that position."""
         worker, _ = worker_place()
         with self._file.locked() as record:
@@ -313,11 +314,11 @@ class WorkerCursor(Cursor[P]):
                 return
             if is_unlisted:
                 record.latest.members.add(worker)
-            if is_last and self._progress is not Progress.FAILED:
-                self._position, self._progress = position, Progress.FINISHED
+            if is_last and self._progress is not PassOutcome.FAILED:
+                self._position, self._progress = position, PassOutcome.FINISHED
                 self._is_restored = False
-            elif made > LOOK_BATCHES and self._progress is Progress.LOOKED:
-                self._progress = Progress.LEFT
+            elif made > LOOK_BATCHES and self._progress is PassOutcome.LOOKED:
+                self._progress = PassOutcome.LEFT
                 self._is_restored = False
 
     def _load_in_worker(self, position: P, saved: Mapping[str, Any]) -> None:
@@ -338,7 +339,7 @@ class WorkerCursor(Cursor[P]):
             if is_most_recent:
                 choice = self._chosen
                 self.restore(position)
-                self._chosen, self._progress = choice, Progress.NOTHING
+                self._chosen, self._progress = choice, PassOutcome.NOTHING
             if not self._may_join(record.latest):
                 record.restore = _Restore(self._siblings, members, mark)
         self._loaded = saved
@@ -347,8 +348,8 @@ class WorkerCursor(Cursor[P]):
     def _refuse_unknown_position(self) -> None:
         if self._chosen is not None or self._is_held_out:
             return
-        if self._progress in (Progress.LEFT, Progress.FAILED):
-            what = "failed" if self._progress is Progress.FAILED else "were left inside an epoch"
+        if self._progress in (PassOutcome.LEFT, PassOutcome.FAILED):
+            what = "failed" if self._progress is PassOutcome.FAILED else "were left inside an epoch"
             raise StateError(
                 f"DataLoader workers {what}, and only the training loop knows how many batches it "
                 "had taken. To go on, call loader.load_state_dict(loader.state_dict(after=batch)) "
@@ -357,7 +358,7 @@ class WorkerCursor(Cursor[P]):
             )
 
     def _move(self, position: P) -> int:
-        self._progress = Progress.NOTHING
+        self._progress = PassOutcome.NOTHING
         return super()._move(position)
 
     def _sync(self) -> None:

@@ -8,7 +8,7 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -162,11 +162,6 @@ class Selection:
             digest.update(sizes[sizes > 0].tobytes())
             digest.update(rows_in_shards.data)
         return f"{len(self)}:{digest.hexdigest()[:16]}"
-
-
-def select_rows(catalog: Catalog, rows: Ints | None = None, **filters: Any) -> Ints:
-    """Those of `rows` (default: all) that pass the filters of `Selection.narrowed`."""
-    return Selection.of(catalog, rows).narrowed(**filters).rows
 
 
 def by_split_score(catalog: Catalog, rows: Ints) -> tuple[Ints, Ints]:

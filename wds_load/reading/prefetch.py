@@ -1,4 +1,4 @@
-"""Prefetching: a stream's items, made ahead of the loop that takes them.
+"""Prefetching: a stream's items, made ahead of the loop that takes them, and how long that waits.
 
 A stream is a plain iterator that can be opened at any item. It hands its requests to the *reader*
 threads, and is itself advanced by one *prefetch* thread while the loop is busy with a step. A loop
@@ -15,18 +15,23 @@ import sys
 import threading
 import time
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from wds_load.errors import DatasetError, UsageError
 from wds_load.index.catalog import Catalog
-from wds_load.reading.meter import Meter
 from wds_load.reading.records import reader_threads
 from wds_load.storage import CancellableExecutor
+from wds_load.storage.concurrency import PerProcess
+from wds_load.storage.store import COUNTERS, Traffic
+
+if TYPE_CHECKING:
+    from wds_load.batch.batch import Batch
 
 T = TypeVar("T")
 
@@ -43,6 +48,52 @@ _MOST_TASK_THREADS = 16
 _END: Any = object()
 # Cheaper to look at for every item than the process id, which is a system call.
 _forks = 0
+
+
+class Readings:
+    """One process's counts. Only the thread that takes the batches adds to them."""
+
+    def __init__(self, traffic: list[Traffic]) -> None:
+        self._traffic = traffic
+        self._before = self._totals()
+        self._batches = self._samples = self._skipped = 0
+        self._waited = self._useful = self._spent = 0.0
+
+    def add(self, batch: "Batch", waited: float) -> None:
+        self._batches += 1
+        self._waited += waited
+        self._skipped += len(batch.skipped_ids)
+        if not batch.repeated:
+            self._samples += len(batch.sample_ids)
+        if cost := batch.step_cost:
+            self._useful += cost[0]
+            self._spent += cost[1]
+
+    def stats(self) -> dict[str, float]:
+        totals = self._totals()
+        return {
+            "batches": self._batches,
+            "samples": self._samples,
+            "skipped_samples": self._skipped,
+            "waited_seconds": self._waited,
+            **{name: totals[name] - self._before[name] for name in COUNTERS},
+            **({"useful_share": float(self._useful / self._spent)} if self._spent else {}),
+        }
+
+    def _totals(self) -> Counter[str]:
+        return sum((Counter(traffic.totals()) for traffic in self._traffic), Counter())
+
+
+class Meter:
+    """A loader's readings. Like the stores' counters, they start anew after a fork or pickling."""
+
+    def __init__(self, catalogs: Iterable[Catalog]) -> None:
+        stores = (store for catalog in catalogs for store, _ in catalog.datasets)
+        distinct = {id(store.traffic): store.traffic for store in stores}
+        self.readings = PerProcess(partial(Readings, list(distinct.values())))
+
+    def stats(self) -> dict[str, float]:
+        return self.readings.get().stats()
 
 
 @dataclass(frozen=True)

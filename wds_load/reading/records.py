@@ -21,7 +21,7 @@ from wds_load.format.record import decode_record
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
-from wds_load.index.damage import Damage, name_fault
+from wds_load.index.selection import Damage, name_fault
 from wds_load.storage.concurrency import CancellableExecutor
 from wds_load.storage.store import Resident, lazy_buffer
 

@@ -9,7 +9,7 @@ from wds_load.errors import DatasetError
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
-from wds_load.index.damage import STRICT, Damage
+from wds_load.index.selection import STRICT, Damage
 from wds_load.reading.prefetch import stream
 from wds_load.reading.records import NO_BUFFER, Records
 from wds_load.storage import CancellableExecutor

@@ -12,8 +12,7 @@ from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.index.compatible import check_compatible
-from wds_load.index.damage import Damage
-from wds_load.index.selection import Selection
+from wds_load.index.selection import Damage, Selection
 from wds_load.sampling.schedule import KeySnapshot
 from wds_load.sampling.shuffle import OrderSettings
 from wds_load.sampling.source import Partition, Source, length_limits

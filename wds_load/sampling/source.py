@@ -21,8 +21,7 @@ from wds_load.format import tar
 from wds_load.format.lazy import cached_property
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
-from wds_load.index.damage import STRICT, Damage
-from wds_load.index.selection import Selection
+from wds_load.index.selection import STRICT, Damage, Selection
 from wds_load.sampling.batching import BatchList, ExampleIndex, generator, permutation
 from wds_load.sampling.shuffle import CostFunction, OrderSettings, Planner
 

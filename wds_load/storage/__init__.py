@@ -46,7 +46,6 @@ __all__ = [
 ]
 
 Location = str | os.PathLike[str]
-Transfers = CancellableExecutor  # MOVED
 
 
 def _open_file_url(url: str, options: Mapping[str, Any]) -> Store:

@@ -6,6 +6,3 @@ media      images, edits and videos, plain and in chat wordings
 documents  windows of text, plain and as chat
 wordings   the instructions of the chat views
 """
-
-from wds_load.views.registry import VIEWS as VIEWS  # MOVED
-from wds_load.views.registry import available_views as available_views  # MOVED

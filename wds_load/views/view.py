@@ -156,7 +156,3 @@ def of_kind(counts: Table, rows: Ints, *kinds: str) -> Mask:
     """`[rows]`: which of them are samples of one of those kinds."""
     wanted = np.array([kind in kinds for kind in SAMPLE_KINDS])
     return np.asarray(wanted[counts.column("kind", rows)])
-
-
-Context = ViewContext  # MOVED
-Wanted = ExampleRequest  # MOVED

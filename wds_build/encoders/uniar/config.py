@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from wds_load.format.codes import CodeSpec
+from wds_load.format.manifest import CodeSpec
 
 
 @dataclass(frozen=True)

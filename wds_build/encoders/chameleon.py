@@ -1,2 +1,0 @@
-# MOVED
-from wds_build.encoders.autoencoders import chameleon_vision as chameleon_vision

@@ -1,2 +1,0 @@
-# MOVED
-from wds_build.config import BuildConfig as SourceSettings

@@ -1,2 +1,0 @@
-# MOVED
-from wds_build.run.job import BaseDataset as Base

@@ -1,2 +1,0 @@
-# MOVED
-from wds_build.run.worker import RowProgress as Meter

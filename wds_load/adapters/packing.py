@@ -1,2 +1,0 @@
-# MOVED
-from wds_load.adapters.model_checks import RECURRENT as RECURRENT

@@ -1,2 +1,0 @@
-# MOVED
-from wds_load.adapters.pixels import pixel_values as pixel_values

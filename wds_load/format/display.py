@@ -1,2 +1,0 @@
-# MOVED
-from wds_load.format.lazy import Displayed as Displayed

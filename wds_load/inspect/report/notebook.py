@@ -1,2 +1,0 @@
-# MOVED
-from wds_load.inspect.report.cards import notebook_html as notebook_html

@@ -1,2 +1,0 @@
-# MOVED
-from wds_load.layout.images.tiles import Gemma3Rule as Gemma3Rule

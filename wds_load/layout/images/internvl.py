@@ -1,2 +1,0 @@
-# MOVED
-from wds_load.layout.images.tiles import InternVLRule as InternVLRule

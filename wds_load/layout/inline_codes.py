@@ -1,2 +1,0 @@
-# MOVED
-from wds_load.layout.codes import inline_codes as inline_codes

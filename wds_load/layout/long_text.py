@@ -1,2 +1,0 @@
-# MOVED
-from wds_load.layout.vocabulary import WINDOW as WINDOW

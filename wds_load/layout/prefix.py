@@ -1,2 +1,0 @@
-# MOVED
-from wds_load.layout.turns import shared_length as shared_length

@@ -1,2 +1,0 @@
-# MOVED
-from wds_load.layout.templates.fixed import ChatML as ChatML

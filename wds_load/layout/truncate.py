@@ -1,2 +1,0 @@
-# MOVED
-from wds_load.layout.cutting import truncate as truncate

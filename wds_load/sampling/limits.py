@@ -1,2 +1,0 @@
-# MOVED
-from wds_load.sampling.batching import Limits as Limits

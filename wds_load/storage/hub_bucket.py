@@ -1,2 +1,0 @@
-# MOVED
-from wds_load.storage.hub import BucketStore as BucketStore

@@ -1,2 +1,0 @@
-# MOVED
-from wds_load.storage.concurrency import PerProcess as PerProcess

@@ -1,2 +1,0 @@
-# MOVED
-from wds_load.storage.store import StoreFile as StoreFile

@@ -1,2 +1,0 @@
-# MOVED
-from wds_load.storage.ranged import WebStore as WebStore
