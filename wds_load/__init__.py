@@ -30,7 +30,7 @@ _MODULES = {
     "Sample": "format.sample",
     "Span": "format.spans",
     "Transition": "format.spans",
-    "collate": "batch.collation",
+    "collate": "batch.batch",
     "decode": "frameworks.webdataset",
 }
 
