@@ -50,8 +50,6 @@ def script_of(page, replacements):
     lines = ["import subprocess as _subprocess"]
     for block in BLOCK.finditer(page.read_text()):
         code = block["setup"] or block["code"]
-        if "tinker_datums(" in code and sys.version_info < (3, 11):
-            continue  # Tinker's SDK needs a newer Python.
         for old, new in replacements.items():
             code = code.replace(old, new)
         if block["setup"] or (block["kind"] == "python" and not block["skip"]):
@@ -86,7 +84,7 @@ def test_snippets_run(page, given, qwen, s3, s3_server, tmp_path, request):
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     text = BLOCK.sub("", page.read_text())
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]*))?\)", text):

@@ -2,10 +2,16 @@
 
 import ast
 import re
+import subprocess
+import sys
+from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from tests.synthetic import random_sample, write_dataset
 
 ROOT = Path(__file__).parent.parent
 FRAMEWORKS = ("transformers", "tinker", "lightning", "accelerate", "torchdata", "trl", "datasets")
@@ -16,10 +22,27 @@ LAYERS = (
     ("__init__", "inspect"),
     ("dataset", "loader", "mixture", "adapters", "frameworks"),
     ("reading",),
-    ("index", "sampling", "batch", "views"),
-    ("layout", "format", "storage", "migrations"),
+    ("batch",),
+    ("sampling",),
+    ("views",),
+    ("index",),
+    ("layout", "storage"),
+    ("format",),
     ("errors", "terminal"),
 )
+MIGRATIONS = "wds_load.migrations"
+# A migration lies in the layer of what it upgrades, and only the reader of that may import it.
+MIGRATED_BY = {
+    "wds_load.migrations.datasets": {"wds_load.index.dataset_files"},
+    "wds_load.migrations.builds": {"wds_build.run.job", "wds_build.rewrite.inputs"},
+    "wds_load.migrations.states": {"wds_load.sampling.state"},
+}
+MIGRATION_LAYERS = {
+    "__init__": "format",
+    "datasets": "index",
+    "builds": "index",
+    "states": "sampling",
+}
 
 
 def imported(file):
@@ -65,7 +88,8 @@ def test_imports_point_down_the_layers(graph):
     depths = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 
     def depth(module):
-        return depths[f"{module}.__init__".split(".")[1]]
+        _, part, file = f"{module}.__init__.__init__".split(".")[:3]
+        return depths[MIGRATION_LAYERS[file] if part == "migrations" else part]
 
     edges = [(a, b) for a in graph if within(a, ["wds_load"]) for b in graph[a]]
     assert ("wds_load.loader", "wds_load.reading.prefetch") in edges
@@ -76,8 +100,44 @@ def test_no_modules_import_each_other_in_a_circle(graph):
     TopologicalSorter(graph).prepare()
 
 
-def test_few_files_lie_outside_the_folders():
-    assert len([file for file in (ROOT / "wds_load").iterdir() if file.is_file()]) <= 8
+def test_only_the_readers_of_manifests_plans_and_states_import_migrations(graph):
+    importers = {}
+    for module, others in graph.items():
+        for other in others:
+            if within(other, [MIGRATIONS]) and not within(module, [MIGRATIONS]):
+                importers.setdefault(other, set()).add(module)
+    assert importers == MIGRATED_BY
+
+
+def test_no_class_name_has_two_meanings():
+    trees = [ast.parse(file.read_text()) for file in sources("wds_load") + sources("wds_build")]
+    names = Counter(n.name for tree in trees for n in tree.body if isinstance(n, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+FIRST_BATCH = """
+import sys, threading
+from wds_load import Loader
+
+files = set()
+
+def note(frame, event, _):
+    if event == "call" and frame.f_globals.get("__name__", "").startswith("wds_load"):
+        files.add(frame.f_code.co_filename)
+
+sys.setprofile(note)
+threading.setprofile(note)
+next(iter(Loader(sys.argv[1])))
+print(len(files))
+"""
+
+
+@pytest.mark.slow
+def test_a_first_batch_runs_code_in_few_files(tmp_path):
+    rng = np.random.default_rng(0)
+    dataset = write_dataset(tmp_path, (random_sample(n, rng, 50) for n in range(20)))
+    files = int(subprocess.check_output([sys.executable, "-c", FIRST_BATCH, dataset], cwd=ROOT))
+    assert 10 < files <= 30
 
 
 def test_only_frameworks_know_of_dataloader_workers():
@@ -105,7 +165,7 @@ def test_banned_imports(folder, without, banned):
     assert [found for found in imports(folder, without) if within(found[1], banned)] == []
 
 
-@pytest.mark.parametrize("name", ["format", "layout", "sampling", "storage"])
+@pytest.mark.parametrize("name", ["format", "layout", "storage"])
 def test_the_lower_layers_stand_on_the_format_alone(name):
     ours = [found for found in imports(f"wds_load/{name}") if within(found[1], ["wds_load"])]
     assert [found for found in ours if not within(found[1], (*PURE, f"wds_load.{name}"))] == []

@@ -108,7 +108,8 @@ def test_a_sample_over_the_longest_allowed_is_refused_by_id(cot):
 @pytest.mark.parametrize("split", ["train", "validation", ["validation", "train"]])
 @pytest.mark.parametrize("tasks", [None, "Charts", ["Charts", "Mazes"]])
 def test_splits_and_tasks(cot, split, tasks):
-    wanted = [s for s in Dataset(cot) if s.split in split and (not tasks or s.task in tasks)]
+    every = Dataset(cot, split=None)
+    wanted = [s for s in every if s.split in split and (not tasks or s.task in tasks)]
     assert wanted
     assert seen(*ranks(cot, 2, split=split, tasks=tasks)) == sorted(s.sample_id for s in wanted)
 

@@ -16,7 +16,7 @@ from wds_load.storage import open_store
 def test_making_a_catalog_reads_nothing(cot, tmp_path):
     manifest = read_manifest(open_store(cot))
     catalog = Catalog([(open_store(tmp_path), manifest)])
-    assert len(catalog) == len(Dataset(cot))
+    assert len(catalog) == len(Dataset(cot, split=None))
     with pytest.raises(DatasetError, match="does not exist"):
         catalog.counts.column("tokens", np.arange(3))
 

@@ -75,7 +75,8 @@ def test_a_released_state_keeps_each_keys_order_to_its_epochs_end_through_later_
         state = mixture.state_dict(after=batch)
         same += [batch.sample_ids == ids] if batch.epoch == 0 else []
     assert same == [True] * 7
-    assert {key["plan"] for key in flattened(state)["standing"]["keys"].values()} == {2}
+    keys = flattened(state)["standing"]["keys"].values()
+    assert {(key["epoch"] > 0, key["plan"]) for key in keys} == {(False, 1), (True, 2)}
 
 
 def rest_of_the_epoch(mixture):
