@@ -19,7 +19,7 @@ import shutil
 import struct
 import time
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -48,8 +48,24 @@ _log = logging.getLogger("wds_load")
 _writing = PerProcess(new_lock)
 
 
+class _InUse:
+    """A shared lock on a dataset's folder, which tells other datasets to leave its files."""
+
+    def __init__(self, folder: Path) -> None:
+        descriptor = os.open(folder, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        # A DataLoader's workers are covered by the lock of the process that started them.
+        return object, ()
+
+
 class CachedStore(Store):
-    """A read-only store with a disk cache. If the cache fails, the store is read in its place."""
+    """A read-only store with a disk cache. If the cache fails, the store is read in its place.
+
+    A block is known by `at`, the byte of its shard at which it starts.
+    """
 
     def __init__(self, store: Store, files: Iterable[FileRef], root: Path, limit: int | None):
         self.url = store.url
@@ -59,8 +75,15 @@ class CachedStore(Store):
         self._files = {file.path: file for file in files}
         location = store.root if isinstance(store, LocalStore) else store.url.rstrip("/")
         name = hashlib.sha256(os.fsencode(location)).hexdigest()[:32]
-        hashes = {file.sha256 for file in self._files.values()}
-        self._folder = _CacheFolder(root / "wds-cache", name, hashes, limit)
+        self._root = root / "wds-cache"
+        self._folder = self._root / name
+        self._limit = limit
+        # Until then nothing is kept, since the cache was found full or broken.
+        self._suspended_until = 0.0
+        self._logged_level = logging.NOTSET
+        with self._suspending_on_error(), self._locked_ledger() as ledger:
+            self._in_use = _InUse(self._folder)
+            self._reserve(ledger, _SLACK_BYTES)
 
     def size(self, path: str) -> int:
         return self._store.size(path)
@@ -77,7 +100,7 @@ class CachedStore(Store):
         if file is None or not start < end <= file.size:
             return self._store.read_into(path, start, buffer)
         buffer = buffer.cast("B")
-        missing = self._folder.read_into(file, start, buffer)
+        missing = self._read_cached(file, start, buffer)
         if not missing:
             self.traffic.add(cache_hits=1)
             return file.size
@@ -85,62 +108,29 @@ class CachedStore(Store):
         # One request, even if it passes over blocks that are here.
         fetch_start = missing[0]
         fetch_end = min(missing[-1] + BLOCK_BYTES, file.size)
-        if self._folder.is_suspended:
+        if time.monotonic() < self._suspended_until:
             fetch_start = max(fetch_start, start)
             unfilled = buffer[fetch_start - start : fetch_end - start]
             return self._store.read_into(path, fetch_start, unfilled)
         fetched = lazy_buffer(fetch_end - fetch_start)
         size = self._store.read_into(path, fetch_start, fetched)
         _copy_overlap(fetched, fetch_start, buffer, start)
-        if size == file.size:
-            blocks = {at: fetched[at - fetch_start :][:BLOCK_BYTES] for at in missing}
-            self._folder.keep(file, blocks)
+        if size == file.size and time.monotonic() >= self._suspended_until:
+            self._keep(file, {at: fetched[at - fetch_start :][:BLOCK_BYTES] for at in missing})
         return size
 
     def forget(self, path: str, start: int, end: int) -> bool:
         file = self._files.get(path)
         if file is None:
             return False
-        self._folder.drop(file, start, end)
+        with suppress(OSError), _opened(self._folder / file.sha256, os.O_RDWR) as descriptor:
+            for at in _blocks_of(start, end):
+                # Clear the block's checksum, without filling a hole.
+                if any(os.pread(descriptor, _CHECKSUM_BYTES, _slot(at))):
+                    os.pwrite(descriptor, bytes(_CHECKSUM_BYTES), _slot(at))
         return True
 
-
-class _InUse:
-    """A shared lock on a dataset's folder, which tells other datasets to leave its files."""
-
-    def __init__(self, folder: Path) -> None:
-        descriptor = os.open(folder, os.O_RDONLY)
-        weakref.finalize(self, os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        # A DataLoader's workers are covered by the lock of the process that started them.
-        return object, ()
-
-
-class _CacheFolder:
-    """One dataset's part of a cache. `hashes` name its shards. No method raises `OSError`.
-
-    A block is known by `at`, the byte of its shard at which it starts.
-    """
-
-    def __init__(self, root: Path, name: str, hashes: Collection[str], limit: int | None):
-        self._root = root
-        self._folder = root / name
-        self._hashes = hashes
-        self._limit = limit
-        self._suspended_until = 0.0
-        self._logged_level = logging.NOTSET
-        with self._suspending_on_error(), self._locked_ledger() as ledger:
-            self._in_use = _InUse(self._folder)
-            self._reserve(ledger, _SLACK_BYTES)
-
-    @property
-    def is_suspended(self) -> bool:
-        """Whether `keep` stores nothing for now, since the cache was found full or broken."""
-        return time.monotonic() < self._suspended_until
-
-    def read_into(self, file: FileRef, start: int, buffer: memoryview) -> list[int]:
+    def _read_cached(self, file: FileRef, start: int, buffer: memoryview) -> Sequence[int]:
         """Fill the buffer from cached blocks, and return those that are absent or damaged."""
         end = start + len(buffer)
         missing = []
@@ -149,7 +139,7 @@ class _CacheFolder:
             try:
                 descriptor = closing.enter_context(_opened(self._folder / file.sha256, os.O_RDONLY))
             except OSError:
-                return list(_blocks_of(start, end))
+                return _blocks_of(start, end)
             for at in _blocks_of(start, end):
                 length = min(BLOCK_BYTES, file.size - at)
                 # A block at an edge is read whole too, for its checksum.
@@ -163,10 +153,8 @@ class _CacheFolder:
                     _copy_overlap(block, at, buffer, start)
         return missing
 
-    def keep(self, file: FileRef, blocks: Mapping[int, memoryview]) -> None:
+    def _keep(self, file: FileRef, blocks: Mapping[int, memoryview]) -> None:
         """Store blocks, as far as there is room."""
-        if self.is_suspended:
-            return
         with self._suspending_on_error(), self._locked_ledger() as ledger:
             for at, block in blocks.items():
                 # Reserved first, so that a kill leaves the ledger too high and never too low.
@@ -181,13 +169,6 @@ class _CacheFolder:
                 # Where files cannot be sparse, the hole before the block takes room too.
                 if growth > reserved:
                     self._reserve(ledger, 0, recount=True)
-
-    def drop(self, file: FileRef, start: int, end: int) -> None:
-        """Clear the checksums of a range's blocks, without filling a hole."""
-        with suppress(OSError), _opened(self._folder / file.sha256, os.O_RDWR) as descriptor:
-            for at in _blocks_of(start, end):
-                if any(os.pread(descriptor, _CHECKSUM_BYTES, _slot(at))):
-                    os.pwrite(descriptor, bytes(_CHECKSUM_BYTES), _slot(at))
 
     def _reserve(self, ledger: int, size: int, recount: bool = False) -> bool:
         """Add `size` bytes to the ledger if they fit, making room if need be."""
@@ -223,7 +204,7 @@ class _CacheFolder:
         if used + size <= capacity:
             return used
         evictable = {folder for folder in folders if folder == self._folder or _is_idle(folder)}
-        own = {self._folder / name for name in self._hashes}
+        own = {self._folder / file.sha256 for file in self._files.values()}
         for path in sorted(files, key=lambda path: (path in own, files[path].st_mtime)):
             needed = used if path in own else used + size
             if path.parent in evictable and needed > capacity:

@@ -22,19 +22,9 @@ _PASSWORD = re.compile(r"://[^/@:]*:([^@]+)@")
 _QUERY_VALUE = re.compile(r"[?&][^=&]*=([^&]{4,})")
 
 
-class _Driver:
-    """An fsspec file system, and what its paths under the store's root begin with."""
-
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        from fsspec.core import url_to_fs
-
-        self.fs, root = url_to_fs(url, **options)
-        self.prefix = _with_slash(root)
-
-
 class DriverStore(Store):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        from fsspec import get_filesystem_class
+        from fsspec.core import get_filesystem_class, url_to_fs
 
         self.url = redact(url)
         for protocol in scheme_of(url).split("::"):
@@ -42,7 +32,8 @@ class DriverStore(Store):
                 get_filesystem_class(protocol)
             except (ImportError, ValueError) as error:
                 raise StoreError(f"{self.url} needs an fsspec driver: {error}") from None
-        self._driver = PerProcess(partial(_Driver, url, dict(options)))
+        # The file system, and the store's root in it.
+        self._driver = PerProcess(partial(url_to_fs, url, **options))
         # A driver's read of a range does not tell the file's size.
         self._sizes: PerProcess[dict[str, int]] = PerProcess(dict)
         secrets = _PASSWORD.findall(url) + _QUERY_VALUE.findall(url)
@@ -84,7 +75,7 @@ class DriverStore(Store):
     def list(self, folder: str = "") -> list[FileInfo]:
         def find(fs: Any, root: str) -> list[FileInfo]:
             fs.invalidate_cache()
-            prefix = self._driver.get().prefix
+            prefix = root.removesuffix(folder)
             return [
                 FileInfo(name.removeprefix(prefix), info["size"])
                 for name, info in fs.find(root, detail=True).items()
@@ -146,8 +137,8 @@ class DriverStore(Store):
 
         def attempt() -> T:
             try:
-                driver = self._driver.get()
-                return action(driver.fs, driver.prefix + path)
+                fs, root = self._driver.get()
+                return action(fs, _with_slash(root) + path)
             except (DatasetError, Transient):
                 raise
             except Exception as error:  # each driver has errors of its own

@@ -28,7 +28,7 @@ _DATASET_URL = re.compile(
     r"(?i:hf)://datasets/(?P<repo>[\w.-]+/[\w.-]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[\w.-]+|[^/?]+))?(?:/(?P<folder>[^?]*))?"
 )
-_BUCKET_URL = re.compile(r"(?i:hf)://buckets/(?P<bucket>[\w.-]+/[\w.-]+)(?:/(?P<folder>[^?]*))?")
+_BUCKET_URL = re.compile(r"(?i:hf)://buckets/(?P<repo>[\w.-]+/[\w.-]+)(?:/(?P<folder>[^?]*))?")
 _NEXT_PAGE = re.compile(r'<([^>]+)>;\s*rel="next"')
 _MAX_RESOLVED = 16_384
 
@@ -42,6 +42,19 @@ class HubPlace:
     revision: str
     #: Empty, or with a slash at its end.
     prefix: str
+
+    @classmethod
+    def parse(cls, url: str) -> "HubPlace":
+        if match := _BUCKET_URL.fullmatch(url):
+            revision = ""
+        elif match := _DATASET_URL.fullmatch(url):
+            revision = unquote(match["revision"] or "main")
+        else:
+            raise UsageError(
+                f"{redact(url)} must have the form hf://datasets/OWNER/NAME[@REVISION][/FOLDER] "
+                "or hf://buckets/OWNER/NAME[/FOLDER]"
+            )
+        return cls(match["repo"], revision, as_prefix(match["folder"] or ""))
 
 
 @dataclass
@@ -63,7 +76,7 @@ class HubStore(RangedStore):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         from huggingface_hub import constants
 
-        self.place = self._parse(url)
+        self.place = HubPlace.parse(url)
         self.url = url
         check_options(url, options, ("token", "endpoint"))
         endpoint = options.get("endpoint") or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
@@ -76,17 +89,6 @@ class HubStore(RangedStore):
         self._commit_lock = PerProcess(new_lock)
         self._connections = Connections(Network())
         self._resolved: PerProcess[dict[str, _Resolved]] = PerProcess(dict)
-
-    @staticmethod
-    def _parse(url: str) -> HubPlace:
-        match = _DATASET_URL.fullmatch(url)
-        if match is None:
-            raise UsageError(
-                f"{redact(url)} must have the form hf://datasets/OWNER/NAME[@REVISION][/FOLDER] "
-                "or hf://buckets/OWNER/NAME[/FOLDER]"
-            )
-        revision = unquote(match["revision"] or "main")
-        return HubPlace(match["repo"], revision, as_prefix(match["folder"] or ""))
 
     def _list_tree(self, api_path: str, folder: str) -> list[FileInfo]:
         prefix = self.place.prefix
@@ -213,13 +215,6 @@ class BucketStore(HubStore):
         "Check the bucket's name. If it is private, set HF_TOKEN or run `hf auth login` with an "
         "account that may read it."
     )
-
-    @staticmethod
-    def _parse(url: str) -> HubPlace:
-        match = _BUCKET_URL.fullmatch(url)
-        if match is None:
-            raise UsageError(f"{redact(url)} must have the form hf://buckets/OWNER/NAME[/FOLDER]")
-        return HubPlace(match["bucket"], "", as_prefix(match["folder"] or ""))
 
     def list(self, folder: str = "") -> list[FileInfo]:
         return self._list_tree(f"/api/buckets/{self.place.repo}/tree", folder)

@@ -6,8 +6,6 @@ Reads use our own connections. One signature serves a file's ranges for up to a 
 import io
 import math
 import re
-import threading
-import time
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -27,7 +25,6 @@ T = TypeVar("T")
 
 PART_BYTES = 16 << 20
 _MAX_PARTS = 10_000
-_MAX_SIGNATURES = 4096
 _TRANSIENT_CODES = (
     "RequestTimeout",
     "SlowDown",
@@ -46,17 +43,6 @@ class _Unsupported(StoreError):
     """The server lacks something that the request uses."""
 
 
-class _Session:
-    """A store's client, connections and cached signatures, which no two processes can share."""
-
-    def __init__(self, options: S3Options) -> None:
-        self.client = S3Client(options)
-        self.connections = Connections(self.client.network)
-        #: By path: when the signature must be renewed, and the signed request.
-        self.signed: dict[str, tuple[float, Target]] = {}
-        self.region_lock = threading.Lock()
-
-
 class S3Store(RangedStore):
     _credentials_hint = (
         "Check the credentials and the endpoint: AWS_ACCESS_KEY_ID, AWS_PROFILE, AWS_ENDPOINT_URL "
@@ -72,13 +58,13 @@ class S3Store(RangedStore):
             )
         self.url = url
         self._prefix = as_prefix(prefix)
-        self._session = PerProcess(partial(_Session, S3Options.parse(url, options)))
+        self._client = PerProcess(partial(S3Client, self._bucket, S3Options.parse(url, options)))
         self._has_answered = False
         self._has_credentials = False
 
     @property
     def _connections(self) -> Connections:  # type: ignore[override]
-        return self._session.get().connections
+        return self._client.get().connections
 
     def list(self, folder: str = "") -> list[FileInfo]:
         prefix = self._prefix + as_prefix(folder)
@@ -175,19 +161,9 @@ class S3Store(RangedStore):
         return write_id in metadata.values()
 
     def _locate(self, path: str) -> Target:
-        target = self._with_our_errors(path, lambda: self._sign(path))
+        key = self._prefix + path
+        target = self._with_our_errors(path, lambda: self._client.get().signed_get(key))
         self._has_credentials = True
-        return target
-
-    def _sign(self, path: str) -> Target:
-        session = self._session.get()
-        now = time.monotonic()
-        expires, target = session.signed.get(path, (0, None))
-        if target is None or now >= expires:
-            if len(session.signed) >= _MAX_SIGNATURES:
-                session.signed.clear()
-            target = session.client.sign_get(self._bucket, self._prefix + path)
-            session.signed[path] = (now + session.client.reuse_seconds(target), target)
         return target
 
     def _is_stale(self, target: Target, reply: Reply) -> bool:
@@ -196,16 +172,11 @@ class S3Store(RangedStore):
         return has_expired or _other_region(target, reply) is not None
 
     def _drop_target(self, path: str, target: Target, reply: Reply) -> None:
-        session = self._session.get()
-        region = _other_region(target, reply)
-        if region is None:
-            # Another thread that was refused too may have dropped the signature already.
-            session.signed.pop(path, None)
-            return
-        with session.region_lock:
-            if region != session.client.region:
-                self._with_our_errors(path, lambda: session.client.move_to(region))
-        session.signed.clear()
+        client = self._client.get()
+        if region := _other_region(target, reply):
+            self._with_our_errors(path, lambda: client.move_to(region))
+        else:
+            client.drop_signature(self._prefix + path)
 
     def _refusal(self, path: str, reply: Reply) -> Exception:
         code = _element(reply, "Code")
@@ -237,10 +208,7 @@ class S3Store(RangedStore):
         return self._retrying(path, lambda: self._call_once(path, operation, **arguments))
 
     def _call_once(self, path: str, operation: str, **arguments: Any) -> Any:
-        def call() -> Any:
-            return self._session.get().client.call(operation, Bucket=self._bucket, **arguments)
-
-        result = self._with_our_errors(path, call)
+        result = self._with_our_errors(path, lambda: self._client.get().call(operation, arguments))
         self._has_answered = True
         return result
 
@@ -254,13 +222,10 @@ class S3Store(RangedStore):
         except exceptions.ClientError as error:
             response: Any = error.response.get("ResponseMetadata", {})
             details = error.response.get("Error", {})
-            failure = self._error(
-                path,
-                status=response.get("HTTPStatusCode", 0),
-                code=details.get("Code") or "",
-                message=details.get("Message") or "",
-                headers=response.get("HTTPHeaders", {}),
-            )
+            status = response.get("HTTPStatusCode", 0)
+            code = details.get("Code") or ""
+            message = details.get("Message") or ""
+            failure = self._error(path, status, code, message, response.get("HTTPHeaders", {}))
         except exceptions.NoCredentialsError:
             failure = StoreError(
                 f"{name}: no AWS credentials were found. Set AWS_ACCESS_KEY_ID and "

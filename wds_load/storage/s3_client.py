@@ -1,12 +1,14 @@
 """A botocore client from the usual variables and files, and options as boto3 or s3fs spell them."""
 
 import os
+import threading
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from wds_load.storage.concurrency import PerProcess, openssl_setup
-from wds_load.storage.connections import Network, Target
+from wds_load.storage.connections import Connections, Network, Target
 from wds_load.storage.retry import timeout_seconds
 from wds_load.storage.store import check_options
 
@@ -14,6 +16,7 @@ from wds_load.storage.store import check_options
 _SIGNATURE_SECONDS = 60
 # botocore may sign with an S3 Express session that has as little as 10 seconds left.
 _EXPRESS_SIGNATURE_SECONDS = 5
+_MAX_SIGNATURES = 4096
 
 _ALIASES = {
     "key": "aws_access_key_id",
@@ -84,11 +87,12 @@ _loader = PerProcess(_make_loader)
 
 
 class S3Client:
-    """Calls S3 through botocore, and signs the reads that our own client sends."""
+    """One process's access to a bucket: botocore, and our own connections for signed reads."""
 
-    def __init__(self, options: S3Options) -> None:
+    def __init__(self, bucket: str, options: S3Options) -> None:
         from botocore.session import Session
 
+        self._bucket = bucket
         self._given = options.given
         self._session = Session(profile=self._given.get("profile"))
         self._session.register_component("data_loader", _loader.get())
@@ -99,10 +103,42 @@ class S3Client:
         self._extra = dict(self._given.get("s3_additional_kwargs") or {})
         if self._given.get("requester_pays"):
             self._extra["RequestPayer"] = "requester"
-        self.move_to(self._given.get("region_name"))
+        self._client = self._make_client(self._given.get("region_name"))
+        self._region_lock = threading.Lock()
+        # By key: when the signature must be renewed, and the signed request.
+        self._signed: dict[str, tuple[float, Target]] = {}
+        self.connections = Connections(self._network())
 
-    def move_to(self, region: str | None) -> None:
-        """Make the botocore client for a region, in place of any earlier one."""
+    def move_to(self, region: str) -> None:
+        """Sign for another region from now on."""
+        with self._region_lock:
+            if region != self._client.meta.region_name:
+                self._client = self._make_client(region)
+        self._signed.clear()
+
+    def call(self, operation: str, arguments: dict[str, Any]) -> Any:
+        """Call an operation once, with those of the options' extra arguments that it takes."""
+        meta = self._client.meta
+        model = meta.service_model.operation_model(meta.method_to_api_mapping[operation])
+        extra = {k: value for k, value in self._extra.items() if k in model.input_shape.members}
+        return getattr(self._client, operation)(**extra | arguments | {"Bucket": self._bucket})
+
+    def signed_get(self, key: str) -> Target:
+        """A signed request for an object. `Range` need not be signed, so it serves for any part."""
+        now = time.monotonic()
+        expires, target = self._signed.get(key, (0, None))
+        if target is None or now >= expires:
+            if len(self._signed) >= _MAX_SIGNATURES:
+                self._signed.clear()
+            target = self._sign_get(key)
+            self._signed[key] = (now + self._reuse_seconds(target), target)
+        return target
+
+    def drop_signature(self, key: str) -> None:
+        # Another thread that was refused too may have dropped it already.
+        self._signed.pop(key, None)
+
+    def _make_client(self, region: str | None) -> Any:
         from botocore import UNSIGNED
         from botocore.config import Config
 
@@ -125,14 +161,9 @@ class S3Client:
         with openssl_setup():
             client: Any = self._session.create_client("s3", config=config, **arguments)
         client.meta.events.register_first("before-send.s3.GetObject", _raise_signed)
-        self._client = client
+        return client
 
-    @property
-    def region(self) -> str:
-        return str(self._client.meta.region_name)
-
-    @property
-    def network(self) -> Network:
+    def _network(self) -> Network:
         """botocore's TLS and proxy settings, for our own client."""
         config = self._client.meta.config
         verify = self._given.get("verify", self._session.get_config_variable("ca_bundle") or True)
@@ -143,27 +174,20 @@ class S3Client:
             (cert,) if isinstance(cert, str) else tuple(cert),
         )
 
-    def call(self, operation: str, **arguments: Any) -> Any:
-        """Call an operation once, with those of the options' extra arguments that it takes."""
-        meta = self._client.meta
-        model = meta.service_model.operation_model(meta.method_to_api_mapping[operation])
-        extra = {k: value for k, value in self._extra.items() if k in model.input_shape.members}
-        return getattr(self._client, operation)(**extra | arguments)
+    def _sign_get(self, key: str) -> Target:
+        """The request that botocore itself would send for an object.
 
-    def sign_get(self, bucket: str, key: str) -> Target:
-        """A signed request for an object. `Range` need not be signed, so it serves for any part.
-
-        It is the request that botocore itself would send. A presigned URL is not: by default it
-        names the global endpoint and may use the old Signature Version 2, and it leaves out the
-        headers that it signs for requester-pays buckets and customers' encryption keys.
+        A presigned URL is not that: by default it names the global endpoint and may use the old
+        Signature Version 2, and it leaves out the headers that it signs for requester-pays buckets
+        and customers' encryption keys.
         """
         try:
-            self.call("get_object", Bucket=bucket, Key=key)
+            self.call("get_object", {"Key": key})
         except _Signed as signed:
             return signed.target
         raise AssertionError("botocore sent a request that it should have handed over")
 
-    def reuse_seconds(self, signed: Target) -> float:
+    def _reuse_seconds(self, signed: Target) -> float:
         """How long a request that was just signed may be reused, its credentials still valid."""
         from botocore.credentials import RefreshableCredentials
 
