@@ -1,15 +1,19 @@
-"""Image encoders, each described by a `Vision`. This file chooses one.
+"""Image encoders, each described by a `Vision`.
 
+this file     choosing one; the built-in code, and pixels with no encoder
 protocol      `Vision` and `Encoder`: what a build asks of any encoder
 checkpoint    a model's files, in a folder or on the Hub
 uniar         UniAR's encoder
 autoencoders  Chameleon's, Emu3's and diffusers' VAEs
-weightless    the built-in code, and pixels with no encoder
 custom        a user's `package.module:factory`
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
+
+import numpy as np
+from PIL import Image
 
 from wds_build.encoders.autoencoders import chameleon_vision, emu3_vision, vae_folder, vae_vision
 from wds_build.encoders.checkpoint import Checkpoint, family_of, read_geometry
@@ -17,9 +21,9 @@ from wds_build.encoders.custom import custom_vision
 from wds_build.encoders.protocol import Encoder, Pixels, Vision
 from wds_build.encoders.uniar import FOLDER as UNIAR_FOLDER
 from wds_build.encoders.uniar import uniar_vision
-from wds_build.encoders.weightless import builtin_vision, pixels_vision
 from wds_load.errors import DatasetError
-from wds_load.format.manifest import Geometry
+from wds_load.format.manifest import NO_CODES, Geometry
+from wds_load.layout.codes import BUILTIN, CELL, encode_cells
 from wds_load.layout.images import FAMILIES, TEXT_ONLY
 
 if TYPE_CHECKING:  # The config imports the row formats, which import `encoders.protocol`.
@@ -62,12 +66,12 @@ def choose_vision(
         )
     elif config.vision == "none":
         family = family_of(checkpoint) if checkpoint else model
-        vision = pixels_vision(Geometry(family=family + TEXT_ONLY))
+        vision = _pixels_vision(Geometry(family=family + TEXT_ONLY))
     elif checkpoint:
         family = family_of(checkpoint) if config.conventions.image_tokens_by_family else ""
-        vision = pixels_vision(read_geometry(checkpoint, family))
+        vision = _pixels_vision(read_geometry(checkpoint, family))
     else:
-        vision = pixels_vision(Geometry())
+        vision = _pixels_vision(Geometry())
     if config.code_type not in (None, vision.codes.type):
         raise DatasetError(f"--code-type is for floats, and these codes are {vision.codes.type}")
     check_code_offset(config.code_offset, vision)
@@ -86,7 +90,7 @@ def check_code_offset(offset: int | None, vision: Vision) -> None:
 def _encoder(name: str, code_type: str | None) -> Vision:
     checkpoint = Checkpoint(name)
     if name == "builtin":
-        return builtin_vision()
+        return _builtin_vision()
     if ":" in name and not checkpoint.is_local:
         return custom_vision(name, code_type)
     kind = (checkpoint.json("config.json") or {}).get("model_type")
@@ -96,3 +100,26 @@ def _encoder(name: str, code_type: str | None) -> Vision:
         return vae_vision(checkpoint, folder, code_type)
     # A fine-tuned UniAR may have another type; this also says what else to try.
     return uniar_vision(checkpoint)
+
+
+def _builtin_vision() -> Vision:
+    """The built-in code, for the demo, the tests and trying a pipeline with no download."""
+
+    def encode(images: Sequence[Pixels]) -> Pixels:
+        reduced = (np.asarray(Image.fromarray(image).reduce(CELL)) for image in images)
+        return np.concatenate([encode_cells(cells) for cells in reduced])
+
+    return Vision(
+        BUILTIN.encoder,
+        BUILTIN.codes,
+        BUILTIN.geometry,
+        hash_weights=lambda: BUILTIN.weights,
+        load=lambda device, dtype: encode,
+        uses_torch=False,
+    )
+
+
+def _pixels_vision(geometry: Geometry) -> Vision:
+    """No encoder: images are stored for a model's own vision tower, or the model takes none."""
+    name = "none" if geometry.family.endswith(TEXT_ONLY) else "pixels"
+    return Vision(name, NO_CODES, geometry, hash_weights=lambda: "", load=None, uses_torch=False)

@@ -7,7 +7,7 @@ floats. A *pass* is one call of an encoder, on several images. This module does 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,18 +17,13 @@ from wds_load.format.manifest import FLOAT_TYPES, CodeSpec, Geometry, VisionInfo
 
 #: An RGB image, `[height, width, 3]`.
 Pixels = NDArray[np.uint8]
+#: Runs one pass over images whose sides are whole numbers of positions. It returns the codes of all
+#: positions in their stored form, image after image, as an array, a tensor or a future of one. The
+#: pass may still be running: `as_array` waits for it.
+Encoder = Callable[[Sequence[Pixels]], Any]
 
 # torch's allocator and the CUDA runtime say the first, cuBLAS and cuDNN the others.
 _OUT_OF_MEMORY = ("out of memory", "_STATUS_ALLOC_FAILED", "_DEVICE_ALLOCATION_FAILED")
-
-
-class Encoder(Protocol):
-    def __call__(self, images: Sequence[Pixels], /) -> Any:
-        """Run one pass over images whose sides are whole numbers of positions.
-
-        Returns the codes of all positions in their stored form, image after image, as an array, a
-        tensor or a future of one. The pass may still be running: `as_array` waits for it.
-        """
 
 
 @dataclass(frozen=True)
@@ -115,12 +110,9 @@ def pack_image_codes(
     codes = codes.reshape(-1, *spec.shape)
     if spec.type in FLOAT_TYPES:
         return _pack_floats(codes, spec, giver)
-    return _pack_integers(codes, spec, codebook_size or 2, giver)
-
-
-def _pack_integers(codes: NDArray[Any], spec: CodeSpec, size: int, giver: str) -> NDArray[Any]:
     if codes.dtype.kind not in "biu":
         raise DatasetError(f"{giver} gave codes of type {codes.dtype}, not integers")
+    size = codebook_size or 2
     if codes.min() < 0 or codes.max() >= size:
         raise DatasetError(
             f"{giver} gave codes from {codes.min()} to {codes.max()}, outside its codebook "

@@ -13,10 +13,10 @@ from wds_build.config import BuildConfig, flag_of
 from wds_build.encoders import Vision, choose_vision, vision_mode
 from wds_build.encoders.checkpoint import Checkpoint
 from wds_build.model.tokenizer import (
+    BUILTIN_TEMPLATE,
     NativeLayout,
     TemplateSources,
     bos_ids_of,
-    builtin_template,
     chat_template,
     load_tokenizer,
     native_layout,
@@ -140,7 +140,7 @@ def open_model(
     vision = vision or choose_vision(checkpoint, config.encoder, config)
     if checkpoint is None:
         vocabulary = builtin_vocabulary(tokens_to_add(config))
-        return make_model(name, config, vision, vocabulary, (), builtin_template(), sources)
+        return make_model(name, config, vision, vocabulary, (), BUILTIN_TEMPLATE, sources)
 
     loaded = load_tokenizer(checkpoint, config.conventions.tokenizer_by_model_type)
     own = own_template(checkpoint, loaded)

@@ -4,7 +4,7 @@ The tokenizer is loaded as transformers loads it. No code of the checkpoint's ru
 """
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,8 @@ TemplateSources = Mapping[str, str]
 
 # Variables that each chat sets, so no option may.
 _CHAT_VARIABLES = {"messages", "tools", "add_generation_prompt"}
+#: The built-in model's special tokens. It has no template.
+BUILTIN_TEMPLATE = ChatTemplate("", {"eos_token": BUILTIN_PAD, "bos_token": ""}, (BUILTIN_PAD,))
 
 
 def load_tokenizer(checkpoint: Checkpoint, by_model_type: bool = True) -> Any:
@@ -81,11 +83,6 @@ def bos_ids_of(tokenizer: Tokenizer) -> tuple[int, ...]:
     encoding = tokenizer.encode("a")
     text_start = encoding.sequence_ids.index(0) if 0 in encoding.sequence_ids else 0
     return tuple(encoding.ids[:text_start])
-
-
-def builtin_template() -> ChatTemplate:
-    """The built-in model's special tokens. It has no template."""
-    return ChatTemplate("", {"eos_token": BUILTIN_PAD, "bos_token": ""}, (BUILTIN_PAD,))
 
 
 def own_template(checkpoint: Checkpoint, loaded: Any) -> ChatTemplate:
@@ -161,10 +158,9 @@ class NativeLayout:
 
 def native_layout(checkpoint: Checkpoint, loaded: Any, vision: Vision) -> NativeLayout | None:
     """The model's own image tokens. `None` if it has none, or the codes are another encoder's."""
-    family = family_of(checkpoint)
-    if family not in _NATIVE_LAYOUTS or family != vision.name:
-        return None
-    return _NATIVE_LAYOUTS[family](loaded, vision.codebook_size or 0)
+    if family_of(checkpoint) == vision.name == "emu3":
+        return _emu3_layout(loaded, vision.codebook_size or 0)
+    return None
 
 
 def _emu3_layout(loaded: Any, codebook_size: int) -> NativeLayout:
@@ -188,7 +184,3 @@ def _emu3_layout(loaded: Any, codebook_size: int) -> NativeLayout:
         "code_offset": ids[0],
     }
     return NativeLayout(options, (loaded.bos_token_id,))
-
-
-# By the `model_type` of a checkpoint's config.json.
-_NATIVE_LAYOUTS: dict[str, Callable[[Any, int], NativeLayout]] = {"emu3": _emu3_layout}

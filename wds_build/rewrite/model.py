@@ -18,6 +18,7 @@ from wds_load.errors import DatasetError, UsageError
 from wds_load.format.manifest import VisionInfo
 from wds_load.index.dataset_files import read_file, read_vocabulary
 from wds_load.layout.vocabulary import Vocabulary, tokenizer_identity
+from wds_load.migrations.builds import upgrade_own_template
 
 #: The `--encoder` that keeps the stored codes under any `--model`.
 STORED = "stored"
@@ -29,7 +30,7 @@ class ImagePlan:
 
     vision: Vision
     #: For each dataset, whether its kept images are prepared and encoded again.
-    encode_again: tuple[bool, ...]
+    encode_again: Sequence[bool]
     #: Whether `vision` has an encoder, so that a sample that is too long can get smaller images.
     can_encode: bool
 
@@ -97,12 +98,11 @@ def _plan_images(config: BuildConfig, inputs: Sequence[InputDataset]) -> ImagePl
 
     if named and (any(encode_again) or not _are_interchangeable(info, first.manifest.vision)):
         vision = replace(named, hash_weights=lambda: info.weights)
-        return ImagePlan(vision, tuple(encode_again), can_encode=True)
+        return ImagePlan(vision, encode_again, can_encode=True)
     vision = _stored_vision(first.manifest.vision)
     if named and first.kept_images:
         vision = replace(vision, load=named.load, uses_torch=named.uses_torch)
-        return ImagePlan(vision, tuple(encode_again), can_encode=True)
-    return ImagePlan(vision, tuple(encode_again), can_encode=False)
+    return ImagePlan(vision, encode_again, can_encode=bool(named) and first.kept_images)
 
 
 def _named_vision(
@@ -254,7 +254,7 @@ def _stored_model(
     if missing := [token for token in tokens_to_add(config) if token not in vocabulary.added]:
         definition = with_tokens(vocabulary.definition, missing)
         vocabulary = Vocabulary(definition, pad_id=vocabulary.pad_id, eos_id=vocabulary.eos_id)
-    own = first.own_template(vocabulary, bos_ids)
+    own = upgrade_own_template(manifest, vocabulary.decode, bos_ids)
     if config.template == "model" and not own.source and manifest.model != "builtin":
         raise UsageError(
             f"--template model: {first.store.url} does not hold its model's chat template. Name "

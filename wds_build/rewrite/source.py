@@ -6,7 +6,7 @@ A sample keeps its id and provenance. If no option changes its tokens, it is not
 import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -98,7 +98,7 @@ class DatasetSource:
         self._choice = Choice(config, inputs, self._joined)
         self._catalog = self._choice.catalog
         self._rewriters = [
-            _Rewriter(config, dataset, model, encode_again, images.can_encode)
+            _Rewriter(config, dataset, model, self._joined, encode_again, images.can_encode)
             for dataset, encode_again in zip(inputs, images.encode_again, strict=True)
         ]
         # A file is named for its shard's content, with a `+` for each equal shard before it.
@@ -167,11 +167,7 @@ class DatasetSource:
         self, file: FileInfo, number: int, row: Row, splits: SplitSettings, builder: SampleBuilder
     ) -> RenderedSample | PendingSample:
         assert isinstance(row, StoredRow)
-        sample = row.sample
-        columns, notices = self._joined.add_to(sample.columns, sample.sample_id)
-        if any(side.truncated_tokens for side in sample.sequences):
-            notices.append(_CUT_SHORT)
-        return row.rewriter.render(row, builder, columns, notices, (number, row_hash(row)))
+        return row.rewriter.render(row, number, builder)
 
     def recorded(self) -> dict[str, Any]:
         config = self._config
@@ -230,49 +226,47 @@ class DatasetSource:
                 yield replace(_UNUSED_JOINED_ROWS.at(file.name, int(unused[0])), count=len(unused))
 
 
+@dataclass
 class _Rewriter:
-    """Gives the samples of one input dataset their new ids, splits and tokens."""
+    """Gives the samples of one input dataset their new ids, splits, columns and tokens."""
 
-    def __init__(
-        self,
-        config: BuildConfig,
-        dataset: InputDataset,
-        model: Model,
-        encode_again: bool,
-        can_encode: bool,
-    ) -> None:
-        self._config = config
-        self._dataset = dataset
-        self._can_encode = can_encode
-        self.splits = dataset.new_splits(config)
+    config: BuildConfig
+    dataset: InputDataset
+    model: Model
+    joined: Joined
+    encode_again: bool
+    can_encode: bool
+
+    def __post_init__(self) -> None:
+        config = self.config
+        self.splits = self.dataset.new_splits(config)
         self._given_splits = config.given_values(Affects.SPLITS)
-        if encode_again:
+        if self.encode_again:
             self._image_form = ImageForm.FILES
-        elif config.template and model.vision.load is None:
+        elif config.template and self.model.vision.load is None:
             # A model's own template may have another form for a video, with frames of another size.
             self._image_form = ImageForm.FRAME_FILES
         else:
             self._image_form = ImageForm.CODES
-        changes_samples = encode_again or config.prompts_only or "split" in self._given_splits
-        self._keeps_tokens = not changes_samples and _gives_same_tokens(model, dataset)
+        changes_samples = self.encode_again or config.prompts_only or "split" in self._given_splits
+        self._keeps_tokens = not changes_samples and _gives_same_tokens(self.model, self.dataset)
 
     def render(
-        self,
-        row: StoredRow,
-        builder: SampleBuilder,
-        columns: Mapping[str, Any],
-        notices: Sequence[Notice],
-        receipt: tuple[int, bytes],
+        self, row: StoredRow, number: int, builder: SampleBuilder
     ) -> RenderedSample | PendingSample:
         sample = row.sample
+        columns, notices = self.joined.add_to(sample.columns, sample.sample_id)
+        if any(side.truncated_tokens for side in sample.sequences):
+            notices.append(_CUT_SHORT)
+        receipt = (number, row_hash(row))
         origin = self._new_origin(row, columns)
-        fits = max(map(len, sample.sequences)) <= self._config.max_sequence_length
+        fits = max(map(len, sample.sequences)) <= self.config.max_sequence_length
         if fits and self._keeps_tokens:
             moved = _with_origin(sample, origin, columns)
             return PendingSample.unchanged(
                 moved, origin, notices=notices, columns=columns, receipt=receipt
             )
-        can_shrink = self._can_encode and sample.image_bytes
+        can_shrink = self.can_encode and sample.image_bytes
         return builder.render(
             self._trajectory(sample, self._image_form),
             origin,
@@ -284,15 +278,15 @@ class _Rewriter:
         )
 
     def _trajectory(self, sample: Sample, form: ImageForm) -> Trajectory:
-        trajectory = trajectory_of(sample, self._dataset, form)
+        trajectory = trajectory_of(sample, self.dataset, form)
         trajectory = replace(trajectory, split=self._held_out_split(sample))
-        if self._config.prompts_only and sample.kind != "prompt":
+        if self.config.prompts_only and sample.kind != "prompt":
             return as_prompt(trajectory)
         return trajectory
 
     def _new_origin(self, row: StoredRow, columns: Mapping[str, Any]) -> Origin:
         origin = origin_of(row.sample)
-        if task := self._config.task:
+        if task := self.config.task:
             is_derived = origin.sample_id == sample_id(origin.task, origin.file, origin.row)
             new_id = sample_id(task, origin.file, origin.row) if is_derived else origin.sample_id
             origin = replace(origin, sample_id=new_id, task=task)
@@ -302,7 +296,7 @@ class _Rewriter:
         if not self._given_splits:
             return origin
         group = origin.group
-        if self.splits.group_by and self.splits.group_by != self._dataset.splits.group_by:
+        if self.splits.group_by and self.splits.group_by != self.dataset.splits.group_by:
             group = column_group(columns, self.splits.group_by)
         score = split_score(group, self.splits.split_seed)
         split = self._held_out_split(row.sample) or self.splits.by_score(score)
@@ -316,9 +310,9 @@ class _Rewriter:
             return None
         if sample.details.get("held_out"):
             return sample.split
-        if self._dataset.conventions.mark_held_out:
+        if self.dataset.conventions.mark_held_out:
             return None
-        before = self._dataset.splits
+        before = self.dataset.splits
         against_score = sample.split != before.by_score(sample.split_score)
         by_name = sample.split == before.held_out(sample.record["file"])
         return sample.split if against_score or by_name else None
