@@ -16,9 +16,9 @@ def test_a_batch_takes_one_call_of_the_tokenizer_and_changes_no_byte(tmp_path, m
     calls = []
     encode_batch = Vocabulary.encode_batch
 
-    def counted(vocabulary, requests):
+    def counted(vocabulary, requests, threads=True):
         calls.append(len(requests))
-        return encode_batch(vocabulary, requests)
+        return encode_batch(vocabulary, requests, threads)
 
     monkeypatch.setattr(Vocabulary, "encode_batch", counted)
     source = write_parquet(tmp_path / "rows.parquet", ROWS, 150)

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+import wds_build
 from tests.builder import encoders
 from tests.builder.running import FLAGS, contents, manifest, records, rejects
 from tests.making import build, cell, picture, run_build, thinkmorph_row, write_parquet
@@ -193,3 +194,15 @@ def test_the_report_counts_one_of_anything_in_the_singular(tmp_path, capsys):
     report = capsys.readouterr().out
     assert "2 rows: 1 sample and 1 reject\n" in report and ": 1 shard, " in report
     assert report.endswith("is already finished: 1 sample\n")
+
+
+def test_captions_change_nothing_in_a_plain_text(tmp_path):
+    def built(name, captions):
+        def as_text(row):
+            turns = [wds_build.Turn("user", [row["text"]])]
+            return wds_build.Trajectory(turns, kind="text", captions=captions)
+
+        wds_build.build([{"text": "Some words."}], tmp_path / name, "builtin", format=as_text)
+        return records(tmp_path / name)
+
+    assert built("with", ["A title"]) == built("without", [])

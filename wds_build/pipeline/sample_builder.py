@@ -276,7 +276,7 @@ class SampleBuilder:
 
     def _longest_piece(self, trajectory: Trajectory, sequence: TokenSequence) -> int:
         """The most tokens that a view must keep together: a caption, or a document's image."""
-        if trajectory.kind == "document":
+        if trajectory.kind in ("text", "document"):
             return max((extent.length for extent in sequence.image_extents), default=0)
         encode = self.model.vocabulary.encode
         return max((len(encode(caption)) for caption in trajectory.captions), default=0)
@@ -301,6 +301,8 @@ class SampleBuilder:
 
 def _parts_without_tokens(trajectory: Trajectory) -> tuple[Part, ...]:
     """What a sample keeps only as text: its captions, and the reference answer to a prompt."""
+    if trajectory.kind == "text":
+        return ()
     texts = [("caption", caption) for caption in trajectory.captions]
     if trajectory.kind == "prompt" and trajectory.turns[-1].role == "assistant":
         for part in map(unmasked, trajectory.turns[-1].parts):
