@@ -2,7 +2,8 @@
 
 To add an option, add a field here and read it where it is needed. From that one declaration come
 its flag and `--help` (`cli.py`), its keyword of `build()`, the JSON that child processes get, the
-settings that a dataset stores and that resuming compares, and what a rewrite inherits.
+settings that a dataset stores and that resuming compares, and what a rewrite inherits. The options
+that choose a sample's split are inherited fields, which `pipeline/splits.py` declares.
 """
 
 # ruff: noqa: RUF009 (`option` returns a dataclass field)
@@ -32,11 +33,10 @@ from wds_build.options import (
     parse_name,
     parse_part,
     parse_rate,
-    parse_split,
     parse_task_counts,
     parse_template_variable,
 )
-from wds_build.pipeline.splits import SplitRule, SplitSettings
+from wds_build.pipeline.splits import SplitOptions, SplitRule, SplitSettings
 from wds_build.rows.chat.conversation import OPTIONAL_COLUMNS
 from wds_build.rows.formats import FORMATS, format_name
 from wds_build.rows.plugin import code_digest
@@ -90,7 +90,7 @@ class Conventions:
 # A table reads best with each entry on few lines.
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
-class BuildConfig:
+class BuildConfig(SplitOptions):
     """One build's options. `from_options` makes one from what a user gave, and checks it.
 
     `vision` and `template` may be `None` here. The `Model`'s own config has them resolved.
@@ -139,20 +139,6 @@ class BuildConfig:
     repair: bool = option(
         False, Group.CHECKS, Affects.NOTHING, "build OUT's missing or damaged shards again",
         exclusive="mode")
-
-    validation_fraction: float = option(
-        0.0, Group.SPLITS, Affects.SPLITS, "of the groups (default 0)", parse=float, metavar="F")
-    test_fraction: float = option(
-        0.0, Group.SPLITS, Affects.SPLITS, "of the groups (default 0)", parse=float, metavar="F")
-    split: str | None = option(
-        None, Group.SPLITS, Affects.SPLITS,
-        "train, validation or test: every file's split (default: as its name says)",
-        parse=parse_split, metavar="NAME")
-    split_seed: int = option(0, Group.SPLITS, Affects.SPLITS, "default 0", parse=int, metavar="N")
-    group_by: str | None = option(
-        None, Group.SPLITS, Affects.SPLITS,
-        "rows equal in this share a split (default: the first given image, or the prompt)",
-        metavar="COLUMN", inherit=Inherit.LARGEST_OF_ALL)
 
     #: A name, or a function.
     format: Any = option(

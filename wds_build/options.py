@@ -1,6 +1,6 @@
 """How a build option is declared, and how a user's value for one is checked and converted.
 
-`config.py` declares every option with `option(...)`. The command and `build()` both hand their raw
+Each field of `BuildConfig` is an `option(...)`. The command and `build()` both hand their raw
 values to `Option.convert`, so they make the same checks and give the same messages.
 """
 
@@ -20,7 +20,6 @@ from typing import Any
 
 from PIL import ImageColor
 
-from wds_build.pipeline.splits import SPLIT_NAMES
 from wds_load.errors import DatasetError, UsageError
 
 
@@ -181,12 +180,13 @@ def option(default: Any, group: Group, affects: Affects, help: str, **traits: An
 
 @cache
 def options_of(config_class: type) -> tuple[Option, ...]:
-    """The options that a dataclass declares, in order."""
-    return tuple(
+    """The options that a dataclass declares or inherits, in the order of `--help`."""
+    declared = [
         dataclasses.replace(field.metadata["option"], name=field.name)
         for field in dataclasses.fields(config_class)
         if "option" in field.metadata
-    )
+    ]
+    return tuple(each for group in Group for each in declared if each.group is group)
 
 
 def as_paths(value: Any) -> list[str]:
@@ -247,12 +247,6 @@ def parse_rate(text: str) -> float:
     except ValueError:
         pass
     raise UsageError(f"{text!r} is not a number above 0")
-
-
-def parse_split(text: str) -> str:
-    if text.lower() not in SPLIT_NAMES:
-        raise UsageError(f"{text!r} is not train, validation or test")
-    return SPLIT_NAMES[text.lower()]
 
 
 def parse_part(text: str) -> tuple[int, int]:

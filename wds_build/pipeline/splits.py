@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from enum import StrEnum
 from typing import Any
 
+from wds_build.options import Affects, Group, Inherit, option
 from wds_load.errors import UsageError
 
 #: The words for a split that Hugging Face `datasets` knows, and the split that each means.
@@ -31,15 +32,37 @@ class SplitRule(StrEnum):
     FIRST_WORD = "first word"
 
 
-@dataclass(frozen=True)
-class SplitSettings:
-    """The split options of one dataset. A merge has one of these for each dataset that it reads."""
+def _parse_split(text: str) -> str:
+    if text.lower() not in SPLIT_NAMES:
+        raise UsageError(f"{text!r} is not train, validation or test")
+    return SPLIT_NAMES[text.lower()]
 
-    validation_fraction: float = 0.0
-    test_fraction: float = 0.0
-    split_seed: int = 0
-    group_by: str | None = None
-    split: str | None = None
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class SplitOptions:
+    """The options that choose a sample's split. `BuildConfig` and `SplitSettings` inherit them."""
+
+    validation_fraction: float = option(
+        0.0, Group.SPLITS, Affects.SPLITS, "of the groups (default 0)", parse=float, metavar="F")
+    test_fraction: float = option(
+        0.0, Group.SPLITS, Affects.SPLITS, "of the groups (default 0)", parse=float, metavar="F")
+    split: str | None = option(
+        None, Group.SPLITS, Affects.SPLITS,
+        "train, validation or test: every file's split (default: as its name says)",
+        parse=_parse_split, metavar="NAME")
+    split_seed: int = option(0, Group.SPLITS, Affects.SPLITS, "default 0", parse=int, metavar="N")
+    group_by: str | None = option(
+        None, Group.SPLITS, Affects.SPLITS,
+        "rows equal in this share a split (default: the first given image, or the prompt)",
+        metavar="COLUMN", inherit=Inherit.LARGEST_OF_ALL)
+# fmt: on
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitSettings(SplitOptions):
+    """How one dataset is split. A merge has one of these for each dataset that it reads."""
+
     split_rule: str = SplitRule.LAST_WORD
 
     @classmethod
