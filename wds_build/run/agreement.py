@@ -10,7 +10,7 @@ import json
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from wds_build.config import BuildConfig, flag_of
 from wds_build.pipeline.identity import ContentHash, row_hash
 from wds_build.rewrite.inputs import is_shard
 from wds_build.run.devices import choose_dtype
-from wds_build.run.job import BaseDataset, BuildSource, Job, stored_tokenizer
+from wds_build.run.job import BaseDataset, Job, stored_tokenizer
 from wds_build.run.report import read_timings
 from wds_build.run.units import UnitReader, make_units, plan_units, scan_sources
 from wds_load.errors import DatasetError
@@ -72,7 +72,7 @@ def commit_plan(job: Job, check: "ContentCheck | None") -> tuple[BaseDataset, Bu
             continue
         changes = setting_changes(plan, wanted)
         changes += source_changes(plan.sources, wanted.sources, whole=True)
-        refuse_changes(changes, unfinished(out), start_again(out, plan))
+        refuse_to_resume(changes, out, plan)
         if stored_tokenizer(out, plan.tokenizer.file) is None:
             out.write(plan.tokenizer.file.path, job.model.vocabulary.definition.encode())
         return base, plan
@@ -168,10 +168,7 @@ def _added_sources(
     hint = " To add new files, use --append." if added and not appends else ""
     refuse_changes(changes, holds, remedy + hint)
     if check:
-        files = [file for file in job.source.files if file.path in known]
-        units = make_units(job.source, files, job.config.limit)
-        edited = check.of_files(manifest.sources, units, read_timings(job.out).stamps)
-        refuse_changes(edited, holds, remedy)
+        refuse_changes(check.of_dataset(manifest), holds, remedy)
     return added
 
 
@@ -194,7 +191,8 @@ def _is_free(out: Store) -> bool:
 
 def _check_enough_rows(job: Job, plan: BuildPlan, base: Manifest | None) -> None:
     """Check `--expect` against the source's row counts, so a missing file fails at the start."""
-    if not job.expect:
+    expect = dict(job.config.expect)
+    if not expect:
         return
     tasks = {file.path: job.source.task(file) for file in job.source.files}
     rows: Counter[str | None] = Counter()
@@ -204,7 +202,10 @@ def _check_enough_rows(job: Job, plan: BuildPlan, base: Manifest | None) -> None
         rows[tasks[unit.file]] += unit.rows
     if None in rows:  # some rows name their own tasks
         return
-    if short := [f"{t} has {rows[t]} rows, not {n}" for t, n in job.expect.items() if rows[t] < n]:
+    short = [
+        f"{task} has {rows[task]} rows, not {n}" for task, n in expect.items() if rows[task] < n
+    ]
+    if short:
         names = ", ".join(sorted(map(str, rows)))
         raise DatasetError(f"--expect is not met: {'; '.join(short)} (the tasks are {names})")
 
@@ -233,14 +234,14 @@ def refuse_changes(changes: Sequence[str], holds: str, remedy: str) -> None:
     raise DatasetError("\n  ".join([f"{holds}:", *lines]) + f"\n{remedy}")
 
 
-def unfinished(out: Store) -> str:
-    return f"{out.url} holds an unfinished build, and this is not the same one"
-
-
-def start_again(out: Store, plan: BuildPlan) -> str:
+def refuse_to_resume(changes: Sequence[str], out: Store, plan: BuildPlan) -> None:
+    """Raise if anything has changed since the unfinished build in OUT began."""
     if plan.generation:
-        return f"Undo that, or delete {out.describe(BUILD_FOLDER)} to give up that --append."
-    return f"Undo that to resume, or start again: delete {out.url}, or name another OUT."
+        remedy = f"Undo that, or delete {out.describe(BUILD_FOLDER)} to give up that --append."
+    else:
+        remedy = f"Undo that to resume, or start again: delete {out.url}, or name another OUT."
+    holds = f"{out.url} holds an unfinished build, and this is not the same one"
+    refuse_changes(changes, holds, remedy)
 
 
 def setting_changes(old: Recipe, new: Recipe) -> list[str]:
@@ -308,9 +309,10 @@ class ContentCheck:
     Each `of_` method returns the changes in words.
     """
 
-    def __init__(self, source: BuildSource) -> None:
-        self._source = source
-        self._reader = UnitReader(source)
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._source = job.source
+        self._reader = UnitReader(job.source)
         self._etags: dict[str, str] = {}
         self._unchanged: set[tuple[Unit, str]] = set()
         self._has_announced = False
@@ -347,15 +349,16 @@ class ContentCheck:
             sizes = list(pool.map(self._source.size, [file.path for file in files]))
         return [_changed(f.path) for f, size in zip(files, sizes, strict=True) if f.size != size]
 
-    def of_files(
-        self, files: Iterable[SourceFile], units: Sequence[Unit], etags: Mapping[str, str]
-    ) -> list[str]:
+    def of_dataset(self, manifest: Manifest) -> list[str]:
         """The files of a finished dataset whose rows are no longer those that it was built from."""
+        built = {file.path for file in manifest.sources}
+        files = [file for file in self._source.files if file.path in built]
         by_file: dict[str, list[Unit]] = {}
-        for unit in units:
+        for unit in make_units(self._source, files, self._job.config.limit):
             by_file.setdefault(unit.file, []).append(unit)
+        etags = read_timings(self._job.out).stamps
         changes = []
-        for file in files:
+        for file in manifest.sources:
             if file.path not in by_file or not file.content:
                 continue
             etag = self.etag(file.path)

@@ -18,13 +18,7 @@ from wds_build.encoders import Pixels
 from wds_build.model import ResolvedModel
 from wds_build.notices import NoticeCounter, refuse_notices
 from wds_build.pipeline.pipeline import Pipeline
-from wds_build.run.agreement import (
-    ContentCheck,
-    commit_plan,
-    refuse_changes,
-    start_again,
-    unfinished,
-)
+from wds_build.run.agreement import ContentCheck, commit_plan, refuse_to_resume
 from wds_build.run.devices import choose_devices, choose_workers
 from wds_build.run.finish import finish
 from wds_build.run.job import BaseDataset, Job
@@ -53,7 +47,7 @@ _DRY_RUN_SHARD_BYTES = 1 << 20
 def build_part(job: Job, part: BuildPart) -> Report:
     """Do this part of the build, and finish the dataset if nothing is left to do."""
     out = job.out
-    check = ContentCheck(job.source)
+    check = ContentCheck(job)
     if job.config.device:
         choose_devices(job)  # to refuse a wrong one before anything is written
     # Reading rows again can take minutes, so one part does it, and then whoever finishes.
@@ -103,7 +97,7 @@ def _build_units(
     done = done_units(job.out, plan)
     if done and part.index == 0:
         changes = check.of_units(plan, read_markers(job.out, plan, done), strict=True)
-        refuse_changes(changes, unfinished(job.out), start_again(job.out, plan))
+        refuse_to_resume(changes, job.out, plan)
         print(f"resuming: {len(done):,} of {len(plan.units):,} units are done", file=sys.stderr)
     skipped = set(done)
     units = [unit for unit in part.units(plan.units) if unit not in skipped]
@@ -150,7 +144,7 @@ def _is_overtaken(job: Job, base: BaseDataset) -> bool:
 
 def _report_already_finished(job: Job, manifest: Manifest) -> Report:
     clean_up(job.out, wrote=False)
-    check_expected(manifest.statistics.get("tasks", {}), job.expect)
+    check_expected(manifest.statistics.get("tasks", {}), job.config.expect)
     text = f"{printable(job.out.url)} is already finished: {counted(manifest.samples, 'sample')}"
     return Report.of(manifest.statistics, text)
 
@@ -162,7 +156,7 @@ def _report_finished(job: Job, plan: BuildPlan) -> Report:
     if manifest is None or not planned <= {(f.path, f.fingerprint) for f in manifest.sources}:
         raise DatasetError(f"something else changed {out.url} during this build: name another OUT")
     clean_up(out, wrote=True)
-    check_expected(manifest.statistics["tasks"], job.expect)
+    check_expected(manifest.statistics["tasks"], job.config.expect)
     text = format_report(manifest.statistics, job.parity, read_timings(out).workers)
     size = format_size(sum(shard.tar.size for shard in manifest.shards))
     text += f"\n\nfinished {printable(out.url)}: {counted(len(manifest.shards), 'shard')}, {size}"
@@ -197,21 +191,21 @@ def dry_run(job: Job) -> Report:
     ):
         for output in outputs:
             if isinstance(output, ClosedShard):
-                counter.add(output.task, output.split, output.table)
+                counter.add(output.shard, output.table)
             else:
                 rejects.update(reject.kind for reject in output.rejects)
                 notices.add(output.notices)
     statistics = counter.statistics(rows, rejects, notices.counts())
     paths = (file.path for file in job.source.files)
-    statistics["split_by_name"] = count_splits_by_name(paths, job.splits, {})
+    statistics["split_by_name"] = count_splits_by_name(paths, config.splits, {})
     statistics |= job.source.left_out(sources, rows, {})
     text = format_report(statistics, job.parity)
     size = format_size(statistics["bytes"])
     text += f"\n\ndry run: nothing was written. Expect {size} of shards."
-    if rejects and not job.skip_bad_rows:
+    if rejects and config.on_error == "stop":
         text += "\nWithout --on-error skip, a build would stop at the first bad row."
     print(text)
-    counter.check(statistics, job.expect)
+    counter.check(statistics, config.expect)
     if config.strict:
         refuse_notices(job.source.notices, config.ignore)
     return replace(Report.of(statistics, text), finished=False)

@@ -14,7 +14,7 @@ from typing import Any
 
 from wds_build.notices import NoticeCounter, refuse_notices
 from wds_build.pipeline.identity import ContentHash
-from wds_build.run.agreement import ContentCheck, refuse_changes, start_again, unfinished
+from wds_build.run.agreement import ContentCheck, refuse_to_resume
 from wds_build.run.job import BaseDataset, Job
 from wds_build.run.report import (
     StatisticsCounter,
@@ -69,7 +69,7 @@ def finish(job: Job, base: BaseDataset, plan: BuildPlan, check: ContentCheck) ->
     partials = done.partial_shards
     check_partial_shards(out, plan, partials, listing)
     changes = check.of_sizes(plan.sources) or check.of_units(plan, done.markers, strict=False)
-    refuse_changes(changes, unfinished(out), start_again(out, plan))
+    refuse_to_resume(changes, out, plan)
 
     # A first build is an append to an empty dataset.
     old = base.manifest or Manifest(**plan.recipe(), shards=(), index=())
@@ -83,14 +83,14 @@ def finish(job: Job, base: BaseDataset, plan: BuildPlan, check: ContentCheck) ->
 
     def counted_sidecars(shards: Sequence[Shard]) -> Iterator[Table]:
         for shard, sidecar in zip(shards, read_sidecars(out, shards), strict=True):
-            counter.add(shard.task, shard.split, sidecar)
+            counter.add(shard, sidecar)
             yield sidecar
 
     for _ in counted_sidecars(old.shards):
         pass
     index = write_index(out, counted_sidecars(new_shards), old.index)
     statistics = _statistics(job, done, counter, notices, old.statistics)
-    counter.check(statistics, job.expect)
+    counter.check(statistics, job.config.expect)
 
     shards = ShardList.joined([old.shards, new_shards])
     manifest = Manifest(
@@ -148,7 +148,7 @@ def _statistics(
     rejects = Counter(old.get("rejects", {})) + Counter(reject.kind for reject in done.rejects)
     statistics = counter.statistics(old.get("rows", 0) + plan.rows, rejects, notices)
     paths = [file.path for file in plan.sources]
-    by_name = count_splits_by_name(paths, job.splits, old.get("split_by_name", {}))
+    by_name = count_splits_by_name(paths, job.config.splits, old.get("split_by_name", {}))
     left_out = job.source.left_out(plan.sources, plan.rows, old)
     return statistics | {"split_by_name": by_name} | left_out
 

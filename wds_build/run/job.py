@@ -30,7 +30,7 @@ from wds_load.storage import FileInfo, Store
 
 
 class BuildSource(Protocol):
-    """What a build reads: `rows.source.Source` for rows, `rewrite.source.DatasetSource` for shards.
+    """What a build reads: a `RowSource` for rows, or a `DatasetSource` for built datasets.
 
     `run/units.py` cuts the blocks that `scan` gives into units, and reads a unit by `rows`. All
     methods are safe on many threads.
@@ -110,18 +110,6 @@ class Job:
     @cached_property
     def builder(self) -> SampleBuilder:
         return SampleBuilder(self.model)
-
-    @property
-    def splits(self) -> SplitSettings:
-        return self.config.splits
-
-    @property
-    def skip_bad_rows(self) -> bool:
-        return self.config.on_error == "skip"
-
-    @property
-    def expect(self) -> dict[str, int]:
-        return dict(self.config.expect)
 
     @property
     def needs_this_process(self) -> bool:

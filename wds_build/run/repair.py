@@ -25,7 +25,6 @@ from wds_build.run.devices import choose_devices, choose_patch_budget, choose_wo
 from wds_build.run.finish import read_sidecars, write_index_chunk, write_shard_tables
 from wds_build.run.job import BaseDataset, Job
 from wds_build.run.processes import BuildPart
-from wds_build.run.report import read_timings
 from wds_build.run.shards import FileBuffer, close_shard
 from wds_build.run.units import make_units, scan_sources
 from wds_build.run.worker import build_samples
@@ -136,7 +135,8 @@ class _ShardRepair:
         self._manifest = manifest
         self._damaged = damaged
         self._rebuilder = _SampleRebuilder(job, manifest)
-        self._first_hashes = dict(manifest.repaired)
+        # By a rebuilt tar's hash, the hash of the one that it stands for in an epoch's order.
+        self._repaired = dict(manifest.repaired)
 
     def run(self) -> Manifest:
         """Returns the manifest that names the files as they now are."""
@@ -150,8 +150,7 @@ class _ShardRepair:
                 chunk = write_index_chunk(self._out, sidecars, posixpath.dirname(chunk.keys.path))
             chunks.append(chunk)
             shards += after
-        first_hashes = self._first_hashes
-        return replace(self._manifest, shards=shards, index=tuple(chunks), repaired=first_hashes)
+        return replace(self._manifest, shards=shards, index=tuple(chunks), repaired=self._repaired)
 
     def _is_damaged(self, *files: FileRef) -> bool:
         return any(file in self._damaged for file in files)
@@ -178,7 +177,7 @@ class _ShardRepair:
             _check_same_samples(old, old_table, closed.table)
             # The order of an epoch follows from the samples' sizes, and not from their bytes.
             if np.array_equal(old_table.column("size"), closed.table.column("size")):
-                self._first_hashes[new.tar.sha256] = self._manifest.identity(old)
+                self._repaired[new.tar.sha256] = self._manifest.identity(old)
         if new.tar != old.tar or self._is_damaged(old.tar):
             closed.tar.store(self._out, new.tar.path)
         if new.index != old.index or self._is_damaged(old.index):
@@ -244,7 +243,7 @@ class _SampleRebuilder:
     def members(self, shard: Shard, keys: Table) -> list[bytes]:
         """The tar members of those samples of `shard` that `keys` lists."""
         members = self._build(self._job, shard.split, keys)
-        if not all(members) and self._job.splits.split != shard.split:
+        if not all(members) and self._job.config.split != shard.split:
             # An append may have given its files a --split of their own.
             members = self._build(self._job.with_options(split=shard.split), shard.split, keys)
         if all(members):
@@ -262,11 +261,9 @@ class _SampleRebuilder:
         if self._source_is_checked:
             return
         job = self._job
-        built = self._manifest.sources
-        units = make_units(job.source, self._files, job.config.limit)
-        changes = source_changes(built, scan_sources(job.source, self._files), whole=False)
-        if not changes:
-            changes = ContentCheck(job.source).of_files(built, units, read_timings(job.out).stamps)
+        scanned = scan_sources(job.source, self._files)
+        changes = source_changes(self._manifest.sources, scanned, whole=False)
+        changes = changes or ContentCheck(job).of_dataset(self._manifest)
         heading = f"{job.out.url} was not built from this SOURCE"
         refuse_changes(changes, heading, "Undo that, or build the dataset again.")
         self._source_is_checked = True

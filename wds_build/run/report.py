@@ -13,7 +13,14 @@ from numpy.typing import NDArray
 from wds_build.pipeline.pipeline import Stage
 from wds_build.pipeline.splits import SplitSettings
 from wds_load.errors import DatasetError, StoreError
-from wds_load.format.manifest import MAX_MANIFEST_BYTES, SPLITS, TIMINGS_NAME, from_json, parse_json
+from wds_load.format.manifest import (
+    MAX_MANIFEST_BYTES,
+    SPLITS,
+    TIMINGS_NAME,
+    Shard,
+    from_json,
+    parse_json,
+)
 from wds_load.format.progress import CompletionMarker, NoticeCount
 from wds_load.format.tables import Table
 from wds_load.index.integrity import repeated_rows
@@ -33,6 +40,8 @@ _STAGE_NAMES = {
     Stage.READING: "reading the source",
     Stage.WRITING: "writing to OUT",
 }
+# `--expect`: pairs of a task and its number of samples.
+_Expected = Iterable[tuple[str, int]]
 
 
 @dataclass(frozen=True)
@@ -83,15 +92,15 @@ class StatisticsCounter:
         # For each sample, the start of its group's hash and then its split's number.
         self._groups = _ExternalSort(_GROUP_BYTES + 1)
 
-    def add(self, task: str, split: str, sidecar: Table) -> None:
+    def add(self, shard: Shard, sidecar: Table) -> None:
         self._tally.add(sidecar.column)
-        self._tasks.setdefault(task, Counter())[split] += len(sidecar)
+        self._tasks.setdefault(shard.task, Counter())[shard.split] += len(sidecar)
         self._truncated += int(np.count_nonzero(sidecar.column("cut")))
         self._columns.update(sidecar.kept)
         self._ids.add(sidecar.column("id"))
         hashes = np.frombuffer(sidecar.column("group").tobytes(), np.uint8).reshape(-1, 32)
         starts = hashes[:, :_GROUP_BYTES]
-        self._groups.add(np.insert(starts, _GROUP_BYTES, SPLITS.index(split), axis=1))
+        self._groups.add(np.insert(starts, _GROUP_BYTES, SPLITS.index(shard.split), axis=1))
 
     def statistics(
         self, rows: int, rejects: Mapping[str, int], notices: Iterable[NoticeCount]
@@ -125,7 +134,7 @@ class StatisticsCounter:
             statistics["columns"] = sorted(self._columns)
         return statistics
 
-    def check(self, statistics: Mapping[str, Any], expect: Mapping[str, int]) -> None:
+    def check(self, statistics: Mapping[str, Any], expect: _Expected) -> None:
         """Refuse a dataset that has lost rows, is empty, repeats an id or fails `--expect`."""
         samples = statistics["samples"]
         rejects = sum(statistics["rejects"].values())
@@ -153,15 +162,16 @@ def _distribution(histogram: Mapping[int, int], total: int) -> dict[str, int]:
     return percentiles(histogram) | {"total": total} if histogram else {}
 
 
-def check_expected(tasks: Mapping[str, Mapping[str, int]], expect: Mapping[str, int]) -> None:
+def check_expected(tasks: Mapping[str, Mapping[str, int]], expect: _Expected) -> None:
     """Compare the samples, by task and split, with the count that `--expect` has for each task."""
+    counts = dict(expect)
     faults = []
-    for task, expected in expect.items():
+    for task, expected in counts.items():
         found = sum(tasks.get(task, {}).values())
         if found != expected:
             faults.append(f"{task} has {found} samples, not {expected}")
     if faults:
-        has_unknown_task = any(task not in tasks and count for task, count in expect.items())
+        has_unknown_task = any(task not in tasks and count for task, count in counts.items())
         hint = f" (the tasks are {', '.join(sorted(tasks))})" if has_unknown_task else ""
         raise DatasetError(f"--expect is not met: {'; '.join(faults)}{hint}")
 

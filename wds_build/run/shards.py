@@ -90,14 +90,6 @@ class ClosedShard:
     table: Table
     sidecar: bytes
 
-    @property
-    def task(self) -> str:
-        return self.shard.task
-
-    @property
-    def split(self) -> str:
-        return self.shard.split
-
     def store(self, store: Store) -> Shard:
         self.tar.store(store, self.shard.tar.path)
         store.write(self.shard.index.path, self.sidecar)

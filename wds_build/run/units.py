@@ -48,7 +48,7 @@ def plan_units(job: Job, sources: Sequence[SourceFile]) -> tuple[Unit, ...]:
     files = [file for file in job.source.files if file.path in paths]
     if not files:
         raise DatasetError(f"there is nothing to build: {sources[0].path} has no rows")
-    group_by = job.splits.group_by
+    group_by = job.config.group_by
     for file in files:
         columns = job.source.scan(file).columns
         if group_by and top_column(group_by, columns) not in columns:

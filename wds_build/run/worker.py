@@ -217,7 +217,9 @@ class _SourceRow:
         if isinstance(self.row, BadRow):
             return self._reject(self.row)
         try:
-            return job.source.draft(self.file, self.number, self.row, job.splits, job.builder)
+            return job.source.draft(
+                self.file, self.number, self.row, job.config.splits, job.builder
+            )
         except Exception as error:
             return self._reject(error)
 
@@ -249,7 +251,7 @@ class _SourceRow:
         if not isinstance(error, BadRow):
             raise error
         message = f"{where}: {error}. {error.detail}" if error.detail else f"{where}: {error}"
-        if not self.job.skip_bad_rows:
+        if self.job.config.on_error == "stop":
             raise DatasetError(
                 f"{message}\n"
                 "To list bad rows and go on, add --on-error skip. To see them all first, --dry-run."

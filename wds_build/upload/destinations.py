@@ -11,7 +11,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import IO, Any
 
 # Its names load on first use, so an upload to another place does not pay for them.
 import huggingface_hub
@@ -40,19 +40,6 @@ _CONFLICT_STATUSES = (409, 412)
 OnProgress = Callable[[int], None]
 
 
-class Destination(Protocol):
-    url: str
-
-    def current(self) -> Store | None:
-        """A store that reads the destination as it is now, or `None` if it does not exist yet."""
-
-    def send(self, source: Store, files: Sequence[FileRef], on_progress: OnProgress) -> None:
-        """Copy those files of `source`. The destination is created if need be."""
-
-    def publish(self, manifest: bytes, previous: bytes | None, others: Mapping[str, bytes]) -> None:
-        """Write `others` and then the manifest, if the stored manifest is still `previous`."""
-
-
 class StoreDestination:
     """A folder, an S3 prefix, or any other writable store."""
 
@@ -68,6 +55,7 @@ class StoreDestination:
         _copy_files(source, files, self._store.write, self._jobs, on_progress)
 
     def publish(self, manifest: bytes, previous: bytes | None, others: Mapping[str, bytes]) -> None:
+        """Write `others` and then the manifest, if the stored manifest is still `previous`."""
         if read_if_present(self._store, MANIFEST_NAME) not in (previous, manifest):
             raise _conflict(self.url)
         for path, data in others.items():
@@ -96,6 +84,7 @@ class HubDestination:
         logging.getLogger("huggingface_hub.utils._http").addFilter(_hide_signatures)
 
     def current(self) -> Store | None:
+        """A store that reads the repository as it is now, or `None` if it does not exist yet."""
         self._retry(self._look_up_repo)
         self._has_answered = True
         if not self._has_repo:
@@ -120,6 +109,8 @@ class HubDestination:
             on_progress(sent)
 
     def publish(self, manifest: bytes, previous: bytes | None, others: Mapping[str, bytes]) -> None:
+        """Commit `others` and the manifest, if the stored manifest is still `previous`."""
+
         def attempt() -> None:
             store = HubStore(self.url, {})
             stored = read_if_present(store, MANIFEST_NAME)
@@ -212,6 +203,9 @@ class HubDestination:
         if status in (401, 403):
             text += "\nSet HF_TOKEN, or run `hf auth login`, with a token that may write there."
         return StoreError(f"{self.url}: the Hub answers HTTP {status}: {text}")
+
+
+Destination = StoreDestination | HubDestination
 
 
 def _commit_groups(files: Sequence[FileRef], max_bytes: int | None) -> Iterator[list[FileRef]]:
