@@ -334,7 +334,8 @@ class BuildConfig(SplitOptions):
     @classmethod
     def options(cls, *affects: Affects) -> list[Option]:
         """The declared options, in order: all, or those with one of these effects."""
-        return [each for each in options_of(cls) if not affects or each.affects in affects]
+        config_class: type = cls  # mypy doubts that `type[BuildConfig]` is hashable
+        return [each for each in options_of(config_class) if not affects or each.affects in affects]
 
     @classmethod
     def from_options(cls, source: Any, out: Any, raw: Mapping[str, Any]) -> "BuildConfig":
