@@ -199,7 +199,7 @@ def test_ranks_share_an_epoch_and_none_is_left_empty(mazes, world_size):
 @pytest.mark.parametrize("taken", [1, 7, 8, 20])
 @pytest.mark.slow
 def test_it_resumes_after_any_sample(mazes, monkeypatch, taken):
-    monkeypatch.setattr(bagel, "_POOL_BYTES", 100_000)
+    monkeypatch.setattr(bagel, "_BUFFER_BYTES", 100_000)
     options = {"local_rank": 1, "world_size": 3}
     unbroken = [sample["data_indexes"] for sample in islice(endless(mazes, **options), 30)]
     status = json.loads(json.dumps({0: unbroken[taken - 1]["data_indexes"]}))

@@ -119,7 +119,7 @@ def alone(model, sample):
 @pytest.mark.slow
 def test_ids_equal_the_chat_templates(checkpoint, conversations):
     tokenizer = transformers.Qwen2TokenizerFast.from_pretrained(checkpoint)
-    samples = sorted(Dataset(conversations), key=lambda sample: sample.source["row"])
+    samples = sorted(Dataset(conversations, split=None), key=lambda sample: sample.source["row"])
     for sample, (turns, images) in zip(samples, CONVERSATIONS, strict=True):
         messages = [{"role": role, "content": content} for role, content in turns]
         first, *rest = tokenizer.apply_chat_template(messages, tokenize=False).split(

@@ -156,7 +156,7 @@ def test_a_samples_group_and_score_are_those_that_chose_its_split(tmp_path):
     rows = [thinkmorph_row(number, pid=f"p{number % 10}") for number in range(20)]
     write_parquet(tmp_path / "rows" / "train.parquet", rows)
     build(tmp_path / "rows", tmp_path / "data", "--group-by", "pid", "--validation-fraction", 0.5)
-    samples = list(Dataset(tmp_path / "data"))
+    samples = list(Dataset(tmp_path / "data", split=None))
     assert {(s.split, s.split_score < 0.5) for s in samples} == {
         ("train", False),
         ("validation", True),
