@@ -48,9 +48,8 @@ def used_rows(chosen: Dataset, style: Style, used: Sequence[int] | None, seed: i
         return chosen.rows
     ends = np.cumsum([manifest.samples for manifest in manifests])
     kept = []
-    for rows, count in zip(
-        np.split(chosen.rows, chosen.rows.searchsorted(ends)), counts, strict=False
-    ):
+    by_dataset = np.split(chosen.rows, chosen.rows.searchsorted(ends[:-1]))
+    for rows, count in zip(by_dataset, counts, strict=True):
         order = rows.tolist()
         if seed is not None:
             random.Random(seed).shuffle(order)
@@ -68,7 +67,8 @@ def warn_of_caps(catalog: Catalog, transforms: Iterable[Any]) -> None:
     resizers = (getattr(transform, "resize_transform", None) for transform in transforms)
     wanted = max(getattr(resizer, "max_size", 0) for resizer in resizers)
     for store, manifest in catalog.datasets:
-        if 0 < (cap := manifest.settings.get("max_long_edge") or 0) < wanted:
+        cap = manifest.settings.get("max_long_edge") or 0
+        if 0 < cap < wanted:
             warnings.warn(
                 f"{store.describe('')} holds images of at most {cap} pixels a side, and the "
                 f"transform takes up to {wanted}: build it with --max-long-edge {wanted}",

@@ -48,7 +48,8 @@ class Style:
     shares_pixels: bool = False
 
 
-_SEEN, _DRAWN = (("vae_image", 1, 0), ("vit_image", 1, 0)), (("vae_image", 0, 1),)
+_SEEN = (("vae_image", 1, 0), ("vit_image", 1, 0))
+_DRAWN = (("vae_image", 0, 1),)
 _READ = (("vit_image", 0, 0),)
 _NO_DRAWING = (
     "generated images need both transform and vit_transform; for reasoning in text alone, build "
@@ -94,7 +95,10 @@ class Converter:
 
     def __call__(self, sample: Sample, chance: int) -> dict[str, Any]:
         """The sample's dictionary. The random number `chance` chooses among its captions."""
-        plan, tensors, texts, tokens = [], [], [], 0
+        plan = []
+        tensors = []
+        texts = []
+        tokens = 0
         files = zip(sample.images, stored_images(sample), strict=True)
         for text in self._entries(sample, chance):
             if text is None:
@@ -129,8 +133,9 @@ class Converter:
             )
         learnt = (sample.labels != IGNORE_INDEX) | sample.generated_sequence_mask
         for _, turn in groupby(sample.parts, lambda part: part.turn):
-            parts = [*turn]
-            parts = _images_first(parts) if self.style.lifts_images else parts
+            parts = list(turn)
+            if self.style.lifts_images:
+                parts = _images_first(parts)
             losses = [bool(learnt[part.span.start : part.span.end].any()) for part in parts]
             if self.markers is None:
                 for part, loss in zip(parts, losses, strict=True):
@@ -139,19 +144,22 @@ class Converter:
                 yield from _joined(_marked(parts, losses, self.markers))
 
     def _ids(self, pieces: list[str]) -> list[int]:
+        """A text's ids. Only its markers, the even pieces, are searched for added tokens."""
         ids: list[int] = []
         run = ""
         for number, piece in enumerate(pieces):
             first, *rest = [piece] if number % 2 else any_of(self.added).split(piece)
             run += first
             for token, text in zip(rest[::2], rest[1::2], strict=True):
-                ids, run = [*ids, *self.encode(run), self.added[token]], text
+                ids += [*self.encode(run), self.added[token]]
+                run = text
         return ids + self.encode(run)
 
     def _image(
         self, sample: Sample, picture: Image.Image, generated: bool
     ) -> Iterator[tuple[tuple[str, int, int], Tensor]]:
-        if not (steps := self.style.generated if generated else self.style.given):
+        steps = self.style.generated if generated else self.style.given
+        if not steps:
             raise DatasetError(f"sample {sample.sample_id} does not fit: {self.style.remedy}")
         shared = {"img_num": len(sample.images)} if self.style.shares_pixels else {}
         for kind, same in groupby(steps, lambda step: step[0]):

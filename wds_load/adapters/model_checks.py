@@ -8,10 +8,8 @@ loss that is not divided by the update's targets.
 import inspect
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -70,8 +68,8 @@ def check_tokenizer(source: Batch | Catalog, tokenizer: Any) -> None:
     dataset = source._dataset if isinstance(source, Batch) else source.datasets[0]
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
     if dataset is not None and hasattr(tokenizer, "get_vocab"):
-        added = frozenset(token.content for token in tokenizer.added_tokens_decoder.values())
-        _compare_tokens(dataset, _Tokens(tokenizer.get_vocab(), added), "the trainer's tokenizer")
+        added = tokenizer.added_tokens_decoder
+        _compare_tokens(dataset, tokenizer.get_vocab(), added, "the trainer's tokenizer")
 
 
 def unwrap(model: Any) -> Any:
@@ -106,37 +104,25 @@ def transformers_version() -> tuple[int, ...]:
 # Tokenizers
 
 
-@dataclass(frozen=True)
-class _Tokens:
-    """A tokenizer's id of each token, and the tokens among those that are added ones."""
-
-    ids: Mapping[str, int]
-    added: frozenset[str]
-
-    @classmethod
-    def from_json(cls, definition: str) -> "_Tokens":
-        tokenizer = Tokenizer.from_str(definition)
-        added = tokenizer.get_added_tokens_decoder().values()
-        return cls(tokenizer.get_vocab(), frozenset(token.content for token in added))
-
-
-def _compare_tokens(dataset: Any, theirs: _Tokens, whose: str) -> None:
+def _compare_tokens(
+    dataset: Any, their_ids: Mapping[str, int], their_added: Mapping[int, Any], whose: str
+) -> None:
     """Ordinary tokens must agree, and so must the control tokens that both tokenizers have.
 
     Other added tokens may differ: a fine-tune adds some, and renames reserved ones.
     """
     store, manifest = dataset
-    ours = _Tokens.from_json(read_vocabulary(store, manifest).definition)
-    reserved = {theirs.ids.get(token) for token in theirs.added}
+    ours = Tokenizer.from_str(read_vocabulary(store, manifest).definition)
+    added = ours.get_added_tokens_decoder().keys() | their_added.keys()
     differing = [
         token
-        for token, number in ours.ids.items()
-        if token not in ours.added and number not in reserved and theirs.ids.get(token) != number
+        for token, number in ours.get_vocab().items()
+        if number not in added and their_ids.get(token) != number
     ]
     differing += [
         token
         for token, number in manifest.tokenizer.control_ids.items()
-        if theirs.ids.get(token, number) != number
+        if their_ids.get(token, number) != number
     ]
     if differing:
         raise DatasetError(
@@ -152,14 +138,15 @@ def _compare_saved_tokenizer(batch: Batch, config: Any) -> bool:
         return False
     key = batch._dataset[1].tokenizer.file.sha256, name
     if key not in _compared:
-        definition = _saved_tokenizer(name)
-        if definition is not None:
-            _compare_tokens(batch._dataset, _Tokens.from_json(definition), f"{name}'s tokenizer")
-        _compared[key] = definition is not None
+        saved = _saved_tokenizer(name)
+        if saved is not None:
+            added = saved.get_added_tokens_decoder()
+            _compare_tokens(batch._dataset, saved.get_vocab(), added, f"{name}'s tokenizer")
+        _compared[key] = saved is not None
     return _compared[key]
 
 
-def _saved_tokenizer(name: str) -> str | None:
+def _saved_tokenizer(name: str) -> Tokenizer | None:
     """The `tokenizer.json` of a folder or of the Hub's cache. Nothing is downloaded."""
     from transformers.utils.hub import cached_file
 
@@ -167,7 +154,7 @@ def _saved_tokenizer(name: str) -> str | None:
         path = cached_file(name, "tokenizer.json", local_files_only=True)
     except (OSError, ValueError):
         return None
-    return Path(path).read_text(encoding="utf-8") if path else None
+    return Tokenizer.from_file(path) if path else None
 
 
 def _check_end_tokens(built: BuiltFor, config: Any) -> None:
@@ -269,7 +256,7 @@ def check_packing(batch: Batch, config: Any) -> str:
             f"before transformers 5.27, the samples of a packed row see each other in a {kind} "
             f"model: upgrade it, or {_USE_BUCKETS}"
         )
-    if kind == "gpt2" and _uses_flash_attention(config) and transformers_version() < (5,):
+    if kind == "gpt2" and uses_flash_attention(config) and transformers_version() < (5,):
         raise DatasetError(
             "before transformers 5, the samples of a packed row see each other in GPT-2's flash "
             f'attention: use attn_implementation="sdpa", or {_USE_BUCKETS}'
@@ -285,7 +272,7 @@ def check_gemma3_images(batch: Batch, config: Any) -> None:
             "in a packed row, Gemma 3 takes the wrong tokens for its images and lets them see "
             f"ahead: {_USE_BUCKETS}"
         )
-    if _uses_flash_attention(config):
+    if uses_flash_attention(config):
         raise UsageError(
             "flash attention drops the mask in which Gemma 3's image tokens see each other: load "
             'the model with attn_implementation="sdpa"'
@@ -302,7 +289,7 @@ def _dataset_model_type(batch: Batch) -> str:
     return geometry.family.removesuffix(TEXT_ONLY)
 
 
-def _uses_flash_attention(config: Any) -> bool:
+def uses_flash_attention(config: Any) -> bool:
     return config is not None and "flash" in str(config.get_text_config()._attn_implementation)
 
 

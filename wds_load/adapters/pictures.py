@@ -194,8 +194,8 @@ def _smolvlm_tiles(picture: Image.Image, rule: SmolVLMRule) -> list[Pixels]:
     tiled_size = cols * side, rows * side
     is_low = picture.height <= min(_FEW_ROWS, _THINNEST * picture.width)
     if size != tiled_size and is_low:
-        # That takes three passes, each of which may round one level away from Pillow's. Where it
-        # is cheap, Pillow makes the first, which is along the rows.
+        # That takes three passes. torch's weights are coarser than Pillow's, so each may round one
+        # level away, and the later ones amplify that. Where it is cheap, Pillow makes the first.
         picture = picture.resize((size[0], picture.height), resample)
     scaled = resize(np.array(picture), size, resample)
     whole = resize(scaled, tiled_size, resample)

@@ -59,11 +59,6 @@ def pixel_inputs(
     return inputs
 
 
-def dummy_tokens(rule: ImageRule) -> int:
-    """The number of tokens of the smallest image: one tile's, or one position."""
-    return rule.tile_tokens if isinstance(rule, TileRule) else 1
-
-
 def dummy_pixel_inputs(batch: Batch, rule: ImageRule, row: int) -> dict[str, Any]:
     """The arguments for one smallest image, whose tokens are in that row."""
     side = rule.tile if isinstance(rule, TileRule) else rule.geometry.step

@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -57,10 +58,7 @@ def tinker_datums(batch: Batch, *, weights: Weights = "token") -> "list[Datum]":
 def tinker_totals(dataset: DatasetSource) -> TinkerTotals:
     """What an epoch would send to Tinker, counted from the index alone."""
     opened = Dataset(dataset)
-
-    def column(name: str) -> NDArray[np.int64]:
-        return opened.catalog.counts.column(name, opened.rows)
-
+    column = partial(opened.catalog.counts.column, rows=opened.rows)
     rejected_tokens = column("rejected_tokens")
     datums = len(opened) + int(np.count_nonzero(rejected_tokens))
     return TinkerTotals(

@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 
 from wds_load.adapters import model_checks
 from wds_load.adapters.pictures import demand_images, rule_for
-from wds_load.adapters.pixels import dummy_pixel_inputs, dummy_tokens, pixel_inputs
+from wds_load.adapters.pixels import dummy_pixel_inputs, pixel_inputs
 from wds_load.batch.batch import Batch
 from wds_load.batch.grids import packed_edges
 from wds_load.batch.transfer import upload
@@ -144,7 +144,7 @@ def _with_dummy_image(inputs: Inputs, batch: Batch, rule: ImageRule, token: int)
 
     Rows are never added, since TRL takes the two halves of the rows for the two sides of pairs.
     """
-    count = dummy_tokens(rule)
+    count = rule.tile_tokens if isinstance(rule, TileRule) else 1
     rows, width = batch.input_ids.shape
     # A filler row's first token is attended to.
     used = [1] * rows

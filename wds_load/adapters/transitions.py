@@ -4,11 +4,10 @@ Log-probabilities are `[rows, length]` and not shifted: each place has that of t
 code that stands there. So a target is a span of columns, whichever its modality.
 """
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import zip_longest
 
 import torch
 import torch.distributed as dist
@@ -57,20 +56,25 @@ def information_gain(
     A repeated batch gives no events, so that it adds nothing to a loss.
     """
     chosen = _flat_events(batch, events)
-    blinded_by_pass = _assign_to_passes(chosen)
-    if passes is not None and passes < len(blinded_by_pass):
+    # Pass n blinds each sample's n-th event.
+    seen: Counter[int | None] = Counter()
+    pass_of_event = []
+    for event in chosen:
+        pass_of_event.append(seen[event.sample_index])
+        seen[event.sample_index] += 1
+    needed = max(seen.values(), default=0)
+    if passes is not None and passes < needed:
         raise UsageError(
-            f"passes is {passes}, and a sample has {len(blinded_by_pass)} events, each of which "
-            "needs its own: raise it, or choose fewer with batch.selected_events"
+            f"passes is {passes}, and a sample has {needed} events, each of which needs its own: "
+            "raise it, or choose fewer with batch.selected_events"
         )
     if batch.repeated:
         chosen = []
-        blinded_by_pass = []
 
     with _distributed_modules_called() as distributed:
         with_source = sum_targets(batch, chosen, log_probs(batch, causal_mask(batch, dtype)))
     if passes is None:
-        passes = len(blinded_by_pass)
+        passes = 0 if batch.repeated else needed
         if distributed:
             most_passes = torch.tensor(passes, device=with_source.device)
             dist.all_reduce(most_passes, dist.ReduceOp.MAX)
@@ -78,24 +82,13 @@ def information_gain(
 
     without_source = torch.zeros_like(with_source)
     for number in range(passes):
-        indices = blinded_by_pass[number] if number < len(blinded_by_pass) else []
+        indices = [index for index in range(len(chosen)) if pass_of_event[index] == number]
         blinded = [chosen[index] for index in indices]
         sums = sum_targets(batch, blinded, log_probs(batch, blinded_mask(batch, blinded, dtype)))
         # A pass with no event stays in the graph too: under FSDP its backward is a collective.
         without_source[torch.tensor(indices, dtype=torch.int64)] = sums
     steps = with_source.new_tensor([event.target_steps for event in chosen])
     return InformationGain(chosen, with_source, without_source, steps)
-
-
-def _assign_to_passes(events: list[Transition]) -> list[list[int]]:
-    """The indices of the events that each pass blinds: pass n has each sample's n-th."""
-    by_sample: dict[int | None, list[int]] = defaultdict(list)
-    for index, event in enumerate(events):
-        by_sample[event.sample_index].append(index)
-    return [
-        [index for index in indices if index is not None]
-        for indices in zip_longest(*by_sample.values())
-    ]
 
 
 @contextmanager

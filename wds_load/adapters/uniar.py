@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
-from wds_load.adapters.model_checks import check_model
+from wds_load.adapters.model_checks import check_model, uses_flash_attention
 from wds_load.adapters.transitions import additive_mask
 from wds_load.batch.batch import Batch
 from wds_load.errors import DatasetError, UsageError
@@ -35,15 +35,8 @@ def uniar_loss(model: nn.Module, batch: Batch, *, code_weight: float = 1.0) -> T
     log_probs = uniar_log_probs(model, batch)
     text_sum = -(log_probs * (batch.labels != IGNORE_INDEX)).sum()
     bit_sum = -(log_probs * batch.generated_sequence_mask).sum()
-
-    tokens = batch.update_text_targets
-    positions = batch.update_visual_targets
-    if tokens is None or positions is None:
-        tokens, positions = batch.count_targets()
-    bits = positions * prod(batch.code_spec.shape)
-    share = text_sum / max(1, tokens) + code_weight * bit_sum / max(1, bits)
-    # A repeat's zero stays in the graph, since the other ranks wait for its gradients.
-    return share * 0 if batch.repeated else share
+    position_sum = bit_sum / prod(batch.code_spec.shape)
+    return batch.loss(text_sum, code_weight * position_sum) / batch.loss_scale
 
 
 def uniar_log_probs(model: nn.Module, batch: Batch, mask: Tensor | None = None) -> Tensor:
@@ -57,7 +50,7 @@ def uniar_log_probs(model: nn.Module, batch: Batch, mask: Tensor | None = None) 
     check_model(batch, uniar)
     if batch.for_generation:
         raise UsageError("prompts have nothing to score: give the batch that they came from")
-    if mask is not None and _uses_flash_attention(uniar):
+    if mask is not None and uses_flash_attention(uniar.model.language_model.config):
         raise UsageError(
             "flash attention takes no such mask: load the model with attn_implementation='sdpa'"
         )
@@ -249,10 +242,6 @@ def _encoder_parameters(uniar: Any) -> list[nn.Parameter]:
     return [parameter for name, parameter in named if name.startswith(_ENCODER_PARTS)]
 
 
-def _uses_flash_attention(uniar: Any) -> bool:
-    return "flash" in uniar.model.language_model.config._attn_implementation
-
-
 @contextmanager
 def uniar_from_codes(model: nn.Module) -> Iterator[None]:
     """Within this, UniAR's own methods take `visual_codes` as their `pixel_values`.
@@ -270,7 +259,7 @@ def uniar_from_codes(model: nn.Module) -> Iterator[None]:
         hidden: Tensor, attention_mask: Tensor | None = None, *args: Any, **kwargs: Any
     ) -> Any:
         # UniAR hands a mask of padding to its layers as it is, which only flash attention reads.
-        needs_full_mask = not _uses_flash_attention(uniar)
+        needs_full_mask = not uses_flash_attention(uniar.model.language_model.config)
         if needs_full_mask and attention_mask is not None and attention_mask.ndim == 2:
             diagonal = torch.eye(attention_mask.shape[1], dtype=torch.bool, device=hidden.device)
             allowed = (attention_mask.bool()[:, None, None] | diagonal).tril()

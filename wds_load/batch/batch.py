@@ -415,8 +415,9 @@ class Batch(Displayed):
     def _from_visuals(self, take: Callable[[Visuals, int], T]) -> T:
         """From the arrays shared with other batches or, if those are gone or damaged, its own."""
         if self._source:
+            _, visuals, number, _ = self._source
             try:
-                return take(self._source[1], self._source[2])
+                return take(visuals, number)
             except ValueError:
                 pass
         samples = self.held_samples
@@ -499,6 +500,17 @@ def collate(samples: Iterable[Sample]) -> Batch:
         batch._read_from(dataset)
         batch.geometry = dataset[1].vision.geometry
     return batch
+
+
+def require_batches(loader: Iterable[Any]) -> Iterator[Batch]:
+    """A loader's batches, for a trainer that can take no other result of a transform."""
+    for batch in loader:
+        if not isinstance(batch, Batch):
+            raise UsageError(
+                f"the loader's transform returned a {type(batch).__name__}, and the trainer needs "
+                "a Batch: set your results as attributes of the batch, and return it"
+            )
+        yield batch
 
 
 def shape_batch(samples: Sequence[Sample], limits: Limits) -> Batch:

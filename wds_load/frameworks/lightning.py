@@ -10,7 +10,7 @@ from typing import Any
 
 import lightning
 
-from wds_load.batch.batch import Batch
+from wds_load.batch.batch import Batch, require_batches
 from wds_load.errors import StateError, UsageError
 from wds_load.loader import Loader
 
@@ -89,13 +89,7 @@ class DataModule(lightning.LightningDataModule):
         if isinstance(loader, Loader) and self._last_trained is not None:
             # Lightning may have left the last epoch early, as under `limit_train_batches`.
             loader.set_epoch((self._last_trained.epoch or 0) + 1)
-        for batch in loader:
-            if not isinstance(batch, Batch):
-                raise UsageError(
-                    f"the loader's transform returned a {type(batch).__name__}, and the data "
-                    "module needs a Batch: set your results as attributes of the batch, and "
-                    "return it"
-                )
+        for batch in require_batches(loader):
             # Under manual optimization Lightning accumulates nothing, and keeps its count at 1.
             batch.loss_scale = loader.world_size * trainer.accumulate_grad_batches
             yield batch

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from wds_load.adapters.model_checks import check_model, check_tokenizer
 from wds_load.adapters.transformers import transformers_inputs
-from wds_load.batch.batch import Batch, BuiltFor
+from wds_load.batch.batch import Batch
+from wds_load.batch.transfer import BuiltFor
 from wds_load.errors import UsageError
 from wds_load.format.sample import IGNORE_INDEX
 from wds_load.frameworks.distributed import sum_over_ranks

@@ -5,15 +5,15 @@ which the trainer multiplies the batch's share of the loss, to undo `Trainer`'s 
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 import torch
 import transformers
 
-from wds_load.batch.batch import Batch
-from wds_load.errors import StateError, UsageError
+from wds_load.batch.batch import Batch, require_batches
+from wds_load.errors import StateError
 from wds_load.frameworks.distributed import sum_over_ranks
 from wds_load.loader import Loader
 
@@ -36,19 +36,7 @@ def _step_inputs(batch: Batch, device: torch.device, scale: int) -> dict[str, An
 
 def count_tokens(batch: Batch) -> int:
     """The tokens that a batch trains on: both sides of pairs, no padding, and none of a repeat."""
-    if batch.repeated:
-        return 0
     return sum(len(sequence) for sample in batch.samples for sequence in sample.sequences)
-
-
-def _batches(loader: Iterable[Any]) -> Iterator[Batch]:
-    for batch in loader:
-        if not isinstance(batch, Batch):
-            raise UsageError(
-                f"the loader's transform returned a {type(batch).__name__}, and the trainer needs "
-                "a Batch: set your results as attributes of the batch, and return it"
-            )
-        yield batch
 
 
 class TrainingSteps:
@@ -91,7 +79,7 @@ class TrainingSteps:
     def _rest_of_epoch(self) -> Iterator[dict[str, Any]]:
         device = self._trainer.args.device
         scale = self.loader.world_size * self.loader.accumulate
-        for batch in _batches(self.loader):
+        for batch in require_batches(self.loader):
             yield _step_inputs(batch, device, scale)
 
 
@@ -120,7 +108,7 @@ class EvaluationSteps:
         """This rank's batches of an epoch, from its start even if a loop stopped inside one."""
         if 0 < self.loader.step < len(self.loader):
             self.loader.set_epoch(self.loader.epoch + 1)
-        return _batches(self.loader)
+        return require_batches(self.loader)
 
     def _count_targets(self) -> list[int]:
         """The epoch's text and visual targets, over all ranks."""

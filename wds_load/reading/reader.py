@@ -179,8 +179,7 @@ def _batch_of(
 ) -> Batch:
     """A rank whose batch has lost all its samples must still take its step, with a stand-in."""
     batch = shape_batch(samples, fetch.source.settings.limits)
-    if lost:
-        batch.skipped_ids = tuple(lost)
+    batch.skipped_ids = tuple(lost)
     if is_stand_in:
         batch.mark_repeated()
     return batch
