@@ -4,7 +4,6 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -151,8 +150,7 @@ class BaseLoader(IterableDataset[Batch], Generic[P]):
         transform = self._transform and partial(totals.transformed, self._transform, self._shape)
         with closing(stream(self._catalogs, read, Batch.prepare, transform, self._meter)) as made:
             counted = made if transform else totals.counted(made)
-            batches = totals.with_counted_totals(counted, self._shape, sees_all_steps=stride == 1)
-            yield from islice(batches, earlier, None)
+            yield from totals.with_counted_totals(counted, self._shape, stride == 1, earlier)
 
     def _read(
         self, start: P, stride: int, loss_scale: int, skipped: int, threads: CancellableExecutor

@@ -55,7 +55,7 @@ def useful_share(ranks):
 
 def measure(dataset, options):
     """What the loaders of all ranks really hand out."""
-    options = {"world_size": 1} | options
+    options = {"world_size": 1, "max_sequence_tokens": 10_000} | options
     ranks = [list(Loader(dataset, rank=r, **options)) for r in range(options["world_size"])]
     batches = [batch for rank in ranks for batch in rank]
     sides = [side for batch in batches for side in (batch, batch.rejected) if side is not None]

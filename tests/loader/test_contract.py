@@ -5,6 +5,7 @@ import json
 import pickle
 import shutil
 from itertools import chain, islice
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -83,6 +84,20 @@ def test_iterators_share_one_position(kind, cot, whole):
     loader = kind.open(cot)
     running = iter(loader)
     assert first(running, 4) + first(loader, 4) + first(running, 4) == whole[:12]
+
+
+def test_a_first_batch_that_was_trained_on_is_no_look(kind, cot, whole):
+    loader, trained = kind.open(cot), []
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    for _ in range(5):
+        next(iter(loader))
+        optimizer.step()
+        for batch in loader:
+            optimizer.step()
+            trained.append(batch)
+            break
+        assert loader.state_dict() == loader.state_dict(after=batch)
+    assert summary(trained) == whole[:5]
 
 
 def test_an_iterator_for_each_step_is_refused(kind, cot, whole):
@@ -244,6 +259,52 @@ def test_the_totals_follow_a_transform_also_when_an_update_is_entered_midway(kin
     for update in (batches[:6], batches[6:]):
         assert {batch.update_text_targets for batch in update} == {counted(update)[0]}
     assert batches[0].update_text_targets < next(iter(kind.open(cot, accumulate=6))).totals.text
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda batch: (batch, "more"), lambda result: result[0]),
+        (lambda batch: {"more": [copy.copy(batch)]}, lambda result: result["more"][0]),
+        (lambda batch: SimpleNamespace(batch=batch), lambda result: result.batch),
+    ],
+)
+def test_the_totals_follow_a_batch_inside_a_transforms_result(kind, cot, wrap, unwrap):
+    loader = kind.open(cot, transform=lambda batch: wrap(drop_odd_labels(batch)), accumulate=6)
+    update = [unwrap(result) for result in islice(loader, 6)]
+    assert sum(batch.loss(batch.count_labels()) for batch in update) == pytest.approx(1)
+
+
+def test_a_transform_gives_no_loss_across_a_packed_boundary(kind, cot):
+    def all_tokens(batch):
+        batch.labels = batch.input_ids
+        return batch
+
+    batch = next(iter(kind.open(cot, pack=True, transform=all_tokens, global_batches=1)))
+    _, (_, second) = batch.places
+    assert batch.labels[0, second] == -100 and batch.input_ids.min() >= 0
+    assert batch.update_text_targets == batch.input_ids.shape[1] - 2
+
+
+@pytest.mark.parametrize("transform", [None, copy.copy])
+def test_labels_changed_in_the_loop_are_counted_or_refused(kind, cot, transform):
+    alone = drop_odd_labels(next(iter(kind.open(cot, transform=transform, global_batches=1))))
+    assert alone.loss(alone.count_labels()) == pytest.approx(1)
+    assert alone.to("meta").loss_divisor().is_meta
+
+    one_of_six = drop_odd_labels(next(iter(kind.open(cot, transform=transform, accumulate=6))))
+    for batch in (one_of_six, one_of_six.to("meta")):
+        with pytest.raises(ValueError, match="change the labels in the loader's transform"):
+            batch.loss_divisor()
+    one_of_six.update_text_targets = 7
+    assert one_of_six.loss_divisor() == 7
+
+
+def test_a_look_on_one_rank_asks_no_other_for_totals(kind, cot):
+    loader = kind.open(cot, transform=drop_odd_labels, rank=0, world_size=2)
+    batch = next(iter(loader))
+    with mock.patch("wds_load.frameworks.totals.can_sum_over_ranks", return_value=True):
+        assert batch.update_text_targets >= 2 * batch.count_labels()
 
 
 def test_totals_that_cannot_be_known_are_refused(kind, cot):

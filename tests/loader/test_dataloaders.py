@@ -180,6 +180,18 @@ def test_stateful_dataloader_in_a_loop_that_sets_epochs(cot, epochs, count, pers
     assert run == epochs[0] + epochs[1] + epochs[2]
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_stateful_dataloader_resumed_at_an_epoch_that_had_ended(cot, epochs, persistent):
+    stopped = StatefulDataLoader(Loader(cot, **SETTINGS), **workers(2, persistent))
+    list(stopped)
+    loader = Loader(cot, **SETTINGS)
+    resumed = StatefulDataLoader(loader, **workers(2, persistent))
+    resumed.load_state_dict(stopped.state_dict())
+    for epoch, wanted in enumerate([[], epochs[1], epochs[2]]):
+        loader.set_epoch(epoch)
+        assert summary(resumed) == wanted
+
+
 def test_restored_workers_do_not_swallow_a_chosen_epoch(cot):
     stopped = StatefulDataLoader(Loader(cot, **SETTINGS), **workers())
     list(islice(stopped, 5))

@@ -48,8 +48,9 @@ def test_through_any_changes_no_sample_comes_again_before_all_have_come(
         phase["ramp"] &= scheduled
         phase["accumulate"] = 1 if global_batches else phase["accumulate"]
         ranks = make_ranks(plain, state=state, reweight=True, **phase, **fixed)
+        asked = make_ranks(plain, state=state, reweight=True, **phase, **fixed)[-1]
         for batches in updates(ranks, steps):
-            named = ranks[-1].samples_at(batches[0].step)
+            named = asked.samples_at(batches[0].step)
             for key, counts in seen.items():
                 ids = ids_of(batches, key)
                 assert sorted(named.get(key, [])) == sorted(ids)

@@ -86,7 +86,7 @@ def _training_inputs(batch: Batch, four_rows: bool, spread_images: bool) -> Inpu
     labels = torch.full_like(batch.labels, IGNORE_INDEX) if batch.repeated else batch.labels
     inputs = {
         "input_ids": batch.input_ids,
-        "labels": labels,
+        "labels": batch.within_samples(labels),
         "position_ids": positions,
         "use_cache": False,
     }

@@ -47,7 +47,7 @@ _LAZY_MARKS = ("update_text_targets", "update_visual_targets", "built_for")
 # torch's check of a type is slow where the answer is no, so a move does not ask it of these.
 _NO_TENSORS = frozenset(
     (*_MARKS, *_LAZY_MARKS, "sample_ids", "packed", "code_spec", "origin", "step_cost")
-) | {"_starts", "_source"}
+) | {"_starts", "_source", "_settled_labels", "_moved_labels"}
 
 
 class Totals(Protocol):
@@ -68,6 +68,8 @@ class Batch(Displayed):
 
     _rejected: "Batch | None" = None
     _repeated = False
+    _settled_labels: int | None = None
+    _moved_labels: tuple[Tensor, Tensor] | None = None
     #: True for the result of `prompts()`.
     for_generation: bool = False
     #: The samples that were planned for it and left out: damaged ones, and those in `skip=`.
@@ -122,7 +124,8 @@ class Batch(Displayed):
         self.prepare()
         made = {"held_samples": self.held_samples, "built_for": self.built_for}
         # The source has the samples of other batches too, and the rest belongs to this process.
-        dropped = dict.fromkeys(("_source", "_dataset", "lookahead", "lookahead_work"))
+        own = ("_source", "_dataset", "_moved_labels", "lookahead", "lookahead_work")
+        dropped = dict.fromkeys(own)
         return to_state(vars(self) | made | dropped)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -142,7 +145,51 @@ class Batch(Displayed):
 
     def count_labels(self) -> int:
         """The labels with loss. Of a pair, those of this side."""
-        return 0 if self.repeated else int((self.labels[:, 1:] != IGNORE_INDEX).sum())
+        return 0 if self.repeated else self._count(self.labels)
+
+    def _count(self, labels: Tensor) -> int:
+        return int((self.within_samples(labels)[:, 1:] != IGNORE_INDEX).sum())
+
+    def within_samples(self, labels: Tensor) -> Tensor:
+        """Those labels, less any that a packed sample would be asked to predict of the next."""
+        if not self.packed:
+            return labels
+        starts = upload(torch.tensor(self._starts), labels.device)
+        return labels.index_fill(1, starts, IGNORE_INDEX)
+
+    def settle_labels(self) -> None:
+        """After a transform: the labels as they now are will be the ones that the totals count."""
+        self.labels = self.within_samples(self.labels)
+        self._settled_labels = self.count_labels()
+        if self._rejected is not None:
+            self._rejected.settle_labels()
+
+    def _true_text_targets(self) -> int | None:
+        """`update_text_targets`, mended or refused if the loop has changed which labels count."""
+        targets = self.update_text_targets
+        if self.totals is None or self.repeated:
+            return targets
+        counted = self._settled_labels
+        if counted is None:
+            spans = chain.from_iterable(sample.loss_spans for sample in self.held_samples)
+            counted = sum(span.end - max(1, span.start) for span in spans)
+        now = self._count(self._nearest_labels())
+        # Totals that the loop has set are its own affair.
+        if now == counted or targets != self.totals.text:
+            return targets
+        if targets == counted:
+            return now
+        raise UsageError(
+            f"this batch had {counted:,} labels with loss when its update's targets were counted, "
+            f"and now has {now:,}: change the labels in the loader's transform=, not in the loop"
+        )
+
+    def _nearest_labels(self) -> Tensor:
+        """`labels` or, if they are unchanged since a move, their source, which needs no wait."""
+        source, moved = self._moved_labels or (None, None)
+        if source is not None and moved is self.labels and _is_unedited(moved):
+            return source
+        return self.labels
 
     def count_targets(self) -> tuple[int, int]:
         """This batch's own text and visual targets, as it now is. A pair counts both sides."""
@@ -158,7 +205,7 @@ class Batch(Displayed):
 
         Its gradient is that of the means over the whole update, on any number of ranks.
         """
-        text_targets = self.update_text_targets
+        text_targets = self._true_text_targets()
         visual_targets = self.update_visual_targets
         if text_targets is None or visual_targets is None:
             text_targets, visual_targets = self.count_targets()
@@ -171,7 +218,7 @@ class Batch(Displayed):
         Both sides of a pair have their update's, so that their losses add up to its mean. With no
         totals it is this side's own count.
         """
-        targets = self.update_text_targets
+        targets = self._true_text_targets()
         if targets is not None:
             return torch.full((), max(1, targets) / self.loss_scale, device=self.device)
         return (self.labels[:, 1:] != IGNORE_INDEX).sum().clamp(min=1) / self.loss_scale
@@ -480,12 +527,19 @@ class Batch(Displayed):
         for name, value in fields.items():
             if name not in _NO_TENSORS and isinstance(value, Tensor):
                 fields[name] = change(value, *arguments)
+        if leaves_cpu and self.labels.is_cpu:
+            other._moved_labels = self.labels, other.labels
         if self._rejected is not None:
             other._rejected = self._rejected._mapped(change, arguments, leaves_cpu)
         return other
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
         return upload(torch.from_numpy(array), self.device)
+
+
+def _is_unedited(tensor: Tensor) -> bool:
+    # torch counts a tensor's changes in place, except under `inference_mode`.
+    return tensor.is_inference() or tensor._version == 0
 
 
 def collate(samples: Iterable[Sample]) -> Batch:

@@ -1,7 +1,8 @@
 """An update's totals of targets where the index cannot give them: after a transform or a view.
 
 Each rank counts its own batches of the update. The sum over the ranks is one collective call, which
-is made when the totals are first read. So a batch that is only looked at causes none.
+is made when the totals are first read. A batch that was only looked at causes none, since
+the other ranks may never have seen it.
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -40,6 +41,8 @@ class CountedTotals:
     world_size: int
     planned: Totals | None
     device: Any = None
+    #: Whether the loop was dropped at its first batch. Then the other ranks are not asked.
+    is_look: bool = False
 
     @property
     def text(self) -> int:
@@ -52,6 +55,8 @@ class CountedTotals:
     @cached_property
     def _summed(self) -> list[int]:
         can_ask = self.world_size == 1 or (can_sum_over_ranks(self.world_size) and not in_worker())
+        if self.own is not None and can_ask and self.is_look:
+            return [count * self.world_size for count in self.own]
         if self.own is not None and can_ask:
             return sum_over_ranks(self.own, self.world_size, self.device)
         if self.planned is not None:
@@ -77,7 +82,10 @@ def transformed(transform: Callable[[Batch], Any], shape: UpdateShape, batch: Ba
         batch.totals = CountedTotals(None, shape.world_size, None)
     result = transform(batch)
     batch.totals = planned
-    after = (result if isinstance(result, Batch) else batch).count_targets()
+    left = _batches_in(result) or [batch]
+    for each in left:
+        each.settle_labels()
+    after = left[0].count_targets()
     if isinstance(result, Mapping) and {"labels", "num_items_in_batch"} <= result.keys():
         labels = int((result["labels"][:, 1:] != IGNORE_INDEX).sum())
         after = after if batch.rejected else (labels, after[1])
@@ -91,19 +99,30 @@ def transformed(transform: Callable[[Batch], Any], shape: UpdateShape, batch: Ba
     return Counted(batch, result, after, after != before)
 
 
+def _batches_in(result: object) -> list[Batch]:
+    """The batches to train on in a transform's result, which may be one or hold some."""
+    if isinstance(result, Batch):
+        return [] if result.for_generation else [result]
+    if isinstance(result, Mapping):
+        result = list(result.values())
+    items = result if isinstance(result, list | tuple) else ()
+    return [batch for item in items for batch in _batches_in(item)]
+
+
 def counted(batches: Iterable[Batch]) -> Iterator[Counted]:
     return (Counted(batch, batch, batch.count_targets()) for batch in batches)
 
 
 def with_counted_totals(
-    made: Iterable[Counted], shape: UpdateShape, sees_all_steps: bool
+    made: Iterable[Counted], shape: UpdateShape, sees_all_steps: bool, earlier: int
 ) -> Generator[Any, None, None]:
-    """What the loop gets, where each `Batch` has its update's true totals."""
+    """What the loop gets, where each `Batch` has its update's true totals.
+
+    The first `earlier` steps are only counted: they came before the loop's start.
+    """
     update: list[Counted] = []
+    handed = -earlier
     for step in made:
-        if not isinstance(step.result, Batch):
-            yield step.result
-            continue
         update.append(step)
         if sees_all_steps and step.batch.micro_step != shape.accumulate - 1:
             continue
@@ -112,11 +131,18 @@ def with_counted_totals(
         is_changed = any(each.is_changed for each in update)
         totals = CountedTotals(own, shape.world_size, None if is_changed else step.batch.totals)
         while update:
-            batch = update.pop(0).result
-            batch.totals = totals
-            for name in _TOTALS:
-                vars(batch).pop(name, None)
-            yield batch
+            step = update.pop(0)
+            for batch in (step.batch, *_batches_in(step.result)):
+                batch.totals = totals
+                for name in _TOTALS:
+                    vars(batch).pop(name, None)
+            handed += 1
+            try:
+                if handed > 0:
+                    yield step.result
+            except GeneratorExit:
+                totals.is_look = handed == 1
+                raise
 
 
 def with_totals(loader: Iterable[Batch], device: Any = None) -> Iterator[Batch]:

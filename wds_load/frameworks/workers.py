@@ -15,13 +15,14 @@ import itertools
 import os
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import cache
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import DupFd
 from typing import Any, TypeVar
 
 import msgspec
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import get_worker_info
 
 from wds_load.errors import StateError
@@ -231,12 +232,19 @@ class WorkerCursor(Cursor[P]):
                 with self._editing():
                     pass
 
+    def _on_optimizer_step(self, note: Callable[[], None]) -> AbstractContextManager[object]:
+        return register_optimizer_step_post_hook(lambda *_: note())
+
     def _share(self, read: Read[P, T], is_just_loaded: bool) -> Generator[T, None, None]:
         worker, workers = worker_place()
         with self._editing() as record:
-            # StatefulDataLoader restores an iterator that had ended only to make another.
-            if is_just_loaded and record.restore and record.restore.mark[2] == _ENDED:
-                return
+            # StatefulDataLoader restores an iterator that had ended only to make another. So this
+            # one must not use up the restored position, nor a choice of that position's epoch.
+            if is_just_loaded and (restore := record.restore):
+                if self._sampler.is_end(self.next_start()):
+                    restore.mark = (*restore.mark[:2], _ENDED)
+                if restore.mark[2] == _ENDED:
+                    return
             if not self._may_join(record.latest):
                 record.latest = self._begin_pass(record)
             record.latest.members.add(worker)
@@ -410,7 +418,7 @@ class WorkerCursor(Cursor[P]):
             return vars(self) | {"_first_batches": []}
         # Any other copy is a loader of its own, which goes on where `state_dict` says.
         self._sync()
-        state = vars(self) | {"_file": None, "_revision": 0, "_first_batches": []}
+        state = dict(vars(self), _file=None, _revision=0, _first_batches=[])
         if self._first_batches:
             state |= {"_position": self.position, "_chosen": None, "_is_choice_latest": False}
         return state

@@ -107,7 +107,8 @@ def upgrade_mixture_state(saved: Mapping[str, Any], datasets: "MixtureDatasets")
     if "standing" in state or state.get("plan") != 1 or "weights" not in state:
         return state
     sources = share_buffer(_first_sources(state, datasets))
-    positions = {key: KeyPosition(*[snapshot_of(source)] * 2) for key, source in sources.items()}
+    snapshots = {key: snapshot_of(source) for key, source in sources.items()}
+    positions = {key: KeyPosition(snapshot, snapshot) for key, snapshot in snapshots.items()}
     interleaver = Interleaver(state["weights"], random_offsets(sources, state.get("seed")))
     world_size = accumulate = 1
     slots = micro_steps = 0

@@ -1,12 +1,12 @@
 """Where a loader is, and the one rule by which that moves.
 
 A loop goes on where `state_dict()` says, and after an epoch's last batch comes the next epoch.
-An iterator that is dropped after its first batch has only looked, and moves nothing.
+An iterator that is dropped after its first batch, with no optimizer step, has only looked.
 A loop over held-out samples alone starts its epoch afresh, so that evaluations stay comparable.
 """
 
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from wds_load.errors import UsageError
@@ -148,7 +148,7 @@ class Cursor(Generic[P]):
                     position = position.after(1)
                     if is_first:
                         is_first = False
-                        yield from self._offer_first(batch, position)
+                        yield from self._offer_first(batch, position, choice)
                         if self.moves == moves:
                             moves = self._begin(position, choice)
                     else:
@@ -169,8 +169,8 @@ class Cursor(Generic[P]):
                 position = self._sampler.following(position)
             moves = self.moves
 
-    def _offer_first(self, batch: T, after: P) -> Generator[T, None, None]:
-        """Yield a loop's first batch, which counts only for as long as that loop lives."""
+    def _offer_first(self, batch: T, after: P, choice: P | None) -> Generator[T, None, None]:
+        """Yield a loop's first batch, which counts while that loop lives, or once trained on."""
         self._looks += 1
         if self._looks > MOST_LOOKS and not self._is_held_out:
             self._looks = 0
@@ -181,10 +181,23 @@ class Cursor(Generic[P]):
             )
         offered = self._first_batches
         offered.append(after)
+        moves = self.moves
+        stepped: set[bool] = set()
         try:
-            yield batch
+            with self._on_optimizer_step(lambda: stepped.add(True)):
+                yield batch
+        except GeneratorExit:
+            if stepped and self.moves == moves:
+                later_choice = self._chosen is not choice
+                self._begin(after, choice)
+                self._is_choice_latest = later_choice
+            raise
         finally:
             offered.remove(after)
+
+    def _on_optimizer_step(self, note: Callable[[], None]) -> AbstractContextManager[object]:
+        """Within it, each step of any optimizer calls `note`. Only a framework can tell."""
+        return nullcontext()
 
     def _begin(self, position: P, choice: P | None) -> int:
         """A loop that began under that choice of epoch now counts."""

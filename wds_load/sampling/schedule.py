@@ -335,7 +335,8 @@ class Schedule:
         middle_step = ((first + end) / self.update_slots - 1) / 2
         weights = self._batch_weights(middle_step, self._retired(start))
         shares = normalised(weights)
-        all_weights = dict.fromkeys(keys, 0.0) | (weights or {min(keys): 1})
+        all_weights = dict.fromkeys(keys, 0.0)
+        all_weights.update(weights or {min(keys): 1.0})
         interleaver = Interleaver(all_weights, start.offsets)
 
         length = end - start.slot if shares else -start.slot % self.update_slots
