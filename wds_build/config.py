@@ -166,7 +166,7 @@ class BuildConfig(SplitOptions):
         False, Group.ROWS, Affects.ROWS,
         "the images of interleaved documents are generated, with loss (default: given)",
         store=lambda config: config.generate_images or None, lasting=True)
-    #: But for the columns that are `unread`, which `stored_row_settings` adds.
+    #: Not stored, except the columns that are `unread`, which `stored_row_settings` adds.
     ignore: tuple[str, ...] = option(
         (), Group.ROWS, Affects.NOTHING,
         "give no notice for this unused column, or of this kind; may be repeated",

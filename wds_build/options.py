@@ -100,6 +100,7 @@ class Option:
     takes_objects: bool = False
 
     #: Its value in the stored `settings`, given the config, if that is not the field's own.
+    #: It keeps the spelling of stored settings, so a new option needs none.
     store: Callable[[Any], Any] | None = None
     #: It names something whose content is stored and compared in its place, such as a model.
     by_content: bool = False

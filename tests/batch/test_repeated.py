@@ -8,7 +8,8 @@ import torch
 from tests.adapters.models import qwen3_vl
 from tests.batch.drafting import PAD, drafted, talk, varied
 from tests.batch.test_pairs import ROWS
-from wds_load import collate
+from tests.synthetic import write_dataset
+from wds_load import Loader, collate
 from wds_load.adapters import transformers_inputs
 
 
@@ -49,3 +50,15 @@ def test_its_prompts_still_go_through_generate():
     inputs = transformers_inputs(batch.prompts())
     output = qwen3_vl().generate(**inputs, max_new_tokens=2, min_new_tokens=2, pad_token_id=PAD)
     assert output.shape == (4, inputs["input_ids"].shape[1] + 2)
+
+
+def test_a_batch_that_a_transform_makes_anew_is_scaled_and_repeated_as_its_source(tmp_path):
+    dataset = write_dataset(tmp_path, varied(vision="pixels")[:3])
+    settings = {"batch_size": 1, "rank": 1, "world_size": 2}
+    loader = Loader(dataset, transform=lambda batch: collate(batch.held_samples), **settings)
+    plain = list(Loader(dataset, **settings))
+    assert [batch.repeated for batch in plain] == [False, True]
+    for made, batch in zip(loader, plain, strict=True):
+        for name in ("loss_scale", "run_has_images", "repeated", "step", "update_text_targets"):
+            assert getattr(made, name) == getattr(batch, name)
+        assert loader.state_dict(after=made) == loader.state_dict()

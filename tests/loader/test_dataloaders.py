@@ -192,6 +192,14 @@ def test_stateful_dataloader_resumed_at_an_epoch_that_had_ended(cot, epochs, per
         assert summary(resumed) == wanted
 
 
+def test_workers_that_only_ever_look_are_refused(cot, monkeypatch):
+    monkeypatch.setattr("wds_load.frameworks.workers.MOST_LOOKS", 3)
+    batches = DataLoader(Loader(cot, batch_size=1), **workers())
+    assert [next(iter(batches)).step for _ in range(3)] == [0, 0, 0]
+    with refused(ValueError, "keep one iterator"):
+        next(iter(batches))
+
+
 def test_restored_workers_do_not_swallow_a_chosen_epoch(cot):
     stopped = StatefulDataLoader(Loader(cot, **SETTINGS), **workers())
     list(islice(stopped, 5))

@@ -84,6 +84,10 @@ def transformed(transform: Callable[[Batch], Any], shape: UpdateShape, batch: Ba
     batch.totals = planned
     left = _batches_in(result) or [batch]
     for each in left:
+        if each.origin is None:
+            # The transform made it anew, as with `collate`, so it knows nothing of the loader.
+            batch.pass_on(each)
+            each.origin = batch.origin
         each.settle_labels()
     after = left[0].count_targets()
     if isinstance(result, Mapping) and {"labels", "num_items_in_batch"} <= result.keys():

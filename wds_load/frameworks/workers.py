@@ -25,8 +25,8 @@ import msgspec
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import get_worker_info
 
-from wds_load.errors import StateError
-from wds_load.sampling.cursor import Cursor, P, Sampler
+from wds_load.errors import StateError, UsageError
+from wds_load.sampling.cursor import MOST_LOOKS, Cursor, P, Sampler
 from wds_load.sampling.state import worker_mark
 
 T = TypeVar("T")
@@ -60,6 +60,8 @@ class _WorkerPass(msgspec.Struct):
     members: set[int] = set()
     start: dict[str, Any] = {}
     first_worker: int = 0
+    #: The passes in a row before it that only looked.
+    looks: int = 0
 
 
 class _Restore(msgspec.Struct):
@@ -284,6 +286,14 @@ class WorkerCursor(Cursor[P]):
     def _begin_pass(self, record: _Record) -> _WorkerPass:
         self._refuse_unknown_position()
         start = self.next_start()
+        is_again = self._progress is PassOutcome.LOOKED and self._chosen is None
+        looks = record.latest.looks + 1 if is_again and not self._is_held_out else 0
+        if looks >= MOST_LOOKS:
+            raise UsageError(
+                f"{MOST_LOOKS} loops in a row left the DataLoader within its first batches, so "
+                "each gave the same ones. To go through the batches, keep one iterator: "
+                "batches = iter(dataloader)"
+            )
         number, first_worker = record.latest.number + 1, 0
         if record.restore is not None:
             saved_pass, _, next_worker = record.restore.mark
@@ -302,7 +312,8 @@ class WorkerCursor(Cursor[P]):
         self._progress = PassOutcome.FINISHED if self._sampler.is_end(start) else PassOutcome.LOOKED
         # A look at held-out samples must not lose the position that was restored.
         self._is_restored = self._progress is PassOutcome.LOOKED and start.step > 0
-        return _WorkerPass(number, self._siblings, set(), self._sampler.save(start), first_worker)
+        saved_start = self._sampler.save(start)
+        return _WorkerPass(number, self._siblings, set(), saved_start, first_worker, looks)
 
     def _report(self, own: _WorkerPass, loads: int, position: P, made: int) -> None:
         """In a worker that has made its `made`-th batch of a pass, which ends at that position."""
@@ -362,7 +373,7 @@ class WorkerCursor(Cursor[P]):
                 f"DataLoader workers {what}, and only the training loop knows how many batches it "
                 "had taken. To go on, call loader.load_state_dict(loader.state_dict(after=batch)) "
                 "with the last of them, or keep the DataLoader's iterator and go on with that; to "
-                "start an epoch from its beginning, call loader.set_epoch"
+                "start a Loader's epoch from its beginning, call set_epoch"
             )
 
     def _move(self, position: P) -> int:

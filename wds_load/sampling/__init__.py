@@ -8,6 +8,7 @@ shuffle   an epoch's shuffled list of batches, which does not depend on the worl
 batching  cutting one shuffle buffer into batches, or packing it into rows
 ranks     dividing a list of batches among the ranks, and balancing their costs
 epochs    the `Loader`'s sampler: one source, an epoch at a time
+keys      a mixture's keys, each of which is a dataset or a view of one, as sources
 weights   a mixture's weights, and how its keys take turns
 schedule  how far each key of a mixture has come at any step
 mixing    the `Mixture`'s sampler: several sources, without end

@@ -67,7 +67,7 @@ class Sampler(Protocol[P]):
 
 
 class Cursor(Generic[P]):
-    """The position that all loops over a loader share. `is_held_out` is for the third sentence."""
+    """The position that all loops over a loader share. With `is_held_out`, each starts afresh."""
 
     def __init__(self, sampler: Sampler[P], is_held_out: bool) -> None:
         self._sampler = sampler
