@@ -429,7 +429,7 @@ class WorkerCursor(Cursor[P]):
             return vars(self) | {"_first_batches": []}
         # Any other copy is a loader of its own, which goes on where `state_dict` says.
         self._sync()
-        state = dict(vars(self), _file=None, _revision=0, _first_batches=[])
+        state: dict[str, Any] = dict(vars(self), _file=None, _revision=0, _first_batches=[])
         if self._first_batches:
             state |= {"_position": self.position, "_chosen": None, "_is_choice_latest": False}
         return state
