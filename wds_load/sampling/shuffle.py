@@ -56,7 +56,8 @@ class ShuffleRule:
 
     #: Raise this when the same arguments would give another order: saved states record it.
     version: int = 2
-    #: Ranks start anywhere in the list of batches. One long stride could put them all in phase.
+    #: After so many batches, `padded_batches` starts its walk through the lengths anew. With one
+    #: long walk, ranks that start far apart in the list could all meet the same lengths at once.
     stride_batches: int | None = 4
     #: Whether a large source is cut into partitions.
     partitioned: bool = True
