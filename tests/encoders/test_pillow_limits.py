@@ -35,7 +35,7 @@ def test_importing_changes_nothing():
 import warnings
 from PIL import Image, PngImagePlugin
 before = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
-import wds_build.media.images, wds_load.format.image_files
+import wds_build.media.images, wds_load.format.sample
 assert (Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK) == before
 assert Image.DecompressionBombWarning not in [rule[2] for rule in warnings.filters]
 """

@@ -25,14 +25,15 @@ from wds_build.trajectory import (
     first_trained,
 )
 from wds_load.errors import DatasetError, UsageError
-from wds_load.format.manifest import MANIFEST_NAME, Manifest
+from wds_load.format.manifest import MANIFEST_NAME, ChatTemplate, Manifest
 from wds_load.format.progress import plan_path
 from wds_load.format.sample import Sample
 from wds_load.index.dataset_files import read_manifest
 from wds_load.layout.disassemble import disassemble
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.turns import Clip, Masked, Slot, Thought, Turn
-from wds_load.migrations.builds import OPENING_KEYS, upgrade_conventions
+from wds_load.layout.vocabulary import Vocabulary
+from wds_load.migrations.builds import OPENING_KEYS, upgrade_conventions, upgrade_own_template
 from wds_load.storage import Store, open_store, redact
 
 # People also call their rows dataset.json, and those may be too large to read for a look. A
@@ -56,6 +57,10 @@ class InputDataset:
     @cached_property
     def conventions(self) -> Conventions:
         return Conventions(**upgrade_conventions(self.manifest))
+
+    def own_template(self, vocabulary: Vocabulary, bos_ids: Sequence[int]) -> ChatTemplate:
+        """Its model's chat template. The source is empty if the dataset does not hold it."""
+        return upgrade_own_template(self.manifest, vocabulary.decode, bos_ids)
 
     @property
     def has_images(self) -> bool:

@@ -18,7 +18,6 @@ from wds_load.errors import DatasetError, UsageError
 from wds_load.format.manifest import VisionInfo
 from wds_load.index.dataset_files import read_file, read_vocabulary
 from wds_load.layout.vocabulary import Vocabulary, tokenizer_identity
-from wds_load.migrations.builds import upgrade_own_template
 
 #: The `--encoder` that keeps the stored codes under any `--model`.
 STORED = "stored"
@@ -254,7 +253,7 @@ def _stored_model(
     if missing := [token for token in tokens_to_add(config) if token not in vocabulary.added]:
         definition = with_tokens(vocabulary.definition, missing)
         vocabulary = Vocabulary(definition, pad_id=vocabulary.pad_id, eos_id=vocabulary.eos_id)
-    own = upgrade_own_template(manifest, vocabulary.decode, bos_ids)
+    own = first.own_template(vocabulary, bos_ids)
     if config.template == "model" and not own.source and manifest.model != "builtin":
         raise UsageError(
             f"--template model: {first.store.url} does not hold its model's chat template. Name "
