@@ -44,6 +44,8 @@ TRANSFORM_THREADS = 4
 SLOW_STEP_SECONDS = 0.005
 # After a slow step, prefetching waits so long. It would take the GIL as the loop moves its batch.
 HEAD_START_SECONDS = 0.001
+# A loop that takes a lookahead's results needs longer, and gets a twentieth of its step up to this.
+TASKS_HEAD_START_SECONDS = 0.02
 _MOST_TASK_THREADS = 16
 _END: Any = object()
 # Cheaper to look at for every item than the process id, which is a system call.
@@ -267,7 +269,10 @@ def stream(
                 # Trainers may take a whole update's batches at once, and only then be busy.
                 if busy > SLOW_STEP_SECONDS:
                     prefetch_until = max(prefetch_until, taken + busy / SLOW_STEP_SECONDS)
-                    not_before = asked_at + HEAD_START_SECONDS if ahead.queue else 0.0
+                    head_start = HEAD_START_SECONDS
+                    if has_tasks:
+                        head_start = max(head_start, min(busy / 20, TASKS_HEAD_START_SECONDS))
+                    not_before = asked_at + head_start if ahead.queue else 0.0
         finally:
             if not is_finalizing():
                 ahead.close()
