@@ -147,3 +147,15 @@ def test_a_dataset_is_read_whole_a_stretch_at_a_time(large):
     assert [dataset[n].sample_id for n in (0, 300, -1)] == [ids[0], ids[300], ids[-1]]
     with pytest.raises(DatasetError, match="samples are longer than max_sequence_tokens=58"):
         Loader(large, max_sequence_tokens=58)
+
+
+@pytest.mark.parametrize("shape", [{"batch_size": 7}, {"token_budget": 400}])
+def test_checking_the_lengths_reads_each_partitions_index_once(large, shape):
+    measured = []
+
+    def cost(counts):
+        measured.append(len(counts["tokens"]))
+        return counts["tokens"]
+
+    Loader(large, balance=cost, max_sequence_tokens=100, **shape)
+    assert len(measured) > 1 and sum(measured) == SAMPLES

@@ -142,6 +142,7 @@ class Source:
         self.view = view
         self._length_limits = length_limits
         self._loaded = Recent[Partition](1)
+        self._checked: set[int] = set()
         #: Each dataset's number of shards. Appends only add shards, so it names a point in time.
         self.shard_counts = selection.catalog.shard_counts
         self.partitions = cut_partitions(selection, settings)
@@ -193,7 +194,8 @@ class Source:
     def check_lengths(self) -> None:
         """Refuse a long example now, and not only when its partition is planned."""
         for number in range(len(self.partitions)):
-            self.partition(number)
+            if number not in self._checked:
+                self.partition(number)
 
     @cached_property
     def example_count(self) -> int:
@@ -249,6 +251,7 @@ class Source:
         partition = Partition(number, catalog, rows, index, examples)
         for limit in self._length_limits:
             self._refuse_longer(partition, limit)
+        self._checked.add(number)
         return partition
 
     def _refuse_longer(self, partition: Partition, limit: LengthLimit) -> None:
