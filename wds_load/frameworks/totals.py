@@ -55,9 +55,9 @@ class CountedTotals:
     @cached_property
     def _summed(self) -> list[int]:
         can_ask = self.world_size == 1 or (can_sum_over_ranks(self.world_size) and not in_worker())
-        if self.own is not None and can_ask and self.is_look:
-            return [count * self.world_size for count in self.own]
         if self.own is not None and can_ask:
+            if self.is_look:
+                return [count * self.world_size for count in self.own]
             return sum_over_ranks(self.own, self.world_size, self.device)
         if self.planned is not None:
             return [self.planned.text, self.planned.visual]

@@ -300,8 +300,7 @@ class MixtureSampler:
     @cached_property
     def fingerprint(self) -> str:
         """Names all that decides the batches, beside the position."""
-        snapshots = {key: _listed(snapshot) for key, snapshot in self._snapshots.items()}
-        return _digest([self._describe(), self.weights.describe(), snapshots, self.shape])
+        return self._digest_with()
 
     def save(self, position: MixturePosition) -> dict[str, Any]:
         shape = self.shape
@@ -411,9 +410,11 @@ class MixtureSampler:
 
     def _saved_fingerprint(self, position: MixturePosition) -> str:
         """Like `fingerprint`, with the estimates of tokens."""
+        return self._digest_with(self._weighed_tokens(position))
+
+    def _digest_with(self, *more: object) -> str:
         snapshots = {key: _listed(snapshot) for key, snapshot in self._snapshots.items()}
-        weighed = self._weighed_tokens(position)
-        return _digest([self._describe(), self.weights.describe(), snapshots, weighed, self.shape])
+        return _digest([self._describe(), self.weights.describe(), snapshots, *more, self.shape])
 
     def _weighed_tokens(self, position: MixturePosition) -> dict[str, float]:
         if self.weights.weigh != "tokens":
