@@ -1,24 +1,50 @@
-"""A row's cell to an `Image` or a `Video`: from bytes, base64, a Pillow image, a path or a URL."""
+"""A row's cell to an `Image` or a `Video`: from bytes, base64, a Pillow image, a path or a URL.
+
+An image is then given the size that its row asks for, and a file of several pages is opened up.
+"""
 
 import base64
 import hashlib
+import math
 import os
 import re
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeGuard
 from urllib.parse import unquote
 
 import PIL.Image
 
-from wds_build.media.images import file_of
+from wds_build.media.images import (
+    MAX_PIXELS,
+    check_size,
+    decode_image,
+    file_of,
+    opened,
+    png_bytes,
+    resize,
+)
 from wds_build.media.paths import MediaFinder, read_media_file
 from wds_build.media.video import FrameChoice, video_of_file, video_of_frames
 from wds_build.readers.cells import as_list, excerpt, is_empty
-from wds_build.trajectory import BadRow, Image, Video
+from wds_build.trajectory import (
+    CHAT_KINDS,
+    BadRow,
+    Image,
+    MediaTurn,
+    Part,
+    Trajectory,
+    Video,
+    images_of,
+)
 from wds_load.errors import MissingFileError
 from wds_load.storage import Store, open_parent, open_store, redact, scheme_of
+
+MAX_PAGES = 1000
+#: What `--ignore` calls all but the first picture of a file.
+LATER_FRAMES = "later-frames"
 
 # Not all that a store can open: other schemes reach the local disk.
 _URL_SCHEMES = ("http", "https", "s3", "hf")
@@ -27,6 +53,14 @@ _BASE64 = re.compile(r"data:[^,]{0,200};base64,|(?=(iVBORw0KGgo|/9j/|R0lGOD|UklG
 _MAX_PATH = 8192
 _NEVER_IN_A_PATH = re.compile("[\0-\x1f\ud800-\udfff]")
 _named_files: ContextVar[dict[str, bytes]] = ContextVar("named_files")
+_MAX_SIDE_ASKED = 65_535
+# TIFF, GIF, and the animated forms of WebP, AVIF and PNG.
+_MAY_HOLD_SEVERAL = re.compile(
+    rb"II[*+]\0|MM\0[*+]|GIF8|RIFF....WEBPVP8X|....ftypavis|\x89PNG.{0,16384}acTL", re.DOTALL
+)
+# A TIFF's tag, whose bits mark a smaller copy or a mask of another page.
+_SUBFILE_TYPE = 254
+_NO_PAGE_OF_ITS_OWN = 0b101
 
 
 class NamedFiles:
@@ -163,3 +197,88 @@ def _from_base64(text: str, name: str, kind: str) -> bytes:
         return base64.b64decode(text)
     except ValueError:
         raise BadRow(f"{name} is not valid base64", f"damaged {kind}") from None
+
+
+def at_size(image: Image, sizes: Mapping[str, int]) -> Image:
+    """The image at `resized_width` x `resized_height`, or within `min_pixels` and `max_pixels`."""
+    if not sizes:
+        return image
+    picture = decode_image(image.data, image.name).picture
+    if "resized_width" in sizes and "resized_height" in sizes:
+        size = sizes["resized_width"], sizes["resized_height"]
+    else:
+        area = picture.width * picture.height
+        wanted = min(max(area, sizes.get("min_pixels", 1)), sizes.get("max_pixels", MAX_PIXELS))
+        scale = math.sqrt(wanted / area)
+        size = max(1, int(picture.width * scale)), max(1, int(picture.height * scale))
+    if size == picture.size:
+        return image
+    if max(size) > _MAX_SIDE_ASKED or size[0] * size[1] > MAX_PIXELS:
+        raise BadRow(f"{image.name} is to have {size[0]} x {size[1]} pixels", "image too large")
+    return Image(png_bytes(resize(picture, size)), image.name)
+
+
+# Files of several pictures, of which decoding takes only the first: TIFFs and animations
+
+
+def with_all_pages(trajectory: Trajectory) -> Trajectory:
+    """The trajectory with an image for each page of a TIFF.
+
+    Raises `BadRow` for an animation, and for pages in a record, which has room for one image.
+    """
+    images = images_of([*trajectory.turns, *trajectory.rejected])
+    if not any(_may_hold_several(image) for image, _ in images):
+        return trajectory
+    has_room = trajectory.kind in (*CHAT_KINDS, "document")
+    turns = _turns_with_pages(trajectory.turns, has_room)
+    rejected = _turns_with_pages(trajectory.rejected, has_room)
+    return replace(trajectory, turns=turns, rejected=rejected)
+
+
+def _may_hold_several(part: object) -> TypeGuard[Image]:
+    return isinstance(part, Image) and _MAY_HOLD_SEVERAL.match(part.data) is not None
+
+
+def _turns_with_pages(turns: Sequence[MediaTurn], has_room: bool) -> tuple[MediaTurn, ...]:
+    new_turns = []
+    for turn in turns:
+        parts: list[Part] = []
+        for part in turn.parts:
+            parts += _pages(part, has_room) if _may_hold_several(part) else [part]
+        new_turns.append(replace(turn, parts=tuple(parts)))
+    return tuple(new_turns)
+
+
+def _pages(image: Image, has_room: bool) -> list[Image]:
+    """The file's pages. The first is the file itself."""
+
+    def refusal(cause: str) -> BadRow:
+        remedy = f"--ignore {LATER_FRAMES} takes the first alone"
+        return BadRow(f"{image.name} {cause}: {remedy}", "image of several frames")
+
+    pages = [image]
+    with opened(image.data, image.name) as file:
+        if not getattr(file, "is_animated", False):
+            return pages
+        is_tiff = file.format == "TIFF"
+        pixels = file.width * file.height
+        first_frame = b"" if is_tiff else file.convert("RGBA").tobytes()
+        for number in range(1, MAX_PAGES + 1):
+            try:
+                file.seek(number)
+            except EOFError:
+                return pages
+            if is_tiff and file.tag_v2.get(_SUBFILE_TYPE, 0) & _NO_PAGE_OF_ITS_OWN:
+                continue
+            check_size(file.size, image.name)
+            pixels += file.width * file.height
+            if pixels > MAX_PIXELS:
+                break
+            if is_tiff and not has_room:
+                raise refusal("has several pages, and only a chat or a document can hold them")
+            if is_tiff:
+                name = f"page {len(pages) + 1} of {image.name}"
+                pages.append(Image(file_of(file, name), name))
+            elif file.convert("RGBA").tobytes() != first_frame:
+                raise refusal("is an animation, which belongs in a column of videos")
+    raise refusal(f"has over {MAX_PAGES:,} pages, or over {MAX_PIXELS:,} pixels in all")

@@ -8,7 +8,7 @@ other_files   the files that give no rows: tools' metadata, and those that are p
 copies        the files whose rows are in other files too
 file_splits   a file's split, by its name or a card; `split_lists` has files that list rows' splits
 file_reader   the readers' base class: a file's scan, its blocks, and decompression
-arrow_files   the readers of parquet and Arrow, within `arrow_limits`
+arrow_files   the readers of parquet and Arrow
 json_file     the reader of JSON, with `json_object`; `csv_file` and `tar_file` are the rest
 id_file       the reader of token ids in `.bin` and `.npy` files
 cells         a row, and the conversions of its single values

@@ -11,12 +11,20 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
+from numpy.typing import NDArray
 
-from wds_build.readers import arrow_limits
 from wds_build.readers.cells import Row, spelt_number
-from wds_build.readers.file_reader import HASHED_WHOLE, MAX_ROW_BYTES, BlockCutter, FileReader, Scan
+from wds_build.readers.file_reader import (
+    HASHED_WHOLE,
+    MAX_EXPANSION,
+    MAX_ROW_BYTES,
+    BlockCutter,
+    FileReader,
+    Scan,
+)
 from wds_build.readers.json_file import parse_json
 from wds_build.trajectory import BadRow, RejectKind
 from wds_load.errors import DatasetError
@@ -34,6 +42,14 @@ _FEATHER_MAGIC = b"ARROW1\0\0"
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 # A batch may need the dictionaries before it, so each block is read from the file's start.
 _WITH_DICTIONARIES = "arrow with dictionaries"
+# What rows that must be unpacked together may grow to, whatever their size in the file.
+_FREE_BYTES = 2 * MAX_ROW_BYTES
+_VALUE_BYTES = 8
+_UNBOUNDED = re.compile("dictionary<|: null|struct<>")
+# A cell of bytes is a file, which may be eight times as large as a text.
+_BINARY_WEIGHT = 1 / 8
+# Rows whose values take less than this on average are harmless, however well they compress.
+_LONG_LIST_BYTES = 512 << 10
 
 
 class ParquetReader(FileReader):
@@ -65,11 +81,11 @@ class ParquetReader(FileReader):
         with self._open_parquet(footer) as parquet:
             for block in blocks:
                 group = parquet.metadata.row_group(block.number)
-                unpacked, stored = arrow_limits.unpacked_size(group, parquet.schema)
-                if arrow_limits.is_too_large(unpacked, stored, block.rows):
+                unpacked, stored = _unpacked_size(group, parquet.schema)
+                if _is_too_large(unpacked, stored, block.rows):
                     cause = _too_large(block.first_row, block.rows, unpacked, stored)
                     yield from repeat(BadRow(cause, RejectKind.ROW_TOO_LARGE), block.rows)
-                elif repeating := arrow_limits.repeating_columns(group):
+                elif repeating := _repeating_columns(group):
                     with self._open_parquet(footer, repeating) as with_dictionaries:
                         yield from _rows_of_group(with_dictionaries, block, unpacked)
                 else:
@@ -153,9 +169,9 @@ class ArrowReader(FileReader):
             schema = pa.ipc.read_schema(messages.read_next_message())
             start = stream.tell()
             for message in messages:
-                rows, unpacked = arrow_limits.batch_size(message)
+                rows, unpacked = _batch_size(message)
                 stored = min(message.body.size, self.file.size)
-                if arrow_limits.is_too_large(unpacked, stored, max(rows, 1)):
+                if _is_too_large(unpacked, stored, max(rows, 1)):
                     cause = _too_large(cutter.rows, rows, unpacked, stored)
                     raise DatasetError(f"{self.name}: {cause}")
                 if message.type == "record batch":
@@ -213,7 +229,7 @@ def rows_of_batch(batch: pa.RecordBatch, fields: list[pa.Field]) -> Iterator[Row
 
 
 def _convert_batch(batch: pa.RecordBatch, fields: list[pa.Field]) -> list[Row] | BadRow:
-    if arrow_limits.exceeds_a_row(batch):
+    if _exceeds_a_row(batch):
         return BadRow(f"the row is larger than {MAX_ROW_BYTES >> 20} MiB", RejectKind.ROW_TOO_LARGE)
     try:
         rows: list[Any] = batch.to_pylist()
@@ -282,3 +298,110 @@ def _class_labels(feature: Any, path: tuple[str, ...]) -> Iterator[tuple[str, tu
         else:
             for name, field in feature.items():
                 yield from _class_labels(field, (*path, name))
+
+
+# How large rows become, found out before they are unpacked. Both formats can say "a billion of
+# these" in a few bytes: by compression, by runs, and by a dictionary.
+
+
+def _is_too_large(unpacked: int, stored: int, rows: int) -> bool:
+    """Whether bytes that hold these rows grow by more than any real data do."""
+    if unpacked > _FREE_BYTES and unpacked > MAX_EXPANSION * stored:
+        return True
+    return unpacked > rows * MAX_ROW_BYTES and unpacked > 10 * stored
+
+
+def _unpacked_size(group: pq.RowGroupMetaData, schema: pq.ParquetSchema) -> tuple[int, int]:
+    """A parquet row group's bytes in memory, but for a dictionary's repeats, and in the file."""
+    unpacked = 0
+    stored = 0
+    for index in range(group.num_columns):
+        chunk = group.column(index)
+        width = max(_VALUE_BYTES, schema.column(index).length)
+        as_values = chunk.num_values * width
+        has_long_lists = as_values > _LONG_LIST_BYTES * group.num_rows
+        unpacked += max(chunk.total_uncompressed_size, as_values if has_long_lists else 0)
+        stored += chunk.total_compressed_size
+    return unpacked, stored
+
+
+def _repeating_columns(group: pq.RowGroupMetaData) -> list[str]:
+    """The columns whose dictionaries may fill the memory, and so are best read as dictionaries."""
+    paths = []
+    for chunk in map(group.column, range(group.num_columns)):
+        size = chunk.total_uncompressed_size
+        is_odd = size > 50 * chunk.total_compressed_size or chunk.num_values > 256 * group.num_rows
+        could_be_large = size <= _FREE_BYTES < size * chunk.num_values
+        if chunk.physical_type == "BYTE_ARRAY" and is_odd and could_be_large:
+            paths.append(chunk.path_in_schema)
+    return paths
+
+
+def _exceeds_a_row(batch: pa.RecordBatch) -> bool:
+    """Whether the batch, as Python's objects, is larger than one row may be."""
+    # At worst a bit becomes a value, unless a dictionary or a run of nulls stands for more.
+    is_small = batch.get_total_buffer_size() * 8 * _VALUE_BYTES <= MAX_ROW_BYTES
+    if is_small and not any(_UNBOUNDED.search(str(kind)) for kind in batch.schema.types):
+        return False
+    return bool(sum(_row_sizes(column).sum() for column in batch.columns) > MAX_ROW_BYTES)
+
+
+def _row_sizes(array: Any) -> Any:
+    """About the bytes that each item of an array takes as Python's objects, `[len(array)]`."""
+    array = getattr(array, "storage", array)
+    kind = array.type
+    if pa.types.is_dictionary(kind):
+        sizes = np.append(_row_sizes(array.dictionary), 0)
+        return sizes[array.indices.cast(pa.int64()).fill_null(-1).to_numpy()]
+    if pa.types.is_struct(kind):
+        return sum(map(_row_sizes, array.flatten()), np.zeros(len(array)))
+    is_binary = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+    if is_binary or pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        lengths: NDArray[np.int64] = pc.binary_length(array).fill_null(0).to_numpy()
+        return lengths * (_BINARY_WEIGHT if is_binary else 1.0) + _VALUE_BYTES
+    if not isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        return np.full(len(array), float(_VALUE_BYTES))
+    if isinstance(array, pa.FixedSizeListArray):
+        offsets = (array.offset + np.arange(len(array) + 1)) * kind.list_size
+    else:
+        offsets = array.offsets.to_numpy().astype(np.int64)
+    least = np.diff(offsets) * float(_VALUE_BYTES)
+    if pa.types.is_primitive(array.values.type) or least.max(initial=0) > MAX_ROW_BYTES:
+        return least
+    totals = np.append(0, np.cumsum(_row_sizes(array.values[offsets[0] : offsets[-1]])))
+    return np.diff(totals[offsets - offsets[0]])
+
+
+def _batch_size(message: pa.ipc.Message) -> tuple[int, int]:
+    """An Arrow message's rows, and its bytes once decompressed. pyarrow tells neither.
+
+    Its metadata are a flatbuffer, laid out in Arrow's `Message.fbs`.
+    """
+    data = message.metadata.to_pybytes()
+
+    def number(code: str, at: int) -> int:
+        return int(struct.unpack_from(f"<{code}", data, at)[0])
+
+    def field(table: int, index: int) -> int:
+        """Where a table's field lies, or 0 if it is absent."""
+        fields = table - number("i", table)
+        offset = number("H", fields + 4 + 2 * index) if 4 + 2 * index < number("H", fields) else 0
+        return offset and table + offset
+
+    def target(at: int) -> int:
+        return at + number("I", at)
+
+    batch = target(field(target(0), 2))
+    if message.type == "dictionary":
+        batch = target(field(batch, 1))
+    rows = number("q", field(batch, 0)) if field(batch, 0) else 0
+    if not field(batch, 3):
+        return rows, message.body.size
+
+    def sizes(buffers: int) -> Iterator[int]:
+        """A compressed buffer begins with its full size, or with -1 if it was left as it is."""
+        for index in range(number("I", buffers)):
+            start, size = struct.unpack_from("<qq", data, buffers + 4 + 16 * index)
+            yield max(size, struct.unpack_from("<q", message.body, start)[0]) if size else 0
+
+    return rows, sum(sizes(target(field(batch, 2))))

@@ -30,7 +30,7 @@ from wds_build.rewrite.content import (
 from wds_build.rewrite.inputs import InputDataset
 from wds_build.rewrite.lineage import Lineage
 from wds_build.rewrite.naming import joined_rows, listed_rows, new_ids, row_contents
-from wds_build.rows.joined import Joined
+from wds_build.rows.kept_columns import Joined
 from wds_build.run.job import is_outdated
 from wds_build.run.reuse import open_lenders, unless_damaged
 from wds_load.errors import DatasetError, UsageError

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from wds_build.pipeline.identity import sample_id
-from wds_build.rows.joined import JoinedFile
+from wds_build.rows.kept_columns import JoinedFile
 from wds_load.errors import DatasetError
 from wds_load.format.record import origin_of
 from wds_load.format.sample import ROW_CONTENT_BYTES, Sample

@@ -42,7 +42,7 @@ from wds_build.rewrite.inputs import (
 from wds_build.rewrite.lineage import Lineage
 from wds_build.rewrite.model import ImagePlan, open_rewrite_model
 from wds_build.rewrite.naming import joined_rows
-from wds_build.rows.joined import Joined
+from wds_build.rows.kept_columns import Joined
 from wds_build.rows.normalise import as_prompt
 from wds_build.run.devices import usable_cores
 from wds_build.run.job import ExistingBuild

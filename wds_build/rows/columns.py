@@ -1,22 +1,33 @@
 """What a row format is, and what it is given: the row under the format's names for its columns."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, lru_cache
+from itertools import islice
 from typing import Any
 
-from wds_build.media.cells import MediaLoader
-from wds_build.readers.cells import Row, as_text, is_empty
+from wds_build.media.cells import MediaLoader, at_size
+from wds_build.media.images import MAX_PIXELS
+from wds_build.media.video import FrameChoice
+from wds_build.readers.cells import Row, as_text, excerpt, is_empty, media_kind
 from wds_build.readers.file_reader import FileReader
 from wds_build.rows import tracking
-from wds_build.rows.tracking import KeyPath, Tracked, UsersRow, from_json, use_all
-from wds_build.trajectory import Image, Trajectory
+from wds_build.rows.tracking import KeyPath, Tracked, UsersRow, from_json, items_of, use_all
+from wds_build.trajectory import BadRow, Image, Trajectory, Video
 
 #: For each column that a format reads, its names in the order in which to try them.
 Spellings = dict[str, tuple[str, ...]]
 
+_SIZES = ("resized_width", "resized_height", "min_pixels", "max_pixels")
+#: As aliases, what a row or a typed part may ask of its media. The names are `qwen_vl_utils`'s.
+MEDIA_SETTINGS: Spellings = dict.fromkeys(
+    (*_SIZES, "sample_fps", "fps", "nframes", "frame_times"), ()
+)
+
+_FIRST_ROWS = 256
 _MEDIA_COLUMN = re.compile(
     r"(?!(num|n|has|is|total|max|start|end)_)(.*[_ ])?"
     r"(image|img|photo|picture|jpg|jpeg|png|webp|video|mp4|audio|wav)s?"
@@ -89,14 +100,23 @@ class RowContext:
     folder_task: str | None
     prompts_only: bool
     generate_images: bool
-    #: Gives the number of the first option, in a file whose answers count them. Else `None`.
-    first_option: Callable[[], int | None]
+    #: Whether the file is of a set whose answers count the options from 0.
+    counts_from_0: bool
     #: Whether calls that a text spells stay text, for a template that has no form for calls.
     calls_as_text: bool
     #: Whether the file is a test set, which is often published without its answers.
     is_test: bool
-    #: Gives the length to which the file's rows of ids were cut, if they seem to have been.
-    cut_length: Callable[[], int | None]
+
+    @cached_property
+    def of_first_rows(self) -> Callable[[Callable[[Iterable["Columns"]], Any]], Any]:
+        """Gives what a function makes of the file's first rows. Each function is called once."""
+
+        @cache
+        def result_of(function: Callable[[Iterable[Columns]], Any]) -> Any:
+            rows = islice(self.file.all_rows(), _FIRST_ROWS)
+            return function(Columns(row, self) for row in rows if not isinstance(row, BadRow))
+
+        return result_of
 
     @cached_property
     def mapped(self) -> Spellings:
@@ -194,6 +214,50 @@ class Columns:
         if own is None:
             return None
         return cell_at(row, own) if own in self._mapping.values() else row.get(own)
+
+
+def load_media(
+    row: Columns, kind: str, cell: Any, name: str, of_part: Mapping[str, Any]
+) -> Image | Video:
+    """The `image` or `video` in a cell. The settings `of_part` beat the row's."""
+
+    def setting(key: str) -> Any:
+        return of_part[key] if key in of_part else row.get(key)
+
+    media = row.context.media
+    sizes = {key: _number(key, value) for key in _SIZES if (value := setting(key)) is not None}
+    if kind == "image":
+        return at_size(media.image(cell, name), sizes)
+    if times := setting("frame_times"):
+        return _timed_video(media, cell, name, times)
+    rate = setting("sample_fps") or of_part.get("fps")
+    # Beside a file, a column `fps` is the file's own rate, and asks for nothing.
+    is_frames = isinstance(cell, list) or (isinstance(cell, str) and not media_kind(cell))
+    if rate is None and is_frames:
+        rate = row.get("fps")
+    if count := setting("nframes"):
+        choice = replace(media.frame_choice, frames=_number("nframes", count))
+        media = replace(media, frame_choice=choice)
+    video = media.video(cell, name, rate)
+    frames = [at_size(frame, sizes) for frame in video.frames if isinstance(frame, Image)]
+    return replace(video, frames=tuple(frames))
+
+
+def _timed_video(media: MediaLoader, cell: Any, name: str, given: Any) -> Video:
+    """All of a list's frames, at those times in seconds."""
+    video = replace(media, frame_choice=FrameChoice()).video(cell, name)
+    times = tuple(items_of(use_all(given)))
+    are_numbers = all(type(time) in (int, float) and math.isfinite(time) for time in times)
+    if not isinstance(cell, list) or not are_numbers or len(times) != len(video.frames):
+        raise BadRow(f"frame_times is {excerpt(given)}, not a number for each of a list of frames")
+    return replace(video, times=times)
+
+
+def _number(key: str, value: Any) -> int:
+    text = str(value).removesuffix(".0")
+    if not text.isdecimal() or not 0 < float(text) <= MAX_PIXELS:
+        raise BadRow(f"{key} is {excerpt(value)}, not a whole number from 1 to {MAX_PIXELS:,}")
+    return int(text)
 
 
 def folded(column: str) -> str:

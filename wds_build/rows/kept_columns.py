@@ -4,16 +4,30 @@ They come from the row (`--keep-column`), from a user's format, or from parquet 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
 from wds_build.media.images import as_array
+from wds_build.notices import Notice
+from wds_build.pipeline.identity import sample_id
 from wds_build.readers.cells import excerpt
 from wds_build.trajectory import BadRow
+from wds_load.errors import DatasetError, UsageError
+from wds_load.format.record import Origin
+from wds_load.format.sample import content_hash
+from wds_load.format.spans import Ints
+from wds_load.index.ids import KEY, Keys, parse_ids
+from wds_load.storage import open_parent
 
 _CANNOT_BE_KEPT = "column cannot be kept"
 _MAX_DEPTH = 8
+_ID_COLUMNS = ("bound_id", "sample_id", "id")
 # Not `007` or twenty digits, which are more likely names.
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,17})")
 _NUMBER = re.compile(rf"({_INTEGER.pattern}(\.[0-9]+)?|-?\.[0-9]+)([eE][-+]?[0-9]{{1,2}})?")
@@ -72,3 +86,133 @@ def _storable(name: str, value: Any, depth: int = 0) -> Any:
         f"A field of an object is {name}.FIELD",
         _CANNOT_BE_KEPT,
     )
+
+
+# `--join`: columns from parquet files, matched to samples by id or by another value
+
+
+class JoinedFile:
+    """One file of `--join`, held whole in memory. `table` has the columns that it adds.
+
+    `on` is the column of `--join-on`. Without it, the file names samples by their ids.
+    """
+
+    def __init__(self, location: str, on: str | None) -> None:
+        store, self.name = open_parent(location)
+        self._on = on
+        shown = f"--join {store.describe(self.name)}"
+        data = store.read(self.name)
+        self.digest = xxhash.xxh3_64_hexdigest(data)
+        try:
+            table = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+        except (pa.ArrowException, OSError) as error:
+            raise DatasetError(f"{shown} is not valid parquet: {error}") from None
+        names = table.column_names
+        key = next((name for name in ([on] if on else _ID_COLUMNS) if name in names), None)
+        # pandas saves an index that is not a plain count as a column.
+        added = [name for name in names if not name.startswith("__index_level_")]
+        added = [name for name in added if name not in (key, "bound_id", "sample_id")]
+        if key is None or not added or not len(table):
+            raise DatasetError(
+                f"{shown} needs rows with a {on or 'sample_id'} and at least one other column, and "
+                f"has {len(table):,} with {', '.join(names)}. --join-on names the column to match"
+            )
+        self.table = table.select(added)
+        written = table[key].to_pylist()
+        #: Each row's key. Under `on`, a hash of its value stands for the id.
+        self.keys = self._keys_of(written) if on else parse_ids([*map(_as_text, written)])
+        self._by_key = _SortedColumn(self.keys.view("S20"))
+        self._by_content = _SortedColumn(self.keys["content"])
+        repeats = self._by_key.repeats()
+        if repeat := next(filter(None, (_as_text(written[row]) for row in repeats)), None):
+            remedy = "" if on else ": for datasets that share ids, write each sample's bound_id"
+            raise DatasetError(f"{shown} has the {key} {repeat} more than once{remedy}")
+
+    def rows_of(self, keys: Keys) -> Ints:
+        """For samples' keys `[n]`, their rows in the file `[n]`; -1 is none.
+
+        A row with a bound id serves the sample that has its content, under any id.
+        """
+        rows = self._by_key.rows_of(keys.view("S20"))
+        rows = np.where(rows < 0, self._by_key.rows_of(keys["id"].astype("S20")), rows)
+        may_have_moved = (rows < 0) & (keys["content"] != b"")
+        return np.where(may_have_moved, self._by_content.rows_of(keys["content"]), rows)
+
+    def rows_with(self, values: Sequence[Any]) -> Ints:
+        """The same for samples' values `[n]` of the column of `--join-on`."""
+        has_value = [_as_text(value) != "" for value in values]
+        return np.where(has_value, self.rows_of(self._keys_of(values)), -1)
+
+    def row_of(self, origin: Origin, columns: Mapping[str, Any], answer: int) -> int:
+        """The same for one sample. `answer` is as for `content_hash`."""
+        if self._on:
+            own = {"pid": origin.pid, "id": origin.row_id} | dict(columns)
+            return int(self.rows_with([own.get(self._on)])[0])
+        key = (bytes.fromhex(origin.sample_id), content_hash(origin.row_hash, answer))
+        return int(self.rows_of(np.array([key], KEY))[0])
+
+    @staticmethod
+    def _keys_of(values: Sequence[Any]) -> Keys:
+        return parse_ids([f"={_as_text(value)}" for value in values])
+
+
+class _SortedColumn:
+    def __init__(self, values: Any) -> None:
+        self._order = np.argsort(values, kind="stable")
+        self._sorted = values[self._order]
+
+    def rows_of(self, wanted: Any) -> Ints:
+        """The first row with each of those values, or -1."""
+        nearest = np.minimum(self._sorted.searchsorted(wanted), len(self._sorted) - 1)
+        return np.where(self._sorted[nearest] == wanted, self._order[nearest], -1)
+
+    def repeats(self) -> Ints:
+        return np.asarray(self._order[1:][self._sorted[1:] == self._sorted[:-1]])
+
+
+def _as_text(value: Any) -> str:
+    """A key as a text, so that 7 matches "7", and the 7.0 that pandas makes of it."""
+    if value is None or value != value:
+        return ""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+class Joined:
+    """All the files of `--join`. A later file's value replaces an earlier one, or the sample's."""
+
+    def __init__(self, locations: Sequence[str], on: str | None) -> None:
+        if on and not locations:
+            raise UsageError("--join-on has no effect without --join: name the file")
+        self.on = on
+        self.files = [JoinedFile(location, on) for location in locations]
+        self.digests = [file.digest for file in self.files]
+
+    def check_rows_in_place(self, task: str, path: str, rows: int) -> None:
+        """Refuse plain ids that were written when this file of `rows` rows had more of them."""
+        past_end = parse_ids([sample_id(task, path, rows)])
+        for file in self.files:
+            if file.rows_of(past_end)[0] >= 0:
+                raise DatasetError(
+                    f"--join {file.name} has the id of row {rows} of {path}, which no longer has "
+                    "that many, so its values would go to other rows. Write it again with the "
+                    "bound_id of each sample of the dataset that it was made for"
+                )
+
+    def add_to(
+        self, own: Mapping[str, Any], origin: Origin, answer: int = 0
+    ) -> tuple[Mapping[str, Any], list[Notice]]:
+        """A sample's own columns with the files', and a notice for each file that lacks it."""
+        columns = dict(own)
+        lacking = []
+        for file in self.files:
+            row = file.row_of(origin, own, answer)
+            if row < 0:
+                lacking.append(file)
+                continue
+            for name in file.table.column_names:
+                columns.pop(name, None)
+            columns |= storable_columns(file.table.slice(row, 1).to_pylist()[0])
+        return columns, [
+            Notice(f"samples that {file.name} has no row for", "they keep the values that they had")
+            for file in lacking
+        ]

@@ -10,8 +10,7 @@ import numpy as np
 
 from wds_build.readers.cells import as_text, is_empty
 from wds_build.readers.id_file import IdReader
-from wds_build.rows.columns import Columns, RowFormat, is_media_column
-from wds_build.rows.media_settings import MEDIA_SETTINGS, load_media
+from wds_build.rows.columns import MEDIA_SETTINGS, Columns, RowFormat, is_media_column, load_media
 from wds_build.rows.normalise import integers
 from wds_build.rows.tracking import first_key, from_json, items_of, peek, use_all
 from wds_build.trajectory import BadRow, Ids, Image, MediaTurn, RejectKind, Trajectory
@@ -300,7 +299,8 @@ _SHORTEST_CUT = 32
 
 def _ids(row: Columns) -> Trajectory:
     ids, labels = _unpadded_ids(row)
-    is_whole = isinstance(row.context.file, IdReader) or len(ids) != row.context.cut_length()
+    context = row.context
+    is_whole = isinstance(context.file, IdReader) or len(ids) != context.of_first_rows(_cut_length)
     # An end token after a text that goes on would teach a stop.
     if labels is None and not is_whole:
         labels = ids
@@ -325,7 +325,7 @@ def _unpadded_ids(row: Columns) -> tuple[Any, Any]:
     return ids[kept], None if labels is None else labels[kept]
 
 
-def cut_length(rows: Iterable[Columns]) -> int | None:
+def _cut_length(rows: Iterable[Columns]) -> int | None:
     """The length of the longest rows of ids if several have it, as blocks and truncated rows do."""
     lengths = []
     for row in rows:

@@ -4,13 +4,10 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
-from itertools import islice
 from typing import Any
 
 from wds_build.config import BuildConfig
-from wds_build.media.cells import MediaLoader, NamedFiles
-from wds_build.media.pages import LATER_FRAMES, with_all_pages
+from wds_build.media.cells import LATER_FRAMES, MediaLoader, NamedFiles, with_all_pages
 from wds_build.media.video import FrameChoice
 from wds_build.notices import Notice, is_ignored, unused_column
 from wds_build.pipeline.identity import (
@@ -31,7 +28,6 @@ from wds_build.readers.file_reader import FileReader, Scan
 from wds_build.readers.id_file import IdReader
 from wds_build.readers.source_files import ListedFiles
 from wds_build.rows.chat.conversation import CHAT
-from wds_build.rows.chat.options import first_option
 from wds_build.rows.columns import (
     Columns,
     RowContext,
@@ -41,17 +37,13 @@ from wds_build.rows.columns import (
     top_column,
     with_class_names,
 )
-from wds_build.rows.formats import FORMATS, choose_format
-from wds_build.rows.joined import Joined
-from wds_build.rows.kept_columns import infer_type, sample_id_text, storable_columns
-from wds_build.rows.known_sets import KnownSet, known_set
+from wds_build.rows.formats import FORMATS, KnownSet, choose_format, known_set
+from wds_build.rows.kept_columns import Joined, infer_type, sample_id_text, storable_columns
 from wds_build.rows.normalise import as_prompt, normalise
 from wds_build.rows.plugin import FormatFailure, plugin_format
 from wds_build.rows.row_splits import SourceSplits, is_split_column
-from wds_build.rows.simple_formats import cut_length
 from wds_build.rows.tracking import use_all
-from wds_build.rows.unused import check_unused
-from wds_build.rows.warnings import check_texts, likely_mistakes
+from wds_build.rows.unused import check_texts, check_unused, likely_mistakes
 from wds_build.trajectory import BadRow, RejectKind, Trajectory
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.format.manifest import SourceFile
@@ -59,8 +51,6 @@ from wds_load.format.progress import Block, NoticeCount, SavedScan, Unit
 from wds_load.layout.assemble import Layout, render_chat
 from wds_load.layout.turns import Chat, LayoutError, ToolCall, Turn
 from wds_load.storage import FileInfo
-
-_FIRST_ROWS = 256
 
 
 class RowSource:
@@ -359,8 +349,7 @@ class RowConverter:
             folder_task=None if settings.task or settings.task_column else folder_task(file.path),
             prompts_only=settings.prompts_only,
             generate_images=settings.generate_images,
-            first_option=cache(self._first_option),
-            cut_length=cache(self._cut_length),
+            counts_from_0=self._known.counts_from_0,
             calls_as_text=calls_as_text,
             is_test=is_test,
         )
@@ -409,18 +398,6 @@ class RowConverter:
         if settings.prompts_only:
             trajectory = as_prompt(trajectory)
         return normalise(trajectory, self.format.trims), columns
-
-    def _first_option(self) -> int | None:
-        """Where the file's answers start to count their options, as its first rows show."""
-        return first_option(self._first_rows(), self._known.counts_from_0)
-
-    def _cut_length(self) -> int | None:
-        return cut_length(self._first_rows())
-
-    def _first_rows(self) -> Iterator[Columns]:
-        file = self._context.file
-        rows = islice(file.rows(file.scan.blocks), _FIRST_ROWS)
-        return (Columns(row, self._context) for row in rows if not isinstance(row, BadRow))
 
     def _may_go_unread(self, column: str) -> bool:
         """Whether `--keep-column` or `--ignore` accounts for a column that no format reads."""

@@ -23,8 +23,7 @@ from wds_build.rows.chat.messages import (
 )
 from wds_build.rows.chat.options import FIRST_OPTIONS, OPTION_COLUMNS, with_options
 from wds_build.rows.chat.tools import in_order_of_calls, read_tools, with_spelt_calls
-from wds_build.rows.columns import Columns, RowFormat, is_media_column, written_out
-from wds_build.rows.media_settings import MEDIA_SETTINGS
+from wds_build.rows.columns import MEDIA_SETTINGS, Columns, RowFormat, is_media_column, written_out
 from wds_build.rows.simple_formats import INTERLEAVED, is_interleaved
 from wds_build.rows.tracking import first_value, from_json, items_of, peek, use_all
 from wds_build.trajectory import BadRow, RejectKind, Trajectory

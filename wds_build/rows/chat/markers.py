@@ -12,8 +12,7 @@ from functools import partial
 from typing import Any, cast
 
 from wds_build.rows.chat.messages import MediaRef, Message, masked, texts_of
-from wds_build.rows.columns import Columns
-from wds_build.rows.media_settings import load_media
+from wds_build.rows.columns import Columns, load_media
 from wds_build.rows.tracking import peek
 from wds_build.trajectory import BadRow, Image, MediaTurn, Part, Video
 from wds_load.layout.turns import Masked, Thought, Turn, unmasked

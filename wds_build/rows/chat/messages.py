@@ -10,7 +10,7 @@ from typing import Any
 
 from wds_build.readers.cells import as_text, excerpt, is_empty
 from wds_build.rows.chat.tools import read_calls, result_message, result_text, split_thought
-from wds_build.rows.media_settings import MEDIA_SETTINGS
+from wds_build.rows.columns import MEDIA_SETTINGS
 from wds_build.rows.tracking import (
     first_key,
     first_value,

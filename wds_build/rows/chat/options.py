@@ -54,14 +54,16 @@ def with_options(
     return [*prompt[:-1], with_line(prompt[-1], lines)], answer
 
 
-def first_option(rows: Iterable[Columns], usually_0: bool) -> int | None:
+def _first_option(rows: Iterable[Columns]) -> int | None:
     """The number from which those rows' answers count their options. `None` if they do not show it.
 
-    Where both would fit, `usually_0` decides.
+    Where both would fit, only a known set's count from 0.
     """
     possible = {0, 1}
     may_be_texts = True
+    usually_0 = False
     for row in rows:
+        usually_0 = row.context.counts_from_0
         try:
             options = _read_options(row)
             answer = row.text("answer").strip()
@@ -93,7 +95,7 @@ def _letter_meant(row: Columns, answer: str, options: dict[str, str]) -> str | N
         return None
     names = (*row.context.mapping, row.own_name("answer"))
     stated = [FIRST_OPTIONS[name] for name in names if name in FIRST_OPTIONS]
-    first = stated[0] if stated else row.context.first_option()
+    first = stated[0] if stated else row.context.of_first_rows(_first_option)
     if first is not None:
         index = int(number[1]) - first
         if 0 <= index < len(options) and ascii_uppercase[index] in options:
