@@ -119,7 +119,7 @@ def run_child(child: Child) -> None:
             )
         if inputs := find_inputs(config):
             config, datasets, model = open_rewrite(config, inputs, ExistingBuild.read(out))
-            job = Job(config, datasets, model, out)
+            job = Job(config, datasets, model, out, inputs)
         else:
             model = replace(child.task.model, tokenizer=tokenizer).open()
             rows = RowSource(config.locations[0], config, follows_plan=True)
@@ -148,7 +148,7 @@ def _open_job(
         source = rows.for_layout(model.layout)
     if config.strict and not config.dry_run:
         refuse_notices(source.notices, config.ignore)
-    return Job(config, source, model, out, tuple(check_parity(model)), is_call)
+    return Job(config, source, model, out, inputs, tuple(check_parity(model)), is_call)
 
 
 def _open_rows(config: BuildConfig) -> RowSource:

@@ -81,7 +81,7 @@ class Choice:
         self.catalog = Catalog([(each.store, replace(each.manifest, **recipe)) for each in inputs])
         #: For each shard, the number of its dataset.
         self.dataset_of = [n for n, each in enumerate(inputs) for _ in each.manifest.shards]
-        self._lineages = [Lineage.read(each.store, each.manifest) for each in inputs]
+        self._lineages = [each.lineage for each in inputs]
         self._before = standing_rules(config, base)
         self._reasons = np.full(len(self.catalog), _KEPT, np.uint8)
         self._excluded_rows: Ints = np.empty(0, np.int64)
@@ -224,7 +224,7 @@ class Choice:
     def _stored_keys(self) -> Keys:
         if self._base is None:
             return np.empty(0, KEY)
-        return keys_in(Catalog([(self._base.store, self._base.manifest)]).keys)
+        return keys_in(self._base.catalog.keys)
 
     def _column(self, name: str) -> list[Any]:
         """Each sample's value of a column, as it will be once the files are joined."""
@@ -344,7 +344,7 @@ def standing_rules(config: BuildConfig, base: InputDataset | None) -> Lineage:
     lent = lent_lineage(config)
     if not (base or config.drop_filters):
         return replace(lent, files=())
-    own = Lineage.read(base.store, base.manifest) if base else Lineage()
+    own = base.lineage if base else Lineage()
     return own.extended(Lineage(excluded=lent.excluded))
 
 

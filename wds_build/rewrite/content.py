@@ -24,7 +24,6 @@ from wds_build.trajectory import BadRow, Video
 from wds_load.errors import DatasetError
 from wds_load.format.record import hashes_of
 from wds_load.format.sample import Sample
-from wds_load.index.catalog import Catalog
 from wds_load.reading.samples import read_samples
 from wds_load.terminal import Progress
 
@@ -82,7 +81,7 @@ class _Marks:
 
 def stored_candidates(dataset: InputDataset) -> Iterator[Candidate]:
     """Every sample of a dataset, in the split that it has."""
-    catalog = Catalog([(dataset.store, dataset.manifest)])
+    catalog = dataset.catalog
     with Progress(len(catalog), "samples") as progress:
         for done, sample in enumerate(read_samples(catalog, np.arange(len(catalog))), 1):
             yield Candidate(sample, dataset, sample.split, STORED)

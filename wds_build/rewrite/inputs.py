@@ -9,11 +9,12 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
-from wds_build.config import LAYOUT_OPTIONS, BuildConfig, flag_of
+from wds_build.config import BuildConfig, flag_of
 from wds_build.media.images import StoredCodes
-from wds_build.options import Affects, Inherit, Option
+from wds_build.options import Affects
 from wds_build.pipeline.splits import SplitSettings
 from wds_build.readers.layouts import reader_of
+from wds_build.rewrite.lineage import Lineage
 from wds_build.trajectory import (
     BadRow,
     Ids,
@@ -29,9 +30,9 @@ from wds_load.errors import DatasetError, UsageError
 from wds_load.format.manifest import MANIFEST_NAME, ChatTemplate, Manifest
 from wds_load.format.progress import plan_path
 from wds_load.format.sample import Sample
+from wds_load.index.catalog import Catalog
 from wds_load.index.dataset_files import read_manifest
 from wds_load.layout.disassemble import disassemble
-from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.turns import Clip, Masked, Slot, Thought, Tokens, Turn
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.migrations import builds
@@ -54,6 +55,14 @@ class InputDataset:
     def open(cls, location: str) -> "InputDataset":
         store = open_store(_folder_of(location))
         return cls(store, read_manifest(store))
+
+    @cached_property
+    def lineage(self) -> Lineage:
+        return Lineage.read(self.store, self.manifest)
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        return Catalog([(self.store, self.manifest)])
 
     @property
     def stores_bos(self) -> bool:
@@ -134,11 +143,6 @@ def check_apart(inputs: Sequence[InputDataset], out: Store) -> None:
             raise UsageError(f"OUT is {where}, which a rewrite never changes: name another")
 
 
-def is_shard(path: str) -> bool:
-    """Whether a source file that a dataset lists was a shard of another dataset."""
-    return re.fullmatch(r"shard-[0-9a-f]{20}\+*\.tar", path) is not None
-
-
 def first_with_images(inputs: Sequence[InputDataset]) -> InputDataset:
     return next((dataset for dataset in inputs if dataset.has_images), inputs[0])
 
@@ -169,79 +173,6 @@ def _canonical_folder(store: Store) -> str:
     root = getattr(store, "root", None)
     location = os.path.realpath(root) if isinstance(root, os.PathLike) else store.url
     return location.rstrip("/") + "/"
-
-
-# The settings that a rewrite inherits.
-
-
-def inherit(config: BuildConfig, inputs: Sequence[InputDataset]) -> BuildConfig:
-    """The config with the datasets' own value for each option that is not given.
-
-    The template and the model are `rewrite.model`'s. An option that needs the rows is refused.
-    """
-    _check_row_options(config, inputs)
-    _check_lasting_options(config, inputs)
-    layouts = [LayoutSettings.of(dataset.manifest) for dataset in inputs]
-    stored = {}
-    for option in config.options(Affects.IMAGES, Affects.TOKENS, Affects.SPLITS, Affects.SHARDS):
-        if option.name in config.given or option.by_content or option.inherit is Inherit.NEVER:
-            continue
-        if option.name in LAYOUT_OPTIONS:
-            values = [getattr(layout, option.name) for layout in layouts]
-            stored[option.name] = agreed(inputs, values, option.flag)
-        else:
-            stored[option.name] = _inherited_value(option, inputs)
-    return config.with_defaults(stored)
-
-
-def agreed(inputs: Sequence[InputDataset], values: Sequence[Any], flag: str) -> Any:
-    """The value of `flag` that all the datasets share. Raises `UsageError` if they differ."""
-    for dataset, value in zip(inputs, values, strict=True):
-        if value != values[0]:
-            raise UsageError(
-                f"{inputs[0].store.url} and {dataset.store.url} differ in {flag} "
-                f"({values[0]!r:.80} against {value!r:.80}): give {flag} to say what all their "
-                "samples get"
-            )
-    return values[0]
-
-
-def _inherited_value(option: Option, inputs: Sequence[InputDataset]) -> Any:
-    """The stored value that holds for a merge of the datasets, or `None` for the default."""
-    if option.affects is not Affects.SPLITS and option.inherit is not Inherit.LARGEST_OF_ALL:
-        inputs = [dataset for dataset in inputs if dataset.has_images] or inputs
-    values = [dataset.manifest.settings.get(option.name) for dataset in inputs]
-    if all(value == values[0] for value in values):
-        return values[0]
-    known = [value for value in values if value is not None]
-    if option.inherit is Inherit.LARGEST_OF_ALL:
-        return max(known)
-    return max(known) if option.inherit is Inherit.LARGEST and known == values else None
-
-
-def _check_row_options(config: BuildConfig, inputs: Sequence[InputDataset]) -> None:
-    for_samples = {option.name for option in config.options() if option.for_samples}
-    for name, value in config.stored(Affects.ROWS).items():
-        differs = any(dataset.manifest.settings.get(name) != value for dataset in inputs)
-        if value and differs and name not in for_samples:
-            remedy = "add columns with --join" if name == "keep_columns" else "leave it out"
-            raise UsageError(
-                f"{flag_of(name)} says how rows are read, and a built dataset has none: {remedy}, "
-                "or build from the rows again"
-            )
-
-
-def _check_lasting_options(config: BuildConfig, inputs: Sequence[InputDataset]) -> None:
-    given = config.given_values()
-    lasting = [option for option in config.options() if option.lasting and option.name in given]
-    for dataset in inputs:
-        stored = dataset.manifest.layout | dataset.manifest.settings
-        for option in lasting:
-            if stored.get(option.name) and not given[option.name]:
-                raise UsageError(
-                    f"{dataset.store.url} was built with {option.flag}, which a rewrite cannot "
-                    "turn off: leave it out, or build from the rows again"
-                )
 
 
 # A stored sample as the trajectory that it was built from.

@@ -4,13 +4,13 @@ A rewrite takes over the lineage of its inputs and adds its own filters. It hold
 meant, and not their flags, since the files that the flags named may be gone by the next append.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
-from wds_build.rewrite.inputs import is_shard
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.format.manifest import FileRef, Manifest, SourceFile
 from wds_load.index.catalog import Catalog
@@ -98,6 +98,11 @@ class Lineage:
         for file in files:
             store.write(file.path, data)
         return tuple(files)
+
+
+def is_shard(path: str) -> bool:
+    """Whether a source file that a dataset lists was a shard of another dataset."""
+    return re.fullmatch(r"shard-[0-9a-f]{20}\+*\.tar", path) is not None
 
 
 def read_either(store: Store, copies: Sequence[FileRef]) -> bytes:

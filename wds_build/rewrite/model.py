@@ -1,22 +1,26 @@
-"""The model of a rewrite: the datasets' own tokenizer, template and codes, or what options name."""
+"""What a rewrite takes over from its datasets: settings, tokenizer, template and codes.
+
+An option that is given takes their place, unless it needs the rows or images that were not kept.
+"""
 
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tokenizers import Tokenizer
 
-from wds_build.config import BuildConfig
+from wds_build.config import LAYOUT_OPTIONS, BuildConfig, flag_of
 from wds_build.encoders import Vision, check_code_offset, choose_vision, vision_mode
 from wds_build.model import Model, checkpoint_of, make_model, open_model, tokens_to_add
 from wds_build.model.tokenizer import TemplateSources, bos_ids_of, sources_of, with_tokens
-from wds_build.options import Affects
-from wds_build.rewrite.inputs import InputDataset, agreed, first_with_images
+from wds_build.options import Affects, Inherit, Option
+from wds_build.rewrite.inputs import InputDataset, first_with_images
 from wds_build.run.job import ExistingBuild
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format.manifest import VisionInfo
 from wds_load.index.dataset_files import read_file, read_vocabulary
+from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.vocabulary import Vocabulary, tokenizer_identity
 
 #: The `--encoder` that keeps the stored codes under any `--model`.
@@ -41,6 +45,76 @@ class _ImageChange:
     cause: str
     remedy: str = "Leave it out, or build from the rows again"
     needs: str = "other codes"
+
+
+def inherit(config: BuildConfig, inputs: Sequence[InputDataset]) -> BuildConfig:
+    """The config with the datasets' own value for each option that is not given.
+
+    The template and the model come later. An option that needs the rows is refused.
+    """
+    _check_row_options(config, inputs)
+    _check_lasting_options(config, inputs)
+    layouts = [LayoutSettings.of(dataset.manifest) for dataset in inputs]
+    stored = {}
+    for option in config.options(Affects.IMAGES, Affects.TOKENS, Affects.SPLITS, Affects.SHARDS):
+        if option.name in config.given or option.by_content or option.inherit is Inherit.NEVER:
+            continue
+        if option.name in LAYOUT_OPTIONS:
+            values = [getattr(layout, option.name) for layout in layouts]
+            stored[option.name] = _agreed(inputs, values, option.flag)
+        else:
+            stored[option.name] = _inherited_value(option, inputs)
+    return config.with_defaults(stored)
+
+
+def _agreed(inputs: Sequence[InputDataset], values: Sequence[Any], flag: str) -> Any:
+    """The value of `flag` that all the datasets share. Raises `UsageError` if they differ."""
+    for dataset, value in zip(inputs, values, strict=True):
+        if value != values[0]:
+            raise UsageError(
+                f"{inputs[0].store.url} and {dataset.store.url} differ in {flag} "
+                f"({values[0]!r:.80} against {value!r:.80}): give {flag} to say what all their "
+                "samples get"
+            )
+    return values[0]
+
+
+def _inherited_value(option: Option, inputs: Sequence[InputDataset]) -> Any:
+    """The stored value that holds for a merge of the datasets, or `None` for the default."""
+    if option.affects is not Affects.SPLITS and option.inherit is not Inherit.LARGEST_OF_ALL:
+        inputs = [dataset for dataset in inputs if dataset.has_images] or inputs
+    values = [dataset.manifest.settings.get(option.name) for dataset in inputs]
+    if all(value == values[0] for value in values):
+        return values[0]
+    known = [value for value in values if value is not None]
+    if option.inherit is Inherit.LARGEST_OF_ALL:
+        return max(known)
+    return max(known) if option.inherit is Inherit.LARGEST and known == values else None
+
+
+def _check_row_options(config: BuildConfig, inputs: Sequence[InputDataset]) -> None:
+    for_samples = {option.name for option in config.options() if option.for_samples}
+    for name, value in config.stored(Affects.ROWS).items():
+        differs = any(dataset.manifest.settings.get(name) != value for dataset in inputs)
+        if value and differs and name not in for_samples:
+            remedy = "add columns with --join" if name == "keep_columns" else "leave it out"
+            raise UsageError(
+                f"{flag_of(name)} says how rows are read, and a built dataset has none: {remedy}, "
+                "or build from the rows again"
+            )
+
+
+def _check_lasting_options(config: BuildConfig, inputs: Sequence[InputDataset]) -> None:
+    given = config.given_values()
+    lasting = [option for option in config.options() if option.lasting and option.name in given]
+    for dataset in inputs:
+        stored = dataset.manifest.layout | dataset.manifest.settings
+        for option in lasting:
+            if stored.get(option.name) and not given[option.name]:
+                raise UsageError(
+                    f"{dataset.store.url} was built with {option.flag}, which a rewrite cannot "
+                    "turn off: leave it out, or build from the rows again"
+                )
 
 
 def open_rewrite_model(
@@ -216,8 +290,8 @@ def _inherit_template(
         variables = template.variables if template else {}
         stored = {name: value for name, value in variables.items() if not name.endswith("_token")}
         options.append(stored | dict(config.template_options))
-    agreed(inputs, identities, "--template")
-    agreed(inputs, options, "--template-option")
+    _agreed(inputs, identities, "--template")
+    _agreed(inputs, options, "--template-option")
     kind = inputs[0].manifest.layout["template"]
     template = inputs[0].manifest.chat_template
     config = replace(config, template=kind, template_options=tuple(options[0].items()))
@@ -245,7 +319,7 @@ def _stored_model(
     """The model as the datasets have stored it, with no checkpoint."""
     if len({dataset.manifest.tokenizer.file for dataset in inputs}) > 1:
         texts = (read_file(each.store, each.manifest.tokenizer.file).decode() for each in inputs)
-        agreed(inputs, [f"tokenizer {tokenizer_identity(text)[:12]}" for text in texts], "--model")
+        _agreed(inputs, [f"tokenizer {tokenizer_identity(text)[:12]}" for text in texts], "--model")
     first = inputs[0]
     manifest = first.manifest
     vocabulary = read_vocabulary(first.store, manifest)

@@ -36,11 +36,10 @@ from wds_build.rewrite.inputs import (
     ImageForm,
     InputDataset,
     first_with_images,
-    inherit,
     trajectory_of,
 )
 from wds_build.rewrite.lineage import Lineage
-from wds_build.rewrite.model import ImagePlan, open_rewrite_model
+from wds_build.rewrite.model import ImagePlan, inherit, open_rewrite_model
 from wds_build.rewrite.naming import joined_rows
 from wds_build.rows.kept_columns import Joined
 from wds_build.rows.normalise import as_prompt
@@ -254,8 +253,7 @@ class DatasetSource:
     def _check_joined(self) -> Iterator[NoticeCount]:
         """Refuse a `--join` file that names no sample, and give notice of rows that name none."""
         if self._joined.files:
-            lineages = (Lineage.read(each.store, each.manifest) for each in self._inputs)
-            origins = [file for each in lineages for file in each.files if file.fingerprint]
+            origins = [f for each in self._inputs for f in each.lineage.files if f.fingerprint]
             # Of files with one path, the longest counts.
             lengths = {file.path: file.rows for file in sorted(origins, key=lambda f: f.rows)}
             for task, (path, rows) in product(self._catalog.tasks, lengths.items()):

@@ -7,7 +7,6 @@ from wds_build.rewrite.inputs import InputDataset, trajectory_of
 from wds_build.trajectory import BadRow
 from wds_load.format.record import origin_of
 from wds_load.format.sample import Sample
-from wds_load.index.catalog import Catalog
 from wds_load.reading.samples import read_samples
 
 _TRIED_SAMPLES = 1000
@@ -15,10 +14,9 @@ _TRIED_SAMPLES = 1000
 
 def find_other_layout(dataset: InputDataset, builder: SampleBuilder) -> Sample | None:
     """A stored sample that `builder` gives other tokens or another loss, if a trial finds one."""
-    catalog = Catalog([(dataset.store, dataset.manifest)])
     count = dataset.manifest.samples
     rows = np.linspace(0, count - 1, min(count, _TRIED_SAMPLES)).astype(np.int64)
-    for stored in read_samples(catalog, rows):
+    for stored in read_samples(dataset.catalog, rows):
         try:
             rendered = builder.render(
                 trajectory_of(stored, dataset), origin_of(stored), before=stored

@@ -19,8 +19,8 @@ from wds_build.config import BuildConfig, flag_of
 from wds_build.options import Affects
 from wds_build.rewrite.choice import lent_lineage
 from wds_build.rewrite.content import merge_remedy
-from wds_build.rewrite.inputs import InputDataset, check_splits_given, find_inputs, is_shard
-from wds_build.rewrite.lineage import Lineage
+from wds_build.rewrite.inputs import InputDataset, check_splits_given
+from wds_build.rewrite.lineage import Lineage, is_shard
 from wds_build.rewrite.trial import find_other_layout
 from wds_build.run.appending import (
     CHOICES,
@@ -183,7 +183,7 @@ def _check_lender(job: Job, outline: BuildPlan, base: Manifest | None) -> None:
     url = lender.store.url
     if encoder_hash(lender.recipe) != encoder_hash(outline):
         _warn(f"{url} has another encoder or --dtype, so every image is encoded")
-    if base or any(is_shard(file.path) for file in outline.sources):
+    if base or job.inputs:
         return
     lent = lent_lineage(job.config)
     if lent.unrepeatable and not job.config.drop_filters:
@@ -288,7 +288,7 @@ def _added_sources(
     if appends:
         settings = setting_changes(manifest, _with_settings_of(manifest, wanted))
         if settings:
-            merge = merge_remedy(InputDataset(job.out, manifest), find_inputs(config))
+            merge = merge_remedy(InputDataset(job.out, manifest), job.inputs)
             how = f"Give each its old value, which rows get with no --model. Or merge: {merge}"
             refuse_changes(settings, holds, how)
         hint = "For another file of that name, build it alone and --append that with --new-ids. "

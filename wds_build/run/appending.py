@@ -67,7 +67,7 @@ def check_rules(job: Job, base: Manifest) -> None:
 def refuse_copies(job: Job, base: Manifest, added: Sequence[SourceFile]) -> None:
     """Refuse a file whose rows the dataset has, from under another root or in another form."""
     lineage = Lineage.read(job.out, base)
-    if isinstance(job.source, DatasetSource) or lineage.dedupe:
+    if job.inputs or lineage.dedupe:
         return
     by_rows: dict[int, list[SourceFile]] = defaultdict(list)
     for old in lineage.files:
@@ -117,7 +117,7 @@ def _given_rules(job: Job) -> Lineage:
 
 def without_left_out_rows(job: Job, plan: BuildPlan, base: Manifest | None) -> BuildPlan:
     """The plan without the rows that the dataset's rules keep out. It may have no unit left."""
-    if isinstance(job.source, DatasetSource):
+    if job.inputs:
         return plan
     rules = lineage_of(job, base)
     # Datasets that were split by other seeds may hold out what this one's seed would not.

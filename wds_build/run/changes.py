@@ -9,7 +9,7 @@ from typing import Any
 
 from wds_build.config import BuildConfig, flag_of
 from wds_build.pipeline.identity import ContentHash
-from wds_build.rewrite.inputs import is_shard
+from wds_build.rewrite.lineage import is_shard
 from wds_build.run.job import Job
 from wds_build.run.report import read_timings
 from wds_build.run.units import UnitReader, make_units, read_receipts

@@ -15,7 +15,6 @@ from typing import Any
 from wds_build.notices import NoticeCounter, refuse_notices
 from wds_build.options import Group
 from wds_build.pipeline.identity import ContentHash
-from wds_build.rewrite.source import DatasetSource
 from wds_build.run.appending import lineage_of
 from wds_build.run.changes import ContentCheck, command_arguments, refuse_to_resume
 from wds_build.run.job import BaseDataset, Job
@@ -140,7 +139,7 @@ def _commands(job: Job, base: Manifest | None, done: BuildProgress) -> tuple[Bui
         more.append("--on-error=skip")
     dtype = done.plan.settings.get("dtype")
     # A rewrite keeps its datasets' codes, whatever made each.
-    if dtype and ("dtype" in config.given or not isinstance(job.source, DatasetSource)):
+    if dtype and ("dtype" in config.given or not job.inputs):
         more.append(f"--dtype={dtype}")
     arguments = command_arguments(config, names, *more)
     return (*earlier, BuildCommand(done.plan.fingerprint, tuple(arguments)))

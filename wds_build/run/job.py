@@ -13,6 +13,7 @@ from wds_build.pipeline.sample_builder import PendingSample, RenderedSample, Sam
 from wds_build.pipeline.splits import SplitSettings
 from wds_build.readers.cells import Row
 from wds_build.readers.file_reader import Scan
+from wds_build.rewrite.inputs import InputDataset
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError, MissingFileError
 from wds_load.format.manifest import (
@@ -106,6 +107,8 @@ class Job:
     source: BuildSource
     model: Model
     out: Store
+    #: The built datasets that SOURCE names. Empty if it names rows.
+    inputs: Sequence[InputDataset] = ()
     #: The report's lines on the template, and on what was compared with the model's own code.
     parity: tuple[str, ...] = ()
     #: Whether a script has called `build`, and no command was run.

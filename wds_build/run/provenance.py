@@ -25,8 +25,7 @@ from wds_build.pipeline.identity import (
     sample_id,
 )
 from wds_build.readers.cells import Row
-from wds_build.rewrite.inputs import is_shard
-from wds_build.rewrite.lineage import Lineage
+from wds_build.rewrite.lineage import Lineage, is_shard
 from wds_build.rows.source import RowSource
 from wds_build.run.changes import reuse_remedy
 from wds_build.run.job import is_outdated

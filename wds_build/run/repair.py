@@ -17,8 +17,7 @@ from itertools import pairwise
 import numpy as np
 
 from wds_build.pipeline.pipeline import BuiltSample, Pipeline, Result
-from wds_build.rewrite.inputs import is_shard
-from wds_build.rewrite.lineage import Lineage, read_either
+from wds_build.rewrite.lineage import Lineage, is_shard, read_either
 from wds_build.run.agreement import check_same_settings
 from wds_build.run.changes import ContentCheck, refuse_changes, reuse_remedy, source_changes
 from wds_build.run.devices import choose_devices, choose_patch_budget, choose_workers, load_encoder
@@ -258,7 +257,7 @@ class _SampleRebuilder:
         self._job = job.with_options(on_error="skip", strict=False)
         self._manifest = manifest
         # A sample is known by its content, so any dataset that has it will do.
-        self._from_datasets = all(is_shard(file.path) for file in job.source.files)
+        self._from_datasets = bool(job.inputs)
         self._is_rewrite = any(is_shard(file.path) for file in manifest.sources)
         paths = {file.path for file in Lineage.read(job.out, manifest).files}
         self._files = [f for f in job.source.files if self._from_datasets or f.path in paths]

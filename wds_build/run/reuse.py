@@ -24,7 +24,7 @@ import xxhash
 from wds_build.config import BuildConfig
 from wds_build.options import Affects
 from wds_build.pipeline.sample_builder import PendingSample
-from wds_build.rewrite.inputs import is_shard
+from wds_build.rewrite.lineage import is_shard
 from wds_build.run.job import BaseDataset, Job, is_outdated
 from wds_load.errors import DatasetError, StoreError
 from wds_load.format import tar
