@@ -42,7 +42,7 @@ def build(source: Any, out: Location, model: Location | None = None, **options: 
     config = BuildConfig.from_options(source, out, {"model": model, **options})
     if isinstance(source, Dataset):
         raise UsageError(
-            "source is a wds_load.Dataset: give its location, and subset=dataset.sample_ids to "
+            "source is a wds_load.Dataset: give its location, and subset=dataset.bound_ids to "
             "keep only its samples"
         )
     inputs = find_inputs(config)

@@ -195,11 +195,11 @@ class BuildConfig(SplitOptions):
     #: This and `exclude` are a file, or a list of ids.
     subset: Any = option(
         None, Group.DATASETS, Affects.SELECTION,
-        "keep the samples that it lists; with --verify, check its copied rows too",
+        "keep the samples that it lists by bound id; with --verify, check its copied rows too",
         metavar="FILE", takes_objects=True, by_content=True)
     exclude: Any = option(
         None, Group.DATASETS, Affects.SELECTION,
-        "leave out the samples that this subset file lists",
+        "leave out the samples that this subset file lists by bound id",
         metavar="FILE", takes_objects=True, by_content=True)
     dedupe: bool = option(
         False, Group.DATASETS, Affects.SELECTION,
@@ -214,7 +214,8 @@ class BuildConfig(SplitOptions):
         store=lambda config: config.new_ids or None)
     drop_filters: bool = option(
         False, Group.DATASETS, Affects.NOTHING,
-        "with --reuse: leave out only what --exclude took out of OLD, not what its filters did")
+        "with --reuse: leave out only what --exclude took out of OLD, not what its filters did. "
+        "Also go on where an earlier release did not record what it took out")
 
     vision: str | None = option(
         None, Group.IMAGES, Affects.IMAGES,

@@ -13,9 +13,9 @@ from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog, open_catalog
 from wds_load.index.filters import Subset, Where
-from wds_load.index.ids import bound_ids, keys_in
+from wds_load.index.ids import bound_ids
 from wds_load.index.selection import STRICT, Damage, Names, Selection, validation_rows
-from wds_load.reading.samples import look_up, read_samples
+from wds_load.reading.samples import bound_keys, look_up, read_samples
 from wds_load.storage import Location
 
 
@@ -153,7 +153,7 @@ class Dataset:
     @property
     def bound_ids(self) -> list[str]:
         """Each sample's `bound_id`: for a list that must outlast a merge or a mended source."""
-        return bound_ids(keys_in(self.catalog.keys)[self.rows])
+        return bound_ids(bound_keys(self.catalog, self.rows))
 
     def available_views(self) -> list[str]:
         """The views that a `Mixture` can make of at least one of these samples."""

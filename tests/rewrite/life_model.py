@@ -119,20 +119,25 @@ def appended_dataset(held, more):
     return _with_items(held, stay[len(held.items) :], more)
 
 
-def _obeying(held, items):
+def _not_taken_down(by, part):
+    """The items of `part`, less those that `by` has excluded and it has not knowingly kept."""
+    rows, turns = by.excluded - part.excluded, by.excluded_turns - part.excluded_turns
+    return [item for item in part.items if item.row not in rows and item.turns not in turns]
+
+
+def _obeying(held, part):
     floor = max(held.min_levels, default=0)
-    items = [i for i in items if i.row not in held.excluded and i.turns not in held.excluded_turns]
-    return [item for item in items if item.row.level >= floor]
+    return [item for item in _not_taken_down(held, part) if item.row.level >= floor]
 
 
 def _let_in(held, more):
-    items = _obeying(held, more.items)
+    items = _obeying(held, more)
     return _without_twins(items, held.items) if held.dedupe else items
 
 
 def merged_in_place_of_append(held, more):
     """The merge that a refused append names, which obeys the first dataset's rules."""
-    parts = [replace(part, items=_obeying(held, part.items)) for part in (held, more)]
+    parts = [replace(part, items=_obeying(held, part)) for part in (held, more)]
     return _checked(replace(merged(parts, dedupe=True), min_levels=held.min_levels))
 
 
@@ -174,6 +179,8 @@ def joined(held, scores):
 
 def merged(parts, dedupe=False):
     """No part trains on an image that another holds out, and does not itself train on."""
+    for other in parts:
+        parts = [replace(part, items=_not_taken_down(other, part)) for part in parts]
     owned = [(number, item) for number, part in enumerate(parts) for item in part.items]
     if dedupe:
         kept = {id(item) for item in _without_twins([item for _, item in owned])}

@@ -13,7 +13,7 @@ import pytest
 
 from tests.making import cell, picture, write_parquet
 from tests.rewrite.conftest import answers, jsonl, records
-from wds_build import build
+from wds_build import Trajectory, Turn, build
 from wds_build.cli import main
 from wds_load import Dataset, Loader
 from wds_load.errors import DatasetError
@@ -110,7 +110,7 @@ def test_an_id_that_a_stored_sample_has_kept_is_not_taken_for_the_appended_ones(
     build("Y", "X", append=True, new_ids=True)
     meant = by_number("Y")[21]
     for flags in ({"exclude": [meant.sample_id]}, {"join": scores("Y", "sample_id")}):
-        with pytest.raises(DatasetError, match=r"several samples had the id .*bound_id"):
+        with pytest.raises(DatasetError, match=r"(had the id|by their places).*bound_id"):
             build("X", "wrong", **flags)
     build("X", "right", exclude=[meant.bound_id], join=scores("X", "sample_id"))
     assert column("right", "score") == {n: n for n in (10, 11, 12, 20, 22, 23)}
@@ -119,6 +119,7 @@ def test_an_id_that_a_stored_sample_has_kept_is_not_taken_for_the_appended_ones(
 def test_a_bound_id_is_checked_where_the_index_has_no_content():
     old = Path(__file__).parents[1] / "format/stored/v2/dataset"
     first, second, *rest = Dataset(old, split=None)
+    assert Dataset(old, split=None).bound_ids[0] == first.bound_id
     assert build(old, "new", exclude=[first.bound_id]).samples == len(rest) + 1
     assert first.bound_id not in Dataset("new", split=None)
     with pytest.raises(DatasetError, match="is not in the dataset"):
@@ -285,7 +286,7 @@ def test_what_was_left_out_stays_out(as_dataset, repeat_flags):
     made("all", [0, 1, 2, 3, 4, 4, 5])
     made("bench", [3, 13])
     rules = {"where": "level>=1", "dedupe": True, "decontaminate": "bench"}
-    build("all", "chosen", exclude=[by_number("all")[2].sample_id], **rules)
+    build("all", "chosen", exclude=[by_number("all")[2].bound_id], **rules)
     build("chosen", "new", shard_size="5KB")
     flags = {"append": True, "shard_size": "5KB"} | (rules if repeat_flags else {})
     if not repeat_flags:
@@ -311,7 +312,7 @@ def test_what_was_left_out_stays_out(as_dataset, repeat_flags):
 
 
 def test_an_append_refuses_a_choice_that_the_stored_samples_did_not_pass():
-    ids = Dataset(made("all", range(4))).sample_ids
+    ids = Dataset(made("all", range(4))).bound_ids
     build("all", "some", subset=ids[:2])
     for flags in ({"subset": ids[:3]}, {"exclude": ids[:1]}, {"where": "level>0"}):
         with pytest.raises(DatasetError, match="an append"):
@@ -343,7 +344,7 @@ def test_rows_and_datasets_can_be_appended_to_a_merge(merged):
 
 def test_a_mended_source_does_not_bring_back_what_was_taken_down():
     made("all", range(4))
-    build("all", "chosen", exclude=[by_number("all")[2].sample_id], where="level>0")
+    build("all", "chosen", exclude=[by_number("all")[2].bound_id], where="level>0")
     written("all-rows/train.jsonl", [5, 2, 0, 1, 3])
     build("all-rows", "mended", reuse="chosen")
     assert answers("mended") == [1, 3, 5]
@@ -380,6 +381,79 @@ def test_excluding_a_duplicate_does_not_take_down_the_twin_that_stays(group_by):
     build("all", "chosen", exclude=Dataset("all").bound_ids[1:])
     build(source, "mended", reuse="chosen")
     assert [sample.source["id"] for sample in Dataset("mended")] == ["a"]
+
+
+@pytest.mark.parametrize(("flag", "left"), [("exclude", [2, 3]), ("subset", [1]), ("rows", [2, 3])])
+def test_a_list_of_places_never_hits_the_row_that_has_moved_there(flag, left):
+    listed = [by_number(made("old", range(4)))[1].sample_id]
+    if flag == "rows":
+        task = {"name": "default", "selected_rows": [{"file": "train.jsonl", "row": 1}]}
+        flag, listed = "exclude", {"format": "zebra_cot_raw_parquet_subset_v1", "configs": [task]}
+    Path("list.json").write_text(json.dumps(listed))
+    made("new", range(1, 4))
+    with pytest.raises(DatasetError, match=r"Dataset\(OLD, split=None, subset=LIST\).bound_ids"):
+        build("new", "chosen", **{flag: "list.json"})
+    build("new", "chosen", **{flag: Dataset("old", split=None, subset="list.json").bound_ids})
+    assert answers("chosen") == left
+
+
+def test_a_plain_id_that_is_not_a_place_is_taken():
+    def with_own_id(row):
+        turns = [Turn("user", [row["question"]]), Turn("assistant", [row["answer"]])]
+        return Trajectory(turns, sample_id=row["question"])
+
+    build(written("rows.jsonl", range(3)), "own", "builtin", format=with_own_id)
+    build("own", "fewer", exclude=["Q1"])
+    build([{"question": "Q", "answer": f"A{n}"} for n in range(3)], "listed", "builtin")
+    build("listed", "less", exclude=Dataset("listed").sample_ids[1:2])
+    assert answers("fewer") == answers("less") == [0, 2]
+
+
+def test_a_take_down_holds_for_another_datasets_copy():
+    build(made("all", range(3)), "clean", exclude=[by_number("all")[1].bound_id])
+    # Another column gives the copy another row, and only its turns are the same.
+    rows = [{"question": f"Q{n}", "answer": f"A{n}", "level": 7} for n in (1, 9)]
+    build(jsonl(Path("other.jsonl"), rows), "other", **ROWS)
+    for name, parts in (("after", ["clean", "other"]), ("before", ["other", "clean"])):
+        assert build(parts, name).left_out == {"--exclude": 1}
+        assert answers(name) == [0, 2, 9]
+    build(["clean", "other"], made("third", [5, 6, 7]), append=True, new_ids=True)
+    assert answers("third") == [0, 2, 5, 6, 7, 9]
+    with pytest.raises(DatasetError, match="has excluded what the dataset holds") as refusal:
+        build("clean", "other", append=True)
+    assert main(str(refusal.value).rpartition("wds-build ")[2].split()) == 0
+    assert answers("NEW") == [0, 2, 9]
+
+
+def test_a_merge_keeps_the_twin_that_a_list_has_spared():
+    build(made("all", [1, 1, 2]), "once", exclude=Dataset("all").bound_ids[1:2])
+    build(["once", "once"], "twice", new_ids=True)
+    assert answers("twice") == [1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("name", ["clean", "rewritten"])
+def test_what_version_2_has_excluded_does_not_come_back(name, monkeypatch):
+    gone = [by_number(made("all", range(3)))[1].bound_id]
+    with monkeypatch.context() as release:
+        release.setattr("wds_build.rewrite.lineage.Lineage.write", lambda *_: ())
+        build("all", "clean", exclude=gone)
+        build("clean", "rewritten")
+        build("all", "whole")
+    build(rows := written("more.jsonl", [1, 8]), "more", **ROWS)
+    build(name, "later")
+    for source, out, flags in (
+        (rows, name, {"append": True}),
+        (rows, "later", {"append": True}),
+        ("more", name, {"append": True}),
+        ([name, "more"], "merged", {}),
+        ("more", "lent", {"reuse": name}),
+    ):
+        with pytest.raises(DatasetError, match=r"could come back.*--exclude.*--drop-filters"):
+            build(source, out, **flags)
+    assert build("all-rows", name, append=True).samples == 2
+    build(written("other.jsonl", [9]), name, append=True, drop_filters=True)
+    build(rows, "whole", append=True)
+    assert (answers(name), answers("whole")) == ([0, 2, 9], [0, 1, 1, 2, 8])
 
 
 def test_a_list_of_take_downs_may_grow():

@@ -34,8 +34,9 @@ def test_the_report_accounts_for_every_sample(tmp_path, capsys):
     old = questions(tmp_path, [*range(10), 7], difficulty=lambda n: n)
     other = questions(tmp_path, [8], "other")
     ids = [sample.sample_id for sample in Dataset(old, split=None)]
-    (tmp_path / "subset.json").write_text(json.dumps(ids[1:]))
-    (tmp_path / "exclude.json").write_text(json.dumps(ids[5:6]))
+    bound = Dataset(old, split=None).bound_ids
+    (tmp_path / "subset.json").write_text(json.dumps(bound[1:]))
+    (tmp_path / "exclude.json").write_text(json.dumps(bound[5:6]))
     flags = ["--subset", tmp_path / "subset.json", "--exclude", tmp_path / "exclude.json"]
     flags += ["--where", "difficulty>=3", "--where", "difficulty<9", "--dedupe"]
     flags += ["--decontaminate", other]
@@ -213,8 +214,8 @@ def test_joined_columns(tmp_path):
 
 def test_another_subset_on_the_same_out_is_named_as_the_cause(tmp_path):
     old = questions(tmp_path, range(4))
-    ids = Dataset(old, split=None).sample_ids
+    ids = Dataset(old, split=None).bound_ids
     build(old, tmp_path / "new", subset=ids[:2])
     with pytest.raises(DatasetError, match=r"--subset, --exclude or another filter chooses other"):
         build(old, tmp_path / "new", subset=ids[2:])
-    assert Dataset(tmp_path / "new", split=None).sample_ids == ids[:2]
+    assert Dataset(tmp_path / "new", split=None).bound_ids == ids[:2]

@@ -294,10 +294,13 @@ class Life:
         names = [self.pick()[0], self.random.choice([*self.datasets])]
         parts = [self.stored_order(name) for name in names]
         new = next(self.names)
+        held = model.merged([part.held for part in parts])
         if error := self.run(*names, new):
+            if not held.items:
+                assert "every sample is left out" in error
+                return
             assert "Add --new-ids" in error
             self.must(*names, new, "--new-ids")
-        held = model.merged([part.held for part in parts])
         self.check(new, Known(held, parts[0].source, [[*names, "OUT"]]))
         for part in parts:
             self.must(part.source, new, "--verify")

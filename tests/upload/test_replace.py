@@ -24,7 +24,7 @@ def takedown(tmp_path_factory):
     rows = [{"text": f"Row {n}", "who": MARK.decode() if n == 2 else "nobody"} for n in range(4)]
     (folder / "train.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     old = build(folder / "train.jsonl", folder / "old", "--keep-column", "who")
-    gone = Dataset(old).sample_ids[2]
+    gone = Dataset(old).bound_ids[2]
     (folder / "ids.json").write_text(json.dumps([gone]))
     new = build(old, folder / "new", "--exclude", folder / "ids.json")
     tokenizer = (new / "tokenizer.json").read_bytes() + b"\n"

@@ -23,6 +23,7 @@ from wds_build.rewrite.content import (
     Candidate,
     LeftOut,
     held_out_keys,
+    images_of,
     merge_remedy,
     sift,
     twin_keys,
@@ -82,7 +83,9 @@ class Choice:
         #: For each shard, the number of its dataset.
         self.dataset_of = [n for n, each in enumerate(inputs) for _ in each.manifest.shards]
         self._lineages = [each.lineage for each in inputs]
-        self._before = standing_rules(config, base)
+        # What one of the datasets has taken down goes from all of them.
+        taken_down = Lineage(excluded=Lineage.merged(self._lineages).excluded)
+        self._before = standing_rules(config, base).extended(taken_down)
         self._reasons = np.full(len(self.catalog), _KEPT, np.uint8)
         self._excluded_rows: Ints = np.empty(0, np.int64)
         for reason, mask in self._left_out_by_index():
@@ -98,7 +101,9 @@ class Choice:
     def needs_pass(self) -> bool:
         config = self._config
         before = self._before
-        by_rules = before.held_out or before.dedupe or before.excluded
+        datasets = [*self._inputs, *filter(None, [self._base])]
+        excludes = any(before.excluded - each.lineage.excluded for each in datasets)
+        by_rules = before.held_out or before.dedupe or excludes
         by_flags = self.held_out or config.dedupe
         return bool(by_rules or by_flags or self._checks_splits) and not config.repair
 
@@ -165,13 +170,9 @@ class Choice:
                 ~_mask_of(catalog, listed_rows(catalog, config.subset, "--subset")),
             )
         if config.exclude is not None:
-            gone = Lineage.merged(self._lineages).excluded
+            gone = self._before.excluded
             self._excluded_rows = listed_rows(catalog, config.exclude, "--exclude", gone)
             yield LeftOut.EXCLUDE, _mask_of(catalog, self._excluded_rows)
-        if self._before.excluded:
-            rows = np.flatnonzero(self._reasons == _KEPT)
-            is_excluded = [each in self._before.excluded for each in row_contents(catalog, rows)]
-            yield LeftOut.EXCLUDE, _mask_of(catalog, rows[is_excluded])
         for where in self._before.extended(rules_of(config, ())).where:
             if (self._reasons == _KEPT).any():
                 columns = {name: self._column(name) for name in where_columns(where)}
@@ -308,7 +309,8 @@ class Choice:
                 records = read_records(catalog, own, Damage("skip", max_damaged=len(own)))
                 for row, record in zip(own, records, strict=True):
                     if isinstance(record, Sample):
-                        (gone if is_excluded[row] else staying).update(twin_keys(record, dataset))
+                        keys = twin_keys(record, dataset, images_of(record, dataset))
+                        (gone if is_excluded[row] else staying).update(keys)
         return gone - staying
 
     def _find_shared_ids(self, rows: Ints) -> Ints:

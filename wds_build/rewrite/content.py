@@ -9,7 +9,7 @@ import hashlib
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import count, groupby
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from wds_build.rewrite.lineage import Lineage
 from wds_build.trajectory import BadRow, Video
 from wds_load.errors import DatasetError
 from wds_load.format.record import hashes_of
-from wds_load.format.sample import Sample
+from wds_load.format.sample import ROW_CONTENT_BYTES, Sample
 from wds_load.reading.samples import read_samples
 from wds_load.terminal import Progress
 
@@ -60,6 +60,8 @@ class Candidate(NamedTuple):
     split: str
     #: Which of the things that are being put together it comes from.
     part: int
+    #: The hash of its row without the files that it names, which an earlier release went by.
+    cells: bytes = b""
 
 
 #: The `part` of the samples of the dataset that is appended to.
@@ -102,15 +104,19 @@ def sift(
     """
     marks = [_mark(each, rules, check_splits) for each in candidates]
     stored = []
-    if base and marks and (rules.dedupe or check_splits):
-        only_twins = Lineage(dedupe=rules.dedupe)
-        stored = [_mark(each, only_twins, check_splits) for each in stored_candidates(base)]
+    if base and marks and (rules.dedupe or check_splits or rules.excluded - base.lineage.excluded):
+        for_stored = replace(rules, held_out=frozenset())
+        stored = [_mark(each, for_stored, check_splits) for each in stored_candidates(base)]
+    taken_down = sum(each.reason is LeftOut.EXCLUDE for each in stored)
     _leave_out_questions(marks)
     clashes = _leave_out_twins(marks, stored) + _leave_out_leaks([*stored, *marks])
-    if base and clashes:
+    if base and (taken_down or clashes):
+        cause = "has excluded what the dataset holds"
+        if clashes:
+            cause = "holds out what the dataset trains on"
         raise DatasetError(
-            f"SOURCE holds out what the dataset trains on, in {clashes:,} of its samples, and an "
-            f"append cannot take those out. A merge does: {merge_remedy(base, sources)}"
+            f"SOURCE {cause}, in {clashes or taken_down:,} of its samples, and an append cannot "
+            f"take those out. A merge does: {merge_remedy(base, sources)}"
         )
     return [each.reason for each in marks]
 
@@ -124,13 +130,15 @@ def merge_remedy(base: InputDataset, sources: Sequence[InputDataset]) -> str:
 
 
 def _mark(candidate: Candidate, rules: Lineage, check_splits: bool) -> _Marks:
-    sample, dataset, split, part = candidate
+    sample, dataset, split, part, cells = candidate
     marks = _Marks(split, part)
-    images = _images_of(sample, dataset)
-    keys = twin_keys(sample, dataset) if rules.dedupe or rules.excluded else ()
+    images = images_of(sample, dataset)
+    keys = twin_keys(sample, dataset, images) if rules.dedupe or rules.excluded else ()
     if rules.dedupe:
         marks.twin_keys = keys
-    if not rules.excluded.isdisjoint(keys):
+    rows = (sample.content_hash[:ROW_CONTENT_BYTES], cells[:ROW_CONTENT_BYTES])
+    # What a dataset holds in spite of its own exclusions is a twin that its list spared.
+    if rules.excluded.intersection(keys + rows) - dataset.lineage.excluded:
         marks.reason = LeftOut.EXCLUDE
     if check_splits:
         marks.image_keys = tuple({key for image in images for key in image.keys if key})
@@ -191,7 +199,7 @@ def held_out_keys(datasets: Sequence[InputDataset]) -> frozenset[bytes]:
     subjects: defaultdict[bytes, set[bytes]] = defaultdict(set)
     for dataset in datasets:
         for sample, *_ in stored_candidates(dataset):
-            images = _images_of(sample, dataset)
+            images = images_of(sample, dataset)
             keys.update(key for image in images for key in image.keys if key)
             for question in _questions_of(sample, images):
                 if not question.subject:
@@ -210,7 +218,7 @@ class _Image(NamedTuple):
     is_given: bool
 
 
-def _images_of(sample: Sample, dataset: InputDataset) -> list[_Image]:
+def images_of(sample: Sample, dataset: InputDataset) -> list[_Image]:
     pictures = iter(hashes_of(sample, "image_hashes"))
     images = []
     for side in sample.sequences:
@@ -228,7 +236,7 @@ def _images_of(sample: Sample, dataset: InputDataset) -> list[_Image]:
     return images
 
 
-def twin_keys(sample: Sample, dataset: InputDataset) -> tuple[bytes, ...]:
+def twin_keys(sample: Sample, dataset: InputDataset, images: Sequence[_Image]) -> tuple[bytes, ...]:
     """Hashes of a sample's turns and images, with no id, split or column. Duplicates share one."""
     try:
         trajectory = trajectory_of(sample, dataset)
@@ -247,7 +255,6 @@ def twin_keys(sample: Sample, dataset: InputDataset) -> tuple[bytes, ...]:
     ]
     rest = trajectory.kind, trajectory.captions, trajectory.tools, trajectory.template_options
     text = repr((sides, rest)).encode()
-    images = _images_of(sample, dataset)
     by_kind = zip(*(image.keys for image in images), strict=True) if images else [()]
     return tuple(xxh3_128_digest(b"".join([text, *keys])) for keys in by_kind if all(keys))
 

@@ -10,12 +10,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.format.manifest import FileRef, Manifest, SourceFile
 from wds_load.index.catalog import Catalog
 from wds_load.index.dataset_files import read_file
 from wds_load.storage import Store
+
+#: In `unrepeatable`: rows are missing, and nothing says any longer what took them out.
+EARLIER_REWRITE = "an earlier rewrite"
 
 
 @dataclass(frozen=True)
@@ -50,14 +54,23 @@ class Lineage:
             return cls(own_files)
         # A rewrite that has none still has its flags, and its samples name their files.
         settings = manifest.settings
-        paths = sorted(set(Catalog([(store, manifest)]).keys.files) - {f.path for f in own_files})
+        keys = Catalog([(store, manifest)]).keys
+        paths = sorted(set(keys.files) - {file.path for file in own_files})
         unknown = tuple(SourceFile(path, 0, 0, "", manifest.fingerprint) for path in paths)
-        flags = {reason.partition(",")[0] for reason in manifest.statistics.get("left_out", ())}
+        left_out = manifest.statistics.get("left_out", {})
+        causes = {flag for flag in ("--subset", "--exclude") if flag in left_out}
+        if settings.get("decontaminate"):
+            causes.add("--decontaminate")
+        # It counts only what its last rewrite left out, but the rows' numbers show any other gap.
+        ends = np.zeros(len(keys.files), np.int64)
+        np.maximum.at(ends, keys.column("file"), keys.column("row") + 1)
+        if ends.sum() > manifest.statistics["rows"] + sum(left_out.values()):
+            causes.add(EARLIER_REWRITE)
         return cls(
             own_files + unknown * (2 if settings.get("new_ids") else 1),
             where=(settings["where"],) if settings.get("where") else (),
             dedupe=bool(settings.get("dedupe")),
-            unrepeatable=frozenset(flags & {"--subset", "--exclude", "--decontaminate"}),
+            unrepeatable=frozenset(causes),
         )
 
     @classmethod

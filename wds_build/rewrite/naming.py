@@ -1,16 +1,19 @@
 """Which of a rewrite's samples a list or a `--join` file names, and the ids that a merge gives.
 
-An id that could mean two samples is refused. `wds_load.index.ids` explains bound ids.
+An id that could mean two samples, or an edited source's other row, is refused.
+`wds_load.index.ids` explains bound ids.
 """
 
 import hashlib
+import re
 from collections.abc import Set
 from itertools import compress
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from wds_build.pipeline.identity import sample_id
+from wds_build.pipeline.identity import answer_id, sample_id
 from wds_build.rows.kept_columns import JoinedFile
 from wds_load.errors import DatasetError
 from wds_load.format.record import origin_of
@@ -20,26 +23,17 @@ from wds_load.index.catalog import Catalog
 from wds_load.index.filters import IdSubset, as_listed, subset_rows
 from wds_load.index.ids import KEY, Keys, bound_ids, keys_in, parse_ids
 from wds_load.index.selection import Damage
-from wds_load.reading.samples import read_records
+from wds_load.reading.samples import bound_keys, read_records
 
-
-def keys_of(catalog: Catalog, rows: Ints) -> Keys:
-    """Those rows' bound ids. Where the index has no content, that of an intact record."""
-    keys = keys_in(catalog.keys)[rows]
-    unknown = np.flatnonzero(keys["content"] == b"")
-    tolerant = Damage("skip", max_damaged=len(unknown))
-    records = read_records(catalog, rows[unknown], tolerant) if len(unknown) else ()
-    for number, record in zip(unknown, records, strict=True):
-        if isinstance(record, Sample):
-            keys["content"][number] = record.content_hash
-    return keys
+# Rows from memory count as a file that is named for their hash, so its ids cannot go stale.
+_HASHED_FILE = re.compile(r"[a-z]+-[0-9a-f]{16}")
 
 
 def row_contents(catalog: Catalog, rows: Ints) -> list[bytes]:
     """The starts of the hashes of those samples' source rows."""
     if not len(rows):
         return []
-    return list(keys_of(catalog, rows)["content"].astype(f"V{ROW_CONTENT_BYTES}").tolist())
+    return list(bound_keys(catalog, rows)["content"].astype(f"V{ROW_CONTENT_BYTES}").tolist())
 
 
 def listed_rows(catalog: Catalog, subset: Any, flag: str, gone: Set[bytes] = frozenset()) -> Ints:
@@ -50,16 +44,46 @@ def listed_rows(catalog: Catalog, subset: Any, flag: str, gone: Set[bytes] = fro
     try:
         listed = as_listed(subset, catalog.options)
         if not isinstance(listed, IdSubset):
-            return subset_rows(catalog, listed)
+            rows = subset_rows(catalog, listed)
+            # A published subset lists the rows of a published source, which does not change.
+            _refuse_places(catalog, rows if flag == "--exclude" else rows[:0])
+            return rows
         keys = parse_ids(listed.bound_ids)
         contents = keys["content"].astype(f"V{ROW_CONTENT_BYTES}").tolist()
         is_gone = np.array([each in gone for each in contents], bool)
         is_left = ~is_gone | (catalog.find(listed.bound_ids)[1] > 0)
         rows = subset_rows(catalog, IdSubset(tuple(compress(listed.bound_ids, is_left))))
-        _check_no_namesake(catalog, rows[keys["content"][is_left] == b""])
+        by_plain_id = rows[keys["content"][is_left] == b""]
+        _refuse_places(catalog, by_plain_id[_has_id_of_place(catalog, by_plain_id)])
     except DatasetError as error:
         raise type(error)(f"{flag}: {error}") from None
     return rows
+
+
+def _has_id_of_place(catalog: Catalog, rows: Ints) -> NDArray[np.bool_]:
+    """Which of those samples have an id that says only where their row was, and not what it is."""
+    keys = catalog.keys_of(rows)
+    tasks = [catalog.tasks[task] for task in catalog.shard_tasks[catalog.shard_of(rows)]]
+    files = [keys.files[file] for file in keys.column("file")]
+    row_ids = map(sample_id, tasks, files, keys.column("row").tolist())
+    answers = (content[-1] for content in keys.column("content").tolist())
+    ids = zip(keys.sample_ids(), map(answer_id, row_ids, answers), files, strict=True)
+    return np.array([own == made and not _HASHED_FILE.fullmatch(f) for own, made, f in ids], bool)
+
+
+def _refuse_places(catalog: Catalog, rows: Ints) -> None:
+    """Refuse rows that a list names by their places: nothing shows for which build it was made.
+
+    An earlier release's damaged sample has no bound id, and so can be named in no other way.
+    """
+    keys = bound_keys(catalog, rows)
+    if names := bound_ids(keys[keys["content"] != b""][:1]):
+        raise DatasetError(
+            "the list names samples only by their places, where an edited source or a merge has "
+            "others. Give bound ids: `Dataset(OLD, split=None, subset=LIST).bound_ids`, where OLD "
+            f"is the dataset that the list was made from. For the place {names[0][:24]}, that of "
+            f"the sample that has it now is {names[0]}"
+        )
 
 
 def joined_rows(catalog: Catalog, file: JoinedFile, on: str | None) -> Ints:
@@ -67,7 +91,7 @@ def joined_rows(catalog: Catalog, file: JoinedFile, on: str | None) -> Ints:
     rows = np.arange(len(catalog))
     if on is None:
         is_bound = (file.keys["content"] != b"").any()
-        used = file.rows_of(keys_of(catalog, rows) if is_bound else keys_in(catalog.keys))
+        used = file.rows_of(bound_keys(catalog, rows) if is_bound else keys_in(catalog.keys))
         by_plain_id = np.flatnonzero((used >= 0) & (file.keys["content"][used] == b""))
         try:
             _check_no_shared_id(catalog, by_plain_id)
@@ -112,15 +136,11 @@ def _check_no_namesake(catalog: Catalog, rows: Ints) -> None:
     is_pair = np.all([np.diff(column[order]) == 0 for column in columns], axis=0)
     is_pair &= (contents[1:] != contents[:-1]) | (contents[1:] == b"")
     named = np.intersect1d(rows, np.append(order[1:][is_pair], order[:-1][is_pair]))
-    for row, name in zip(named.tolist(), keys.sample_ids(named), strict=True):
-        number, file, task = (column.item(row) for column in columns)
-        if name != sample_id(catalog.tasks[task], keys.files[file], number):
-            return
-    if len(named):
+    if len(named) and _has_id_of_place(catalog, named).all():
         raise DatasetError(
             f"several samples had the id {keys.sample_ids(named[:1])[0]} before they were merged: "
             f"give the bound_id of the one that is meant. That of the one that has it now is "
-            + bound_ids(keys_of(catalog, named[:1]))[0]
+            + bound_ids(bound_keys(catalog, named[:1]))[0]
         )
 
 
@@ -133,7 +153,7 @@ def new_ids(catalog: Catalog, rows: Ints, stored: Keys) -> dict[int, str]:
         return {}
     taken = {*catalog.keys.column("id").tolist(), *stored["id"].astype("V12").tolist()}
     made = {}
-    for row, key in zip(rows.tolist(), keys_of(catalog, rows), strict=True):
+    for row, key in zip(rows.tolist(), bound_keys(catalog, rows), strict=True):
         digest = hashlib.sha256(key.tobytes()).digest()[:12]
         while digest in taken:
             digest = hashlib.sha256(digest).digest()[:12]

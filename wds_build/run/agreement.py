@@ -27,6 +27,7 @@ from wds_build.run.appending import (
     check_rules,
     continued_settings,
     refuse_copies,
+    refuse_unknown_exclusions,
     without_left_out_rows,
 )
 from wds_build.run.changes import (
@@ -115,6 +116,7 @@ def trial_plan(job: Job) -> BuildPlan:
         if not any(file.rows for file in plan.sources):
             return plan
         refuse_copies(job, base, plan.sources)
+    refuse_unknown_exclusions(job, base)
     return without_left_out_rows(job, replace(plan, units=plan_units(job, plan.sources)), base)
 
 
@@ -160,6 +162,7 @@ def _with_settings_of(recipe: Recipe, plan: BuildPlan) -> BuildPlan:
 def _complete_plan(job: Job, outline: BuildPlan, base: Manifest | None) -> BuildPlan:
     if job.config.reuse:
         _check_lender(job, outline, base)
+    refuse_unknown_exclusions(job, base)
     if base and is_outdated(base):
         _check_same_layout(job, base)
     if base:

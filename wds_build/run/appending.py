@@ -16,10 +16,10 @@ from typing import Any
 from wds_build.pipeline.identity import ContentHash, Receipt
 from wds_build.pipeline.pipeline import BuiltSample
 from wds_build.readers.layouts import split_ending
-from wds_build.rewrite.choice import rules_of, standing_rules
+from wds_build.rewrite.choice import lent_lineage, rules_of, standing_rules
 from wds_build.rewrite.content import Candidate, LeftOut, sift
 from wds_build.rewrite.inputs import InputDataset
-from wds_build.rewrite.lineage import Lineage
+from wds_build.rewrite.lineage import EARLIER_REWRITE, Lineage
 from wds_build.rewrite.source import DatasetSource
 from wds_build.run.job import Job
 from wds_build.run.units import read_receipts
@@ -27,9 +27,8 @@ from wds_build.run.worker import build_samples, trial_pipeline
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Manifest, SourceFile
 from wds_load.format.progress import BuildPlan, Unit
-from wds_load.format.sample import ROW_CONTENT_BYTES
 from wds_load.index.filters import meets, where_columns
-from wds_load.storage import FileInfo
+from wds_load.storage import FileInfo, redact
 from wds_load.terminal import Progress
 
 #: The settings of how samples were chosen and joined, for which a dataset's lineage speaks.
@@ -51,8 +50,8 @@ def check_rules(job: Job, base: Manifest) -> None:
     """Refuse an append with a filter that the stored samples did not pass, or that lacks one."""
     config = job.config
     before = Lineage.read(job.out, base)
-    if base.settings.get("decontaminate") and not before.held_out:
-        if not config.decontaminate and not base.lineage:
+    if "--decontaminate" in before.unrepeatable and not before.held_out:
+        if not config.decontaminate:
             raise DatasetError(f"{job.out.url} was made with --decontaminate: give that flag again")
         return
     after = before.extended(_given_rules(job))
@@ -62,6 +61,22 @@ def check_rules(job: Job, base: Manifest) -> None:
             "no sample out. Leave the flag out, since the dataset's own rules apply without it, "
             "and then choose from the whole with a rewrite"
         )
+
+
+def refuse_unknown_exclusions(job: Job, base: Manifest | None) -> None:
+    """Refuse to put samples together with a dataset that does not say which it has taken down."""
+    datasets = [*job.inputs, InputDataset(job.out, base)] if base else job.inputs
+    lineages = {each.store.url: each.lineage for each in datasets if base or len(datasets) > 1}
+    if job.config.reuse:
+        lineages[redact(job.config.reuse)] = lent_lineage(job.config)
+    for url, lineage in lineages.items():
+        causes = lineage.unrepeatable & {"--exclude", EARLIER_REWRITE}
+        if causes and not job.config.drop_filters:
+            raise DatasetError(
+                f"{url} has lost samples to {min(causes)}, under a release that did not record "
+                "which, so they could come back. Make it again with this release's --exclude, and "
+                "use that in its place. Or add --drop-filters, if nothing taken down is in SOURCE"
+            )
 
 
 def refuse_copies(job: Job, base: Manifest, added: Sequence[SourceFile]) -> None:
@@ -167,13 +182,9 @@ def _find_left_out(
                     continue
                 file, receipt = sample.record["file"], built.pending.receipt
                 columns = {name: [sample.columns.get(name)] for name in names}
-                # An earlier release's hash of a row left out the files that it names.
-                contents = (each[:ROW_CONTENT_BYTES] for each in (receipt.whole, receipt.cells))
-                if not rules.excluded.isdisjoint(contents):
-                    found[file][receipt.number] = (receipt, LeftOut.EXCLUDE)
-                elif all(meets(columns, where)[0] for where in rules.where):
+                if all(meets(columns, where)[0] for where in rules.where):
                     places.append((file, receipt))
-                    yield Candidate(sample, like, sample.split, part=0)
+                    yield Candidate(sample, like, sample.split, part=0, cells=receipt.cells)
                 else:
                     found[file][receipt.number] = (receipt, LeftOut.WHERE)
                 progress.update(len(places))

@@ -9,6 +9,7 @@ from wds_load.errors import DatasetError
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
+from wds_load.index.ids import Keys, keys_in
 from wds_load.index.selection import STRICT, Damage
 from wds_load.reading.prefetch import stream
 from wds_load.reading.records import NO_BUFFER, Records
@@ -42,6 +43,18 @@ def read_records(catalog: Catalog, rows: Ints, damage: Damage) -> Iterator[Sampl
 def read_samples(catalog: Catalog, rows: Ints, damage: Damage = STRICT) -> Iterator[Sample]:
     """The samples at those rows, in the order given, less those that `damage` leaves out."""
     return (sample for sample in read_records(catalog, rows, damage) if isinstance(sample, Sample))
+
+
+def bound_keys(catalog: Catalog, rows: Ints) -> Keys:
+    """Those rows' bound ids. Where the index has no content, that of an intact record."""
+    keys = keys_in(catalog.keys)[rows]
+    unknown = np.flatnonzero(keys["content"] == b"")
+    tolerant = Damage("skip", max_damaged=len(unknown))
+    records = read_records(catalog, rows[unknown], tolerant) if len(unknown) else ()
+    for number, record in zip(unknown, records, strict=True):
+        if isinstance(record, Sample):
+            keys["content"][number] = record.content_hash
+    return keys
 
 
 def look_up(catalog: Catalog, rows: Ints, damage: Damage) -> list[Sample]:
