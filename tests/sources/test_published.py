@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import pytest
 
 from tests.making import build, cell, picture, write_parquet
-from tests.sources.reading import said, write_jsonl
+from tests.sources.reading import assert_bad, read_one, said, spelt, write_jsonl
+from wds_build import ToolCall
 from wds_load import Dataset
 
 #: Told apart by their widths, of one to three positions.
@@ -57,6 +58,13 @@ HERMES_CALL = '<tool_call>\n{"name": "tide", "arguments": {"port": "Cork"}}\n</t
 HERMES_RESULT = '<tool_response>\n{"name": "tide", "content": "low"}\n</tool_response>'
 GLAIVE_SYSTEM = f"You have these functions -\n{json.dumps(TIDE, indent=4)}\n"
 GLAIVE_CALL = """<functioncall> {"name": "tide", "arguments": '{"port": "Cork"}'}"""
+TRIVIA = {
+    "question": Q,
+    "question_id": "tc_1",
+    "question_source": "http://example.org/",
+    "entity_pages": {"title": ["Mat"], "wiki_context": [PROSE]},
+    "search_results": {"rank": [0], "search_context": [PROSE]},
+}
 
 # fmt: off
 SETS = {
@@ -279,6 +287,19 @@ SETS = {
         "id": "5a", "title": "Mats", "context": "A mat.", "question": "Whose?",
         "answers": {"text": [], "answer_start": []},
     }, "user: Whose?\nA mat. assistant: {unanswerable}"),
+    "TriviaQA": Published("rc/train-0.parquet", TRIVIA | {
+        "answer": {"aliases": ["The Tabby Cat of the Old Mat", "cat"], "value": "cat", "type": "W"},
+    }, f"user: {Q} assistant: {{cat}}"),
+    "TriviaQA, with no answers": Published("rc/test-0.parquet", TRIVIA | {
+        "answer": {"aliases": [], "normalized_value": "<unk>", "value": "<unk>", "type": ""},
+    }, f"user: {Q} assistant:", "test"),
+    "NQ-open": Published("nq_open/train-0.parquet", {
+        "question": Q, "answer": ["cat", "a tabby"],
+    }, f"user: {Q} assistant: {{cat}}"),
+    "SciQ": Published("data/train-0.parquet", {
+        "question": Q, "distractor3": "a dog", "distractor1": "a hen", "distractor2": "an owl",
+        "correct_answer": "cat", "support": "Cats lie on mats.",
+    }, f"user: {Q}\nCats lie on mats. assistant: {{cat}}"),
     # The next seven are unchecked.
     "HotpotQA": Published("train.parquet", {
         "id": "5a", "question": "Who?", "answer": "Al", "type": "bridge", "level": "hard",
@@ -353,3 +374,20 @@ def test_a_set_builds_with_no_flag(tmp_path, name):
     assert texts == list(filter(None, (published.text, published.rejected)))
     assert sample.split == published.split
     assert tuple(part.text for part in sample.parts if part.kind == "caption") == published.captions
+
+
+def test_xlam_s_answers_are_calls_and_its_parameters_a_schema(tmp_path):
+    bare = {"port": {"type": "str", "description": "Its name"}, "type": {"type": "str, optional"}}
+    calls = [{"name": "tide", "arguments": {"port": port}} for port in ("Cork", "Brest")]
+    tools = [TIDE | {"parameters": bare}, TIDE]
+    row = {"id": 0, "query": "Tides?", "answers": json.dumps(calls), "tools": json.dumps(tools)}
+    made = read_one(tmp_path, row)
+    expected = [ToolCall("tide", {"port": "Cork"}), ToolCall("tide", {"port": "Brest"})]
+    assert spelt(made.turns) == [("user", "Tides?"), ("assistant", *expected)]
+    schemas = [tool["function"]["parameters"] for tool in made.tools]
+    assert schemas == [{"type": "object", "properties": bare}, TIDE["parameters"]]
+
+
+def test_in_another_set_a_list_may_be_the_parts_of_one_answer(tmp_path):
+    row = {"question": "Which two colours?", "answer": ["red", "blue"]}
+    assert_bad(read_one(tmp_path, row), "malformed row", "--column answer=")

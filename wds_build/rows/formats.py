@@ -130,6 +130,8 @@ class KnownSet:
     reads: Mapping[str, str] = field(default_factory=dict)
     #: Whether an answer that is a number counts the options from 0.
     counts_from_0: bool = False
+    #: A pattern that the file's location must have too, where the columns could be anybody's.
+    location: str = ""
 
 
 _MATHVISTA = {"context": "Unit: {unit}", "input": "Decimal places: {precision}"}
@@ -189,6 +191,17 @@ KNOWN_SETS = {
     ),
     "SQuAD 2": KnownSet(("question", "is_impossible"), ("plausible_answers", "is_impossible")),
     "HotpotQA": KnownSet(("question", "context", "supporting_facts"), ("supporting_facts",)),
+    "TriviaQA": KnownSet(
+        ("question", "answer", "entity_pages", "search_results"),
+        ("answer", "entity_pages", "search_results"),
+        {"answers": "answer.value"},
+    ),
+    "NQ-open": KnownSet(("question", "answer"), reads={"answers": "answer"}, location="nq[-_]open"),
+    "SciQ, without options": KnownSet(
+        ("question", "correct_answer", "distractor3", "support"),
+        ("distractor1", "distractor2", "distractor3"),
+        {"answer": "correct_answer", "context": "support"},
+    ),
     "MedMCQA": KnownSet(("opa", "cop"), ("exp",), {"answer": "cop"}, counts_from_0=True),
     "Magicoder": KnownSet(("problem", "solution", "seed", "raw_index"), ("seed",)),
     "Medical-o1": KnownSet(("question", "complex_cot"), reads={"thought": "complex_cot"}),
@@ -200,10 +213,11 @@ KNOWN_SETS = {
 }
 
 
-def known_set(columns: Collection[str]) -> KnownSet:
+def known_set(columns: Collection[str], location: str) -> KnownSet:
     """All that the table says of a file with those columns, which it spells as the file does."""
     own = {folded(column): column for column in columns}
     found = [each for each in KNOWN_SETS.values() if own.keys() >= set(each.columns)]
+    found = [each for each in found if re.search(each.location, location.lower())]
     notes = [own.get(note, note) for each in found for note in each.notes]
     reads = {name: own.get(path, path) for each in found for name, path in each.reads.items()}
     return KnownSet((), tuple(notes), reads, any(each.counts_from_0 for each in found))

@@ -319,7 +319,7 @@ class RowConverter:
         #: Columns that flags and splits use, though the format may not.
         self._flag_columns = list(filter(None, (settings.task_column, settings.group_by)))
         self._flag_columns += filter(is_split_column, columns)
-        self._known = KnownSet(()) if plugin else known_set(columns)
+        self._known = KnownSet(()) if plugin else known_set(columns, file.name)
         if plugin:
             self.format = plugin
             self._class_names = {}  # a user's function may count on the numbers
@@ -368,7 +368,8 @@ class RowConverter:
         unused = [
             (path, value)
             for path, value in columns.unused_fields()
-            if ".".join(path) not in self._notes
+            if path[0] not in self._notes
+            and ".".join(path) not in self._notes
             and not is_ignored(unused_column(".".join(path)).kind, ignore)
         ]
         if not self.format.is_users:

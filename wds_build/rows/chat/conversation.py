@@ -230,7 +230,7 @@ def _read_conversation(row: Columns) -> tuple[list[Message], list[Message]]:
         needs_answer = True
     cell = row.get("answer")
     if cell is None and row.has("answers"):
-        cell = _most_frequent(row.get("answers"))
+        cell = _answer_among(row.get("answers"))
     if not cell and _is_unanswerable(row):
         cell = "unanswerable"
     answer = read_messages(cell, "answer", "assistant")
@@ -248,9 +248,13 @@ def _is_unanswerable(row: Columns) -> bool:
     return row.has("context") and (has_no_spans or row.get("is_impossible") is True)
 
 
-def _most_frequent(cell: Any) -> str:
-    """Of several people's answers, the one that most gave. The first of equals wins."""
-    counts = Counter(text for text in _answer_texts(cell) if text.strip())
+def _answer_among(cell: Any) -> Any:
+    """Of several people's answers, the first that most gave. xLAM's are the calls of one answer."""
+    items = items_of(from_json(cell))
+    if items and all(isinstance(item, dict) and "arguments" in item for item in items):
+        return [{"role": "assistant", "tool_calls": items}]
+    # TriviaQA's test set has this for the answer that it withholds.
+    counts = Counter(text for text in _answer_texts(cell) if text.strip() not in ("", "<unk>"))
     return max(counts, key=counts.__getitem__, default="")
 
 

@@ -36,12 +36,22 @@ def read_tools(cell: Any, messages: Sequence[Turn[Any]]) -> list[Tool]:
         else:
             functions = []
         declared = first_value(tool, ("functionDeclarations", "function_declarations"))
-        functions = _json_objects(declared, "tools") or functions
+        functions = list(map(_with_schema, _json_objects(declared, "tools") or functions))
         tools += [{"type": "function", "function": each} for each in functions] or [tool]
     system = _text_in(messages[0]) if messages and messages[0].role == "system" else ""
     names = [re.escape(str(_function_of(tool).get("name"))) for tool in tools]
     is_listed = all(re.search(rf"""name["']: *["']{name}["']""", system) for name in names)
     return [] if is_listed else tools
+
+
+def _with_schema(function: dict[str, Any]) -> dict[str, Any]:
+    """xLAM lists bare parameters, and some templates write only a schema's `properties`."""
+    parameters = function.get("parameters")
+    values = parameters.values() if isinstance(parameters, dict) else ()
+    types = [each.get("type") if isinstance(each, dict) else None for each in values]
+    if types and all(isinstance(each, str) for each in types):
+        return function | {"parameters": {"type": "object", "properties": parameters}}
+    return function
 
 
 def read_calls(cell: Any) -> list[ToolCall]:
