@@ -10,7 +10,7 @@ from tests.sources.reading import open_source, write_jsonl
 from wds_build.notices import MAX_COLUMNS
 from wds_load.inspect.cli import main as inspect
 
-LINE = "unused column hint: 2, first in a.jsonl, row 1; "
+LINE = "unused column mood: 2, first in a.jsonl, row 1; "
 
 
 def chats(count, **more):
@@ -23,7 +23,7 @@ def counts(out):
 
 @pytest.fixture
 def hinted(tmp_path):
-    write_jsonl(tmp_path / "rows/a.jsonl", chats(1) + chats(2, hint="H"))
+    write_jsonl(tmp_path / "rows/a.jsonl", chats(1) + chats(2, mood="H"))
     return tmp_path / "rows"
 
 
@@ -36,16 +36,16 @@ def test_every_report_has_them(hinted, tmp_path, capsys):
     assert f"notices\n  {LINE}" in capsys.readouterr().out
     assert inspect(["summary", str(out), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["notices"] == manifest(out)["statistics"]["notices"]
-    write_jsonl(hinted / "b.jsonl", chats(3, hint="H", answer="B"))
-    assert counts(build(hinted, out, "--append")) == {"unused column hint": 5}
+    write_jsonl(hinted / "b.jsonl", chats(3, mood="H", answer="B"))
+    assert counts(build(hinted, out, "--append")) == {"unused column mood": 5}
 
 
 def test_strict_stops_and_goes_on_once_the_column_is_ignored(hinted, tmp_path, capsys):
     assert run_build(hinted, tmp_path / "out", "--strict") == 1
     assert (
-        "a.jsonl, row 1: --strict refuses its notice, unused column hint" in capsys.readouterr().err
+        "a.jsonl, row 1: --strict refuses its notice, unused column mood" in capsys.readouterr().err
     )
-    out = build(hinted, tmp_path / "out", "--strict", "--ignore", "hint")
+    out = build(hinted, tmp_path / "out", "--strict", "--ignore", "mood")
     assert (len(records(out)), counts(out)) == (3, {})
     out = build(hinted, tmp_path / "skipped", "--strict", "--on-error", "skip")
     assert [reject["row"] for reject in rejects(out)] == [1, 2]
@@ -55,11 +55,11 @@ def test_strict_holds_for_units_that_were_built_without_it(hinted, tmp_path, cap
     assert run_build(hinted, tmp_path / "out", "--expect", "default=2") == 1
     assert run_build(hinted, tmp_path / "out", "--strict") == 1
     assert LINE in capsys.readouterr().err
-    assert counts(build(hinted, tmp_path / "out", "--strict", "--ignore", "hint")) == {}
+    assert counts(build(hinted, tmp_path / "out", "--strict", "--ignore", "mood")) == {}
 
 
 def test_the_column_of_groups_is_used(hinted, tmp_path):
-    assert counts(build(hinted, tmp_path / "out", "--group-by", "hint", "--on-error", "skip")) == {}
+    assert counts(build(hinted, tmp_path / "out", "--group-by", "mood", "--on-error", "skip")) == {}
 
 
 @pytest.mark.slow
@@ -112,15 +112,15 @@ def test_a_file_that_is_passed_over(hinted, tmp_path, capsys):
     (hinted / "more.pdf").write_bytes(b"rows")
     line = "file passed over: unknown kind: 1, first more.pdf; "
     for flags in ([], ["--dry-run"]):
-        assert run_build(hinted, tmp_path / "out", "--ignore=hint", "--strict", *flags) == 1
+        assert run_build(hinted, tmp_path / "out", "--ignore=mood", "--strict", *flags) == 1
         assert line in capsys.readouterr().err and not (tmp_path / "out").exists()
-    out = build(hinted, tmp_path / "out", "--ignore=hint")
+    out = build(hinted, tmp_path / "out", "--ignore=mood")
     assert line in capsys.readouterr().out
     write_jsonl(hinted / "b.jsonl", chats(1))
-    build(hinted, out, "--ignore=hint", "--append")
+    build(hinted, out, "--ignore=mood", "--append")
     assert counts(out) == {"file passed over: unknown kind": 1}
     assert (
-        counts(build(hinted, tmp_path / "b", "--strict", "--ignore=hint", "--ignore=file*")) == {}
+        counts(build(hinted, tmp_path / "b", "--strict", "--ignore=mood", "--ignore=file*")) == {}
     )
 
 

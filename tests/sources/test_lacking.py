@@ -23,6 +23,7 @@ from tests.sources.reading import (
     spelt,
     write_jsonl,
 )
+from tests.sources.test_right_rows import write
 from wds_build import Thought
 from wds_load import Dataset, DatasetError
 
@@ -45,6 +46,11 @@ PROSE = "Ann won the race."
         (ASKED | {"text": "Ann first"}, "text"),
         ({"prompt": "Be brief.", "question": "2+2?", "answer": "4"}, "question"),
         (ASKED | {"image_id": 17}, "image_id"),
+        (ASKED | {"hint": "tallest"}, "hint"),
+        (ASKED | {"clue_1": 7}, "clue_1"),
+        (ASKED | {"extra": {"distractors": ["Bo", "Cy"]}}, "extra"),
+        (ASKED | {"pdf": "race.pdf"}, "pdf"),
+        (ASKED | {"hinweis": "Bo fiel"}, "hinweis"),
         (ASKED | {"images": ["a.png"], "image": "b.png"}, "image"),
         ({"messages": said("Who won?", "Ann"), "context": PROSE}, "context"),
         ({"messages": [m | {"photo": "a.png"} for m in said("Q", "A")]}, "messages.photo"),
@@ -54,6 +60,31 @@ PROSE = "Ann won the race."
 )
 def test_unread_prose_or_media_stops_the_build(tmp_path, row, name):
     assert_stops(tmp_path, row, name)
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "csv"])
+@pytest.mark.parametrize(
+    ("values", "is_content"),
+    [
+        (["Bo", "Cy", "Di", "Ed"], True),
+        (["x=1", "x=2", "x=3", "x=4"], True),
+        (["", "", "", "3 kg"], True),
+        (["New York", "Rome", "New York", "Rome"], False),
+        (["r-1", "r-2", "a/b", "0.5"], False),
+    ],
+)
+def test_under_an_unknown_name_labels_repeat_and_content_does_not(
+    tmp_path, values, is_content, ending
+):
+    rows = [ASKED | {"zusatz": value} for value in values]
+    write(tmp_path, {f"rows.{ending}": rows})
+    if is_content:
+        with pytest.raises(DatasetError, match="--column context=zusatz"):
+            read(tmp_path)
+        last = read(tmp_path, "--column", "context=zusatz")[-1]
+        assert spelt(last.turns)[0] == ("user", f"Who won?\n{values[-1]}")
+    else:
+        assert [spelt(row.turns)[0] for row in read(tmp_path)] == [("user", "Who won?")] * 4
 
 
 def test_a_page_s_address_may_end_like_a_picture_s(tmp_path):

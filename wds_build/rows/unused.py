@@ -1,13 +1,15 @@
 """Whether a converted row lacks something that its answer may depend on.
 
-Of the values that its format has not used, prose and media stop the build. One that would change
-the target or its loss makes the row bad, as does a text that stands for something absent. Ids,
-scores and short labels only give a notice.
+Of the values that its format has not used, prose, media and a chat's hints stop the build. One that
+would change the target or its loss makes the row bad, as does a text that stands for something
+absent. Ids, scores and labels only give a notice.
 """
 
 import re
 import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -62,6 +64,20 @@ _LABEL = re.compile(
     r"(.*[_-])?(id|key|name|title|type|(sub)?(categor(y|ie)|class|topic|field|task)|label|tag|skill"
     r"|subject|domain|licen[sc]e|author|date|time(stamp)?|at|url|path|model|status|agent)(e?s)?"
 )
+# Names under which a single word or number is a part of the question.
+_CLUE = re.compile(
+    r"(hint|clue|tip|cue|distractor|option|choice|(wrong|incorrect)(_?answer)?|constraint|unit|given"
+    r"|context|passage|premise|hypothesis|evidence|document|pdf|background|sentence)s?"
+    r"(_?(\d+|text|path|file)|_[a-z])?"
+)
+# Further names under which a few words only describe the row, or are a second answer.
+_SHORT_LABEL = re.compile(
+    r".*(name|type|level|difficulty|grade|genre|source|origin|dataset|lang(uage)?|country|version"
+    r"|annotator|user|created|updated|published|concept|keyword|phrase|token"
+    r"|answer|response|output|completion|solution|truth|gold)s?"
+)
+# An id, a path or a number: no letter, or one word with a digit or a separator in it.
+_IDENTIFIER = re.compile(r"[\W\d_]*|\S*[_/:]\S*|[\w.#-]*\d[\w.#-]*")
 # Names of objects that describe the row.
 _METADATA = re.compile(r"(.*_)?(meta(data)?|info|exif|header|signals)")
 _MEDIA_ID = re.compile(r"(image|img|video)_?(id|name)s?")
@@ -73,6 +89,8 @@ _WORDS_IN_SENTENCE = 3
 _WORDS_IN_PROSE = 6
 _WORDS_IN_LONG_LABEL = 30
 _MAX_CAPTION_LENGTH = 200
+# Of a label's values, at most this share are different ones.
+_MOST_DISTINCT = 3 / 4
 _MAX_DEPTH = 16
 
 _PLACEHOLDERS = "placeholders that place nothing"
@@ -104,7 +122,7 @@ def check_unused(
         elif len(path) == 1 and columns.context.format.is_content(key) and not is_media_column(key):
             # Beside a caption or a text, a question or an answer counts however short it is.
             prose.append(path)
-        elif not isinstance(value, int | float) and _is_lost_prose(path, value, trajectory):
+        elif _is_lost_prose(path, value, columns, trajectory):
             prose.append(path)
     if media or prose:
         raise FormatFailure(_unread_message(media, prose, columns, trajectory))
@@ -144,7 +162,7 @@ def _name_of(path: KeyPath) -> str:
 
 def _leaves(path: KeyPath, value: Any) -> Iterator[tuple[KeyPath, str | bytes]]:
     """The texts and bytes at any depth of a value, each with its keys."""
-    if isinstance(value, str) and not _METADATA.fullmatch(folded(path[-1])):
+    if isinstance(value, str) and not _is_in_metadata(path[-1:]):
         value = from_json(value)
     if isinstance(value, str | bytes):
         yield path, value
@@ -156,39 +174,95 @@ def _leaves(path: KeyPath, value: Any) -> Iterator[tuple[KeyPath, str | bytes]]:
             yield from _leaves(path, item)
 
 
-def _prose_in(path: KeyPath, value: Any) -> Iterator[str]:
-    if isinstance(value, list | dict) and _INPUT.fullmatch(folded(path[-1])):
-        yield str(value)  # a table, however short its cells
+def _is_lost_prose(path: KeyPath, value: Any, columns: Columns, trajectory: Trajectory) -> bool:
+    """The sample may have the text anyway, as when a column repeats a message."""
+    is_chat = trajectory.kind in CHAT_KINDS
+    if isinstance(value, int | float):
+        return is_chat and _is_clue(path) and not isinstance(value, bool)
+    if is_chat and isinstance(value, str) and _PROMPT.fullmatch(folded(".".join(path))):
+        texts = [value]
+    else:
+        texts = [
+            text
+            for keys, text in _texts_in(path, value)
+            if _is_prose(keys, text) or (is_chat and _is_short_content(keys, text, columns))
+        ]
+        if isinstance(value, list | dict) and _INPUT.fullmatch(folded(path[-1])):
+            texts.append(str(value))  # a table, however short its cells
+    pieces = [piece for text in texts for piece in ANY_MARKER.split(text)]
+    said = "".join(text for _, text in _texts_by_role(trajectory)) if pieces else ""
+    return any(piece.strip() not in said for piece in pieces)
+
+
+def _texts_in(path: KeyPath, value: Any) -> Iterator[tuple[KeyPath, str]]:
     for keys, leaf in _leaves(path, value):
         text = leaf.decode(errors="replace") if isinstance(leaf, bytes) else leaf
         is_binary = isinstance(leaf, bytes) and "\ufffd" in text
-        if not is_binary and _is_prose([folded(key) for key in keys], text.strip()):
-            yield text
+        if not is_binary:
+            yield keys, text.strip()
 
 
-def _is_prose(keys: list[str], text: str) -> bool:
+def _count_words(text: str) -> int:
     words = len(text[:2000].split())
-    if not text.isascii():
-        words += len(_UNSPACED.findall(text, 0, 2000)) // 2
-    is_input = _INPUT.fullmatch(keys[-1]) is not None
+    return words if text.isascii() else words + len(_UNSPACED.findall(text, 0, 2000)) // 2
+
+
+def _is_prose(keys: KeyPath, text: str) -> bool:
+    words = _count_words(text)
+    name = folded(keys[-1])
+    is_input = _INPUT.fullmatch(name) is not None
     is_formula = is_input and ("(" in text or "=" in text)
     if words < 2 and not is_formula:
         return False
-    if any(map(_METADATA.fullmatch, keys)):
+    if _is_in_metadata(keys):
         return is_input and words >= _WORDS_IN_SENTENCE
-    if _LABEL.fullmatch(keys[-1]):
+    if _LABEL.fullmatch(name):
         return words >= _WORDS_IN_LONG_LABEL
     is_sentence = words >= _WORDS_IN_SENTENCE and text[-1] in ".?!\u3002\uff1f\uff01"
     return is_input or is_sentence or words >= _WORDS_IN_PROSE or "\n" in text
 
 
-def _is_lost_prose(path: KeyPath, value: Any, trajectory: Trajectory) -> bool:
-    """The sample may have the text anyway, as when a column repeats a message."""
-    is_prompt = trajectory.kind in CHAT_KINDS and _PROMPT.fullmatch(folded(".".join(path)))
-    texts = [value] if is_prompt and isinstance(value, str) else _prose_in(path, value)
-    pieces = [piece for text in texts for piece in ANY_MARKER.split(text)]
-    said = "".join(text for _, text in _texts_by_role(trajectory)) if pieces else ""
-    return any(piece.strip() not in said for piece in pieces)
+def _is_short_content(keys: KeyPath, text: str, columns: Columns) -> bool:
+    """Whether a few words may be a hint, an option or a context, and are no id or label.
+
+    Where the name does not tell, the file's first rows do: labels repeat, and content does not.
+    """
+    if _is_clue(keys):
+        return True
+    if _is_label(keys) or _IDENTIFIER.fullmatch(text):
+        return False
+    if ".".join(keys) in columns.context.file.scan.class_names:
+        return False
+    distinct, total = columns.context.of_first_rows(_count_values).get(keys, (1, 1))
+    # One or two single words are too few to show whether they repeat.
+    return distinct > _MOST_DISTINCT * total and (distinct > 2 or _count_words(text) > 1)
+
+
+def _count_values(rows: Iterable[Columns]) -> dict[KeyPath, tuple[int, int]]:
+    """For each key at any depth, how many different texts the rows have there, and how many."""
+    counts: dict[KeyPath, Counter[int]] = defaultdict(Counter)
+    for row in rows:
+        for name, cell in dict.items(row.tracked):
+            for keys, leaf in _leaves((name,), cell):
+                if leaf:
+                    counts[keys][hash(leaf)] += 1
+    return {keys: (len(each), each.total()) for keys, each in counts.items()}
+
+
+@lru_cache(1024)
+def _is_in_metadata(keys: KeyPath) -> bool:
+    return any(_METADATA.fullmatch(folded(key)) for key in keys)
+
+
+@lru_cache(1024)
+def _is_clue(keys: KeyPath) -> bool:
+    return bool(_CLUE.fullmatch(folded(keys[-1]))) and not _is_in_metadata(keys)
+
+
+@lru_cache(1024)
+def _is_label(keys: KeyPath) -> bool:
+    name = folded(keys[-1])
+    return bool(_LABEL.fullmatch(name) or _SHORT_LABEL.fullmatch(name)) or _is_in_metadata(keys)
 
 
 def _is_lost_media(path: KeyPath, value: Any, row: Row, trajectory: Trajectory) -> bool:
