@@ -1,4 +1,6 @@
+import gc
 import os
+import re
 import signal
 import uuid
 from contextlib import suppress
@@ -23,6 +25,22 @@ os.environ.update(
 )
 # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Tests write many small files, and none of them crashes the machine. Child processes still flush.
+os.fsync = lambda file: None
+# The libraries make millions of objects that all stay, and looking for garbage among them is slow.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The quick run need not import the trainers for files whose tests are all slow."""
+    if config.option.markexpr != "not slow" or not collection_path.match("test_*.py"):
+        return None
+    all_slow = re.search(r"^pytestmark = .*mark\.slow", collection_path.read_text("utf-8"), re.M)
+    return True if all_slow else None
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Small images, source rows and datasets for tests."""
 
 import io
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from wds_load.layout.assemble import Layout, assemble
 from wds_load.layout.turns import Chat
 
 
+@lru_cache(1024)
 def picture(width=64, height=64, seed=0, form="PNG"):
     """The bytes of a smooth random picture."""
     coarse = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)

@@ -32,7 +32,7 @@ def theirs(checkpoint):
     return AutoTokenizer.from_pretrained(checkpoint)
 
 
-@pytest.fixture(params=["builtin", "qwen"])
+@pytest.fixture(params=["builtin", pytest.param("qwen", marks=pytest.mark.slow)])
 def words(request):
     return builtin_vocabulary() if request.param == "builtin" else request.getfixturevalue("qwen")
 

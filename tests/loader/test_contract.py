@@ -32,9 +32,14 @@ def partitions(request):
         yield
 
 
+@pytest.fixture(scope="module")
+def unbroken_runs(cot):
+    return {name: first(kind.open(cot), 50) for name, kind in KINDS.items()}
+
+
 @pytest.fixture
-def whole(kind, cot):
-    return first(kind.open(cot), 50)
+def whole(kind, unbroken_runs):
+    return next(unbroken_runs[name] for name in KINDS if KINDS[name] is kind)
 
 
 def through_json(state):

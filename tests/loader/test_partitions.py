@@ -26,11 +26,11 @@ SETTINGS = [
 ]
 
 
-def written(folder, tokens_of, tasks=3):
+def written(folder, tokens_of, tasks=3, chunk_samples=70):
     rng = np.random.default_rng(0)
     made = (random_sample(n, rng, tokens_of(n, rng), task=f"t{n % tasks}") for n in range(SAMPLES))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(finish, "CHUNK_SAMPLES", 20)
+        patch.setattr(finish, "CHUNK_SAMPLES", chunk_samples)
         return write_dataset(folder, made, 16_000)
 
 
@@ -105,7 +105,8 @@ def test_each_sample_comes_once_through_any_resizes(large, seed):
 
 
 @pytest.mark.parametrize("small_partitions", ["estimated"], indirect=True)
-def test_a_start_reads_only_the_chunks_of_two_partitions(large, monkeypatch):
+def test_a_start_reads_only_the_chunks_of_two_partitions(tmp_path, monkeypatch):
+    large = written(tmp_path, lambda _, rng: int(rng.integers(10, 60)), chunk_samples=20)
     read, read_table = set(), catalog.read_table
     monkeypatch.setattr(catalog, "read_table", lambda *a: read.add(a[1]) or read_table(*a))
     monkeypatch.setattr(selection, "PARTITION_SAMPLES", 90)

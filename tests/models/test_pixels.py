@@ -184,7 +184,7 @@ def test_a_forked_child_cuts_its_own(photos):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-@pytest.mark.parametrize("name", ["builtin", "internvl"])
+@pytest.mark.parametrize("name", ["builtin", pytest.param("internvl", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("pack", [False, True])
 def test_a_gpu_gets_the_same_inputs_and_is_never_waited_for(tiny, tmp_path, device, name, pack):
     model = name if name == "builtin" else tiny(name).folder

@@ -84,9 +84,3 @@ OLD = {
     "keep_column": "difficulty",
     "shard_size": "20KB",
 }
-
-
-@pytest.fixture(autouse=True)
-def no_flushing(monkeypatch):
-    """These tests write many small files, and none of them crashes the machine."""
-    monkeypatch.setattr("os.fsync", lambda file: None)
