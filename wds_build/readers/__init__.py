@@ -1,10 +1,9 @@
 """Files to rows.
 
-source_files  a source as a list of readers: SOURCE on a store, or rows in memory
 listing       SOURCE (a folder, a file or a glob) to a list of files
-layouts       the table of file readers, and the rows that are files themselves
-choosing      which of the listed files hold rows
-other_files   the files that give no rows: tools' metadata, and those that are passed over
+source_files  which of those hold rows, each as a reader
+layouts       the table of file readers; rows that are files themselves, and rows in memory
+other_files   the files that give no rows: tools' metadata, and those that no reader takes
 copies        the files whose rows are in other files too
 file_splits   a file's split, by its name or a card; `split_lists` has files that list rows' splits
 file_reader   the readers' base class: a file's scan, its blocks, and decompression

@@ -31,6 +31,8 @@ _SMALL_FOLDER_BYTES = 256 << 20
 _GLANCE_BYTES = 1 << 20
 # Keys whose values differ between two forms of one row.
 _FORM_KEYS = ("id", "role", "from", "type", "split")
+# Of a file's forms, the one that keeps most of its types is built.
+_PREFERRED = ("parquet", "pq", "json", "ndjson", "arrow", "feather", "tar", "tgz", "csv", "tsv")
 # The numbers that count shards. Those of `v2` and `10k` tell versions and sizes apart.
 _SHARD_NUMBER = re.compile(r"(?i)-\d+-of-\d+(-[0-9a-f]+)?|(?<![-_./]v)(?<!^v)(?<!\d)\d++(?![km])")
 
@@ -53,8 +55,9 @@ def find_copies(
 ) -> set[str]:
     """The paths of the files whose rows are all in others. Refuses a file that repeats only some.
 
-    Of equal files the first is kept, and so is every one of `built`, which OUT has.
+    Of equal files the best form is kept, and so is every one of `built`, which OUT has.
     """
+    files = sorted(files, key=_preference)
     is_all_built = all(file.path in built for file in files)
     suspects = [] if is_all_built else _suspects(files, contents)
     if all(file.path in built for file in suspects):
@@ -76,6 +79,13 @@ def find_copies(
     if len(set(map(_series_of, left))) > 1:
         copies.update(_covered(left, contents, names_a_split, built))
     return copies
+
+
+def _preference(reader: FileReader) -> tuple[int, int]:
+    """A sort key for the forms of one file: by kind, and then the shorter name first."""
+    ending = split_ending(reader.path)[1].lower()
+    ranks = (rank for rank, kind in enumerate(_PREFERRED) if ending.startswith(f".{kind}"))
+    return next(ranks, len(_PREFERRED)), len(reader.path)
 
 
 def _covered(

@@ -14,7 +14,6 @@ from functools import cache, cached_property
 from itertools import chain, islice
 from typing import Any
 
-import yaml
 from braceexpand import braceexpand
 
 from wds_build.pipeline.splits import (
@@ -24,8 +23,10 @@ from wds_build.pipeline.splits import (
     split_of_label,
     words_of,
 )
-from wds_build.readers.layouts import split_ending
+from wds_build.readers.file_reader import FileReader
+from wds_build.readers.layouts import LooseReader, split_ending, stem_of
 from wds_build.readers.listing import Listing, starts_with_match
+from wds_build.readers.split_lists import SplitLists, parse_yaml
 from wds_load.errors import DatasetError
 from wds_load.storage import open_parent, open_store, redact, scheme_of
 
@@ -60,9 +61,11 @@ class FileSplit:
 
 
 class FileSplits:
-    """Finds the splits of a listing's files of rows, which are `paths`."""
+    """Finds the splits of a listing's files of rows."""
 
-    def __init__(self, listing: Listing, paths: Sequence[str]) -> None:
+    def __init__(self, listing: Listing, files: Sequence[FileReader], lists: SplitLists) -> None:
+        paths = [path for file in files for path in _paths_to_judge(file)]
+        self._lists = lists
         self._listing = listing
         root = listing.root
         self._root = (
@@ -85,7 +88,13 @@ class FileSplits:
                 if split := named_split(posixpath.basename(start)):
                     self._splits_by_pattern.setdefault(_pattern_of(start), set()).add(split)
 
-    def of(self, path: str) -> FileSplit:
+    def of(self, file: FileReader) -> FileSplit:
+        """The split of all a file's rows, as far as the file's name, a card or a list says."""
+        if not stem_of(file.path).isdecimal() and (listed := self._lists.of_path(file.path)):
+            return FileSplit(listed)
+        return max(map(self._of_path, _paths_to_judge(file)), key=lambda each: each.doubt)
+
+    def _of_path(self, path: str) -> FileSplit:
         named = self._by_name(path)
         declared = set(self._declared(path))
         # A card may list a file again under a name of its own, such as `small`.
@@ -233,6 +242,13 @@ class FileSplits:
         return by_path, by_pattern
 
 
+def _paths_to_judge(file: FileReader) -> list[str]:
+    """The paths that say which split a file is for. Those of `FOLDER/*_test_*` are its members."""
+    if isinstance(file, LooseReader) and file.path.endswith("_*"):
+        return [part.path for part in file.parts]
+    return [file.path]
+
+
 def _starts(path: str) -> list[str]:
     """`a`, `a/b` and `a/b/c`."""
     parts = path.split("/")
@@ -286,13 +302,6 @@ def _text_if_any(location: str) -> str:
         store, name = open_parent(location)
         return store.read(name, MAX_CARD_BYTES).decode("utf-8-sig", "replace")
     return ""
-
-
-def parse_yaml(text: str, shown: str) -> dict[Any, Any]:
-    try:
-        return _mapping(yaml.safe_load(text))
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise DatasetError(f"{shown} names splits, and is broken YAML: {error}") from None
 
 
 def _card_entries(card: dict[Any, Any]) -> Iterator[tuple[Any, list[str]]]:

@@ -10,7 +10,8 @@ wrapped      {"version": 1, "data": [ROW, ...]}
 """
 
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -18,8 +19,8 @@ from typing import Any
 from wds_build.pipeline.splits import split_of_label
 from wds_build.readers.cells import Row, media_kind
 from wds_build.readers.file_reader import BlockCutter, FileReader, Scan
-from wds_build.readers.json_file import JsonReader
-from wds_build.trajectory import BadRow
+from wds_build.readers.json_file import JsonFraming, JsonReader
+from wds_build.trajectory import BadRow, RejectKind
 from wds_load.errors import DatasetError
 from wds_load.format.progress import Block
 
@@ -27,6 +28,10 @@ _WRAPPERS = ("data", "rows", "records", "examples", "items", "annotations", "que
 # Keys beside the rows that speak for them all: of their split, and of their prompts.
 _SPLIT_KEYS = ("split", "dataset_split", "data_split", "dataset_type", "data_subtype")
 _PROMPT_KEYS = ("system", "system_prompt", "instruction", "context", "passage")
+_IMAGE_COLUMN = re.compile("(?i)(images?|img)(_?(path|url|file))?|file_?name")
+
+#: Says whether a file's columns are those of a row format.
+FitsAFormat = Callable[[FileReader], bool]
 
 
 class ObjectReader(FileReader):
@@ -56,7 +61,7 @@ class ObjectReader(FileReader):
             posixpath.basename(str(row.get("file_name"))) for row in self._rows if "captions" in row
         }
 
-    def find_images(self, paths: Sequence[str]) -> None:
+    def find_images(self, paths: Collection[str]) -> None:
         """Start the rows' paths at the folder that has the first image, as COCO's `train2017/`."""
         name = self._rows[0].get("file_name")
         if isinstance(name, str) and posixpath.join(self.media_folder, name) not in paths:
@@ -65,14 +70,39 @@ class ObjectReader(FileReader):
                 self.media_folder = folders[0].rstrip("/")
 
 
-def rows_inside(
-    file: JsonReader, content: Row, is_one_row: Callable[[FileReader], bool]
-) -> ObjectReader | None:
-    """The reader of the rows in `content`, which is all of the file. `None` if it has none."""
+def open_json(file: JsonReader, fits: FitsAFormat, image: str | None) -> tuple[FileReader, bool]:
+    """A `.json` file's reader, and whether it has rows, and not settings or a list of ids.
+
+    `image` is the path of an image of the same name, which belongs to a file of one row.
+    """
+    content, is_single = file.first_row()
+    if content is None or isinstance(content, BadRow):
+        return file, not _is_list_of_values(file)
+    if not is_single:
+        return file, True
+    if is_subset_file(content):
+        return file, False
     rows = _captions(content, file.name) or _squad(content) or _by_column(content)
-    if not rows and not is_one_row(file):
+    if not rows and not fits(file):
         rows = _by_split(content) or _by_id(content) or _wrapped(content)
-    return ObjectReader(file, rows) if rows else None
+    if rows:
+        return ObjectReader(file, rows), True
+    reader: FileReader = file
+    if image and not any(map(_IMAGE_COLUMN.fullmatch, content)):
+        reader = ObjectReader(file, [{**content, "image": posixpath.basename(image)}])
+    return reader, fits(reader)
+
+
+def is_subset_file(content: Row) -> bool:
+    return "subset" in str(content.get("format"))
+
+
+def _is_list_of_values(file: JsonReader) -> bool:
+    """Whether a file is an array of strings or numbers, as a list of ids is, and not broken."""
+    if file.scan.framing != JsonFraming.ARRAY or file.scan.columns:
+        return False
+    rows = file.rows(file.scan.blocks[:1])
+    return all(isinstance(row, BadRow) and row.kind == RejectKind.NOT_AN_OBJECT for row in rows)
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:

@@ -1,18 +1,21 @@
-"""The kinds of file that hold rows: the table `FILE_READERS`, and rows that are files themselves.
+"""The ways in which rows are laid out: the table `FILE_READERS`, loose files, and rows in memory.
 
 A *data file* holds many rows. A *loose row* is a document, or an image with a `.txt` beside it.
 """
 
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import xxhash
 
 from wds_build.media.paths import MediaFinder
-from wds_build.pipeline.splits import named_split
-from wds_build.readers.arrow_files import ArrowReader, ParquetReader
+from wds_build.pipeline.identity import serialise_row
+from wds_build.pipeline.splits import SPLIT_NAMES, named_split, split_of_label
+from wds_build.readers import arrow_files
 from wds_build.readers.cells import FileRow, Row, excerpt, media_kind
 from wds_build.readers.csv_file import CsvReader
 from wds_build.readers.file_reader import (
@@ -26,10 +29,17 @@ from wds_build.readers.id_file import IdReader
 from wds_build.readers.json_file import JsonReader
 from wds_build.readers.tar_file import TarReader
 from wds_build.trajectory import BadRow, RejectKind
+from wds_load.errors import UsageError
 from wds_load.format.progress import Block
-from wds_load.storage import CancellableExecutor, FileInfo, Store
+from wds_load.storage import CancellableExecutor, FileInfo, Store, open_store
 
-FILE_READERS = (ParquetReader, JsonReader, ArrowReader, TarReader, CsvReader)
+FILE_READERS = (
+    arrow_files.ParquetReader,
+    JsonReader,
+    arrow_files.ArrowReader,
+    TarReader,
+    CsvReader,
+)
 DOCUMENT_ENDINGS = (".txt", ".md")
 
 _READER_BY_ENDING: dict[str, type[FileReader]] = {
@@ -51,6 +61,11 @@ def split_ending(path: str) -> tuple[str, str]:
     """A path's stem, and its ending with that of any compression."""
     stem = _ENDING.sub("", path, count=1)
     return stem, path[len(stem) :]
+
+
+def stem_of(path: str) -> str:
+    """A file's name without its folders and its ending."""
+    return split_ending(posixpath.basename(path))[0]
 
 
 def reader_of(path: str) -> type[FileReader] | None:
@@ -147,3 +162,85 @@ def captioned_images(files: Sequence[FileInfo]) -> list[LooseRow]:
             if caption:
                 rows.append(LooseRow(caption, file))
     return rows
+
+
+class MemoryRows(FileReader):
+    """Rows that a Python caller holds: a sequence of dicts, or a `datasets.Dataset`.
+
+    They count as one file, named for a hash of them all, so that two lists never share an id.
+    """
+
+    is_stream = False
+
+    def __init__(self, rows: Any, media_root: str | None) -> None:
+        self._rows = rows
+        # Nobody holds a `Dataset` without having imported its library.
+        self._is_dataset = isinstance(rows, getattr(sys.modules.get("datasets"), "Dataset", ()))
+        if not self._is_dataset and (not isinstance(rows, Sequence) or isinstance(rows, bytes)):
+            raise UsageError(
+                f"source is a {type(rows).__name__}: give a path, a list of dicts, or one split of "
+                "a `datasets` dataset that is not streamed"
+            )
+        if self._is_dataset and rows.format["type"] == "custom":
+            raise UsageError("the dataset's transform would not be applied: use map, or format=")
+        self.is_padded = self._is_dataset
+        self.scan = self._scan()
+        split = str(rows.split).partition("[")[0] if self._is_dataset else ""
+        stem = split if split in SPLIT_NAMES else "rows"
+        #: The split that a `Dataset` knows itself to be.
+        self.split = split_of_label(split)
+        size = sum(block.size for block in self.scan.blocks)
+        file = FileInfo(f"{stem}-{self.scan.fingerprint[:16]}", size)
+        store = open_store(".")
+        super().__init__(store, file, MediaFinder(store, media_root, ()))
+        self.name = "the source"
+
+    def size(self) -> int:
+        return self.file.size
+
+    def etag(self) -> str:
+        return self.path
+
+    def _scan(self) -> Scan:
+        cutter = BlockCutter()
+        digest = xxhash.xxh3_128()
+        columns: dict[str, None] = {}
+        for row in self._between(0, len(self._rows)):
+            packed = b""
+            if not isinstance(row, BadRow):
+                packed = serialise_row(row)
+                columns.update(dict.fromkeys(row))
+            digest.update(packed)
+            cutter.add_next(len(packed))
+        scan = Scan(tuple(columns), cutter.blocks(), digest.hexdigest(), "list")
+        if not self._is_dataset:
+            return scan
+        class_names = arrow_files.class_names(self._rows.features.arrow_schema)
+        return replace(scan, framing="arrow", class_names=class_names)
+
+    def _read(self, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
+        for block in blocks:
+            yield from self._between(block.first_row, block.first_row + block.rows)
+
+    def _between(self, start: int, end: int) -> Iterator[Row | BadRow]:
+        if self._is_dataset:
+            yield from self._read_dataset(start, end)
+            return
+        for index in range(start, end):
+            row = self._rows[index]
+            if isinstance(row, Mapping) and all(isinstance(key, str) for key in row):
+                yield row
+            else:
+                yield BadRow(f"the row is a {type(row).__name__}, not a dict of columns")
+
+    def _read_dataset(self, start: int, end: int) -> Iterator[Row | BadRow]:
+        from datasets.table import embed_table_storage
+
+        # As Arrow, images stay the files that they are, and are not decoded to be saved again.
+        tables = self._rows.with_format("arrow")
+        for first in range(start, end, arrow_files.BATCH_ROWS):
+            table = embed_table_storage(tables[first : min(first + arrow_files.BATCH_ROWS, end)])
+            for batch in table.to_batches():
+                yield from arrow_files.rows_of_batch(
+                    batch, arrow_files.fields_to_convert(table.schema)
+                )

@@ -3,10 +3,13 @@
 import glob
 import os
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import NoReturn
 
+from wds_build.media.paths import MediaFinder
 from wds_build.readers.layouts import ENDINGS, ENDINGS_SHOWN
 from wds_load.errors import DatasetError, MissingFileError
 from wds_load.storage import FileInfo, Store, open_parent, open_store, redact, scheme_of
@@ -32,6 +35,16 @@ class Listing:
     shown: str
     #: The path from the root to SOURCE's folder, with a last slash. Empty if they are the same.
     prefix: str
+    media: MediaFinder
+
+    def head(self, file: FileInfo) -> bytes:
+        """Enough of a file's start to tell what it holds."""
+        size = min(file.size, 64 << 10)
+        return bytes(self.store.read_range(file.path, 0, size)) if size else b""
+
+    def refuse(self, path: str, cause: str, remedy: str) -> NoReturn:
+        other_way = f"leave it out with --skip-file {shlex.quote(path)}"
+        raise DatasetError(f"{self.store.describe(path)} {cause}: {remedy}, or {other_way}")
 
     def split_off_datasets(self, out: str | None) -> tuple[list[FileInfo], list[FileInfo]]:
         """The source's own files, and those of datasets built inside it. OUT's are in neither."""
@@ -48,7 +61,7 @@ class Listing:
         return own, built
 
 
-def list_source(location: str, source_root: str | None) -> Listing:
+def list_source(location: str, source_root: str | None, media_root: str | None) -> Listing:
     if not scheme_of(location):
         location = os.path.expanduser(location)
     is_web = scheme_of(location) in ("http", "https")
@@ -68,13 +81,16 @@ def list_source(location: str, source_root: str | None) -> Listing:
         store = _open_folder(folder)
         shown = store.describe("/".join(pattern)).rstrip("/")
         files = _glob(store, folder, pattern)
-    if source_root is None:
-        return Listing(store, folder, files, is_one_file, shown, "")
-    prefix = _path_below(source_root, folder)
+    prefix = "" if source_root is None else _path_below(source_root, folder)
     if prefix is None:
         raise DatasetError("--source-root must be SOURCE's folder or one above it")
-    files = [FileInfo(prefix + file.path, file.size) for file in files]
-    return Listing(open_store(source_root), source_root, files, is_one_file, shown, prefix)
+    if source_root is not None:
+        folder = source_root
+        store = open_store(source_root)
+        files = [FileInfo(prefix + file.path, file.size) for file in files]
+    zips = [file.path for file in files if file.path.lower().endswith(".zip")]
+    media = MediaFinder(store, media_root, zips)
+    return Listing(store, folder, files, is_one_file, shown, prefix, media)
 
 
 def check_reachable(location: str) -> None:

@@ -1,26 +1,50 @@
-"""The files of SOURCE that give no rows.
-
-`find_data_files` sets aside the files that have a reader's ending but only describe the data.
-`passed_over` runs once the rows' files are chosen, and says of each other file why it was left.
-"""
+"""The files of SOURCE that give no rows: what tools write beside the data, tables of figures, and
+all that no reader takes. One that may hold rows is refused, until `--skip-file` leaves it out."""
 
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from wds_build.notices import Notice
+from wds_build.notices import Notice, unused_column
 from wds_build.readers.cells import Row, media_kind
-from wds_build.readers.file_reader import COMPRESSED_ENDINGS, FileReader
-from wds_build.readers.json_file import JsonFraming, JsonReader
-from wds_build.readers.json_object import ObjectReader, rows_inside
-from wds_build.readers.layouts import split_ending
-from wds_build.trajectory import BadRow, RejectKind
+from wds_build.readers.file_reader import FileReader
+from wds_build.readers.json_file import JsonReader
+from wds_build.readers.json_object import FitsAFormat, is_subset_file
+from wds_build.readers.layouts import (
+    DOCUMENT_ENDINGS,
+    captioned_images,
+    reader_of,
+    stem_of,
+)
+from wds_build.readers.listing import Listing
+from wds_build.readers.tar_file import DOWNLOAD_NOTES
+from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError, StoreError
 from wds_load.format.progress import NoticeCount
-from wds_load.storage import Store
+from wds_load.storage import FileInfo, Store
+
+NO_ROWS = Notice(
+    "file passed over: notes or figures, and no rows",
+    "if it holds rows, name it as SOURCE, with --source-root and --append",
+)
+COPY = Notice("file passed over: its rows are in other files", "they are built once")
+_UNNAMED_MEDIA = Notice(
+    "file passed over: media that no row names",
+    "give it a row or a .txt of its own, or move it out of SOURCE",
+)
+_UNKNOWN_KIND = Notice(
+    "file passed over: unknown kind",
+    "save its rows as parquet or JSONL, give token ids a SOURCE of their own, or move it out",
+)
+BUILT_DATASET = Notice(
+    "file passed over: part of a built dataset", "move that dataset out of SOURCE"
+)
+#: Among more files of a kind than this, none is opened to see whether it holds rows.
+MAX_LOOKED_AT = 100
 
 # Names that tools give their own files, and a key that tells theirs from a user's rows.
 # With no key, theirs is any single object.
@@ -31,7 +55,6 @@ _TOOL_FILES = {
     "dataset_infos.json": None,
     "rejects.jsonl": "cause",
 }
-JSON_ENDINGS = (".json", *(f".json{ending}" for ending in COMPRESSED_ENDINGS))
 _DATASETS_MAP_CACHE = re.compile(r"(.*/)?cache-[0-9a-f]+[^/]*\.arrow")
 # The name of a table about the data, and of a column that only tells rows apart or sorts them.
 _ABOUT_THE_DATA = re.compile(r"(?i)(.*[-_./])?(meta|info|config|stats|statistics|croissant)\.\w+")
@@ -46,108 +69,47 @@ _BETWEEN_QUOTES = re.compile(r"""[^"'<>]+""")
 _MAX_SEARCHED_TEXT = 1 << 16
 # A file that names no media in this many rows, and has no column for it, is not read further.
 _ROWS_TO_SEARCH = 1000
-_IMAGE_COLUMN = re.compile("(?i)(images?|img)(_?(path|url|file))?|file_?name")
 _MEDIA_COLUMN = re.compile("image|img|video|frame|file|path", re.IGNORECASE)
 
-
-# Metadata
-
-#: Says whether a file's columns are those of a row format.
-FitsAFormat = Callable[[FileReader], bool]
-
-
-@dataclass(frozen=True)
-class DataFiles:
-    """The files that have a reader's ending, sorted out. The rest of them are passed over."""
-
-    with_rows: list[FileReader]
-    #: A `.json` that is one object with no rows, or a list that holds no object.
-    doubtful: list[FileReader]
-    #: The paths that a known tool wrote beside the data. They give no notice.
-    tool_paths: set[str]
+# Kinds of file that hold rows, for which there is no reader.
+_UNREADABLE = re.compile(
+    r"(?i).*\.(xls[xmb]?|ods|pkl|pickle|sqlite3?|db|duckdb|tfrecords?(-.*)?|avro|orc|mds"
+    r"|xml|h5|hdf5?|lance|mdb|msgpack|bson|7z|rar|tar\.(part.*|\d+|aa)"
+    r"|txt\.(gz|zst|bz2|xz)|(jsonl?|csv|tsv|parquet)\.(gz|lz4|br|snappy|7z|rar))"
+)
+_NEVER_ROWS = (".log", ".ipynb", ".bak", ".idx", ".zip", *DOCUMENT_ENDINGS)
+_LIST_OF_HELD_OUT = re.compile(r"(?i)(.*[-_./])?(test|val|valid)(_id|_?(ids|idx|indices))\.\w+")
+_HIDDEN_IN_A_ZIP = re.compile(r"(^|/)(\.[^./]|__MACOSX)")
+JSON_LINE = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*".*\}\s*?\n\s*(\{\s*"|$)')
+# How JSON lines, parquet and a YAML list of objects begin, whatever their files are called.
+_START_OF_ROWS = re.compile(JSON_LINE.pattern + rb"|PAR1|(---\s+)?- \w+: ")
 
 
-def find_data_files(files: Sequence[FileReader], paths: set[str], fits: FitsAFormat) -> DataFiles:
-    """Sort out `files`. `paths` are those of all of SOURCE's files, with a reader or not."""
-    tool_paths = set(_img2dataset_paths(files, paths, fits))
-    tool_paths.update(filter(_DATASETS_MAP_CACHE.fullmatch, paths))
-    by_stem = {
-        posixpath.splitext(path)[0]: path for path in sorted(paths) if media_kind(path) == "image"
-    }
-    images = {stem: path for stem, path in by_stem.items() if f"{stem}.txt" not in paths}
-    tool_objects: dict[str, Row] = {}
-    subset_copies: set[str] = set()
-    doubtful: list[FileReader] = []
-    kept = []
+# Files that have a reader's ending, and describe the data
+
+
+def tool_files(
+    files: Sequence[FileReader], paths: set[str], fits: FitsAFormat
+) -> dict[str, Notice | None]:
+    """Those that a known tool wrote, each with its notice if it needs one. `paths` are SOURCE's."""
+    found: dict[str, Notice | None] = dict.fromkeys(_img2dataset_paths(files, paths, fits))
+    found |= dict.fromkeys(filter(_DATASETS_MAP_CACHE.fullmatch, paths))
+    objects: dict[str, Row] = {}
     for file in files:
-        folder, name = posixpath.split(file.path)
-        if file.path in tool_paths:
-            continue
-        if not isinstance(file, JsonReader):
-            kept.append(file)
-        elif name in _TOOL_FILES:
+        name = posixpath.basename(file.path)
+        if name in _TOOL_FILES and isinstance(file, JsonReader):
             content = _read_tool_file(file, _TOOL_FILES[name])
             if content is not None:
-                tool_paths.add(file.path)
-                tool_objects[file.path] = content
-            elif fits(file):
-                kept.append(file)
-        elif name.lower().endswith(JSON_ENDINGS):
-            reader, content = open_json(file, fits, images.get(split_ending(file.path)[0]))
-            (doubtful if content is not None else kept).append(reader)
-            if content and _is_subset_file(content):
-                for copy in _texts_under(content.get("configs"), "output_file"):
-                    subset_copies.add(posixpath.normpath(posixpath.join(folder, copy)))
-        else:
-            kept.append(file)
-    if tool_objects:
-        _check_saved_datasets(tool_objects, files[0].store)
-    kept = [file for file in kept if not _is_stale_arrow(file.path, tool_objects)]
-    # A subset file's copies of rows go with it, unless they are all that there is.
-    originals = [file for file in kept if file.path not in subset_copies]
-    return DataFiles(originals or kept, doubtful, tool_paths)
-
-
-def open_json(
-    file: JsonReader, fits: FitsAFormat, image: str | None = None
-) -> tuple[FileReader, Row | None]:
-    """A `.json` file's reader, and if it seems to hold no rows its object, or `{}` for a list.
-
-    `image` is the path of an image of the same name, which belongs to a file of one row.
-    """
-    first, is_single = file.first_row()
-    if first is None or isinstance(first, BadRow):
-        return file, {} if _is_list_of_values(file) else None
-    if not is_single:
-        return file, None
-    if _is_subset_file(first):
-        return file, first
-    if inside := rows_inside(file, first, fits):
-        return inside, first if is_bookkeeping(inside, fits) else None
-    reader: FileReader = file
-    if image and not any(map(_IMAGE_COLUMN.fullmatch, first)):
-        reader = ObjectReader(file, [{**first, "image": posixpath.basename(image)}])
-    return reader, None if fits(reader) else first
-
-
-def is_bookkeeping(file: FileReader, fits: FitsAFormat) -> bool:
-    """Whether a table is in no row format, and has nothing to learn: only ids, scores, labels."""
-    if fits(file):
-        return False
-    if _ABOUT_THE_DATA.fullmatch(file.path):
-        return True
-    with_text = set()
-    for row in islice(file.all_rows(), _ROWS_TO_SEARCH):
-        for name, cell in () if isinstance(row, BadRow) else row.items():
-            texts = [each for each in _leaves(cell) if isinstance(each, str)]
-            if any(
-                text.endswith("?") or (len(text) > _MAX_LABEL and " " in text) for text in texts
-            ):
-                return False
-            if not all(map(_NUMBER.fullmatch, texts)) and not _LABEL_COLUMN.fullmatch(name):
-                with_text.add(name)
-    # Two could be a question and its answer.
-    return len(with_text) < 2
+                found[file.path] = None
+                objects[file.path] = content
+            elif not fits(file):
+                found[file.path] = NO_ROWS
+    saved = _saved_files(objects, files[0].store) if objects else set()
+    for path in (file.path for file in files if file.path.endswith(".arrow")):
+        # `save_to_disk` deletes nothing that an earlier call has left.
+        if objects.get(posixpath.join(posixpath.dirname(path), "state.json")) and path not in saved:
+            found.setdefault(path, NO_ROWS)
+    return found
 
 
 def _img2dataset_paths(
@@ -187,50 +149,33 @@ def _read_tool_file(file: JsonReader, key: str | None) -> Row | None:
     return first if by_the_tool else None
 
 
-def _is_list_of_values(file: JsonReader) -> bool:
-    """Whether a file is an array of strings or numbers, as a list of ids is, and not broken."""
-    if file.scan.framing != JsonFraming.ARRAY or file.scan.columns:
-        return False
-    rows = file.rows(file.scan.blocks[:1])
-    return all(isinstance(row, BadRow) and row.kind == RejectKind.NOT_AN_OBJECT for row in rows)
-
-
-def _is_subset_file(content: Row) -> bool:
-    return "subset" in str(content.get("format"))
-
-
-def _check_saved_datasets(tool_objects: dict[str, Row], store: Store) -> None:
-    """Refuse a `save_to_disk` folder that lacks a file which its `state.json` lists."""
-    for state_path, state in tool_objects.items():
+def _saved_files(objects: dict[str, Row], store: Store) -> set[str]:
+    """The paths that `save_to_disk` lists in its `state.json` files. Raises if one is missing."""
+    paths = set()
+    for state_path, state in objects.items():
         folder = posixpath.dirname(state_path)
-        if _is_stale_split(folder, tool_objects):
+        parent, split = posixpath.split(folder)
+        splits = objects.get(posixpath.join(parent, "dataset_dict.json"), {}).get("splits")
+        if split and isinstance(splits, list) and split not in splits:
             continue
-        for name in _saved_file_names(state):
-            path = posixpath.join(folder, name)
+        for name in _texts_under(state.get("_data_files"), "filename"):
+            path = posixpath.join(folder, posixpath.basename(name))
             if not store.exists(path):
                 raise DatasetError(
                     f"{store.describe(path)} is missing, though state.json lists it: fetch it, or "
                     "delete state.json to build without it"
                 )
+            paths.add(path)
+    return paths
 
 
-def _is_stale_arrow(path: str, tool_objects: dict[str, Row]) -> bool:
-    """Whether an Arrow file is left over from an earlier `save_to_disk`, which deletes none."""
-    folder, name = posixpath.split(path)
-    state = tool_objects.get(posixpath.join(folder, "state.json"))
-    if not state or not name.endswith(".arrow"):
-        return False
-    return name not in _saved_file_names(state) or _is_stale_split(folder, tool_objects)
-
-
-def _is_stale_split(folder: str, tool_objects: dict[str, Row]) -> bool:
-    parent, name = posixpath.split(folder)
-    splits = tool_objects.get(posixpath.join(parent, "dataset_dict.json"), {}).get("splits")
-    return bool(name) and isinstance(splits, list) and name not in splits
-
-
-def _saved_file_names(state: Row) -> list[str]:
-    return [posixpath.basename(path) for path in _texts_under(state.get("_data_files"), "filename")]
+def subset_copies(files: Iterable[FileReader]) -> Iterator[str]:
+    """The paths to which those of the files that are subset files have had their rows copied."""
+    for file in files:
+        content = file.first_row()[0] if isinstance(file, JsonReader) else None
+        if isinstance(content, dict) and is_subset_file(content):
+            for copy in _texts_under(content.get("configs"), "output_file"):
+                yield posixpath.normpath(posixpath.join(posixpath.dirname(file.path), copy))
 
 
 def _texts_under(objects: Any, key: str) -> list[str]:
@@ -241,24 +186,77 @@ def _texts_under(objects: Any, key: str) -> list[str]:
     return [value for value in values if isinstance(value, str)]
 
 
-# Files that were passed over
+def is_bookkeeping(file: FileReader, fits: FitsAFormat) -> bool:
+    """Whether a table is in no row format, and has nothing to learn: only ids, scores, labels."""
+    if fits(file):
+        return False
+    if _ABOUT_THE_DATA.fullmatch(file.path):
+        return True
+    with_text = set()
+    for row in islice(file.all_rows(), _ROWS_TO_SEARCH):
+        for name, cell in () if isinstance(row, BadRow) else row.items():
+            texts = [each for each in _leaves(cell) if isinstance(each, str)]
+            if any(
+                text.endswith("?") or (len(text) > _MAX_LABEL and " " in text) for text in texts
+            ):
+                return False
+            if not all(map(_NUMBER.fullmatch, texts)) and not _LABEL_COLUMN.fullmatch(name):
+                with_text.add(name)
+    # Two could be a question and its answer.
+    return len(with_text) < 2
 
-NO_ROWS = Notice(
-    "file passed over: notes or figures, and no rows",
-    "if it holds rows, name it as SOURCE, with --source-root and --append",
-)
-COPY = Notice("file passed over: its rows are in other files", "they are built once")
-_UNNAMED_MEDIA = Notice(
-    "file passed over: media that no row names",
-    "give it a row or a .txt of its own, or move it out of SOURCE",
-)
-_UNKNOWN_KIND = Notice(
-    "file passed over: unknown kind",
-    "save its rows as parquet or JSONL, give token ids a SOURCE of their own, or move it out",
-)
-BUILT_DATASET = Notice(
-    "file passed over: part of a built dataset", "move that dataset out of SOURCE"
-)
+
+def columns_outside_shards(
+    tables: Sequence[FileReader], shards: Sequence[FileReader]
+) -> Iterator[NoticeCount]:
+    """A notice for each column of img2dataset's parquet files that its shards lack."""
+    in_shards = {name for reader in shards for name in reader.scan.columns} if tables else ()
+    remedy = "only the shards are read: put it in each KEY.json, or --ignore it"
+    for table in tables:
+        # Nothing else needs the file, so a damaged one does not stop the build.
+        with suppress(DatasetError):
+            for name in table.scan.columns:
+                if name not in in_shards and not DOWNLOAD_NOTES.fullmatch(name):
+                    yield replace(unused_column(name), remedy=remedy).at(table.path, 0)
+
+
+# Files that no reader takes
+
+
+def refuse_unread(
+    listing: Listing, unread: Sequence[FileInfo], readers: Sequence[FileReader]
+) -> None:
+    """Refuse rows that no reader takes, unless a file of the same name is built."""
+    built = {stem_of(reader.path) for reader in readers}
+    paths = [file.path for file in listing.files]
+    unpacked = built.union(
+        stem_of(path) for path in paths if path.endswith((".txt", ".json", ".csv"))
+    )
+    # An image's own annotations, as Pascal VOC's, have its name.
+    built.update(map(stem_of, filter(media_kind, paths)))
+    for number, file in enumerate(file for file in unread if not media_kind(file.path)):
+        path = file.path
+        is_unreadable = bool(_UNREADABLE.fullmatch(path))
+        if number < MAX_LOOKED_AT and not path.lower().endswith(_NEVER_ROWS):
+            is_unreadable |= bool(_START_OF_ROWS.match(listing.head(file)))
+        if path.lower().endswith(".zip"):
+            for name in _rows_in_zip(listing.media.zip_members(path)):
+                if stem_of(name) not in unpacked:
+                    listing.refuse(
+                        path, f"holds {name}, and rows are not read from a zip", "unpack it"
+                    )
+        elif is_unreadable and posixpath.splitext(posixpath.basename(path))[0] not in built:
+            cause = "may hold rows, in a form that cannot be read"
+            listing.refuse(path, cause, "save them as CSV, JSONL or parquet")
+        elif _LIST_OF_HELD_OUT.fullmatch(path):
+            listing.refuse(path, "may list held-out rows", "save their ids as test_ids.txt")
+
+
+def _rows_in_zip(members: Iterable[str]) -> list[str]:
+    """A zip's data files and captions."""
+    names = [name for name in members if not _HIDDEN_IN_A_ZIP.search(name)]
+    captioned = captioned_images([FileInfo(name, 0) for name in names])
+    return [*filter(reader_of, names), *(row.text.path for row in captioned)]
 
 
 def passed_over(unused: Sequence[str], data: Sequence[FileReader]) -> Iterator[NoticeCount]:

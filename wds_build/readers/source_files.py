@@ -1,94 +1,134 @@
-"""The files of a source, each as a reader: SOURCE on a store, or rows that are held in memory."""
+"""Which of SOURCE's files hold rows. All that do are built, whatever mix of kinds they are.
+
+Each step sets some files aside, and the next sees only the rest: READMEs, lists of splits, tools'
+files, data files, loose rows and token ids. `other_files` judges what is left.
+"""
 
 import posixpath
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any
-
-import xxhash
+from itertools import product
 
 from wds_build.config import BuildConfig
-from wds_build.media.paths import MediaFinder
-from wds_build.notices import merge_notices, unused_column
-from wds_build.pipeline.identity import serialise_row
-from wds_build.pipeline.splits import SPLIT_NAMES, split_of_label
-from wds_build.readers import arrow_files, copies, other_files
-from wds_build.readers.cells import Row
-from wds_build.readers.choosing import choose_files, preference
-from wds_build.readers.file_reader import BlockCutter, FileReader, Scan
-from wds_build.readers.file_splits import FileSplit, FileSplits
-from wds_build.readers.layouts import LooseReader, reader_of, split_ending
-from wds_build.readers.listing import list_source
-from wds_build.readers.tar_file import DOWNLOAD_NOTES
-from wds_build.trajectory import BadRow
-from wds_load.errors import DatasetError, UsageError
+from wds_build.notices import Notice, merge_notices
+from wds_build.readers import copies, other_files
+from wds_build.readers.cells import media_kind
+from wds_build.readers.csv_file import CsvReader, is_table
+from wds_build.readers.file_reader import COMPRESSED_ENDINGS, FileReader
+from wds_build.readers.file_splits import FileSplits
+from wds_build.readers.id_file import IdReader
+from wds_build.readers.json_file import JsonReader
+from wds_build.readers.json_object import FitsAFormat, ObjectReader, open_json
+from wds_build.readers.layouts import (
+    DOCUMENT_ENDINGS,
+    LooseReader,
+    LooseRow,
+    captioned_images,
+    loose_readers,
+    reader_of,
+    split_ending,
+)
+from wds_build.readers.layouts import MemoryRows as MemoryRows
+from wds_build.readers.listing import Listing, list_source
+from wds_build.readers.other_files import NO_ROWS
+from wds_build.readers.split_lists import SplitLists
+from wds_build.readers.tar_file import TarReader
+from wds_load.errors import DatasetError
 from wds_load.format.manifest import Manifest
-from wds_load.format.progress import Block, BuildPlan, NoticeCount, generation_after
+from wds_load.format.progress import BuildPlan, NoticeCount, generation_after
 from wds_load.index.build_files import read_plan
 from wds_load.index.dataset_files import read_manifest
 from wds_load.storage import FileInfo, open_store
+
+# A README, a licence or the like, which any folder may have.
+_BOILERPLATE = re.compile(
+    r"(?i)(.*/)?((readme|licen[cs]e|copying|notice|citation)([-_.][a-z]{2})?(\.(md|txt|rst|cff))?"
+    r"|thumbs\.db|desktop\.ini)"
+)
+# Texts that are about the rows beside them. Among documents alone, they are documents.
+_NOTES = re.compile(
+    r"(?i)(.*/)?(readme.*|licen[cs]e.*|notes?|todo|change(s|log)|requirements.*|contributing|authors"
+    r"|sources?|terms.*|data_?(sheet|card)|.*sums?|classes|labels|vocab|merges|urls|logs?)\.\w+"
+)
+_DOCUMENT_COLUMNS = {"text", "id", "url", "source", "meta", "metadata", "split"}
+_JSON_ENDINGS = (".json", *(f".json{ending}" for ending in COMPRESSED_ENDINGS))
 
 
 class ListedFiles:
     """SOURCE on a store: a folder, a file or a glob. `readers` has its files of rows."""
 
-    def __init__(self, location: str, fits: other_files.FitsAFormat, settings: BuildConfig) -> None:
-        listing = list_source(location, settings.source_root)
-        store = listing.store
-        zips = [file.path for file in listing.files if file.path.lower().endswith(".zip")]
-        media = MediaFinder(store, settings.media_root, zips)
-        files, self._dataset_files = listing.split_off_datasets(settings.out)
-        self._out = settings.out
-        self._dedupes = settings.dedupe
-        self._files = [file for file in files if not is_skipped(file.path, settings.skip_files)]
-        self._candidates = [
-            reader(store, file, media) for file in self._files if (reader := reader_of(file.path))
-        ]
-        if len(self._candidates) > 1:
+    def __init__(self, location: str, fits: FitsAFormat, settings: BuildConfig) -> None:
+        self._settings = settings
+        self._fits = fits
+        whole = list_source(location, settings.source_root, settings.media_root)
+        own, of_datasets = whole.split_off_datasets(settings.out)
+        files = [file for file in own if not _is_skipped(file.path, settings.skip_files)]
+        self._listing = listing = replace(whole, files=files)
+        #: The files that are not yet set aside or given to a reader, by their paths.
+        self._left = {file.path: file for file in files}
+        #: Those that are set aside, each with its notice if it needs one.
+        self._passed_over: dict[str, Notice | None] = {}
+        self._set_aside((file.path for file in of_datasets), other_files.BUILT_DATASET)
+        self._by_ending = {
+            file.path: kind(listing.store, file, listing.media)
+            for file in files
+            if (kind := reader_of(file.path))
+        }
+        if len(self._by_ending) > 1:
             # Choosing among them may need their scans, which a build that is under way has.
-            saved = {scan.path: scan for scan in self._plan.surveys} if self._plan else {}
-            for candidate in self._candidates:
-                candidate.recalled = saved.get(candidate.path)
-        listing_left = replace(listing, files=self._files)
-        texts_are_documents = settings.format_name == "text"
-        self._chosen = choose_files(
-            listing_left, self._candidates, media, fits, texts_are_documents
-        )
-        self.readers = self._chosen.readers
-        self.split_lists = self._chosen.split_lists
-        self._copies: set[str] = set()
-        paths = [path for reader in self.readers for path in _paths_to_judge(reader)]
-        self.splits = FileSplits(listing, paths)
-
-    def split_of(self, reader: FileReader) -> FileSplit:
-        """The split of all a file's rows, as far as the file's name, a card or a list says."""
-        is_numbered = split_ending(posixpath.basename(reader.path))[0].isdecimal()
-        if not is_numbered and (listed := self.split_lists.of_path(reader.path)):
-            return FileSplit(listed)
-        return max(map(self.splits.of, _paths_to_judge(reader)), key=lambda each: each.doubt)
+            for scan in self._plan.surveys if self._plan else ():
+                if scan.path in self._by_ending:
+                    self._by_ending[scan.path].recalled = scan
+        self.split_lists = SplitLists()
+        readers = [self._only_file(*files)] if listing.is_one_file and files else self._choose()
+        if not readers:
+            raise _no_rows(listing)
+        self.readers = sorted(readers, key=lambda reader: reader.path)
+        self._set_aside((file.path for reader in readers for file in reader.parts), None)
+        self._set_aside(self._left.keys() & self._by_ending.keys(), NO_ROWS)
+        other_files.refuse_unread(listing, list(self._left.values()), readers)
+        self.splits = FileSplits(whole, self.readers, self.split_lists)
 
     def drop_copies(
         self, contents: copies.RowContents, names_a_split: Callable[[FileReader], bool]
     ) -> None:
         """Take out of `readers` the files that repeat others, and those that Energon excludes."""
-        if len(self.readers) > 1:
-            planned = self._plan.sources if self._plan else ()
-            built = self.finished.union(file.path for file in planned)
-            self.readers = [
-                reader
-                for reader in self.readers
-                if reader.path in built or "" not in self.splits.excluded(reader.path)
-            ] or self.readers
-            # Such a dataset leaves out each repeated row by itself.
-            if self._dedupes or (self._manifest and self._manifest.settings.get("dedupe")):
-                return
-            by_kind = sorted(self.readers, key=preference)
-            self._copies = copies.find_copies(by_kind, contents, names_a_split, built)
-            self.readers = [reader for reader in self.readers if reader.path not in self._copies]
+        if len(self.readers) == 1:
+            return
+        planned = self._plan.sources if self._plan else ()
+        built = self.finished.union(file.path for file in planned)
+        self.readers = [
+            reader
+            for reader in self.readers
+            if reader.path in built or "" not in self.splits.excluded(reader.path)
+        ] or self.readers
+        # Such a dataset leaves out each repeated row by itself.
+        if self._settings.dedupe or (self._manifest and self._manifest.settings.get("dedupe")):
+            return
+        repeats = copies.find_copies(self.readers, contents, names_a_split, built)
+        self._set_aside(repeats, other_files.COPY)
+        self.readers = [reader for reader in self.readers if reader.path not in repeats]
+
+    @cached_property
+    def notices(self) -> list[NoticeCount]:
+        """Those about the source as a whole, such as files that were passed over."""
+        passed_over = sorted(self._passed_over.items())
+        data = [reader for reader in self.readers if not isinstance(reader, LooseReader)]
+        unread = (path for path, notice in passed_over if path.endswith(".parquet") and not notice)
+        tables = [self._by_ending[path] for path in unread if self._by_ending[path] not in data]
+        notices = [
+            *(notice.at(path, 0) for path, notice in passed_over if notice),
+            *other_files.passed_over(list(self._left), data),
+            *other_files.columns_outside_shards(tables, self.readers),
+        ]
+        return list(merge_notices(notices))
+
+    # What OUT has already
 
     @cached_property
     def finished(self) -> set[str]:
@@ -99,49 +139,142 @@ class ListedFiles:
     def _manifest(self) -> Manifest | None:
         # What is wrong with OUT is for the build to say.
         with suppress(DatasetError):
-            return read_manifest(open_store(self._out)) if self._out else None
+            return read_manifest(open_store(self._settings.out)) if self._settings.out else None
         return None
 
     @cached_property
     def _plan(self) -> BuildPlan | None:
-        if self._out:
+        if self._settings.out:
             with suppress(DatasetError):
-                return read_plan(open_store(self._out), generation_after(self._manifest))
+                return read_plan(open_store(self._settings.out), generation_after(self._manifest))
         return None
 
-    @cached_property
-    def notices(self) -> list[NoticeCount]:
-        """Those about the source as a whole, such as files that were passed over."""
-        chosen = self._chosen
-        known = chosen.silent | set(chosen.without_rows)
-        known.update(file.path for reader in chosen.readers for file in reader.parts)
-        unused = [file.path for file in self._files if file.path not in known]
-        data = [reader for reader in self.readers if not isinstance(reader, LooseReader)]
-        of_files = [
-            *(other_files.NO_ROWS.at(path, 0) for path in chosen.without_rows),
-            *(other_files.COPY.at(path, 0) for path in sorted(self._copies)),
-            *other_files.passed_over(unused, data),
-            *(other_files.BUILT_DATASET.at(file.path, 0) for file in self._dataset_files),
-        ]
-        return [*merge_notices(of_files), *merge_notices(self._columns_outside_the_shards())]
+    # Choosing
 
-    def _columns_outside_the_shards(self) -> Iterator[NoticeCount]:
-        """A notice for each column of img2dataset's parquet files that its shards lack."""
-        of_tools = (reader for reader in self._candidates if reader.path in self._chosen.silent)
-        tables = [reader for reader in of_tools if reader.path.endswith(".parquet")]
-        if not tables:
-            return
-        in_shards = {name for reader in self.readers for name in reader.scan.columns}
-        remedy = "only the shards are read: put it in each KEY.json, or --ignore it"
-        for table in tables:
-            # Nothing else needs the file, so a damaged one does not stop the build.
-            with suppress(DatasetError):
-                for name in table.scan.columns:
-                    if name not in in_shards and not DOWNLOAD_NOTES.fullmatch(name):
-                        yield replace(unused_column(name), remedy=remedy).at(table.path, 0)
+    def _set_aside(self, paths: Iterable[str], notice: Notice | None) -> None:
+        for path in list(paths):
+            self._left.pop(path, None)
+            self._passed_over[path] = notice
+
+    def _only_file(self, file: FileInfo) -> FileReader:
+        store, media = self._listing.store, self._listing.media
+        if file.path.lower().endswith(IdReader.endings):
+            return IdReader(store, file, media)
+        reader = self._by_ending.get(file.path) or self._table_in_text(file)
+        if reader is None:
+            return LooseReader(store, file.path, media, [LooseRow(file)])
+        self.split_lists.add_neighbours(self._listing)
+        if isinstance(reader, JsonReader) and file.path.lower().endswith(_JSON_ENDINGS):
+            return open_json(reader, self._fits, None)[0]
+        return reader
+
+    def _choose(self) -> list[FileReader]:
+        listing = self._listing
+        store, media = listing.store, listing.media
+        self._set_aside(filter(_BOILERPLATE.fullmatch, self._left), None)
+        captioned = captioned_images(listing.files)
+        captions = {row.text.path for row in captioned}
+        if (self._by_ending or captioned) and len(listing.files) > 1:
+            for path, file in list(self._left.items()):
+                reader = self._by_ending.get(path)
+                if path not in captions and self.split_lists.add(store, file, reader):
+                    self._set_aside([path], None)
+        texts = [file for file in self._ending_in(DOCUMENT_ENDINGS) if file.path not in captions]
+        # Among many texts, which are a corpus, a table is one more document.
+        for file in texts if len(texts) <= other_files.MAX_LOOKED_AT else ():
+            if table := self._table_in_text(file):
+                self._by_ending[file.path] = table
+        texts = [file for file in texts if file.path not in self._by_ending]
+
+        data, doubtful = self._data_files(has_captions=bool(captioned))
+        readers = [*data, *loose_readers(store, media, self._loose_rows(data, captioned, texts))]
+        # Beside other rows, such files are as likely their codes, embeddings or weights.
+        if not readers:
+            readers = [IdReader(store, file, media) for file in self._ending_in(IdReader.endings)]
+            # nanoGPT keeps its vocabulary in this file.
+            self._set_aside((path for path in self._left if path.endswith("meta.pkl")), NO_ROWS)
+        # With nothing else, doubtful files were meant as data. Their scan says what is wrong.
+        return readers or doubtful
+
+    def _ending_in(self, endings: tuple[str, ...]) -> list[FileInfo]:
+        return [file for path, file in self._left.items() if path.lower().endswith(endings)]
+
+    def _table_in_text(self, file: FileInfo) -> FileReader | None:
+        """The reader of a `.txt` that is a spreadsheet's table, or JSON lines."""
+        listing = self._listing
+        if not file.path.lower().endswith(".txt") or self._settings.format_name == "text":
+            return None
+        head = listing.head(file)
+        if other_files.JSON_LINE.match(head):
+            return JsonReader(listing.store, file, listing.media)
+        return CsvReader(listing.store, file, listing.media) if is_table(head) else None
+
+    def _data_files(self, has_captions: bool) -> tuple[list[FileReader], list[FileReader]]:
+        """The readers of the files that hold rows, and of those that seem not to."""
+        paths = {file.path for file in self._listing.files}
+        files = [reader for path, reader in self._by_ending.items() if path in self._left]
+        for path, notice in other_files.tool_files(files, paths, self._fits).items():
+            self._set_aside([path], notice)
+        images = {
+            stem: path
+            for path in sorted(paths)
+            if media_kind(path) == "image"
+            and f"{(stem := posixpath.splitext(path)[0])}.txt" not in paths
+        }
+        data: list[FileReader] = []
+        doubtful: list[FileReader] = []
+        for reader in (reader for reader in files if reader.path in self._left):
+            has_rows = True
+            if isinstance(reader, JsonReader) and reader.path.lower().endswith(_JSON_ENDINGS):
+                image = images.get(split_ending(reader.path)[0])
+                reader, has_rows = open_json(reader, self._fits, image)
+            if has_rows and isinstance(reader, CsvReader | ObjectReader):
+                has_rows = not other_files.is_bookkeeping(reader, self._fits)
+            (data if has_rows else doubtful).append(reader)
+        # A subset file's copies of rows go with it, unless they are all that there is.
+        copied = set(other_files.subset_copies(doubtful))
+        data = [reader for reader in data if reader.path not in copied] or data
+        tars = [reader for reader in data if isinstance(reader, TarReader)]
+        if has_captions or len(tars) < len(data):
+            archives = set(filter(TarReader.holds_only_media, tars))
+            data = [reader for reader in data if reader not in archives]
+        objects = [reader for reader in data if isinstance(reader, ObjectReader)]
+        for reader in objects:
+            reader.find_images(paths)
+        _refuse_two_sets_of_captions(self._listing, objects)
+        return data, doubtful
+
+    def _loose_rows(
+        self, data: Sequence[FileReader], captioned: list[LooseRow], texts: list[FileInfo]
+    ) -> list[LooseRow]:
+        """The captioned images and the documents, but for those that belong to `data`'s rows."""
+        notes = {file.path for file in texts if _NOTES.fullmatch(file.path)}
+        # Where most texts have no image, they are documents, and the few images illustrate them.
+        with_image = Counter(_folder(row.text) for row in captioned)
+        without = Counter(_folder(file) for file in texts if file.path not in notes)
+        illustrated = {
+            row for row in captioned if with_image[_folder(row.text)] < without[_folder(row.text)]
+        }
+        captioned = [row for row in captioned if row not in illustrated]
+        if data or captioned:
+            self._set_aside(notes, NO_ROWS)
+            texts = [file for file in texts if file.path not in notes]
+        if data and (captioned or texts):
+            paths = {row.files[0].path for row in captioned} | {file.path for file in texts}
+            unnamed = other_files.unnamed_files(paths, (), data)
+            owned = set(map(posixpath.dirname, paths - unnamed))
+            self._set_aside(
+                (row.text.path for row in captioned if _folder(row.text) in owned), NO_ROWS
+            )
+            captioned = [row for row in captioned if _folder(row.text) not in owned]
+            texts = [file for file in texts if file.path in unnamed]
+        if texts:
+            _refuse_doubtful_texts(self._listing, texts, data, captioned)
+        texts = sorted({*texts, *(row.text for row in illustrated)}, key=lambda file: file.path)
+        return [*captioned, *map(LooseRow, texts)]
 
 
-def is_skipped(path: str, globs: Sequence[str]) -> bool:
+def _is_skipped(path: str, globs: Sequence[str]) -> bool:
     """Whether a glob of `--skip-file` matches the path, or a folder in which it lies."""
     return any(
         path == glob or fnmatchcase(path, glob) or path.startswith(glob.rstrip("/") + "/")
@@ -149,90 +282,53 @@ def is_skipped(path: str, globs: Sequence[str]) -> bool:
     )
 
 
-def _paths_to_judge(reader: FileReader) -> list[str]:
-    """The paths that say which split a file is for. Those of `FOLDER/*_test_*` are its members."""
-    if isinstance(reader, LooseReader) and reader.path.endswith("_*"):
-        return [file.path for file in reader.parts]
-    return [reader.path]
+def _refuse_two_sets_of_captions(listing: Listing, objects: list[ObjectReader]) -> None:
+    """Karpathy's file splits COCO's images anew, so COCO's own would train on its test images."""
+    objects = [reader for reader in objects if reader.images]
+    with_splits = [reader for reader in objects if "split" in reader.scan.columns]
+    for first, other in product(with_splits, objects):
+        if other not in with_splits and not first.images.isdisjoint(other.images):
+            cause = f"has images for which {first.path} has captions and splits"
+            listing.refuse(other.path, cause, "name one of them as SOURCE")
 
 
-class MemoryRows(FileReader):
-    """Rows that a Python caller holds: a sequence of dicts, or a `datasets.Dataset`.
+def _refuse_doubtful_texts(
+    listing: Listing, texts: list[FileInfo], data: Sequence[FileReader], captioned: list[LooseRow]
+) -> None:
+    """Refuse a text that is as likely a note or a caption as a document."""
+    folders_of_rows = {f"/{_folder(row.text)}/" for row in captioned}
+    for reader in data:
+        holds_documents = {"text"} <= set(reader.scan.columns) <= _DOCUMENT_COLUMNS
+        if not holds_documents:
+            folders_of_rows.add(f"/{_folder(reader.file)}/")
+    for folder, first in {_folder(file): file for file in reversed(texts)}.items():
+        start = f"/{folder}/" if folder else "/"
+        if any(each.startswith(start) for each in folders_of_rows):
+            cause = "lies beside other rows, and may be a note or a caption with no image"
+            listing.refuse(first.path, cause, "give documents a folder of their own")
+    with_caption = {row.image for row in captioned}
+    media = (file for file in listing.files if media_kind(file.path) and file not in with_caption)
+    stems = set(map(_stem, media))
+    namesakes = [file for file in texts if _stem(file) in stems]
+    if 2 * len(namesakes) > len(texts):
+        cause = "has the name of an image or a video, and would be built without it"
+        remedy = "put each caption beside its image, or list both in a metadata.csv"
+        listing.refuse(namesakes[0].path, cause, remedy)
 
-    They count as one file, named for a hash of them all, so that two lists never share an id.
-    """
 
-    is_stream = False
+def _folder(file: FileInfo) -> str:
+    return posixpath.dirname(file.path)
 
-    def __init__(self, rows: Any, media_root: str | None) -> None:
-        self._rows = rows
-        # Nobody holds a `Dataset` without having imported its library.
-        self._is_dataset = isinstance(rows, getattr(sys.modules.get("datasets"), "Dataset", ()))
-        if not self._is_dataset and (not isinstance(rows, Sequence) or isinstance(rows, bytes)):
-            raise UsageError(
-                f"source is a {type(rows).__name__}: give a path, a list of dicts, or one split of "
-                "a `datasets` dataset that is not streamed"
-            )
-        if self._is_dataset and rows.format["type"] == "custom":
-            raise UsageError("the dataset's transform would not be applied: use map, or format=")
-        self.is_padded = self._is_dataset
-        self.scan = self._scan()
-        split = str(rows.split).partition("[")[0] if self._is_dataset else ""
-        stem = split if split in SPLIT_NAMES else "rows"
-        #: The split that a `Dataset` knows itself to be.
-        self.split = split_of_label(split)
-        size = sum(block.size for block in self.scan.blocks)
-        file = FileInfo(f"{stem}-{self.scan.fingerprint[:16]}", size)
-        store = open_store(".")
-        super().__init__(store, file, MediaFinder(store, media_root, ()))
-        self.name = "the source"
 
-    def size(self) -> int:
-        return self.file.size
+def _stem(file: FileInfo) -> str:
+    return posixpath.splitext(posixpath.basename(file.path))[0]
 
-    def etag(self) -> str:
-        return self.path
 
-    def _scan(self) -> Scan:
-        cutter = BlockCutter()
-        digest = xxhash.xxh3_128()
-        columns: dict[str, None] = {}
-        for row in self._between(0, len(self._rows)):
-            packed = b""
-            if not isinstance(row, BadRow):
-                packed = serialise_row(row)
-                columns.update(dict.fromkeys(row))
-            digest.update(packed)
-            cutter.add_next(len(packed))
-        scan = Scan(tuple(columns), cutter.blocks(), digest.hexdigest(), "list")
-        if not self._is_dataset:
-            return scan
-        class_names = arrow_files.class_names(self._rows.features.arrow_schema)
-        return replace(scan, framing="arrow", class_names=class_names)
-
-    def _read(self, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
-        for block in blocks:
-            yield from self._between(block.first_row, block.first_row + block.rows)
-
-    def _between(self, start: int, end: int) -> Iterator[Row | BadRow]:
-        if self._is_dataset:
-            yield from self._read_dataset(start, end)
-            return
-        for index in range(start, end):
-            row = self._rows[index]
-            if isinstance(row, Mapping) and all(isinstance(key, str) for key in row):
-                yield row
-            else:
-                yield BadRow(f"the row is a {type(row).__name__}, not a dict of columns")
-
-    def _read_dataset(self, start: int, end: int) -> Iterator[Row | BadRow]:
-        from datasets.table import embed_table_storage
-
-        # As Arrow, images stay the files that they are, and are not decoded to be saved again.
-        tables = self._rows.with_format("arrow")
-        for first in range(start, end, arrow_files.BATCH_ROWS):
-            table = embed_table_storage(tables[first : min(first + arrow_files.BATCH_ROWS, end)])
-            for batch in table.to_batches():
-                yield from arrow_files.rows_of_batch(
-                    batch, arrow_files.fields_to_convert(table.schema)
-                )
+def _no_rows(listing: Listing) -> DatasetError:
+    message = f"{listing.shown} has no parquet, JSON, Arrow, tar, CSV or text file of rows"
+    endings = sorted({posixpath.splitext(file.path)[1] for file in listing.files} - {""})
+    if endings:
+        message += f", only {', '.join(endings[:10])}"
+    if any(map(media_kind, endings)):
+        message += ". Images need a metadata.csv with file_name, or a .txt beside each"
+    return DatasetError(message)

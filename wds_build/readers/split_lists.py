@@ -13,15 +13,16 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from wds_build.media.paths import MediaFinder
+import yaml
+
 from wds_build.pipeline.splits import split_of_label
 from wds_build.readers.cells import FileRow, Row, as_list
 from wds_build.readers.csv_file import CsvReader
 from wds_build.readers.file_reader import MAX_ROW_BYTES, FileReader
-from wds_build.readers.file_splits import parse_yaml
 from wds_build.readers.json_file import parse_json
 from wds_build.readers.listing import Listing
 from wds_build.trajectory import BadRow
+from wds_load.errors import DatasetError
 from wds_load.storage import FileInfo, Store
 from wds_load.storage.local import LocalStore
 
@@ -60,9 +61,9 @@ class SplitLists:
             self.paths.append(file.path)
         return bool(entries)
 
-    def add_neighbours(self, listing: Listing, media: MediaFinder) -> None:
+    def add_neighbours(self, listing: Listing) -> None:
         """Take in the lists on a disk that lie beside a SOURCE which is one file."""
-        if not listing.is_one_file or not isinstance(listing.store, LocalStore):
+        if not isinstance(listing.store, LocalStore):
             return
         source = listing.files[0].path
         folder = posixpath.dirname(source)
@@ -70,7 +71,8 @@ class SplitLists:
             path = posixpath.join(folder, entry.name)
             if path != source and _SURELY_A_LIST.search(entry.name) and entry.is_file():
                 file = FileInfo(path, entry.stat().st_size)
-                table = CsvReader(listing.store, file, media) if path.endswith(".csv") else None
+                is_csv = path.endswith(".csv")
+                table = CsvReader(listing.store, file, listing.media) if is_csv else None
                 self.add(listing.store, file, table)
         # They may be about other files of that folder, so they need not name any row.
         self.paths.clear()
@@ -152,3 +154,11 @@ def _with_splits(labelled: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, str
     for name, label in labelled:
         if split := split_of_label(str(label)):
             yield str(name), split
+
+
+def parse_yaml(text: str, shown: str) -> dict[Any, Any]:
+    try:
+        content = yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise DatasetError(f"{shown} names splits, and is broken YAML: {error}") from None
+    return content if isinstance(content, dict) else {}

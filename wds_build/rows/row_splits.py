@@ -14,7 +14,8 @@ from wds_build.pipeline.splits import SPLIT_NAMES, named_split, says_only_a_spli
 from wds_build.readers.cells import FileRow, Row, excerpt, is_empty
 from wds_build.readers.file_reader import FileReader
 from wds_build.readers.file_splits import FileSplit
-from wds_build.readers.source_files import ListedFiles, MemoryRows
+from wds_build.readers.layouts import MemoryRows
+from wds_build.readers.source_files import ListedFiles
 from wds_build.readers.split_lists import SplitLists
 from wds_build.rows.tracking import from_json
 from wds_build.trajectory import BadRow, Image, Trajectory, images_of
@@ -54,7 +55,7 @@ class SourceSplits:
         if given := self._settings.split or _given_split(file.path, self._settings.split_of):
             return FileSplit(given)
         if self._listed:
-            return self._listed.split_of(file)
+            return self._listed.splits.of(file)
         return FileSplit(file.split if isinstance(file, MemoryRows) else None)
 
     def is_named(self, file: FileReader) -> bool:
