@@ -2,10 +2,12 @@
 
 import csv
 import gzip
+import io
 import json
 import random
 import shlex
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.feather
 import pytest
@@ -45,6 +47,11 @@ def write(folder, files):
         else:
             write_jsonl(path, content)
     return folder
+
+
+def npy(values):
+    np.save(buffer := io.BytesIO(), values)
+    return buffer.getvalue()
 
 
 def splits(location, *flags):
@@ -304,6 +311,15 @@ def test_every_kind_of_file_in_one_folder_is_built(tmp_path):
         {"b.csv": [{"q": "1 + 1?", "a": 2}]},
         {"test_indices.npy": "numbers"},
         {"story.txt": "Once upon a time."},
+        {"more_questions.pdf": "%PDF-1.4"},
+        {f"pdfs/{name}.pdf": "%PDF-1.4" for name in "xyz"},
+        {f"site/{name}.html": "<p>Words.</p>" for name in "xyz"},
+        {"b.dat": b"\x01\0rows"},
+        {"b.pt": b"PK\x03\x04"},
+        {"b.tab": "question\tanswer\nWhy?\tSo.\n"},
+        {"train.src": "Guten Tag.\n"},
+        {"a.bin": b"a\0b\0"},
+        {"more.npy": npy([1, 2])},
         {"texts/0.txt": "A cat.", "images/0.png": A},
     ],
 )
@@ -311,13 +327,56 @@ def test_what_may_be_rows_and_cannot_be_built_is_refused(tmp_path, files):
     write(tmp_path, {"a.jsonl": None} | files)
     with pytest.raises(DatasetError, match="--skip-file") as error:
         read(tmp_path)
-    assert splits(tmp_path, "--skip-file", str(error.value).split()[-1]) == {"a.jsonl": "train"}
+    assert splits(tmp_path, "--skip-file", shlex.split(str(error.value))[-1]) == {
+        "a.jsonl": "train"
+    }
 
 
 def test_files_that_only_accompany_rows_stop_nothing(tmp_path):
     beside = {"0.xml": "<annotation/>", "load.py": "pass", "run.yaml": "rate: 1\n"}
     write(tmp_path, {"0.png": A, "0.caption": "A cat."} | beside)
     assert splits(tmp_path) == {"A cat.": "train"}
+
+
+def test_an_ordinary_repository_stops_nothing(tmp_path):
+    texts = ["Visual Question Answering.pdf", "2305.01234v2.pdf", "paper.pdf", "a.pdf.md5"]
+    texts += [f"{name}.{end}" for name in ("train", "test", "run") for end in ("py", "yaml")]
+    texts += [f"assets/{n}.pdf" for n in range(3)] + ["Makefile", "LICENSE", "index.html"]
+    binary = ["train_embeddings.bin", "tokenizer.model", "a.jsonl.idx", "maps/7.npz", "named.dat"]
+    files = dict.fromkeys(texts, "Words.") | dict.fromkeys(binary, b"\0\1")
+    files |= {"b.npy": npy([0.5]), "_SUCCESS": "", "a.jsonl": asked("a", id=7, raw="named.dat")}
+    assert splits(write(tmp_path, files)) == {"a": "train"}
+
+
+def test_a_label_an_id_or_a_full_stop_in_a_row_hides_no_file(tmp_path):
+    rows = [{"question": 'Say "hi".', "answer": "hi", "id": 1, "tag": "books", "split": "train"}]
+    write(tmp_path, {"a.jsonl": rows, "books/1.txt": "A book.", "p/1.png": A, "p/1.txt": "A cat."})
+    assert splits(tmp_path).keys() == {"hi", "A book.", "A cat."}
+    for name in ("train.bin", "story.txt"):
+        with pytest.raises(DatasetError, match=f"--skip-file {name}"):
+            read(write(tmp_path, {name: "words"}))
+
+
+def test_a_zip_of_documents_is_refused(tmp_path):
+    write_zip(write(tmp_path, {"a.jsonl": None}) / "b.zip", {f"{n}.pdf": "%PDF" for n in range(3)})
+    with pytest.raises(DatasetError, match=r"b\.zip holds 0\.pdf"):
+        read(tmp_path)
+
+
+def test_captions_beside_a_table_of_their_images(tmp_path):
+    images = {"0.png": A, "1.png": B, "metadata.csv": [{"file_name": "0.png", "text": "A cat."}]}
+    write(tmp_path, images | {"0.txt": "A cat.\n", "1.txt": "0 0.5 0.5 0.1 0.1\n"})
+    assert splits(tmp_path) == {"A cat.": "train"}
+    for captions in ({"0.txt": "A cat.", "1.txt": "A dog."}, {"0.txt": "A tabby."}):
+        with pytest.raises(DatasetError, match="a caption that is in none of the rows") as error:
+            read(write(tmp_path, captions))
+    assert splits(tmp_path, *(each.strip(",") for each in offered(error, "--skip-file"))) == {
+        "A tabby.": "train",
+        "A dog.": "train",
+    }
+    write(tmp_path, {"metadata.csv": [{"file_name": "0.png", "text": "A cat.", "split": "test"}]})
+    with pytest.raises(DatasetError, match=r"put it in a row, or leave it out"):
+        read(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -42,8 +42,9 @@ class Listing:
         size = min(file.size, 64 << 10)
         return bytes(self.store.read_range(file.path, 0, size)) if size else b""
 
-    def refuse(self, path: str, cause: str, remedy: str) -> NoReturn:
-        other_way = f"leave it out with --skip-file {shlex.quote(path)}"
+    def refuse(self, path: str, cause: str, remedy: str, skip: str = "") -> NoReturn:
+        """Refuse a file. `skip` is a glob for it and its like."""
+        other_way = f"leave it out with --skip-file {shlex.quote(skip or path)}"
         raise DatasetError(f"{self.store.describe(path)} {cause}: {remedy}, or {other_way}")
 
     def split_off_datasets(self, out: str | None) -> tuple[list[FileInfo], list[FileInfo]]:

@@ -3,19 +3,26 @@ all that no reader takes. One that may hold rows is refused, until `--skip-file`
 
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import shlex
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from wds_build.notices import Notice, unused_column
+from wds_build.pipeline.splits import named_split
 from wds_build.readers.cells import Row, media_kind
+from wds_build.readers.csv_file import is_table
 from wds_build.readers.file_reader import FileReader
+from wds_build.readers.id_file import IdReader
 from wds_build.readers.json_file import JsonReader
 from wds_build.readers.json_object import FitsAFormat, is_subset_file
 from wds_build.readers.layouts import (
     DOCUMENT_ENDINGS,
+    LooseReader,
+    LooseRow,
     captioned_images,
     reader_of,
     stem_of,
@@ -37,8 +44,7 @@ _UNNAMED_MEDIA = Notice(
     "give it a row or a .txt of its own, or move it out of SOURCE",
 )
 _UNKNOWN_KIND = Notice(
-    "file passed over: unknown kind",
-    "save its rows as parquet or JSONL, give token ids a SOURCE of their own, or move it out",
+    "file passed over: unknown kind", "if it holds rows, save them as CSV, JSONL or parquet"
 )
 BUILT_DATASET = Notice(
     "file passed over: part of a built dataset", "move that dataset out of SOURCE"
@@ -77,7 +83,38 @@ _UNREADABLE = re.compile(
     r"|xml|h5|hdf5?|lance|mdb|msgpack|bson|7z|rar|tar\.(part.*|\d+|aa)"
     r"|txt\.(gz|zst|bz2|xz)|(jsonl?|csv|tsv|parquet)\.(gz|lz4|br|snappy|7z|rar))"
 )
-_NEVER_ROWS = (".log", ".ipynb", ".bak", ".idx", ".zip", *DOCUMENT_ENDINGS)
+# Documents that no reader takes, and the names of those that are about the data.
+_DOCUMENT = re.compile(r"(?i).*\.(pdf|docx?|odt|rtf|epub|pptx?|html?)")
+_ABOUT = re.compile(
+    r"(?i)(.*/)?(assets|fig(ure)?s)/.*|.*(paper|supp[a-z_]*|appendix|poster|slides|datasheet)\.\w+"
+)
+# How many documents of one kind may only be about the data.
+_MAX_STRAY = 2
+_NAMED_AS_DATA = re.compile(
+    r"(?i)(.*[-_./ ])?(train|test|val|valid|validation|dev|data|rows|corpus|part|chapter|exam|qa"
+    r"|questions|answers|problems|exercises)[-_ \d]*(\.\w+)?"
+)
+# What comes with data: code, settings, logs, indices, figures, sound and weights.
+_COMPANION = re.compile(
+    r"(?i).*\.(pyc?|ipynb|sh|bat|ps1|slurm|sbatch|[jt]s|css|[chrm]|cc|cpp|cu|java|go|rs|lua|pl|sql"
+    r"|ya?ml|toml|cfg|ini|conf|lock|jinja2?|rst|tex|bib|cff|log|out|err|bak|tmp|idx|index|crc|md5"
+    r"|sha\d*|dvc|svg|eps|ico|[ot]tf|wav|mp3|flac|ogg|safetensors|pth|ckpt|gguf|onnx|faiss|txt|md)"
+)
+_VECTORS_OR_WEIGHTS = re.compile(
+    r"(?i)(?<![a-z])(emb|embed(ding)?|feat(ure)?|vector|latent|codes|logit|score|mask|depth|index"
+    r"|weight|model|checkpoint|optimizer|tokenizer|training_arg|tfevent)s?(?![a-z])"
+)
+_CANNOT_BE_READ = (
+    "may hold rows, in a form that cannot be read",
+    "save them as CSV, JSONL or parquet",
+)
+_MAY_BE_IDS = (
+    "may hold token ids, which are not read beside other rows",
+    "give it a SOURCE of its own",
+)
+_BINARY = re.compile(rb"[\0-\x08\x0e-\x1a]")
+_FLOAT_ARRAY = re.compile(rb"\x93NUMPY.{4,6}\{'descr': '.[fcb]", re.DOTALL)
+_NEVER_ROWS = (".log", ".ipynb", ".bak", ".idx", *DOCUMENT_ENDINGS)
 _LIST_OF_HELD_OUT = re.compile(r"(?i)(.*[-_./])?(test|val|valid)(_id|_?(ids|idx|indices))\.\w+")
 _HIDDEN_IN_A_ZIP = re.compile(r"(^|/)(\.[^./]|__MACOSX)")
 JSON_LINE = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*".*\}\s*?\n\s*(\{\s*"|$)')
@@ -226,44 +263,113 @@ def columns_outside_shards(
 def refuse_unread(
     listing: Listing, unread: Sequence[FileInfo], readers: Sequence[FileReader]
 ) -> None:
-    """Refuse rows that no reader takes, unless a file of the same name is built."""
-    built = {stem_of(reader.path) for reader in readers}
+    """Refuse any of the files that may hold rows, and is not another form of one that is built."""
     paths = [file.path for file in listing.files]
-    unpacked = built.union(
-        stem_of(path) for path in paths if path.endswith((".txt", ".json", ".csv"))
-    )
+    built = {stem_of(reader.path) for reader in readers}
+    texts = (path for path in paths if path.endswith((".txt", ".json", ".csv")))
+    unpacked = built.union(map(stem_of, texts))
     # An image's own annotations, as Pascal VOC's, have its name.
-    built.update(map(stem_of, filter(media_kind, paths)))
-    for number, file in enumerate(file for file in unread if not media_kind(file.path)):
-        path = file.path
-        is_unreadable = bool(_UNREADABLE.fullmatch(path))
-        if number < MAX_LOOKED_AT and not path.lower().endswith(_NEVER_ROWS):
-            is_unreadable |= bool(_START_OF_ROWS.match(listing.head(file)))
-        if path.lower().endswith(".zip"):
-            for name in _rows_in_zip(listing.media.zip_members(path)):
+    of_media = set(map(stem_of, filter(media_kind, paths)))
+    others = []
+    for file in unread:
+        if file.path.lower().endswith(".zip"):
+            for name in _rows_in_zip(listing.media.zip_members(file.path)):
                 if stem_of(name) not in unpacked:
-                    listing.refuse(
-                        path, f"holds {name}, and rows are not read from a zip", "unpack it"
-                    )
-        elif is_unreadable and posixpath.splitext(posixpath.basename(path))[0] not in built:
-            cause = "may hold rows, in a form that cannot be read"
-            listing.refuse(path, cause, "save them as CSV, JSONL or parquet")
-        elif _LIST_OF_HELD_OUT.fullmatch(path):
+                    cause = f"holds {name}, and rows are not read from a zip"
+                    listing.refuse(file.path, cause, "unpack it")
+        elif not media_kind(file.path) and _bare_name(file.path) not in of_media:
+            others.append(file)
+    counts = Counter(_ending(file.path) for file in others if not _ABOUT.fullmatch(file.path))
+    doubtful = set()
+    for number, file in enumerate(others):
+        path = file.path
+        is_looked_at = number < MAX_LOOKED_AT and not path.lower().endswith(_NEVER_ROWS)
+        head = listing.head(file) if is_looked_at else b""
+        is_built = _bare_name(path) in built
+        if not is_built and (_UNREADABLE.fullmatch(path) or _START_OF_ROWS.match(head)):
+            listing.refuse(path, *_CANNOT_BE_READ)
+        if _LIST_OF_HELD_OUT.fullmatch(path):
             listing.refuse(path, "may list held-out rows", "save their ids as test_ids.txt")
+        if file.size and _may_be_data(path, head, is_built, counts[_ending(path)]):
+            doubtful.add(path)
+    data = [reader for reader in readers if not isinstance(reader, LooseReader | IdReader)]
+    if unnamed := sorted(unnamed_files(doubtful, data, _may_be_a_row_s_own)):
+        path = unnamed[0]
+        cause, remedy = _MAY_BE_IDS if _ending(path) in IdReader.endings else _CANNOT_BE_READ
+        listing.refuse(path, cause, remedy, _glob_of(unnamed))
+
+
+def _may_be_data(path: str, head: bytes, is_built: bool, of_its_kind: int) -> bool:
+    """For a file of no known kind of rows. `is_built` says that one of the same name is."""
+    if _COMPANION.fullmatch(path) or _UNREADABLE.fullmatch(path):
+        return False
+    is_document = _DOCUMENT.fullmatch(path) is not None
+    if _ending(path) in IdReader.endings or (not is_document and _BINARY.search(head)):
+        return not (_VECTORS_OR_WEIGHTS.search(path) or _FLOAT_ARRAY.match(head))
+    if is_built or _ABOUT.fullmatch(path) or _VECTORS_OR_WEIGHTS.search(path):
+        return False
+    is_one_of_many = of_its_kind > _MAX_STRAY and _ending(path) != ""
+    is_a_table = not is_document and is_table(head)
+    return is_one_of_many or is_a_table or _NAMED_AS_DATA.fullmatch(path) is not None
+
+
+def _may_be_a_row_s_own(path: str) -> bool:
+    """As `17.npy` may hold the features of row 17. A row that is about `17.pdf` would lack it."""
+    return not (_DOCUMENT.fullmatch(path) or named_split(stem_of(path)))
 
 
 def _rows_in_zip(members: Iterable[str]) -> list[str]:
-    """A zip's data files and captions."""
+    """A zip's data files and captions; and its documents, if it is no archive of media."""
     names = [name for name in members if not _HIDDEN_IN_A_ZIP.search(name)]
     captioned = captioned_images([FileInfo(name, 0) for name in names])
-    return [*filter(reader_of, names), *(row.text.path for row in captioned)]
+    found = [*filter(reader_of, names), *(row.text.path for row in captioned)]
+    documents = [name for name in names if _DOCUMENT.fullmatch(name) or name.endswith(".txt")]
+    is_corpus = len(documents) > max(_MAX_STRAY, len(names) / 2)
+    return found + documents if is_corpus else found
+
+
+def refuse_lost_captions(
+    listing: Listing, captioned: list[LooseRow], data: Sequence[FileReader]
+) -> None:
+    """For images in a folder that the rows of `data` describe: refuse a caption that those lack."""
+    rows = (row for file in data for row in file.all_rows() if not isinstance(row, BadRow))
+    cells = (cell for row in rows for cell in _leaves(dict(row)))
+    said = {hash(cell.strip()) for cell in cells if isinstance(cell, str)}
+    captions = LooseReader(listing.store, "*", listing.media, captioned).all_rows()
+    for files, row in zip(captioned, captions, strict=True):
+        text = "" if isinstance(row, BadRow) else row["caption"].strip()
+        # A text of numbers alone holds boxes or a class.
+        lines = [line.strip() for line in text.splitlines() if not _NUMBER.fullmatch(line)]
+        if hash(text) not in said and not said.issuperset(map(hash, lines)):
+            remedy = "put it in a row"
+            # Without a table that has splits, its held-out images would be trained on.
+            if len(data) == 1 and not re.search(
+                "split|test|val", str(data[0].scan.columns).lower()
+            ):
+                remedy += f", build the captions alone with --skip-file {shlex.quote(data[0].path)}"
+            cause = "is a caption that is in none of the rows about these images"
+            skip = _glob_of([each.text.path for each in (files, *captioned)])
+            listing.refuse(files.text.path, cause, remedy, skip)
+
+
+def _glob_of(paths: Sequence[str]) -> str:
+    """The first path, or if there are others of its kind in its folder, a glob for those."""
+    globs = [posixpath.join(posixpath.dirname(path), f"*{_ending(path)}") for path in paths]
+    return globs[0] if _ending(paths[0]) and globs.count(globs[0]) > _MAX_STRAY else paths[0]
+
+
+def _ending(path: str) -> str:
+    return posixpath.splitext(path)[1].lower()
+
+
+def _bare_name(path: str) -> str:
+    return posixpath.splitext(posixpath.basename(path))[0]
 
 
 def passed_over(unused: Sequence[str], data: Sequence[FileReader]) -> Iterator[NoticeCount]:
     """A notice for each of the `unused` paths, but for the media that the rows of `data` name."""
-    zips = {path for path in unused if path.lower().endswith(".zip")}
-    media = zips.union(filter(media_kind, unused))
-    unnamed = unnamed_files(media, zips, data) if media else set()
+    media = {path for path in unused if media_kind(path) or _ending(path) == ".zip"}
+    unnamed = unnamed_files(media, data, by_stem=bool)
     for path in unused:
         if path in unnamed:
             yield _UNNAMED_MEDIA.at(path, 0)
@@ -271,19 +377,24 @@ def passed_over(unused: Sequence[str], data: Sequence[FileReader]) -> Iterator[N
             yield _UNKNOWN_KIND.at(path, 0)
 
 
-def unnamed_files(media: set[str], zips: Collection[str], data: Sequence[FileReader]) -> set[str]:
-    """Those of the paths `media`, which include `zips`, that no row names.
+def unnamed_files(
+    paths: set[str], data: Sequence[FileReader], by_stem: Callable[[str], object]
+) -> set[str]:
+    """Those of the paths that no row of `data` names, in any cell.
 
-    A row names a file by its name, its stem or its folder of frames, in any cell. That is lenient,
-    since a user's format may make a path of anything.
+    A row names a file by its name or its folder of frames. For the paths that `by_stem` accepts, a
+    stem will do too, as an id from which a user's format makes the path.
     """
-    unnamed = set(media)
+    unnamed = set(paths)
+    zips = [path for path in paths if path.lower().endswith(".zip")]
     by_name: dict[str, list[str]] = {}
-    for path in media:
-        forms = (path, posixpath.splitext(path)[0], posixpath.dirname(path))
+    for path in paths:
+        forms = [path, posixpath.splitext(path)[0]] if by_stem(path) else [path]
+        if media_kind(path) and "/" in path:
+            forms.append(posixpath.dirname(path))
         for name in {suffix for form in forms for suffix in _path_suffixes(f"/{form}")}:
             by_name.setdefault(name, []).append(path)
-    for file in data:
+    for file in data if unnamed else ():
         has_paths = any(map(_MEDIA_COLUMN.search, file.scan.columns))
         for index, row in enumerate(file.all_rows()):
             values = [] if isinstance(row, BadRow) else list(_leaves(dict(row)))
@@ -301,7 +412,7 @@ def unnamed_files(media: set[str], zips: Collection[str], data: Sequence[FileRea
                 elif name in media_names:
                     # It is no listed file, so it may be a member of any zip.
                     unnamed.difference_update(zips)
-                    zips = ()
+                    zips.clear()
             if not unnamed:
                 return unnamed
             if index >= _ROWS_TO_SEARCH and not has_paths:

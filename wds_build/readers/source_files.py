@@ -85,14 +85,25 @@ class ListedFiles:
                 if scan.path in self._by_ending:
                     self._by_ending[scan.path].recalled = scan
         self.split_lists = SplitLists()
+        #: The captioned images that are left to the rows of data files.
+        self._described: list[LooseRow] = []
         readers = [self._only_file(*files)] if listing.is_one_file and files else self._choose()
         if not readers:
             raise _no_rows(listing)
         self.readers = sorted(readers, key=lambda reader: reader.path)
         self._set_aside((file.path for reader in readers for file in reader.parts), None)
         self._set_aside(self._left.keys() & self._by_ending.keys(), NO_ROWS)
-        other_files.refuse_unread(listing, list(self._left.values()), readers)
         self.splits = FileSplits(whole, self.readers, self.split_lists)
+
+    def refuse_unread(self) -> None:
+        """Refuse a file that is passed over, and may hold rows or captions."""
+        other_files.refuse_unread(self._listing, list(self._left.values()), self.readers)
+        if self._described:
+            other_files.refuse_lost_captions(self._listing, self._described, self._data)
+
+    @property
+    def _data(self) -> list[FileReader]:
+        return [reader for reader in self.readers if not isinstance(reader, LooseReader)]
 
     def drop_copies(
         self, contents: copies.RowContents, names_a_split: Callable[[FileReader], bool]
@@ -118,7 +129,7 @@ class ListedFiles:
     def notices(self) -> list[NoticeCount]:
         """Those about the source as a whole, such as files that were passed over."""
         passed_over = sorted(self._passed_over.items())
-        data = [reader for reader in self.readers if not isinstance(reader, LooseReader)]
+        data = self._data
         unread = (path for path, notice in passed_over if path.endswith(".parquet") and not notice)
         tables = [self._by_ending[path] for path in unread if self._by_ending[path] not in data]
         notices = [
@@ -188,7 +199,7 @@ class ListedFiles:
 
         data, doubtful = self._data_files(has_captions=bool(captioned))
         readers = [*data, *loose_readers(store, media, self._loose_rows(data, captioned, texts))]
-        # Beside other rows, such files are as likely their codes, embeddings or weights.
+        # Beside other rows, such files are as likely their codes or a tokenised copy.
         if not readers:
             readers = [IdReader(store, file, media) for file in self._ending_in(IdReader.endings)]
             # nanoGPT keeps its vocabulary in this file.
@@ -261,11 +272,11 @@ class ListedFiles:
             texts = [file for file in texts if file.path not in notes]
         if data and (captioned or texts):
             paths = {row.files[0].path for row in captioned} | {file.path for file in texts}
-            unnamed = other_files.unnamed_files(paths, (), data)
+            may_make_paths = self._settings.columns or self._settings.format
+            unnamed = other_files.unnamed_files(paths, data, lambda path: may_make_paths)
             owned = set(map(posixpath.dirname, paths - unnamed))
-            self._set_aside(
-                (row.text.path for row in captioned if _folder(row.text) in owned), NO_ROWS
-            )
+            self._described = [row for row in captioned if _folder(row.text) in owned]
+            self._set_aside((row.text.path for row in self._described), NO_ROWS)
             captioned = [row for row in captioned if _folder(row.text) not in owned]
             texts = [file for file in texts if file.path in unnamed]
         if texts:

@@ -81,6 +81,8 @@ class RowSource:
         else:
             self._listed = ListedFiles(location, self._fits_a_format, settings)
             self._splits = SourceSplits(self._listed, settings)
+            if not (follows_plan or settings.verify or settings.repair):
+                self._listed.refuse_unread()
             # Files of ids cannot be read before `use_tokenizer`.
             if not follows_plan and not isinstance(self._listed.readers[0], IdReader):
                 self._listed.drop_copies(self._contents, self._splits.is_named)
