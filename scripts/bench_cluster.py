@@ -29,7 +29,7 @@ from scripts.bench.measure import alone, peak_mib
 from tests.making import thinkmorph_row, write_parquet
 from tests.servers.dask_cluster import DaskCluster
 from wds_build.run import build as running
-from wds_build.run import units as planning
+from wds_build.run import job as planning
 from wds_build.run.cluster import Cluster
 
 PASS_SECONDS = 1.0

@@ -35,7 +35,7 @@ MIGRATIONS = "wds_load.migrations"
 MIGRATED_BY = {
     "wds_load.migrations.datasets": {"wds_load.index.dataset_files"},
     "wds_load.migrations.codes": {"wds_build.run.reuse"},
-    "wds_load.migrations.builds": {"wds_build.rewrite.inputs"},
+    "wds_load.migrations.builds": {"wds_build.rewrite.datasets"},
     "wds_load.migrations.states": {"wds_load.sampling.state"},
 }
 MIGRATION_LAYERS = {

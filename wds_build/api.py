@@ -11,14 +11,14 @@ from wds_build.model.parity import check_parity
 from wds_build.notices import refuse_notices
 from wds_build.options import Affects
 from wds_build.readers.source_files import MemoryRows
-from wds_build.rewrite.inputs import InputDataset, check_apart, find_inputs
+from wds_build.rewrite.datasets import BuiltDataset, check_apart, find_inputs
 from wds_build.rewrite.source import open_rewrite
 from wds_build.rows.source import RowSource
 from wds_build.run.build import build_as_child, build_part, dry_run
 from wds_build.run.children import Child
 from wds_build.run.cluster import connect
+from wds_build.run.devices import BuildPart, find_part
 from wds_build.run.job import BuildSource, ExistingBuild, Job, stored_tokenizer
-from wds_build.run.processes import BuildPart, find_part
 from wds_build.run.provenance import verify_provenance
 from wds_build.run.repair import repair
 from wds_build.run.report import Report
@@ -51,7 +51,7 @@ def build(source: Any, out: Location, model: Location | None = None, **options: 
     return run(config, inputs, is_call=True)
 
 
-def find_conflict(config: BuildConfig, inputs: Sequence[InputDataset]) -> str | None:
+def find_conflict(config: BuildConfig, inputs: Sequence[BuiltDataset]) -> str | None:
     """The message for options that do not go together, or not with this kind of SOURCE."""
     continues = config.append or config.repair or config.reuse
     if not (config.model or config.verify or continues or inputs):
@@ -76,7 +76,7 @@ def find_conflict(config: BuildConfig, inputs: Sequence[InputDataset]) -> str | 
     return None
 
 
-def run(config: BuildConfig, inputs: Sequence[InputDataset], is_call: bool = False) -> Report:
+def run(config: BuildConfig, inputs: Sequence[BuiltDataset], is_call: bool = False) -> Report:
     """Build, verify, repair or try out. `inputs` are the built datasets that SOURCE names."""
     # A client cannot be copied or sent, and no worker needs it.
     scheduler = config.scheduler
@@ -128,7 +128,7 @@ def run_child(child: Child) -> None:
 
 
 def _open_job(
-    config: BuildConfig, inputs: Sequence[InputDataset], out: Store, is_call: bool
+    config: BuildConfig, inputs: Sequence[BuiltDataset], out: Store, is_call: bool
 ) -> Job:
     config.splits  # noqa: B018 (to refuse wrong fractions before a model is fetched)
     check_apart(inputs, out)

@@ -9,7 +9,7 @@ from typing import Any
 from wds_build.api import find_conflict, run, run_child
 from wds_build.config import BuildConfig
 from wds_build.options import Group, Option
-from wds_build.rewrite.inputs import find_inputs
+from wds_build.rewrite.datasets import find_inputs
 from wds_build.run.children import become_child
 from wds_load.errors import UsageError
 from wds_load.format import PACKAGE_VERSION

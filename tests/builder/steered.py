@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from tests.builder.encoders import Fake
-from wds_build.run.units import UnitReader
+from wds_build.run.job import UnitReader
 
 NAME = "tests.builder.steered:Steered"
 #: The side of the image that the orders `crash` and `kill at poison` wait for.

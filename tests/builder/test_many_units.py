@@ -6,7 +6,7 @@ import pytest
 import wds_build
 from tests.builder.running import contents
 from tests.making import write_parquet
-from wds_build.run import shards, units
+from wds_build.run import job, shards
 from wds_load import Dataset
 from wds_load.storage import CancellableExecutor
 
@@ -14,7 +14,7 @@ from wds_load.storage import CancellableExecutor
 @pytest.fixture
 def source(tmp_path, monkeypatch):
     """A unit for each row. Their lengths and columns need ever wider types."""
-    monkeypatch.setattr(units, "WANTED_UNITS", 10**9)
+    monkeypatch.setattr(job, "WANTED_UNITS", 10**9)
     rows = [{"text": "word " * 9 * n + "end", "level": n if n > 4 else None} for n in range(12)]
     return write_parquet(tmp_path / "rows.parquet", rows, row_group_size=1)
 

@@ -117,7 +117,7 @@ def test_the_report_names_the_slow_stage(
 
 def test_one_large_row_group_divides_and_a_worker_reads_it_once(tmp_path, monkeypatch):
     source = write_parquet(tmp_path / "a.parquet", [thinkmorph_row(n) for n in range(50)], 50)
-    monkeypatch.setattr("wds_build.run.units.MIN_PART_COST", 100_000)
+    monkeypatch.setattr("wds_build.run.job.MIN_PART_COST", 100_000)
     opened, rows = [], RowSource.rows
     monkeypatch.setattr(RowSource, "rows", lambda *given: opened.append(1) or rows(*given))
     out = build(source, tmp_path / "out", "--part", "1/2")
@@ -129,7 +129,7 @@ def test_one_large_row_group_divides_and_a_worker_reads_it_once(tmp_path, monkey
 
 def test_a_worker_given_one_unit_at_a_time_keeps_its_encoder_and_its_place(tmp_path, monkeypatch):
     source = write_parquet(tmp_path / "a.parquet", [thinkmorph_row(n) for n in range(20)], 20)
-    monkeypatch.setattr("wds_build.run.units.MIN_PART_COST", 100_000)
+    monkeypatch.setattr("wds_build.run.job.MIN_PART_COST", 100_000)
     expected = contents(build(source, tmp_path / "streamed", *FAKE))
     events = []
     streamed, load, rows = Worker.build, encoders.Fake.load, RowSource.rows
@@ -150,7 +150,7 @@ def test_a_worker_given_one_unit_at_a_time_keeps_its_encoder_and_its_place(tmp_p
 def test_compacted_shards_are_those_that_one_unit_would_write(source, tmp_path, monkeypatch):
     flags = ("--on-error", "skip", "--validation-fraction", 0.2)
     compacted = manifest(build(source, tmp_path / "compacted", *flags))
-    monkeypatch.setattr("wds_build.run.units.WANTED_UNITS", 1)
+    monkeypatch.setattr("wds_build.run.job.WANTED_UNITS", 1)
     assert manifest(build(source, tmp_path / "whole", *flags)) == compacted
 
 

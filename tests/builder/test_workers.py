@@ -22,7 +22,7 @@ from tests.builder.running import (
     wait_until,
 )
 from tests.making import build, run_build, thinkmorph_row, write_parquet
-from wds_build.run.processes import BuildPart, find_part
+from wds_build.run.devices import BuildPart, find_part
 from wds_build.run.worker import Worker
 from wds_load import Dataset, DatasetError
 from wds_load.format.progress import Unit

@@ -50,7 +50,7 @@ def build_as_released(source, out, *flags):
     layout = BuildConfig.layout.func
     with (
         mock.patch.object(BuildConfig, "layout", property(lambda c: replace(layout(c), version=2))),
-        mock.patch("wds_build.run.job.LAYOUT_VERSION", 2),
+        mock.patch("wds_build.rewrite.datasets.LAYOUT_VERSION", 2),
         mock.patch("wds_build.pipeline.sample_builder.with_hashes", lambda sample, **_: sample),
         mock.patch("wds_build.rows.source.NamedFiles", lambda: nullcontext(NamedFiles())),
     ):

@@ -435,7 +435,7 @@ def test_a_merge_keeps_the_twin_that_a_list_has_spared():
 def test_what_version_2_has_excluded_does_not_come_back(name, monkeypatch):
     gone = [by_number(made("all", range(3)))[1].bound_id]
     with monkeypatch.context() as release:
-        release.setattr("wds_build.rewrite.lineage.Lineage.write", lambda *_: ())
+        release.setattr("wds_build.rewrite.datasets.Lineage.write", lambda *_: ())
         build("all", "clean", exclude=gone)
         build("clean", "rewritten")
         build("all", "whole")

@@ -28,12 +28,10 @@ from wds_build.rewrite.content import (
     sift,
     twin_keys,
 )
-from wds_build.rewrite.inputs import InputDataset
-from wds_build.rewrite.lineage import Lineage
+from wds_build.rewrite.datasets import BuiltDataset, Lineage, is_outdated, unless_damaged
 from wds_build.rewrite.naming import joined_rows, listed_rows, new_ids, row_contents
 from wds_build.rows.kept_columns import Joined
-from wds_build.run.job import is_outdated
-from wds_build.run.reuse import open_lenders, unless_damaged
+from wds_build.run.reuse import open_lenders
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format.manifest import Manifest
 from wds_load.format.sample import Sample
@@ -63,8 +61,8 @@ class Choice:
     def __init__(
         self,
         config: BuildConfig,
-        inputs: Sequence[InputDataset],
-        base: InputDataset | None,
+        inputs: Sequence[BuiltDataset],
+        base: BuiltDataset | None,
         joined: Joined,
         split_of: Callable[[int, Sample], str],
     ) -> None:
@@ -74,7 +72,7 @@ class Choice:
         self._joined = joined
         self._split_of = split_of
         #: The datasets that `--decontaminate` names.
-        self.held_out = [InputDataset.open(location) for location in config.decontaminate]
+        self.held_out = [BuiltDataset.open(location) for location in config.decontaminate]
         for dataset, other in product(inputs, self.held_out):
             _check_comparable(dataset, other)
         # Their tokenizers and templates may differ, which those of a list that is loaded may not.
@@ -341,7 +339,7 @@ class Choice:
         return np.asarray(rows[shared])
 
 
-def standing_rules(config: BuildConfig, base: InputDataset | None) -> Lineage:
+def standing_rules(config: BuildConfig, base: BuiltDataset | None) -> Lineage:
     """The lineage of the dataset that is appended to, or else the rules of that of `--reuse`."""
     lent = lent_lineage(config)
     if not (base or config.drop_filters):
@@ -358,7 +356,7 @@ def lent_lineage(config: BuildConfig) -> Lineage:
     return Lineage()
 
 
-def rules_of(config: BuildConfig, held_out: Sequence[InputDataset]) -> Lineage:
+def rules_of(config: BuildConfig, held_out: Sequence[BuiltDataset]) -> Lineage:
     """What the flags `--where`, `--dedupe` and `--decontaminate` mean."""
     return Lineage(
         where=() if config.where is None else (where_filter(config.where),),
@@ -392,10 +390,10 @@ def _mask_of(catalog: Catalog, rows: NDArray[Any]) -> Mask:
     return mask
 
 
-def _check_comparable(dataset: InputDataset, other: InputDataset) -> None:
+def _check_comparable(dataset: BuiltDataset, other: BuiltDataset) -> None:
     """Refuse two datasets whose images would never be found equal, even if they were."""
 
-    def encoding(each: InputDataset) -> tuple[object, ...]:
+    def encoding(each: BuiltDataset) -> tuple[object, ...]:
         settings = each.manifest.settings
         return each.manifest.vision, settings.get("max_long_edge"), settings.get("crop")
 

@@ -1,4 +1,4 @@
-"""Comparing samples by what they hold: duplicates, a benchmark's questions, and shared images.
+"""What stored samples hold, and comparing them by it: duplicates, benchmarks and shared images.
 
 An image is known by up to three hashes: of its decoded picture, of its file and of its codes. Two
 images are equal if any of them is, since a sample may lack the first two, and the codes differ
@@ -10,7 +10,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from itertools import count, groupby
 from typing import Any, NamedTuple
 
@@ -18,12 +18,23 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from wds_build.media.images import StoredCodes
-from wds_build.rewrite.inputs import InputDataset, stored_images, trajectory_of
-from wds_build.rewrite.lineage import Lineage
-from wds_build.trajectory import BadRow, Video
+from wds_build.rewrite.datasets import BuiltDataset, Lineage
+from wds_build.trajectory import (
+    BadRow,
+    Ids,
+    Image,
+    MediaTurn,
+    RejectKind,
+    Still,
+    Trajectory,
+    Video,
+    first_trained,
+)
 from wds_load.errors import DatasetError
 from wds_load.format.record import hashes_of
 from wds_load.format.sample import ROW_CONTENT_BYTES, Sample
+from wds_load.layout.disassemble import disassemble
+from wds_load.layout.turns import Clip, Masked, Slot, Thought, Tokens, Turn
 from wds_load.reading.samples import read_samples
 from wds_load.terminal import Progress
 
@@ -56,7 +67,7 @@ class Candidate(NamedTuple):
     """A sample, the dataset whose settings it was built with, and the split that it would go to."""
 
     sample: Sample
-    dataset: InputDataset
+    dataset: BuiltDataset
     split: str
     #: Which of the things that are being put together it comes from.
     part: int
@@ -81,7 +92,7 @@ class _Marks:
     reason: LeftOut | None = None
 
 
-def stored_candidates(dataset: InputDataset) -> Iterator[Candidate]:
+def stored_candidates(dataset: BuiltDataset) -> Iterator[Candidate]:
     """Every sample of a dataset, in the split that it has."""
     catalog = dataset.catalog
     with Progress(len(catalog), "samples") as progress:
@@ -93,9 +104,9 @@ def stored_candidates(dataset: InputDataset) -> Iterator[Candidate]:
 def sift(
     candidates: Iterable[Candidate],
     rules: Lineage,
-    base: InputDataset | None,
+    base: BuiltDataset | None,
     check_splits: bool,
-    sources: Sequence[InputDataset],
+    sources: Sequence[BuiltDataset],
 ) -> list[LeftOut | None]:
     """For each candidate, why it is left out by its content, if it is.
 
@@ -121,7 +132,7 @@ def sift(
     return [each.reason for each in marks]
 
 
-def merge_remedy(base: InputDataset, sources: Sequence[InputDataset]) -> str:
+def merge_remedy(base: BuiltDataset, sources: Sequence[BuiltDataset]) -> str:
     """The command that merges what cannot be appended. By `--reuse`, it obeys `base`'s rules."""
     url = base.store.url
     added = [each.store.url for each in sources] or ["ADDED"]
@@ -193,7 +204,7 @@ def _leave_out_leaks(marks: Sequence[_Marks]) -> int:
     return sum(each.part == STORED for each in leaks)
 
 
-def held_out_keys(datasets: Sequence[InputDataset]) -> frozenset[bytes]:
+def held_out_keys(datasets: Sequence[BuiltDataset]) -> frozenset[bytes]:
     """Hashes of the images and the questions of the datasets that `--decontaminate` names."""
     keys: set[bytes] = set()
     subjects: defaultdict[bytes, set[bytes]] = defaultdict(set)
@@ -218,7 +229,7 @@ class _Image(NamedTuple):
     is_given: bool
 
 
-def images_of(sample: Sample, dataset: InputDataset) -> list[_Image]:
+def images_of(sample: Sample, dataset: BuiltDataset) -> list[_Image]:
     pictures = iter(hashes_of(sample, "image_hashes"))
     images = []
     for side in sample.sequences:
@@ -236,7 +247,7 @@ def images_of(sample: Sample, dataset: InputDataset) -> list[_Image]:
     return images
 
 
-def twin_keys(sample: Sample, dataset: InputDataset, images: Sequence[_Image]) -> tuple[bytes, ...]:
+def twin_keys(sample: Sample, dataset: BuiltDataset, images: Sequence[_Image]) -> tuple[bytes, ...]:
     """Hashes of a sample's turns and images, with no id, split or column. Duplicates share one."""
     try:
         trajectory = trajectory_of(sample, dataset)
@@ -286,3 +297,98 @@ def _questions_of(sample: Sample, images: Sequence[_Image]) -> Iterator[_Questio
             length = max(len(words), len(text) // _BYTES_PER_WORD)
             yield _Question(key, subject, is_specific=length >= min_words)
             subject = subject or key
+
+
+# A stored sample as the trajectory that it was built from.
+
+
+class ImageForm(Enum):
+    """What stands for a stored image. Where its file was not kept, it is always its codes."""
+
+    CODES = auto()
+    FILES = auto()
+    #: Files for a video's frames, and codes for the other images.
+    FRAME_FILES = auto()
+
+
+def trajectory_of(
+    sample: Sample, dataset: BuiltDataset, form: ImageForm = ImageForm.CODES, with_ids: bool = False
+) -> Trajectory:
+    """The sample's normalised trajectory, without the system prompt that its build added.
+
+    With `with_ids`, what came as ids is `Ids` again, and otherwise their text.
+    """
+    system_prompt = dataset.manifest.layout["system_prompt"]
+    turns = _turns_of(sample, system_prompt, form, with_ids)
+    # Reading the parts is a good share of a rewrite's work, and only these have any outside turns.
+    has_more = sample.kind in ("text", "prompt") or sample.record["caption_tokens"]
+    parts = sample.parts if has_more else ()
+    rejected: list[MediaTurn] = []
+    if with_ids and (from_ids := sample.details.get("ids")):
+        labels = sample.labels.tolist() if from_ids == "labelled" else None
+        turns = [Turn("user", [Ids(sample.input_ids.tolist(), labels)])]
+    elif sample.kind == "text":
+        turns = [Turn("user", [part.text for part in parts])]
+    elif sample.kind == "prompt":
+        turns.append(Turn("assistant", [part.text for part in parts if part.kind == "reference"]))
+    elif sample.rejected is not None:
+        other_side = _turns_of(sample.rejected, system_prompt, form, with_ids)
+        rejected = other_side[first_trained(other_side) :]
+    return Trajectory(
+        turns,
+        rejected,
+        kind=sample.kind,
+        captions=[part.text for part in parts if part.kind == "caption"],
+        tools=sample.details.get("tools", ()),
+        template_options=sample.details.get("options", {}),
+    )
+
+
+def stored_images(sample: Sample) -> Iterator[StoredCodes]:
+    """Each image's codes as they are stored, with its file if that was kept."""
+    codes = memoryview(sample.record["codes"])
+    width = sample.code_spec.position_bytes
+    files = sample.image_bytes
+    for number, image in enumerate(sample.images):
+        own_codes = codes[image.code_span.start * width : image.code_span.end * width]
+        file = Image(files[number], f"the stored image {number}") if files else None
+        yield StoredCodes(own_codes, image.grid.rows, image.grid.cols, image.grid, image=file)
+
+
+def _turns_of(
+    sample: Sample, system_prompt: str, form: ImageForm, with_ids: bool
+) -> list[MediaTurn]:
+    images = stored_images(sample)
+
+    def next_image(as_file: bool) -> Still:
+        image = next(images)
+        return image.image if as_file and image.image else image
+
+    def restored(part: Any) -> Any:
+        if isinstance(part, Tokens):
+            return Ids(part.ids)
+        if isinstance(part, Clip):
+            frames = [next_image(form is not ImageForm.CODES) for _ in range(part.frames)]
+            return Video(frames, part.times)
+        return next_image(form is ImageForm.FILES) if isinstance(part, Slot) else part
+
+    turns: list[MediaTurn] = [
+        Turn(turn.role, [restored(part) for part in turn.parts], turn.loss, turn.fields)
+        for turn in disassemble(sample, system_prompt, with_ids).turns
+    ]
+    may_lack_answer = sample.truncated_tokens or sample.kind == "pair"
+    if may_lack_answer and not any(turn.trained for turn in turns):
+        raise BadRow("nothing is left of the sample's answer to learn from", RejectKind.NO_RESPONSE)
+    if sample.truncated_tokens and turns[-1].parts:
+        *whole, last = turns[-1].parts
+        turns[-1] = replace(turns[-1], parts=[*whole, _without_half_character(last)])
+    return turns
+
+
+def _without_half_character(part: Any) -> Any:
+    """Strip the U+FFFD that ends a text which was cut between two bytes of a character."""
+    if isinstance(part, Masked):
+        return Masked(_without_half_character(part.part))
+    if isinstance(part, Thought):
+        return replace(part, text=_without_half_character(part.text))
+    return part.rstrip("\ufffd") if isinstance(part, str) else part

@@ -15,7 +15,7 @@ from wds_build.encoders import Vision, check_code_offset, choose_vision, vision_
 from wds_build.model import Model, checkpoint_of, make_model, open_model, tokens_to_add
 from wds_build.model.tokenizer import TemplateSources, bos_ids_of, sources_of, with_tokens
 from wds_build.options import Affects, Inherit, Option
-from wds_build.rewrite.inputs import InputDataset, first_with_images
+from wds_build.rewrite.datasets import BuiltDataset, first_with_images
 from wds_build.run.job import ExistingBuild
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format.manifest import VisionInfo
@@ -47,7 +47,7 @@ class _ImageChange:
     needs: str = "other codes"
 
 
-def inherit(config: BuildConfig, inputs: Sequence[InputDataset]) -> BuildConfig:
+def inherit(config: BuildConfig, inputs: Sequence[BuiltDataset]) -> BuildConfig:
     """The config with the datasets' own value for each option that is not given.
 
     The template and the model come later. An option that needs the rows is refused.
@@ -67,7 +67,7 @@ def inherit(config: BuildConfig, inputs: Sequence[InputDataset]) -> BuildConfig:
     return config.with_defaults(stored)
 
 
-def _agreed(inputs: Sequence[InputDataset], values: Sequence[Any], flag: str) -> Any:
+def _agreed(inputs: Sequence[BuiltDataset], values: Sequence[Any], flag: str) -> Any:
     """The value of `flag` that all the datasets share. Raises `UsageError` if they differ."""
     for dataset, value in zip(inputs, values, strict=True):
         if value != values[0]:
@@ -79,7 +79,7 @@ def _agreed(inputs: Sequence[InputDataset], values: Sequence[Any], flag: str) ->
     return values[0]
 
 
-def _inherited_value(option: Option, inputs: Sequence[InputDataset]) -> Any:
+def _inherited_value(option: Option, inputs: Sequence[BuiltDataset]) -> Any:
     """The stored value that holds for a merge of the datasets, or `None` for the default."""
     if option.affects is not Affects.SPLITS and option.inherit is not Inherit.LARGEST_OF_ALL:
         inputs = [dataset for dataset in inputs if dataset.has_images] or inputs
@@ -92,7 +92,7 @@ def _inherited_value(option: Option, inputs: Sequence[InputDataset]) -> Any:
     return max(known) if option.inherit is Inherit.LARGEST and known == values else None
 
 
-def _check_row_options(config: BuildConfig, inputs: Sequence[InputDataset]) -> None:
+def _check_row_options(config: BuildConfig, inputs: Sequence[BuiltDataset]) -> None:
     for_samples = {option.name for option in config.options() if option.for_samples}
     for name, value in config.stored(Affects.ROWS).items():
         differs = any(dataset.manifest.settings.get(name) != value for dataset in inputs)
@@ -104,7 +104,7 @@ def _check_row_options(config: BuildConfig, inputs: Sequence[InputDataset]) -> N
             )
 
 
-def _check_lasting_options(config: BuildConfig, inputs: Sequence[InputDataset]) -> None:
+def _check_lasting_options(config: BuildConfig, inputs: Sequence[BuiltDataset]) -> None:
     given = config.given_values()
     lasting = [option for option in config.options() if option.lasting and option.name in given]
     for dataset in inputs:
@@ -118,7 +118,7 @@ def _check_lasting_options(config: BuildConfig, inputs: Sequence[InputDataset]) 
 
 
 def open_rewrite_model(
-    config: BuildConfig, inputs: Sequence[InputDataset], existing: ExistingBuild
+    config: BuildConfig, inputs: Sequence[BuiltDataset], existing: ExistingBuild
 ) -> tuple[Model, ImagePlan]:
     config = replace(config, vision=_choose_vision_mode(config, inputs))
     images = _plan_images(config, inputs)
@@ -138,7 +138,7 @@ def open_rewrite_model(
     return _stored_model(config, inputs, images.vision, sources), images
 
 
-def _choose_vision_mode(config: BuildConfig, inputs: Sequence[InputDataset]) -> str:
+def _choose_vision_mode(config: BuildConfig, inputs: Sequence[BuiltDataset]) -> str:
     """The rewrite's `--vision`. Codes stay codes; pixels go as the model that is named has them."""
     if config.vision:
         return config.vision
@@ -150,7 +150,7 @@ def _choose_vision_mode(config: BuildConfig, inputs: Sequence[InputDataset]) -> 
     return vision_mode(checkpoint, encoder)
 
 
-def _plan_images(config: BuildConfig, inputs: Sequence[InputDataset]) -> ImagePlan:
+def _plan_images(config: BuildConfig, inputs: Sequence[BuiltDataset]) -> ImagePlan:
     """Decide which datasets' images are encoded again. Refuse an option that needs lost images."""
     first = first_with_images(inputs)
     named, new_encoder = _named_vision(config, first)
@@ -181,7 +181,7 @@ def _plan_images(config: BuildConfig, inputs: Sequence[InputDataset]) -> ImagePl
 
 
 def _named_vision(
-    config: BuildConfig, dataset: InputDataset
+    config: BuildConfig, dataset: BuiltDataset
 ) -> tuple[Vision | None, _ImageChange | None]:
     """The vision side that can make new codes or pixels, if any, and the option that names it."""
     checkpoint = checkpoint_of(config.model)
@@ -207,7 +207,7 @@ def _named_vision(
     return None, None
 
 
-def _describe(vision: Vision, dataset: InputDataset) -> VisionInfo:
+def _describe(vision: Vision, dataset: BuiltDataset) -> VisionInfo:
     """`vision.info()`. If its weights cannot be read, they are taken for the dataset's."""
     try:
         return vision.info()
@@ -228,7 +228,7 @@ def _are_interchangeable(first: VisionInfo, second: VisionInfo) -> bool:
     return meaning(first) == meaning(second)
 
 
-def _changed_image_option(config: BuildConfig, dataset: InputDataset) -> _ImageChange | None:
+def _changed_image_option(config: BuildConfig, dataset: BuiltDataset) -> _ImageChange | None:
     """The first given option that asks for other images than the dataset was built with."""
     # With no stored value, the codes' own type holds, and an encoder that has no dtype takes any.
     stored = {"code_type": dataset.manifest.vision.codes.type, "dtype": config.dtype}
@@ -246,7 +246,7 @@ def _changed_image_option(config: BuildConfig, dataset: InputDataset) -> _ImageC
 
 
 def _check_images_available(
-    config: BuildConfig, dataset: InputDataset, change: _ImageChange | None, has_encoder: bool
+    config: BuildConfig, dataset: BuiltDataset, change: _ImageChange | None, has_encoder: bool
 ) -> None:
     if not dataset.kept_images and (change or config.stores_pixels):
         change = change or _ImageChange("--keep-images", needs="the images")
@@ -279,7 +279,7 @@ def _stored_vision(info: VisionInfo) -> Vision:
 
 
 def _inherit_template(
-    config: BuildConfig, inputs: Sequence[InputDataset]
+    config: BuildConfig, inputs: Sequence[BuiltDataset]
 ) -> tuple[BuildConfig, TemplateSources | None]:
     """The config with the datasets' template and its options, and a template file's text."""
     identities = []
@@ -298,7 +298,7 @@ def _inherit_template(
     return config, sources_of(template) if template and kind == "file" else None
 
 
-def _check_inherited_offset(model: Model, dataset: InputDataset) -> None:
+def _check_inherited_offset(model: Model, dataset: BuiltDataset) -> None:
     """Under another tokenizer, the codes would otherwise take the ids of its words."""
     config = model.settings
     offset = dataset.manifest.layout.get("code_offset")
@@ -312,7 +312,7 @@ def _check_inherited_offset(model: Model, dataset: InputDataset) -> None:
 
 def _stored_model(
     config: BuildConfig,
-    inputs: Sequence[InputDataset],
+    inputs: Sequence[BuiltDataset],
     vision: Vision,
     sources: TemplateSources | None,
 ) -> Model:

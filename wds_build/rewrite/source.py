@@ -32,13 +32,8 @@ from wds_build.pipeline.splits import SplitSettings
 from wds_build.readers.cells import Row
 from wds_build.readers.file_reader import BlockCutter, Scan
 from wds_build.rewrite.choice import Choice, where_filter
-from wds_build.rewrite.inputs import (
-    ImageForm,
-    InputDataset,
-    first_with_images,
-    trajectory_of,
-)
-from wds_build.rewrite.lineage import Lineage
+from wds_build.rewrite.content import ImageForm, trajectory_of
+from wds_build.rewrite.datasets import BuiltDataset, Lineage, first_with_images
 from wds_build.rewrite.model import ImagePlan, inherit, open_rewrite_model
 from wds_build.rewrite.naming import joined_rows
 from wds_build.rows.kept_columns import Joined
@@ -66,7 +61,7 @@ _UNUSED_JOINED_ROWS = Notice("joined rows that name no sample", "they are not us
 
 
 def open_rewrite(
-    config: BuildConfig, inputs: Sequence[InputDataset], existing: ExistingBuild
+    config: BuildConfig, inputs: Sequence[BuiltDataset], existing: ExistingBuild
 ) -> tuple[BuildConfig, "DatasetSource", Model]:
     """The config with what it inherits, the source and the model."""
     config = inherit(config, inputs)
@@ -77,7 +72,7 @@ def open_rewrite(
         config = replace(config, device=",".join(["cpu"] * min(_MAX_PROCESSES, usable_cores())))
     base = None
     if config.append and isinstance(existing.recipe, Manifest):
-        base = InputDataset(open_store(config.out), existing.recipe)
+        base = BuiltDataset(open_store(config.out), existing.recipe)
     return config, DatasetSource(config, inputs, model, images, base), model
 
 
@@ -105,10 +100,10 @@ class DatasetSource:
     def __init__(
         self,
         config: BuildConfig,
-        inputs: Sequence[InputDataset],
+        inputs: Sequence[BuiltDataset],
         model: Model,
         images: ImagePlan,
-        base: InputDataset | None,
+        base: BuiltDataset | None,
     ) -> None:
         self._base = base
         self._config = config
@@ -276,7 +271,7 @@ class _Rewriter:
     """Gives the samples of one input dataset their new ids, splits, columns and tokens."""
 
     config: BuildConfig
-    dataset: InputDataset
+    dataset: BuiltDataset
     model: Model
     joined: Joined
     encode_again: bool
@@ -377,7 +372,7 @@ class _Rewriter:
         return sample.split if self.dataset.is_held_out(sample) else None
 
 
-def _gives_same_tokens(model: Model, dataset: InputDataset) -> bool:
+def _gives_same_tokens(model: Model, dataset: BuiltDataset) -> bool:
     """Whether that model would give the dataset's samples the tokens and files that they have."""
     manifest = dataset.manifest
     return (

@@ -19,13 +19,18 @@ from wds_build.config import BuildConfig, flag_of
 from wds_build.options import Affects
 from wds_build.rewrite.choice import lent_lineage
 from wds_build.rewrite.content import merge_remedy
-from wds_build.rewrite.inputs import InputDataset, check_splits_given
-from wds_build.rewrite.lineage import Lineage, is_shard
-from wds_build.rewrite.trial import find_other_layout
+from wds_build.rewrite.datasets import (
+    BuiltDataset,
+    Lineage,
+    check_splits_given,
+    is_outdated,
+    is_shard,
+)
 from wds_build.run.appending import (
     CHOICES,
     check_rules,
     continued_settings,
+    find_other_layout,
     refuse_copies,
     refuse_unknown_exclusions,
     without_left_out_rows,
@@ -41,9 +46,8 @@ from wds_build.run.changes import (
     source_changes,
 )
 from wds_build.run.devices import choose_dtype
-from wds_build.run.job import BaseDataset, Job, is_outdated, stored_tokenizer
+from wds_build.run.job import BaseDataset, Job, plan_units, scan_sources, stored_tokenizer
 from wds_build.run.reuse import Lender, encoder_hash, open_lenders
-from wds_build.run.units import plan_units, scan_sources
 from wds_load.errors import DatasetError, MissingFileError
 from wds_load.format.manifest import MANIFEST_NAME, Manifest, Recipe, SourceFile, dump_json
 from wds_load.format.progress import (
@@ -228,7 +232,7 @@ def _check_lent_flags(job: Job, outline: BuildPlan, lender: Lender) -> None:
 
 def _check_same_layout(job: Job, base: Manifest) -> None:
     """Refuse to add to an earlier release's samples if today's rules lay those out otherwise."""
-    if sample := find_other_layout(InputDataset(job.out, base), job.builder):
+    if sample := find_other_layout(BuiltDataset(job.out, base), job.builder):
         raise DatasetError(
             f"an earlier release built {job.out.url}, and today's rules give its sample "
             f"{sample.sample_id} other tokens or another loss, so the two cannot be mixed. "
@@ -291,7 +295,7 @@ def _added_sources(
     if appends:
         settings = setting_changes(manifest, _with_settings_of(manifest, wanted))
         if settings:
-            merge = merge_remedy(InputDataset(job.out, manifest), job.inputs)
+            merge = merge_remedy(BuiltDataset(job.out, manifest), job.inputs)
             how = f"Give each its old value, which rows get with no --model. Or merge: {merge}"
             refuse_changes(settings, holds, how)
         hint = "For another file of that name, build it alone and --append that with --new-ids. "

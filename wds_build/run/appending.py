@@ -13,21 +13,26 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from wds_build.pipeline.identity import ContentHash, Receipt
 from wds_build.pipeline.pipeline import BuiltSample
+from wds_build.pipeline.sample_builder import SampleBuilder
 from wds_build.readers.layouts import split_ending
 from wds_build.rewrite.choice import lent_lineage, rules_of, standing_rules
-from wds_build.rewrite.content import Candidate, LeftOut, sift
-from wds_build.rewrite.inputs import InputDataset
-from wds_build.rewrite.lineage import EARLIER_REWRITE, Lineage
+from wds_build.rewrite.content import Candidate, LeftOut, sift, trajectory_of
+from wds_build.rewrite.datasets import EARLIER_REWRITE, BuiltDataset, Lineage
 from wds_build.rewrite.source import DatasetSource
-from wds_build.run.job import Job
-from wds_build.run.units import read_receipts
+from wds_build.run.job import Job, read_receipts
 from wds_build.run.worker import build_samples, trial_pipeline
+from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Manifest, SourceFile
 from wds_load.format.progress import BuildPlan, Unit
+from wds_load.format.record import origin_of
+from wds_load.format.sample import Sample
 from wds_load.index.filters import meets, where_columns
+from wds_load.reading.samples import read_samples
 from wds_load.storage import FileInfo, redact
 from wds_load.terminal import Progress
 
@@ -36,6 +41,8 @@ CHOICES = ("where", "decontaminate", "dedupe", "new_ids", "splits", "join", "joi
 
 # By source file and row: what was read, and why it is left out.
 _LeftOutRows = defaultdict[str, dict[int, tuple[Receipt, LeftOut]]]
+
+_TRIED_SAMPLES = 1000
 
 
 def continued_settings(base: Manifest, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,7 +72,7 @@ def check_rules(job: Job, base: Manifest) -> None:
 
 def refuse_unknown_exclusions(job: Job, base: Manifest | None) -> None:
     """Refuse to put samples together with a dataset that does not say which it has taken down."""
-    datasets = [*job.inputs, InputDataset(job.out, base)] if base else job.inputs
+    datasets = [*job.inputs, BuiltDataset(job.out, base)] if base else job.inputs
     lineages = {each.store.url: each.lineage for each in datasets if base or len(datasets) > 1}
     if job.config.reuse:
         lineages[redact(job.config.reuse)] = lent_lineage(job.config)
@@ -122,12 +129,12 @@ def lineage_of(job: Job, base: Manifest | None) -> Lineage:
     """That of the dataset which the job makes, or makes of `base`."""
     if isinstance(job.source, DatasetSource):
         return job.source.lineage()
-    stored = InputDataset(job.out, base) if base else None
+    stored = BuiltDataset(job.out, base) if base else None
     return standing_rules(job.config, stored).extended(_given_rules(job))
 
 
 def _given_rules(job: Job) -> Lineage:
-    return rules_of(job.config, [InputDataset.open(each) for each in job.config.decontaminate])
+    return rules_of(job.config, [BuiltDataset.open(each) for each in job.config.decontaminate])
 
 
 def without_left_out_rows(job: Job, plan: BuildPlan, base: Manifest | None) -> BuildPlan:
@@ -167,8 +174,8 @@ def _find_left_out(
     found: _LeftOutRows = defaultdict(dict)
     names = {name for where in rules.where for name in where_columns(where)}
     _check_columns(job, names)
-    stored = InputDataset(job.out, base) if base else None
-    like = InputDataset(job.out, Manifest(**plan.recipe(), shards=(), index=()))
+    stored = BuiltDataset(job.out, base) if base else None
+    like = BuiltDataset(job.out, Manifest(**plan.recipe(), shards=(), index=()))
     places: list[tuple[str, Receipt]] = []
 
     def candidates() -> Iterator[Candidate]:
@@ -206,3 +213,24 @@ def _check_columns(job: Job, names: set[str]) -> None:
             "add --join with its values. To compute those, first build the rows alone, with "
             "--drop-filters beside any --reuse"
         )
+
+
+def find_other_layout(dataset: BuiltDataset, builder: SampleBuilder) -> Sample | None:
+    """A stored sample that `builder` gives other tokens or another loss, if a trial finds one."""
+    count = dataset.manifest.samples
+    rows = np.linspace(0, count - 1, min(count, _TRIED_SAMPLES)).astype(np.int64)
+    for stored in read_samples(dataset.catalog, rows):
+        try:
+            rendered = builder.render(
+                trajectory_of(stored, dataset), origin_of(stored), before=stored
+            )
+            today = builder.finish(builder.prepare(rendered), [])
+        except BadRow:
+            return stored
+        if _tokens_and_loss(today) != _tokens_and_loss(stored):
+            return stored
+    return None
+
+
+def _tokens_and_loss(sample: Sample) -> list[tuple[bytes, bytes]]:
+    return [(side.stored_ids.tobytes(), side.labels.tobytes()) for side in sample.sequences]

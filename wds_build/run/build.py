@@ -3,10 +3,12 @@
 `dry_run` is the same work with zeros for codes and nothing stored.
 """
 
+import signal
 import sys
+import threading
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import count
 
@@ -15,11 +17,9 @@ from wds_build.run.agreement import check_same_settings, commit_plan, trial_plan
 from wds_build.run.changes import ContentCheck, refuse_to_resume
 from wds_build.run.children import Child, ChildTask, run_children
 from wds_build.run.cluster import Cluster
-from wds_build.run.devices import choose_devices, choose_workers, take_device
+from wds_build.run.devices import BuildPart, choose_devices, choose_workers, local_rank, take_device
 from wds_build.run.finish import finish
 from wds_build.run.job import BaseDataset, Job
-from wds_build.run.processes import BuildPart, local_rank
-from wds_build.run.remaining import HOW_TO_RESUME, describe_remaining, telling_what_remains
 from wds_build.run.report import (
     Report,
     StatisticsCounter,
@@ -33,10 +33,16 @@ from wds_load.errors import DatasetError, StoreError
 from wds_load.format.manifest import REJECTS_NAME, Manifest
 from wds_load.format.progress import BuildPlan, generation_after
 from wds_load.index.build_files import clean_up, done_units, read_markers
+from wds_load.storage import Store
 from wds_load.terminal import Progress, counted, format_size, printable
 
 # A dry run wants only the sidecars, and shards this small never reach a temporary file.
 _DRY_RUN_SHARD_BYTES = 1 << 20
+
+_HOW_TO_RESUME = "run the same command again, on any number of workers: what is done is kept."
+_MAX_LISTED_RANGES = 8
+# A process that is told to end does not wait long for its store.
+_LISTING_SECONDS = 5
 
 
 def build_part(job: Job, part: BuildPart, cluster: Cluster | None = None) -> Report:
@@ -54,18 +60,18 @@ def build_part(job: Job, part: BuildPart, cluster: Cluster | None = None) -> Rep
     try:
         done = _check_done_units(job, plan, part, check)
         units = [unit for unit in part.units(plan.units) if unit not in done]
-        with telling_what_remains(job, base, plan):
+        with _telling_what_remains(job, base, plan):
             if units and cluster:
                 cluster.build(job, plan, units)
             elif units:
                 _build_here(job, base, plan, part, units, RowProgress(out, plan, done))
-        remaining = describe_remaining(out, plan)
+        remaining = _describe_remaining(out, plan)
         if not remaining:
             finish(job, base, plan, check)
         elif not base.is_replaced(out):
             return Report(
                 f"part {part} is done, and {remaining}\nThe last part to end finishes the dataset. "
-                f"If one has failed, {HOW_TO_RESUME}"
+                f"If one has failed, {_HOW_TO_RESUME}"
             )
     except DatasetError as error:
         # Whoever finishes first cleans up files that this worker may have been using.
@@ -140,6 +146,61 @@ def _build_here(
             return
         task = replace(ChildTask.of(job, plan), name=name, threads=threads)
         run_children(task, devices=devices, plan=plan, units=units)
+
+
+def _describe_remaining(out: Store, plan: BuildPlan) -> str:
+    """The units that have no completion marker, in words. Empty if there are none."""
+    numbers = sorted(set(range(len(plan.units))).difference(done_units(out, plan)))
+    if not numbers:
+        return ""
+    ranges: list[range] = []
+    for number in numbers:
+        start = ranges.pop().start if ranges and ranges[-1].stop == number else number
+        ranges.append(range(start, number + 1))
+    listed = [f"{r[0]}-{r[-1]}" if len(r) > 1 else str(r[0]) for r in ranges[:_MAX_LISTED_RANGES]]
+    if len(ranges) > _MAX_LISTED_RANGES:
+        listed.append("...")
+    first = plan.units[numbers[0]]
+    return printable(
+        f"{len(numbers):,} of {len(plan.units):,} units remain in {out.url} "
+        f"({', '.join(listed)}), from {first.file}, row {first.start}"
+    )
+
+
+@contextmanager
+def _telling_what_remains(job: Job, base: BaseDataset, plan: BuildPlan) -> Iterator[None]:
+    """Say what remains after an error or Ctrl-C, and on the SIGTERM by which Slurm ends a job."""
+
+    def print_remaining() -> None:
+        with suppress(DatasetError):
+            remaining = _describe_remaining(job.out, plan)
+            if remaining and not base.is_replaced(job.out):
+                print(f"{remaining}\nTo go on, {_HOW_TO_RESUME}", file=sys.stderr, flush=True)
+
+    def tell() -> None:
+        thread = threading.Thread(target=print_remaining, daemon=True)
+        thread.start()
+        thread.join(_LISTING_SECONDS)
+
+    def on_sigterm(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        tell()
+        signal.raise_signal(signal.SIGTERM)
+
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    takes_signal = is_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if takes_signal:
+        signal.signal(signal.SIGTERM, on_sigterm)
+    try:
+        yield
+    except StoreError:
+        raise
+    except (Exception, KeyboardInterrupt):
+        tell()
+        raise
+    finally:
+        if takes_signal:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _is_overtaken(job: Job, base: BaseDataset) -> bool:

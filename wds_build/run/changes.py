@@ -9,10 +9,9 @@ from typing import Any
 
 from wds_build.config import BuildConfig, flag_of
 from wds_build.pipeline.identity import ContentHash
-from wds_build.rewrite.lineage import is_shard
-from wds_build.run.job import Job
+from wds_build.rewrite.datasets import is_shard
+from wds_build.run.job import Job, UnitReader, make_units, read_receipts
 from wds_build.run.report import read_timings
-from wds_build.run.units import UnitReader, make_units, read_receipts
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Manifest, Recipe, SourceFile
 from wds_load.format.progress import (

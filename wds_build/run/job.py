@@ -1,19 +1,27 @@
-"""A `Job`: a config with its source, model and OUT opened. And what OUT already holds."""
+"""A `Job`, which is a config with its source, model and OUT opened; and its source's units.
 
+The list of units depends on the source and `--limit` alone, never on the workers. A unit's *cost*
+estimates its work, in bytes of source.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice, pairwise
 from typing import Any, Protocol
 
 from wds_build.config import BuildConfig
 from wds_build.model import Model
-from wds_build.pipeline.identity import Receipt
+from wds_build.pipeline.identity import Receipt, row_hash
 from wds_build.pipeline.sample_builder import PendingSample, RenderedSample, SampleBuilder
 from wds_build.pipeline.splits import SplitSettings
 from wds_build.readers.cells import Row
 from wds_build.readers.file_reader import Scan
-from wds_build.rewrite.inputs import InputDataset
+from wds_build.rewrite.datasets import BuiltDataset, is_outdated
+from wds_build.rows.columns import top_column
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError, MissingFileError
 from wds_load.format.manifest import (
@@ -27,15 +35,25 @@ from wds_load.format.manifest import (
 from wds_load.format.progress import Block, NoticeCount, SavedScan, Unit
 from wds_load.index.build_files import read_plan
 from wds_load.index.dataset_files import decode_manifest
-from wds_load.layout.settings import LAYOUT_VERSION, LayoutSettings
-from wds_load.storage import FileInfo, Store
+from wds_load.storage import CancellableExecutor, FileInfo, Store
+
+# A row costs something however small it is: its images may be files.
+ROW_COST = 16 << 10
+# Enough units to keep dozens of workers level, and for a crash to lose under 1% of the work.
+WANTED_UNITS = 128
+# About a minute of a GPU. It gives a shard or so, which then need not be written a second time.
+MAX_UNIT_COST = 512 << 20
+# A row group can only be read from its start, so each further part of one costs more reading.
+MIN_PART_COST = 32 << 20
+MAX_PARTS = 16
+_RECEIPT_THREADS = 8
 
 
 class BuildSource(Protocol):
     """What a build reads: a `RowSource` for rows, or a `DatasetSource` for built datasets.
 
-    `run/units.py` cuts the blocks that `scan` gives into units, and reads a unit by `rows`. All
-    methods are safe on many threads.
+    The blocks that `scan` gives are cut into units, and a unit is read by `rows`. All methods
+    are safe on many threads.
     """
 
     files: list[FileInfo]
@@ -108,7 +126,7 @@ class Job:
     model: Model
     out: Store
     #: The built datasets that SOURCE names. Empty if it names rows.
-    inputs: Sequence[InputDataset] = ()
+    inputs: Sequence[BuiltDataset] = ()
     #: The report's lines on the template, and on what was compared with the model's own code.
     parity: tuple[str, ...] = ()
     #: Whether a script has called `build`, and no command was run.
@@ -177,11 +195,6 @@ class ExistingBuild:
         return cls(recipe, stored_tokenizer(out, recipe.tokenizer.file)) if recipe else cls()
 
 
-def is_outdated(recipe: Recipe) -> bool:
-    """Whether an earlier release began that dataset or build, under rules that have changed."""
-    return LayoutSettings.of(recipe).version < LAYOUT_VERSION
-
-
 def stored_tokenizer(out: Store, file: FileRef) -> str | None:
     """The text of OUT's `tokenizer.json`, or `None` if it is missing or damaged."""
     with suppress(MissingFileError):
@@ -189,3 +202,149 @@ def stored_tokenizer(out: Store, file: FileRef) -> str | None:
         if FileRef.of(file.path, data) == file:
             return data.decode()
     return None
+
+
+def scan_sources(
+    source: BuildSource, files: Sequence[FileInfo] | None = None
+) -> tuple[SourceFile, ...]:
+    """The size, number of rows and fingerprint of those files, or of all the source's."""
+    files = source.files if files is None else files
+    with CancellableExecutor(source.concurrency) as pool:
+        scans = pool.map(source.scan, files)
+        return tuple(
+            SourceFile(file.path, file.size, scan.rows, scan.fingerprint)
+            for file, scan in zip(files, scans, strict=True)
+        )
+
+
+def plan_units(job: Job, sources: Sequence[SourceFile]) -> tuple[Unit, ...]:
+    """The units of a new build of those files. Refuses files that cannot be built."""
+    paths = {file.path for file in sources if file.rows}
+    files = [file for file in job.source.files if file.path in paths]
+    if not files:
+        raise DatasetError(f"there is nothing to build: {sources[0].path} has no rows")
+    group_by = job.config.group_by
+    for file in files:
+        columns = job.source.scan(file).columns
+        if group_by and top_column(group_by, columns) not in columns:
+            raise DatasetError(f"--group-by {group_by}: {file.path} has only {', '.join(columns)}")
+    return make_units(job.source, files, job.config.limit)
+
+
+def make_units(
+    source: BuildSource, files: Sequence[FileInfo], limit: int | None
+) -> tuple[Unit, ...]:
+    """Start from a unit for each block of rows, cut the large ones, and merge the small ones."""
+    source.check_columns()
+    blocks = [block for file in files for block in _blocks_as_units(source, file)]
+    if limit is not None:
+        blocks = list(_apply_limit(source, blocks, limit))
+    target_cost = min(MAX_UNIT_COST, sum(block.cost for block in blocks) // WANTED_UNITS)
+    if source.cuts_blocks:
+        blocks = [part for block in blocks for part in _cut(block, max(target_cost, MIN_PART_COST))]
+
+    units: list[Unit] = []
+    for block in blocks:
+        if units and _should_merge(units[-1], block, target_cost):
+            units[-1] = replace(units[-1], end=block.end, cost=units[-1].cost + block.cost)
+        else:
+            units.append(block)
+    return tuple(units)
+
+
+def _blocks_as_units(source: BuildSource, file: FileInfo) -> Iterator[Unit]:
+    for block in source.scan(file).blocks:
+        if block.rows:
+            cost = block.size + ROW_COST * block.rows
+            yield Unit(file.path, block.first_row, block.first_row + block.rows, cost)
+
+
+def _cut(block: Unit, target_cost: int) -> list[Unit]:
+    count = min(block.cost // target_cost, MAX_PARTS, block.rows)
+    if count < 2 or block.only is not None:
+        return [block]
+    edges = [block.start + block.rows * part // count for part in range(count + 1)]
+    return [Unit(block.file, start, end, block.cost // count) for start, end in pairwise(edges)]
+
+
+def _should_merge(unit: Unit, block: Unit, target_cost: int) -> bool:
+    have_all_rows = unit.only is None and block.only is None
+    adjoin = unit.file == block.file and unit.end == block.start
+    comes_nearer = unit.cost + block.cost // 2 < target_cost
+    return have_all_rows and adjoin and comes_nearer
+
+
+def _apply_limit(source: BuildSource, blocks: Sequence[Unit], limit: int) -> Iterator[Unit]:
+    """Keep the first `limit` rows of each task. Only a file whose rows name their tasks is read."""
+    reader = UnitReader(source)
+    taken: Counter[str | None] = Counter()
+    for block in blocks:
+        file = reader.files[block.file]
+        kept: Sequence[int]
+        if task := source.task(file):
+            kept = range(block.start, block.end)[: max(0, limit - taken[task])]
+            taken[task] += len(kept)
+        else:
+            kept = []
+            for number, row in reader.rows(block):
+                task = source.task(file, {} if isinstance(row, BadRow) else row)
+                taken[task] += 1
+                if taken[task] <= limit:
+                    kept.append(number)
+        if kept:
+            start = kept[0]
+            end = kept[-1] + 1
+            only = None if len(kept) == end - start else tuple(kept)
+            yield Unit(block.file, start, end, block.cost * len(kept) // block.rows, only)
+
+
+def read_receipts(
+    source: BuildSource, file: FileInfo, rows: Iterator[tuple[int, Row | BadRow]], with_files: bool
+) -> Iterator[tuple[Row | BadRow, Receipt]]:
+    """Each numbered row with its hashes. `with_files` reads the files that it names too."""
+    if not with_files:
+        yield from ((row, Receipt(number, row_hash(row))) for number, row in rows)
+        return
+    with CancellableExecutor(_RECEIPT_THREADS) as pool:
+        while some := list(islice(rows, 4 * _RECEIPT_THREADS)):
+            yield from pool.map(lambda each: (each[1], source.receipt(file, *each)), some)
+
+
+class UnitReader:
+    """Reads one unit after another. A later part of the open row group is not read afresh."""
+
+    def __init__(self, source: BuildSource) -> None:
+        self._source = source
+        self.files = {file.path: file for file in source.files}
+        # `_rows` has yet to give the rows `[_next, _end)` of the file `_path`.
+        self._rows: Iterator[Row | BadRow] = iter(())
+        self._path = ""
+        self._next = 0
+        self._end = 0
+
+    def rows(self, unit: Unit) -> Iterator[tuple[int, Row | BadRow]]:
+        """The unit's rows, each with its number in the file."""
+        if unit.file != self._path or not self._next <= unit.start < unit.end <= self._end:
+            self._open(unit)
+        # Should this unit fail, the next one opens the file again.
+        self._path = ""
+        wanted = range(unit.start, unit.end) if unit.only is None else set(unit.only)
+        for row in islice(self._rows, unit.end - self._next):
+            number = self._next
+            self._next += 1
+            if number in wanted:
+                yield number, row
+        if self._next < unit.end:
+            raise DatasetError(f"{unit.file} has no row {self._next}: it changed as it was read")
+        self._path = unit.file
+
+    def _open(self, unit: Unit) -> None:
+        file = self.files[unit.file]
+        blocks = self._source.scan(file).blocks
+        first = bisect_right(blocks, unit.start, key=lambda block: block.first_row + block.rows)
+        blocks = blocks[first : bisect_left(blocks, unit.end, key=lambda block: block.first_row)]
+        if not blocks:
+            raise DatasetError(f"{unit.file} has no row {unit.start}: it changed as it was read")
+        self._rows = iter(self._source.rows(file, blocks))
+        self._next = blocks[0].first_row
+        self._end = blocks[-1].first_row + blocks[-1].rows

@@ -25,11 +25,10 @@ from wds_build.pipeline.identity import (
     sample_id,
 )
 from wds_build.readers.cells import Row
-from wds_build.rewrite.lineage import Lineage, is_shard
+from wds_build.rewrite.datasets import Lineage, is_outdated, is_shard
 from wds_build.rows.source import RowSource
 from wds_build.run.changes import reuse_remedy
-from wds_build.run.job import is_outdated
-from wds_build.run.units import read_receipts
+from wds_build.run.job import read_receipts
 from wds_build.trajectory import BadRow
 from wds_load.dataset import Dataset
 from wds_load.errors import DatasetError

@@ -17,16 +17,20 @@ from itertools import pairwise
 import numpy as np
 
 from wds_build.pipeline.pipeline import BuiltSample, Pipeline, Result
-from wds_build.rewrite.lineage import Lineage, is_shard, read_either
+from wds_build.rewrite.datasets import Lineage, is_outdated, is_shard, read_either
 from wds_build.run.agreement import check_same_settings
 from wds_build.run.changes import ContentCheck, refuse_changes, reuse_remedy, source_changes
-from wds_build.run.devices import choose_devices, choose_patch_budget, choose_workers, load_encoder
+from wds_build.run.devices import (
+    BuildPart,
+    choose_devices,
+    choose_patch_budget,
+    choose_workers,
+    load_encoder,
+)
 from wds_build.run.finish import read_sidecars, write_index_chunk, write_shard_tables
-from wds_build.run.job import BaseDataset, Job, is_outdated
-from wds_build.run.processes import BuildPart
+from wds_build.run.job import BaseDataset, Job, make_units, scan_sources
 from wds_build.run.reuse import CodeReuse
 from wds_build.run.shards import FileBuffer, close_shard
-from wds_build.run.units import make_units, scan_sources
 from wds_build.run.worker import build_samples
 from wds_load.errors import DatasetError, MissingFileError, UsageError
 from wds_load.format import FORMAT_VERSION, tar

@@ -13,7 +13,6 @@ import io
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
@@ -24,8 +23,8 @@ import xxhash
 from wds_build.config import BuildConfig
 from wds_build.options import Affects
 from wds_build.pipeline.sample_builder import PendingSample
-from wds_build.rewrite.lineage import is_shard
-from wds_build.run.job import BaseDataset, Job, is_outdated
+from wds_build.rewrite.datasets import is_outdated, is_shard, unless_damaged
+from wds_build.run.job import BaseDataset, Job
 from wds_load.errors import DatasetError, StoreError
 from wds_load.format import tar
 from wds_load.format.manifest import Manifest, Recipe, dump_json
@@ -301,14 +300,3 @@ def _codes_by_image(sample: Sample) -> list[bytes]:
         for sequence in sample.sequences
         for image in sequence.images
     ]
-
-
-@contextmanager
-def unless_damaged() -> Iterator[None]:
-    """Pass over a file that is missing or damaged. A store that fails ends the build."""
-    try:
-        yield
-    except StoreError:
-        raise
-    except DatasetError:
-        pass

@@ -28,10 +28,9 @@ from wds_build.pipeline.sample_builder import PendingSample, RenderedSample
 from wds_build.readers.cells import Row
 from wds_build.rows.plugin import FormatFailure
 from wds_build.run.devices import choose_patch_budget, choose_workers, load_encoder, peak_gpu_bytes
-from wds_build.run.job import BaseDataset, Job
+from wds_build.run.job import ROW_COST, BaseDataset, Job, UnitReader
 from wds_build.run.reuse import CodeReuse, with_code_keys
 from wds_build.run.shards import ClosedShard, ShardWriter, store_unit
-from wds_build.run.units import ROW_COST, UnitReader
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import dump_json
