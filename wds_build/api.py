@@ -18,7 +18,7 @@ from wds_build.run.build import build_as_child, build_part, dry_run
 from wds_build.run.children import Child
 from wds_build.run.cluster import connect
 from wds_build.run.devices import BuildPart, find_part
-from wds_build.run.job import BuildSource, ExistingBuild, Job, stored_tokenizer
+from wds_build.run.job import Job, read_recipe, stored_tokenizer
 from wds_build.run.provenance import verify_provenance
 from wds_build.run.repair import repair
 from wds_build.run.report import Report
@@ -111,15 +111,14 @@ def run_child(child: Child) -> None:
         config = BuildConfig.from_json(child.task.config_json)
         out = open_store(config.out)
         plan = read_plan(out, child.task.generation)
-        tokenizer = stored_tokenizer(out, plan.tokenizer.file) if plan else None
+        tokenizer = stored_tokenizer(out, plan)
         if plan is None or tokenizer is None:
             raise DatasetError(
                 f"it finds no unfinished build in {out.url}: OUT must be a URL, or a folder that "
                 "every machine has at the same path"
             )
         if inputs := find_inputs(config):
-            config, datasets, model = open_rewrite(config, inputs, ExistingBuild.read(out))
-            job = Job(config, datasets, model, out, inputs)
+            job = open_rewrite(config, inputs, out, tokenizer)
         else:
             model = replace(child.task.model, tokenizer=tokenizer).open()
             rows = RowSource(config.locations[0], config, follows_plan=True)
@@ -132,23 +131,23 @@ def _open_job(
 ) -> Job:
     config.splits  # noqa: B018 (to refuse wrong fractions before a model is fetched)
     check_apart(inputs, out)
-    existing = ExistingBuild() if config.dry_run and not config.append else ExistingBuild.read(out)
-    source: BuildSource
+    begun = None if config.dry_run and not config.append else read_recipe(out)
+    tokenizer = stored_tokenizer(out, begun)
     if inputs:
-        config, source, model = open_rewrite(config, inputs, existing)
+        job = open_rewrite(config, inputs, out, tokenizer)
     else:
-        old = existing.recipe if config.append or config.repair else None
+        old = begun if config.append or config.repair else None
         if not config.model and (old or config.reuse):
             config = with_flags_of(old or open_lenders(config.reuse)[0].recipe, config)
         if not config.model:
             raise UsageError(_NO_MODEL)
         config.layout  # noqa: B018 (likewise a wrong layout, before SOURCE is listed)
         rows = _open_rows(config)
-        model = open_model(str(config.model), config, existing.tokenizer, begun=existing.recipe)
-        source = rows.for_layout(model.layout)
+        model = open_model(str(config.model), config, tokenizer, begun=begun)
+        job = Job(config, rows.for_layout(model.layout), model, out)
     if config.strict and not config.dry_run:
-        refuse_notices(source.notices, config.ignore)
-    return Job(config, source, model, out, inputs, tuple(check_parity(model)), is_call)
+        refuse_notices(job.source.notices, config.ignore)
+    return replace(job, parity=tuple(check_parity(job.model)), is_call=is_call)
 
 
 def _open_rows(config: BuildConfig) -> RowSource:

@@ -402,9 +402,9 @@ class BuildConfig(SplitOptions):
 
     @property
     def is_portable(self) -> bool:
-        """Whether `to_json` can say it: it has no rows in memory, and no option is an object."""
+        """Whether another process can use it: no row, option or file is only in this one."""
         objects = (each.is_object(getattr(self, each.name)) for each in self.options())
-        return bool(self.locations) and not any(objects)
+        return bool(self.locations) and not any(objects) and "memory://" not in self.to_json()
 
     def to_json(self) -> str:
         # Not msgspec's encoder, which refuses a path that is not UTF-8.

@@ -10,7 +10,7 @@ import threading
 import traceback
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -18,6 +18,7 @@ from wds_load.errors import DatasetError
 
 #: What a command has found, as plain JSON values.
 Answer = dict[str, Any]
+T = TypeVar("T")
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
@@ -188,3 +189,11 @@ class Progress:
 
     def __exit__(self, *error: object) -> None:
         self._bar.close()
+
+
+def tracked(items: Iterable[T], total: int, unit: str) -> Iterator[T]:
+    """The items, under a `Progress` that counts each once it has been dealt with."""
+    with Progress(total, unit) as progress:
+        for done, item in enumerate(items, 1):
+            yield item
+            progress.update(done)

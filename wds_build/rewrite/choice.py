@@ -31,17 +31,16 @@ from wds_build.rewrite.content import (
 from wds_build.rewrite.datasets import BuiltDataset, Lineage, is_outdated, unless_damaged
 from wds_build.rewrite.naming import joined_rows, listed_rows, new_ids, row_contents
 from wds_build.rows.kept_columns import Joined
-from wds_build.run.reuse import open_lenders
 from wds_load.errors import DatasetError, UsageError
-from wds_load.format.manifest import Manifest
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.index.filters import meets, no_such_column, parse_where, subset_rows, where_columns
-from wds_load.index.ids import KEY, IdLookup, Keys, equals_before, keys_in
+from wds_load.index.ids import IdLookup, keys_in
 from wds_load.index.selection import Damage
 from wds_load.reading.samples import read_records, read_samples
-from wds_load.terminal import Progress
+from wds_load.storage import open_store
+from wds_load.terminal import tracked
 
 Mask = NDArray[np.bool_]
 
@@ -54,8 +53,8 @@ _BY_CONTENT = (LeftOut.EXCLUDE, LeftOut.IMAGE, LeftOut.PROMPT, LeftOut.DUPLICATE
 class Choice:
     """Which of the datasets' samples are kept. Shards and rows are numbered as in `catalog`.
 
-    `base` is the dataset that is appended to. `split_of` takes a dataset's number and one of its
-    samples, and gives the split that the sample goes to. A repair makes no pass.
+    `base` is the dataset that is appended to. `split_of` has a function for each of the inputs,
+    which gives the split that a sample goes to. A repair makes no pass.
     """
 
     def __init__(
@@ -64,7 +63,7 @@ class Choice:
         inputs: Sequence[BuiltDataset],
         base: BuiltDataset | None,
         joined: Joined,
-        split_of: Callable[[int, Sample], str],
+        split_of: Sequence[Callable[[Sample], str]],
     ) -> None:
         self._config = config
         self._inputs = inputs
@@ -80,9 +79,10 @@ class Choice:
         self.catalog = Catalog([(each.store, replace(each.manifest, **recipe)) for each in inputs])
         #: For each shard, the number of its dataset.
         self.dataset_of = [n for n, each in enumerate(inputs) for _ in each.manifest.shards]
-        self._lineages = [each.lineage for each in inputs]
+        self._datasets = [*inputs, base] if base else inputs
+        self._inherited = Lineage.merged([each.lineage for each in inputs])
         # What one of the datasets has taken down goes from all of them.
-        taken_down = Lineage(excluded=Lineage.merged(self._lineages).excluded)
+        taken_down = Lineage(excluded=self._inherited.excluded)
         self._before = standing_rules(config, base).extended(taken_down)
         self._reasons = np.full(len(self.catalog), _KEPT, np.uint8)
         self._excluded_rows: Ints = np.empty(0, np.int64)
@@ -99,22 +99,20 @@ class Choice:
     def needs_pass(self) -> bool:
         config = self._config
         before = self._before
-        datasets = [*self._inputs, *filter(None, [self._base])]
-        excludes = any(before.excluded - each.lineage.excluded for each in datasets)
+        excludes = any(before.excluded - each.lineage.excluded for each in self._datasets)
         by_rules = before.held_out or before.dedupe or excludes
         by_flags = self.held_out or config.dedupe
         return bool(by_rules or by_flags or self._checks_splits) and not config.repair
 
     def lineage(self) -> Lineage:
         """That of the dataset that is being made."""
-        excluded = frozenset(filter(any, row_contents(self.catalog, self._excluded_rows)))
+        excluded = self._excluded_keys() if len(self._excluded_rows) else frozenset()
         listed = frozenset(() if self._config.subset is None else ["--subset"])
-        own = Lineage(excluded=excluded | self._excluded_twin_keys(), unrepeatable=listed)
+        own = Lineage(excluded=excluded, unrepeatable=listed)
         own = self._rules.extended(own)
-        inputs = Lineage.merged(self._lineages)
         if self._base:
-            return own.extended(replace(inputs, where=(), dedupe=False))
-        return inputs.extended(own)
+            return own.extended(replace(self._inherited, where=(), dedupe=False))
+        return self._inherited.extended(own)
 
     def kept_mask(self, shard: int) -> Mask:
         # Not decided before it is needed, since a build that has begun has it in its plan.
@@ -163,10 +161,8 @@ class Choice:
         if self._base:
             yield LeftOut.SEEN, self._seen()
         if config.subset is not None:
-            yield (
-                LeftOut.SUBSET,
-                ~_mask_of(catalog, listed_rows(catalog, config.subset, "--subset")),
-            )
+            listed = listed_rows(catalog, config.subset, "--subset")
+            yield LeftOut.SUBSET, ~_mask_of(catalog, listed)
         if config.exclude is not None:
             gone = self._before.excluded
             self._excluded_rows = listed_rows(catalog, config.exclude, "--exclude", gone)
@@ -188,13 +184,13 @@ class Choice:
         sizes = np.diff(self.catalog.shard_starts)
         seen = np.repeat(is_known, sizes)
         owners = np.repeat(self.dataset_of, sizes)
-        for number, lineage in enumerate(self._lineages):
+        for number, dataset in enumerate(self._inputs):
             by_path: defaultdict[str, set[bool]] = defaultdict(set)
-            for file in lineage.files:
+            for file in dataset.lineage.files:
                 by_path[file.path].add(file in known_files)
             if mixed := [path for path, answers in by_path.items() if len(answers) > 1]:
                 raise DatasetError(
-                    f"{self._inputs[number].store.url} has samples of several files called "
+                    f"{dataset.store.url} has samples of several files called "
                     f"{mixed[0]}, of which the dataset has only some. A merge tells them apart: "
                     f"{merge_remedy(self._base, self._inputs)}"
                 )
@@ -206,7 +202,9 @@ class Choice:
         """Refuse a `--subset` or `--exclude` that would change what is already in OUT."""
         assert self._base is not None
         config = self._config
-        is_stored = IdLookup(self._stored_keys).find(keys_in(self.catalog.keys))[1] > 0
+        is_stored = (
+            IdLookup(keys_in(self._base.catalog.keys)).find(keys_in(self.catalog.keys))[1] > 0
+        )
         clashes = int(is_stored[self._excluded_rows].sum())
         has_all_listed = self._base.manifest.statistics.get("left_out", {}).keys() <= {"--subset"}
         if config.subset is not None and has_all_listed and not self._base.manifest.rejects:
@@ -218,12 +216,6 @@ class Choice:
                 f"--subset or --exclude chooses otherwise than {self._base.store.url} did, for "
                 f"{clashes:,} samples, and an append only adds new ones: name another OUT"
             )
-
-    @cached_property
-    def _stored_keys(self) -> Keys:
-        if self._base is None:
-            return np.empty(0, KEY)
-        return keys_in(self._base.catalog.keys)
 
     def _column(self, name: str) -> list[Any]:
         """Each sample's value of a column, as it will be once the files are joined."""
@@ -248,12 +240,11 @@ class Choice:
     def _checks_splits(self) -> bool:
         """Whether datasets are put together of which one may hold out another's images."""
         known = set(self._before.files)
-        strangers = [each for each in self._lineages if known.isdisjoint(each.files)]
+        strangers = [each for each in self._inputs if known.isdisjoint(each.lineage.files)]
         is_merge = len(self._inputs) > 1 or bool(self._base and strangers)
-        datasets = [*self._inputs, *filter(None, [self._base])]
-        splits = {shard.split for each in datasets for shard in each.manifest.shards}
+        splits = {shard.split for each in self._datasets for shard in each.manifest.shards}
         holds_out = splits != {"train"} or bool(self._config.given_values(Affects.SPLITS))
-        return is_merge and holds_out and sum(each.has_images for each in datasets) > 1
+        return is_merge and holds_out and sum(each.has_images for each in self._datasets) > 1
 
     def _decide(self) -> None:
         if self.needs_pass and self.saved is not None:
@@ -269,7 +260,7 @@ class Choice:
             counts = ", ".join(f"{n:,} by {reason}" for reason, n in by_reason.items())
             raise DatasetError(f"every sample is left out, so there is no dataset: {counts}")
         if (len(self._inputs) > 1 or self._base) and not self._config.repair:
-            self.new_ids = new_ids(self.catalog, self._find_shared_ids(kept), self._stored_keys)
+            self.new_ids = new_ids(self.catalog, kept, self._base, self._config.new_ids)
 
     def _restore(self, saved: Sequence[Mapping[str, str]]) -> None:
         for shard, left_out in enumerate(saved):
@@ -280,19 +271,14 @@ class Choice:
                 reasons[mask] = _NUMBERS[LeftOut(reason)]
 
     def _candidates(self, rows: Ints) -> Iterator[Candidate]:
-        found = zip(self.catalog.shard_of(rows), read_samples(self.catalog, rows), strict=True)
-        with Progress(len(rows), "samples") as progress:
-            for done, (shard, sample) in enumerate(found, 1):
-                number = self.dataset_of[shard]
-                split = self._split_of(number, sample)
-                yield Candidate(sample, self._inputs[number], split, number)
-                progress.update(done)
+        samples = tracked(read_samples(self.catalog, rows), len(rows), "samples")
+        for sample, shard in zip(samples, self.catalog.shard_of(rows), strict=True):
+            number = self.dataset_of[shard]
+            yield Candidate(sample, self._inputs[number], self._split_of[number](sample), number)
 
-    def _excluded_twin_keys(self) -> set[bytes]:
-        """Those of the excluded samples, unless a twin stays: the list then removed duplicates."""
+    def _excluded_keys(self) -> frozenset[bytes]:
+        """The excluded samples' rows, and their `twin_keys` unless the list has spared a twin."""
         catalog = self.catalog
-        if not len(self._excluded_rows):
-            return set()
         # Twins have one length and, unless a column gives their groups, one split score.
         alike = catalog.keys.column("split_score")
         if any(each.splits.group_by or len(each.merged_splits) > 1 for each in self._inputs):
@@ -309,34 +295,7 @@ class Choice:
                     if isinstance(record, Sample):
                         keys = twin_keys(record, dataset, images_of(record, dataset))
                         (gone if is_excluded[row] else staying).update(keys)
-        return gone - staying
-
-    def _find_shared_ids(self, rows: Ints) -> Ints:
-        """Those of the kept rows that need new ids.
-
-        No sample keeps an id that another has too, even one that is left out. A list that was
-        written for one of the datasets would otherwise hit another's sample.
-        """
-        config = self._config
-        keys = keys_in(self.catalog.keys)
-        ids = keys["id"][rows]
-        shared = np.isin(ids, ids[equals_before(ids) > 0])
-        shared |= np.isin(ids, self._stored_keys["id"])
-        has_flag = config.new_ids or (self._base and self._base.manifest.settings.get("new_ids"))
-        if shared.any() and not has_flag:
-            first = self.catalog.keys.sample_ids(rows[shared][:1])[0]
-            owners = self.catalog.shard_of(self.catalog.rows_with(first))
-            urls = [self._inputs[self.dataset_of[n]].store.url for n in owners] + [config.out]
-            raise DatasetError(
-                f"{len(set(ids[shared].tolist())):,} sample ids collide, such as {first} of "
-                f"{urls[0]} and {urls[1]}. An id comes from a task, a file's name and a row, so "
-                "datasets that were built from files of one name share ids. Add --new-ids to give "
-                "those samples others, or --dedupe if they are the same samples"
-            )
-        if has_flag:
-            distinct = np.unique(keys.view("S20")).astype("S12")
-            shared |= np.isin(ids, distinct[1:][distinct[1:] == distinct[:-1]])
-        return np.asarray(rows[shared])
+        return frozenset(filter(any, row_contents(catalog, self._excluded_rows))) | (gone - staying)
 
 
 def standing_rules(config: BuildConfig, base: BuiltDataset | None) -> Lineage:
@@ -350,10 +309,8 @@ def standing_rules(config: BuildConfig, base: BuiltDataset | None) -> Lineage:
 
 def lent_lineage(config: BuildConfig) -> Lineage:
     """That of the dataset which `--reuse` names, if any."""
-    for lender in open_lenders(config.reuse):
-        if isinstance(lender.recipe, Manifest):
-            return Lineage.read(lender.store, lender.recipe)
-    return Lineage()
+    lender = BuiltDataset.find(open_store(config.reuse)) if config.reuse else None
+    return lender.lineage if lender else Lineage()
 
 
 def rules_of(config: BuildConfig, held_out: Sequence[BuiltDataset]) -> Lineage:

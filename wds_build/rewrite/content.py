@@ -36,7 +36,7 @@ from wds_load.format.sample import ROW_CONTENT_BYTES, Sample
 from wds_load.layout.disassemble import disassemble
 from wds_load.layout.turns import Clip, Masked, Slot, Thought, Tokens, Turn
 from wds_load.reading.samples import read_samples
-from wds_load.terminal import Progress
+from wds_load.terminal import tracked
 
 # A shorter question leans on what came before it, as "Why?" and "Describe the image." do.
 _MIN_WORDS_AFTER_TEXT = 4
@@ -94,11 +94,9 @@ class _Marks:
 
 def stored_candidates(dataset: BuiltDataset) -> Iterator[Candidate]:
     """Every sample of a dataset, in the split that it has."""
-    catalog = dataset.catalog
-    with Progress(len(catalog), "samples") as progress:
-        for done, sample in enumerate(read_samples(catalog, np.arange(len(catalog))), 1):
-            yield Candidate(sample, dataset, sample.split, STORED)
-            progress.update(done)
+    count = len(dataset.catalog)
+    for sample in tracked(read_samples(dataset.catalog, np.arange(count)), count, "samples"):
+        yield Candidate(sample, dataset, sample.split, STORED)
 
 
 def sift(

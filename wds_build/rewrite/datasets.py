@@ -22,16 +22,17 @@ from wds_build.readers.layouts import reader_of
 from wds_load.errors import DatasetError, MissingFileError, StoreError, UsageError
 from wds_load.format.manifest import (
     MANIFEST_NAME,
+    MAX_MANIFEST_BYTES,
     ChatTemplate,
     FileRef,
     Manifest,
     Recipe,
     SourceFile,
 )
-from wds_load.format.progress import plan_path
+from wds_load.format.progress import BuildPlan, plan_path
 from wds_load.format.sample import Sample
 from wds_load.index.catalog import Catalog
-from wds_load.index.dataset_files import read_file, read_manifest
+from wds_load.index.dataset_files import decode_manifest, read_file, read_manifest
 from wds_load.layout.settings import LAYOUT_VERSION, LayoutSettings
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.migrations import builds
@@ -74,7 +75,7 @@ class Lineage:
                 name = store.describe(manifest.lineage[0].path)
                 raise DatasetError(f"{name} is damaged: {error}") from None
             return replace(stored, files=(*stored.files, *own_files))
-        if len(own_files) == len(manifest.sources):
+        if not is_rewrite(manifest):
             return cls(own_files)
         # A rewrite that has none still has its flags, and its samples name their files.
         settings = manifest.settings
@@ -139,15 +140,29 @@ class Lineage:
 
 @dataclass(frozen=True)
 class BuiltDataset:
-    """A built dataset that a rewrite reads."""
+    """A finished dataset, as it was when its manifest was read."""
 
     store: Store
     manifest: Manifest
+    #: The bytes of its `dataset.json`, where `find` has read them.
+    data: bytes = b""
 
     @classmethod
     def open(cls, location: str) -> "BuiltDataset":
         store = open_store(_folder_of(location))
         return cls(store, read_manifest(store))
+
+    @classmethod
+    def find(cls, store: Store) -> "BuiltDataset | None":
+        """The dataset in that store, if it has a `dataset.json`."""
+        try:
+            data = store.read(MANIFEST_NAME, MAX_MANIFEST_BYTES)
+        except MissingFileError:
+            return None
+        try:
+            return cls(store, decode_manifest(store, data), data)
+        except DatasetError as error:
+            raise DatasetError(f"{store.url} is not empty, and {error}") from None
 
     @cached_property
     def lineage(self) -> Lineage:
@@ -268,6 +283,10 @@ def _canonical_folder(store: Store) -> str:
     return location.rstrip("/") + "/"
 
 
+def is_rewrite(recipe: Manifest | BuildPlan) -> bool:
+    return any(is_shard(file.path) for file in recipe.sources)
+
+
 def is_shard(path: str) -> bool:
     """Whether a source file that a dataset lists was a shard of another dataset."""
     return re.fullmatch(r"shard-[0-9a-f]{20}\+*\.tar", path) is not None
@@ -276,11 +295,8 @@ def is_shard(path: str) -> bool:
 def read_either(store: Store, copies: Sequence[FileRef]) -> bytes:
     """The content of the first of those equal files that is intact."""
     for file in copies:
-        try:
+        with unless_damaged():
             return read_file(store, file)
-        except DatasetError as error:
-            if isinstance(error, StoreError) and not isinstance(error, MissingFileError):
-                raise
     raise DatasetError(
         f"{store.describe(copies[0].path)} is lost with its copy, so nothing says what the dataset "
         "has left out: copy either from an intact dataset, or build it again"
@@ -294,7 +310,7 @@ def is_outdated(recipe: Recipe) -> bool:
 
 @contextmanager
 def unless_damaged() -> Iterator[None]:
-    """Pass over a file that is missing or damaged. A store that fails ends the build."""
+    """Pass over a file that is missing or damaged. A store that fails is still an error."""
     try:
         yield
     except StoreError:

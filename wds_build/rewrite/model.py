@@ -16,7 +16,6 @@ from wds_build.model import Model, checkpoint_of, make_model, open_model, tokens
 from wds_build.model.tokenizer import TemplateSources, bos_ids_of, sources_of, with_tokens
 from wds_build.options import Affects, Inherit, Option
 from wds_build.rewrite.datasets import BuiltDataset, first_with_images
-from wds_build.run.job import ExistingBuild
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format.manifest import VisionInfo
 from wds_load.index.dataset_files import read_file, read_vocabulary
@@ -118,8 +117,9 @@ def _check_lasting_options(config: BuildConfig, inputs: Sequence[BuiltDataset]) 
 
 
 def open_rewrite_model(
-    config: BuildConfig, inputs: Sequence[BuiltDataset], existing: ExistingBuild
+    config: BuildConfig, inputs: Sequence[BuiltDataset], tokenizer: str | None
 ) -> tuple[Model, ImagePlan]:
+    """`tokenizer` is the text of the one that OUT holds, if this run continues a build."""
     config = replace(config, vision=_choose_vision_mode(config, inputs))
     images = _plan_images(config, inputs)
     check_code_offset(config.code_offset, images.vision)
@@ -131,7 +131,7 @@ def open_rewrite_model(
         config = replace(config, given=config.given | {"keep_images"})
     if config.model:
         model = open_model(
-            str(config.model), config, existing.tokenizer, vision=images.vision, sources=sources
+            str(config.model), config, tokenizer, vision=images.vision, sources=sources
         )
         _check_inherited_offset(model, inputs[0])
         return model, images

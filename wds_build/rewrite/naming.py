@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wds_build.pipeline.identity import answer_id, sample_id
+from wds_build.rewrite.datasets import BuiltDataset
 from wds_build.rows.kept_columns import JoinedFile
 from wds_load.errors import DatasetError
 from wds_load.format.record import origin_of
@@ -21,7 +22,7 @@ from wds_load.format.sample import ROW_CONTENT_BYTES, Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.index.filters import IdSubset, as_listed, subset_rows
-from wds_load.index.ids import KEY, Keys, bound_ids, keys_in, parse_ids
+from wds_load.index.ids import KEY, bound_ids, equals_before, keys_in, parse_ids
 from wds_load.index.selection import Damage
 from wds_load.reading.samples import bound_keys, read_records
 
@@ -31,8 +32,6 @@ _HASHED_FILE = re.compile(r"[a-z]+-[0-9a-f]{16}")
 
 def row_contents(catalog: Catalog, rows: Ints) -> list[bytes]:
     """The starts of the hashes of those samples' source rows."""
-    if not len(rows):
-        return []
     return list(bound_keys(catalog, rows)["content"].astype(f"V{ROW_CONTENT_BYTES}").tolist())
 
 
@@ -144,16 +143,37 @@ def _check_no_namesake(catalog: Catalog, rows: Ints) -> None:
         )
 
 
-def new_ids(catalog: Catalog, rows: Ints, stored: Keys) -> dict[int, str]:
-    """For each row, a hash of its bound id: hashed again for as long as some sample has it.
+def new_ids(
+    catalog: Catalog, rows: Ints, base: BuiltDataset | None, is_allowed: bool
+) -> dict[int, str]:
+    """By row, new ids for those of the kept rows that need one. `base` is what they are added to.
 
-    `stored` are the keys of the dataset that is appended to.
+    No sample keeps an id that another has too, even one that is left out. A list that was written
+    for one of the datasets would otherwise hit another's sample.
     """
-    if not len(rows):
+    keys = keys_in(catalog.keys)
+    ids = keys["id"][rows]
+    stored = keys_in(base.catalog.keys)["id"] if base else ids[:0]
+    shared = np.isin(ids, ids[equals_before(ids) > 0]) | np.isin(ids, stored)
+    if is_allowed or (base and base.manifest.settings.get("new_ids")):
+        distinct = np.unique(keys.view("S20")).astype("S12")
+        shared |= np.isin(ids, distinct[1:][distinct[1:] == distinct[:-1]])
+    elif shared.any():
+        first = catalog.keys.sample_ids(rows[shared][:1])[0]
+        urls = [catalog.shard_stores[n].url for n in catalog.shard_of(catalog.rows_with(first))]
+        urls += [base.store.url] if base else []
+        raise DatasetError(
+            f"{len(set(ids[shared].tolist())):,} sample ids collide, such as {first} of "
+            f"{urls[0]} and {urls[1]}. An id comes from a task, a file's name and a row, so "
+            "datasets that were built from files of one name share ids. Add --new-ids to give "
+            "those samples others, or --dedupe if they are the same samples"
+        )
+    if not shared.any():
         return {}
-    taken = {*catalog.keys.column("id").tolist(), *stored["id"].astype("V12").tolist()}
+    taken = {*catalog.keys.column("id").tolist(), *stored.astype("V12").tolist()}
     made = {}
-    for row, key in zip(rows.tolist(), bound_keys(catalog, rows), strict=True):
+    for row, key in zip(rows[shared].tolist(), bound_keys(catalog, rows[shared]), strict=True):
+        # A hash of its bound id, hashed again for as long as some sample has that.
         digest = hashlib.sha256(key.tobytes()).digest()[:12]
         while digest in taken:
             digest = hashlib.sha256(digest).digest()[:12]

@@ -33,26 +33,22 @@ from wds_build.readers.cells import Row
 from wds_build.readers.file_reader import BlockCutter, Scan
 from wds_build.rewrite.choice import Choice, where_filter
 from wds_build.rewrite.content import ImageForm, trajectory_of
-from wds_build.rewrite.datasets import BuiltDataset, Lineage, first_with_images
+from wds_build.rewrite.datasets import BuiltDataset, first_with_images
 from wds_build.rewrite.model import ImagePlan, inherit, open_rewrite_model
 from wds_build.rewrite.naming import joined_rows
 from wds_build.rows.kept_columns import Joined
 from wds_build.rows.normalise import as_prompt
-from wds_build.run.devices import usable_cores
-from wds_build.run.job import ExistingBuild
+from wds_build.run.job import Job
 from wds_build.trajectory import BadRow, RejectKind, Trajectory
 from wds_load.errors import DatasetError
-from wds_load.format.manifest import Manifest, SourceFile
+from wds_load.format.manifest import SourceFile
 from wds_load.format.progress import Block, NoticeCount, SavedScan, Unit
 from wds_load.format.record import Origin, origin_of
 from wds_load.format.sample import Sample
 from wds_load.layout.settings import LayoutSettings
 from wds_load.reading.samples import read_samples
-from wds_load.storage import FileInfo, open_store
+from wds_load.storage import FileInfo, Store
 
-# From this many samples on, a rewrite starts a process for each core.
-_MANY_SAMPLES = 4000
-_MAX_PROCESSES = 16
 _CUT_SHORT = Notice(
     "samples that an earlier build cut short",
     "they end where they did, with no end token: only their rows have the rest",
@@ -61,19 +57,13 @@ _UNUSED_JOINED_ROWS = Notice("joined rows that name no sample", "they are not us
 
 
 def open_rewrite(
-    config: BuildConfig, inputs: Sequence[BuiltDataset], existing: ExistingBuild
-) -> tuple[BuildConfig, "DatasetSource", Model]:
-    """The config with what it inherits, the source and the model."""
+    config: BuildConfig, inputs: Sequence[BuiltDataset], out: Store, tokenizer: str | None
+) -> Job:
+    """The job that makes OUT of those datasets. Its config has what it inherits from them."""
     config = inherit(config, inputs)
-    model, images = open_rewrite_model(config, inputs, existing)
-    # With no image to prepare the interpreter is the limit, and threads do not help.
-    is_long = sum(each.manifest.samples for each in inputs) >= _MANY_SAMPLES and not config.limit
-    if is_long and not (config.device or config.workers or images.vision.uses_torch):
-        config = replace(config, device=",".join(["cpu"] * min(_MAX_PROCESSES, usable_cores())))
-    base = None
-    if config.append and isinstance(existing.recipe, Manifest):
-        base = BuiltDataset(open_store(config.out), existing.recipe)
-    return config, DatasetSource(config, inputs, model, images, base), model
+    model, images = open_rewrite_model(config, inputs, tokenizer)
+    base = BuiltDataset.find(out) if config.append else None
+    return Job(config, DatasetSource(config, inputs, model, images, base), model, out, inputs)
 
 
 class StoredRow(dict[str, object]):
@@ -112,12 +102,14 @@ class DatasetSource:
         # With nothing to encode, a shard is quick work, and need not be cut up and joined again.
         self.cuts_blocks = any(images.encode_again)
         self._joined = Joined(config.join, config.join_on)
-        self._choice = Choice(config, inputs, base, self._joined, self._split_of)
-        self._catalog = self._choice.catalog
         self._rewriters = [
             _Rewriter(config, dataset, model, self._joined, encode_again, images.can_encode)
             for dataset, encode_again in zip(inputs, images.encode_again, strict=True)
         ]
+        self.choice = Choice(
+            config, inputs, base, self._joined, [r.split_of for r in self._rewriters]
+        )
+        self._catalog = self.choice.catalog
         # A file is named for its shard's content, with a `+` for each equal shard before it.
         self.files: list[FileInfo] = []
         copies: Counter[str] = Counter()
@@ -127,13 +119,6 @@ class DatasetSource:
             copies[name] += 1
         self._shard_numbers = {file.path: number for number, file in enumerate(self.files)}
 
-    @cached_property
-    def notices(self) -> list[NoticeCount]:
-        return [*self._check_joined()]
-
-    def lineage(self) -> Lineage:
-        return self._choice.lineage()
-
     def size(self, path: str) -> int:
         return self.files[self._shard_numbers[path]].size
 
@@ -142,42 +127,42 @@ class DatasetSource:
 
     def scan(self, file: FileInfo) -> Scan:
         shard = self._shard_numbers[file.path]
-        sizes = self._catalog.counts.column("size", self._choice.kept_rows(shard)).tolist()
+        sizes = self._catalog.counts.column("size", self.choice.kept_rows(shard)).tolist()
         cutter = BlockCutter()
         if self.cuts_blocks:
             for size in sizes:
                 cutter.add_next(size)
         elif sizes:
             cutter.add(0, sum(sizes), rows=len(sizes))
-        digest = hashlib.sha256(file.path.encode() + self._choice.kept_mask(shard).tobytes())
+        digest = hashlib.sha256(file.path.encode() + self.choice.kept_mask(shard).tobytes())
         # The column of `--group-by` counts as present. A sample that lacks it is a bad row.
         group_columns = (rewriter.splits.group_by for rewriter in self._rewriters)
         columns = tuple(filter(None, group_columns))
         return Scan(columns, cutter.blocks(), digest.hexdigest()[:32], "shard")
 
     def saved_scans(self, units: Sequence[Unit]) -> tuple[SavedScan, ...]:
-        if not self._choice.needs_pass:
+        if not self.choice.needs_pass:
             return ()
         return tuple(
-            SavedScan(file.path, file.size, "", (), (), "", "shard", {}, self._choice.save(shard))
+            SavedScan(file.path, file.size, "", (), (), "", "shard", {}, self.choice.save(shard))
             for shard, file in enumerate(self.files)
         )
 
     def recall(self, saved: Sequence[SavedScan]) -> None:
         left_out = {each.path: each.left_out for each in saved}
         if left_out.keys() == self._shard_numbers.keys():
-            self._choice.saved = [left_out[file.path] for file in self.files]
+            self.choice.saved = [left_out[file.path] for file in self.files]
 
     def check_columns(self) -> None:
         self.notices  # noqa: B018 (to refuse a wrong --join before anything is built)
 
     def rows(self, file: FileInfo, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
         shard = self._shard_numbers[file.path]
-        rewriter = self._rewriters[self._choice.dataset_of[shard]]
+        rewriter = self._rewriters[self.choice.dataset_of[shard]]
         end = blocks[-1].first_row + blocks[-1].rows
-        rows = self._choice.kept_rows(shard)[blocks[0].first_row : end]
+        rows = self.choice.kept_rows(shard)[blocks[0].first_row : end]
         for row, sample in zip(rows.tolist(), read_samples(self._catalog, rows), strict=True):
-            yield StoredRow(sample, rewriter, self._choice.new_ids.get(row))
+            yield StoredRow(sample, rewriter, self.choice.new_ids.get(row))
 
     def task(self, file: FileInfo, row: Row | None = None) -> str:
         return self._config.task or self._catalog.shards[self._shard_numbers[file.path]].task
@@ -197,7 +182,7 @@ class DatasetSource:
 
     def recorded(self) -> dict[str, Any]:
         config = self._config
-        held_out = [dataset.manifest.fingerprint for dataset in self._choice.held_out]
+        held_out = [dataset.manifest.fingerprint for dataset in self.choice.held_out]
         settings = self._row_settings() | config.stored(Affects.SELECTION)
         settings |= {
             "join": self._joined.digests or None,
@@ -212,7 +197,7 @@ class DatasetSource:
     def left_out(
         self, files: Sequence[SourceFile], built: int, before: Mapping[str, Any]
     ) -> dict[str, Any]:
-        counts = Counter(self._choice.left_out(self._shard_numbers[file.path] for file in files))
+        counts = Counter(self.choice.left_out(self._shard_numbers[file.path] for file in files))
         counts["--limit"] = sum(file.rows for file in files) - built
         # Adding counters also drops the zeros.
         counts += Counter(before.get("left_out", {}))
@@ -242,10 +227,8 @@ class DatasetSource:
         ]
         return entries if any(entry != entries[0] for entry in entries) else None
 
-    def _split_of(self, dataset: int, sample: Sample) -> str:
-        return self._rewriters[dataset].split_of(sample)
-
-    def _check_joined(self) -> Iterator[NoticeCount]:
+    @cached_property
+    def notices(self) -> list[NoticeCount]:
         """Refuse a `--join` file that names no sample, and give notice of rows that name none."""
         if self._joined.files:
             origins = [f for each in self._inputs for f in each.lineage.files if f.fingerprint]
@@ -253,6 +236,7 @@ class DatasetSource:
             lengths = {file.path: file.rows for file in sorted(origins, key=lambda f: f.rows)}
             for task, (path, rows) in product(self._catalog.tasks, lengths.items()):
                 self._joined.check_rows_in_place(task, path, rows)
+        notices = []
         for file in self._joined.files:
             used = joined_rows(self._catalog, file, self._joined.on)
             unused = np.setdiff1d(np.arange(len(file.table)), used)
@@ -263,7 +247,9 @@ class DatasetSource:
                     "To match a column, or the rows' own id, name it with --join-on"
                 )
             if len(unused):
-                yield replace(_UNUSED_JOINED_ROWS.at(file.name, int(unused[0])), count=len(unused))
+                first = _UNUSED_JOINED_ROWS.at(file.name, int(unused[0]))
+                notices.append(replace(first, count=len(unused)))
+        return notices
 
 
 @dataclass

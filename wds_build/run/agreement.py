@@ -21,17 +21,17 @@ from wds_build.rewrite.choice import lent_lineage
 from wds_build.rewrite.content import merge_remedy
 from wds_build.rewrite.datasets import (
     BuiltDataset,
-    Lineage,
     check_splits_given,
     is_outdated,
-    is_shard,
+    is_rewrite,
 )
+from wds_build.rows.columns import top_column
 from wds_build.run.appending import (
     CHOICES,
     check_rules,
     continued_settings,
-    find_other_layout,
     refuse_copies,
+    refuse_other_layout,
     refuse_unknown_exclusions,
     without_left_out_rows,
 )
@@ -46,7 +46,12 @@ from wds_build.run.changes import (
     source_changes,
 )
 from wds_build.run.devices import choose_dtype
-from wds_build.run.job import BaseDataset, Job, plan_units, scan_sources, stored_tokenizer
+from wds_build.run.job import (
+    Job,
+    make_units,
+    scan_sources,
+    stored_tokenizer,
+)
 from wds_build.run.reuse import Lender, encoder_hash, open_lenders
 from wds_load.errors import DatasetError, MissingFileError
 from wds_load.format.manifest import MANIFEST_NAME, Manifest, Recipe, SourceFile, dump_json
@@ -60,82 +65,79 @@ from wds_load.storage import Store
 from wds_load.terminal import counted, printable
 
 
-def commit_plan(job: Job, check: ContentCheck | None) -> tuple[BaseDataset, BuildPlan | None]:
+def commit_plan(
+    job: Job, check: ContentCheck | None
+) -> tuple[BuiltDataset | None, BuildPlan | None]:
     """The dataset in OUT, and the plan that adds to it: `None` if it has all of the source."""
     out = job.out
-    finished = BaseDataset.read(out).manifest
-    begun = read_plan(out, generation_after(finished))
+    base = BuiltDataset.find(out)
+    begun = read_plan(out, generation_after(base and base.manifest))
     if begun and not is_outdated(begun):
         job.source.recall(begun.surveys)
-    ours = _plan_outline(job, scan_sources(job.source))
+    sources = scan_sources(job.source, job.source.files)
     # The loop goes round again only after a step of another worker's: its plan, or its manifest.
     while True:
-        base = BaseDataset.read(out)
-        generation = generation_after(base.manifest)
+        base = BuiltDataset.find(out)
+        generation = generation_after(base and base.manifest)
         plan = read_plan(out, generation)
-        settings = _settings_to_store(job, base.manifest or plan)
-        if base.manifest and job.config.append:
-            settings = continued_settings(base.manifest, settings)
-        wanted = replace(ours, settings=settings, generation=generation)
-        if base.manifest:
-            _check_whole(out, base.manifest)
-            added = _added_sources(job, base.manifest, wanted, check)
-            if not any(file.rows for file in added):
-                _say_left_out(job.source.left_out(added, 0, {}).get("left_out", {}))
+        settings = _settings_to_store(job, base.manifest if base else plan)
+        wanted = replace(_outline(job, settings, sources), generation=generation)
+        if base:
+            _check_whole(base)
+            wanted = _added_to(base, job, wanted, check)
+            if not any(file.rows for file in wanted.sources):
+                _say_left_out(job.source.left_out(wanted.sources, 0, {}).get("left_out", {}))
                 return base, None
-            wanted = replace(wanted, model=base.manifest.model, sources=added)
         if plan and is_outdated(plan):
-            _replace_plan(job, plan, wanted, base.manifest)
+            _replace_plan(job, plan, wanted, base)
             continue
         if plan is None:
-            if not base.manifest and not is_free(out):
+            if not base and not is_free(out):
                 continue
-            plan = _complete_plan(job, wanted, base.manifest)
+            plan = _complete_plan(job, wanted, base)
             if not plan.units:
                 _say_left_out(plan.left_out)
-                if not base.manifest:
+                if not base:
                     raise DatasetError("every row is left out, so there is no dataset")
                 return base, None
             if not out.compare_and_swap(plan_path(generation), dump_json(plan), None):
                 continue
-        if base.is_replaced(out):
+        if job.is_overtaken(base):
             continue
         changes = setting_changes(plan, wanted)
         changes += source_changes(plan.sources, wanted.sources, whole=True)
         refuse_to_resume(changes, job, plan)
-        if stored_tokenizer(out, plan.tokenizer.file) is None:
+        if stored_tokenizer(out, plan) is None:
             out.write(plan.tokenizer.file.path, job.model.vocabulary.definition.encode())
         return base, plan
 
 
 def trial_plan(job: Job) -> BuildPlan:
     """The plan of a dry run, under the rules of a build. It reads no weights and writes nothing."""
-    base = BaseDataset.read(job.out).manifest if job.config.append else None
-    vision = replace(job.model.vision, hash_weights=lambda: base.vision.weights if base else "")
+    base = BuiltDataset.find(job.out) if job.config.append else None
+    weights = base.manifest.vision.weights if base else ""
+    vision = replace(job.model.vision, hash_weights=lambda: weights)
     job = replace(job, model=replace(job.model, vision=vision))
-    settings = job.stored_settings(base.settings.get("dtype") if base else None)
-    plan = replace(_plan_outline(job, scan_sources(job.source)), settings=settings)
+    settings = job.stored_settings(base.manifest.settings.get("dtype") if base else None)
+    plan = _outline(job, settings, scan_sources(job.source, job.source.files))
     if base:
-        plan = replace(plan, sources=_added_sources(job, base, plan, ContentCheck(job)))
+        plan = _added_to(base, job, plan, ContentCheck(job))
         if not any(file.rows for file in plan.sources):
             return plan
-        refuse_copies(job, base, plan.sources)
-    refuse_unknown_exclusions(job, base)
-    return without_left_out_rows(job, replace(plan, units=plan_units(job, plan.sources)), base)
+    return _with_units(job, plan, base)
 
 
-def check_same_settings(job: Job, manifest: Recipe) -> None:
+def check_same_settings(job: Job, recipe: Recipe) -> None:
     """Refuse a command that would not make the samples as those of this dataset were made."""
-    wanted = replace(_plan_outline(job, ()), settings=_settings_to_store(job, manifest))
     refuse_changes(
-        setting_changes(manifest, _with_settings_of(manifest, wanted)),
+        _lasting_changes(recipe, _outline(job, _settings_to_store(job, recipe), ())),
         f"{job.out.url} was built with other settings",
         "Give the flags of its build.",
     )
 
 
-def _plan_outline(job: Job, sources: tuple[SourceFile, ...]) -> BuildPlan:
-    """The job's plan, so far without its settings, units and fingerprint."""
+def _outline(job: Job, settings: dict[str, Any], sources: tuple[SourceFile, ...]) -> BuildPlan:
+    """The job's plan, so far without its units and fingerprint."""
     model = job.model
     return BuildPlan(
         model=model.name,
@@ -144,7 +146,7 @@ def _plan_outline(job: Job, sources: tuple[SourceFile, ...]) -> BuildPlan:
         vision=model.vision.info(),
         layout=dataclasses.asdict(model.layout.settings),
         chat_template=model.layout.chat_template,
-        settings={},
+        settings=settings,
         sources=sources,
         units=(),
     )
@@ -157,34 +159,43 @@ def _settings_to_store(job: Job, existing: Recipe | None) -> dict[str, Any]:
     return job.stored_settings(choose_dtype(job, dtype_so_far))
 
 
-def _with_settings_of(recipe: Recipe, plan: BuildPlan) -> BuildPlan:
-    """For comparing: the settings that are only of the files that one build adds may differ."""
-    own = {name: recipe.settings.get(name) for name in ("split", "split_of", *CHOICES)}
-    return replace(plan, settings=plan.settings | own)
+def _lasting_changes(old: Recipe, new: BuildPlan) -> list[str]:
+    """The settings that differ, less those that are only of the files that one build adds."""
+    own = {name: old.settings.get(name) for name in ("split", "split_of", *CHOICES)}
+    return setting_changes(old, replace(new, settings=new.settings | own))
 
 
-def _complete_plan(job: Job, outline: BuildPlan, base: Manifest | None) -> BuildPlan:
+def _complete_plan(job: Job, outline: BuildPlan, base: BuiltDataset | None) -> BuildPlan:
     if job.config.reuse:
         _check_lender(job, outline, base)
-    refuse_unknown_exclusions(job, base)
-    if base and is_outdated(base):
-        _check_same_layout(job, base)
-    if base:
-        refuse_copies(job, base, outline.sources)
-    described = dump_json(replace(outline, model="")) + (base.fingerprint if base else "").encode()
-    units = plan_units(job, outline.sources)
-    plan = replace(
-        outline,
-        units=units,
-        surveys=job.source.saved_scans(units),
-        fingerprint=hashlib.sha256(described).hexdigest(),
-    )
-    plan = without_left_out_rows(job, plan, base)
+    plan = _with_units(job, outline, base)
     _check_enough_rows(job, plan, base)
-    return plan
+    so_far = base.manifest.fingerprint if base else ""
+    fingerprint = hashlib.sha256(dump_json(replace(outline, model="")) + so_far.encode())
+    surveys = job.source.saved_scans(plan.units)
+    return replace(plan, surveys=surveys, fingerprint=fingerprint.hexdigest())
 
 
-def _check_lender(job: Job, outline: BuildPlan, base: Manifest | None) -> None:
+def _with_units(job: Job, outline: BuildPlan, base: BuiltDataset | None) -> BuildPlan:
+    """The plan with the units of its source files. Refuses files that cannot be built or added."""
+    refuse_unknown_exclusions(job, base)
+    if base:
+        refuse_other_layout(job, base)
+        refuse_copies(job, base, outline.sources)
+    paths = {file.path for file in outline.sources if file.rows}
+    files = [file for file in job.source.files if file.path in paths]
+    if not files:
+        raise DatasetError(f"there is nothing to build: {outline.sources[0].path} has no rows")
+    group_by = job.config.group_by
+    for file in files:
+        columns = job.source.scan(file).columns
+        if group_by and top_column(group_by, columns) not in columns:
+            raise DatasetError(f"--group-by {group_by}: {file.path} has only {', '.join(columns)}")
+    units = make_units(job.source, files, job.config.limit)
+    return without_left_out_rows(job, replace(outline, units=units), base)
+
+
+def _check_lender(job: Job, outline: BuildPlan, base: BuiltDataset | None) -> None:
     """Compare a build with that of `--reuse`, whose rules a new one of rows goes on under."""
     lender = open_lenders(job.config.reuse)[0]
     url = lender.store.url
@@ -203,7 +214,7 @@ def _check_lender(job: Job, outline: BuildPlan, base: Manifest | None) -> None:
         _check_lent_flags(job, outline, lender)
     if lender.recipe.settings.get("join") and not job.config.join:
         _warn(f"{url} has joined columns, which are left behind unless --join is given again")
-    if is_outdated(lender.recipe) and any(is_shard(file.path) for file in lender.recipe.sources):
+    if is_outdated(lender.recipe) and is_rewrite(lender.recipe):
         _warn(f"an earlier release rewrote {url}: only its last rewrite's filters are known")
     if absent := Counter(f.path for f in lent.files) - Counter(f.path for f in outline.sources):
         command = shlex.join(["wds-build", "OTHER", job.out.url, "--append", "--reuse", url])
@@ -230,17 +241,7 @@ def _check_lent_flags(job: Job, outline: BuildPlan, lender: Lender) -> None:
     )
 
 
-def _check_same_layout(job: Job, base: Manifest) -> None:
-    """Refuse to add to an earlier release's samples if today's rules lay those out otherwise."""
-    if sample := find_other_layout(BuiltDataset(job.out, base), job.builder):
-        raise DatasetError(
-            f"an earlier release built {job.out.url}, and today's rules give its sample "
-            f"{sample.sample_id} other tokens or another loss, so the two cannot be mixed. "
-            f"Instead, {reuse_remedy(job.config)}"
-        )
-
-
-def _replace_plan(job: Job, old: BuildPlan, outline: BuildPlan, base: Manifest | None) -> None:
+def _replace_plan(job: Job, old: BuildPlan, outline: BuildPlan, base: BuiltDataset | None) -> None:
     """Put today's plan in the place of an earlier release's, unless another worker just has.
 
     Every unit is made again. Today's rules may find other files, and ask for more flags or other
@@ -269,55 +270,51 @@ def _replace_plan(job: Job, old: BuildPlan, outline: BuildPlan, base: Manifest |
             )
 
 
-def _check_whole(out: Store, manifest: Manifest) -> None:
-    check_files_present(out, manifest, out.list())
-    tokenizer = manifest.tokenizer.file
-    if stored_tokenizer(out, tokenizer) is None:
-        raise DatasetError(f"{out.describe(tokenizer.path)} is damaged: run with --repair")
+def _check_whole(base: BuiltDataset) -> None:
+    out = base.store
+    check_files_present(out, base.manifest, out.list())
+    if stored_tokenizer(out, base.manifest) is None:
+        path = out.describe(base.manifest.tokenizer.file.path)
+        raise DatasetError(f"{path} is damaged: run with --repair")
 
 
-def _added_sources(
-    job: Job, manifest: Manifest, wanted: BuildPlan, check: ContentCheck | None
-) -> tuple[SourceFile, ...]:
-    """The source files that the finished dataset lacks. Refuses any other difference from it."""
+def _added_to(
+    base: BuiltDataset, job: Job, wanted: BuildPlan, check: ContentCheck | None
+) -> BuildPlan:
+    """The plan for the source files that the dataset lacks. Refuses any other difference."""
     holds = f"{job.out.url} holds a finished dataset, and this is not the same one"
-    config = job.config
-    remedy = f"Undo that, or {reuse_remedy(config)}"
-    appends = config.append
-    known = {file.path for file in manifest.sources}
-    if appends:
-        check_rules(job, manifest)
-        files = _files_of_rows(job, manifest, wanted.sources)
+    remedy = f"Undo that, or {reuse_remedy(job.config)}"
+    old = base.manifest
+    known = {file.path for file in old.sources}
+    if job.config.append:
+        check_rules(job, base)
+        wanted = replace(wanted, settings=continued_settings(old, wanted.settings))
+        how = "Give each its old value, which rows get with no --model. Or merge: "
+        refuse_changes(_lasting_changes(old, wanted), holds, how + merge_remedy(base, job.inputs))
+        files = _files_of_rows(base, wanted.sources)
         known.update(file.path for file in files)
-        manifest = replace(manifest, sources=tuple(file for file in files if file.fingerprint))
-    added = tuple(file for file in wanted.sources if file.path not in known)
-    changes = source_changes(manifest.sources, wanted.sources, whole=not appends)
-    if appends:
-        settings = setting_changes(manifest, _with_settings_of(manifest, wanted))
-        if settings:
-            merge = merge_remedy(BuiltDataset(job.out, manifest), job.inputs)
-            how = f"Give each its old value, which rows get with no --model. Or merge: {merge}"
-            refuse_changes(settings, holds, how)
+        old = replace(old, sources=tuple(file for file in files if file.fingerprint))
+        changes = source_changes(old.sources, wanted.sources, whole=False)
         hint = "For another file of that name, build it alone and --append that with --new-ids. "
     else:
-        changes = setting_changes(manifest, wanted) + changes
-        hint = "To add new files, use --append. " if added else ""
+        changes = setting_changes(old, wanted)
+        changes += source_changes(old.sources, wanted.sources, whole=True)
+        has_new = any(file.path not in known for file in wanted.sources)
+        hint = "To add new files, use --append. " if has_new else ""
     refuse_changes(changes, holds, hint + remedy)
     if check:
-        refuse_changes(check.of_dataset(manifest), holds, remedy)
-    if check and is_outdated(manifest):
+        refuse_changes(check.of_dataset(old), holds, remedy)
+    if check and is_outdated(old):
         _warn(f"an earlier release began {job.out.url}, and its samples stay as they are")
-    return added
+    added = tuple(file for file in wanted.sources if file.path not in known)
+    return replace(wanted, model=old.model, sources=added)
 
 
-def _files_of_rows(
-    job: Job, manifest: Manifest, offered: Sequence[SourceFile]
-) -> tuple[SourceFile, ...]:
+def _files_of_rows(base: BuiltDataset, offered: Sequence[SourceFile]) -> list[SourceFile]:
     """The files of rows that a dataset came from. Of several with one path, the one on offer."""
     on_offer = {(file.path, file.fingerprint) for file in offered}
-    files = Lineage.read(job.out, manifest).files
-    in_order = sorted(files, key=lambda file: (file.path, file.fingerprint) in on_offer)
-    return tuple({file.path: file for file in in_order}.values())
+    in_order = sorted(base.lineage.files, key=lambda f: (f.path, f.fingerprint) in on_offer)
+    return list({file.path: file for file in in_order}.values())
 
 
 def _say_left_out(counts: Mapping[str, int]) -> None:
@@ -342,7 +339,7 @@ def is_free(out: Store) -> bool:
     )
 
 
-def _check_enough_rows(job: Job, plan: BuildPlan, base: Manifest | None) -> None:
+def _check_enough_rows(job: Job, plan: BuildPlan, base: BuiltDataset | None) -> None:
     """Check `--expect` against the source's row counts, so a missing file fails at the start."""
     expect = dict(job.config.expect)
     loss_on = job.config.loss_on
@@ -351,7 +348,7 @@ def _check_enough_rows(job: Job, plan: BuildPlan, base: Manifest | None) -> None
         return
     tasks = {file.path: job.source.task(file) for file in job.source.files}
     rows: Counter[str | None] = Counter()
-    for shard in base.shards if base else ():
+    for shard in base.manifest.shards if base else ():
         rows[shard.task] += shard.samples
     for unit in plan.units:
         rows[tasks[unit.file]] += unit.rows

@@ -9,21 +9,21 @@ import posixpath
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from wds_build.pipeline.identity import ContentHash, Receipt
+from wds_build.pipeline.identity import Receipt
 from wds_build.pipeline.pipeline import BuiltSample
-from wds_build.pipeline.sample_builder import SampleBuilder
 from wds_build.readers.layouts import split_ending
 from wds_build.rewrite.choice import lent_lineage, rules_of, standing_rules
 from wds_build.rewrite.content import Candidate, LeftOut, sift, trajectory_of
-from wds_build.rewrite.datasets import EARLIER_REWRITE, BuiltDataset, Lineage
+from wds_build.rewrite.datasets import EARLIER_REWRITE, BuiltDataset, Lineage, is_outdated
 from wds_build.rewrite.source import DatasetSource
-from wds_build.run.job import Job, read_receipts
+from wds_build.run.changes import reuse_remedy
+from wds_build.run.job import Job, hash_receipts, read_receipts
 from wds_build.run.worker import build_samples, trial_pipeline
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
@@ -34,7 +34,7 @@ from wds_load.format.sample import Sample
 from wds_load.index.filters import meets, where_columns
 from wds_load.reading.samples import read_samples
 from wds_load.storage import FileInfo, redact
-from wds_load.terminal import Progress
+from wds_load.terminal import tracked
 
 #: The settings of how samples were chosen and joined, for which a dataset's lineage speaks.
 CHOICES = ("where", "decontaminate", "dedupe", "new_ids", "splits", "join", "join_on")
@@ -46,19 +46,18 @@ _TRIED_SAMPLES = 1000
 
 
 def continued_settings(base: Manifest, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of a run that appends to that dataset or repairs it, given the run's own."""
+    """The settings of a run that appends to that dataset, given the run's own."""
     settings = dict(given) | {n: base.settings[n] for n in CHOICES if base.settings.get(n)}
     if given.get("join"):
         settings["join"] = [*dict.fromkeys([*settings["join"], *given["join"]])]
     return settings
 
 
-def check_rules(job: Job, base: Manifest) -> None:
+def check_rules(job: Job, base: BuiltDataset) -> None:
     """Refuse an append with a filter that the stored samples did not pass, or that lacks one."""
-    config = job.config
-    before = Lineage.read(job.out, base)
+    before = base.lineage
     if "--decontaminate" in before.unrepeatable and not before.held_out:
-        if not config.decontaminate:
+        if not job.config.decontaminate:
             raise DatasetError(f"{job.out.url} was made with --decontaminate: give that flag again")
         return
     after = before.extended(_given_rules(job))
@@ -70,9 +69,9 @@ def check_rules(job: Job, base: Manifest) -> None:
         )
 
 
-def refuse_unknown_exclusions(job: Job, base: Manifest | None) -> None:
+def refuse_unknown_exclusions(job: Job, base: BuiltDataset | None) -> None:
     """Refuse to put samples together with a dataset that does not say which it has taken down."""
-    datasets = [*job.inputs, BuiltDataset(job.out, base)] if base else job.inputs
+    datasets = [*job.inputs, base] if base else job.inputs
     lineages = {each.store.url: each.lineage for each in datasets if base or len(datasets) > 1}
     if job.config.reuse:
         lineages[redact(job.config.reuse)] = lent_lineage(job.config)
@@ -86,17 +85,19 @@ def refuse_unknown_exclusions(job: Job, base: Manifest | None) -> None:
             )
 
 
-def refuse_copies(job: Job, base: Manifest, added: Sequence[SourceFile]) -> None:
+def refuse_copies(job: Job, base: BuiltDataset, added: Sequence[SourceFile]) -> None:
     """Refuse a file whose rows the dataset has, from under another root or in another form."""
-    lineage = Lineage.read(job.out, base)
-    if job.inputs or lineage.dedupe:
+    if job.inputs or base.lineage.dedupe:
         return
     by_rows: dict[int, list[SourceFile]] = defaultdict(list)
-    for old in lineage.files:
+    for old in base.lineage.files:
         by_rows[old.rows].append(old)
     for new in added:
         alike = [old for old in by_rows[new.rows] if _may_be_copy(new, old)]
-        content = _content_of(job, new) if alike else ""
+        if not alike:
+            continue
+        rows = read_receipts(job.source, FileInfo(new.path, new.size), with_files=True)
+        content = hash_receipts(receipt for _, receipt in rows)
         for old in alike:
             # An earlier release's hash has no part for the files that rows name.
             if content.startswith(old.content):
@@ -116,34 +117,24 @@ def _may_be_copy(new: SourceFile, old: SourceFile) -> bool:
     return is_alike and new.rows > (0 if new_stem == old_stem else 1)
 
 
-def _content_of(job: Job, source: SourceFile) -> str:
-    file = FileInfo(source.path, source.size)
-    rows = enumerate(job.source.rows(file, job.source.scan(file).blocks))
-    content = ContentHash()
-    for _, receipt in read_receipts(job.source, file, rows, with_files=True):
-        content.add(*receipt)
-    return content.hex()
-
-
-def lineage_of(job: Job, base: Manifest | None) -> Lineage:
+def lineage_of(job: Job, base: BuiltDataset | None) -> Lineage:
     """That of the dataset which the job makes, or makes of `base`."""
     if isinstance(job.source, DatasetSource):
-        return job.source.lineage()
-    stored = BuiltDataset(job.out, base) if base else None
-    return standing_rules(job.config, stored).extended(_given_rules(job))
+        return job.source.choice.lineage()
+    return standing_rules(job.config, base).extended(_given_rules(job))
 
 
 def _given_rules(job: Job) -> Lineage:
     return rules_of(job.config, [BuiltDataset.open(each) for each in job.config.decontaminate])
 
 
-def without_left_out_rows(job: Job, plan: BuildPlan, base: Manifest | None) -> BuildPlan:
+def without_left_out_rows(job: Job, plan: BuildPlan, base: BuiltDataset | None) -> BuildPlan:
     """The plan without the rows that the dataset's rules keep out. It may have no unit left."""
     if job.inputs:
         return plan
     rules = lineage_of(job, base)
     # Datasets that were split by other seeds may hold out what this one's seed would not.
-    check_splits = bool(base and base.settings.get("splits"))
+    check_splits = bool(base and base.manifest.settings.get("splits"))
     if not (rules.where or rules.dedupe or rules.held_out or rules.excluded or check_splits):
         return plan
     left_out = _find_left_out(job, plan, rules, base, check_splits)
@@ -152,10 +143,8 @@ def without_left_out_rows(job: Job, plan: BuildPlan, base: Manifest | None) -> B
     # A file's hash covers all of its rows, so that of those which no unit has starts here.
     sources = []
     for file in plan.sources:
-        content = ContentHash()
-        for receipt, _ in left_out[file.path].values():
-            content.add(*receipt)
-        sources.append(replace(file, content=content.hex()) if left_out[file.path] else file)
+        receipts = [receipt for receipt, _ in left_out[file.path].values()]
+        sources.append(replace(file, content=hash_receipts(receipts)) if receipts else file)
     counts = Counter(why.value for rows in left_out.values() for _, why in rows.values())
     return replace(plan, units=units, sources=tuple(sources), left_out=dict(counts))
 
@@ -169,12 +158,11 @@ def _narrowed(units: Sequence[Unit], left_out: _LeftOutRows) -> Iterator[Unit]:
 
 
 def _find_left_out(
-    job: Job, plan: BuildPlan, rules: Lineage, base: Manifest | None, check_splits: bool
+    job: Job, plan: BuildPlan, rules: Lineage, base: BuiltDataset | None, check_splits: bool
 ) -> _LeftOutRows:
     found: _LeftOutRows = defaultdict(dict)
     names = {name for where in rules.where for name in where_columns(where)}
     _check_columns(job, names)
-    stored = BuiltDataset(job.out, base) if base else None
     like = BuiltDataset(job.out, Manifest(**plan.recipe(), shards=(), index=()))
     places: list[tuple[str, Receipt]] = []
 
@@ -182,21 +170,21 @@ def _find_left_out(
         # Bad rows stay in the plan, and the build deals with them.
         trial = job.with_options(on_error="skip", strict=False)
         results = build_samples(trial, trial_pipeline(job), enumerate(plan.units))
-        with closing(results), Progress(plan.rows, "rows") as progress:
-            for built in (each for each in results if isinstance(each, BuiltSample)):
-                sample = built.sample
-                if "answer" in sample.details:  # the row's last sample has all of its turns
-                    continue
-                file, receipt = sample.record["file"], built.pending.receipt
+        with closing(results):
+            # Of a row's samples, the last has all of its turns.
+            built = (each for each in results if isinstance(each, BuiltSample))
+            last = (each for each in built if "answer" not in each.sample.details)
+            for each in tracked(last, plan.rows, "rows"):
+                sample, receipt = each.sample, each.pending.receipt
+                file = sample.record["file"]
                 columns = {name: [sample.columns.get(name)] for name in names}
                 if all(meets(columns, where)[0] for where in rules.where):
                     places.append((file, receipt))
                     yield Candidate(sample, like, sample.split, part=0, cells=receipt.cells)
                 else:
                     found[file][receipt.number] = (receipt, LeftOut.WHERE)
-                progress.update(len(places))
 
-    reasons = sift(candidates(), rules, stored, check_splits, sources=())
+    reasons = sift(candidates(), rules, base, check_splits, sources=())
     for (file, receipt), reason in zip(places, reasons, strict=True):
         if reason:
             found[file][receipt.number] = (receipt, reason)
@@ -215,21 +203,24 @@ def _check_columns(job: Job, names: set[str]) -> None:
         )
 
 
-def find_other_layout(dataset: BuiltDataset, builder: SampleBuilder) -> Sample | None:
-    """A stored sample that `builder` gives other tokens or another loss, if a trial finds one."""
-    count = dataset.manifest.samples
+def refuse_other_layout(job: Job, base: BuiltDataset) -> None:
+    """Refuse to add to an earlier release's samples if today's rules lay those out otherwise."""
+    if not is_outdated(base.manifest):
+        return
+    count = base.manifest.samples
     rows = np.linspace(0, count - 1, min(count, _TRIED_SAMPLES)).astype(np.int64)
-    for stored in read_samples(dataset.catalog, rows):
-        try:
-            rendered = builder.render(
-                trajectory_of(stored, dataset), origin_of(stored), before=stored
-            )
+    builder = job.builder
+    for stored in read_samples(base.catalog, rows):
+        with suppress(BadRow):
+            rendered = builder.render(trajectory_of(stored, base), origin_of(stored), before=stored)
             today = builder.finish(builder.prepare(rendered), [])
-        except BadRow:
-            return stored
-        if _tokens_and_loss(today) != _tokens_and_loss(stored):
-            return stored
-    return None
+            if _tokens_and_loss(today) == _tokens_and_loss(stored):
+                continue
+        raise DatasetError(
+            f"an earlier release built {job.out.url}, and today's rules give its sample "
+            f"{stored.sample_id} other tokens or another loss, so the two cannot be mixed. "
+            f"Instead, {reuse_remedy(job.config)}"
+        )
 
 
 def _tokens_and_loss(sample: Sample) -> list[tuple[bytes, bytes]]:

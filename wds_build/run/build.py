@@ -6,20 +6,20 @@
 import signal
 import sys
 import threading
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import count
 
-from wds_build.notices import NoticeCounter, refuse_notices
+from wds_build.notices import refuse_notices
+from wds_build.rewrite.datasets import BuiltDataset
 from wds_build.run.agreement import check_same_settings, commit_plan, trial_plan
 from wds_build.run.changes import ContentCheck, refuse_to_resume
 from wds_build.run.children import Child, ChildTask, run_children
 from wds_build.run.cluster import Cluster
 from wds_build.run.devices import BuildPart, choose_devices, choose_workers, local_rank, take_device
-from wds_build.run.finish import finish
-from wds_build.run.job import BaseDataset, Job
+from wds_build.run.finish import finish, summarise
+from wds_build.run.job import Job
 from wds_build.run.report import (
     Report,
     StatisticsCounter,
@@ -31,8 +31,9 @@ from wds_build.run.shards import ClosedShard
 from wds_build.run.worker import RowProgress, Worker, build_shards, trial_pipeline
 from wds_load.errors import DatasetError, StoreError
 from wds_load.format.manifest import REJECTS_NAME, Manifest
-from wds_load.format.progress import BuildPlan, generation_after
+from wds_load.format.progress import BuildPlan, BuildProgress
 from wds_load.index.build_files import clean_up, done_units, read_markers
+from wds_load.index.dataset_files import read_manifest
 from wds_load.storage import Store
 from wds_load.terminal import Progress, counted, format_size, printable
 
@@ -55,27 +56,34 @@ def build_part(job: Job, part: BuildPart, cluster: Cluster | None = None) -> Rep
     # Reading rows again can take minutes, so one part does it, and then whoever finishes.
     base, plan = commit_plan(planned, check if part.index == 0 else None)
     if plan is None:
-        assert base.manifest is not None
+        assert base is not None
         return _report_already_finished(job, base.manifest)
     try:
-        done = _check_done_units(job, plan, part, check)
+        done = set(done_units(out, plan))
+        if done and part.index == 0:
+            changes = check.of_units(plan, read_markers(out, plan, sorted(done)), strict=True)
+            refuse_to_resume(changes, job, plan)
+            print(f"resuming: {len(done):,} of {len(plan.units):,} units are done", file=sys.stderr)
         units = [unit for unit in part.units(plan.units) if unit not in done]
         with _telling_what_remains(job, base, plan):
             if units and cluster:
                 cluster.build(job, plan, units)
             elif units:
-                _build_here(job, base, plan, part, units, RowProgress(out, plan, done))
+                _build_here(job, plan, str(part.index), units, RowProgress(out, plan, done))
         remaining = _describe_remaining(out, plan)
         if not remaining:
             finish(job, base, plan, check)
-        elif not base.is_replaced(out):
+        elif not job.is_overtaken(base):
             return Report(
                 f"part {part} is done, and {remaining}\nThe last part to end finishes the dataset. "
                 f"If one has failed, {_HOW_TO_RESUME}"
             )
     except DatasetError as error:
         # Whoever finishes first cleans up files that this worker may have been using.
-        if not _is_overtaken(job, base):
+        is_overtaken = False
+        with suppress(StoreError):
+            is_overtaken = job.is_overtaken(base)
+        if not is_overtaken:
             if isinstance(error, StoreError):
                 raise StoreError(f"{error}\nWhat is done is kept: run again to resume.") from None
             raise
@@ -84,15 +92,12 @@ def build_part(job: Job, part: BuildPart, cluster: Cluster | None = None) -> Rep
 
 def build_as_child(job: Job, plan: BuildPlan, child: Child) -> None:
     """Build the units that the child is given, under the plan that its parent has committed to."""
-    base = BaseDataset.read(job.out)
-    if generation_after(base.manifest) != plan.generation:
-        raise DatasetError(f"another worker has finished {job.out.url}")
     job.source.recall(plan.surveys)
     task = child.task
     if task.device is None:
         _check_machine(job, plan)
     device = task.device or take_device(choose_devices(job))
-    worker = Worker(job, base, plan, name=task.name, device=device, threads=task.threads)
+    worker = Worker(job, plan, name=task.name, device=device, threads=task.threads)
     for units in child.runs():
         worker.build(units, child)
 
@@ -108,23 +113,8 @@ def _check_machine(job: Job, plan: BuildPlan) -> None:
     job.out.compare_and_swap(plan.tokenizer.file.path, b"", None)
 
 
-def _check_done_units(job: Job, plan: BuildPlan, part: BuildPart, check: ContentCheck) -> set[int]:
-    """The units that are done already. Refuses to resume if their rows have changed."""
-    done = done_units(job.out, plan)
-    if done and part.index == 0:
-        changes = check.of_units(plan, read_markers(job.out, plan, done), strict=True)
-        refuse_to_resume(changes, job, plan)
-        print(f"resuming: {len(done):,} of {len(plan.units):,} units are done", file=sys.stderr)
-    return set(done)
-
-
 def _build_here(
-    job: Job,
-    base: BaseDataset,
-    plan: BuildPlan,
-    part: BuildPart,
-    units: Sequence[int],
-    progress: RowProgress,
+    job: Job, plan: BuildPlan, name: str, units: Sequence[int], progress: RowProgress
 ) -> None:
     """Build the numbered units in this process, or in a child process for each device."""
     rows = sum(plan.units[unit].rows for unit in units)
@@ -136,12 +126,11 @@ def _build_here(
             "objects: for more, run the script under torchrun",
             file=sys.stderr,
         )
-    name = str(part.index)
     threads = choose_workers(job.config, len(devices))
     # Of a machine's ranks, only the first draws.
     with nullcontext() if local_rank() else progress.showing():
         if len(devices) == 1:
-            worker = Worker(job, base, plan, name=name, device=devices[0], threads=threads)
+            worker = Worker(job, plan, name=name, device=devices[0], threads=threads)
             worker.build(units, progress)
             return
         task = replace(ChildTask.of(job, plan), name=name, threads=threads)
@@ -168,13 +157,13 @@ def _describe_remaining(out: Store, plan: BuildPlan) -> str:
 
 
 @contextmanager
-def _telling_what_remains(job: Job, base: BaseDataset, plan: BuildPlan) -> Iterator[None]:
+def _telling_what_remains(job: Job, base: BuiltDataset | None, plan: BuildPlan) -> Iterator[None]:
     """Say what remains after an error or Ctrl-C, and on the SIGTERM by which Slurm ends a job."""
 
     def print_remaining() -> None:
         with suppress(DatasetError):
             remaining = _describe_remaining(job.out, plan)
-            if remaining and not base.is_replaced(job.out):
+            if remaining and not job.is_overtaken(base):
                 print(f"{remaining}\nTo go on, {_HOW_TO_RESUME}", file=sys.stderr, flush=True)
 
     def tell() -> None:
@@ -203,13 +192,6 @@ def _telling_what_remains(job: Job, base: BaseDataset, plan: BuildPlan) -> Itera
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _is_overtaken(job: Job, base: BaseDataset) -> bool:
-    """Whether another worker has finished the dataset since `base` was read."""
-    with suppress(StoreError):
-        return base.is_replaced(job.out)
-    return False
-
-
 def _report_already_finished(job: Job, manifest: Manifest) -> Report:
     clean_up(job.out, wrote=False)
     check_expected(manifest.statistics.get("tasks", {}), job.config.expect)
@@ -219,9 +201,9 @@ def _report_already_finished(job: Job, manifest: Manifest) -> Report:
 
 def _report_finished(job: Job, plan: BuildPlan) -> Report:
     out = job.out
-    manifest = BaseDataset.read(out).manifest
+    manifest = read_manifest(out)
     planned = {(file.path, file.fingerprint) for file in plan.sources}
-    if manifest is None or not planned <= {(f.path, f.fingerprint) for f in manifest.sources}:
+    if not planned <= {(f.path, f.fingerprint) for f in manifest.sources}:
         raise DatasetError(f"something else changed {out.url} during this build: name another OUT")
     clean_up(out, wrote=True)
     check_expected(manifest.statistics["tasks"], job.config.expect)
@@ -237,11 +219,8 @@ def dry_run(job: Job) -> Report:
     """Print the bad rows and the report, and only then raise what a build would."""
     config = job.config
     plan = trial_plan(job)
-    rows = plan.rows
     counter = StatisticsCounter()
-    rejects: Counter[str] = Counter()
-    notices = NoticeCounter(config.ignore).add(job.source.notices)
-    pipeline = trial_pipeline(job)
+    markers = []
     trial = job.with_options(
         on_error="skip", shard_size=min(config.shard_size, _DRY_RUN_SHARD_BYTES)
     )
@@ -253,26 +232,22 @@ def dry_run(job: Job) -> Report:
             print(printable(fault))
 
     with (
-        Progress(rows, "rows") as progress,
-        closing(build_shards(trial, pipeline, enumerate(plan.units), on_row)) as outputs,
+        Progress(plan.rows, "rows") as progress,
+        closing(build_shards(trial, trial_pipeline(job), enumerate(plan.units), on_row)) as outputs,
     ):
         for output in outputs:
             if isinstance(output, ClosedShard):
                 counter.add(output.shard, output.table)
             else:
-                rejects.update(reject.kind for reject in output.rejects)
-                notices.add(output.notices)
-                counter.extra_samples += output.extra_samples
-    statistics = counter.statistics(rows, rejects, notices.counts())
-    left_out = {"left_out": plan.left_out} if plan.left_out else {}
-    statistics |= job.source.left_out(plan.sources, rows, left_out)
+                markers.append(output)
+    statistics = summarise(job, BuildProgress(plan, tuple(markers)), counter, {})
     text = format_report(statistics, job.parity)
     size = format_size(statistics["bytes"])
     text += f"\n\ndry run: nothing was written. Expect {size} of shards."
-    if rejects and config.on_error == "stop":
+    if statistics["rejects"] and config.on_error == "stop":
         text += "\nWithout --on-error skip, a build would stop at the first bad row."
     print(text)
-    if rows or not config.append:
+    if plan.rows or not config.append:
         counter.check(statistics, config.expect)
     if config.strict:
         refuse_notices(job.source.notices, config.ignore)

@@ -8,9 +8,8 @@ from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 from wds_build.config import BuildConfig, flag_of
-from wds_build.pipeline.identity import ContentHash
 from wds_build.rewrite.datasets import is_shard
-from wds_build.run.job import Job, UnitReader, make_units, read_receipts
+from wds_build.run.job import Job, UnitReader, hash_receipts, make_units, read_receipts
 from wds_build.run.report import read_timings
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Manifest, Recipe, SourceFile
@@ -221,7 +220,6 @@ class ContentCheck:
             print(f"{path} {doubt}: checking the rows built so far", file=sys.stderr)
         file = self._reader.files[units[0].file]
         rows = (numbered for unit in units for numbered in self._reader.rows(unit))
-        content = ContentHash()
-        for _, receipt in read_receipts(self._source, file, rows, with_files):
-            content.add(*receipt)
-        return content.hex()
+        return hash_receipts(
+            each for _, each in read_receipts(self._source, file, with_files, rows)
+        )

@@ -21,7 +21,7 @@ from typing import Any
 
 from wds_build.run.agreement import is_free
 from wds_build.run.children import UNITS_IN_HAND, ChildTask, name_rows
-from wds_build.run.job import ExistingBuild, Job
+from wds_build.run.job import Job, read_recipe
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format import PACKAGE_VERSION
 from wds_load.format.progress import BuildPlan
@@ -48,7 +48,7 @@ DaskFuture = Any
 @contextmanager
 def connect(scheduler: Any, job: Job) -> Iterator["Cluster"]:
     """The cluster at an address, or that of a `Client`, which is left open."""
-    if not job.config.is_portable or "memory://" in job.config.to_json():
+    if not job.config.is_portable:
         raise UsageError(
             "a cluster's workers cannot be given what is in this process's memory: write rows and "
             "subsets to files, give filters as text, and put a function in a module"
@@ -85,7 +85,7 @@ class Cluster:
     def prepare(self, job: Job) -> Job:
         """Check the workers before planning. Returns the job with their dtype, if it has none."""
         self._ask_all(self._workers(), "greet")
-        recipe = ExistingBuild.read(job.out).recipe
+        recipe = read_recipe(job.out)
         if recipe is None:
             is_free(job.out)  # to refuse a folder of other files before it is marked
         with marked(job.out, self.run) as mark:

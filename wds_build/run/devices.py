@@ -15,7 +15,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from wds_build.config import CPU_PATCH_BUDGET, GPU_PATCH_BUDGET, BuildConfig
+from wds_build.config import BuildConfig
 from wds_build.encoders.protocol import Encoder, Pixels, is_out_of_memory
 from wds_build.run.job import Job
 from wds_load.errors import DatasetError
@@ -84,11 +84,6 @@ def choose_dtype(job: Job, recorded: str | None) -> str | None:
 
 def dtype_for(devices: Sequence[str]) -> str:
     return "bfloat16" if all(map(_has_bfloat16, devices)) else "float32"
-
-
-def choose_patch_budget(job: Job, device: str) -> int:
-    """The most patches in one pass of the encoder."""
-    return job.config.patch_budget or (CPU_PATCH_BUDGET if device == "cpu" else GPU_PATCH_BUDGET)
 
 
 def choose_workers(config: BuildConfig, processes: int, at_least: int = 1) -> int:

@@ -10,14 +10,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from wds_build.notices import NoticeCounter, refuse_notices
 from wds_build.options import Group
 from wds_build.pipeline.identity import ContentHash
+from wds_build.rewrite.datasets import BuiltDataset
 from wds_build.run.appending import lineage_of
 from wds_build.run.changes import ContentCheck, command_arguments, refuse_to_resume
-from wds_build.run.job import BaseDataset, Job
+from wds_build.run.job import Job
 from wds_build.run.report import (
     StatisticsCounter,
     Timings,
@@ -41,7 +43,6 @@ from wds_load.format.progress import (
     BuildCommand,
     BuildPlan,
     BuildProgress,
-    NoticeCount,
     Reject,
 )
 from wds_load.format.tables import (
@@ -66,23 +67,25 @@ CHUNK_SAMPLES = 1 << 16
 _CHUNKS_PER_FOLDER = 4000
 
 
-def finish(job: Job, base: BaseDataset, plan: BuildPlan, check: ContentCheck) -> None:
+def finish(job: Job, base: BuiltDataset | None, plan: BuildPlan, check: ContentCheck) -> None:
     """Call when every unit is done. On return, this worker or another has written the manifest."""
     out = job.out
     done = BuildProgress(plan, read_markers(out, plan, range(len(plan.units))))
     listing = out.list("shards") + out.list(BUILD_FOLDER)
     # A worker that has finished the dataset deletes partial shards, so this follows the listing.
-    if base.is_replaced(out):
+    if job.is_overtaken(base):
         return
     partials = done.partial_shards
     check_partial_shards(out, plan, partials, listing)
     del listing
     changes = check.of_sizes(plan.sources) or check.of_units(plan, done.markers, strict=False)
     refuse_to_resume(changes, job, plan)
+    if job.config.strict:
+        # Units may have been built by an earlier run, without the flag.
+        refuse_notices(chain(*(marker.notices for marker in done.markers)), job.config.ignore)
 
     # A first build is an append to an empty dataset.
-    old = base.manifest or Manifest(**plan.recipe(), shards=(), index=())
-    notices = _merge_notices(job, done, old.statistics)
+    old = base.manifest if base else Manifest(**plan.recipe(), shards=(), index=())
     # Written before the checks, since it explains why one of them fails.
     rejects = _write_rejects(out, old.rejects, done.rejects)
     new_shards = compact(out, plan, partials, job.config.shard_size)
@@ -98,7 +101,7 @@ def finish(job: Job, base: BaseDataset, plan: BuildPlan, check: ContentCheck) ->
     for _ in counted_sidecars(old.shards):
         pass
     index = write_index(out, counted_sidecars(new_shards), old.index)
-    statistics = _statistics(job, done, counter, notices, old.statistics)
+    statistics = summarise(job, done, counter, old.statistics)
     if unstored := _unstored_flags(job, plan, old):
         statistics["unstored_flags"] = unstored
     counter.check(statistics, job.config.expect)
@@ -112,22 +115,22 @@ def finish(job: Job, base: BaseDataset, plan: BuildPlan, check: ContentCheck) ->
         index=index,
         shard_tables=write_shard_tables(out, shards, old.shard_tables),
         sources=sources,
-        lineage=lineage_of(job, base.manifest).write(out, sources),
+        lineage=lineage_of(job, base).write(out, sources),
         rejects=rejects,
         repaired=old.repaired,
         statistics=statistics,
-        context_length=old.context_length if base.manifest else job.model.context_length,
+        context_length=old.context_length if base else job.model.context_length,
     )
     etags = read_timings(out).stamps | {unit.file: check.etag(unit.file) for unit in plan.units}
-    timings = Timings(timings_by_worker(done.markers), etags, _commands(job, base.manifest, done))
+    timings = Timings(timings_by_worker(done.markers), etags, _commands(job, base, done))
     out.write(TIMINGS_NAME, dump_json(timings))
-    out.compare_and_swap(MANIFEST_NAME, encode_manifest(manifest), base.data)
+    out.compare_and_swap(MANIFEST_NAME, encode_manifest(manifest), base.data if base else None)
 
 
-def _commands(job: Job, base: Manifest | None, done: BuildProgress) -> tuple[BuildCommand, ...]:
+def _commands(job: Job, base: BuiltDataset | None, done: BuildProgress) -> tuple[BuildCommand, ...]:
     """Those that make the dataset again, on any hardware. Empty if one cannot be written down."""
     config = job.config
-    earlier = read_commands(job.out, base) if base else []
+    earlier = read_commands(job.out, base.manifest) if base else []
     if not config.is_portable or (base and not earlier):
         return ()
     names = {each.name for each in config.options() if each.group is not Group.HARDWARE}
@@ -145,22 +148,6 @@ def _commands(job: Job, base: Manifest | None, done: BuildProgress) -> tuple[Bui
     return (*earlier, BuildCommand(done.plan.fingerprint, tuple(arguments)))
 
 
-def _merge_notices(
-    job: Job, done: BuildProgress, old_statistics: Mapping[str, Any]
-) -> Sequence[NoticeCount]:
-    """The notices of the dataset that is added to, of SOURCE's files, and of this build's rows."""
-    ignore = job.config.ignore
-    of_files = job.source.notices
-    of_rows = [notice for marker in done.markers for notice in marker.notices]
-    if job.config.strict:
-        # Units may have been built by an earlier run, without the flag.
-        refuse_notices(of_rows, ignore)
-    # An append passes over the same files again, which must not be counted twice.
-    repeated = {(notice.kind, notice.file) for notice in of_files}
-    old = [n for n in stored_notices(old_statistics) if (n.kind, n.file) not in repeated]
-    return NoticeCounter(ignore).add([*old, *of_files, *of_rows]).counts()
-
-
 def _write_rejects(out: Store, old: FileRef | None, new: Iterable[Reject]) -> FileRef | None:
     data = read_file(out, old) if old else b""
     data += "".join(f"{json.dumps(asdict(reject))}\n" for reject in new).encode()
@@ -172,19 +159,24 @@ def _write_rejects(out: Store, old: FileRef | None, new: Iterable[Reject]) -> Fi
     return file
 
 
-def _statistics(
-    job: Job,
-    done: BuildProgress,
-    counter: StatisticsCounter,
-    notices: Sequence[NoticeCount],
-    old: Mapping[str, Any],
+def summarise(
+    job: Job, done: BuildProgress, counter: StatisticsCounter, old: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The whole dataset's statistics. What the sidecars cannot tell is added to the `old` ones."""
     plan = done.plan
+    # An append passes over the same files again, which must not be counted twice.
+    repeated = {(notice.kind, notice.file) for notice in job.source.notices}
+    notices = NoticeCounter(job.config.ignore)
+    notices.add(each for each in stored_notices(old) if (each.kind, each.file) not in repeated)
+    notices.add(chain(job.source.notices, *(marker.notices for marker in done.markers)))
     rejects = Counter(old.get("rejects", {})) + Counter(reject.kind for reject in done.rejects)
-    extra_samples = sum(marker.extra_samples for marker in done.markers)
-    counter.extra_samples = old.get("extra_samples", 0) + extra_samples
-    statistics = counter.statistics(old.get("rows", 0) + plan.rows, rejects, notices)
+    statistics = counter.statistics() | {
+        "rows": old.get("rows", 0) + plan.rows,
+        "rejects": dict(rejects),
+        "notices": [asdict(notice) for notice in notices.counts()],
+    }
+    if extra := old.get("extra_samples", 0) + sum(each.extra_samples for each in done.markers):
+        statistics["extra_samples"] = extra
     before = Counter(old.get("left_out", {})) + Counter(plan.left_out)
     counts = {"left_out": dict(before)} if before else {}
     return statistics | job.source.left_out(plan.sources, plan.rows, counts)

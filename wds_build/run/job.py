@@ -6,7 +6,7 @@ estimates its work, in bytes of source.
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,26 +15,22 @@ from typing import Any, Protocol
 
 from wds_build.config import BuildConfig
 from wds_build.model import Model
-from wds_build.pipeline.identity import Receipt, row_hash
+from wds_build.pipeline.identity import ContentHash, Receipt, row_hash
 from wds_build.pipeline.sample_builder import PendingSample, RenderedSample, SampleBuilder
 from wds_build.pipeline.splits import SplitSettings
 from wds_build.readers.cells import Row
 from wds_build.readers.file_reader import Scan
-from wds_build.rewrite.datasets import BuiltDataset, is_outdated
-from wds_build.rows.columns import top_column
+from wds_build.rewrite.datasets import BuiltDataset, is_outdated, unless_damaged
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError, MissingFileError
 from wds_load.format.manifest import (
     MANIFEST_NAME,
-    MAX_MANIFEST_BYTES,
-    FileRef,
-    Manifest,
     Recipe,
     SourceFile,
 )
 from wds_load.format.progress import Block, NoticeCount, SavedScan, Unit
 from wds_load.index.build_files import read_plan
-from wds_load.index.dataset_files import decode_manifest
+from wds_load.index.dataset_files import read_file
 from wds_load.storage import CancellableExecutor, FileInfo, Store
 
 # A row costs something however small it is: its images may be files.
@@ -47,6 +43,9 @@ MAX_UNIT_COST = 512 << 20
 MIN_PART_COST = 32 << 20
 MAX_PARTS = 16
 _RECEIPT_THREADS = 8
+
+# Rows, each after its number in its file.
+_Rows = Iterator[tuple[int, Row | BadRow]]
 
 
 class BuildSource(Protocol):
@@ -139,8 +138,14 @@ class Job:
     @property
     def needs_this_process(self) -> bool:
         """Whether a child would miss data in memory, or state that a script set in its format."""
-        in_memory = not self.config.is_portable or "memory://" in self.config.to_json()
-        return in_memory or (self.is_call and self.source.may_give_codes)
+        has_own_format = self.source.may_give_codes and not self.inputs
+        return not self.config.is_portable or (self.is_call and has_own_format)
+
+    def is_overtaken(self, base: BuiltDataset | None) -> bool:
+        """Whether another worker has written a manifest since OUT held `base`. It is longer."""
+        with suppress(MissingFileError):
+            return self.out.size(MANIFEST_NAME) != (len(base.data) if base else 0)
+        return False
 
     def with_options(self, **changes: Any) -> "Job":
         """The job with other values for options that the model and the source do not depend on."""
@@ -151,84 +156,31 @@ class Job:
         return self.model.settings.stored_settings() | {"dtype": dtype} | self.source.recorded()
 
 
-@dataclass(frozen=True)
-class BaseDataset:
-    """OUT's `dataset.json` as it was read. Both fields are `None` where there was none."""
-
-    data: bytes | None
-    manifest: Manifest | None
-
-    @classmethod
-    def read(cls, store: Store) -> "BaseDataset":
-        try:
-            data = store.read(MANIFEST_NAME, MAX_MANIFEST_BYTES)
-        except MissingFileError:
-            return cls(None, None)
-        try:
-            return cls(data, decode_manifest(store, data))
-        except DatasetError as error:
-            raise DatasetError(f"{store.url} is not empty, and {error}") from None
-
-    def is_replaced(self, store: Store) -> bool:
-        """Whether another worker has written a manifest since. One with more sources is longer."""
-        try:
-            return store.size(MANIFEST_NAME) != len(self.data or b"")
-        except MissingFileError:
-            return False
+def read_recipe(out: Store) -> Recipe | None:
+    """That of the dataset or the unfinished build in OUT, which a run continues."""
+    # In this order: a plan is removed only after the manifest is written.
+    plan = read_plan(out, 0)
+    if dataset := BuiltDataset.find(out):
+        return dataset.manifest
+    return None if plan and is_outdated(plan) else plan  # such a plan will be replaced
 
 
-@dataclass(frozen=True)
-class ExistingBuild:
-    """The dataset or unfinished build in OUT, which a run continues. Empty if OUT holds neither."""
-
-    recipe: Recipe | None = None
-    #: The text of its `tokenizer.json`, unless that is lost.
-    tokenizer: str | None = None
-
-    @classmethod
-    def read(cls, out: Store) -> "ExistingBuild":
-        # In this order: a plan is removed only after the manifest is written.
-        plan = read_plan(out, 0)
-        if plan and is_outdated(plan):
-            plan = None  # it will be replaced
-        recipe = BaseDataset.read(out).manifest or plan
-        return cls(recipe, stored_tokenizer(out, recipe.tokenizer.file)) if recipe else cls()
-
-
-def stored_tokenizer(out: Store, file: FileRef) -> str | None:
-    """The text of OUT's `tokenizer.json`, or `None` if it is missing or damaged."""
-    with suppress(MissingFileError):
-        data = out.read(file.path)
-        if FileRef.of(file.path, data) == file:
-            return data.decode()
+def stored_tokenizer(out: Store, recipe: Recipe | None) -> str | None:
+    """The text of the recipe's `tokenizer.json` in OUT, or `None` if it is missing or damaged."""
+    if recipe:
+        with unless_damaged():
+            return read_file(out, recipe.tokenizer.file).decode()
     return None
 
 
-def scan_sources(
-    source: BuildSource, files: Sequence[FileInfo] | None = None
-) -> tuple[SourceFile, ...]:
-    """The size, number of rows and fingerprint of those files, or of all the source's."""
-    files = source.files if files is None else files
+def scan_sources(source: BuildSource, files: Sequence[FileInfo]) -> tuple[SourceFile, ...]:
+    """The size, number of rows and fingerprint of those files."""
     with CancellableExecutor(source.concurrency) as pool:
         scans = pool.map(source.scan, files)
         return tuple(
             SourceFile(file.path, file.size, scan.rows, scan.fingerprint)
             for file, scan in zip(files, scans, strict=True)
         )
-
-
-def plan_units(job: Job, sources: Sequence[SourceFile]) -> tuple[Unit, ...]:
-    """The units of a new build of those files. Refuses files that cannot be built."""
-    paths = {file.path for file in sources if file.rows}
-    files = [file for file in job.source.files if file.path in paths]
-    if not files:
-        raise DatasetError(f"there is nothing to build: {sources[0].path} has no rows")
-    group_by = job.config.group_by
-    for file in files:
-        columns = job.source.scan(file).columns
-        if group_by and top_column(group_by, columns) not in columns:
-            raise DatasetError(f"--group-by {group_by}: {file.path} has only {', '.join(columns)}")
-    return make_units(job.source, files, job.config.limit)
 
 
 def make_units(
@@ -299,15 +251,27 @@ def _apply_limit(source: BuildSource, blocks: Sequence[Unit], limit: int) -> Ite
 
 
 def read_receipts(
-    source: BuildSource, file: FileInfo, rows: Iterator[tuple[int, Row | BadRow]], with_files: bool
+    source: BuildSource, file: FileInfo, with_files: bool, rows: _Rows | None = None
 ) -> Iterator[tuple[Row | BadRow, Receipt]]:
-    """Each numbered row with its hashes. `with_files` reads the files that it names too."""
+    """Those numbered rows of the file, or all, each with its hashes.
+
+    `with_files` reads the files that a row names too.
+    """
+    rows = rows or enumerate(source.rows(file, source.scan(file).blocks))
     if not with_files:
         yield from ((row, Receipt(number, row_hash(row))) for number, row in rows)
         return
     with CancellableExecutor(_RECEIPT_THREADS) as pool:
         while some := list(islice(rows, 4 * _RECEIPT_THREADS)):
             yield from pool.map(lambda each: (each[1], source.receipt(file, *each)), some)
+
+
+def hash_receipts(receipts: Iterable[Receipt]) -> str:
+    """The `ContentHash` of those rows."""
+    content = ContentHash()
+    for receipt in receipts:
+        content.add(*receipt)
+    return content.hex()
 
 
 class UnitReader:
@@ -322,8 +286,7 @@ class UnitReader:
         self._next = 0
         self._end = 0
 
-    def rows(self, unit: Unit) -> Iterator[tuple[int, Row | BadRow]]:
-        """The unit's rows, each with its number in the file."""
+    def rows(self, unit: Unit) -> _Rows:
         if unit.file != self._path or not self._next <= unit.start < unit.end <= self._end:
             self._open(unit)
         # Should this unit fail, the next one opens the file again.

@@ -6,6 +6,7 @@ the dataset's files are intact is another question, which `wds-inspect verify` a
 
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum
 from itertools import chain
@@ -25,10 +26,10 @@ from wds_build.pipeline.identity import (
     sample_id,
 )
 from wds_build.readers.cells import Row
-from wds_build.rewrite.datasets import Lineage, is_outdated, is_shard
+from wds_build.rewrite.datasets import Lineage, is_outdated, is_rewrite
 from wds_build.rows.source import RowSource
 from wds_build.run.changes import reuse_remedy
-from wds_build.run.job import read_receipts
+from wds_build.run.job import hash_receipts, read_receipts
 from wds_build.trajectory import BadRow
 from wds_load.dataset import Dataset
 from wds_load.errors import DatasetError
@@ -38,7 +39,7 @@ from wds_load.format.sample import IMAGE_KINDS
 from wds_load.index.dataset_files import read_rejects
 from wds_load.index.filters import RowSubset, read_subset, subset_rows
 from wds_load.storage import FileInfo
-from wds_load.terminal import Progress, printable
+from wds_load.terminal import Progress, printable, tracked
 
 _MAX_LISTED_FAULTS = 20
 
@@ -77,12 +78,9 @@ class _Claims:
         namesakes = [origin for origin in origins if origin.path == self.file.path]
         if len(namesakes) == 1:
             return
-        rows = enumerate(source.rows(self.file, source.scan(self.file).blocks))
-        self.receipts = [receipt for _, receipt in read_receipts(source, self.file, rows, True)]
-        content = ContentHash()
-        for receipt in self.receipts:
-            content.add(*receipt)
-        hashes = (content.hex(), content.hex().partition("+")[0])
+        self.receipts = [each for _, each in read_receipts(source, self.file, with_files=True)]
+        content = hash_receipts(self.receipts)
+        hashes = (content, content.partition("+")[0])
         if all(each.fingerprint and each.content not in hashes for each in namesakes):
             yield f"{self.file.path} is none of the files of that name that were merged"
 
@@ -92,6 +90,15 @@ class _Claims:
         if claimed != receipt.whole and not self.content:
             receipt = source.receipt(self.file, receipt.number, row)
         return bool(claimed == receipt.whole) and self._has_same_first_image(source, row, receipt)
+
+    def wrong_id(self, source: RowSource, row: Row | BadRow, number: int) -> str | None:
+        """An id of the row's samples that follows neither from its place nor from its format."""
+        given_ids = self.given_ids.get(number, ())
+        own = ""
+        with suppress(BadRow):
+            if given_ids and not isinstance(row, BadRow):
+                own = normalise_id(source.trajectory(self.file, row).sample_id or "")
+        return next((given for given, answer in given_ids if given != answer_id(own, answer)), None)
 
     def _has_same_first_image(self, source: RowSource, row: Row | BadRow, receipt: Receipt) -> bool:
         group = b"" if self.first_images is None else self.first_images[receipt.number].tobytes()
@@ -109,9 +116,9 @@ def verify_provenance(source: RowSource, out: str, subset: str | None) -> None:
     """Print what was verified, or else the faults, and then raise `DatasetError`."""
     dataset = Dataset(out, split=None)
     manifest = dataset.catalog.manifest
-    is_rewrite = any(is_shard(file.path) for file in manifest.sources)
+    is_rewritten = is_rewrite(manifest)
     origins = Lineage.read(*dataset.catalog.datasets[0]).files
-    files = _original_files(source, origins, is_rewrite)
+    files = _original_files(source, origins, is_rewritten)
     copies = _CopiedRows(source, dataset, subset)
     contents = {file.path: file.content for file in manifest.sources}
     is_whole = manifest.settings.get("limit") is None
@@ -119,14 +126,14 @@ def verify_provenance(source: RowSource, out: str, subset: str | None) -> None:
         file.path: _Claims(file, source.scan(file).rows, contents.get(file.path, ""), is_whole)
         for file in files
     }
-    if is_outdated(manifest) and not (is_rewrite or manifest.settings.get("group_by")):
+    if is_outdated(manifest) and not (is_rewritten or manifest.settings.get("group_by")):
         for each in claims.values():
             each.first_images = np.zeros(len(each.outcomes), "V32")
-    has_every_row = is_whole and not (is_rewrite or manifest.lineage)
+    has_every_row = is_whole and not (is_rewritten or manifest.lineage)
 
     faults = chain(
         *(each.tell_from_namesakes(source, origins) for each in claims.values()),
-        _read_claims(dataset, claims, is_rewrite),
+        _read_claims(dataset, claims, is_rewritten),
         _compare_rows(source, claims, copies, has_every_row),
         copies.faults(),
     )
@@ -161,12 +168,12 @@ def verify_provenance(source: RowSource, out: str, subset: str | None) -> None:
 
 
 def _original_files(
-    source: RowSource, origins: Sequence[SourceFile], is_rewrite: bool
+    source: RowSource, origins: Sequence[SourceFile], is_rewritten: bool
 ) -> list[FileInfo]:
     """The source's files of rows that the dataset came from. A rewrite may have other sources."""
     files = {file.path: file for file in source.files}
     paths = [origin.path for origin in origins]
-    if is_rewrite:
+    if is_rewritten:
         paths = [path for path in paths if path in files] or paths
     for path in paths:
         if path not in files:
@@ -178,7 +185,7 @@ def _original_files(
 
 
 def _read_claims(
-    dataset: Dataset, claims: Mapping[str, _Claims], is_rewrite: bool
+    dataset: Dataset, claims: Mapping[str, _Claims], is_rewritten: bool
 ) -> Iterator[str]:
     """Fill in `claims` from the samples and the rejects, and yield the faults found in that."""
 
@@ -194,33 +201,31 @@ def _read_claims(
             claims[path].outcomes[row] = outcome
             claims[path].row_hashes[row] = content
 
-    with Progress(len(dataset), "samples") as progress:
-        for done, sample in enumerate(dataset, 1):
-            progress.update(done)
-            origin = origin_of(sample)
-            claimed = claims.get(origin.file)
-            if claimed is None and is_rewrite:
-                continue
-            if claimed and claimed.receipts is not None:
-                row = claimed.receipts[origin.row : origin.row + 1]
-                claimed.samples += any(origin.row_hash in (each.whole, each.cells) for each in row)
-                continue
-            if claimed:
-                claimed.samples += 1
-            if claimed and claimed.first_images is not None:
-                first = next((part for part in sample.parts if part.kind in IMAGE_KINDS), None)
-                if first and first.kind == "image" and first.role != "assistant":
-                    claimed.first_images[origin.row : origin.row + 1] = origin.group
-            answer = sample.details.get("answer")
-            derived_id = answer_id(sample_id(origin.task, origin.file, origin.row), answer)
-            if origin.sample_id != derived_id and origin.file in claims:
-                given_ids = claims[origin.file].given_ids.setdefault(origin.row, [])
-                given_ids.append((origin.sample_id, answer))
-            outcome = _Outcome.EARLIER_ANSWERS if answer else _Outcome.SAMPLE
-            yield from claim(origin.file, origin.row, outcome, origin.row_hash)
+    for sample in tracked(dataset, len(dataset), "samples"):
+        origin = origin_of(sample)
+        claimed = claims.get(origin.file)
+        if claimed is None and is_rewritten:
+            continue
+        if claimed and claimed.receipts is not None:
+            row = claimed.receipts[origin.row : origin.row + 1]
+            claimed.samples += any(origin.row_hash in (each.whole, each.cells) for each in row)
+            continue
+        if claimed:
+            claimed.samples += 1
+        if claimed and claimed.first_images is not None:
+            first = next((part for part in sample.parts if part.kind in IMAGE_KINDS), None)
+            if first and first.kind == "image" and first.role != "assistant":
+                claimed.first_images[origin.row : origin.row + 1] = origin.group
+        answer = sample.details.get("answer")
+        derived_id = answer_id(sample_id(origin.task, origin.file, origin.row), answer)
+        if origin.sample_id != derived_id and origin.file in claims:
+            given_ids = claims[origin.file].given_ids.setdefault(origin.row, [])
+            given_ids.append((origin.sample_id, answer))
+        outcome = _Outcome.EARLIER_ANSWERS if answer else _Outcome.SAMPLE
+        yield from claim(origin.file, origin.row, outcome, origin.row_hash)
     for reject in read_rejects(*dataset.catalog.datasets[0]):
         claimed = claims.get(reject.file)
-        if not is_rewrite or (claimed and claimed.receipts is None):
+        if not is_rewritten or (claimed and claimed.receipts is None):
             yield from claim(reject.file, reject.row, _Outcome.REJECT)
 
 
@@ -232,11 +237,9 @@ def _compare_rows(
     with Progress(sum(len(each.outcomes) for each in claims.values()), "rows") as progress:
         for claimed in claims.values():
             file = claimed.file
-            rows = enumerate(source.rows(file, source.scan(file).blocks))
-            names_files = "+" in claimed.content
             content = ContentHash()
             has_changed_sample = False
-            for row, receipt in read_receipts(source, file, rows, names_files):
+            for row, receipt in read_receipts(source, file, with_files="+" in claimed.content):
                 number = receipt.number
                 outcome = claimed.outcomes.item(number)
                 has_sample = outcome in (_Outcome.SAMPLE, _Outcome.EARLIER_ANSWERS)
@@ -246,7 +249,7 @@ def _compare_rows(
                 if has_sample and not claimed.is_built_from(source, row, receipt):
                     has_changed_sample = True
                     yield f"{where}: its content is not what its sample was built from"
-                elif wrong_id := _wrong_id(source, claimed, number, row):
+                elif wrong_id := claimed.wrong_id(source, row, number):
                     yield f"{where}: {wrong_id} is not this row's id"
                 elif outcome in (_Outcome.NONE, _Outcome.EARLIER_ANSWERS) and has_every_row:
                     yield f"{where}: it is neither a sample nor a reject"
@@ -261,24 +264,6 @@ def _compare_rows(
             if len(rejected) and not (is_same or has_changed_sample):
                 numbers = ", ".join(map(str, rejected))
                 yield f"{file.path}: one of its rejected rows ({numbers}) has changed"
-
-
-def _wrong_id(source: RowSource, claimed: _Claims, number: int, row: Row | BadRow) -> str | None:
-    """An id of one of the row's samples that follows neither from its place nor from its format."""
-    given_ids = claimed.given_ids.get(number, ())
-    own = _id_from_format(source, claimed.file, row) if given_ids else None
-    return next((given for given, n in given_ids if given != answer_id(own or "", n)), None)
-
-
-def _id_from_format(source: RowSource, file: FileInfo, row: Row | BadRow) -> str | None:
-    """The sample id that the row's format gives it, if it gives one."""
-    if isinstance(row, BadRow):
-        return None
-    try:
-        given = source.trajectory(file, row).sample_id
-    except BadRow:
-        return None
-    return normalise_id(given) if given else None
 
 
 class _RowKey(NamedTuple):

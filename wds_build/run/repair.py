@@ -17,21 +17,25 @@ from itertools import pairwise
 import numpy as np
 
 from wds_build.pipeline.pipeline import BuiltSample, Pipeline, Result
-from wds_build.rewrite.datasets import Lineage, is_outdated, is_shard, read_either
+from wds_build.rewrite.datasets import (
+    BuiltDataset,
+    Lineage,
+    is_outdated,
+    is_rewrite,
+    is_shard,
+    read_either,
+)
 from wds_build.run.agreement import check_same_settings
 from wds_build.run.changes import ContentCheck, refuse_changes, reuse_remedy, source_changes
 from wds_build.run.devices import (
     BuildPart,
     choose_devices,
-    choose_patch_budget,
     choose_workers,
-    load_encoder,
 )
 from wds_build.run.finish import read_sidecars, write_index_chunk, write_shard_tables
-from wds_build.run.job import BaseDataset, Job, make_units, scan_sources
-from wds_build.run.reuse import CodeReuse
+from wds_build.run.job import Job, make_units, scan_sources
 from wds_build.run.shards import FileBuffer, close_shard
-from wds_build.run.worker import build_samples
+from wds_build.run.worker import build_samples, open_pipeline
 from wds_load.errors import DatasetError, MissingFileError, UsageError
 from wds_load.format import FORMAT_VERSION, tar
 from wds_load.format.manifest import (
@@ -50,7 +54,7 @@ from wds_load.index.dataset_files import encode_manifest, read_file, read_sideca
 from wds_load.index.ids import keys_in
 from wds_load.index.integrity import is_intact, members_of, sidecar_of_members
 from wds_load.storage import CancellableExecutor, Store
-from wds_load.terminal import Progress, counted, printable
+from wds_load.terminal import counted, printable, tracked
 
 # The columns that a rebuilt sample must keep. Another GPU's codes, or another release's records,
 # may change its size and checksum. The split score stands for the first given image, whose file is
@@ -63,14 +67,17 @@ _STABLE_COLUMNS = [
 
 def repair(job: Job, part: BuildPart) -> None:
     out = job.out
-    base = BaseDataset.read(out)
-    old = base.manifest
+    base = BuiltDataset.find(out)
     if job.config.append or part.count > 1:
         raise UsageError("--repair runs by itself: in one process, and without --append")
-    if old is None:
+    if base is None:
         raise DatasetError(f"{out.url} has no {MANIFEST_NAME}: run the build without --repair")
+    old = base.manifest
     check_same_settings(job, old)
-    damaged = _find_damage(out, old.files)
+    files = old.files
+    with CancellableExecutor(out.concurrency) as pool:
+        checks = tracked(pool.map(partial(is_intact, out), files), len(files), "files")
+        damaged = {file for intact, file in zip(checks, files, strict=True) if not intact}
     if not damaged:
         print(f"{printable(out.url)} is sound: there is nothing to repair")
         return
@@ -82,7 +89,7 @@ def repair(job: Job, part: BuildPart) -> None:
     new = _ShardRepair(job, old, damaged).run()
     has_changed = list(new.shards) != list(old.shards) or new.index != old.index
     if has_changed:
-        _replace_manifest(out, old, base.data, new)
+        _replace_manifest(base, new)
     if old.rejects and old.rejects in damaged:
         _repair_rejects(out, old.rejects)
     print(f"repaired {counted(len(damaged), 'file')} of {printable(out.url)}")
@@ -98,26 +105,14 @@ def _name_makers(job: Job) -> str:
     )
 
 
-def _find_damage(out: Store, files: Sequence[FileRef]) -> set[FileRef]:
-    damaged = set()
-    total_bytes = sum(file.size for file in files)
-    checked_bytes = 0
-    with CancellableExecutor(out.concurrency) as pool, Progress(total_bytes, "bytes") as progress:
-        for file, intact in zip(files, pool.map(partial(is_intact, out), files), strict=True):
-            if not intact:
-                damaged.add(file)
-            checked_bytes += file.size
-            progress.update(checked_bytes)
-    return damaged
-
-
-def _replace_manifest(out: Store, old: Manifest, old_bytes: bytes | None, new: Manifest) -> None:
+def _replace_manifest(base: BuiltDataset, new: Manifest) -> None:
+    out = base.store
     shard_tables = write_shard_tables(out, new.shards)
     data = encode_manifest(replace(new, shard_tables=shard_tables, format_version=FORMAT_VERSION))
-    if not out.compare_and_swap(MANIFEST_NAME, data, old_bytes):
+    if not out.compare_and_swap(MANIFEST_NAME, data, base.data):
         raise DatasetError(f"something else changed {out.url} during this repair: run it again")
     # Readers that go by a pattern of names would otherwise find the replaced shards too.
-    old_paths = {file.path for shard in old.shards for file in (shard.tar, shard.index)}
+    old_paths = {file.path for shard in base.manifest.shards for file in (shard.tar, shard.index)}
     for path in old_paths - {file.path for file in new.files}:
         out.delete(path)
 
@@ -262,7 +257,7 @@ class _SampleRebuilder:
         self._manifest = manifest
         # A sample is known by its content, so any dataset that has it will do.
         self._from_datasets = bool(job.inputs)
-        self._is_rewrite = any(is_shard(file.path) for file in manifest.sources)
+        self._is_rewrite = is_rewrite(manifest)
         paths = {file.path for file in Lineage.read(job.out, manifest).files}
         self._files = [f for f in job.source.files if self._from_datasets or f.path in paths]
         self._source_is_checked = False
@@ -321,14 +316,14 @@ class _SampleRebuilder:
         ids = keys.sample_ids()
         sizes, checksums = keys.column("size").tolist(), keys.column("checksum").tolist()
         contents = keys.column("content").tolist()
-        files = [keys.files[file] for file in keys.column("file")]
+        # By source file and row, the numbers of the listed samples.
         wanted: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
-        for number, place in enumerate(zip(files, keys.column("row").tolist(), strict=True)):
-            wanted[place].append(number)
+        for number, file in enumerate(keys.column("file")):
+            wanted[keys.files[file], keys.column("row").item(number)].append(number)
         members = [b""] * len(ids)
         found_sizes = [0] * len(ids)
         inexact = set(range(len(ids)))
-        with closing(build_samples(job, self._pipeline, enumerate(self._units(keys)))) as results:
+        with closing(build_samples(job, self._pipeline, enumerate(self._units(wanted)))) as results:
             for sample in self._stored_forms(results):
                 if (sample.task, sample.split) != (shard.task, shard.split):
                     continue
@@ -364,20 +359,17 @@ class _SampleRebuilder:
     @cached_property
     def _pipeline(self) -> Pipeline:
         job = self._job
-        device = choose_devices(job)[0]
-        encoder = load_encoder(job, device, self._manifest.settings.get("dtype"))
-        patch_budget = choose_patch_budget(job, device)
-        reuse = CodeReuse(job, self._manifest)
-        return Pipeline(job.builder, encoder, choose_workers(job.config, 1), patch_budget, reuse)
+        threads = choose_workers(job.config, 1)
+        return open_pipeline(job, self._manifest, choose_devices(job)[0], threads)
 
-    def _units(self, keys: Table) -> Sequence[Unit]:
-        """Units that hold the rows of the listed samples."""
-        by_file: dict[str, list[int]] = {}
-        for file, row in zip(keys.column("file"), keys.column("row").tolist(), strict=True):
-            by_file.setdefault(keys.files[file], []).append(row)
+    def _units(self, places: Iterable[tuple[str, int]]) -> Sequence[Unit]:
+        """Units that hold those rows of those source files."""
         # A rewritten dataset's samples name their first source, so all of this one is searched.
         if self._from_datasets:
             return make_units(self._job.source, self._files, self._job.config.limit)
+        by_file = defaultdict(list)
+        for path, row in places:
+            by_file[path].append(row)
         if absent := by_file.keys() - {file.path for file in self._files}:
             usual = "give the SOURCE and the --source-root of its build"
             raise DatasetError(

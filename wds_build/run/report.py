@@ -3,7 +3,7 @@
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import IO, Any
 
@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wds_build.pipeline.pipeline import Stage
-from wds_load.errors import DatasetError, StoreError
+from wds_build.rewrite.datasets import unless_damaged
+from wds_load.errors import DatasetError
 from wds_load.format.manifest import (
     MAX_MANIFEST_BYTES,
     SPLITS,
@@ -20,7 +21,7 @@ from wds_load.format.manifest import (
     from_json,
     parse_json,
 )
-from wds_load.format.progress import BuildCommand, CompletionMarker, NoticeCount
+from wds_load.format.progress import BuildCommand, CompletionMarker
 from wds_load.format.tables import Table
 from wds_load.index.integrity import repeated_rows
 from wds_load.index.statistics import PERCENTILES, Tally, notice_line, percentiles, stored_notices
@@ -85,8 +86,6 @@ class StatisticsCounter:
         self._tally = Tally(histograms=("length", "positions", "cap"))
         self._tasks: dict[str, Counter[str]] = {}
         self._truncated = 0
-        #: The samples beyond one for each row, which the caller adds up from the markers.
-        self.extra_samples = 0
         self._columns: set[str] = set()
         self._ids = _ExternalSort(_ID_BYTES)
         # For each sample, the start of its group's hash and then its split's number.
@@ -102,10 +101,8 @@ class StatisticsCounter:
         starts = hashes[:, :_GROUP_BYTES]
         self._groups.add(np.insert(starts, _GROUP_BYTES, SPLITS.index(shard.split), axis=1))
 
-    def statistics(
-        self, rows: int, rejects: Mapping[str, int], notices: Iterable[NoticeCount]
-    ) -> dict[str, Any]:
-        """Call it once, when all shards are added. `rejects` are counts by kind."""
+    def statistics(self) -> dict[str, Any]:
+        """Those that follow from the samples. Call it once, when all shards are added."""
         groups = 0
         divided_groups = 0
         for part in self._groups.sorted_parts():
@@ -120,9 +117,6 @@ class StatisticsCounter:
             "images": sums["images"],
             "truncated": self._truncated,
             "bytes": sums["bytes"],
-            "rows": rows,
-            "rejects": dict(rejects),
-            "notices": [asdict(notice) for notice in notices],
             "tasks": {task: dict(counts) for task, counts in self._tasks.items()},
             "tokens": _distribution(histograms["length"], sums["tokens"]),
             "positions": _distribution(histograms["positions"], sums["positions"]),
@@ -130,8 +124,6 @@ class StatisticsCounter:
             "groups": groups,
             "groups_in_two_splits": divided_groups,
         }
-        if self.extra_samples:
-            statistics["extra_samples"] = self.extra_samples
         if self._columns:
             statistics["columns"] = sorted(self._columns)
         return statistics
@@ -140,7 +132,7 @@ class StatisticsCounter:
         """Refuse a dataset that has lost rows, is empty, repeats an id or fails `--expect`."""
         samples = statistics["samples"]
         rejects = sum(statistics["rejects"].values())
-        if samples - self.extra_samples + rejects != statistics["rows"]:
+        if samples - statistics.get("extra_samples", 0) + rejects != statistics["rows"]:
             raise DatasetError(
                 f"{samples:,} samples and {rejects:,} rejects do not add up to the source's "
                 f"{statistics['rows']:,} rows: the build's files are damaged, so start it again"
@@ -258,13 +250,10 @@ def timings_by_worker(markers: Iterable[CompletionMarker]) -> tuple[WorkerTiming
 
 def read_timings(store: Store) -> Timings:
     """A dataset's timings, which are empty if the file is missing or damaged."""
-    try:
+    with unless_damaged():
         data = store.read(TIMINGS_NAME, MAX_MANIFEST_BYTES)
         return from_json(Timings, parse_json(data, TIMINGS_NAME), TIMINGS_NAME)
-    except StoreError:
-        raise
-    except DatasetError:
-        return Timings()
+    return Timings()
 
 
 def format_report(

@@ -23,8 +23,14 @@ import xxhash
 from wds_build.config import BuildConfig
 from wds_build.options import Affects
 from wds_build.pipeline.sample_builder import PendingSample
-from wds_build.rewrite.datasets import is_outdated, is_shard, unless_damaged
-from wds_build.run.job import BaseDataset, Job
+from wds_build.rewrite.content import stored_images
+from wds_build.rewrite.datasets import (
+    BuiltDataset,
+    is_outdated,
+    is_rewrite,
+    unless_damaged,
+)
+from wds_build.run.job import Job
 from wds_load.errors import DatasetError, StoreError
 from wds_load.format import tar
 from wds_load.format.manifest import Manifest, Recipe, dump_json
@@ -63,7 +69,8 @@ def open_lenders(location: str | None) -> list[Lender]:
     if location is None:
         return []
     store = open_store(location)
-    manifest = BaseDataset.read(store).manifest
+    dataset = BuiltDataset.find(store)
+    manifest = dataset and dataset.manifest
     plan = read_plan(store, generation_after(manifest))
     recipes = [manifest, plan, *(plan.earlier if plan else ())]
     if not any(recipes):
@@ -120,7 +127,8 @@ class _StoredMember(NamedTuple):
     path: str
     start: int
     size: int
-    checksum: bytes
+    #: In decimal, since it is too large for SQLite's integers.
+    checksum: str
 
 
 class CodeReuse:
@@ -134,14 +142,14 @@ class CodeReuse:
         self._recipe = recipe
         self._encoder_hash = encoder_hash(recipe)
         resumed = [Lender(job.out, plan, True) for plan in getattr(recipe, "earlier", ())]
-        self._lenders = [*resumed, *open_lenders(job.config.reuse)]
-        self._has_outdated = any(is_outdated(lender.recipe) for lender in self._lenders)
+        self.lenders = [*resumed, *open_lenders(job.config.reuse)]
+        self._has_outdated = any(is_outdated(lender.recipe) for lender in self.lenders)
         self._index: sqlite3.Connection | None = None
         self._lock = threading.Lock()
 
     def __call__(self, pending: PendingSample) -> PendingSample:
         pending = with_code_keys(self._encoder_hash, pending)
-        if not self._lenders:
+        if not self.lenders:
             return pending
         # A row's images are mostly in one stored sample, which is then read once.
         read_codes = cache(self._read_codes)
@@ -194,12 +202,13 @@ class CodeReuse:
 
     def _read_codes(self, member: _StoredMember) -> list[bytes]:
         """The codes of each image of a stored sample. Empty if that is damaged."""
-        store = self._lenders[member.lender].store
+        store = self.lenders[member.lender].store
         with unless_damaged():
             end = member.start + tar.member_bytes(member.size)
             data = memoryview(store.read_range(member.path, member.start, end))
-            if tar.member_checksum(data).to_bytes(8, "big") == member.checksum:
-                return _codes_by_image(decode_sample(data[tar.BLOCK : tar.BLOCK + member.size]))
+            if tar.member_checksum(data) == int(member.checksum):
+                sides = decode_sample(data[tar.BLOCK : tar.BLOCK + member.size]).sequences
+                return [bytes(image.array) for side in sides for image in stored_images(side)]
         return []
 
     def _make_index(self) -> sqlite3.Connection:
@@ -207,7 +216,7 @@ class CodeReuse:
         index = sqlite3.connect("", check_same_thread=False)
         try:
             index.execute("CREATE TABLE images (key, image, lender, path, start, size, checksum)")
-            for number in range(len(self._lenders)):
+            for number in range(len(self.lenders)):
                 rows = self._index_rows(number)
                 index.executemany("INSERT INTO images VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
             index.execute("CREATE INDEX by_key ON images (key)")
@@ -218,26 +227,18 @@ class CodeReuse:
 
     def _index_rows(self, number: int) -> Iterator[tuple[object, ...]]:
         """For each key of each image of a lender: the key, the image's number and its member."""
-        lender = self._lenders[number]
+        lender = self.lenders[number]
         shards = (each for each in lender.shards() if each.shard.positions)
         for shard, sidecar in _sidecars(lender.store, shards):
-            starts = sidecar.column("offset") + (shard.tar.offset - tar.BLOCK)
-            sizes = sidecar.column("size")
-            checksums = sidecar.column("checksum")
             keys = _stored_keys(sidecar)
             if is_outdated(lender.recipe) and not sidecar.code_keys:
                 keys = self._keys_of_outdated(lender, shard.tar, sidecar)
+            starts = (sidecar.column("offset") + (shard.tar.offset - tar.BLOCK)).tolist()
+            sizes = sidecar.column("size").tolist()
+            checksums = sidecar.column("checksum").tolist()
+            path = shard.tar.file.path
             for key, row, image in keys:
-                checksum = checksums.item(row).to_bytes(8, "big")  # too large for SQLite's integers
-                yield (
-                    key,
-                    image,
-                    number,
-                    shard.tar.file.path,
-                    starts.item(row),
-                    sizes.item(row),
-                    checksum,
-                )
+                yield key, image, number, path, starts[row], sizes[row], str(checksums[row])
 
     def _keys_of_outdated(
         self, lender: Lender, shard: FileRange, sidecar: Table
@@ -247,9 +248,8 @@ class CodeReuse:
         if encoder_hash(old) != self._encoder_hash or not prepare_images_alike(old, self._recipe):
             return
         # A rewrite may have encoded kept images again, which its samples do not say.
-        is_rewrite = any(is_shard(file.path) for file in old.sources)
-        by_group = not (is_rewrite or old.settings.get("group_by"))
-        by_row = not is_rewrite and read_rows_alike(old, self._recipe)
+        by_group = not (is_rewrite(old) or old.settings.get("group_by"))
+        by_row = not is_rewrite(old) and read_rows_alike(old, self._recipe)
         rows = {offset - tar.BLOCK: row for row, offset in enumerate(sidecar.column("offset"))}
         for start, sample in _intact_samples(lender.store, shard):
             row_key = sample.record["row_hash"] if by_row else None
@@ -292,11 +292,3 @@ def _stored_keys(sidecar: Table) -> Iterator[tuple[bytes, int, int]]:
         for image in range(count):
             if any(key := keys.read(HASH_BYTES)):
                 yield key, row, image
-
-
-def _codes_by_image(sample: Sample) -> list[bytes]:
-    return [
-        sequence.visual_codes_packed[image.code_span.start : image.code_span.end].tobytes()
-        for sequence in sample.sequences
-        for image in sequence.images
-    ]

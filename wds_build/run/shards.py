@@ -7,8 +7,7 @@ concatenates the small ones into shards of a proper size.
 
 import hashlib
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
@@ -28,7 +27,7 @@ from wds_load.format.tables import (
 )
 from wds_load.index.build_files import read_file_range, read_partial_sidecar
 from wds_load.storage import CancellableExecutor, FileInfo, Store
-from wds_load.terminal import Progress
+from wds_load.terminal import tracked
 
 # A source of a thousand small tasks must not need a thousand open files.
 MAX_MEMORY_BYTES = 1 << 20
@@ -196,15 +195,9 @@ def compact(
 ) -> list[Shard]:
     """Write the build's final shards, and return them. It deletes no partial shard."""
     groups = _plan_compaction(partials, shard_size)
-    shards = []
-    with (
-        CancellableExecutor(_COMPACTION_THREADS) as pool,
-        Progress(len(groups), "shards") as progress,
-    ):
-        for shard in pool.map_ahead(lambda group: _concatenate(store, plan, group), groups, _HELD):
-            shards.append(shard)
-            progress.update(len(shards))
-    return shards
+    with CancellableExecutor(_COMPACTION_THREADS) as pool:
+        shards = pool.map_ahead(lambda group: _concatenate(store, plan, group), groups, _HELD)
+        return list(tracked(shards, len(groups), "shards"))
 
 
 def _needs_compaction(shard: Shard, shard_size: int) -> bool:
@@ -237,23 +230,18 @@ def _concatenate(store: Store, plan: BuildPlan, group: Sequence[PartialShard]) -
     first = group[0]
     if len(group) == 1 and not first.is_packed:
         return first.shard
-
-    @contextmanager
-    def reading(unit: int, file: FileRef) -> Iterator[None]:
-        try:
-            yield
-        except (MissingFileError, StoreError):
-            raise
-        except DatasetError:
-            raise _lost(store, plan, unit, file, "damaged") from None
-
     members = FileBuffer()
     tables = []
     for partial in group:
-        with reading(partial.unit, partial.tar.file):
+        file = partial.tar.file
+        try:
             data = read_file_range(store, partial.tar)
-        with reading(partial.unit, partial.sidecar.file):
+            file = partial.sidecar.file
             table = read_partial_sidecar(store, partial)
+        except (MissingFileError, StoreError):
+            raise
+        except DatasetError:
+            raise _lost(store, plan, partial.unit, file, "damaged") from None
         offsets = table.column("offset") + members.size
         tables.append(replace(table, stored={**table.stored, "offset": offsets}))
         if len(tables) == _HELD:

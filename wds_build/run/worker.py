@@ -14,27 +14,35 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Protocol
 
 import numpy as np
 
-from wds_build.config import CPU_PATCH_BUDGET
-from wds_build.encoders import Encoder, Pixels
+from wds_build.config import CPU_PATCH_BUDGET, GPU_PATCH_BUDGET
+from wds_build.encoders import Pixels
 from wds_build.notices import NoticeCounter, is_ignored
 from wds_build.pipeline.identity import ContentHash
 from wds_build.pipeline.pipeline import Pipeline, RejectedRow, Result, Stage, UnitEnd, prefetch
 from wds_build.pipeline.sample_builder import PendingSample, RenderedSample
 from wds_build.readers.cells import Row
+from wds_build.rewrite.datasets import BuiltDataset
 from wds_build.rows.plugin import FormatFailure
-from wds_build.run.devices import choose_patch_budget, choose_workers, load_encoder, peak_gpu_bytes
-from wds_build.run.job import ROW_COST, BaseDataset, Job, UnitReader
+from wds_build.run.devices import choose_workers, load_encoder, peak_gpu_bytes
+from wds_build.run.job import ROW_COST, Job, UnitReader
 from wds_build.run.reuse import CodeReuse, with_code_keys
 from wds_build.run.shards import ClosedShard, ShardWriter, store_unit
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError
-from wds_load.format.manifest import dump_json
-from wds_load.format.progress import BuildPlan, CompletionMarker, Reject, Unit, UnitTiming
+from wds_load.format.manifest import Recipe, dump_json
+from wds_load.format.progress import (
+    BuildPlan,
+    CompletionMarker,
+    Reject,
+    Unit,
+    UnitTiming,
+    generation_after,
+)
 from wds_load.index.build_files import done_units
 from wds_load.storage import FileInfo, Store
 from wds_load.terminal import Progress
@@ -59,23 +67,19 @@ class UnitListener(Protocol):
 class Worker:
     """Builds units on one device. It keeps its encoder and its place in the source between calls.
 
-    `base` is the dataset that OUT held when the plan was made, and `name` is for the report.
+    `name` is for the report.
     """
 
-    def __init__(
-        self, job: Job, base: BaseDataset, plan: BuildPlan, *, name: str, device: str, threads: int
-    ) -> None:
+    def __init__(self, job: Job, plan: BuildPlan, *, name: str, device: str, threads: int) -> None:
         self._job = job
-        self._base = base
         self._plan = plan
         self._name = f"{name} on {device}"
         self._device = device
+        self._base = BuiltDataset.find(job.out)
+        if generation_after(self._base and self._base.manifest) != plan.generation:
+            raise DatasetError(f"another worker has finished {job.out.url}")
         self._reader = UnitReader(job.source)
-        load = partial(load_encoder, job, device, plan.settings.get("dtype"))
-        may_need_none = job.source.may_give_codes or job.config.reuse or plan.earlier
-        encoder = _lazy_encoder(load) if may_need_none else load()
-        patch_budget = choose_patch_budget(job, device)
-        self._pipeline = Pipeline(job.builder, encoder, threads, patch_budget, CodeReuse(job, plan))
+        self._pipeline = open_pipeline(job, plan, device, threads)
 
     def build(self, numbers: Iterable[int], progress: UnitListener) -> None:
         """Build the numbered units in order, and skip any that another worker has finished."""
@@ -104,21 +108,25 @@ class Worker:
                 progress.on_unit(number)
                 continue
             # Markers are deleted once the dataset is finished.
-            if self._base.is_replaced(out):
+            if self._job.is_overtaken(self._base):
                 raise DatasetError(f"another worker has finished {out.url}")
             yield number, self._plan.units[number]
 
 
-def _lazy_encoder(load: Callable[[], Encoder | None]) -> Encoder:
-    """An encoder that loads on its first call, so never if every image has its codes."""
-    load_once = cache(load)
+def open_pipeline(job: Job, recipe: Recipe, device: str, threads: int) -> Pipeline:
+    """The pipeline of a plan, or of a manifest that is repaired, with its encoder on `device`."""
+    load = cache(partial(load_encoder, job, device, recipe.settings.get("dtype")))
+    reuse = CodeReuse(job, recipe)
 
-    def encode(images: Sequence[Pixels]) -> Any:
-        encoder = load_once()
+    def load_and_encode(images: Sequence[Pixels]) -> Any:
+        encoder = load()
         assert encoder is not None
         return encoder(images)
 
-    return encode
+    # Where every image may have its codes already, no weights are loaded until one has none.
+    encoder = load_and_encode if job.source.may_give_codes or reuse.lenders else load()
+    budget = job.config.patch_budget or (CPU_PATCH_BUDGET if device == "cpu" else GPU_PATCH_BUDGET)
+    return Pipeline(job.builder, encoder, threads, budget, reuse)
 
 
 def trial_pipeline(job: Job) -> Pipeline:
@@ -149,9 +157,10 @@ def build_shards(
 
     def outputs() -> Iterator[ClosedShard | CompletionMarker]:
         with closing(build_samples(job, pipeline, units, reader, stop)) as results:
-            for output in _write_shards(results, job.config.shard_size, on_row):
-                with pipeline.clock.waiting_for(Stage.WRITING):
-                    yield output
+            for first in results:
+                for output in _write_unit(chain([first], results), job.config.shard_size, on_row):
+                    with pipeline.clock.waiting_for(Stage.WRITING):
+                        yield output
 
     with closing(prefetch(outputs(), _PREFETCHED_SHARDS)) as prefetched:
         try:
@@ -162,9 +171,10 @@ def build_shards(
             stop.set()
 
 
-def _write_shards(
-    results: Iterable[Result], shard_size: int, on_row: Callable[[str], None]
+def _write_unit(
+    results: Iterator[Result], shard_size: int, on_row: Callable[[str], None]
 ) -> Iterator[ClosedShard | CompletionMarker]:
+    """The shards and the marker of the results up to the next unit's end."""
     writer = ShardWriter(shard_size)
     content = ContentHash()
     notices = NoticeCounter()
@@ -183,17 +193,14 @@ def _write_shards(
                 notices=notices.counts(),
                 extra_samples=extra_samples,
             )
-            content = ContentHash()
-            notices = NoticeCounter()
-            rejects = []
-            extra_samples = 0
-        elif isinstance(result, RejectedRow):
+            return
+        if isinstance(result, RejectedRow):
             rejects.append(result.reject)
             content.add(*result.receipt)
             on_row(result.message)
-        elif result.is_extra:
+            continue
+        if result.is_extra:
             extra_samples += 1
-            yield from writer.add(result.sample)
         else:
             pending = result.pending
             content.add(*pending.receipt)
@@ -201,7 +208,7 @@ def _write_shards(
                 origin = pending.origin
                 notices.add(notice.at(origin.file, origin.row) for notice in pending.notices)
             on_row("")
-            yield from writer.add(result.sample)
+        yield from writer.add(result.sample)
 
 
 def build_samples(
