@@ -86,7 +86,7 @@ class BuildConfig(SplitOptions):
         "report bad rows, lengths and the size to expect; load no weights, write nothing",
         exclusive="mode")
     on_error: str = option(
-        "stop", Group.COMMON, Affects.NOTHING,
+        "stop", Group.COMMON, Affects.INPUT,
         "at a bad row: stop (default), or list it in OUT/rejects.jsonl and go on",
         choices=("stop", "skip"))
     columns: tuple[tuple[str, str], ...] = option(
@@ -100,20 +100,20 @@ class BuildConfig(SplitOptions):
         parse=parse_name, metavar="NAME", repeated=True, singular="keep_column",
         store=lambda config: sorted(set(config.keep_columns)) or None)
     media_root: str | None = option(
-        None, Group.COMMON, Affects.NOTHING,
+        None, Group.COMMON, Affects.INPUT,
         "where the paths in rows start, and must stay (default: the data file's folder)",
         metavar="FOLDER")
     max_sequence_length: int = option(
         32768, Group.COMMON, Affects.TOKENS, "the longest sample (default 32768)",
         parse=positive, metavar="TOKENS", inherit=Inherit.LARGEST_OF_ALL)
     append: bool = option(
-        False, Group.COMMON, Affects.NOTHING, "add SOURCE's new files to a finished dataset")
+        False, Group.COMMON, Affects.INPUT, "add SOURCE's new files to a finished dataset")
     reuse: str | None = option(
-        None, Group.COMMON, Affects.NOTHING,
+        None, Group.COMMON, Affects.INPUT,
         "take the codes of unchanged images from this dataset; with no --model, its flags too",
         metavar="OLD")
 
-    strict: bool = option(False, Group.CHECKS, Affects.NOTHING, "a row with a notice is a bad row")
+    strict: bool = option(False, Group.CHECKS, Affects.INPUT, "a row with a notice is a bad row")
     expect: tuple[tuple[str, int], ...] = option(
         (), Group.CHECKS, Affects.NOTHING, "fail unless these tasks have exactly that many samples",
         parse=parse_task_counts, metavar="TASK=N,...", repeated=True)
@@ -150,11 +150,11 @@ class BuildConfig(SplitOptions):
         store=lambda config: config.generate_images or None, lasting=True)
     #: Not stored, except the columns that are `unread`, which `stored_row_settings` adds.
     ignore: tuple[str, ...] = option(
-        (), Group.ROWS, Affects.NOTHING,
+        (), Group.ROWS, Affects.INPUT,
         "give no notice for this unused column, or of this kind; may be repeated",
         parse=parse_name, metavar="NAME", repeated=True)
     skip_files: tuple[str, ...] = option(
-        (), Group.ROWS, Affects.NOTHING, "leave out these files of SOURCE; may be repeated",
+        (), Group.ROWS, Affects.INPUT, "leave out these files of SOURCE; may be repeated",
         parse=parse_name, metavar="GLOB", repeated=True, singular="skip_file")
     split_of: tuple[tuple[str, str], ...] = option(
         (), Group.SPLITS, Affects.ROWS,
@@ -171,7 +171,7 @@ class BuildConfig(SplitOptions):
         None, Group.ROWS, Affects.ROWS, "the column that has a row's task",
         parse=parse_name, metavar="COLUMN", exclusive="task")
     allow_urls: bool = option(
-        False, Group.ROWS, Affects.NOTHING, "fetch images and videos that rows name by URL")
+        False, Group.ROWS, Affects.INPUT, "fetch images and videos that rows name by URL")
     id_type: str | None = option(
         None, Group.ROWS, Affects.ROWS, "of the ids in a .bin file (default: told from its bytes)",
         choices=("uint8", "uint16", "uint32", "int32", "int64"))
@@ -213,7 +213,7 @@ class BuildConfig(SplitOptions):
         False, Group.DATASETS, Affects.SELECTION, "give a new id to a sample whose own is taken",
         store=lambda config: config.new_ids or None)
     drop_filters: bool = option(
-        False, Group.DATASETS, Affects.NOTHING,
+        False, Group.DATASETS, Affects.INPUT,
         "with --reuse: leave out only what --exclude took out of OLD, not what its filters did. "
         "Also go on where an earlier release did not record what it took out")
 

@@ -38,7 +38,7 @@ class Group(StrEnum):
 
 
 class Affects(Enum):
-    """What an option changes in a dataset. All but `NOTHING` are stored, and fixed on resuming."""
+    """What an option changes in a dataset. All but the last two are stored, and then fixed."""
 
     #: How rows are read. A rewrite has no rows, so it refuses another value.
     ROWS = auto()
@@ -52,6 +52,8 @@ class Affects(Enum):
     SHARDS = auto()
     #: Which samples of a built dataset a rewrite keeps. Refused for rows.
     SELECTION = auto()
+    #: Which files and rows a run finds and accepts. A run that resumes may change it.
+    INPUT = auto()
     #: Only how the build runs.
     NOTHING = auto()
 

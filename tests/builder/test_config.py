@@ -82,7 +82,7 @@ def test_an_option_is_stored_unless_it_says_why_not(declared):
         return config.stored_settings(), config.stored(Affects.SELECTION), config.layout
 
     changed = BuildConfig.from_options("rows", "out", {declared.name: other_value(declared)})
-    if declared.affects is Affects.NOTHING:
+    if declared.affects in (Affects.INPUT, Affects.NOTHING):
         assert stored(changed) == stored(BuildConfig())
     else:
         assert declared.by_content or stored(changed) != stored(BuildConfig())

@@ -71,14 +71,14 @@ def commit_plan(
     """The dataset in OUT, and the plan that adds to it: `None` if it has all of the source."""
     out = job.out
     base = BuiltDataset.find(out)
-    begun = read_plan(out, generation_after(base and base.manifest))
+    begun = read_plan(out, generation_after(base.manifest if base else None))
     if begun and not is_outdated(begun):
         job.source.recall(begun.surveys)
     sources = scan_sources(job.source, job.source.files)
     # The loop goes round again only after a step of another worker's: its plan, or its manifest.
     while True:
         base = BuiltDataset.find(out)
-        generation = generation_after(base and base.manifest)
+        generation = generation_after(base.manifest if base else None)
         plan = read_plan(out, generation)
         settings = _settings_to_store(job, base.manifest if base else plan)
         wanted = replace(_outline(job, settings, sources), generation=generation)

@@ -14,7 +14,7 @@ from itertools import chain
 from typing import Any
 
 from wds_build.notices import NoticeCounter, refuse_notices
-from wds_build.options import Group
+from wds_build.options import Affects
 from wds_build.pipeline.identity import ContentHash
 from wds_build.rewrite.datasets import BuiltDataset
 from wds_build.run.appending import lineage_of
@@ -133,16 +133,15 @@ def _commands(job: Job, base: BuiltDataset | None, done: BuildProgress) -> tuple
     earlier = read_commands(job.out, base.manifest) if base else []
     if not config.is_portable or (base and not earlier):
         return ()
-    names = {each.name for each in config.options() if each.group is not Group.HARDWARE}
-    names &= config.given
+    names = config.given - {each.name for each in config.options(Affects.NOTHING)}
     more = []
     # This run may have resumed one that skipped the bad rows.
     if done.rejects:
-        names.discard("on_error")
+        names -= {"on_error"}
         more.append("--on-error=skip")
     dtype = done.plan.settings.get("dtype")
     # A rewrite keeps its datasets' codes, whatever made each.
-    if dtype and ("dtype" in config.given or not job.inputs):
+    if dtype and "dtype" not in names and not job.inputs:
         more.append(f"--dtype={dtype}")
     arguments = command_arguments(config, names, *more)
     return (*earlier, BuildCommand(done.plan.fingerprint, tuple(arguments)))

@@ -70,7 +70,7 @@ def open_lenders(location: str | None) -> list[Lender]:
         return []
     store = open_store(location)
     dataset = BuiltDataset.find(store)
-    manifest = dataset and dataset.manifest
+    manifest = dataset.manifest if dataset else None
     plan = read_plan(store, generation_after(manifest))
     recipes = [manifest, plan, *(plan.earlier if plan else ())]
     if not any(recipes):

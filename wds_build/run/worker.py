@@ -76,7 +76,7 @@ class Worker:
         self._name = f"{name} on {device}"
         self._device = device
         self._base = BuiltDataset.find(job.out)
-        if generation_after(self._base and self._base.manifest) != plan.generation:
+        if generation_after(self._base.manifest if self._base else None) != plan.generation:
             raise DatasetError(f"another worker has finished {job.out.url}")
         self._reader = UnitReader(job.source)
         self._pipeline = open_pipeline(job, plan, device, threads)
