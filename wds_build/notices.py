@@ -87,11 +87,6 @@ class NoticeCounter:
         return replace(notice, kind=_OTHER_COLUMNS.kind, remedy=_OTHER_COLUMNS.remedy)
 
 
-def merge_notices(notices: Iterable[NoticeCount]) -> tuple[NoticeCount, ...]:
-    """One count for each kind of notice, with the file and row of its first."""
-    return NoticeCounter().add(notices).counts()
-
-
 def refuse_notices(notices: Iterable[NoticeCount], ignore: Collection[str]) -> None:
     """Raise under `--strict` for notices that cannot be turned into one bad row."""
     if left := NoticeCounter(ignore).add(notices).counts():

@@ -1,7 +1,7 @@
 """A row, and the conversions of its single values, which are called cells."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from wds_build.trajectory import BadRow, RejectKind
@@ -78,6 +78,15 @@ def as_list(cell: Any) -> list[Any]:
         items = zip(*lists.values(), strict=True)
         return [dict(zip(lists, values, strict=True)) for values in items]
     return cell if isinstance(cell, list) else [cell]
+
+
+def leaves(cell: Any) -> Iterator[Any]:
+    """The single values at any depth of a cell or a row."""
+    if isinstance(cell, dict | list | tuple):
+        for item in cell.values() if isinstance(cell, dict) else cell:
+            yield from leaves(item)
+    else:
+        yield cell
 
 
 def media_kind(name: str) -> str | None:

@@ -26,7 +26,7 @@ from wds_build.pipeline.splits import (
 from wds_build.readers.file_reader import FileReader
 from wds_build.readers.layouts import LooseReader, split_ending, stem_of
 from wds_build.readers.listing import Listing, starts_with_match
-from wds_build.readers.split_lists import SplitLists, parse_yaml
+from wds_build.readers.metadata import SplitLists, parse_yaml
 from wds_load.errors import DatasetError
 from wds_load.storage import open_parent, open_store, redact, scheme_of
 
@@ -54,6 +54,8 @@ class FileSplit:
 
     split: str | None = None
     doubt: str = ""
+    #: Whether a flag has said so.
+    is_given: bool = False
 
     @property
     def is_held_out(self) -> bool:

@@ -64,8 +64,19 @@ def split_ending(path: str) -> tuple[str, str]:
 
 
 def stem_of(path: str) -> str:
-    """A file's name without its folders and its ending."""
+    """A data file's name without its folders, its ending and that of any compression."""
     return split_ending(posixpath.basename(path))[0]
+
+
+def bare_name(path: str) -> str:
+    """Any file's name without its folders and its last ending."""
+    return posixpath.splitext(posixpath.basename(path))[0]
+
+
+def path_suffixes(path: str) -> list[str]:
+    """`a/b/c`, `b/c` and `c`."""
+    parts = path.split("/")
+    return ["/".join(parts[first:]) for first in range(len(parts))]
 
 
 def reader_of(path: str) -> type[FileReader] | None:

@@ -1,7 +1,7 @@
 """Which of SOURCE's files hold rows. All that do are built, whatever mix of kinds they are.
 
 Each step sets some files aside, and the next sees only the rest: READMEs, lists of splits, tools'
-files, data files, loose rows and token ids. `other_files` judges what is left.
+files, data files, loose rows and token ids. `unread_files` judges what is left.
 """
 
 import posixpath
@@ -15,8 +15,8 @@ from functools import cached_property
 from itertools import product
 
 from wds_build.config import BuildConfig
-from wds_build.notices import Notice, merge_notices
-from wds_build.readers import copies, other_files
+from wds_build.notices import Notice, NoticeCounter
+from wds_build.readers import copies, metadata, unread_files
 from wds_build.readers.cells import media_kind
 from wds_build.readers.csv_file import CsvReader, is_table
 from wds_build.readers.file_reader import COMPRESSED_ENDINGS, FileReader
@@ -28,6 +28,7 @@ from wds_build.readers.layouts import (
     DOCUMENT_ENDINGS,
     LooseReader,
     LooseRow,
+    bare_name,
     captioned_images,
     loose_readers,
     reader_of,
@@ -35,8 +36,7 @@ from wds_build.readers.layouts import (
 )
 from wds_build.readers.layouts import MemoryRows as MemoryRows
 from wds_build.readers.listing import Listing, list_source
-from wds_build.readers.other_files import NO_ROWS
-from wds_build.readers.split_lists import SplitLists
+from wds_build.readers.metadata import NO_ROWS, SplitLists
 from wds_build.readers.tar_file import TarReader
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Manifest
@@ -44,6 +44,11 @@ from wds_load.format.progress import BuildPlan, NoticeCount, generation_after
 from wds_load.index.build_files import read_plan
 from wds_load.index.dataset_files import read_manifest
 from wds_load.storage import FileInfo, open_store
+
+_COPY = Notice("file passed over: its rows are in other files", "they are built once")
+_BUILT_DATASET = Notice(
+    "file passed over: part of a built dataset", "move that dataset out of SOURCE"
+)
 
 # A README, a licence or the like, which any folder may have.
 _BOILERPLATE = re.compile(
@@ -73,7 +78,7 @@ class ListedFiles:
         self._left = {file.path: file for file in files}
         #: Those that are set aside, each with its notice if it needs one.
         self._passed_over: dict[str, Notice | None] = {}
-        self._set_aside((file.path for file in of_datasets), other_files.BUILT_DATASET)
+        self._set_aside((file.path for file in of_datasets), _BUILT_DATASET)
         self._by_ending = {
             file.path: kind(listing.store, file, listing.media)
             for file in files
@@ -91,15 +96,16 @@ class ListedFiles:
         if not readers:
             raise _no_rows(listing)
         self.readers = sorted(readers, key=lambda reader: reader.path)
-        self._set_aside((file.path for reader in readers for file in reader.parts), None)
+        for file in (file for reader in readers for file in reader.parts):
+            self._left.pop(file.path, None)
         self._set_aside(self._left.keys() & self._by_ending.keys(), NO_ROWS)
         self.splits = FileSplits(whole, self.readers, self.split_lists)
 
     def refuse_unread(self) -> None:
         """Refuse a file that is passed over, and may hold rows or captions."""
-        other_files.refuse_unread(self._listing, list(self._left.values()), self.readers)
+        unread_files.refuse_unread(self._listing, list(self._left.values()), self.readers)
         if self._described:
-            other_files.refuse_lost_captions(self._listing, self._described, self._data)
+            unread_files.refuse_lost_captions(self._listing, self._described, self._data)
 
     @property
     def _data(self) -> list[FileReader]:
@@ -122,22 +128,21 @@ class ListedFiles:
         if self._settings.dedupe or (self._manifest and self._manifest.settings.get("dedupe")):
             return
         repeats = copies.find_copies(self.readers, contents, names_a_split, built)
-        self._set_aside(repeats, other_files.COPY)
+        self._set_aside(repeats, _COPY)
         self.readers = [reader for reader in self.readers if reader.path not in repeats]
 
     @cached_property
     def notices(self) -> list[NoticeCount]:
         """Those about the source as a whole, such as files that were passed over."""
         passed_over = sorted(self._passed_over.items())
-        data = self._data
-        unread = (path for path, notice in passed_over if path.endswith(".parquet") and not notice)
-        tables = [self._by_ending[path] for path in unread if self._by_ending[path] not in data]
+        of_tools = (path for path, notice in passed_over if not notice)
+        tables = [self._by_ending[path] for path in of_tools if path.endswith(".parquet")]
         notices = [
             *(notice.at(path, 0) for path, notice in passed_over if notice),
-            *other_files.passed_over(list(self._left), data),
-            *other_files.columns_outside_shards(tables, self.readers),
+            *unread_files.passed_over(list(self._left), self._data),
+            *metadata.columns_outside_shards(tables, self.readers),
         ]
-        return list(merge_notices(notices))
+        return list(NoticeCounter().add(notices).counts())
 
     # What OUT has already
 
@@ -192,7 +197,7 @@ class ListedFiles:
                     self._set_aside([path], None)
         texts = [file for file in self._ending_in(DOCUMENT_ENDINGS) if file.path not in captions]
         # Among many texts, which are a corpus, a table is one more document.
-        for file in texts if len(texts) <= other_files.MAX_LOOKED_AT else ():
+        for file in texts if len(texts) <= unread_files.MAX_LOOKED_AT else ():
             if table := self._table_in_text(file):
                 self._by_ending[file.path] = table
         texts = [file for file in texts if file.path not in self._by_ending]
@@ -216,7 +221,7 @@ class ListedFiles:
         if not file.path.lower().endswith(".txt") or self._settings.format_name == "text":
             return None
         head = listing.head(file)
-        if other_files.JSON_LINE.match(head):
+        if unread_files.JSON_LINE.match(head):
             return JsonReader(listing.store, file, listing.media)
         return CsvReader(listing.store, file, listing.media) if is_table(head) else None
 
@@ -224,7 +229,7 @@ class ListedFiles:
         """The readers of the files that hold rows, and of those that seem not to."""
         paths = {file.path for file in self._listing.files}
         files = [reader for path, reader in self._by_ending.items() if path in self._left]
-        for path, notice in other_files.tool_files(files, paths, self._fits).items():
+        for path, notice in metadata.tool_files(files, paths, self._fits).items():
             self._set_aside([path], notice)
         images = {
             stem: path
@@ -240,10 +245,10 @@ class ListedFiles:
                 image = images.get(split_ending(reader.path)[0])
                 reader, has_rows = open_json(reader, self._fits, image)
             if has_rows and isinstance(reader, CsvReader | ObjectReader):
-                has_rows = not other_files.is_bookkeeping(reader, self._fits)
+                has_rows = not metadata.is_bookkeeping(reader, self._fits)
             (data if has_rows else doubtful).append(reader)
         # A subset file's copies of rows go with it, unless they are all that there is.
-        copied = set(other_files.subset_copies(doubtful))
+        copied = set(metadata.subset_copies(doubtful))
         data = [reader for reader in data if reader.path not in copied] or data
         tars = [reader for reader in data if isinstance(reader, TarReader)]
         if has_captions or len(tars) < len(data):
@@ -273,7 +278,7 @@ class ListedFiles:
         if data and (captioned or texts):
             paths = {row.files[0].path for row in captioned} | {file.path for file in texts}
             may_make_paths = self._settings.columns or self._settings.format
-            unnamed = other_files.unnamed_files(paths, data, lambda path: may_make_paths)
+            unnamed = unread_files.unnamed_files(paths, data, lambda path: may_make_paths)
             owned = set(map(posixpath.dirname, paths - unnamed))
             self._described = [row for row in captioned if _folder(row.text) in owned]
             self._set_aside((row.text.path for row in self._described), NO_ROWS)
@@ -319,8 +324,8 @@ def _refuse_doubtful_texts(
             listing.refuse(first.path, cause, "give documents a folder of their own")
     with_caption = {row.image for row in captioned}
     media = (file for file in listing.files if media_kind(file.path) and file not in with_caption)
-    stems = set(map(_stem, media))
-    namesakes = [file for file in texts if _stem(file) in stems]
+    stems = {bare_name(file.path) for file in media}
+    namesakes = [file for file in texts if bare_name(file.path) in stems]
     if 2 * len(namesakes) > len(texts):
         cause = "has the name of an image or a video, and would be built without it"
         remedy = "put each caption beside its image, or list both in a metadata.csv"
@@ -329,10 +334,6 @@ def _refuse_doubtful_texts(
 
 def _folder(file: FileInfo) -> str:
     return posixpath.dirname(file.path)
-
-
-def _stem(file: FileInfo) -> str:
-    return posixpath.splitext(posixpath.basename(file.path))[0]
 
 
 def _no_rows(listing: Listing) -> DatasetError:

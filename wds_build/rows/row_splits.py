@@ -1,10 +1,9 @@
 """The split that a source gives a row. In order: the row's own column, its file's split, a list
 that names the row, and the folder in which its media lie."""
 
-import posixpath
 import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache, cached_property, lru_cache
 from typing import Any
@@ -15,8 +14,8 @@ from wds_build.readers.cells import FileRow, Row, excerpt, is_empty
 from wds_build.readers.file_reader import FileReader
 from wds_build.readers.file_splits import FileSplit
 from wds_build.readers.layouts import MemoryRows
+from wds_build.readers.metadata import SplitLists
 from wds_build.readers.source_files import ListedFiles
-from wds_build.readers.split_lists import SplitLists
 from wds_build.rows.tracking import from_json
 from wds_build.trajectory import BadRow, Image, Trajectory, images_of
 from wds_load.errors import DatasetError
@@ -34,6 +33,7 @@ _TRUTH_COLUMN = re.compile(r"(?:is_?|(?=h))(train|training|test|val|validation|e
 _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 # Where the row came from, which its file's own split overrules.
 _ORIGIN_COLUMN = re.compile(r".*_split|extra_info|meta|metadata|info")
+_METADATA_FILE = re.compile(r"(?i)(.*/)?metadata\.[^/]*")
 _UNCLEAR = "unclear split"
 _MAX_NAMED_FILES = 20
 
@@ -49,11 +49,11 @@ class SourceSplits:
         self._settings = settings
         self._lists = listed.split_lists if listed else SplitLists()
         self._excluded = cache(listed.splits.excluded if listed else lambda path: ())
-        self._by_file: dict[str, _RowSplits] = {}
+        self.of_file = cache(self._of_file)
 
-    def of_file(self, file: FileReader) -> FileSplit:
+    def _of_file(self, file: FileReader) -> FileSplit:
         if given := self._settings.split or _given_split(file.path, self._settings.split_of):
-            return FileSplit(given)
+            return FileSplit(given, is_given=True)
         if self._listed:
             return self._listed.splits.of(file)
         return FileSplit(file.split if isinstance(file, MemoryRows) else None)
@@ -67,11 +67,82 @@ class SourceSplits:
             raise BadRow("Energon's list of splits excludes it", "excluded by the source")
         if split := self._settings.split or trajectory.split:
             return split
-        if file.path not in self._by_file:
-            of_file = self.of_file(file).split
-            given = self._settings.split_of
-            self._by_file[file.path] = _RowSplits(file, of_file, self._listed_split, given)
-        return self._by_file[file.path].of(row, trajectory)
+        of_file = self.of_file(file)
+        is_held_out = of_file.is_held_out
+        for column in () if is_held_out and of_file.is_given else filter(is_split_column, row):
+            split = self._of_column(column, _label(file, column, row[column]), of_file)
+            if split == "train" and is_held_out:
+                raise BadRow(
+                    f"its {column} says train, and its file is for {of_file.split}: "
+                    f"{_flag(file.path, split)} goes by the rows, and "
+                    f"{_flag(file.path, of_file.split)} by the file",
+                    _UNCLEAR,
+                )
+            if split:
+                return split
+        if is_held_out:
+            return str(of_file.split)
+        return next(filter(None, self._other_signs(file, row, trajectory)), "train")
+
+    def _of_column(self, column: str, cell: object, of_file: FileSplit) -> str | None:
+        if is_empty(cell) or not isinstance(cell, str | int | float):
+            return None
+        name = _plain(column)
+        label = str(cell).strip()
+        if truth_column := _TRUTH_COLUMN.fullmatch(name):
+            split = named_split(truth_column[1])
+            truth = _TRUTHS.get(label.lower().removesuffix(".0"))
+            if truth is False and split == "train":
+                return "test"
+            return split if truth else None
+        if not _SPLIT_COLUMN.fullmatch(name):
+            is_split = says_only_a_split(re.sub("(?i)^(public|private)", "", label))
+            return _split_of_label(label) if is_split else None
+        meaning = _split_of_label(label) or _given_split(label, self._settings.split_of)
+        return meaning or (None if of_file.split else self._as_given(column, label))
+
+    def _as_given(self, column: str, label: str) -> str:
+        """The split of a label that only `--split-of` can explain."""
+        if split := _given_split(label, self._settings.split_of):
+            return split
+        raise BadRow(
+            f"its {column} is {excerpt(label)[:60]}, which may be held out: say what that is "
+            f"with {_flag(label[:60], 'train')}, =validation or =test",
+            _UNCLEAR,
+        )
+
+    def _other_signs(
+        self, file: FileReader, row: Row, trajectory: Trajectory
+    ) -> Iterator[str | None]:
+        images = [
+            image.name for image, _ in images_of(trajectory.turns) if isinstance(image, Image)
+        ]
+        if isinstance(row, FileRow):
+            yield _of_folders(row.origin, is_exact=False)
+        elif _METADATA_FILE.fullmatch(file.path):
+            paths = [str(row.get("file_name")), *images]
+            yield from (_of_folders(path, is_exact=False) for path in paths)
+        is_named = self.is_named(file)
+        # A list may take rows out of `train.jsonl`, unless its split has files of its own.
+        listed = self._lists.of_row(row)
+        if listed and not (is_named and listed in self._splits_with_files):
+            yield listed
+        if is_named:
+            return
+        for column in filter(_is_origin_column, row):
+            cell = from_json(row[column])
+            label = cell.get("split") if isinstance(cell, dict) else cell
+            is_label = isinstance(label, str) and (label is not cell or column.endswith("split"))
+            yield _split_of_label(label) if is_label else None
+        for column, cell in row.items():
+            if cell is True and column in ("test", "val", "validation", "eval"):
+                yield SPLIT_NAMES[column]
+            elif isinstance(cell, str) and cell in _DOUBTFUL_LABELS:
+                yield self._as_given(column, cell) if _DOUBTFUL_COLUMN.fullmatch(column) else None
+        if isinstance(row, FileRow) and row.origin[-1:].isdecimal():
+            yield _of_folders(f"{row.origin}/", is_exact=False)  # a key such as `test_0001`
+        # Many training sets have COCO's `val2014/`, so here only a plain `val/` counts.
+        yield from (_of_folders(path, is_exact=True) for path in images)
 
     def refuse_doubts(self, files: Sequence[FileReader]) -> None:
         """Refuse a file whose split is in doubt, and a list of held-out rows that names none."""
@@ -103,11 +174,6 @@ class SourceSplits:
         rows = (row for file in files for row in file.all_rows())
         return any(not isinstance(row, BadRow) and self._lists.of_row(row) for row in rows)
 
-    def _listed_split(self, row: Row, of_file: str | None) -> str | None:
-        """A list may take rows out of `train.jsonl`, unless its split has files of its own."""
-        split = self._lists.of_row(row)
-        return None if split and of_file and split in self._splits_with_files else split
-
     @cached_property
     def _splits_with_files(self) -> set[str | None]:
         return (
@@ -130,103 +196,12 @@ class SourceSplits:
         return found
 
 
-class _RowSplits:
-    """Finds the splits of one file's rows. `given` is `--split-of`, as pairs of glob and split."""
-
-    def __init__(
-        self,
-        file: FileReader,
-        of_file: str | None,
-        listed_split: Callable[[Row, str | None], str | None],
-        given: Sequence[tuple[str, str]],
-    ) -> None:
-        self._path = file.path
-        self._class_names = file.scan.class_names
-        self._of_file = of_file
-        self._listed_split = listed_split
-        self._given = given
-        self._is_given = _given_split(file.path, given) is not None
-        self._is_metadata = posixpath.basename(file.path).lower().startswith("metadata.")
-
-    def of(self, row: Row, trajectory: Trajectory) -> str:
-        is_held_out = self._of_file not in (None, "train")
-        if is_held_out and self._is_given:
-            return str(self._of_file)
-        for column in filter(is_split_column, row):
-            split = self._of_column(column, self._label(column, row[column]))
-            if split == "train" and is_held_out:
-                raise BadRow(
-                    f"its {column} says train, and its file is for {self._of_file}: "
-                    f"{_flag(self._path, split)} goes by the rows, and "
-                    f"{_flag(self._path, self._of_file)} by the file",
-                    _UNCLEAR,
-                )
-            if split:
-                return split
-        if is_held_out:
-            return str(self._of_file)
-        return next(filter(None, self._other_signs(row, trajectory)), "train")
-
-    def _label(self, column: str, cell: Any) -> Any:
-        """The cell or its only item, or the name that the file has for its class number."""
-        if isinstance(cell, list) and len(cell) == 1:
-            return cell[0]
-        names = self._class_names.get(column, ())
-        return names[cell] if type(cell) is int and 0 <= cell < len(names) else cell
-
-    def _of_column(self, column: str, cell: object) -> str | None:
-        if is_empty(cell) or not isinstance(cell, str | int | float):
-            return None
-        name = _plain(column)
-        label = str(cell).strip()
-        if truth_column := _TRUTH_COLUMN.fullmatch(name):
-            split = named_split(truth_column[1])
-            truth = _TRUTHS.get(label.lower().removesuffix(".0"))
-            if truth is False and split == "train":
-                return "test"
-            return split if truth else None
-        if not _SPLIT_COLUMN.fullmatch(name):
-            is_split = says_only_a_split(re.sub("(?i)^(public|private)", "", label))
-            return _split_of_label(label) if is_split else None
-        meaning = _split_of_label(label) or _given_split(label, self._given)
-        return meaning or (None if self._of_file else self._as_given(column, label))
-
-    def _as_given(self, column: str, label: str) -> str:
-        """The split of a label that only `--split-of` can explain."""
-        if split := _given_split(label, self._given):
-            return split
-        raise BadRow(
-            f"its {column} is {excerpt(label)[:60]}, which may be held out: say what that is "
-            f"with {_flag(label[:60], 'train')}, =validation or =test",
-            _UNCLEAR,
-        )
-
-    def _other_signs(self, row: Row, trajectory: Trajectory) -> Iterator[str | None]:
-        images = [
-            image.name for image, _ in images_of(trajectory.turns) if isinstance(image, Image)
-        ]
-        if isinstance(row, FileRow):
-            yield _of_folders(row.origin, is_exact=False)
-        elif self._is_metadata:
-            paths = [str(row.get("file_name")), *images]
-            yield from (_of_folders(path, is_exact=False) for path in paths)
-        yield self._listed_split(row, self._of_file)
-        if self._of_file:
-            return
-        for column in filter(_is_origin_column, row):
-            cell = from_json(row[column])
-            label = cell.get("split") if isinstance(cell, dict) else cell
-            is_label = isinstance(label, str) and (label is not cell or column.endswith("split"))
-            yield _split_of_label(label) if is_label else None
-        for column, cell in row.items():
-            if cell is True and column in ("test", "val", "validation", "eval"):
-                yield SPLIT_NAMES[column]
-            elif isinstance(cell, str) and cell in _DOUBTFUL_LABELS:
-                yield self._as_given(column, cell) if _DOUBTFUL_COLUMN.fullmatch(column) else None
-        if isinstance(row, FileRow) and row.origin[-1:].isdecimal():
-            yield _of_folders(f"{row.origin}/", is_exact=False)  # a key such as `test_0001`
-        # Many training sets have COCO's `val2014/`, so here only a plain `val/` counts.
-        yield from (_of_folders(path, is_exact=True) for path in images)
+def _label(file: FileReader, column: str, cell: Any) -> Any:
+    """The cell or its only item, or the name that the file has for its class number."""
+    if isinstance(cell, list) and len(cell) == 1:
+        return cell[0]
+    names = file.scan.class_names.get(column, ())
+    return names[cell] if type(cell) is int and 0 <= cell < len(names) else cell
 
 
 def _flag(name: str, split: str | None) -> str:

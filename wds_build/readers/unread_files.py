@@ -1,44 +1,35 @@
-"""The files of SOURCE that give no rows: what tools write beside the data, tables of figures, and
-all that no reader takes. One that may hold rows is refused, until `--skip-file` leaves it out."""
+"""The files of SOURCE that no reader takes. One that may hold rows is refused, until `--skip-file`
+leaves it out. Those that come with data, such as code, weights and a paper, only give a notice."""
 
 import posixpath
 import re
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from itertools import islice
 from typing import Any
 
-from wds_build.notices import Notice, unused_column
+from wds_build.notices import Notice
 from wds_build.pipeline.splits import named_split
-from wds_build.readers.cells import Row, media_kind
+from wds_build.readers.cells import leaves, media_kind
 from wds_build.readers.csv_file import is_table
 from wds_build.readers.file_reader import FileReader
 from wds_build.readers.id_file import IdReader
-from wds_build.readers.json_file import JsonReader
-from wds_build.readers.json_object import FitsAFormat, is_subset_file
 from wds_build.readers.layouts import (
     DOCUMENT_ENDINGS,
     LooseReader,
     LooseRow,
+    bare_name,
     captioned_images,
+    path_suffixes,
     reader_of,
     stem_of,
 )
 from wds_build.readers.listing import Listing
-from wds_build.readers.tar_file import DOWNLOAD_NOTES
+from wds_build.readers.metadata import NUMBER, ROWS_TO_SEARCH
 from wds_build.trajectory import BadRow
-from wds_load.errors import DatasetError, StoreError
 from wds_load.format.progress import NoticeCount
-from wds_load.storage import FileInfo, Store
+from wds_load.storage import FileInfo
 
-NO_ROWS = Notice(
-    "file passed over: notes or figures, and no rows",
-    "if it holds rows, name it as SOURCE, with --source-root and --append",
-)
-COPY = Notice("file passed over: its rows are in other files", "they are built once")
 _UNNAMED_MEDIA = Notice(
     "file passed over: media that no row names",
     "give it a row or a .txt of its own, or move it out of SOURCE",
@@ -46,35 +37,12 @@ _UNNAMED_MEDIA = Notice(
 _UNKNOWN_KIND = Notice(
     "file passed over: unknown kind", "if it holds rows, save them as CSV, JSONL or parquet"
 )
-BUILT_DATASET = Notice(
-    "file passed over: part of a built dataset", "move that dataset out of SOURCE"
-)
 #: Among more files of a kind than this, none is opened to see whether it holds rows.
 MAX_LOOKED_AT = 100
 
-# Names that tools give their own files, and a key that tells theirs from a user's rows.
-# With no key, theirs is any single object.
-_TOOL_FILES = {
-    "state.json": "_data_files",
-    "dataset_dict.json": "splits",
-    "dataset_info.json": None,
-    "dataset_infos.json": None,
-    "rejects.jsonl": "cause",
-}
-_DATASETS_MAP_CACHE = re.compile(r"(.*/)?cache-[0-9a-f]+[^/]*\.arrow")
-# The name of a table about the data, and of a column that only tells rows apart or sorts them.
-_ABOUT_THE_DATA = re.compile(r"(?i)(.*[-_./])?(meta|info|config|stats|statistics|croissant)\.\w+")
-_LABEL_COLUMN = re.compile(
-    r"(?i)(.*[_ ])?(id|key|name|file|path|url|source|licen[cs]e|split|label|category|type|model"
-    r"|task|lang(uage)?|date|hash)"
-)
-_NUMBER = re.compile(r"[-+\d.,e% ]*")
-_MAX_LABEL = 40
 # What could be a path inside a tag, or inside a list that was saved as text.
 _BETWEEN_QUOTES = re.compile(r"""[^"'<>]+""")
 _MAX_SEARCHED_TEXT = 1 << 16
-# A file that names no media in this many rows, and has no column for it, is not read further.
-_ROWS_TO_SEARCH = 1000
 _MEDIA_COLUMN = re.compile("image|img|video|frame|file|path", re.IGNORECASE)
 
 # Kinds of file that hold rows, for which there is no reader.
@@ -122,144 +90,6 @@ JSON_LINE = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*".*\}\s*?\n\s*(\{\s*"|$)')
 _START_OF_ROWS = re.compile(JSON_LINE.pattern + rb"|PAR1|(---\s+)?- \w+: ")
 
 
-# Files that have a reader's ending, and describe the data
-
-
-def tool_files(
-    files: Sequence[FileReader], paths: set[str], fits: FitsAFormat
-) -> dict[str, Notice | None]:
-    """Those that a known tool wrote, each with its notice if it needs one. `paths` are SOURCE's."""
-    found: dict[str, Notice | None] = dict.fromkeys(_img2dataset_paths(files, paths, fits))
-    found |= dict.fromkeys(filter(_DATASETS_MAP_CACHE.fullmatch, paths))
-    objects: dict[str, Row] = {}
-    for file in files:
-        name = posixpath.basename(file.path)
-        if name in _TOOL_FILES and isinstance(file, JsonReader):
-            content = _read_tool_file(file, _TOOL_FILES[name])
-            if content is not None:
-                found[file.path] = None
-                objects[file.path] = content
-            elif not fits(file):
-                found[file.path] = NO_ROWS
-    saved = _saved_files(objects, files[0].store) if objects else set()
-    for path in (file.path for file in files if file.path.endswith(".arrow")):
-        # `save_to_disk` deletes nothing that an earlier call has left.
-        if objects.get(posixpath.join(posixpath.dirname(path), "state.json")) and path not in saved:
-            found.setdefault(path, NO_ROWS)
-    return found
-
-
-def _img2dataset_paths(
-    files: Sequence[FileReader], paths: set[str], fits: FitsAFormat
-) -> Iterator[str]:
-    """The `N.parquet` and `N_stats.json` that img2dataset writes beside its `N.tar` or `N/`."""
-    folders = {posixpath.dirname(path) for path in paths}
-    for file in files:
-        stem = file.path.removesuffix(".parquet").removesuffix("_stats.json")
-        has_stats = f"{stem}_stats.json" in paths and posixpath.basename(stem).isdecimal()
-        has_tar = f"{stem}.tar" in paths
-        if file.path == f"{stem}_stats.json":
-            is_theirs = has_stats and (has_tar or f"{stem}.parquet" in paths)
-        elif file.path != f"{stem}.parquet":
-            continue
-        elif has_stats:
-            is_theirs = has_tar or stem in folders
-        else:
-            is_theirs = has_tar and "key" in file.scan.columns and not fits(file)
-        if is_theirs:
-            yield file.path
-
-
-def _read_tool_file(file: JsonReader, key: str | None) -> Row | None:
-    """The first object of one of `_TOOL_FILES`, given its key there. `None` if no tool wrote it."""
-    try:
-        first, is_single = file.first_row()
-    except StoreError:
-        raise
-    except DatasetError:
-        return None
-    if first is None:
-        return {}
-    if isinstance(first, BadRow):
-        return None
-    by_the_tool = key in first if key else is_single
-    return first if by_the_tool else None
-
-
-def _saved_files(objects: dict[str, Row], store: Store) -> set[str]:
-    """The paths that `save_to_disk` lists in its `state.json` files. Raises if one is missing."""
-    paths = set()
-    for state_path, state in objects.items():
-        folder = posixpath.dirname(state_path)
-        parent, split = posixpath.split(folder)
-        splits = objects.get(posixpath.join(parent, "dataset_dict.json"), {}).get("splits")
-        if split and isinstance(splits, list) and split not in splits:
-            continue
-        for name in _texts_under(state.get("_data_files"), "filename"):
-            path = posixpath.join(folder, posixpath.basename(name))
-            if not store.exists(path):
-                raise DatasetError(
-                    f"{store.describe(path)} is missing, though state.json lists it: fetch it, or "
-                    "delete state.json to build without it"
-                )
-            paths.add(path)
-    return paths
-
-
-def subset_copies(files: Iterable[FileReader]) -> Iterator[str]:
-    """The paths to which those of the files that are subset files have had their rows copied."""
-    for file in files:
-        content = file.first_row()[0] if isinstance(file, JsonReader) else None
-        if isinstance(content, dict) and is_subset_file(content):
-            for copy in _texts_under(content.get("configs"), "output_file"):
-                yield posixpath.normpath(posixpath.join(posixpath.dirname(file.path), copy))
-
-
-def _texts_under(objects: Any, key: str) -> list[str]:
-    """The texts that a list of objects has under that key. Anything malformed is skipped."""
-    if not isinstance(objects, list):
-        return []
-    values = (each.get(key) for each in objects if isinstance(each, dict))
-    return [value for value in values if isinstance(value, str)]
-
-
-def is_bookkeeping(file: FileReader, fits: FitsAFormat) -> bool:
-    """Whether a table is in no row format, and has nothing to learn: only ids, scores, labels."""
-    if fits(file):
-        return False
-    if _ABOUT_THE_DATA.fullmatch(file.path):
-        return True
-    with_text = set()
-    for row in islice(file.all_rows(), _ROWS_TO_SEARCH):
-        for name, cell in () if isinstance(row, BadRow) else row.items():
-            texts = [each for each in _leaves(cell) if isinstance(each, str)]
-            if any(
-                text.endswith("?") or (len(text) > _MAX_LABEL and " " in text) for text in texts
-            ):
-                return False
-            if not all(map(_NUMBER.fullmatch, texts)) and not _LABEL_COLUMN.fullmatch(name):
-                with_text.add(name)
-    # Two could be a question and its answer.
-    return len(with_text) < 2
-
-
-def columns_outside_shards(
-    tables: Sequence[FileReader], shards: Sequence[FileReader]
-) -> Iterator[NoticeCount]:
-    """A notice for each column of img2dataset's parquet files that its shards lack."""
-    in_shards = {name for reader in shards for name in reader.scan.columns} if tables else ()
-    remedy = "only the shards are read: put it in each KEY.json, or --ignore it"
-    for table in tables:
-        # Nothing else needs the file, so a damaged one does not stop the build.
-        with suppress(DatasetError):
-            for name in table.scan.columns:
-                if name not in in_shards and not DOWNLOAD_NOTES.fullmatch(name):
-                    yield replace(unused_column(name), remedy=remedy).at(table.path, 0)
-
-
-# Files that no reader takes
-
-
 def refuse_unread(
     listing: Listing, unread: Sequence[FileInfo], readers: Sequence[FileReader]
 ) -> None:
@@ -267,9 +97,9 @@ def refuse_unread(
     paths = [file.path for file in listing.files]
     built = {stem_of(reader.path) for reader in readers}
     texts = (path for path in paths if path.endswith((".txt", ".json", ".csv")))
-    unpacked = built.union(map(stem_of, texts))
+    unpacked = built.union(map(bare_name, texts))
     # An image's own annotations, as Pascal VOC's, have its name.
-    of_media = set(map(stem_of, filter(media_kind, paths)))
+    of_media = set(map(bare_name, filter(media_kind, paths)))
     others = []
     for file in unread:
         if file.path.lower().endswith(".zip"):
@@ -277,7 +107,7 @@ def refuse_unread(
                 if stem_of(name) not in unpacked:
                     cause = f"holds {name}, and rows are not read from a zip"
                     listing.refuse(file.path, cause, "unpack it")
-        elif not media_kind(file.path) and _bare_name(file.path) not in of_media:
+        elif not media_kind(file.path) and bare_name(file.path) not in of_media:
             others.append(file)
     counts = Counter(_ending(file.path) for file in others if not _ABOUT.fullmatch(file.path))
     doubtful = set()
@@ -285,7 +115,7 @@ def refuse_unread(
         path = file.path
         is_looked_at = number < MAX_LOOKED_AT and not path.lower().endswith(_NEVER_ROWS)
         head = listing.head(file) if is_looked_at else b""
-        is_built = _bare_name(path) in built
+        is_built = bare_name(path) in built
         if not is_built and (_UNREADABLE.fullmatch(path) or _START_OF_ROWS.match(head)):
             listing.refuse(path, *_CANNOT_BE_READ)
         if _LIST_OF_HELD_OUT.fullmatch(path):
@@ -306,7 +136,7 @@ def _may_be_data(path: str, head: bytes, is_built: bool, of_its_kind: int) -> bo
     is_document = _DOCUMENT.fullmatch(path) is not None
     if _ending(path) in IdReader.endings or (not is_document and _BINARY.search(head)):
         return not (_VECTORS_OR_WEIGHTS.search(path) or _FLOAT_ARRAY.match(head))
-    if is_built or _ABOUT.fullmatch(path) or _VECTORS_OR_WEIGHTS.search(path):
+    if is_built or _ABOUT.fullmatch(path):
         return False
     is_one_of_many = of_its_kind > _MAX_STRAY and _ending(path) != ""
     is_a_table = not is_document and is_table(head)
@@ -333,13 +163,13 @@ def refuse_lost_captions(
 ) -> None:
     """For images in a folder that the rows of `data` describe: refuse a caption that those lack."""
     rows = (row for file in data for row in file.all_rows() if not isinstance(row, BadRow))
-    cells = (cell for row in rows for cell in _leaves(dict(row)))
+    cells = (cell for row in rows for cell in leaves(dict(row)))
     said = {hash(cell.strip()) for cell in cells if isinstance(cell, str)}
     captions = LooseReader(listing.store, "*", listing.media, captioned).all_rows()
     for files, row in zip(captioned, captions, strict=True):
         text = "" if isinstance(row, BadRow) else row["caption"].strip()
         # A text of numbers alone holds boxes or a class.
-        lines = [line.strip() for line in text.splitlines() if not _NUMBER.fullmatch(line)]
+        lines = [line.strip() for line in text.splitlines() if not NUMBER.fullmatch(line)]
         if hash(text) not in said and not said.issuperset(map(hash, lines)):
             remedy = "put it in a row"
             # Without a table that has splits, its held-out images would be trained on.
@@ -360,10 +190,6 @@ def _glob_of(paths: Sequence[str]) -> str:
 
 def _ending(path: str) -> str:
     return posixpath.splitext(path)[1].lower()
-
-
-def _bare_name(path: str) -> str:
-    return posixpath.splitext(posixpath.basename(path))[0]
 
 
 def passed_over(unused: Sequence[str], data: Sequence[FileReader]) -> Iterator[NoticeCount]:
@@ -392,12 +218,12 @@ def unnamed_files(
         forms = [path, posixpath.splitext(path)[0]] if by_stem(path) else [path]
         if media_kind(path) and "/" in path:
             forms.append(posixpath.dirname(path))
-        for name in {suffix for form in forms for suffix in _path_suffixes(f"/{form}")}:
+        for name in {suffix for form in forms for suffix in path_suffixes(f"/{form}")}:
             by_name.setdefault(name, []).append(path)
     for file in data if unnamed else ():
         has_paths = any(map(_MEDIA_COLUMN.search, file.scan.columns))
         for index, row in enumerate(file.all_rows()):
-            values = [] if isinstance(row, BadRow) else list(_leaves(dict(row)))
+            values = [] if isinstance(row, BadRow) else list(leaves(dict(row)))
             if any(isinstance(value, bytes) and value for value in values):
                 break  # this file holds its media itself
             names, media_names = _possible_paths(values)
@@ -405,7 +231,7 @@ def unnamed_files(
             for name in names:
                 # Of files with one name, the longest matching path tells which is meant.
                 exact = posixpath.normpath(posixpath.join("/", posixpath.dirname(file.path), name))
-                key = next((each for each in (exact, *_path_suffixes(name)) if each in by_name), "")
+                key = next((each for each in (exact, *path_suffixes(name)) if each in by_name), "")
                 if key:
                     unnamed.difference_update(by_name[key])
                     by_name[key] = []
@@ -415,7 +241,8 @@ def unnamed_files(
                     zips.clear()
             if not unnamed:
                 return unnamed
-            if index >= _ROWS_TO_SEARCH and not has_paths:
+            # A file that has named no media so far, and has no column for it, will name none.
+            if index >= ROWS_TO_SEARCH and not has_paths:
                 break
     return unnamed
 
@@ -431,17 +258,3 @@ def _possible_paths(values: Iterable[Any]) -> tuple[set[str], set[str]]:
     # A label or an id that repeats a component of a file's path names nothing more.
     components = {part for name in media_names for part in posixpath.splitext(name)[0].split("/")}
     return names - components, media_names
-
-
-def _path_suffixes(path: str) -> list[str]:
-    """`a/b/c`, `b/c` and `c`."""
-    parts = path.split("/")
-    return ["/".join(parts[first:]) for first in range(len(parts))]
-
-
-def _leaves(cell: Any) -> Iterator[Any]:
-    if isinstance(cell, dict | list | tuple):
-        for item in cell.values() if isinstance(cell, dict) else cell:
-            yield from _leaves(item)
-    else:
-        yield cell
