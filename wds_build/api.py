@@ -10,7 +10,7 @@ from wds_build.model import open_model
 from wds_build.model.parity import check_parity
 from wds_build.notices import refuse_notices
 from wds_build.options import Affects
-from wds_build.readers.source_files import MemoryRows
+from wds_build.readers.layouts import MemoryRows
 from wds_build.rewrite.datasets import BuiltDataset, check_apart, find_inputs
 from wds_build.rewrite.source import open_rewrite
 from wds_build.rows.source import RowSource
@@ -67,9 +67,7 @@ def find_conflict(config: BuildConfig, inputs: Sequence[BuiltDataset]) -> str | 
         remedy = "with a built dataset as SOURCE. Leave it out, since a dataset remembers it"
     if config.subset is not None and not config.verify:
         return f"--subset goes with --verify, or {remedy}"
-    allowed = (
-        ("subset", "where", "dedupe", "decontaminate", "new_ids") if continues else ("subset",)
-    )
+    allowed = ("subset", "dedupe", *(("where", "decontaminate", "new_ids") if continues else ()))
     for option in config.options(Affects.SELECTION):
         if option.name not in allowed and not option.is_default(getattr(config, option.name)):
             return f"{option.flag} goes {remedy}"

@@ -423,10 +423,31 @@ def test_a_shuffled_copy_is_found_from_a_few_of_its_rows(tmp_path, monkeypatch):
     assert paths(write(tmp_path, files)) == ["a.jsonl"]
 
 
-def test_a_test_file_that_was_left_in_the_training_file_is_refused(tmp_path):
-    write(tmp_path, {"train.jsonl": asked(*"abcdef"), "test.jsonl": asked(*"eb")})
-    with pytest.raises(DatasetError, match="held-out rows would be trained on"):
-        open_source(tmp_path)
+def split_by_answer(out):
+    return sorted((sample.answer, sample.split) for sample in Dataset(out, split=None))
+
+
+@pytest.mark.parametrize("held_out", ["eb", "ebz"])
+def test_a_test_file_that_was_left_in_the_training_file(tmp_path, held_out):
+    files = {"train.jsonl": asked(*"abcdef"), "test.jsonl": asked(*held_out)}
+    source = write(tmp_path / "in", files)
+    with pytest.raises(DatasetError, match=r"held-out rows would be trained on.*--dedupe"):
+        open_source(source)
+    expected = dict.fromkeys("abcdef", "train") | dict.fromkeys(held_out, "test")
+    for flag in ("--dedupe", "--dedupe", "--verify"):
+        assert split_by_answer(build(source, tmp_path / "out", flag)) == sorted(expected.items())
+
+
+@pytest.mark.slow
+def test_a_dataset_that_was_once_deduplicated_takes_a_mostly_repeated_file(tmp_path):
+    source = write(tmp_path / "in", {"a.jsonl": asked(1, 2, 3)})
+    once = build(build(source, tmp_path / "all"), tmp_path / "once", "--dedupe")
+    rewritten = build(once, tmp_path / "rewritten", "--system-prompt", "Hi.")
+    write(source, {"b.jsonl": asked(1, 2, 4)})
+    expected = [(answer, "train") for answer in "1234"]
+    assert split_by_answer(build(source, tmp_path / "new", "--reuse", rewritten)) == expected
+    build(source, rewritten, "--append", "--system-prompt", "Hi.")
+    assert split_by_answer(rewritten) == expected
 
 
 def test_equal_tables_of_other_images_are_no_copies(tmp_path):
@@ -453,5 +474,5 @@ def test_appends_keep_their_splits_and_add_no_row_twice(tmp_path, capsys):
     for location in (source / "again.parquet", f"{source}/tr*"):
         assert run_build(location, out, "--append") == 1
         assert "has the rows of a.jsonl" in capsys.readouterr().err
-    found = sorted((sample.answer, sample.split) for sample in Dataset(out, split=None))
+    found = split_by_answer(out)
     assert found == [("1", "train"), ("2", "train"), ("3", "test"), ("4", "train")]

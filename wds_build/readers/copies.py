@@ -121,8 +121,8 @@ def _covered(
             harm = ", so held-out rows would be trained on" if leaks else ""
             raise DatasetError(
                 f"{file.name} repeats {repeated:,} of its {file.scan.rows:,} rows from others, "
-                f"such as {next(iter(found_in)).path}{harm}: take those rows out of one file, or "
-                "leave one out with --skip-file"
+                f"such as {next(iter(found_in)).path}{harm}: --dedupe builds each row once, as "
+                "held out if any file holds it out. Or leave one file out with --skip-file"
             )
 
 

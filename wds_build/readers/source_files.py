@@ -34,15 +34,14 @@ from wds_build.readers.layouts import (
     reader_of,
     split_ending,
 )
-from wds_build.readers.layouts import MemoryRows as MemoryRows
 from wds_build.readers.listing import Listing, list_source
 from wds_build.readers.metadata import NO_ROWS, SplitLists
 from wds_build.readers.tar_file import TarReader
+from wds_build.rewrite.choice import standing_rules
+from wds_build.rewrite.datasets import BuiltDataset
 from wds_load.errors import DatasetError
-from wds_load.format.manifest import Manifest
 from wds_load.format.progress import BuildPlan, NoticeCount, generation_after
 from wds_load.index.build_files import read_plan
-from wds_load.index.dataset_files import read_manifest
 from wds_load.storage import FileInfo, open_store
 
 _COPY = Notice("file passed over: its rows are in other files", "they are built once")
@@ -125,7 +124,7 @@ class ListedFiles:
             if reader.path in built or "" not in self.splits.excluded(reader.path)
         ] or self.readers
         # Such a dataset leaves out each repeated row by itself.
-        if self._settings.dedupe or (self._manifest and self._manifest.settings.get("dedupe")):
+        if self._settings.dedupe or standing_rules(self._settings, self._base).dedupe:
             return
         repeats = copies.find_copies(self.readers, contents, names_a_split, built)
         self._set_aside(repeats, _COPY)
@@ -149,20 +148,21 @@ class ListedFiles:
     @cached_property
     def finished(self) -> set[str]:
         """The source files of the dataset in OUT."""
-        return {file.path for file in self._manifest.sources} if self._manifest else set()
+        return {file.path for file in self._base.manifest.sources} if self._base else set()
 
     @cached_property
-    def _manifest(self) -> Manifest | None:
+    def _base(self) -> BuiltDataset | None:
         # What is wrong with OUT is for the build to say.
         with suppress(DatasetError):
-            return read_manifest(open_store(self._settings.out)) if self._settings.out else None
+            return BuiltDataset.find(open_store(self._settings.out)) if self._settings.out else None
         return None
 
     @cached_property
     def _plan(self) -> BuildPlan | None:
         if self._settings.out:
+            generation = generation_after(self._base.manifest if self._base else None)
             with suppress(DatasetError):
-                return read_plan(open_store(self._settings.out), generation_after(self._manifest))
+                return read_plan(open_store(self._settings.out), generation)
         return None
 
     # Choosing
