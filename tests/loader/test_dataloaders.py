@@ -2,19 +2,21 @@ import copy
 import multiprocessing
 import shutil
 import sys
-import time
 import traceback
 from contextlib import contextmanager
 from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_convert, get_worker_info
+from torch.utils.data._utils.pin_memory import pin_memory
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.loader.kinds import KINDS, first
 from tests.loader.looking import ranks, seen, summary
 from wds_load import DatasetError, Loader
+from wds_load.frameworks.workers import _Delivery
 
 pytestmark = [
     pytest.mark.slow,
@@ -79,8 +81,7 @@ def test_with_workers_the_state_is_that_after_a_batch(cot, train_ids, persistent
     for world_size, count, steps in ((2, 2, 3), (3, 3, 1), (2, 1, None)):
         for loader in ranks(cot, world_size, state, batch_size=4):
             runs.append(list(islice(DataLoader(loader, **workers(count, persistent)), steps)))
-            with pytest.raises(DatasetError, match=r"state_dict\(after=batch\)"):
-                loader.state_dict()
+            assert steps == 1 or loader.state_dict() == loader.state_dict(after=runs[-1][-1])
         state = loader.state_dict(after=runs[-1][-1].to("cpu"))
     assert seen(*runs) == train_ids
 
@@ -94,16 +95,41 @@ def test_a_dataloaders_own_batch_size_is_refused(cot, kind, count):
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 @pytest.mark.parametrize("persistent", [False, True])
-def test_a_loop_that_is_left_goes_on_only_from_a_state(cot, kind, persistent):
+def test_a_loop_that_is_left_goes_on(cot, kind, persistent):
     loader = kind.open(cot, batch_size=1)
-    whole = first(kind.open(cot, batch_size=1), 40)
     batches = DataLoader(loader, **workers(2, persistent))
-    taken = list(islice(batches, 15))
-    for again in (batches, loader):
-        with refused(DatasetError, "were left inside an epoch"):
-            next(iter(again))
-    loader.load_state_dict(loader.state_dict(after=taken[-1]))
-    assert summary(taken) + first(batches, 25) == whole
+    taken = first(batches, 3) + first(batches, 12) + first(loader, 2) + first(batches, 3)
+    assert taken == first(kind.open(cot, batch_size=1), 20)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_loop_that_is_left_just_before_its_end_loses_nothing(cot, kind):
+    def open_loader():
+        return Loader(cot, transform=lambda batch: {"ids": batch.sample_ids}, **SETTINGS)
+
+    batches = kind(open_loader(), prefetch_factor=8, **workers(persistent=True))
+    stints = [list(islice(batches, count)) for count in (STEPS - 1, None, 2)]
+    alone = open_loader()
+    assert stints == [list(islice(alone, count)) for count in (STEPS - 1, None, 2)]
+    assert len(stints[1]) == 1
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_first_batch_counts_once_it_is_trained_on(cot, persistent):
+    loader = Loader(cot, **SETTINGS)
+    batches = DataLoader(loader, **workers(1, persistent))
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    for step in range(2):
+        looked_at = next(iter(batches))
+        assert looked_at.step == loader.step == step
+        for batch in batches:
+            if persistent:
+                with pytest.raises(DatasetError, match="a look or a loop"):
+                    loader.state_dict()
+            optimizer.step()
+            assert batch.step == step
+            break
+        assert loader.state_dict() == loader.state_dict(after=batch)
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
@@ -194,10 +220,10 @@ def test_stateful_dataloader_resumed_at_an_epoch_that_had_ended(cot, epochs, per
 
 
 def test_workers_that_only_ever_look_are_refused(cot, monkeypatch):
-    monkeypatch.setattr("wds_load.frameworks.workers.MOST_LOOKS", 3)
+    monkeypatch.setattr("wds_load.sampling.cursor.MOST_LOOKS", 3)
     batches = DataLoader(Loader(cot, batch_size=1), **workers())
     assert [next(iter(batches)).step for _ in range(3)] == [0, 0, 0]
-    with refused(ValueError, "keep one iterator"):
+    with refused(ValueError, "keep one"):
         next(iter(batches))
 
 
@@ -374,22 +400,16 @@ def flaky(cot, tmp_path):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("remedy", ["state", "set_epoch"])
+@pytest.mark.parametrize("remedy", [None, "state"])
 def test_after_a_workers_failed_read_nothing_is_skipped(flaky, persistent, remedy):
     loader, sound, mend = flaky
     batches, taken = DataLoader(loader, **workers(2, persistent)), []
     with refused(DatasetError, "does not exist"):
         taken.extend(batches)
     mend()
-    for again in (batches, batches, loader):
-        with refused(DatasetError, r"state_dict\(after=batch\)\) with the last"):
-            next(iter(again))
     assert loader.epoch == 0
     if remedy == "state":
         loader.load_state_dict(loader.state_dict(after=taken[-1]))
-    else:
-        loader.set_epoch(0)
-        taken.clear()
     assert [summary([*taken, *batches]), summary(batches)] == [summary(sound), summary(sound)]
 
 
@@ -409,18 +429,38 @@ def test_running_workers_do_not_go_on_past_a_loaded_state(cot):
     loader = Loader(cot, batch_size=2)
     with refused(DatasetError, "enter it again"):
         for batch in DataLoader(loader, **workers()):
+            if batch.step == 1:
+                state = loader.state_dict()
             if batch.step == 3:
-                loader.load_state_dict(loader.state_dict(after=batch))
+                loader.load_state_dict(state)
     rest = summary(DataLoader(loader, **workers()))
-    assert rest == summary(Loader(cot, batch_size=2))[4:]
+    assert rest == summary(Loader(cot, batch_size=2))[2:]
 
 
-@pytest.mark.parametrize("count", [1, 3])
-def test_a_loop_that_is_left_after_a_few_steps_does_not_repeat_them(cot, count):
-    batches = DataLoader(Loader(cot, batch_size=1), **workers(count))
-    for batch in batches:
-        time.sleep(0.3)
-        if batch.step == 1:
-            break
-    with refused(DatasetError, "were left inside an epoch"):
+class Filtered(Wrapped):
+    def __iter__(self):
+        return (batch for batch in self.loader if batch.step not in (1, STEPS - 1))
+
+
+def test_batches_that_a_wrapper_leaves_out_count_unless_they_leave_a_gap(cot):
+    batches = DataLoader(Filtered(Loader(cot, **SETTINGS)), **workers(persistent=True))
+    assert [{batch.epoch for batch in batches} for _ in range(2)] == [{0}, {1}]
+    assert [batch.step for batch in islice(batches, 2)] == [0, 3]
+    with refused(DatasetError, "left at different points"):
         next(iter(batches))
+
+
+class Endless(Wrapped):
+    def __iter__(self):
+        while True:
+            yield from self.loader
+
+
+def test_a_wrapper_that_goes_through_many_epochs(cot, epochs):
+    batches = DataLoader(Endless(Loader(cot, **SETTINGS)), **workers(3))
+    assert first(batches, 30) + first(batches, 22) == [b for epoch in epochs[:4] for b in epoch]
+
+
+def test_receipts_pass_through_pinning():
+    pinned = pin_memory(_Delivery({"batch": SimpleNamespace(pin_memory=lambda: "pinned")}, []))
+    assert isinstance(pinned, _Delivery) and pinned.item == {"batch": "pinned"}

@@ -9,12 +9,10 @@ from torch.utils.data import DataLoader
 
 from tests.loader.kinds import KINDS, first
 from tests.loader.looking import summary
-from tests.loader.test_dataloaders import refused
-from wds_load import Dataset, DatasetError, Loader
+from wds_load import Dataset, Loader
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 ROUNDS = 10
-# An epoch is long enough that three workers, reading ahead, tell a look from a break from its end.
 STEPS, LATE_BREAK = 30, 16
 
 
@@ -43,27 +41,21 @@ def play(fresh, whole, seed, most_workers):
     # `done` is the number of the next batch in the whole run.
     batches, done, trained = wrap(loader), 0, []
     for _ in range(ROUNDS):
-        has_workers = batches is not loader
-        left = STEPS - done % STEPS if has_epochs else STEPS
-        if rng.random() < 0.5 and (not has_workers or left > 8):
+        if rng.random() < 0.5:
             assert summary([next(iter(batches))]) == [whole[done]]
 
-        counts = [2, 3, LATE_BREAK] if not has_workers else [LATE_BREAK] * (left == STEPS)
+        counts = [2, 3, LATE_BREAK, STEPS - 1]
         count = rng.choice([*counts, None] if has_epochs else counts)
-        for batch in islice(batches, count):
+        for taken, batch in enumerate(islice(batches, count)):
             assert summary([batch]) == [whole[done]]
             trained.append((done, batch))
             done += 1
-            if not has_workers:
+            if taken or batches is loader:
                 assert loader.state_dict() == loader.state_dict(after=batch)
                 if rng.random() < 0.1:
                     next(iter(loader))
         assert count or done % STEPS == 0
 
-        if has_workers and count:
-            with refused(DatasetError, "only the training loop knows"):
-                next(iter(batches))
-            loader.load_state_dict(loader.state_dict(after=batch))
         action = rng.choice(["go on", "set_epoch", "resume", "restore", "rewrap"])
         if action == "set_epoch" and has_epochs:
             epoch = rng.randrange(4)

@@ -155,7 +155,7 @@ class Cursor(Generic[P]):
                     if is_first:
                         is_first = False
                         yield from self._offer_first(batch, position, choice)
-                        if self.moves == moves:
+                        if self.moves == moves or self._position == position:
                             moves = self._begin(position, choice)
                     else:
                         moves = self._move(position)
@@ -175,7 +175,9 @@ class Cursor(Generic[P]):
                 position = self._sampler.following(position)
             moves = self.moves
 
-    def _offer_first(self, batch: T, after: P, choice: P | None) -> Generator[T, None, None]:
+    def _offer_first(
+        self, batch: T, after: P, choice: P | None, outlives_loop: bool = False
+    ) -> Generator[T, None, None]:
         """Yield a loop's first batch, which counts while that loop lives, or once trained on."""
         self._looks += 1
         if self._looks > MOST_LOOKS and not self._is_held_out:
@@ -185,19 +187,19 @@ class Cursor(Generic[P]):
                 "gave the same one. To go through the batches, keep one: batches = iter(loader), "
                 "and then next(batches). To use one batch again and again, keep that batch."
             )
-        offered = self._first_batches
+        offered = [] if outlives_loop else self._first_batches
         offered.append(after)
         moves = self.moves
-        stepped: set[bool] = set()
-        try:
-            with self._on_optimizer_step(lambda: stepped.add(True)):
-                yield batch
-        except GeneratorExit:
-            if stepped and self.moves == moves:
-                later_choice = self._chosen is not choice
+
+        def count_as_trained() -> None:
+            if self.moves == moves:
+                is_later_choice = self._chosen is not choice
                 self._begin(after, choice)
-                self._is_choice_latest = later_choice
-            raise
+                self._is_choice_latest = is_later_choice
+
+        try:
+            with self._on_optimizer_step(count_as_trained):
+                yield batch
         finally:
             offered.remove(after)
 
