@@ -48,7 +48,6 @@ def small_partitions(request, monkeypatch):
 
 @pytest.mark.parametrize("small_partitions", ["counted", "estimated"], indirect=True)
 @pytest.mark.parametrize("settings", SETTINGS)
-@pytest.mark.filterwarnings("ignore:a part of the dataset fills")
 def test_steps_are_equal_and_exact_with_each_sample_once(large, settings):
     loaders = ranks(large, 3, accumulate=2, **settings)
     length, orders = len(loaders[0]), []
@@ -116,13 +115,29 @@ def test_a_start_reads_only_the_chunks_of_two_partitions(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("small_partitions", ["estimated"], indirect=True)
-def test_an_estimate_that_is_too_low_warns_and_loses_nothing(tmp_path):
+def test_no_batch_passes_the_budget_where_an_estimate_is_too_low(tmp_path, monkeypatch):
     """Samples of 52 tokens fill half a row, and those of 48 nearly all."""
     uneven = written(tmp_path, lambda n, _: 48 if n < 200 else 52, tasks=1)
-    loader = Loader(uneven, token_budget=100, pack=True, shuffle=False)
-    with pytest.warns(UserWarning, match="not token_budget=100"):
-        batches = list(loader)
-    assert len(batches) == loader.epoch_steps and seen(batches) == IDS
+    settings = {"token_budget": 100, "pack": True, "shuffle": False}
+    loader = Loader(uneven, **settings)
+    length, batches = len(loader), list(loader)
+    assert len(batches) == length and seen(batches) == IDS
+    assert max(batch.input_ids.numel() for batch in batches) == 100
+
+    # An epoch that version 0.2 began ends on its own, wider batches.
+    loader.load_state_dict(flattened(loader.state_dict(after=batches[4])) | {"checked": False})
+    rest = list(loader)
+    assert len(rest) < length - 5 and seen(batches[:5], rest) == IDS
+    assert len(list(loader)) == length
+
+    # Where nothing showed the shortfall beforehand, the run stops, and can go on.
+    monkeypatch.setattr(source, "_DOUBTED_LOOSENESS", 9)
+    stopped, before = Loader(uneven, **settings), []
+    with pytest.raises(DatasetError, match="max_sequence_tokens=100"):
+        before.extend(stopped)
+    resumed = Loader(uneven, max_sequence_tokens=100, **settings)
+    resumed.load_state_dict(stopped.state_dict())
+    assert summary([*before, *resumed]) == summary(batches)
 
 
 def test_later_partitions_and_the_next_epoch_are_planned_on_other_threads(large, monkeypatch):

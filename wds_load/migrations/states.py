@@ -7,6 +7,7 @@ added since is JSON text under the key `plan`.
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -19,15 +20,19 @@ from wds_load.errors import DatasetError, StateError
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.index.selection import Selection
-from wds_load.sampling.shuffle import OrderSettings, ShuffleRule
+from wds_load.sampling.batching import BatchList
+from wds_load.sampling.shuffle import OrderSettings, Planner, ShuffleRule
+from wds_load.sampling.source import Source, may_be_estimated
 
 if TYPE_CHECKING:
     from wds_load.sampling.keys import MixtureDatasets
-    from wds_load.sampling.source import Source
 
 #: A mixture's settings that the fingerprint in a state of version 0.2 does not cover.
 LATER_SETTINGS = ("same_grid", "fill", "text_dropout", "image_dropout")
-_LOADER_KEYS_ADDED = ("balance", "global_batches", "shards", "era", "earlier", "since", "same_grid")
+_LOADER_KEYS_ADDED = (
+    *("balance", "global_batches", "shards", "era", "earlier", "since"),
+    *("same_grid", "checked"),
+)
 _MIXTURE_KEYS_ADDED = (
     *("weights", "weigh", "max_epochs", "balance", "global_batches"),
     *("first_caption", "stamp", "standing", "weighed", *LATER_SETTINGS),
@@ -52,7 +57,27 @@ class FirstRule(ShuffleRule):
         return np.array_split(ring, blocks)
 
 
-EARLIER_RULES = [FirstRule()]
+@dataclass(frozen=True)
+class WideningRule(ShuffleRule):
+    """Version 0.2's order where it estimated too few batches: it let them pass the budget.
+
+    Elsewhere that order is today's, whose number it had. So a state is given this one as it loads.
+    """
+
+    version: int = -2
+    checks_estimates: bool = False
+
+    def overfull(self, planner: Planner, epoch: int, needed: int) -> BatchList:
+        limits = planner.settings.limits
+        budget = limits.token_budget or 0
+        while needed > planner.count:
+            budget = math.ceil(budget * (needed / planner.count) * 1.01)
+            batches = planner.shuffled(epoch, 0, replace(limits, token_budget=budget))
+            needed = len(batches)
+        return batches
+
+
+EARLIER_RULES = [FirstRule(), WideningRule()]
 
 
 def in_checkpoint_keys(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,6 +108,8 @@ def flattened(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 def upgrade_loader_state(saved: Mapping[str, Any], selection: Selection) -> dict[str, Any]:
     state = flattened(saved)
+    if state.get("plan") == 2 and not state.get("checked") and may_be_estimated(selection):
+        state["plan"] = WideningRule.version
     if state.get("plan") != 1:
         return state
     catalog = selection.catalog
@@ -177,7 +204,7 @@ def _segments(taken: object) -> list[tuple[int, int, int]]:
     raise StateError(f"the saved state is damaged: taken is {taken!r:.200}")
 
 
-def _first_sources(state: Mapping[str, Any], datasets: "MixtureDatasets") -> dict[str, "Source"]:
+def _first_sources(state: Mapping[str, Any], datasets: "MixtureDatasets") -> dict[str, Source]:
     """The sources that a mixture's state of version 0.1 was saved with."""
     names, weights = state.get("datasets"), state["weights"]
     shares = list(weights.values()) if isinstance(weights, Mapping) else []

@@ -38,6 +38,7 @@ from wds_load.sampling.source import (
     Source,
     Step,
     Window,
+    may_be_estimated,
     with_read_ahead,
 )
 from wds_load.sampling.state import EpochProgress, State, damaged, read_segments, write_segments
@@ -219,6 +220,7 @@ class EpochSampler:
             earlier_steps=position.earlier_steps,
             shard_counts=list(source.shard_counts),
             first_epoch=_first_epoch_alike(position),
+            checks_estimates=may_be_estimated(self.source.selection),
         )
         return State.of(self._describe(position.snapshot), progress).write()
 

@@ -12,7 +12,6 @@ fewer splits its largest batches.
 """
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,7 +20,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import ArrayLike
 
-from wds_load.errors import UsageError, whole_number
+from wds_load.errors import DatasetError, UsageError, whole_number
 from wds_load.format.lazy import cached_property
 from wds_load.format.spans import Ints
 from wds_load.format.tables import concatenated_ranges
@@ -61,6 +60,8 @@ class ShuffleRule:
     stride_batches: int | None = 4
     #: Whether a large source is cut into partitions.
     partitioned: bool = True
+    #: Whether a partition's estimated number of batches is checked where it is in doubt.
+    checks_estimates: bool = True
 
     def applied_to(self, settings: "OrderSettings") -> "OrderSettings":
         """Those settings as this rule understands them."""
@@ -72,6 +73,15 @@ class ShuffleRule:
         edges = np.arange(count + 1) * len(ring) // count
         order = permutation(count, rng)
         return [ring[concatenated_ranges(edges[order], edges[order + 1])]]
+
+    def overfull(self, planner: "Planner", epoch: int, needed: int) -> BatchList:
+        """The batches of a partition that needs more than it was estimated to."""
+        raise DatasetError(
+            f"a part of the dataset needs {needed} batches, and was estimated to need at most "
+            f"{planner.count}. Give the loader max_sequence_tokens="
+            f"{planner.settings.limits.token_budget}, with which it counts every part as it "
+            "starts, and go on from your last saved state"
+        )
 
 
 @dataclass(frozen=True)
@@ -171,13 +181,13 @@ class Planner:
             longest = int(limits.padded(index.lengths.max(keepdims=True), index.sides)[0])
             if limits.batch_size * longest * index.sides <= (limits.token_budget or math.inf):
                 return math.ceil(len(index) / limits.batch_size)
-        self._first_epoch = self._shuffled(0, 0)
+        self._first_epoch = self.shuffled(0, 0)
         counts = [len(self._first_epoch)]
         if not self.settings.shuffle:
             return counts[0]
         # More tries where they are cheap: a small dataset's number varies the most.
         for attempt in range(1, min(4, 200_000 // len(index))):
-            counts.append(len(self._shuffled(0, attempt)))
+            counts.append(len(self.shuffled(0, attempt)))
         return min(len(index), max(counts) + math.isqrt(max(counts)) // 8)
 
     def epoch(self, epoch: int) -> BatchList:
@@ -186,13 +196,13 @@ class Planner:
         if epoch and self.settings.shuffle:
             kept = None
             for attempt in range(_RESHUFFLES if self._given_count is None else 2):
-                batches = self._shuffled(epoch, attempt)
+                batches = self.shuffled(epoch, attempt)
                 if len(batches) <= count:
                     return batches.split_to(count)
         # The first epoch's batches were counted, so they also serve one that is this unlucky.
-        batches = kept or self._shuffled(0, 0)
+        batches = kept or self.shuffled(0, 0)
         if len(batches) > count:
-            batches = self._over_budget(epoch, len(batches) / count)
+            batches = self.settings.rule.overfull(self, epoch, len(batches))
         return batches.split_to(count)
 
     def balancing_costs(self, batches: BatchList) -> Costs | None:
@@ -201,21 +211,6 @@ class Planner:
             return None
         _, padded = batches.costs(self.index, self.settings.limits)
         return padded
-
-    def _over_budget(self, epoch: int, excess: float) -> BatchList:
-        """Where a count was only estimated, and too low: larger batches, so that none is lost."""
-        limits = self.settings.limits
-        budget = limits.token_budget or 0
-        while excess > 1:
-            budget = math.ceil(budget * excess * 1.01)
-            batches = self._shuffled(epoch, 0, replace(limits, token_budget=budget))
-            excess = len(batches) / self.count
-        warnings.warn(
-            f"a part of the dataset fills batches worse than the part that was measured, so its "
-            f"batches hold up to {budget} tokens, and not token_budget={limits.token_budget}",
-            stacklevel=2,
-        )
-        return batches
 
     def buffers(self, epoch: int, attempt: int, limits: Limits) -> tuple[Ints, Ints, Generator]:
         """All examples, a shuffle buffer after another; the buffers' edges; and the generator."""
@@ -226,7 +221,7 @@ class Planner:
         order = np.arange(len(index), dtype=_number_type(len(index)))
         return order, _buffer_edges(index.sizes, settings.buffer_bytes, 1), rng
 
-    def _shuffled(self, epoch: int, attempt: int, wider: Limits | None = None) -> BatchList:
+    def shuffled(self, epoch: int, attempt: int, wider: Limits | None = None) -> BatchList:
         """One try at an epoch, with as many batches as it happens to need."""
         index, settings = self.index, self.settings
         limits = wider or settings.limits

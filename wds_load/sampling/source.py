@@ -45,6 +45,8 @@ NO_SAMPLES = "no sample is left to load: check split, tasks, subset, where and l
 # Part of the order. Above this, one partition's batches are counted and the others' estimated.
 COUNTED_SAMPLES = 100_000_000
 _ESTIMATE_MARGIN = 1.015
+# A partition is counted after all if it seems to fill batches so much worse than the first.
+_DOUBTED_LOOSENESS = _ESTIMATE_MARGIN
 # Each ring may cost a partition two more index chunks, so the smallest tasks share the last.
 _MAX_RINGS = 16
 # The samples whose costs stand for a `balance` function in a state.
@@ -99,6 +101,7 @@ class LengthLimit(NamedTuple):
     name: str
     remedy: str
     per_batch: bool = False
+    is_users: bool = False
 
 
 class Runs(NamedTuple):
@@ -207,7 +210,7 @@ class Source:
         if is_plain and limits.batch_size and not limits.token_budget:
             size = limits.batch_size
             return tuple(math.ceil(runs.lengths.sum() / size) for runs in self.partitions)
-        if is_plain and len(selection) > COUNTED_SAMPLES and selection.listed is None:
+        if is_plain and may_be_estimated(selection):
             return self._estimated_counts()
         return tuple(self._count(number) for number in range(len(self.partitions)))
 
@@ -262,17 +265,32 @@ class Source:
         return Planner(partition.index, self.settings, number).count
 
     def _estimated_counts(self) -> tuple[int, ...]:
-        """From the first partition's count, in proportion to the tokens that each holds."""
+        """From the first partition's count, in proportion to the tokens that each holds.
+
+        A count is raised only if its batches would not fit, so checking it changes no other order.
+        """
         catalog, limits = self.selection.catalog, self.settings.limits
         mean_tokens = catalog.shard_tokens / np.diff(catalog.shard_starts)
         least_share = 1 / (limits.batch_size or math.inf)
         batch_shares = np.clip(mean_tokens / (limits.token_budget or 1), least_share, 1)
-        full_batches = [math.fsum(batch_shares[r.shards] * r.lengths) for r in self.partitions]
+
+        def batches(shares: NDArray[Any]) -> NDArray[Any]:
+            return np.array([math.fsum(shares[r.shards] * r.lengths) for r in self.partitions])
+
+        full_batches = batches(batch_shares)
         scale = _ESTIMATE_MARGIN * self._count(0) / full_batches[0]
-        return tuple(
-            min(int(runs.lengths.sum()), math.ceil(scale * full))
-            for runs, full in zip(self.partitions, full_batches, strict=True)
-        )
+        sizes = [runs.lengths.sum() for runs in self.partitions]
+        counts = np.minimum(sizes, np.ceil(scale * full_batches)).astype(np.int64).tolist()
+
+        # A batch holds whole samples, so lengths that do not divide the budget leave room unused.
+        looseness = batches(1 / np.floor(1 / batch_shares)) / full_batches
+        in_doubt = looseness > looseness[0] * _DOUBTED_LOOSENESS
+        # A user's own limit has every partition read in any case.
+        in_doubt |= any(limit.is_users for limit in self._length_limits)
+        for number in np.flatnonzero(in_doubt & self.settings.rule.checks_estimates).tolist():
+            planner = Planner(self.partition(number).index, self.settings, number)
+            counts[number] = max(counts[number], len(planner.shuffled(0, 0)))
+        return tuple(counts)
 
     def _load(self, number: int) -> Partition:
         runs = self.partitions[number]
@@ -310,6 +328,11 @@ class Source:
         )
 
 
+def may_be_estimated(selection: Selection) -> bool:
+    """Whether counting all its partitions' batches would take too long for a start."""
+    return len(selection) > COUNTED_SAMPLES and selection.listed is None
+
+
 def length_limits(
     catalog: Catalog, token_budget: int | None, max_sequence_tokens: int | None
 ) -> list[LengthLimit]:
@@ -317,7 +340,9 @@ def length_limits(
     shorten = "build with a lower --max-sequence-length"
     if max_sequence_tokens is not None:
         name = f"max_sequence_tokens={max_sequence_tokens}"
-        return [LengthLimit(max_sequence_tokens, name, f"Raise the limit, or {shorten}.")]
+        return [
+            LengthLimit(max_sequence_tokens, name, f"Raise the limit, or {shorten}.", is_users=True)
+        ]
     remedy = (
         "Cut documents into windows with a Mixture's `text` view, as in Mixture({'books': URL}, "
         f"{{'books/text': 1}}), cut chats with its `chat_text` view and window=, or {shorten}. "

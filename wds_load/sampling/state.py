@@ -39,6 +39,8 @@ class EpochProgress(Struct, kw_only=True):
     #: Each dataset's shards when the epoch began, and the first epoch that had those.
     shard_counts: list[Count] = field(name="shards")
     first_epoch: Count = field(default=0, name="since")
+    #: Whether numbers of batches may be estimated, and are checked. Version 0.2 checked none.
+    checks_estimates: bool = field(default=False, name="checked")
 
 
 class KeyProgress(Struct, kw_only=True, omit_defaults=True):
