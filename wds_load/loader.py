@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Generic, Self
+from weakref import WeakSet
 
 from torch.utils.data import IterableDataset
 
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 _LAST_EPOCH = 1 << 62
+#: Those of this process's loaders. A batch from a DataLoader's worker comes without its own.
+loaded_catalogs: WeakSet[Catalog] = WeakSet()
 
 
 class BaseLoader(IterableDataset[Batch], Generic[P]):
@@ -70,6 +73,7 @@ class BaseLoader(IterableDataset[Batch], Generic[P]):
         self._known_loss_scale: int | None = None
         self._plan(order)
         self._catalogs = [source.selection.catalog for source in self._sampler.sources]
+        loaded_catalogs.update(self._catalogs)
         self._meter = Meter(self._catalogs)
         self._image_transform = image_transform
         if image_transform is not None:

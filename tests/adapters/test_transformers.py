@@ -257,7 +257,7 @@ def test_a_mixtures_views_keep_their_pixels(tmp_path):
     rows = [{"image": cell(picture(64, 32 * n, n)), "caption": f"blur {n}"} for n in (1, 2, 3)]
     source = write_parquet(tmp_path / "rows.parquet", rows)
     photos = build(source, tmp_path / "out", "--vision", "pixels")
-    weights = {"photos/i2t": 1, "photos/t2i": 1}
+    weights = {"photos/i2t": 1, "photos/chat_i2t": 1}
     model, keys = qwen3_vl(), set()
     for batch in islice(Mixture({"photos": photos}, weights, token_budget=256, pack=True), 4):
         assert model(**transformers_inputs(batch, model=model)).loss.isfinite()

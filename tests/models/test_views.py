@@ -8,7 +8,7 @@ import torch
 from tests.making import build
 from tests.models import clips
 from tests.models.chats import IMAGE, VIDEO, own_inputs, turn, write_images, write_rows
-from wds_load import Dataset, Loader, Mixture
+from wds_load import Dataset, DatasetError, Loader, Mixture
 from wds_load.adapters import transformers_inputs
 from wds_load.inspect.cli import main as inspect
 from wds_load.views.registry import VIEWS
@@ -68,13 +68,18 @@ def test_each_view_of_a_video_reaches_the_model(tiny, name, tmp_path):
         assert_within_bounds(dataset, view)
         mixture = Mixture({"d": dataset}, {f"d/{view}": 1}, batch_size=1, caption_dropout=0)
         for batch in islice(mixture, 2):
-            (sample,), inputs = batch.samples, transformers_inputs(batch)
+            (sample,) = batch.samples
             count = given[sample.source["row"]]
             assert sum(not image.generated for image in sample.images) == count
+            if view != "v2t":
+                with pytest.raises(DatasetError, match="would learn no picture"):
+                    transformers_inputs(batch)
+                batch = batch.prompts()
+            inputs = transformers_inputs(batch)
             merged = inputs["video_grid_thw"][0, 0] if "video_grid_thw" in inputs else 0
             assert merged == ((count + 1) // 2 if "qwen" in name and count > 1 else 0)
             with torch.no_grad():
-                assert family.model(**inputs).loss.isfinite()
+                assert family.model(**inputs).logits.isfinite().all()
             text = family.processor.tokenizer.decode(sample.input_ids)
             if name == "qwen3_vl" and count == 7:
                 assert "<14.1 seconds>" in text

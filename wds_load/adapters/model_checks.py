@@ -8,26 +8,38 @@ update's targets. `packing.py` has the check of packed rows.
 import inspect
 import math
 import re
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial, update_wrapper
 from importlib import metadata
 from typing import Any
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer
 
 from wds_load.batch.batch import Batch
 from wds_load.batch.transfer import BuiltFor
 from wds_load.errors import DatasetError, UsageError
+from wds_load.format.manifest import Manifest
+from wds_load.format.sample import IGNORE_INDEX
 from wds_load.index.catalog import Catalog
 from wds_load.index.dataset_files import read_vocabulary
+from wds_load.layout.assemble import Layout
 from wds_load.layout.images import TEXT_ONLY, image_rule
+from wds_load.layout.settings import IM_END
+from wds_load.layout.templates.fixed import ChatML, FixedTemplate
+from wds_load.loader import loaded_catalogs
+from wds_load.storage.store import Store
+from wds_load.views.media import MediaView
+from wds_load.views.registry import VIEWS
 
 _REBUILD = "build with the trained model as --model"
 # Embeddings are padded to a round number, and a fine-tune adds a few control tokens.
 _SPARE_EMBEDDINGS = 1024
 # By the hash of a dataset's tokenizer and a checkpoint's name: whether the two were compared.
 _compared: dict[tuple[str, str], bool] = {}
+# By the hashes of a dataset and of its tokenizer.
+_end_tokens: dict[tuple[str, str], set[int]] = {}
 
 
 def check_model(batch: Batch, model: Any, *, text_only: bool = False) -> None:
@@ -228,6 +240,46 @@ def _check_context(batch: Batch, config: Any) -> None:
             )
 
 
+# End tokens
+
+
+def end_token_ids(datasets: Iterable[tuple[Store, Manifest]]) -> list[int]:
+    """The tokens on which those datasets' answers end, and those at which their model stops."""
+    ids = set()
+    for store, manifest in datasets:
+        key = manifest.fingerprint, manifest.tokenizer.file.sha256
+        if key not in _end_tokens:
+            vocabulary = read_vocabulary(store, manifest)
+            template = Layout.of(manifest, vocabulary).template
+            if isinstance(template, FixedTemplate):
+                tokens = [IM_END] if isinstance(template, ChatML) else []
+            else:
+                tokens = [*template.chat_template.stop_tokens, *template.ends_that_do_not_stop()]
+            added = {vocabulary.added[token] for token in tokens if token in vocabulary.added}
+            _end_tokens[key] = added | {vocabulary.eos_id}
+        ids |= _end_tokens[key]
+    return sorted(ids)
+
+
+def stop_where_answers_end(model: Any, datasets: Iterable[tuple[Store, Manifest]]) -> None:
+    """Add the datasets' end tokens to the model's generation config, which is saved with it.
+
+    A base model's often lacks the one that its chat template teaches, and would never stop.
+    """
+    if config := getattr(unwrap(model), "generation_config", None):
+        own = [] if config.eos_token_id is None else np.ravel(config.eos_token_id).tolist()
+        if missing := [end for end in end_token_ids(datasets) if end not in own]:
+            config.eos_token_id = own + missing
+
+
+def datasets_of(batch: Batch) -> list[tuple[Store, Manifest]]:
+    """Those of its samples or, for a worker's batch, the loaded ones of the same tokenizer."""
+    if batch._dataset is not None:
+        return [sample._dataset or batch._dataset for sample in batch.held_samples]
+    loaded = (dataset for catalog in loaded_catalogs for dataset in catalog.datasets)
+    return [dataset for dataset in loaded if BuiltFor.of(dataset[1]) == batch.built_for]
+
+
 # Attention
 
 
@@ -270,12 +322,65 @@ def uses_flash_attention(config: Any) -> bool:
 # The loss
 
 
+def check_targets_are_tokens(batch: Batch, trainer: str) -> None:
+    """Refuse edits and views whose task is to draw, for a trainer that has loss only on tokens.
+
+    A chat that reasons with pictures still teaches its words, and passes.
+    """
+    _, _, view = (batch.key or "").partition("/")
+    is_viewed = isinstance(VIEWS.get(view.rpartition("/")[2]), MediaView)
+    for sample in batch.held_samples:
+        drawn = (image for image in sample.images if image.generated)
+        # Codes that are written into `input_ids` have labels.
+        lacks_loss = (sample.labels[image.span.start] == IGNORE_INDEX for image in drawn)
+        if (is_viewed or sample.kind == "edit") and any(lacks_loss):
+            raise DatasetError(
+                f"sample {sample.sample_id} is answered by an image, and {trainer} has loss on "
+                f"tokens alone, so it would learn no picture: leave out {batch.key or sample.task},"
+                " or train a model that draws, as docs/drawing.md does"
+            )
+
+
+def weigh_router_loss(batch: Batch, model: Any) -> None:
+    """Make a mixture of experts give each batch its share of the auxiliary loss, and not all of it.
+
+    Such a model divides only its cross-entropy by `num_items_in_batch`.
+    """
+    config, bare = config_of(model), unwrap(model)
+    if config is None or not hasattr(config.get_text_config(), "output_router_logits"):
+        return
+    if bare is config:
+        if config.get_text_config().output_router_logits and not _is_whole_update(batch):
+            raise UsageError(
+                "each batch would add the whole of the router's auxiliary loss: give "
+                "transformers_inputs the model itself as model=, and not its config"
+            )
+    elif not vars(bare).get("_weighs_whole_loss"):
+        # PEFT calls `forward` directly, so a hook would not run.
+        bare.forward = update_wrapper(partial(_weighted_forward, bare.forward), bare.forward)
+        bare._weighs_whole_loss = True
+
+
+def _weighted_forward(forward: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
+    divisor, labels = inputs.get("num_items_in_batch"), inputs.get("labels")
+    if divisor is None or labels is None:
+        return forward(*args, **inputs)
+    targets = (labels[:, 1:] != IGNORE_INDEX).sum()
+    outputs = forward(*args, **inputs | {"num_items_in_batch": targets.clamp(min=1)})
+    outputs.loss = outputs.loss * (targets / divisor).to(outputs.loss.device)
+    return outputs
+
+
+def _is_whole_update(batch: Batch) -> bool:
+    return not batch.repeated and bool(batch.loss_divisor() == max(1, batch.count_labels()))
+
+
 def check_loss_divisor(batch: Batch, model: Any) -> None:
     """Refuse a model whose loss is always its batch's own mean, unless that is what is wanted."""
     model_class = _model_class(batch, model)
     if model_class is None or _divides_by_given_count(model_class):
         return
-    if batch.repeated or batch.loss_divisor() != max(1, batch.count_labels()):
+    if not _is_whole_update(batch):
         raise UsageError(
             f"the installed {model_class.__name__} ignores num_items_in_batch, so its loss cannot "
             "be a share of an update of several batches: upgrade transformers, or weight its mean "

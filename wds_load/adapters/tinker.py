@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from wds_load.adapters.model_checks import check_targets_are_tokens
 from wds_load.adapters.pictures import geometry_for, rule_for, stored_images
 from wds_load.batch.batch import Batch
 from wds_load.dataset import Dataset, DatasetSource
@@ -60,6 +61,7 @@ def tinker_datum(sample: Sample, *, weights: Weights = "token") -> "Datum":
 
 def tinker_datums(batch: Batch, *, weights: Weights = "token") -> "list[Datum]":
     """Each sample's datum, then any rejected side's. A repeated batch has weight 0."""
+    check_targets_are_tokens(batch, "Tinker")
     sequences = [sequence for sample in batch.held_samples for sequence in sample.sequences]
     geometry = geometry_for(sequences, batch.geometry)
     datums = []

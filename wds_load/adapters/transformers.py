@@ -42,6 +42,7 @@ def transformers_inputs(
     as `Batch.loss` gives it; with `own_mean` it is the mean over this batch alone. `text_only` is
     for images whose codes are in `input_ids`. `model` is the one being trained, bare or wrapped, or
     its config: the batch is then checked against it. A packed batch needs the model itself.
+    Its generation config gains the tokens on which the dataset's answers end.
     """
     if model is not None and model_checks.config_of(model) is None:
         raise TypeError(f"model is a {type(model).__name__}: give a transformers model or config")
@@ -51,12 +52,17 @@ def transformers_inputs(
             "generation head, as docs/reference/codes.md does"
         )
     model_checks.check_model(batch, model, text_only=text_only)
+    if not batch.for_generation:
+        model_checks.check_targets_are_tokens(batch, "a transformers model's forward()")
+        if model is not None:
+            model_checks.stop_where_answers_end(model, model_checks.datasets_of(batch))
     inputs_of = partial(_model_inputs, model=model, text_only=text_only)
     if batch.packed:
         packing.check_packing(batch, model, inputs_of, text_only=text_only)
     inputs = inputs_of(batch)
     if not (batch.for_generation or own_mean):
         model_checks.check_loss_divisor(batch, model)
+        model_checks.weigh_router_loss(batch, model)
         inputs["num_items_in_batch"] = batch.loss_divisor()
     return inputs
 

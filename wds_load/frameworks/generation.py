@@ -6,7 +6,7 @@ gathered, and put back in the dataset's order.
 """
 
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain, pairwise, takewhile
@@ -18,16 +18,14 @@ import transformers
 from tokenizers import Tokenizer
 from torch.distributed.fsdp import register_fsdp_forward_method
 
-from wds_load.adapters.model_checks import config_of, context_length, is_sharded
+from wds_load.adapters.model_checks import config_of, context_length, end_token_ids, is_sharded
 from wds_load.adapters.transformers import transformers_inputs
 from wds_load.batch.batch import collate
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format.sample import Sample
 from wds_load.frameworks.distributed import gather_from_ranks
 from wds_load.index.catalog import Catalog
-from wds_load.layout.assemble import Layout
-from wds_load.layout.settings import IM_END, THINK_END, LayoutSettings
-from wds_load.layout.templates.fixed import ChatML, FixedTemplate
+from wds_load.layout.settings import THINK_END, LayoutSettings
 from wds_load.loader import BaseLoader
 from wds_load.reading.samples import read_records
 from wds_load.sampling.batching import greedy_sizes
@@ -93,29 +91,6 @@ def generate(
             "loss, without compute_metrics"
         )
     return predictions
-
-
-def end_token_ids(catalog: Catalog) -> list[int]:
-    """The tokens on which a dataset's answers end, and those at which its checkpoint stops."""
-    vocabulary = catalog.vocabulary
-    template = Layout.of(catalog.manifest, vocabulary).template
-    if isinstance(template, FixedTemplate):
-        tokens = [IM_END] if isinstance(template, ChatML) else []
-    else:
-        tokens = [*template.chat_template.stop_tokens, *template.ends_that_do_not_stop()]
-    ids = {vocabulary.added[token] for token in tokens if token in vocabulary.added}
-    return sorted(ids | {vocabulary.eos_id})
-
-
-def stop_where_answers_end(model: Any, catalogs: Iterable[Catalog]) -> None:
-    """Add the datasets' end tokens to the model's generation config, which is saved with it.
-
-    A base model's often lacks the one that its chat template teaches, and would never stop.
-    """
-    if config := getattr(model, "generation_config", None):
-        own = [] if config.eos_token_id is None else np.ravel(config.eos_token_id).tolist()
-        if missing := {end for catalog in catalogs for end in end_token_ids(catalog)} - {*own}:
-            config.eos_token_id = own + sorted(missing)
 
 
 @contextmanager
@@ -201,7 +176,10 @@ class _Run:
         if settings.get("stop_strings"):
             backend = Tokenizer.from_str(self._catalog.vocabulary.definition)
             settings["tokenizer"] = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
-        ends = end_token_ids(self._catalog) + np.ravel(settings.get("eos_token_id", [])).tolist()
+        ends = (
+            end_token_ids(self._catalog.datasets)
+            + np.ravel(settings.get("eos_token_id", [])).tolist()
+        )
         return settings | {
             "eos_token_id": ends,
             # So a row that a stop string has ended is cut like any other.

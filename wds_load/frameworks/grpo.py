@@ -17,12 +17,12 @@ from accelerate.utils import gather_object, send_to_device
 from torch import Tensor
 from transformers import GenerationConfig
 
-from wds_load.adapters.model_checks import check_model, check_tokenizer
+from wds_load.adapters.model_checks import check_model, check_tokenizer, end_token_ids
 from wds_load.adapters.transformers import transformers_inputs
 from wds_load.batch.batch import collate
 from wds_load.errors import StateError, UsageError
 from wds_load.format.sample import Sample
-from wds_load.frameworks.generation import end_token_ids, generate
+from wds_load.frameworks.generation import generate
 from wds_load.frameworks.grpo_steps import Completions, Generations, GenerationSteps, Rows
 from wds_load.frameworks.trainer_steps import TrlBase
 from wds_load.loader import BaseLoader, Loader
@@ -106,7 +106,8 @@ class GRPOTrainer(TrlBase, trl.GRPOTrainer):  # type: ignore[misc]
             check_tokenizer(catalog, self.processing_class)
             self._kept_columns.update(catalog.keys.kept)
             # In place, since TRL's settings for generation hold this list.
-            self.eos_token_ids.extend(sorted({*end_token_ids(catalog)} - {*self.eos_token_ids}))
+            ends = end_token_ids(catalog.datasets)
+            self.eos_token_ids.extend(end for end in ends if end not in self.eos_token_ids)
 
     def num_examples(self, dataloader: Any) -> int:
         return len(dataloader.loader.source)

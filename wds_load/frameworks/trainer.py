@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor
 from transformers.trainer_utils import denumpify_detensorize
 
-from wds_load.adapters.model_checks import check_model, check_tokenizer
+from wds_load.adapters.model_checks import check_model, check_tokenizer, stop_where_answers_end
 from wds_load.adapters.transformers import transformers_inputs
 from wds_load.batch.batch import Batch
 from wds_load.batch.transfer import BuiltFor
@@ -24,7 +24,6 @@ from wds_load.frameworks.generation import (
     Prediction,
     generate,
     random_state_kept,
-    stop_where_answers_end,
 )
 from wds_load.frameworks.task_losses import TaskLosses
 from wds_load.frameworks.trainer_steps import (
@@ -67,9 +66,10 @@ class LoaderTrainer(transformers.Trainer):
         if isinstance(train, Loader):
             check_tokenizer(train.source.catalog, self.processing_class)
         if isinstance(train, BaseLoader):
-            stop_where_answers_end(self.model, train.catalogs)
-        if isinstance(train, BaseLoader) and self.args.data_seed is not None:
-            train.reseed(self.args.data_seed)
+            for catalog in train.catalogs:
+                stop_where_answers_end(self.model, catalog.datasets)
+            if self.args.data_seed is not None:
+                train.reseed(self.args.data_seed)
         self.train_dataset = train
         self.eval_dataset = evaluation
         self.args.ignore_data_skip = True
