@@ -219,3 +219,12 @@ def test_another_subset_on_the_same_out_is_named_as_the_cause(tmp_path):
     with pytest.raises(DatasetError, match=r"--subset, --exclude or another filter chooses other"):
         build(old, tmp_path / "new", subset=ids[2:])
     assert Dataset(tmp_path / "new", split=None).bound_ids == ids[:2]
+
+
+def test_a_begun_build_is_not_resumed_with_a_shorter_list(tmp_path):
+    old = questions(tmp_path, range(4))
+    build(old, cut := tmp_path / "cut", shard_size=1)
+    ids = Dataset(cut).bound_ids
+    assert not build(cut, tmp_path / "new", exclude=ids[:2], dedupe=True, part="0/2").finished
+    with pytest.raises(DatasetError, match="chooses other samples"):
+        build(cut, tmp_path / "new", exclude=ids[:1], dedupe=True)

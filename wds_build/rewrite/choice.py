@@ -85,7 +85,8 @@ class Choice:
         taken_down = Lineage(excluded=self._inherited.excluded)
         self._before = standing_rules(config, base).extended(taken_down)
         self._reasons = np.full(len(self.catalog), _KEPT, np.uint8)
-        self._excluded_rows: Ints = np.empty(0, np.int64)
+        # The samples that the list of `--exclude` names.
+        self._is_excluded = np.zeros(len(self.catalog), np.bool_)
         for reason, mask in self._left_out_by_index():
             self._reasons[mask & (self._reasons == _KEPT)] = _NUMBERS[reason]
         #: For each shard, what an earlier run's pass has found.
@@ -106,7 +107,7 @@ class Choice:
 
     def lineage(self) -> Lineage:
         """That of the dataset that is being made."""
-        excluded = self._excluded_keys() if len(self._excluded_rows) else frozenset()
+        excluded = self._excluded_keys() if self._is_excluded.any() else frozenset()
         listed = frozenset(() if self._config.subset is None else ["--subset"])
         own = Lineage(excluded=excluded, unrepeatable=listed)
         own = self._rules.extended(own)
@@ -136,6 +137,9 @@ class Choice:
     def save(self, shard: int) -> dict[str, str]:
         """The pass's result for the plan: by reason, a bit in base64 for each sample."""
         masks = {reason: self._reasons_in(shard) == _NUMBERS[reason] for reason in _BY_CONTENT}
+        # Not those that the list names, or a run with a shorter one would pass for the same.
+        start, end = self.catalog.shard_starts[shard : shard + 2]
+        masks[LeftOut.EXCLUDE] &= ~self._is_excluded[start:end]
         return {
             reason.value: base64.b64encode(np.packbits(mask).tobytes()).decode()
             for reason, mask in masks.items()
@@ -164,9 +168,9 @@ class Choice:
             listed = listed_rows(catalog, config.subset, "--subset")
             yield LeftOut.SUBSET, ~_mask_of(catalog, listed)
         if config.exclude is not None:
-            gone = self._before.excluded
-            self._excluded_rows = listed_rows(catalog, config.exclude, "--exclude", gone)
-            yield LeftOut.EXCLUDE, _mask_of(catalog, self._excluded_rows)
+            listed = listed_rows(catalog, config.exclude, "--exclude", self._before.excluded)
+            self._is_excluded[listed] = True
+            yield LeftOut.EXCLUDE, self._is_excluded
         for where in self._before.extended(rules_of(config, ())).where:
             if (self._reasons == _KEPT).any():
                 columns = {name: self._column(name) for name in where_columns(where)}
@@ -205,7 +209,7 @@ class Choice:
         is_stored = (
             IdLookup(keys_in(self._base.catalog.keys)).find(keys_in(self.catalog.keys))[1] > 0
         )
-        clashes = int(is_stored[self._excluded_rows].sum())
+        clashes = int(is_stored[self._is_excluded].sum())
         has_all_listed = self._base.manifest.statistics.get("left_out", {}).keys() <= {"--subset"}
         if config.subset is not None and has_all_listed and not self._base.manifest.rejects:
             listed = _mask_of(self.catalog, subset_rows(self.catalog, config.subset))
@@ -283,8 +287,7 @@ class Choice:
         alike = catalog.keys.column("split_score")
         if any(each.splits.group_by or len(each.merged_splits) > 1 for each in self._inputs):
             alike = catalog.counts.column("tokens")
-        rows = np.flatnonzero(np.isin(alike, alike[self._excluded_rows]))
-        is_excluded = _mask_of(catalog, self._excluded_rows)
+        rows = np.flatnonzero(np.isin(alike, alike[self._is_excluded]))
         gone: set[bytes] = set()
         staying: set[bytes] = set()
         for shard, own in enumerate(np.split(rows, rows.searchsorted(catalog.shard_starts[1:-1]))):
@@ -294,8 +297,9 @@ class Choice:
                 for row, record in zip(own, records, strict=True):
                     if isinstance(record, Sample):
                         keys = twin_keys(record, dataset, images_of(record, dataset))
-                        (gone if is_excluded[row] else staying).update(keys)
-        return frozenset(filter(any, row_contents(catalog, self._excluded_rows))) | (gone - staying)
+                        (gone if self._is_excluded[row] else staying).update(keys)
+        contents = row_contents(catalog, np.flatnonzero(self._is_excluded))
+        return frozenset(filter(any, contents)) | (gone - staying)
 
 
 def standing_rules(config: BuildConfig, base: BuiltDataset | None) -> Lineage:
