@@ -6,8 +6,9 @@
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 
@@ -28,7 +29,7 @@ from wds_build.run.report import (
     read_timings,
 )
 from wds_build.run.shards import ClosedShard
-from wds_build.run.worker import RowProgress, Worker, build_shards, trial_pipeline
+from wds_build.run.worker import Worker, build_shards, trial_pipeline
 from wds_load.errors import DatasetError, StoreError
 from wds_load.format.manifest import REJECTS_NAME, Manifest
 from wds_load.format.progress import BuildPlan, BuildProgress
@@ -44,6 +45,8 @@ _HOW_TO_RESUME = "run the same command again, on any number of workers: what is 
 _MAX_LISTED_RANGES = 8
 # A process that is told to end does not wait long for its store.
 _LISTING_SECONDS = 5
+_REDRAW_SECONDS = 0.25
+_REDRAWS_A_LISTING = 20
 
 
 def build_part(job: Job, part: BuildPart, cluster: Cluster | None = None) -> Report:
@@ -69,7 +72,7 @@ def build_part(job: Job, part: BuildPart, cluster: Cluster | None = None) -> Rep
             if units and cluster:
                 cluster.build(job, plan, units)
             elif units:
-                _build_here(job, plan, str(part.index), units, RowProgress(out, plan, done))
+                _build_here(job, plan, str(part.index), units, done)
         remaining = _describe_remaining(out, plan)
         if not remaining:
             finish(job, base, plan, check)
@@ -99,7 +102,7 @@ def build_as_child(job: Job, plan: BuildPlan, child: Child) -> None:
     device = task.device or take_device(choose_devices(job))
     worker = Worker(job, plan, name=task.name, device=device, threads=task.threads)
     for units in child.runs():
-        worker.build(units, child)
+        worker.build(units, on_unit=child.on_unit)
 
 
 def _check_machine(job: Job, plan: BuildPlan) -> None:
@@ -113,9 +116,7 @@ def _check_machine(job: Job, plan: BuildPlan) -> None:
     job.out.compare_and_swap(plan.tokenizer.file.path, b"", None)
 
 
-def _build_here(
-    job: Job, plan: BuildPlan, name: str, units: Sequence[int], progress: RowProgress
-) -> None:
+def _build_here(job: Job, plan: BuildPlan, name: str, units: Sequence[int], done: Set[int]) -> None:
     """Build the numbered units in this process, or in a child process for each device."""
     rows = sum(plan.units[unit].rows for unit in units)
     devices = choose_devices(job, rows)[: len(units)]
@@ -127,14 +128,45 @@ def _build_here(
             file=sys.stderr,
         )
     threads = choose_workers(job.config, len(devices))
-    # Of a machine's ranks, only the first draws.
-    with nullcontext() if local_rank() else progress.showing():
+    with _showing_progress(job.out, plan, done) as on_row:
         if len(devices) == 1:
-            worker = Worker(job, plan, name=name, device=devices[0], threads=threads)
-            worker.build(units, progress)
-            return
-        task = replace(ChildTask.of(job, plan), name=name, threads=threads)
-        run_children(task, devices=devices, plan=plan, units=units)
+            Worker(job, plan, name=name, device=devices[0], threads=threads).build(units, on_row)
+        else:
+            task = replace(ChildTask.of(job, plan), name=name, threads=threads)
+            run_children(task, devices=devices, plan=plan, units=units)
+
+
+@contextmanager
+def _showing_progress(
+    out: Store, plan: BuildPlan, done: Set[int]
+) -> Iterator[Callable[[str], None]]:
+    """Draw a bar: the rows of every worker's finished units, or those built here if it is ahead."""
+    rows_here = sum(plan.units[unit].rows for unit in done)
+    stopped = threading.Event()
+
+    def on_row(fault: str) -> None:
+        nonlocal rows_here
+        rows_here += 1
+
+    def draw() -> None:
+        rows_stored = 0
+        with Progress(plan.rows, "rows", rows_here) as progress:
+            for redraw in count(1):
+                if stopped.wait(_REDRAW_SECONDS):
+                    return
+                if redraw % _REDRAWS_A_LISTING == 0:
+                    # If the store is really failing, a worker will say so.
+                    with suppress(DatasetError):
+                        rows_stored = sum(plan.units[unit].rows for unit in done_units(out, plan))
+                progress.update(max(rows_here, rows_stored))
+
+    with ThreadPoolExecutor(1) as pool:
+        if not local_rank():  # of a machine's ranks, only the first draws
+            pool.submit(draw)
+        try:
+            yield on_row
+        finally:
+            stopped.set()
 
 
 def _describe_remaining(out: Store, plan: BuildPlan) -> str:

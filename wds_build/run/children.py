@@ -82,9 +82,6 @@ class Child:
         while (first := json.loads(self._lines.get())) is not None:
             yield self._run_from(first)
 
-    def on_row(self, fault: str) -> None:
-        """The parent counts whole units."""
-
     def on_unit(self, unit: int) -> None:
         self._say("done", unit)
 

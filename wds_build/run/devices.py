@@ -8,8 +8,8 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -129,9 +129,12 @@ class GpuEncoder:
                 # cuBLAS and cuDNN cannot use the memory that torch has kept from the failed pass.
                 torch.cuda.empty_cache()
                 self._ran_out_of_memory = False
-            settings.enter_context(_without_cudnn_attention())
+            # cuDNN, torch's first choice on an H100, compiles a plan for every new size of image.
+            cuda = torch.backends.cuda
+            settings.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+            cuda.enable_cudnn_sdp(False)
             if self._dtype == "float32":
-                settings.enter_context(_without_tf32())
+                _switch_off_tf32(settings)
             try:
                 return self._encoder(images)
             except RuntimeError as error:
@@ -139,41 +142,22 @@ class GpuEncoder:
                 raise
 
 
-@contextmanager
-def _without_cudnn_attention() -> Iterator[None]:
-    """cuDNN, torch's first choice on an H100, compiles a plan for every new size of image."""
-    import torch
-
-    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
-
-
-def _without_tf32() -> AbstractContextManager[None]:
+def _switch_off_tf32(until: ExitStack) -> None:
     """Make float32 convolutions and matrix products keep all their bits. TF32 keeps 10 of 23."""
     import torch
 
+    def switch(backends: list[Any], setting: str, on: object, off: object) -> None:
+        for backend in backends:
+            if getattr(backend, setting) == on:
+                until.callback(setattr, backend, setting, on)
+                setattr(backend, setting, off)
+
     cudnn: Any = torch.backends.cudnn
-    matmul = torch.backends.cuda.matmul
     if hasattr(cudnn, "conv"):
         # From torch 2.9, reading `allow_tf32` is an error once a program has set this instead.
-        return _switched_off([cudnn.conv, matmul], "fp32_precision", on="tf32", off="ieee")
-    return _switched_off([cudnn, matmul], "allow_tf32", on=True, off=False)
-
-
-@contextmanager
-def _switched_off(backends: list[Any], setting: str, on: object, off: object) -> Iterator[None]:
-    enabled = [backend for backend in backends if getattr(backend, setting) == on]
-    for backend in enabled:
-        setattr(backend, setting, off)
-    try:
-        yield
-    finally:
-        for backend in enabled:
-            setattr(backend, setting, on)
+        switch([cudnn.conv, torch.backends.cuda.matmul], "fp32_precision", on="tf32", off="ieee")
+    else:
+        switch([cudnn, torch.backends.cuda.matmul], "allow_tf32", on=True, off=False)
 
 
 def peak_gpu_bytes(device: str) -> int:

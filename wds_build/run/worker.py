@@ -11,11 +11,11 @@ one is stored.
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain, islice
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -43,25 +43,13 @@ from wds_load.format.progress import (
     UnitTiming,
     generation_after,
 )
-from wds_load.index.build_files import done_units
-from wds_load.storage import FileInfo, Store
-from wds_load.terminal import Progress
+from wds_load.storage import FileInfo
 
 # Rows are tokenised together up to this many, and this many bytes of source.
 MAX_BATCH_ROWS = 64
 _MAX_BATCH_BYTES = 4 << 20
 # How many shards may wait to be stored.
 _PREFETCHED_SHARDS = 8
-_REDRAW_SECONDS = 0.25
-_LIST_MARKERS_SECONDS = 5
-
-
-class UnitListener(Protocol):
-    """Who hears of a worker's progress, from several threads: the bar, or a child's parent."""
-
-    def on_row(self, fault: str) -> None: ...
-
-    def on_unit(self, unit: int) -> None: ...
 
 
 class Worker:
@@ -81,12 +69,26 @@ class Worker:
         self._reader = UnitReader(job.source)
         self._pipeline = open_pipeline(job, plan, device, threads)
 
-    def build(self, numbers: Iterable[int], progress: UnitListener) -> None:
+    def build(
+        self,
+        numbers: Iterable[int],
+        on_row: Callable[[str], None] = lambda fault: None,
+        on_unit: Callable[[int], None] = lambda number: None,
+    ) -> None:
         """Build the numbered units in order, and skip any that another worker has finished."""
         job = self._job
         plan = self._plan
-        units = self._unfinished(numbers, progress)
-        outputs = build_shards(job, self._pipeline, units, progress.on_row, self._reader)
+
+        def unfinished() -> Iterator[tuple[int, Unit]]:
+            for number in numbers:
+                if job.out.exists(plan.marker_path(number)):
+                    on_unit(number)
+                elif job.is_overtaken(self._base):  # and so the markers are deleted
+                    raise DatasetError(f"another worker has finished {job.out.url}")
+                else:
+                    yield number, plan.units[number]
+
+        outputs = build_shards(job, self._pipeline, unfinished(), on_row, self._reader)
         started = time.monotonic()
         with closing(outputs):
             while marker := store_unit(job.out, plan, outputs, job.config.shard_size):
@@ -96,21 +98,8 @@ class Worker:
                 marker = replace(marker, fingerprint=plan.fingerprint, timing=timing)
                 # Of two workers with one unit the first wins. Cleanup removes the other's shards.
                 job.out.compare_and_swap(plan.marker_path(marker.unit), dump_json(marker), None)
-                progress.on_unit(marker.unit)
+                on_unit(marker.unit)
                 started = now
-
-    def _unfinished(
-        self, numbers: Iterable[int], progress: UnitListener
-    ) -> Iterator[tuple[int, Unit]]:
-        out = self._job.out
-        for number in numbers:
-            if out.exists(self._plan.marker_path(number)):
-                progress.on_unit(number)
-                continue
-            # Markers are deleted once the dataset is finished.
-            if self._job.is_overtaken(self._base):
-                raise DatasetError(f"another worker has finished {out.url}")
-            yield number, self._plan.units[number]
 
 
 def open_pipeline(job: Job, recipe: Recipe, device: str, threads: int) -> Pipeline:
@@ -300,54 +289,3 @@ class _SourceRow:
         reject = Reject(path, number, str(error), error.kind)
         receipt = self.job.source.receipt(self.file, self.number, self.row)
         return RejectedRow(reject, receipt, message)
-
-
-class RowProgress:
-    """The progress bar: every worker's finished units, and this one's rows since. Thread-safe."""
-
-    def __init__(self, store: Store, plan: BuildPlan, done: Iterable[int]) -> None:
-        self._store = store
-        self._plan = plan
-        self._done_units = set(done)
-        self._unstored_rows = 0
-        self._lock = threading.Lock()
-
-    def on_row(self, fault: str) -> None:
-        with self._lock:
-            self._unstored_rows += 1
-
-    def on_unit(self, unit: int) -> None:
-        with self._lock:
-            self._done_units.add(unit)
-            # The rows of a unit that another worker has built were never counted.
-            self._unstored_rows = max(0, self._unstored_rows - self._plan.units[unit].rows)
-
-    @contextmanager
-    def showing(self) -> Iterator[None]:
-        """Draw the bar from a thread of its own, for as long as the context lasts."""
-        stopped = threading.Event()
-        thread = threading.Thread(target=self._show, args=(stopped,), daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            stopped.set()
-            thread.join()
-
-    def _rows(self) -> int:
-        with self._lock:
-            stored = sum(self._plan.units[unit].rows for unit in self._done_units)
-            return min(self._plan.rows, stored + self._unstored_rows)
-
-    def _show(self, stopped: threading.Event) -> None:
-        listed_at = time.monotonic()
-        with Progress(self._plan.rows, "rows", self._rows()) as progress:
-            while not stopped.wait(_REDRAW_SECONDS):
-                if time.monotonic() - listed_at > _LIST_MARKERS_SECONDS:
-                    # If the store is really failing, a worker will say so.
-                    with suppress(DatasetError):
-                        done = done_units(self._store, self._plan)
-                        with self._lock:
-                            self._done_units.update(done)
-                    listed_at = time.monotonic()
-                progress.update(self._rows())
