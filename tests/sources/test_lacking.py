@@ -70,7 +70,9 @@ def test_unread_prose_or_media_stops_the_build(tmp_path, row, name):
         (["x=1", "x=2", "x=3", "x=4"], True),
         (["", "", "", "3 kg"], True),
         (["New York", "Rome", "New York", "Rome"], False),
-        (["r-1", "r-2", "a/b", "0.5"], False),
+        (["1 + 2", "2 + 2", "3 * 4", "(5)"], True),
+        (["r-1", "who-won-it", "a/b", "0.5"], False),
+        (["Jan 5, 2020", "5 May 1999", "2020-01-01 10:00:00 UTC", "My notes.pdf"], False),
     ],
 )
 def test_under_an_unknown_name_labels_repeat_and_content_does_not(

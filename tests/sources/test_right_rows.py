@@ -344,7 +344,8 @@ def test_an_ordinary_repository_stops_nothing(tmp_path):
     texts += [f"assets/{n}.pdf" for n in range(3)] + ["Makefile", "LICENSE", "index.html"]
     binary = ["train_embeddings.bin", "tokenizer.model", "a.jsonl.idx", "maps/7.npz", "named.dat"]
     files = dict.fromkeys(texts, "Words.") | dict.fromkeys(binary, b"\0\1")
-    files |= {"b.npy": npy([0.5]), "_SUCCESS": "", "a.jsonl": asked("a", id=7, raw="named.dat")}
+    files |= {f"vae/x{n}.npy": npy([0.5]) for n in range(120)}
+    files |= {"_SUCCESS": "", "a.jsonl": asked("a", id=7, raw="named.dat")}
     assert splits(write(tmp_path, files)) == {"a": "train"}
 
 

@@ -70,7 +70,7 @@ _COMPANION = re.compile(
 )
 _VECTORS_OR_WEIGHTS = re.compile(
     r"(?i)(?<![a-z])(emb|embed(ding)?|feat(ure)?|vector|latent|codes|logit|score|mask|depth|index"
-    r"|weight|model|checkpoint|optimizer|tokenizer|training_arg|tfevent)s?(?![a-z])"
+    r"|weight|model|checkpoint|optimizer|tokenizer|training_arg|tfevent|wandb)s?(?![a-z])"
 )
 _CANNOT_BE_READ = (
     "may hold rows, in a form that cannot be read",
@@ -111,16 +111,20 @@ def refuse_unread(
             others.append(file)
     counts = Counter(_ending(file.path) for file in others if not _ABOUT.fullmatch(file.path))
     doubtful = set()
+    heads: dict[str, bytes] = {}
     for number, file in enumerate(others):
         path = file.path
-        is_looked_at = number < MAX_LOOKED_AT and not path.lower().endswith(_NEVER_ROWS)
-        head = listing.head(file) if is_looked_at else b""
+        ending = _ending(path)
+        # Of very many files, the later ones are taken to begin as the last of their kind did.
+        if number < MAX_LOOKED_AT or (ending not in heads and len(heads) < 2 * MAX_LOOKED_AT):
+            heads[ending] = b"" if ending in _NEVER_ROWS else listing.head(file)
+        head = heads.get(ending, b"")
         is_built = bare_name(path) in built
         if not is_built and (_UNREADABLE.fullmatch(path) or _START_OF_ROWS.match(head)):
             listing.refuse(path, *_CANNOT_BE_READ)
         if _LIST_OF_HELD_OUT.fullmatch(path):
             listing.refuse(path, "may list held-out rows", "save their ids as test_ids.txt")
-        if file.size and _may_be_data(path, head, is_built, counts[_ending(path)]):
+        if file.size and _may_be_data(path, head, is_built, counts[ending]):
             doubtful.add(path)
     data = [reader for reader in readers if not isinstance(reader, LooseReader | IdReader)]
     if unnamed := sorted(unnamed_files(doubtful, data, _may_be_a_row_s_own)):

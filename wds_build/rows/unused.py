@@ -76,8 +76,11 @@ _SHORT_LABEL = re.compile(
     r"|annotator|user|created|updated|published|concept|keyword|phrase|token"
     r"|answer|response|output|completion|solution|truth|gold)s?"
 )
-# An id, a path or a number: no letter, or one word with a digit or a separator in it.
-_IDENTIFIER = re.compile(r"[\W\d_]*|\S*[_/:]\S*|[\w.#-]*\d[\w.#-]*")
+_IDENTIFIER = re.compile(
+    r"[\d\s.,:/%-]*|[-+\d.]+e[-+]\d+"  # numbers
+    r"|\S*[_/:]\S*|[\w.#-]*\d[\w.#-]*|\w+(-\w+){2,}"  # one word with a separator or a digit
+    r"|.*\.[a-z]{2,4}|.*\d:\d\d:\d\d.*|(\d+ )?\w+ (\d+, )?[12]\d{3}"  # a file's name, a date
+)
 # Names of objects that describe the row.
 _METADATA = re.compile(r"(.*_)?(meta(data)?|info|exif|header|signals)")
 _MEDIA_ID = re.compile(r"(image|img|video)_?(id|name)s?")
@@ -229,7 +232,7 @@ def _is_short_content(keys: KeyPath, text: str, columns: Columns) -> bool:
     """
     if _is_clue(keys):
         return True
-    if _is_label(keys) or _IDENTIFIER.fullmatch(text):
+    if _is_label(keys) or _IDENTIFIER.fullmatch(text, 0, 200):
         return False
     if ".".join(keys) in columns.context.file.scan.class_names:
         return False
