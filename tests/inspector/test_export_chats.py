@@ -10,7 +10,7 @@ from tests.models import clips
 from tests.models.chats import IMAGE, about, turn, write_chats, write_images, write_rows
 from tests.models.families import write_checkpoint
 from tests.templates.chats import STOCK, TOOLS, assistant, built, call, result, user
-from tests.templates.test_messages import CALLING, SYSTEM, TALK, build_again
+from tests.templates.test_messages import CALLING, SYSTEM, TALK, build_again, text
 from wds_load import Dataset
 
 pytestmark = pytest.mark.slow
@@ -135,13 +135,75 @@ def test_sharegpt_is_as_llama_factory_documents_it(vlm, inspect, tmp_path):
             assert row.keys() >= {*entry["columns"].values()}
 
 
-def test_what_a_form_cannot_hold_is_refused_or_counted(inspect, tmp_path):
-    masked = [user("One?"), assistant("3", weight=0), user("No."), assistant("1")]
-    built(tmp_path, [masked, [user("Hi."), *TALK]], "builtin")
+def test_what_sharegpt_cannot_order_is_refused_and_no_export_is_replaced(inspect, tmp_path):
+    built(tmp_path, [[user("Hi."), *TALK]], "builtin")
     export = ("export", tmp_path / "out", "-o", tmp_path / "chats", "--format")
     assert "by turns" in inspect.error(*export, "sharegpt")
-    assert "1 sample with masked" in inspect(*export, "chats")
+    inspect(*export, "chats")
     assert "exists" in inspect.error(*export, "chats")
+
+
+RETRY = [user("One?"), assistant("3", weight=0), user("No."), assistant("1")]
+IN_PART = [user("Half?"), assistant([text("Given, ", weight=0), text("learnt.")])]
+
+
+def test_trl_learns_the_same_tokens_where_answers_are_masked(vlm, inspect, tmp_path):
+    import datasets
+    from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
+
+    asked, answered = about((70, 45))[0]
+    wrong = turn("assistant", "Wrong.") | {"weight": 0}
+    again = turn("user", "Again?")
+    images = write_images(tmp_path, [(70, 45), (64, 64)])
+    rows = [
+        {"messages": [again, answered]},
+        {"messages": [asked, answered, again, wrong, asked, answered], "images": images},
+    ]
+    plain, masked = Dataset(build(write_rows(tmp_path, rows), tmp_path / "out", model=vlm[0]))
+    answer = inspect.json("export", tmp_path / "out", "-o", tmp_path / "chats", "--format", "chats")
+    assert (answer["samples"], answer["rows"], answer["build_flags"]) == (2, 3, None)
+    collate = DataCollatorForVisionLanguageModeling(vlm[1], completion_only_loss=True)
+    with contextlib.chdir(tmp_path / "chats"):
+        rows = datasets.Dataset.from_json("train.jsonl", cache_dir=tmp_path / "cache")
+        rows = rows.cast_column("images", datasets.List(datasets.Image()))
+        batches = [collate([row]) for row in rows]
+
+    def learnt(labels):
+        """Each target with its place, but for the line end that TRL learns after a turn."""
+        (line_end,) = vlm[1].tokenizer.encode("\n")
+        return [(n, id_) for n, id_ in enumerate(labels.tolist()) if id_ not in (-100, line_end)]
+
+    theirs = [learnt(batch["labels"][0]) for batch in batches]
+    assert theirs[0] == learnt(plain.labels)
+    assert theirs[1] + theirs[2] == learnt(masked.labels)
+    assert batches[2]["input_ids"][0].tolist() == masked.input_ids.tolist()
+
+
+def test_a_masked_history_builds_the_same_from_its_completion(tmp_path):
+    built(tmp_path, [TALK[:2], RETRY], "builtin")
+    build_again(tmp_path / "out", "builtin")
+    assert [len(row["prompt"]) for row in rows_of(tmp_path / "chats/train.jsonl")] == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("row", "form", "remedy"),
+    [
+        (RETRY, "sharegpt", "chats"),
+        (IN_PART, "sharegpt", "weighted"),
+        (IN_PART, "chats", "weighted"),
+        (
+            {"prompt": IN_PART[:1], "chosen": TALK[1:2], "rejected": IN_PART[1:]},
+            "chats",
+            "weighted",
+        ),
+    ],
+)
+def test_a_mask_that_the_trainer_would_lose_is_refused(inspect, tmp_path, row, form, remedy):
+    built(tmp_path, [row], "builtin")
+    error = inspect.error("export", tmp_path / "out", "-o", tmp_path / "chats", "--format", form)
+    assert "would learn" in error and f"--format {remedy}" in error
+    assert not list(tmp_path.glob("chats/*.jsonl"))
+    build_again(tmp_path / "out", "builtin", form=remedy)
 
 
 @pytest.mark.parametrize("times", [[0.0], [0.0, "late"]])

@@ -83,13 +83,11 @@ def content(dataset):
     )
 
 
-def build_again(dataset, model, *flags):
+def build_again(dataset, model, *flags, form="chats"):
     """Export a dataset as chats, build those, and assert that nothing has changed."""
     chats = dataset.with_name("chats")
     with redirect_stdout(io.StringIO()) as printed:
-        assert (
-            inspect(["export", str(dataset), "-o", str(chats), "--format", "chats", "--json"]) == 0
-        )
+        assert inspect(["export", str(dataset), "-o", str(chats), "--format", form, "--json"]) == 0
     flags = (*flags, *shlex.split(json.loads(printed.getvalue())["build_flags"]))
     assert content(build(chats, dataset.with_name("again"), *flags, model=model)) == content(
         dataset
@@ -105,7 +103,7 @@ def test_the_template_and_an_export_give_the_ids_again(name, tagged, tmp_path):
         for side in sample.sequences:
             assert ids_of(tokenizer, side) == side.input_ids.tolist(), sample.source
         assert ids_of(tokenizer, sample, prompt=True) == sample.prompt().input_ids.tolist()
-    build_again(tmp_path / "out", folder, *flags_of(name))
+    build_again(tmp_path / "out", folder, *flags_of(name), form="weighted")
 
 
 def test_the_messages_are_the_rows(tagged, tmp_path):

@@ -17,7 +17,7 @@ from wds_build.pipeline.sample_builder import SampleBuilder
 from wds_load import Sample
 from wds_load.format.manifest import ChatStyle
 from wds_load.format.record import Origin
-from wds_load.inspect.chat_rows import chat_row
+from wds_load.inspect.chat_rows import chat_rows
 
 pytestmark = pytest.mark.slow
 
@@ -150,7 +150,7 @@ def check_messages(tokenizer, builder, sample, name, folder):
     """The sample's own messages give its ids again, and so does its exported row."""
     style = ChatStyle(builder.model.layout.chat_template, True, "", "{answer}", {})
     sample = Sample(sample.record, style)
-    (row,) = read(write_jsonl(folder / "rows.jsonl", [chat_row(sample, None, sharegpt=False)]))
+    (row,) = read(write_jsonl(folder / "rows.jsonl", [*chat_rows(sample, "weighted", [])]))
     again = builder.finish(builder.prepare(builder.render(row, Origin("0" * 24))), [])
     assert (again.input_ids.tolist(), again.loss_spans) == (
         sample.input_ids.tolist(),

@@ -12,7 +12,7 @@ from PIL import Image
 from wds_load.codecs.decoding import Decoder, open_decoder
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Manifest
-from wds_load.format.sample import Sample, extension_of, open_picture
+from wds_load.format.sample import Sample, open_picture
 from wds_load.format.spans import Span, span_mask
 from wds_load.layout.codes import BUILTIN
 from wds_load.layout.vocabulary import Vocabulary
@@ -166,18 +166,6 @@ def choose_decoder(name: str | None, manifest: Manifest | None) -> Decoder | Non
     return None if manifest.settings.get("keep_images") else open_decoder(BUILTIN.encoder)
 
 
-def stored_file(sample: Sample, number: int) -> tuple[str, bytes] | None:
-    """The extension and bytes of an image, if it was kept."""
-    if not sample.image_bytes:
-        return None
-    data = sample.image_bytes[number]
-    return extension_of(data) or "bin", data
-
-
-def decoded_file(sample: Sample, number: int, decoder: Decoder) -> tuple[str, bytes]:
-    return "png", _saved(decoder.stored_picture(sample, number), "PNG")
-
-
 def thumbnail(image: bytes | Image.Image, room: int) -> bytes | None:
     """A WebP file, at the largest of the sides that fits in `room` bytes, or else at the least.
 
@@ -191,7 +179,7 @@ def thumbnail(image: bytes | Image.Image, room: int) -> bytes | None:
     for side in THUMBNAIL_SIDES:
         if not data or (len(data) > room and side < max(picture.size)):
             picture.thumbnail((side, side))
-            data = _saved(picture, "WEBP", quality=80, lossless=picture.getcolors(256) is not None)
+            data = encoded(picture, "WEBP", quality=80, lossless=picture.getcolors(256) is not None)
     return data
 
 
@@ -206,7 +194,7 @@ def _from_file(data: bytes, side: int) -> Image.Image | None:
         return None
 
 
-def _saved(picture: Image.Image, form: str, **options: object) -> bytes:
+def encoded(picture: Image.Image, form: str, **options: object) -> bytes:
     buffer = io.BytesIO()
     picture.save(buffer, form, **options)
     return buffer.getvalue()

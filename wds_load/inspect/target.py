@@ -38,6 +38,7 @@ from wds_load.index.selection import Selection
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.reading.samples import read_samples
 from wds_load.storage import Store, open_parent, open_store, redact, scheme_of
+from wds_load.terminal import Progress
 
 _NO_FILE = FileRef.of("none", b"")
 _SHARD_PATH = re.compile(r"(.*)/(shards/[^/]+/[^/]+/[^/]+\.tar)")
@@ -96,10 +97,13 @@ class Inspected:
         """Those samples, with every check of their structure. A loader trusts the checksums."""
         shards, starts, _ = self.catalog.members(rows)
         samples = read_samples(self.catalog, rows)
-        for shard, start, sample in zip(shards, starts, samples, strict=True):
-            sample.check()
-            check_identity(sample, f"the sample at byte {start} of {self.catalog.describe(shard)}")
-            yield sample
+        with Progress(len(rows), "samples") as progress:
+            for number, sample in enumerate(samples):
+                sample.check()
+                place = f"byte {starts[number]} of {self.catalog.describe(shards[number])}"
+                check_identity(sample, f"the sample at {place}")
+                yield sample
+                progress.update(number + 1)
 
 
 def add_decoder_flag(parser: argparse.ArgumentParser) -> None:

@@ -42,7 +42,7 @@ from wds_load.inspect.target import (
 )
 from wds_load.inspect.totals import column_text, shard_groups
 from wds_load.storage import open_parent
-from wds_load.terminal import Answer, Progress, counted, emit, format_size, positive
+from wds_load.terminal import Answer, counted, emit, format_size, positive
 
 EXAMPLES = ("report cot -o report.html", "report cot -o mazes.html --task Mazes --samples 200")
 
@@ -146,11 +146,7 @@ def _page_content(
     content["filters"] = _filters(summary, {catalog.tasks[number]: number for number in numbers})
     room = CONTENT_BYTES - len(embedded(content))
     cards = cards_of(target.samples(chosen), len(chosen), room, decoder, target.vocabulary)
-    gallery = []
-    with Progress(len(chosen), "samples") as progress:
-        for card, number in zip(cards, numbers, strict=False):
-            gallery.append(card | {"task_number": number})
-            progress.update(len(gallery))
+    gallery = [card | {"task_number": number} for card, number in zip(cards, numbers, strict=False)]
     return content | {"gallery": gallery}
 
 
