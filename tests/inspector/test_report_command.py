@@ -54,8 +54,20 @@ def test_the_copied_command_repeats_a_build_and_its_append(open_report):
     page.click("#command")
     command = page.evaluate("getSelection().toString()")
     assert "--workers" not in command and not page.locator("#settings").is_visible()
+    assert not page.locator("#no-command").is_visible()
     run(command)
     assert contents("NEW") == contents("old")
+
+
+@pytest.mark.slow
+def test_an_uploaded_copy_says_where_its_command_is_and_names_no_folder(open_report):
+    first_build()
+    assert upload(["old", "sent"]) == 0
+    page = open_report("sent")
+    assert "timings.json" in page.inner_text("#no-command") and page.is_visible("#no-command")
+    assert page.inner_text("#sources").split() == ["first.jsonl", "4"]
+    assert page.is_visible("#settings") and not page.is_visible("#command")
+    assert "my rows" not in page.content() and "my photos" not in page.content()
 
 
 def test_a_rewrite_names_its_sources(inspect):

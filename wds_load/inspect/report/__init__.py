@@ -117,6 +117,7 @@ def _page_content(
         about["template"] = str(layout["template"])
     # The last name alone: the page is for sending, and the rest of a path is nobody's business.
     place = target.url if "://" in target.url else os.path.abspath(target.url)
+    sources = target.manifest.sources if target.manifest else ()
     content = {
         "name": shortened(place.rstrip("/").rpartition("/")[2]),
         **{key: summary[key] for key in (*_FIGURES, "text_loss_share", "visual_loss_share")},
@@ -135,6 +136,8 @@ def _page_content(
         "layout": pairs_of(layout),
         "templates": _templates(target.manifest),
         "command": _command(target),
+        "sources": pairs_of({source.path: source.rows for source in sources}),
+        "more_sources": len(sources[MAX_PAIRS:]),
         "settings": pairs_of({k: v for k, v in summary["settings"].items() if v is not None}),
         "rejects": _rejects(target, summary["rejects"]),
         "notices": _notices(summary),

@@ -50,11 +50,10 @@ function drawKinds(id, totalId, { total, kinds, more }) {
 
 function drawCommand() {
   byId("command").textContent = data.command;
-  byId("command").hidden = !data.command;
-  byId("command-note").textContent = data.command
-    ? "Click to select it. It writes to NEW. Paths are as the build was given them, and URLs lack their credentials."
-    : "There is no command to show, as for an uploaded copy, an earlier release's dataset or rows in memory.";
-  byId("settings").parentElement.open = !data.command;
+  byId("command").hidden = byId("command-note").hidden = !data.command;
+  byId("no-command").hidden = Boolean(data.command);
+  for (const id of ["sources", "settings"]) byId(id).parentElement.open = !data.command;
+  byId("sources").after(...drawNotes(data.more_sources ? [`Not shown here: ${counted(data.more_sources, "more file")}.`] : []));
 }
 
 function searchRejects() {
@@ -81,7 +80,7 @@ byId("reject-search").oninput = searchRejects;
 searchRejects();
 drawCommand();
 drawKinds("notices", "noticed", data.notices);
-for (const id of ["left_out", "columns", "layout", "settings"]) drawPairs(id, data[id]);
+for (const id of ["left_out", "columns", "layout", "sources", "settings"]) drawPairs(id, data[id]);
 for (const [name, source] of data.templates) {
   byId("template").append(make("details", "", make("summary", "", name), make("pre", "scrolls", source)));
 }
