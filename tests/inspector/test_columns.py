@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from tests.format.freeze import index_chunks_of
 from tests.inspector.datasets import build_rows, edit_table, manifest_of, save
 from wds_build.cli import main as build_main
-from wds_load.inspect import totals
+from wds_load.index import statistics
 
 ROWS = [
     {
@@ -88,7 +88,7 @@ def test_totals_by_value(inspect, scored, name):
 
 @pytest.mark.parametrize("limit", [1000, 20])
 def test_many_numbers_are_counted_in_ranges(inspect, scored, monkeypatch, limit):
-    monkeypatch.setattr(totals, "MAX_VALUES", limit)
+    monkeypatch.setattr(statistics, "MAX_VALUES", limit)
     *ranges, last = inspect.json("summary", scored, "--by", "score")["by"]["groups"]
     assert (last["value"], last["samples"]) == ("-Infinity", 1)
     assert [group["start"] for group in ranges] == [n / 20 for n in range(12)]
@@ -99,7 +99,7 @@ def test_many_numbers_are_counted_in_ranges(inspect, scored, monkeypatch, limit)
 def test_columns_that_cannot_be_counted(inspect, scored, cot, monkeypatch):
     assert "holds lists" in inspect.error("summary", scored, "--by", "logprobs")
     assert "--keep-column" in inspect.error("summary", cot, "--by", "level")
-    monkeypatch.setattr(totals, "MAX_VALUES", 1)
+    monkeypatch.setattr(statistics, "MAX_VALUES", 1)
     assert "different texts" in inspect.error("summary", scored, "--by", "origin")
 
 

@@ -156,8 +156,10 @@ sys.exit(sum(main(words) for words in json.loads(sys.argv[1])))
     assert "OK: 47 samples" in done.stdout and (tmp_path / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_a_terminal_that_knows_only_ascii(kinds):
-    command = [sys.executable, "-m", "wds_load.inspect", "show", kinds["bits"], "--task", "text"]
+    script = "from wds_load.inspect.cli import main; raise SystemExit(main())"
+    command = [sys.executable, "-c", script, "show", kinds["bits"], "--task", "text"]
     done = subprocess.run(command, capture_output=True, env={"PYTHONIOENCODING": "ascii"})
     assert done.returncode == 0 and rb"na\xefve" in done.stdout
 

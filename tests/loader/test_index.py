@@ -9,7 +9,7 @@ from tests.synthetic import random_sample, write_dataset
 from wds_load import Dataset, DatasetError
 from wds_load.index.catalog import Catalog
 from wds_load.index.dataset_files import read_manifest
-from wds_load.inspect.target import catalog_from_sidecars
+from wds_load.inspect.target import Inspected
 from wds_load.storage import open_store
 
 
@@ -34,7 +34,7 @@ def test_only_the_pieces_that_hold_the_rows_are_read(tmp_path):
 
 def test_pieces_give_what_one_table_gives_for_rows_in_any_order(cot):
     whole = Dataset(cot).catalog
-    pieces = catalog_from_sidecars(*whole.datasets[0])
+    pieces = Inspected("", "unfinished", *whole.datasets[0]).catalog
     assert len(pieces.shards) > 8
     rng = np.random.default_rng(0)
     for rows in (rng.integers(0, len(whole), 200), np.arange(len(whole)), np.arange(0)):

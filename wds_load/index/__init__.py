@@ -7,6 +7,6 @@ ids            finding samples by id, and ids that are bound to a sample's conte
 compatible     which datasets may be loaded together
 selection      `Selection`: the rows that splits, tasks, filters and limits choose; `Damage`
 filters        the two filters: subset files, and `where` on kept columns
-statistics     sums, histograms and percentiles of the index's counts
+statistics     sums and histograms of the index's counts, and what its kept columns hold
 integrity      hashing a file, walking a shard, rebuilding its sidecar, finding repeated ids
 """

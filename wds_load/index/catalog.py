@@ -195,6 +195,8 @@ class Catalog:
         self.shard_tasks: Ints = renumbered[table.column("file")]
         #: `[shards]`, as indices into `SPLITS`.
         self.shard_splits: Ints = table.column("split")
+        #: `[shards]`: a number for each split of each task, `task * len(SPLITS) + split`.
+        self.shard_groups = self.shard_tasks * len(SPLITS) + self.shard_splits
         self.shard_tokens: Ints = table.column("shard_tokens")
 
         self.chunks = chunks or list(self._stored_chunks())

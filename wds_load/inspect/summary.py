@@ -15,17 +15,17 @@ import numpy as np
 from wds_load.format.manifest import SPLITS
 from wds_load.format.sample import SAMPLE_KINDS
 from wds_load.index.selection import Selection
-from wds_load.index.statistics import PERCENTILES, Tally, notice_line, stored_notices
-from wds_load.inspect.target import Inspected, add_selection_flags, open_target, selection_text
-from wds_load.inspect.totals import (
-    column_text,
+from wds_load.index.statistics import (
+    MAX_VALUES,
+    PERCENTILES,
+    Tally,
     describe_columns,
     distribution,
-    figures_of,
-    shard_groups,
+    notice_line,
+    stored_notices,
     totals_by,
-    value_text,
 )
+from wds_load.inspect.target import Inspected, add_selection_flags, open_target, selection_text
 from wds_load.terminal import Answer, counted, emit, format_size, table
 
 EXAMPLES = (
@@ -89,7 +89,7 @@ def _counts(stored: object) -> dict[str, int]:
 def summarise(target: Inspected, selection: Selection, bins: int = 12) -> Answer:
     """The whole summary of a selection, with about `bins` bins in each histogram."""
     catalog = target.catalog
-    group_numbers = shard_groups(catalog)
+    group_numbers = catalog.shard_groups
     tally = Tally(histograms=("length", "positions", "kind"))
     for chunk in selection.read_chunks("counts"):
         tally.add(chunk.column, group_numbers[catalog.shard_of(chunk.rows)])
@@ -101,14 +101,14 @@ def summarise(target: Inspected, selection: Selection, bins: int = 12) -> Answer
     for number in np.flatnonzero(shards).tolist():
         task = catalog.tasks[number // len(SPLITS)]
         split = SPLITS[number % len(SPLITS)]
-        figures = figures_of(tally, number)
+        figures = tally.figures(number)
         groups.append({"task": task, "split": split, **figures, "shards": shards[number]})
         splits[split] += figures["samples"]
         tasks[task] += figures["samples"]
     # Only a finished dataset's manifest says whether any columns were kept.
     has_columns = target.state != "finished" or "columns" in catalog.manifest.statistics
     return describe(target) | {
-        **figures_of(tally),
+        **tally.figures(),
         "shards": sum(shards),
         "kinds": {SAMPLE_KINDS[kind]: count for kind, count in kinds},
         "splits": splits,
@@ -151,7 +151,7 @@ def _count_lines(answer: Answer) -> Iterator[str]:
     yield from _group_lines(("task", "split"), names, answer["groups"], answer)
     if by := answer["by"]:
         yield ""
-        values = [(value_text(group),) for group in by["groups"]]
+        values = [(_value_text(group),) for group in by["groups"]]
         yield from _group_lines((by["column"],), values, by["groups"], answer)
     yield from _histogram_lines("tokens a sample", answer["lengths"])
     if answer["positions"]:
@@ -159,6 +159,28 @@ def _count_lines(answer: Answer) -> Iterator[str]:
     if columns := answer["columns"]:
         yield from ("", "kept columns")
         yield from table(((f"  {name}", column_text(c)) for name, c in columns.items()), 2)
+
+
+def column_text(column: Answer) -> str:
+    """One of `describe_columns`, in words."""
+    words = [f"{' and '.join(column['kinds'])} in {counted(column['samples'], 'sample')}"]
+    if column["min"] is not None:
+        words.append(f"from {column['min']} to {column['max']}")
+    distinct = column["distinct"]
+    commonest = column["commonest"]
+    if distinct is None:
+        words.append(f"over {MAX_VALUES:,} values")
+    elif distinct > len(commonest):
+        words.append(counted(distinct, "value"))
+    if commonest and (column["min"] is None or distinct == len(commonest)):
+        words.append(", ".join(f"{_value_text(c)} ({c['samples']:,})" for c in commonest))
+    return "; ".join(words)
+
+
+def _value_text(group: Answer) -> str:
+    if "start" in group:
+        return f"[{group['start']}, {group['end']})"
+    return "(none)" if group["value"] is None else json.dumps(group["value"], ensure_ascii=False)
 
 
 def _build_lines(answer: Answer) -> Iterator[str]:

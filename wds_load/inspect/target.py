@@ -9,7 +9,7 @@ import posixpath
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -25,7 +25,7 @@ from wds_load.format.manifest import (
     TokenizerInfo,
     VisionInfo,
 )
-from wds_load.format.progress import BuildProgress, PartialShard
+from wds_load.format.progress import BuildProgress, FileRange, PartialShard
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.format.tables import SIDECAR_COLUMNS, Table, decode_table, make_sidecar
@@ -33,7 +33,7 @@ from wds_load.index.build_files import read_partial_sidecar, read_progress
 from wds_load.index.catalog import Catalog, ChunkReader
 from wds_load.index.dataset_files import read_manifest, read_sidecar
 from wds_load.index.filters import parse_where
-from wds_load.index.integrity import Gap, TarWalk, check_identity
+from wds_load.index.integrity import Gap, Member, TarWalk, check_identity
 from wds_load.index.selection import Selection
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.reading.samples import read_samples
@@ -68,6 +68,15 @@ class Inspected:
         partials = self.progress.partial_shards if self.progress else []
         return {own.shard: own for own in partials if own.is_packed}
 
+    def place_of(self, shard: Shard) -> FileRange:
+        packed = self.packed_shards.get(shard)
+        return packed.tar if packed else FileRange.whole(shard.tar)
+
+    def read_sidecar(self, shard: Shard) -> Table:
+        if packed := self.packed_shards.get(shard):
+            return read_partial_sidecar(self.store, packed)
+        return read_sidecar(self.store, shard)
+
     @cached_property
     def catalog(self) -> Catalog:
         if self.manifest is None:
@@ -76,7 +85,16 @@ class Inspected:
             return Catalog([(self.store, self.manifest)])
         if not self.manifest.shards:
             raise DatasetError(f"the build in {self.url} has not yet finished any sample")
-        return catalog_from_sidecars(self.store, self.manifest, self.packed_shards)
+        # There is no gathered index, so each shard's sidecar is a chunk.
+        chunks = []
+        stored = []
+        for shard in self.manifest.shards:
+            read = partial(self.read_sidecar, shard)
+            place = self.place_of(shard)
+            chunks.append(ChunkReader(self.store, [shard], read, read, place.offset))
+            # To whoever reads its samples, a pack file is the shard.
+            stored.append(replace(shard, tar=place.file))
+        return Catalog([(self.store, replace(self.manifest, shards=stored))], chunks)
 
     @cached_property
     def vocabulary(self) -> Vocabulary | None:
@@ -201,26 +219,6 @@ def _open_tar(location: str) -> Inspected:
     return lone
 
 
-def catalog_from_sidecars(
-    store: Store, manifest: Manifest, packed: Mapping[Shard, PartialShard] | None = None
-) -> Catalog:
-    """The catalog of shards that have no gathered index: each one's sidecar is a chunk."""
-    chunks = []
-    stored_shards = []
-    for shard in manifest.shards:
-        if packed and shard in packed:
-            within = packed[shard]
-            read = partial(read_partial_sidecar, store, within)
-            chunks.append(ChunkReader(store, [shard], read, read, within.tar.offset))
-            # To whoever reads its samples, the pack file is the shard.
-            stored_shards.append(replace(shard, tar=within.tar.file))
-        else:
-            read = partial(read_sidecar, store, shard)
-            chunks.append(ChunkReader(store, [shard], read, read))
-            stored_shards.append(shard)
-    return Catalog([(store, replace(manifest, shards=stored_shards))], chunks)
-
-
 def _lone_catalog(store: Store, path: str) -> Catalog:
     """The catalog of a tar that no dataset lists."""
     first, table = _read_lone_tar(store, path)
@@ -247,28 +245,25 @@ def _read_lone_tar(store: Store, path: str) -> tuple[Sample, Table]:
     size = store.size(path)
     url = store.describe(path)
     table = read_lone_sidecar(store, path)
-    first = None
-    entries = []
-    for member in TarWalk.of_stored(store, path, size):
+
+    def decode(member: Member | Gap) -> tuple[Sample, dict[str, Any]]:
         try:
             if isinstance(member, Gap):
                 raise DatasetError(member.problem)
-            sample, entry = member.decode()
+            return member.decode()
         except DatasetError as error:
             raise DatasetError(
                 f"{url} is damaged, or not a shard of this format: at byte {member.start}, "
                 f"{error}. `wds-inspect verify` lists all the damage."
             ) from None
-        if first is None:
-            first = sample
-        entries.append(entry)
-        if table is not None:
-            break
+
+    decoded = map(decode, TarWalk.of_stored(store, path, size))
+    first, entry = next(decoded, (None, {}))
     if first is None:
         raise DatasetError(f"{url} holds no sample")
     if table is None:
-        table = make_sidecar(entries)
-    if tar_size(table) != size or int(table.column("checksum")[0]) != entries[0]["checksum"]:
+        table = make_sidecar([entry, *(later for _, later in decoded)])
+    if tar_size(table) != size or int(table.column("checksum")[0]) != entry["checksum"]:
         raise DatasetError(
             f"{url} does not match {posixpath.basename(sidecar_path(path))}: "
             "`wds-inspect verify` lists the damage"

@@ -7,8 +7,9 @@ import argparse
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +17,7 @@ from numpy.typing import NDArray
 from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.format.manifest import MANIFEST_NAME, FileRef, IndexChunk, Manifest, Shard
 from wds_load.format.tables import COUNT_COLUMNS, KEY_COLUMNS, Table, encode_table, join_tables
-from wds_load.index.build_files import read_partial_sidecar
-from wds_load.index.dataset_files import read_sidecar, read_table, read_vocabulary
+from wds_load.index.dataset_files import read_table, read_vocabulary
 from wds_load.index.integrity import TarWalk, is_intact, repeated_rows
 from wds_load.inspect.shard_check import (
     WRONG_HASH,
@@ -116,8 +116,8 @@ class _Check:
         self.faults += [Fault(file.path, problem) for file, problem in self._bad_files(files)]
         if self.quick:
             return
-        self._attempt(MANIFEST_NAME, LayoutSettings.of, manifest)
-        self._attempt(manifest.tokenizer.file.path, _check_tokenizer, self.store, manifest)
+        self._attempt(MANIFEST_NAME, partial(LayoutSettings.of, manifest))
+        self._attempt(manifest.tokenizer.file.path, partial(_check_tokenizer, self.store, manifest))
 
         ids = []
         columns: set[str] = set()
@@ -139,7 +139,7 @@ class _Check:
     def lone_tar(self, size: int) -> None:
         """Check a tar that no dataset lists, by its sidecar and the hash in its name."""
         path = self.target.tar
-        sidecar = self._table(sidecar_path(path), read_lone_sidecar, path)
+        sidecar = self._table(sidecar_path(path), partial(read_lone_sidecar, self.store, path))
         if self.quick:
             if sidecar is None and not self.faults:
                 url = self.target.url
@@ -198,12 +198,16 @@ class _Check:
         """
         starts = [0, *accumulate(shard.samples for shard in shards)]
         columns = {chunk.counts: COUNT_COLUMNS, chunk.keys: KEY_COLUMNS} if chunk else {}
-        tables = {f: self._table(f.path, read_table, f, columns[f], starts[-1]) for f in columns}
-        to_repair = [file for file, table in tables.items() if self.repair and table is None]
+        tables = {}
+        for file, names in columns.items():
+            read = partial(read_table, self.store, file, names, starts[-1])
+            if (table := self._table(file.path, read)) is not None:
+                tables[file] = table
+        to_repair = [file for file in columns if self.repair and file not in tables]
 
         def check(number: int) -> tuple[_Check, Table | None]:
             rows = slice(starts[number], starts[number + 1])
-            indexed = {f.path: table.take(rows) for f, table in tables.items() if table is not None}
+            indexed = {file.path: table.take(rows) for file, table in tables.items()}
             # Each shard has findings of its own, so that threads do not decide their order.
             own = _Check(self.target, self.quick, self.repair)
             return own, own._shard(shards[number], indexed)
@@ -225,17 +229,13 @@ class _Check:
     def _shard(self, shard: Shard, indexed: dict[str, Table]) -> Table | None:
         """Check a tar and its sidecar. `indexed` has its rows of its chunk's tables, by path."""
         path = shard.tar.path
-        packed = self.target.packed_shards.get(shard)
-        if packed:
-            sidecar = self._table(shard.index.path, read_partial_sidecar, packed)
-            within = packed.tar
-            walk = TarWalk.of_stored(self.store, within.file.path, within.size, within.offset)
-        else:
-            sidecar = self._table(shard.index.path, read_sidecar, shard)
-            size = self._attempt(path, self.store.size, path)
-            if size is None:
-                return None
-            walk = TarWalk.of_stored(self.store, path, size)
+        sidecar = self._table(shard.index.path, partial(self.target.read_sidecar, shard))
+        place = self.target.place_of(shard)
+        packed = place.file != shard.tar
+        size = place.size if packed else self._attempt(path, partial(self.store.size, path))
+        if size is None:
+            return None
+        walk = TarWalk.of_stored(self.store, place.file.path, size, place.offset)
         listed = sidecar
         if sidecar is None and len(indexed) == 2:
             counts, keys = indexed.values()
@@ -273,11 +273,11 @@ class _Check:
                 self.faults = [fault for fault in self.faults if fault.file != path]
                 self.repaired.append(path)
 
-    def _table(self, path: str, read: Callable[..., Table | None], *args: Any) -> Table | None:
-        """Attempt `read(store, *args)`, and decode the kept columns, which reading does not."""
+    def _table(self, path: str, read: Callable[[], Table | None]) -> Table | None:
+        """Attempt `read`, and decode the kept columns, which reading does not."""
 
         def read_whole() -> Table | None:
-            table = read(self.store, *args)
+            table = read()
             if table is not None:
                 for name in table.kept:
                     table.kept_values(name)
@@ -285,13 +285,13 @@ class _Check:
 
         return self._attempt(path, read_whole)
 
-    def _attempt(self, path: str, read: Callable[..., T], *args: Any) -> T | None:
-        """What `read(*args)` gives, or `None` if it finds the file `path` damaged or missing.
+    def _attempt(self, path: str, read: Callable[[], T]) -> T | None:
+        """What `read` gives, or `None` if it finds the file `path` damaged or missing.
 
         A store that fails stops the run, since that says nothing of the data.
         """
         try:
-            return read(*args)
+            return read()
         except StoreError:
             raise
         except MissingFileError:

@@ -31,7 +31,7 @@ from wds_load.inspect.report.cards import (
     render,
     shortened,
 )
-from wds_load.inspect.summary import summarise
+from wds_load.inspect.summary import column_text, summarise
 from wds_load.inspect.target import (
     Inspected,
     add_decoder_flag,
@@ -40,7 +40,6 @@ from wds_load.inspect.target import (
     selection_flags,
     selection_text,
 )
-from wds_load.inspect.totals import column_text, shard_groups
 from wds_load.storage import open_parent
 from wds_load.terminal import Answer, counted, emit, format_size, positive
 
@@ -259,34 +258,23 @@ def _kinds(counts: Mapping[str, int], examples: Mapping[str, Iterable[Example]])
 
 
 def _gallery_rows(selection: Selection, count: int) -> Ints:
-    """The rows that the gallery shows: a fixed random choice, dealt in rounds.
+    """The rows that the gallery shows: a fixed random choice, for which no index is read.
 
-    A round has one sample of each group, that is of each split of each task. It starts with one of
+    They are dealt in rounds, of one sample of each split of each task. A round starts with one of
     each split and goes on with one of each task, so that a short gallery is still varied.
     """
-    catalog = selection.catalog
-    rows = _candidates(selection, count)
-    groups = shard_groups(catalog)[catalog.shard_of(rows)]
+    shard_groups = selection.catalog.shard_groups
+    groups = np.unique(shard_groups[selection.sizes > 0])
     tasks, splits = np.divmod(groups, len(SPLITS))
-    rounds = equals_before(groups)
-    repeats_a_split = equals_before(rounds * len(SPLITS) + splits) > 0
-    within_task = equals_before(rounds * len(catalog.tasks) + tasks)
-    return rows[np.lexsort((groups, within_task, repeats_a_split, rounds))[:count]]
-
-
-def _candidates(selection: Selection, count: int) -> Ints:
-    """Random rows of each group, one for each round that `count` takes. No index is read."""
-    groups = shard_groups(selection.catalog)
-    sizes = np.bincount(groups, selection.sizes).astype(np.int64)
-    rounds = next((n for n in range(count) if np.minimum(sizes, n).sum() >= count), count)
-    # Draw from the samples as if they were numbered one group after another.
+    groups = groups[np.lexsort((equals_before(tasks), equals_before(splits) > 0))][:count]
     chance = random.Random(0)
-    drawn: list[int] = []
-    for end, size in zip(np.cumsum(sizes).tolist(), sizes.tolist(), strict=True):
-        drawn += chance.sample(range(end - size, end), min(rounds, size))
-    # Turn those numbers into places in the selection, by the distance from their shards' ends.
-    shards = np.argsort(groups, kind="stable")
-    shard_ends = np.cumsum(selection.sizes[shards])
-    which = np.searchsorted(shard_ends, drawn, "right")
-    from_end = shard_ends[which] - np.array(drawn)
-    return selection.rows_at(selection.edges[shards[which] + 1] - from_end)
+    hands = []
+    for group in groups:
+        shards = np.flatnonzero(shard_groups == group)
+        ends = np.cumsum(selection.sizes[shards])
+        drawn = np.array(chance.sample(range(ends[-1]), min(count, ends[-1])))
+        # A number within the group becomes a place, by its distance from its shard's end.
+        which = ends.searchsorted(drawn, "right")
+        hands.append(selection.edges[shards[which] + 1] - (ends[which] - drawn))
+    rounds = np.concatenate([np.arange(len(hand)) for hand in hands])
+    return selection.rows_at(np.concatenate(hands)[np.argsort(rounds, kind="stable")[:count]])

@@ -1,3 +1,0 @@
-from wds_load.inspect.cli import main
-
-raise SystemExit(main())
