@@ -61,6 +61,7 @@ def test_the_inspector_reads_pack_files(chats, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("damage", ["lost", "cut", "flipped", "flipped index"])
+@pytest.mark.slow
 def test_a_damaged_pack_file_is_named_and_never_compacted(damage, chats, tmp_path, capsys):
     out = build(chats, tmp_path / "out", *FLAGS, "--part", "0/2")
     (pack,) = out.rglob("0-*.pile")

@@ -187,6 +187,7 @@ def test_a_truncated_sample_gains_no_end_token(limit, tmp_path):
     compare(rows, tmp_path / "longer", first, {"system_prompt": "S"})
 
 
+@pytest.mark.slow
 def test_kept_images_are_encoded_again(rows, tmp_path):
     first = {"keep_images": True}
     compare(rows, tmp_path / "a", first, {"max_long_edge": 64})
