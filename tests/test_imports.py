@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from functools import cache
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -30,6 +31,11 @@ LAYERS = (
     ("format",),
     ("errors", "terminal"),
 )
+# The only imports that go up: what a sample offers users from higher layers, imported on need.
+UPWARD = {
+    ("wds_load.format.sample", "wds_load.layout.chats"),
+    ("wds_load.format.lazy", "wds_load.inspect.report.cards"),
+}
 MIGRATIONS = "wds_load.migrations"
 # A migration lies in the layer of what it upgrades, and only the reader of that may import it.
 MIGRATED_BY = {
@@ -47,12 +53,20 @@ MIGRATION_LAYERS = {
 }
 
 
+@cache
+def statements(file):
+    """A file's imports, inside functions too, and its classes at the top level."""
+    tree = ast.parse(file.read_text())
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+    return imports, [node.name for node in tree.body if isinstance(node, ast.ClassDef)]
+
+
 def imported(file):
-    """Every name that a file imports, inside functions too."""
-    for node in ast.walk(ast.parse(file.read_text())):
+    """Every name that a file imports."""
+    for node in statements(file)[0]:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
+        else:
             assert not node.level, f"{file} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
@@ -85,7 +99,6 @@ def graph():
     }
 
 
-@pytest.mark.slow
 def test_imports_point_down_the_layers(graph):
     depths = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 
@@ -95,11 +108,11 @@ def test_imports_point_down_the_layers(graph):
 
     edges = [(a, b) for a in graph if within(a, ["wds_load"]) for b in graph[a]]
     assert ("wds_load.loader", "wds_load.reading.prefetch") in edges
-    assert [(a, b) for a, b in edges if depth(b) < depth(a)] == []
+    assert {(a, b) for a, b in edges if depth(b) < depth(a)} == UPWARD
 
 
 def test_no_modules_import_each_other_in_a_circle(graph):
-    TopologicalSorter(graph).prepare()
+    TopologicalSorter({a: {b for b in graph[a] if (a, b) not in UPWARD} for a in graph}).prepare()
 
 
 def test_only_the_readers_of_manifests_plans_and_states_import_migrations(graph):
@@ -112,8 +125,8 @@ def test_only_the_readers_of_manifests_plans_and_states_import_migrations(graph)
 
 
 def test_no_class_name_has_two_meanings():
-    trees = [ast.parse(file.read_text()) for file in sources("wds_load") + sources("wds_build")]
-    names = Counter(n.name for tree in trees for n in tree.body if isinstance(n, ast.ClassDef))
+    files = sources("wds_load") + sources("wds_build")
+    names = Counter(name for file in files for name in statements(file)[1])
     assert [name for name, count in names.items() if count > 1] == []
 
 
@@ -163,7 +176,6 @@ def test_only_frameworks_know_of_dataloader_workers():
         ("wds_build", (), ("torchvision", "pickle")),
     ],
 )
-@pytest.mark.slow
 def test_banned_imports(folder, without, banned):
     assert [found for found in imports(folder, without) if within(found[1], banned)] == []
 
@@ -171,4 +183,6 @@ def test_banned_imports(folder, without, banned):
 @pytest.mark.parametrize("name", ["format", "layout", "storage"])
 def test_the_lower_layers_stand_on_the_format_alone(name):
     ours = [found for found in imports(f"wds_load/{name}") if within(found[1], ["wds_load"])]
-    assert [found for found in ours if not within(found[1], (*PURE, f"wds_load.{name}"))] == []
+    on_need = [higher for lower, higher in UPWARD if within(lower, [f"wds_load.{name}"])]
+    allowed = (*PURE, f"wds_load.{name}", *on_need)
+    assert [found for found in ours if not within(found[1], allowed)] == []

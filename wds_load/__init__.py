@@ -6,8 +6,6 @@ Names are imported when they are first used, so that `Dataset` and `wds-inspect`
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from wds_load.format.lazy import Displayed
-
 if TYPE_CHECKING:
     from wds_load.batch.batch import Batch, collate
     from wds_load.codecs.decoding import codes_to_image
@@ -45,13 +43,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
-
-
-def _draw_html(shown: Any, dataset: Any, decoder: Any) -> str:
-    from wds_load.inspect.report.cards import notebook_html
-
-    return notebook_html(shown, dataset, decoder)
-
-
-Displayed.draw_html = _draw_html
-Displayed.import_chats = lambda: importlib.import_module(f"{__name__}.layout.chats")

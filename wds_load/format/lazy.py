@@ -1,8 +1,7 @@
 """What samples and batches compute only when asked: cached fields, and a notebook's display."""
 
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Self
 
 __all__ = ["Displayed", "cached_property"]
 
@@ -34,11 +33,6 @@ class _Html(str):
 class Displayed:
     """A base class by which a `Sample` or a `Batch` shows itself in a notebook."""
 
-    #: The inspector draws the cards, and the lower layers may not import it. So the package's
-    #: `__init__` sets this.
-    draw_html: ClassVar[Callable[[Any, Any, Any], str]]
-    #: Imports `layout/chats.py`, which makes a sample's messages. It is set likewise.
-    import_chats: ClassVar[Callable[[], Any]]
     #: The store and manifest that this was read from, for the model's settings. Not pickled.
     _dataset: Any = None
 
@@ -47,8 +41,11 @@ class Displayed:
         return self
 
     def _repr_html_(self) -> str:
-        return Displayed.draw_html(self, self._dataset, None)
+        return str(self.cards())
 
     def cards(self, decoder: Any = None) -> str:
         """Its cards for a notebook, with the pictures of a decoder: see `codes_to_image`."""
-        return _Html(Displayed.draw_html(self, self._dataset, decoder))
+        # From a higher layer, and so only on need.
+        from wds_load.inspect.report.cards import notebook_html
+
+        return _Html(notebook_html(self, self._dataset, decoder))

@@ -352,8 +352,10 @@ class Sample(Displayed):
 
         With `prompt`, only the messages before `answer`. A pair's other side is `rejected`.
         """
-        messages: list[dict[str, Any]] = Displayed.import_chats().messages_of(self, prompt)
-        return messages
+        # From a higher layer, and so only on need.
+        from wds_load.layout.chats import messages_of
+
+        return messages_of(self, prompt)
 
     @property
     def tools(self) -> list[dict[str, Any]] | None:
@@ -363,7 +365,9 @@ class Sample(Displayed):
     @property
     def template_options(self) -> dict[str, Any]:
         """What `apply_chat_template` needs besides `messages()` and `tools` to give its ids."""
-        return dict(Displayed.import_chats().template_options_of(self))
+        from wds_load.layout.chats import template_options_of
+
+        return template_options_of(self)
 
     @property
     def answer(self) -> str:

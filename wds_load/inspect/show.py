@@ -11,7 +11,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, islice
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from wds_load.inspect.rendering import (
 from wds_load.inspect.target import Inspected, add_selection_flags, open_target
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.reading.samples import read_samples
-from wds_load.terminal import Answer, Progress, counted, printable
+from wds_load.terminal import Answer, counted, printable, tracked
 
 EXAMPLES = (
     "show cot 5d41402abc4b2a76b9719d91",
@@ -119,15 +119,10 @@ def _find(target: Inspected, flags: argparse.Namespace) -> Ints:
 
 def _with_row_id(target: Inspected, rows: Ints, wanted: str, position: int) -> Ints:
     """The matches, up to the one at `position`. No index has rows' own ids, so samples are read."""
-    found = []
-    with Progress(len(rows), "samples") as progress:
-        for place, sample in enumerate(read_samples(target.catalog, rows)):
-            if wanted in (sample.source.get("id"), sample.source.get("pid")):
-                found.append(place)
-                if len(found) == position + 1:
-                    break
-            progress.update(place + 1)
-    return rows[found]
+    samples = tracked(read_samples(target.catalog, rows), len(rows), "samples")
+    ids = ((sample.source.get("id"), sample.source.get("pid")) for sample in samples)
+    matches = (place for place, own in enumerate(ids) if wanted in own)
+    return rows[[*islice(matches, position + 1 if position >= 0 else None)]]
 
 
 def _fields(sample: Sample, vocabulary: Vocabulary | None) -> Answer:

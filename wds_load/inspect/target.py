@@ -38,7 +38,7 @@ from wds_load.index.selection import Selection
 from wds_load.layout.vocabulary import Vocabulary
 from wds_load.reading.samples import read_samples
 from wds_load.storage import Store, open_parent, open_store, redact, scheme_of
-from wds_load.terminal import Progress
+from wds_load.terminal import tracked
 
 _NO_FILE = FileRef.of("none", b"")
 _SHARD_PATH = re.compile(r"(.*)/(shards/[^/]+/[^/]+/[^/]+\.tar)")
@@ -114,14 +114,11 @@ class Inspected:
     def samples(self, rows: Ints) -> Iterator[Sample]:
         """Those samples, with every check of their structure. A loader trusts the checksums."""
         shards, starts, _ = self.catalog.members(rows)
-        samples = read_samples(self.catalog, rows)
-        with Progress(len(rows), "samples") as progress:
-            for number, sample in enumerate(samples):
-                sample.check()
-                place = f"byte {starts[number]} of {self.catalog.describe(shards[number])}"
-                check_identity(sample, f"the sample at {place}")
-                yield sample
-                progress.update(number + 1)
+        samples = tracked(read_samples(self.catalog, rows), len(rows), "samples")
+        for shard, start, sample in zip(shards, starts, samples, strict=True):
+            sample.check()
+            check_identity(sample, f"the sample at byte {start} of {self.catalog.describe(shard)}")
+            yield sample
 
 
 def add_decoder_flag(parser: argparse.ArgumentParser) -> None:

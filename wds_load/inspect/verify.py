@@ -36,7 +36,7 @@ from wds_load.inspect.target import (
 )
 from wds_load.layout.settings import LayoutSettings
 from wds_load.storage import CancellableExecutor, Store
-from wds_load.terminal import Answer, Progress, counted, emit, format_size
+from wds_load.terminal import Answer, Progress, counted, emit, format_size, tracked
 
 EXAMPLES = ("verify s3://bucket/cot", "verify cot --quick", "verify cot --repair-index")
 
@@ -183,11 +183,9 @@ class _Check:
                 return size_problem(size, file.size)
             return "" if self.quick or is_intact(self.store, file) else WRONG_HASH
 
-        with Progress(len(files), "files") as progress, self._threads() as threads:
-            for number, problem in enumerate(threads.map(problem_of, files)):
-                if problem:
-                    yield files[number], problem
-                progress.update(number + 1)
+        with self._threads() as threads:
+            problems = tracked(threads.map(problem_of, files), len(files), "files")
+            yield from (found for found in zip(files, problems, strict=True) if found[1])
 
     def _chunk(
         self, chunk: IndexChunk | None, shards: Sequence[Shard]
