@@ -137,7 +137,7 @@ def _normalise_turns(turns: Sequence[MediaTurn], trim: bool) -> tuple[MediaTurn,
         overrides_system = turn.role == "system" and not kept and not trim
         if parts or turn.role == "tool" or overrides_system:
             fields = _json_object(turn.fields, "a turn's fields")
-            kept.append(replace(turn, parts=parts, fields=fields))
+            kept.append(Turn(turn.role, parts, turn.loss, fields))
         elif turn.role != "system":
             raise BadRow(f"a turn of the {turn.role} is empty", RejectKind.EMPTY_TEXT)
     return tuple(kept)

@@ -41,7 +41,8 @@ from wds_load.layout.turns import (
     Turn,
     unmasked,
 )
-from wds_load.layout.vocabulary import WINDOW, Encoded, EncodeRequest, Vocabulary
+from wds_load.layout.vocabulary import WINDOW, EncodeRequest, Vocabulary
+from wds_load.layout.words import Encoded
 from wds_load.layout.writer import SequenceWriter, true_spans
 
 if TYPE_CHECKING:
@@ -132,8 +133,18 @@ def render_chat(
 
     `kept` is how many of its images will be left, if the sequence is to be truncated.
     """
-    settings, template = layout.settings, layout.template
     chat, repeats_system_prompt = _with_system_prompt(chat, layout)
+    forms = None if vocabulary else layout.template.forms
+    writer = forms.fill(chat) if forms else None
+    writer = writer or _written(chat, layout, vocabulary or layout.vocabulary, kept)
+    finish = partial(writer.finish, details=details_of(chat, repeats_system_prompt))
+    return Rendered(writer.buffer.request(), finish, writer.warnings)
+
+
+def _written(
+    chat: Chat, layout: Layout, vocabulary: Vocabulary, kept: int | None
+) -> SequenceWriter:
+    settings, template = layout.settings, layout.template
     turns: list[SizedTurn] = []
     masked = set()
     for number, turn in enumerate(chat.turns):
@@ -144,11 +155,10 @@ def render_chat(
                 parts[place] = part.part
         turns.append(Turn(turn.role, parts, turn.loss, turn.fields))
     turns = _with_settled_images(turns, layout, kept)
-    buffer = TokenBuffer(vocabulary or layout.vocabulary, settings.allow_tokens, template.seamless)
+    buffer = TokenBuffer(vocabulary, settings.allow_tokens, template.seamless)
     writer = SequenceWriter(turns, buffer, settings, layout.images, masked)
     template.write(replace(chat, turns=turns), writer)
-    details = details_of(chat, repeats_system_prompt)
-    return Rendered(buffer.request(), partial(writer.finish, details=details), writer.warnings)
+    return writer
 
 
 def render_document(text: str, layout: Layout) -> Rendered:

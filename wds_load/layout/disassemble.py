@@ -107,6 +107,8 @@ def own_videos(sample: Sample) -> dict[range, Clip]:
 
 
 def _turn_details(turn: SizedTurn) -> dict[str, Any]:
+    if len(turn.parts) == 1 and isinstance(turn.parts[0], str) and not turn.fields:
+        return {}
     forms, clips, masked, texts = [], [], [], []
     for place, part in enumerate(turn.parts):
         if isinstance(part, Masked):

@@ -7,19 +7,17 @@ text goes through a copy of the tokenizer with no added tokens, and control ids 
 import hashlib
 import json
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from operator import itemgetter
 from typing import Any, NamedTuple
 
-from msgspec import Struct
 from tokenizers import AddedToken, Encoding, Tokenizer, decoders, models
 
 from wds_load.errors import DatasetError
 from wds_load.format.lazy import cached_property
 from wds_load.layout.settings import CONTROL_TOKENS
+from wds_load.layout.words import Encoded, WordCache, has_short_words, tokenises_by_word
 
 BUILTIN_PAD = "<|endoftext|>"
 #: The characters of a long text that the tokenizer is given at once. It holds 400 bytes for each.
@@ -32,8 +30,6 @@ _WORTH_THREADS = 2000
 _BREAK = "\ufdd0break\ufdd1"
 # Gemma's vocabulary adds its runs of spaces, and HTML's tags.
 _WORDLIKE = re.compile(r"▁+|</?(?!think>)[a-z][a-z0-9]*>")
-_START = itemgetter(0)
-_END = itemgetter(1)
 
 
 class EncodeRequest(NamedTuple):
@@ -44,29 +40,6 @@ class EncodeRequest(NamedTuple):
     at_start: bool
     #: Whether the tokens' offsets are needed. Finding them takes a fifth of the time.
     with_offsets: bool = True
-
-
-class Encoded(Struct, frozen=True, gc=False):
-    """One text's tokens. It may serve many rows, so its lists must not be changed."""
-
-    ids: list[int]
-    #: Each token's characters in the string that the tokenizer saw.
-    offsets: list[tuple[int, int]]
-    #: What to add to a position in the text to get its position in that string.
-    shift: int = 0
-
-    def characters(self, token: int) -> tuple[int, int]:
-        """The start and end of a token in the text."""
-        start, end = self.offsets[token]
-        return start - self.shift, end - self.shift
-
-    def first(self, start: int) -> int:
-        """The first token that holds any character from `start` on."""
-        return bisect_right(self.offsets, start + self.shift, key=_END)
-
-    def after(self, start: int, end: int) -> int:
-        """The token after those that hold any of the characters `[start, end)`."""
-        return max(self.first(start), bisect_left(self.offsets, end + self.shift, key=_START))
 
 
 class Vocabulary:
@@ -96,6 +69,7 @@ class Vocabulary:
             self._plain.add_tokens(
                 [AddedToken(token["content"], normalized=token["normalized"]) for token in ordinary]
             )
+            self._words = WordCache() if tokenises_by_word(config) else None
         self._plain.add_tokens([AddedToken(_BREAK, normalized=False)])
         plain_id = self._plain.token_to_id
         # Adding tokens again may have given them other ids.
@@ -154,21 +128,17 @@ class Vocabulary:
             if at_start and own:
                 own[0] = "", texts[0]
             keys.append(own)
-        distinct = {key: key[0] + key[1] for own in keys for key in own}
-        strings = list(distinct.values())
-        with_offsets = any(request.with_offsets for request in requests)
+        distinct = list({key: None for own in keys for key in own})
 
-        if not threads or sum(map(len, strings)) < _WORTH_THREADS:
-            encodings = [self._plain.encode(string) for string in strings]
-        elif with_offsets:
-            encodings = self._plain.encode_batch(strings)
+        def tokenise_words(words: list[str]) -> list[Encoded]:
+            return self._tokenise([("", word) for word in words], threads, with_offsets=True)
+
+        texts = [text for _, text in distinct]
+        if self._words and has_short_words(texts):
+            found = self._words.encode(texts, tokenise_words)
         else:
-            encodings = self._plain.encode_batch_fast(strings)
-
-        encoded = {
-            key: self._without_lead(*key, encoding, with_offsets)
-            for key, encoding in zip(distinct, encodings, strict=True)
-        }
+            found = self._tokenise(distinct, threads, any(each.with_offsets for each in requests))
+        encoded = dict(zip(distinct, found, strict=True))
         return [[encoded[key] for key in own] for own in keys]
 
     def encode(self, text: str, at_start: bool = True) -> list[int]:
@@ -195,7 +165,7 @@ class Vocabulary:
         window = encode(start, size)
         while start + size < len(text):
             # Beginning at a token keeps the phase of a run of digits or of one letter.
-            first = window.first(size - OVERLAP)
+            first, _ = window.tokens(size - OVERLAP, size)
             step = window.characters(first)[0] if taken < first < len(window.ids) else 0
             following = encode(start + step, WINDOW) if step else window
             seam = _find_seam(window, following, step, size) if step else None
@@ -225,6 +195,19 @@ class Vocabulary:
         pieces = enumerate(tokens.split(text))
         return [self.added[piece] if place % 2 else piece for place, piece in pieces if piece]
 
+    def _tokenise(
+        self, keys: list[tuple[str, str]], threads: bool, with_offsets: bool
+    ) -> list[Encoded]:
+        strings = [lead + text for lead, text in keys]
+        if not threads or sum(map(len, strings)) < _WORTH_THREADS:
+            encodings = [self._plain.encode(string) for string in strings]
+        elif with_offsets:
+            encodings = self._plain.encode_batch(strings)
+        else:
+            encodings = self._plain.encode_batch_fast(strings)
+        with_keys = zip(keys, encodings, strict=True)
+        return [self._without_lead(*key, encoding, with_offsets) for key, encoding in with_keys]
+
     def _without_lead(
         self, lead: str, text: str, encoding: Encoding, with_offsets: bool
     ) -> Encoded:
@@ -237,7 +220,8 @@ class Vocabulary:
             ids, offsets = self._spell_out(lead + text, ids, offsets)
         if self._true_ids:
             ids = [self._true_ids.get(token, token) for token in ids]
-        return Encoded(ids, offsets, len(lead))
+        starts, ends = zip(*offsets, strict=True) if offsets else ((), ())
+        return Encoded(ids, starts, ends, len(lead))
 
     def _spell_out(
         self, string: str, ids: list[int], offsets: list[tuple[int, int]]
@@ -295,9 +279,9 @@ def _find_seam(window: Encoded, following: Encoded, step: int, size: int) -> tup
     end = size - OVERLAP // 4
 
     def tokens(encoded: Encoded, offset: int) -> tuple[int, list[tuple[int, int, int]]]:
-        first = encoded.first(start - offset)
+        first, after = encoded.tokens(start - offset, end - offset)
         found = []
-        for index in range(first, encoded.after(start - offset, end - offset)):
+        for index in range(first, after):
             left, right = encoded.characters(index)
             found.append((encoded.ids[index], left + offset, right + offset))
         return first, found

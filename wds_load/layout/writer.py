@@ -6,6 +6,7 @@ parts and transitions come from the writing, and never from a search of the ids.
 
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import asdict
 from itertools import groupby, pairwise
 from typing import Any
@@ -23,7 +24,7 @@ from wds_load.format.spans import (
     Transition,
     span_mask,
 )
-from wds_load.layout.buffer import SegmentRef, TokenBuffer, covered_by, span_of
+from wds_load.layout.buffer import Ref, TokenBuffer
 from wds_load.layout.images.rule import Expansion, ImageRule, VideoRule
 from wds_load.layout.settings import LayoutSettings
 from wds_load.layout.turns import (
@@ -40,7 +41,7 @@ from wds_load.layout.turns import (
     shared_length,
     unmasked,
 )
-from wds_load.layout.vocabulary import Encoded
+from wds_load.layout.words import Encoded
 
 
 class TransitionPiece(Struct, frozen=True, gc=False):
@@ -55,8 +56,8 @@ class TransitionPiece(Struct, frozen=True, gc=False):
 class _WrittenPiece(Struct, gc=False):
     """A `TransitionPiece` before tokenising. `image` is the image's index in the sequence."""
 
-    source: list[SegmentRef]
-    target: list[SegmentRef]
+    source: list[Ref]
+    target: list[Ref]
     image: int | None = None
 
 
@@ -64,9 +65,9 @@ class _WrittenImage(Struct, gc=False):
     part: PartIndex
     grid: Grid
     #: Each run of its payload tokens.
-    runs: list[SegmentRef]
+    runs: list[Ref]
     #: The payload with its markers.
-    extent: list[SegmentRef]
+    extent: list[Ref]
 
 
 class SequenceWriter:
@@ -95,13 +96,13 @@ class SequenceWriter:
         self.warnings: list[TemplateWarning] = []
         self._turns = turns
         self._image_rule = image_rule
-        self._texts: dict[PartIndex, list[SegmentRef]] = {}
+        self._texts: dict[PartIndex, list[Ref]] = {}
         self._images: list[_WrittenImage] = []
         # A list for each call of `set_loss`.
         self._pieces: list[list[_WrittenPiece]] = []
         # The markup that waits for the next piece.
-        self._opening: list[SegmentRef] = []
-        self._masked_refs: list[SegmentRef] = []
+        self._opening: list[Ref] = []
+        self._masked_refs: list[Ref] = []
 
     def set_loss(self, loss: bool) -> None:
         """Call where an assistant's turn begins and ends. No transition reaches across a call."""
@@ -109,7 +110,7 @@ class SequenceWriter:
         self._opening = []
         self._pieces.append([])
 
-    def markup(self, text: str) -> list[SegmentRef]:
+    def markup(self, text: str) -> list[Ref]:
         """Write the template's text. A masked part's belongs to no piece, so has no references."""
         refs = self.buffer.markup(text, self.loss)
         if self.masking and self.loss:
@@ -117,18 +118,18 @@ class SequenceWriter:
             return []
         return refs
 
-    def add_opening(self, refs: list[SegmentRef]) -> None:
+    def add_opening(self, refs: list[Ref]) -> None:
         """That markup opens the next piece, as `<think>` does."""
         self._opening += refs
 
-    def add_closing(self, refs: list[SegmentRef]) -> None:
+    def add_closing(self, refs: list[Ref]) -> None:
         """That markup ends the text before it, as `</think>` does. An image has no such end."""
         if self._follows_text():
             self._pieces[-1][-1].target += refs
         else:
             self._opening += refs
 
-    def add_marker(self, refs: list[SegmentRef]) -> None:
+    def add_marker(self, refs: list[Ref]) -> None:
         """That markup is a target in itself: it joins the text before it, or has no source."""
         refs = self._opening + refs
         self._opening = []
@@ -189,9 +190,22 @@ class SequenceWriter:
         runs, written = self._expansion(expansion, rule.token)
         self._images += [_WrittenImage(index, clip.grid, [run], written) for run in runs]
 
+    def written_texts(self) -> list[str | int]:
+        """The pieces that the parts' texts were written as, in the parts' order."""
+        return [self.buffer.pieces[ref] for _, refs in sorted(self._texts.items()) for ref in refs]
+
+    def with_texts(self, turns: Sequence[SizedTurn], texts: Sequence[str]) -> "SequenceWriter":
+        """A copy to finish for other turns of one text each, with those for its `written_texts`."""
+        other = copy(self)
+        other._turns = turns
+        by_ref = {self._texts[number, 0][0]: text for number, text in enumerate(texts)}
+        other.buffer = self.buffer.with_texts(by_ref)
+        return other
+
     def finish(self, encoded: Sequence[Encoded], details: dict[str, Any]) -> TokenSequence:
         """The sequence, given the tokenizer's answer to `buffer.request()`."""
         input_ids = self.buffer.finish(encoded)
+        span_of, covered_by = self.buffer.span_of, self.buffer.covered_by
         images: list[PlacedImage] = []
         for image in self._images:
             first_code = images[-1].code_span.end if images else 0
@@ -204,7 +218,7 @@ class SequenceWriter:
         masked = covered_by(self._masked_refs)
         answers = [*with_loss[:1], *masked[:1], *(each.span for each in images if each.generated)]
         turns_that_draw = [
-            _resolve_pieces(pieces, images)
+            _resolve_pieces(pieces, images, self.buffer)
             for pieces in self._pieces
             if any(piece.image is not None for piece in pieces)
         ]
@@ -227,9 +241,7 @@ class SequenceWriter:
     def _follows_text(self) -> bool:
         return self.loss and bool(self._pieces[-1]) and self._pieces[-1][-1].image is None
 
-    def _expansion(
-        self, expansion: Expansion, token: str
-    ) -> tuple[list[SegmentRef], list[SegmentRef]]:
+    def _expansion(self, expansion: Expansion, token: str) -> tuple[list[Ref], list[Ref]]:
         """Write an expansion. Returns its runs of payload tokens, and all that it wrote."""
         # With codes in the vocabulary, a generated image is predicted as text is.
         payload_loss = self.loss and self.settings.code_offset is not None
@@ -245,7 +257,7 @@ class SequenceWriter:
 
     def _stored_parts(self, images: list[PlacedImage]) -> Iterator[Part]:
         """The parts in the row's order. One with no tokens has an empty span at its turn's end."""
-        spans = {index: [span_of(refs)] for index, refs in self._texts.items() if refs}
+        spans = {index: [self.buffer.span_of(refs)] for index, refs in self._texts.items() if refs}
         for written, image in zip(self._images, images, strict=True):
             spans.setdefault(written.part, []).append(image.span)
         end = 1
@@ -299,12 +311,12 @@ def find_transitions(turns: Iterable[Sequence[TransitionPiece]]) -> tuple[Transi
 
 
 def _resolve_pieces(
-    pieces: list[_WrittenPiece], images: list[PlacedImage]
+    pieces: list[_WrittenPiece], images: list[PlacedImage], buffer: TokenBuffer
 ) -> list[TransitionPiece]:
     resolved: list[TransitionPiece] = []
     for piece in pieces:
-        source = span_of(piece.source) if piece.source else None
-        target = span_of(piece.target)
+        source = buffer.span_of(piece.source) if piece.source else None
+        target = buffer.span_of(piece.target)
         # A token that holds characters of two pieces is a target only once.
         start = max(target.start, resolved[-1].target.end) if resolved else target.start
         codes = None if piece.image is None else images[piece.image].code_span

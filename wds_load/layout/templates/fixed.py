@@ -22,6 +22,8 @@ class FixedTemplate(ABC):
     tokens: ClassVar[tuple[str, ...]] = ()
     #: The `VideoRule` for a video that is given to the model. With none, each frame is an image.
     video = None
+    #: The `ChatForms` that lay out plain chats faster. Only Jinja is slow enough to need them.
+    forms = None
     #: The control tokens that a prompt's text yields where it spells them.
     inner_tags: ClassVar[Sequence[str]] = ()
 

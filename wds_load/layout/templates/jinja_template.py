@@ -13,9 +13,11 @@ from functools import lru_cache
 from wds_load.errors import DatasetError
 from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import ChatTemplate
+from wds_load.layout.buffer import TokenBuffer
 from wds_load.layout.images.rule import ImageRule, VideoRule
 from wds_load.layout.settings import THINK_END, THINK_START, LayoutSettings
 from wds_load.layout.templates.capabilities import TemplateCapabilities, closing_of
+from wds_load.layout.templates.forms import ChatForms
 from wds_load.layout.templates.messages import TYPED_PARTS, MessageBuilder, Sentinels, text_breaks
 from wds_load.layout.templates.renderer import Message, Renderer
 from wds_load.layout.templates.rendering import Rendering, Switch
@@ -86,6 +88,10 @@ class JinjaTemplate:
         for capabilities in (self._usual, self._with_tools):
             control.update(capabilities.answer_ends, capabilities.call_ends)
         self._control = any_of(control.difference(settings.allow_tokens))
+        self.forms = None
+        # A form is checked against the bare texts, and a wrapper would be given with them.
+        if settings.answer_wrapper == "{answer}":
+            self.forms = ChatForms(self._usual, any_of(control), self._write_texts)
 
     def plain_messages(self, chat: Chat, typed: bool = False) -> list[Message]:
         """The chat's messages, as one would give them to `apply_chat_template`.
@@ -168,6 +174,12 @@ class JinjaTemplate:
             capabilities = self._with_options(capabilities, json.dumps(sentinels.shield(options)))
         breaks = text_breaks(chat, masked) if chat.separate_texts else ()
         return MessageBuilder(capabilities, sentinels, self._settings, self._media, breaks)
+
+    def _write_texts(self, chat: Chat) -> SequenceWriter:
+        buffer = TokenBuffer(self._vocabulary, self._settings.allow_tokens, self.seamless)
+        writer = SequenceWriter(chat.turns, buffer, self._settings, image_rule=None)
+        self.write(chat, writer)
+        return writer
 
     def _switch(self, writer: SequenceWriter, sentinels: Sentinels, switch: Switch) -> None:
         vocabulary = self._vocabulary

@@ -59,12 +59,7 @@ class Rendering:
         self._masked = masked
         self._messages = builder.messages(chat)
         self._tools = sentinels.shield(chat.tools)
-        # For each turn, the numbers of the last user's turn and the last answer before it.
-        self._latest: list[tuple[int | None, int | None]] = []
-        by_role: dict[str, int] = {}
-        for number, turn in enumerate(chat.turns):
-            self._latest.append((by_role.get("user"), by_role.get("assistant")))
-            by_role[turn.role] = number
+        self._windows = prompt_windows(chat.turns)
 
         render = self._capabilities.renderer.render
         #: It still has the sentinels of holes and of what is hidden.
@@ -155,22 +150,10 @@ class Rendering:
         return start + common, prompt[common:]
 
     def _prompt_before(self, number: int) -> str:
-        """What the model is given between the turn before and this answer.
-
-        It is rendered from the few turns that can decide it, so that time grows with the chat's
-        length and not with its square.
-        """
-        previous_role = self._turns[number - 1].role if number else None
-        if previous_role not in ("user", "tool"):
+        """What the model is given between the turn before and this answer."""
+        if number not in self._windows:
             return self._capabilities.generation_prompt
-        last_question, last_answer = self._latest[number]
-        window = []
-        if self._turns[0].role == "system":
-            window.append(self._messages[0])
-        if last_question is not None:
-            window.append(self._messages[last_question])
-        if previous_role == "tool":
-            window += self._messages[last_answer:number]
+        window = [self._messages[each] for each in self._windows[number]]
         bounded = self._capabilities.renderer.render(window, self._tools, prompt=True)
         return self._any_placeholder.split(self._sentinels.after_last_part(bounded))[-1]
 
@@ -244,6 +227,27 @@ class Rendering:
     def _part_at(self, location: PartLocation) -> SizedPart:
         number, place = location.part
         return self._turns[number].parts[place]
+
+
+def prompt_windows(turns: Sequence[SizedTurn]) -> dict[int, list[int]]:
+    """For each answer with loss to a user or a tool, the few turns that can decide its prompt.
+
+    With all earlier turns, time would grow with the square of the chat's length.
+    """
+    windows = {}
+    system = [0] if turns[0].role == "system" else []
+    question: list[int] = []
+    last_answer = 0
+    for number, turn in enumerate(turns):
+        previous_role = turns[number - 1].role if number else None
+        if turn.trained and previous_role in ("user", "tool"):
+            calls_and_results = range(last_answer, number) if previous_role == "tool" else ()
+            windows[number] = [*system, *question, *calls_and_results]
+        if turn.role == "user":
+            question = [number]
+        elif turn.role == "assistant":
+            last_answer = number
+    return windows
 
 
 def _warning_for_dropped(part: SizedPart, turn: SizedTurn, turn_is_kept: bool) -> TemplateWarning:
