@@ -74,7 +74,12 @@ def find_conflict(config: BuildConfig, inputs: Sequence[BuiltDataset]) -> str | 
     return None
 
 
-def run(config: BuildConfig, inputs: Sequence[BuiltDataset], is_call: bool = False) -> Report:
+def run(
+    config: BuildConfig,
+    inputs: Sequence[BuiltDataset],
+    is_call: bool = False,
+    owns_process: bool = False,
+) -> Report:
     """Build, verify, repair or try out. `inputs` are the built datasets that SOURCE names."""
     # A client cannot be copied or sent, and no worker needs it.
     scheduler = config.scheduler
@@ -88,7 +93,7 @@ def run(config: BuildConfig, inputs: Sequence[BuiltDataset], is_call: bool = Fal
             rows.use_tokenizer(manifest.tokenizer.vocab_size, manifest.tokenizer.eos_id)
             verify_provenance(rows, config.out, config.subset)
             return Report.of(manifest.statistics, "verified")
-        job = _open_job(config, inputs, out, is_call)
+        job = _open_job(config, inputs, out, is_call, owns_process)
         if config.dry_run:
             return dry_run(job)
         if config.repair:
@@ -125,7 +130,11 @@ def run_child(child: Child) -> None:
 
 
 def _open_job(
-    config: BuildConfig, inputs: Sequence[BuiltDataset], out: Store, is_call: bool
+    config: BuildConfig,
+    inputs: Sequence[BuiltDataset],
+    out: Store,
+    is_call: bool,
+    owns_process: bool,
 ) -> Job:
     config.splits  # noqa: B018 (to refuse wrong fractions before a model is fetched)
     check_apart(inputs, out)
@@ -141,7 +150,9 @@ def _open_job(
             raise UsageError(_NO_MODEL)
         config.layout  # noqa: B018 (likewise a wrong layout, before SOURCE is listed)
         rows = _open_rows(config)
-        model = open_model(str(config.model), config, tokenizer, begun=begun)
+        # A user's format may want transformers' models.
+        alone = owns_process and not rows.may_give_codes
+        model = open_model(str(config.model), config, tokenizer, begun=begun, owns_process=alone)
         job = Job(config, rows.for_layout(model.layout), model, out)
     if config.strict and not config.dry_run:
         refuse_notices(job.source.notices, config.ignore)

@@ -48,14 +48,14 @@ def program() -> int:
     try:
         if child := become_child():
             return run_command(_PROGRAM, lambda: run_child(child))
-        return main()
+        return main(owns_process=True)
     finally:
         # Triton would bury the build's last lines under a list of what was not freed.
         if "triton" not in sys.modules:
             gc.freeze()
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str] | None = None, owns_process: bool = False) -> int:
     """Run the command and return its exit status. A wrong flag exits with 2, as in argparse."""
     config = parse_arguments(arguments)
 
@@ -63,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         inputs = find_inputs(config)
         if conflict := find_conflict(config, inputs):
             _make_parser().error(conflict)
-        run(config, inputs)
+        run(config, inputs, owns_process=owns_process)
 
     return run_command(_PROGRAM, command)
 

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -320,3 +322,17 @@ def test_masked_parts_have_no_loss_and_are_no_part_of_the_prompt(tmp_path, tagge
     (sample,) = built(tmp_path, [[CHAT[0], assistant(said)]], tagged[0], *under("qwen3_5_think"))
     assert taught(tagged[1], sample) == ["yes", "<|im_end|>"] and sample.answer == "yes no"
     assert tagged[1].decode(sample.prompt().input_ids).endswith("assistant\n<think>\n")
+
+
+def test_only_the_command_itself_keeps_torch_from_transformers(tmp_path, smollm2, smol_tokenizer):
+    chat = [user("Hi there"), assistant("Hello.")]
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"messages": chat}))
+    for entry, has_torch in (("program", False), ("main", True)):
+        code = (
+            f"import sys, wds_build.cli as cli; assert cli.{entry}() == 0; import transformers; "
+            f"assert transformers.is_torch_available() == ('torch' in sys.modules) == {has_torch}"
+        )
+        arguments = [tmp_path / "rows.jsonl", tmp_path / entry, "--model", smollm2]
+        done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True)
+        assert done.returncode == 0 and b"PyTorch" not in done.stderr, done.stderr
+        assert Dataset(tmp_path / entry)[0].input_ids.tolist() == reference(smol_tokenizer, chat)

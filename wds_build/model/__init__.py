@@ -17,6 +17,7 @@ from wds_build.model.tokenizer import (
     TemplateSources,
     bos_ids_of,
     chat_template,
+    import_transformers_without_torch,
     native_layout,
     own_template,
     read_template_file,
@@ -151,10 +152,12 @@ def open_model(
     vision: Vision | None = None,
     sources: TemplateSources | None = None,
     begun: Recipe | None = None,
+    owns_process: bool = False,
 ) -> Model:
     """Open `--model`. `begun` is the build that is continued, and `stored_tokenizer` its tokenizer.
 
     A rewrite passes its own `vision`, and the `sources` of a template file that a dataset stores.
+    With `owns_process`, no code of the user's runs in this process, before or after.
     """
     checkpoint = checkpoint_of(name)
     if checkpoint and not (checkpoint.is_local or any(checkpoint.configs.values())):
@@ -169,6 +172,8 @@ def open_model(
         vocabulary = builtin_vocabulary(tokens_to_add(config))
         return make_model(name, config, vision, vocabulary, (), BUILTIN_TEMPLATE, sources)
 
+    if owns_process and config.vision == "none" and not checkpoint.configs["image"]:
+        import_transformers_without_torch()
     loaded = checkpoint.tokenizer
     own = own_template(checkpoint, loaded)
     native = native_layout(checkpoint, loaded, vision)

@@ -4,9 +4,8 @@ It runs before the first shard. A difference stops the build, since a model that
 ids than it is later given shows no error.
 """
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from importlib.metadata import version
@@ -20,8 +19,8 @@ from tokenizers import Tokenizer
 from wds_build.encoders.processors import stored_processor
 from wds_build.media.images import png_bytes
 from wds_build.model import Model
-from wds_build.model.tokenizer import chat_template, sources_of
-from wds_load.codecs.checkpoint import Checkpoint
+from wds_build.model.tokenizer import chat_template, quiet_logging, sources_of
+from wds_load.codecs.checkpoint import Checkpoint, family_of
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import TOKENIZER_NAME
 from wds_load.format.sample import Grid
@@ -81,7 +80,7 @@ def check_parity(model: Model) -> list[str]:
     lines = [f"template: {template}"]
     if model.checkpoint is None:
         return lines
-    with _quiet_logging():
+    with quiet_logging():
         check = _ParityCheck(model, model.checkpoint)
         check.run()
     compared = "; ".join(check.compared) or "nothing was compared"
@@ -118,6 +117,7 @@ class _ParityCheck:
         self._model = model
         self._tokenizer = model.reference
         self._layout = layout = _bare_layout(model)
+        self._is_emu3 = bool(model.native_layout) and family_of(checkpoint) == "emu3"
         # Codes and plain grids are not for the model's own processor.
         self._rule = rule = layout.images if layout.geometry.family else None
 
@@ -142,7 +142,7 @@ class _ParityCheck:
             )
 
     def run(self) -> None:
-        if self._layout.settings.code_offset is not None:
+        if self._is_emu3:
             self._compare_native_layout()
         else:
             self._compare_text()
@@ -305,8 +305,7 @@ class _ParityCheck:
         template = self._layout.chat_template
         assert template
         has_bos = text.startswith(self._tokenizer.bos_token or "\0")
-        is_emu3 = self._layout.settings.code_offset is not None
-        if is_emu3 and not has_bos and version("transformers") < "5":
+        if self._is_emu3 and not has_bos and version("transformers") < "5":
             # That Emu3 processor writes a BOS for each image, so none here. Later ones write one.
             text = self._tokenizer.bos_token + text
         encode = self._media_processor if media else self._processor or self._tokenizer
@@ -493,14 +492,3 @@ def _load_image_processor(checkpoint: Checkpoint, rule: ImageRule) -> Any:
         options["max_pixels"] = stated.get("max_pixels") or size.get("longest_edge")
     load: Callable[..., Any] = transformers.AutoImageProcessor.from_pretrained
     return load(checkpoint.location, trust_remote_code=False, **options)
-
-
-@contextmanager
-def _quiet_logging() -> Iterator[None]:
-    """transformers comments on each probe, and on each option that it passes to a template."""
-    before = logging.root.manager.disable
-    logging.disable(max(before, logging.WARNING))
-    try:
-        yield
-    finally:
-        logging.disable(before)

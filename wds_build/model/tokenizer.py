@@ -3,8 +3,10 @@
 The tokenizer is loaded as transformers loads it. No code of the checkpoint's runs.
 """
 
+import logging
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,33 @@ TemplateSources = Mapping[str, str]
 BUILTIN_TEMPLATE = ChatTemplate("", {"eos_token": BUILTIN_PAD, "bos_token": ""}, (BUILTIN_PAD,))
 
 
+def import_transformers_without_torch() -> None:
+    """Halve the start of a process that will ask transformers for nothing but a tokenizer.
+
+    transformers looks for torch once, as it is imported. If it is there, even `AutoTokenizer`
+    imports it, and accelerate too.
+    """
+    if "torch" in sys.modules:
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        with quiet_logging():
+            import transformers  # noqa: F401
+    finally:
+        del sys.modules["torch"]
+
+
+@contextmanager
+def quiet_logging() -> Iterator[None]:
+    """transformers comments on a lack of torch, on each probe and on each template option."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
 def vocabulary_of(loaded: Any, to_add: Sequence[str], stored: str | None) -> Vocabulary:
     """transformers' tokenizer as a `Vocabulary`, with the tokens `to_add`.
 
@@ -45,6 +74,8 @@ def vocabulary_of(loaded: Any, to_add: Sequence[str], stored: str | None) -> Voc
 
 def with_tokens(definition: str, tokens: Sequence[str]) -> str:
     """The text of a `tokenizer.json`, with those of the special tokens that it lacks appended."""
+    if not tokens:
+        return definition
     tokenizer = Tokenizer.from_str(definition)
     present = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     if missing := [token for token in tokens if token not in present]:
