@@ -1,7 +1,5 @@
 """A build on a Dask cluster on loopback: how the rate grows with workers, and the driver's cost.
 
-    python scripts/bench_cluster.py [--workers 16] [--units 1000 10000]
-
 Scaling: the encoder only sleeps, so that two cores can stand in for many GPUs. A build is timed
 from its first pass to its last completion marker, which leaves out the start and the finish.
 
@@ -9,11 +7,9 @@ The driver: units of one short text go to two workers as fast as they take them.
 driver in a new process, whose CPU time is counted while it submits units, and after that.
 """
 
-import argparse
 import contextlib
 import io
 import os
-import sys
 import tempfile
 import time
 from functools import partial
@@ -22,9 +18,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
 import wds_build
+from scripts.bench.build_jobs import Line
 from scripts.bench.measure import alone, peak_mib
 from tests.making import thinkmorph_row, write_parquet
 from tests.servers.dask_cluster import DaskCluster
@@ -33,6 +28,7 @@ from wds_build.run import job as planning
 from wds_build.run.cluster import Cluster
 
 PASS_SECONDS = 1.0
+WORKERS = 16
 UNITS_PER_WORKER = 20
 UNITS_PER_FILE = 50
 
@@ -105,50 +101,41 @@ def run_build(cluster, workers, rows, **options):
 
 def units_per_second(cluster, workers, units_each):
     rows = [thinkmorph_row(number) for number in range(workers * units_each)]
-    clocks, folder = run_build(cluster, workers, rows, encoder="scripts.bench_cluster:Sleeper")
+    clocks, folder = run_build(
+        cluster, workers, rows, encoder="scripts.bench.build_cluster:Sleeper"
+    )
     first_pass = min(map(float, (folder / "passes").read_text().split()))
     return len(rows) / (clocks["last marker"] - first_pass)
 
 
-def print_driver_cost(cluster, units):
+def driver_cost(cluster, units):
     rows = [{"text": f"Document {number}."} for number in range(units)]
     clocks, _ = run_build(cluster, 2, rows)
     planned, built, finished = clocks["planned"], clocks["built"], clocks["finished"]
 
     def ms_per_unit(clock, start, end):
-        return f"{1000 * (end[clock] - start[clock]) / units:.2f} ms"
+        return 1000 * (end[clock] - start[clock]) / units
 
-    print(
-        f"{units:,} units, CPU for each: driver {ms_per_unit('cpu', planned, built)}, "
-        f"scheduler {ms_per_unit('scheduler', planned, built)}, "
-        f"the finish {ms_per_unit('cpu', built, finished)}; the driver's peak memory: "
-        f"{planned['mib']:.0f} MiB planned, {built['mib']:.0f} built, "
-        f"{finished['mib']:.0f} finished",
-        flush=True,
+    return Line(
+        f"{units:,} units: the driver's ms of CPU for each",
+        [ms_per_unit("cpu", planned, built)],
+        f"{ms_per_unit('cpu', built, finished):.2f} more to finish; {planned['mib']:.0f} MiB "
+        f"planned, {built['mib']:.0f} built, {finished['mib']:.0f} finished",
+        f"the scheduler: {ms_per_unit('scheduler', planned, built):.2f}",
     )
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--workers", type=int, default=16, help="0 leaves out the scaling")
-    parser.add_argument("--units-each", type=int, default=UNITS_PER_WORKER)
-    parser.add_argument("--units", type=int, nargs="*", default=[1000, 10_000])
-    flags = parser.parse_args()
+def cluster(trial):
+    workers = max(2, trial.scaled(WORKERS))
+    units_each = trial.scaled(UNITS_PER_WORKER)
     # In memory, since flushing thousands of tiny files to a disk would take most of the time.
-    in_memory = "/dev/shm" if os.path.isdir("/dev/shm") else None
-    with tempfile.TemporaryDirectory(dir=in_memory) as folder, DaskCluster(folder) as cluster:
-        if flags.workers:
-            # One worker's rate is steady, so a few units tell it.
-            one = units_per_second(cluster, 1, min(flags.units_each, 8))
-            many = units_per_second(cluster, flags.workers, flags.units_each)
-            print(
-                f"units a second: {one:.2f} on 1 worker, {many:.2f} on {flags.workers}, which is "
-                f"{many / (flags.workers * one):.0%} of {flags.workers} times that (target 85%)",
-                flush=True,
-            )
-        for units in flags.units:
-            print_driver_cost(cluster, units)
-
-
-if __name__ == "__main__":
-    main()
+    parent = "/dev/shm" if os.path.isdir("/dev/shm") else trial.folder
+    with tempfile.TemporaryDirectory(dir=parent) as folder, DaskCluster(folder) as dask:
+        # One worker's rate is steady, so a few units tell it.
+        one = units_per_second(dask, 1, min(units_each, 8))
+        many = units_per_second(dask, workers, units_each)
+        title = f"{workers} workers: the share of {workers} times one's rate"
+        rates = f"{many:.2f} units/s", f"one worker: {one:.2f}"
+        yield Line(title, [many / (workers * one)], *rates, at_least=0.85, form=".0%")
+        for units in (1000, 10_000):
+            yield driver_cost(dask, trial.scaled(units))

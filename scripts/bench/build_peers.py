@@ -1,6 +1,6 @@
-"""The peers of `bench_rows.py`. Each is a command that imports only what it needs.
+"""The peers of `build_commands.py`. Each is a command that imports only what it needs.
 
-    python -m scripts.bench.builders NAME SOURCE OUT ARGUMENTS...
+    python -m scripts.bench.build_peers SOURCE OUT NAME ARGUMENTS...
 
 Each prints the number of rows that it made, as JSON.
 """
@@ -13,7 +13,7 @@ import time
 from functools import partial
 
 
-def map_chats(source, out, model, batched, processes):
+def map_chats(source, out, model, processes):
     """Ids alone, with no mask of the answers: SmolLM2's template does not mark them."""
     import datasets
     from transformers import AutoTokenizer
@@ -21,11 +21,14 @@ def map_chats(source, out, model, batched, processes):
     tokenizer = AutoTokenizer.from_pretrained(model)
 
     def tokenise(rows):
-        return {"input_ids": tokenizer.apply_chat_template(rows["messages"], return_dict=False)}
+        # Faster than letting `apply_chat_template` tokenise, which also finds offsets and masks.
+        texts = tokenizer.apply_chat_template(rows["messages"], tokenize=False)
+        encodings = tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return {"input_ids": [encoding.ids for encoding in encodings]}
 
     chats = datasets.Dataset.from_parquet(source, cache_dir=out)
     many = int(processes) if int(processes) > 1 else None
-    made = chats.map(tokenise, batched=batched == "True", num_proc=many, remove_columns="messages")
+    made = chats.map(tokenise, batched=True, num_proc=many, remove_columns="messages")
     return {"rows": len(made)}
 
 
@@ -68,4 +71,5 @@ def write_shards(source, out, long_edge, kind, workers):
 
 
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
+    source, out, name, *arguments = sys.argv[1:]
+    print(json.dumps(globals()[name](source, out, *arguments)))
