@@ -273,7 +273,9 @@ def freeze_small():
     }
     write_tables("rows", "train", tables)
     build("rows", "dataset", *FLAGS)
-    build("rows", "unfinished", *FLAGS, "--part", "0/2")
+    # Its partial shards are files of their own, as large ones are. Those of `piles` are packed.
+    with mock.patch("wds_build.run.shards.MAX_MEMORY_BYTES", 0):
+        build("rows", "unfinished", *FLAGS, "--part", "0/2")
     found = {"samples": contents("dataset"), "states": {}, "batches": {}}
     resumed = small_readers("dataset", rank=0, world_size=1)
     for name, reader in small_readers("dataset", rank=1, world_size=2).items():
