@@ -16,7 +16,8 @@ from wds_load.dataset import NOT_NAMED, Dataset, DatasetSource, Splits
 from wds_load.errors import DatasetError, UsageError, whole_number
 from wds_load.frameworks import distributed, totals
 from wds_load.frameworks.distributed import Rank
-from wds_load.frameworks.workers import WorkerCursor, is_spawning
+from wds_load.frameworks.worker_channels import is_spawning
+from wds_load.frameworks.workers import WorkerCursor
 from wds_load.index.catalog import Catalog
 from wds_load.index.filters import Subset
 from wds_load.index.selection import Names
@@ -72,9 +73,10 @@ class BaseLoader(IterableDataset[Batch], Generic[P]):
         # A spawned worker cannot see the framework, so its copy is told.
         self._known_loss_scale: int | None = None
         self._plan(order)
-        self._catalogs = [source.selection.catalog for source in self._sampler.sources]
-        loaded_catalogs.update(self._catalogs)
-        self._meter = Meter(self._catalogs)
+        #: The index of each source that it trains on.
+        self.catalogs = [source.selection.catalog for source in self._sampler.sources]
+        loaded_catalogs.update(self.catalogs)
+        self._meter = Meter(self.catalogs)
         self._image_transform = image_transform
         if image_transform is not None:
             check_image_transform(image_transform, self._sampler.sources)
@@ -138,11 +140,6 @@ class BaseLoader(IterableDataset[Batch], Generic[P]):
             raise UsageError(f"after is {after!r:.200}, which did not come from this {name}")
         return self._sampler.save(start.after(steps))
 
-    @property
-    def catalogs(self) -> list[Catalog]:
-        """The index of each source that it trains on."""
-        return [source.selection.catalog for source in self._sampler.sources]
-
     def evaluation_sources(self) -> Mapping[Any, Source]:
         """The examples to evaluate on, by a mixture's key. A `Loader` has the one key `None`."""
         return {None: self._sampler.sources[0]}
@@ -203,7 +200,7 @@ class BaseLoader(IterableDataset[Batch], Generic[P]):
                 workers = ImageWorkers(self._image_transform, self.seed)
                 stack.callback(workers.close)
                 read = partial(workers.augmented, read)
-            yield from stream(self._catalogs, read, Batch.prepare, transform, self._meter)
+            yield from stream(self.catalogs, read, Batch.prepare, transform, self._meter)
 
     def _read(
         self, start: P, stride: int, loss_scale: int, skipped: int, threads: CancellableExecutor

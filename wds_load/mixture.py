@@ -175,7 +175,7 @@ class Mixture(BaseLoader[MixturePosition]):
         self, sources: Mapping[str, Source], count: int
     ) -> Iterator[tuple[str, Batch]]:
         has_images = any(source.has_images for source in sources.values())
-        with reader_threads(self._catalogs) as threads:
+        with reader_threads(self.catalogs) as threads:
             for key, source in sources.items():
                 steps = first_steps(source, count, self.rank, self.world_size)
                 for batch in read_batches(steps, threads):

@@ -16,7 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from tests.loader.kinds import KINDS, first
 from tests.loader.looking import ranks, seen, summary
 from wds_load import DatasetError, Loader
-from wds_load.frameworks.workers import _Delivery
+from wds_load.frameworks.worker_channels import _Delivery
 
 pytestmark = [
     pytest.mark.slow,

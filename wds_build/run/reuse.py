@@ -41,7 +41,7 @@ from wds_load.format.tables import HASH_BYTES, Table
 from wds_load.index.build_files import done_units, read_markers, read_partial_sidecar, read_plan
 from wds_load.index.integrity import Member, TarWalk
 from wds_load.layout.settings import TEMPLATES
-from wds_load.migrations.codes import earlier_keys, prepare_images_alike, read_rows_alike
+from wds_load.migrations.builds import earlier_keys, prepare_images_alike, read_rows_alike
 from wds_load.storage import CancellableExecutor, Store, open_store
 
 

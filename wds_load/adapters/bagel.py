@@ -2,18 +2,32 @@
 
 import hashlib
 import random
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from itertools import count, repeat
 from typing import Any
 
+import numpy as np
 from torch.utils.data import IterableDataset
 
-from wds_load.adapters.bagel_groups import style_of, used_rows, warn_of_caps
-from wds_load.adapters.bagel_samples import Converter, Markers, Transform, chosen_markers
+from wds_load.adapters.bagel_samples import (
+    CHAT,
+    INTERLEAVED,
+    STUDENT,
+    TEXT_TO_IMAGE,
+    Converter,
+    Markers,
+    Style,
+    Transform,
+    chosen_markers,
+)
 from wds_load.dataset import NOT_NAMED, Dataset, DatasetSource, Splits
-from wds_load.errors import DatasetError
+from wds_load.errors import DatasetError, UsageError, whole_number
+from wds_load.format.spans import Ints
 from wds_load.frameworks.distributed import find_rank
-from wds_load.frameworks.workers import worker_place
+from wds_load.frameworks.worker_channels import worker_place
+from wds_load.index.catalog import Catalog
 from wds_load.index.selection import Names, Selection
 from wds_load.reading.prefetch import stream
 from wds_load.reading.reader import read_stored_samples
@@ -62,8 +76,8 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
     ) -> None:
         opened = Dataset(data_dir_list, storage_options=storage_options)
         chosen = Dataset(opened, split=opened.splits_for(split), tasks=tasks)
-        style = style_of(dataset_name, vit_transform, frame_sampler)
-        rows = used_rows(chosen, style, num_used_data, shuffle_seed if shuffle_lines else None)
+        style = _style_of(dataset_name, vit_transform, frame_sampler)
+        rows = _used_rows(chosen, style, num_used_data, shuffle_seed if shuffle_lines else None)
         if not len(rows):
             raise DatasetError(NO_SAMPLES)
         catalog = chosen.catalog
@@ -85,7 +99,7 @@ class BagelDataset(IterableDataset[dict[str, Any]]):
         marks = style.markers if markers is None else chosen_markers(markers)
         added: dict[str, int] = getattr(tokenizer, "get_added_vocab", dict)()
         self._convert = Converter(style, marks, transforms, encode, added)
-        warn_of_caps(catalog, transforms.values())
+        _warn_of_caps(catalog, transforms.values())
 
     def set_epoch(self, seed: int) -> None:
         """Bagel's name for setting the seed, which it does once, before training."""
@@ -163,7 +177,71 @@ def _windows(source: Source, share: int, shares: int, skipped: int) -> Iterator[
             if not rest:
                 continue
             partition = source.partition(number)
-            own = source.planner(partition).epoch(epoch).take(slice(rest.start, rest.stop))
+            own = source.epoch(partition, epoch).batches.take(slice(rest.start, rest.stop))
             for batches in own.by_buffer():
                 fetch = Fetch(source, partition, batches)
                 yield Window((fetch,), map(Step, repeat(fetch), range(len(batches))))
+
+
+# What a group of a YAML file asks for
+
+
+def _style_of(name: str, vit_transform: Any, frame_sampler: Any) -> Style:
+    """A group's style, told by its class's own arguments or, for text-to-image, by its name."""
+    if vit_transform is not None:
+        return INTERLEAVED
+    if frame_sampler is not None:
+        return CHAT
+    return TEXT_TO_IMAGE if name == "t2i_pretrain" else STUDENT
+
+
+def _used_rows(chosen: Dataset, style: Style, used: Sequence[int] | None, seed: int | None) -> Ints:
+    """The rows that `num_used_data` leaves. With a seed, they are drawn at random."""
+    if used is None:
+        return chosen.rows
+    manifests = [manifest for _, manifest in chosen.catalog.datasets]
+    if not isinstance(used, Sequence) or len(used) != len(manifests):
+        raise UsageError(
+            f"num_used_data is {used!r}: give a list with a number for each of the group's "
+            f"{len(manifests)} datasets, or leave it out"
+        )
+    counts = [whole_number("num_used_data", number) for number in used]
+    if style in (INTERLEAVED, TEXT_TO_IMAGE):
+        # Here Bagel counts parquet files, and repeats them if there are too few.
+        files = [len(manifest.sources) or 1 for manifest in manifests]
+        repeats = {Fraction(*pair) for pair in zip(counts, files, strict=True)}
+        if len(repeats) > 1 or min(repeats) < 1:
+            warnings.warn(
+                f"num_used_data asks for {counts} of {files} source files, and every sample is "
+                "used once an epoch: to weigh datasets, give each its own group and weight",
+                stacklevel=3,
+            )
+        return chosen.rows
+    ends = np.cumsum([manifest.samples for manifest in manifests])
+    kept = []
+    by_dataset = np.split(chosen.rows, chosen.rows.searchsorted(ends[:-1]))
+    for rows, most in zip(by_dataset, counts, strict=True):
+        order = rows.tolist()
+        if seed is not None:
+            random.Random(seed).shuffle(order)
+        kept += sorted(order[:most])
+    if len(kept) < len(chosen):
+        warnings.warn(
+            f"num_used_data keeps {len(kept)} of {len(chosen)} samples: leave it out to use all",
+            stacklevel=3,
+        )
+    return np.array(kept, np.int64)
+
+
+def _warn_of_caps(catalog: Catalog, transforms: Iterable[Any]) -> None:
+    """Warn of a dataset whose images were shrunk below the size that the transforms take."""
+    resizers = (getattr(transform, "resize_transform", None) for transform in transforms)
+    wanted = max(getattr(resizer, "max_size", 0) for resizer in resizers)
+    for store, manifest in catalog.datasets:
+        cap = manifest.settings.get("max_long_edge") or 0
+        if 0 < cap < wanted:
+            warnings.warn(
+                f"{store.describe('')} holds images of at most {cap} pixels a side, and the "
+                f"transform takes up to {wanted}: build it with --max-long-edge {wanted}",
+                stacklevel=3,
+            )

@@ -1,8 +1,9 @@
-"""Whether a transformers model can take a batch.
+"""Whether a transformers model can take a batch, and what is mended so that it can.
 
 Each check refuses a combination that would otherwise train with no error and a wrong result:
 another tokenizer's ids, a sample longer than the context, or a loss that is not divided by the
-update's targets. `packing.py` has the check of packed rows.
+update's targets. `packing.py` has the check of packed rows. What is mended is the model's end
+tokens, and the weight of a router's loss.
 """
 
 import inspect

@@ -102,7 +102,7 @@ class GRPOTrainer(TrlBase, trl.GRPOTrainer):  # type: ignore[misc]
 
     def _admit(self, loader: BaseLoader[Any]) -> None:
         """Check a loader's tokenizers, and note its kept columns and its templates' end tokens."""
-        for catalog in loader._catalogs:
+        for catalog in loader.catalogs:
             check_tokenizer(catalog, self.processing_class)
             self._kept_columns.update(catalog.keys.kept)
             # In place, since TRL's settings for generation hold this list.

@@ -174,11 +174,6 @@ class LoaderState(transformers.TrainerCallback):
             # Trainer's own figure starts from the epoch's beginning again after a resume.
             state.epoch = state.global_step * self._loader.accumulate / self._loader.epoch_steps
 
-    def on_train_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
-        # A loop that is dropped after its first batch moves nothing, but that batch was trained on.
-        if _STATE_KEY in state.stateful_callbacks:
-            self._loader.load_state_dict(state.stateful_callbacks[_STATE_KEY])
-
     def _undo_preview(self) -> None:
         if self._before_preview is not None:
             self._loader.load_state_dict(self._before_preview)

@@ -1,35 +1,33 @@
-"""A loader in `DataLoader` workers, each of which takes every n-th step.
+"""A loader's cursor in and around `DataLoader` workers, each of which takes every n-th step.
 
-Workers read ahead, so only the training process knows which batches its loop has taken. Each item
-that a worker makes therefore travels with *receipts* for the batches that went into it, and the
-cursor moves when the DataLoader hands that item out. torch has no hooks for this, so the end of
-this module wraps its fetcher and its iterators. Other datasets' items pass through as they are.
-
-Persistent workers never get another copy of the loader, so before each *pass*, which is one
-iteration of a DataLoader, the cursor is written to a shared *record*. There too the workers agree
-on where their pass begins, and on which of a StatefulDataLoader's states is the most recent.
+A *pass* is one iteration of a DataLoader. Its workers read from where the cursor was as it began,
+and move nothing. In the training process, the cursor moves by the receipts of the batches that the
+loop is handed, under the same rule as without workers. `worker_channels` carries both directions.
 """
 
-import fcntl
 import itertools
 import os
-import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
-from functools import cache
-from multiprocessing.context import get_spawning_popen
-from multiprocessing.reduction import DupFd
-from typing import Any, NamedTuple, TypeVar
-from weakref import WeakValueDictionary
+from typing import Any, TypeVar
 
-import msgspec
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import get_worker_info
-from torch.utils.data._utils import fetch
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from wds_load.errors import StateError
+from wds_load.frameworks.worker_channels import (
+    Fetcher,
+    Receipt,
+    Record,
+    RecordFile,
+    Restore,
+    SharedCursor,
+    cursors,
+    in_worker,
+    is_spawning,
+    worker_place,
+)
 from wds_load.sampling.cursor import Cursor, P, Sampler
 from wds_load.sampling.state import worker_mark
 
@@ -39,100 +37,6 @@ Read = Callable[[P, int], Generator[T, None, None]]
 
 # A slow worker may join its pass after those of other DataLoaders have begun.
 _PASSES_KEPT = 8
-# The room for each record in its process's file. Only what is written takes space.
-_RECORD_BYTES = 1 << 24
-_record_numbers = itertools.count()
-_cursors: "WeakValueDictionary[tuple[int, int], WorkerCursor[Any]]" = WeakValueDictionary()
-
-
-def worker_place() -> tuple[int, int]:
-    """This process's number among a rank's DataLoader workers, and how many there are."""
-    worker = get_worker_info()
-    return (worker.id, worker.num_workers) if worker else (0, 1)
-
-
-def in_worker() -> bool:
-    return get_worker_info() is not None
-
-
-def is_spawning() -> bool:
-    """Whether what is being pickled is for a process that is being started, such as a worker."""
-    return get_spawning_popen() is not None
-
-
-@cache
-def _descriptor_of(process: int) -> int:
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
-
-
-class _SharedCursor(msgspec.Struct):
-    """A cursor's fields. `revision` counts their writings. No position is the sampler's start."""
-
-    revision: int = 0
-    moves: int = 0
-    position: dict[str, Any] | None = None
-    chosen_epoch: int | None = None
-    is_restored: bool = False
-    has_gaps: bool = False
-
-
-class _Restore(msgspec.Struct):
-    """The workers that have loaded a state, and the mark of the most recent of those states."""
-
-    siblings: str = ""
-    members: set[int] = set()
-    mark: tuple[int, int, int] = (0, 0, 0)
-
-
-class _Record(msgspec.Struct):
-    cursor: _SharedCursor = msgspec.field(default_factory=_SharedCursor)
-    last_pass: int = 0
-    #: By its workers' name, each recent pass's number and the cursor as it began.
-    passes: dict[str, tuple[int, _SharedCursor]] = {}
-    #: By a worker's process, the pass that it came to the end of, and the steps and cursor there.
-    ends: dict[int, tuple[int, int, _SharedCursor]] = {}
-    restore: _Restore = msgspec.field(default_factory=_Restore)
-
-
-class _RecordFile:
-    """One record, in a nameless file that workers inherit. A lock on it ends with its holder."""
-
-    def __init__(self) -> None:
-        self.owner = os.getpid()
-        self.offset = next(_record_numbers) * _RECORD_BYTES
-        self._descriptor = _descriptor_of(self.owner)
-
-    @contextmanager
-    def locked(self) -> Iterator[_Record]:
-        fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1, self.offset)
-        try:
-            size = int.from_bytes(os.pread(self._descriptor, 4, self.offset))
-            before = os.pread(self._descriptor, size, self.offset + 4)
-            record = msgspec.json.decode(before or b"{}", type=_Record)
-            yield record
-            if size or record != _Record():
-                data = msgspec.json.encode(record)
-                os.pwrite(self._descriptor, len(data).to_bytes(4) + data, self.offset)
-        finally:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, self.offset)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_descriptor": DupFd(self._descriptor)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _descriptor=state["_descriptor"].detach())
-
-
-@dataclass
-class _Receipt:
-    """Batch number `taken` of a pass ends at `position`. The pass began at the cursor's `moves`."""
-
-    cursor: tuple[int, int]
-    pass_number: int
-    moves: int
-    taken: int
-    position: Any
 
 
 @dataclass
@@ -142,7 +46,7 @@ class _Share:
     #: How many fetchers the worker had made. Each pass has one of its own.
     fetcher: int
     #: For the latest batch or, before the first, for the start.
-    latest: _Receipt
+    latest: Receipt
     next_worker: int
     start: Any
     offset: int
@@ -251,8 +155,11 @@ class WorkerCursor(Cursor[P]):
         self._refuse_gaps()
         yield from self.loop(lambda position: read(position, 1))
 
-    def receive(self, loop: _Loop, receipt: _Receipt, is_iterator_kept: bool) -> None:
-        """Count a batch that a DataLoader hands out. Some keep an iterator that a loop has left."""
+    def receive(self, receipt: Receipt, loops: dict[object, _Loop], is_iterator_kept: bool) -> None:
+        """Count a batch that an iterator hands out. A DataLoader may keep one that a loop left."""
+        loop = loops.get(self._key)
+        if loop is None or loop.pass_number != receipt.pass_number:
+            loop = loops[self._key] = _Loop(receipt.pass_number, receipt.moves)
         if not self._is_current(loop, receipt.position):
             raise StateError(
                 "the loader was given a state or an epoch, or moved by another loop, while the "
@@ -272,14 +179,14 @@ class WorkerCursor(Cursor[P]):
             loop.look = None
             self._has_gaps = bool(loop.early)
 
-    def finish(self, loop: _Loop | None, workers: list[int]) -> None:
+    def finish(self, workers: list[int], loops: dict[object, _Loop]) -> None:
         """A DataLoader with those processes has ended. What a wrapper left out counts too."""
         with self._adopted() as record:
             ends = [record.ends.pop(worker) for worker in workers if worker in record.ends]
         if len(ends) < len(workers):
             return
         number, taken, end = min(ends, key=lambda end: end[:2])
-        loop = loop or _Loop(number, end.moves)
+        loop = loops.get(self._key) or _Loop(number, end.moves)
         if (number, taken) >= (loop.pass_number, loop.furthest):
             position = loop.position if 0 < loop.taken == taken else self._position_of(end)
             if self._is_current(loop, position):
@@ -330,7 +237,7 @@ class WorkerCursor(Cursor[P]):
                 share.latest = _receipt_after(share, offset + 1)
                 share.next_worker = (worker + 1) % workers
                 if not is_own:
-                    _Fetcher.receipts.append(share.latest)
+                    Fetcher.receipts.append(share.latest)
                 offset += workers
                 # A wrapper may look at the first batch too.
                 if made:
@@ -346,13 +253,13 @@ class WorkerCursor(Cursor[P]):
         if is_own:
             self._move(end.position)
             return
-        at_end = _SharedCursor(moves=end.moves, position=self._sampler.save(end.position))
+        at_end = SharedCursor(moves=end.moves, position=self._sampler.save(end.position))
         with self._file.locked() as record:
             _keep(record.ends, os.getpid(), (end.pass_number, end.taken, at_end), workers)
 
     def _join(self) -> _Share:
         """This worker's part of the pass that is under way."""
-        if self._share is not None and self._share.fetcher == _Fetcher.count:
+        if self._share is not None and self._share.fetcher == Fetcher.count:
             return self._share
         worker, workers = worker_place()
         name = self._siblings_name()
@@ -377,9 +284,9 @@ class WorkerCursor(Cursor[P]):
                 f"{self._position.epoch}: go on from that epoch"
             )
         self._loaded = None
-        latest = _Receipt(self._key, number, self.moves, 0, start)
+        latest = Receipt(self._key, number, self.moves, 0, start)
         offset = (worker - first_worker) % workers
-        self._share = _Share(_Fetcher.count, latest, first_worker, start, offset)
+        self._share = _Share(Fetcher.count, latest, first_worker, start, offset)
         return self._share
 
     def _load_in_worker(self, position: P, saved: Mapping[str, Any]) -> None:
@@ -389,7 +296,7 @@ class WorkerCursor(Cursor[P]):
         name = self._siblings_name()
         with self._adopted() as record:
             if record.restore.siblings != name or worker in record.restore.members:
-                record.restore, record.passes = _Restore(name), {}
+                record.restore, record.passes = Restore(name), {}
             restore = record.restore
             if not restore.members or mark[:2] > restore.mark[:2]:
                 restore.mark = mark
@@ -409,7 +316,7 @@ class WorkerCursor(Cursor[P]):
         if self._siblings is None:
             chosen = self._chosen and self._chosen.epoch
             self._siblings = f"{worker.seed - worker.id} {self._revision} {self.moves} {chosen}"
-        return f"{self._siblings} {_Fetcher.count}"
+        return f"{self._siblings} {Fetcher.count}"
 
     # The shared record
 
@@ -425,21 +332,21 @@ class WorkerCursor(Cursor[P]):
             self._make_file()
 
     def _make_file(self) -> None:
-        self._file = _RecordFile()
+        self._file = RecordFile()
         self._key = self._file.owner, self._file.offset
-        _cursors[self._key] = self
+        cursors[self._key] = self
 
-    def _shared(self) -> _SharedCursor:
+    def _shared(self) -> SharedCursor:
         position = self._sampler.save(self._position) if self.moves else None
         chosen_epoch = None if self._chosen is None else self._chosen.epoch
-        return _SharedCursor(
+        return SharedCursor(
             self._revision, self.moves, position, chosen_epoch, self._is_restored, self._has_gaps
         )
 
-    def _position_of(self, shared: _SharedCursor) -> P:
+    def _position_of(self, shared: SharedCursor) -> P:
         return self._sampler.load(shared.position) if shared.position else self._sampler.start
 
-    def _adopt(self, shared: _SharedCursor) -> None:
+    def _adopt(self, shared: SharedCursor) -> None:
         self._move(self._position_of(shared))
         self._revision, self.moves = shared.revision, shared.moves
         self._is_restored, self._has_gaps = shared.is_restored, shared.has_gaps
@@ -449,7 +356,7 @@ class WorkerCursor(Cursor[P]):
             self._is_choice_latest = True
 
     @contextmanager
-    def _adopted(self) -> Iterator[_Record]:
+    def _adopted(self) -> Iterator[Record]:
         """The locked record, once this cursor has taken over what other processes wrote there."""
         self.leave_parent()
         if in_worker():
@@ -478,14 +385,12 @@ class WorkerCursor(Cursor[P]):
         vars(self).update(state)
         if state["_file"] is None:
             self._make_file()
-        _cursors[self._key] = self
+        cursors[self._key] = self
 
 
-def _receipt_after(share: _Share, steps: int) -> _Receipt:
+def _receipt_after(share: _Share, steps: int) -> Receipt:
     latest, position = share.latest, share.start.after(steps)
-    return _Receipt(
-        latest.cursor, latest.pass_number, latest.moves, share.earlier + steps, position
-    )
+    return Receipt(latest.cursor, latest.pass_number, latest.moves, share.earlier + steps, position)
 
 
 def _keep(latest: dict[Any, T], key: object, value: T, each_pass: int = 1) -> None:
@@ -494,77 +399,3 @@ def _keep(latest: dict[Any, T], key: object, value: T, each_pass: int = 1) -> No
     latest[key] = value
     if len(latest) > _PASSES_KEPT * each_pass:
         del latest[next(iter(latest))]
-
-
-# Inside torch's DataLoader
-
-
-class _Delivery(NamedTuple):
-    """It is a tuple so that `pin_memory=True` finds the item."""
-
-    item: Any
-    receipts: list[_Receipt]
-
-
-class _Fetcher(fetch._IterableDatasetFetcher):
-    """A worker makes one for each pass, and calls `fetch` for each item."""
-
-    count = 0
-    receipts: list[_Receipt] = []  # noqa: RUF012 (one list for the whole worker)
-
-    def __init__(self, dataset: Any, *args: Any, **kwargs: Any) -> None:
-        worker = get_worker_info()
-        self._is_workers = worker is not None and dataset is worker.dataset
-        if self._is_workers:
-            _Fetcher.count += 1
-            _Fetcher.receipts = []
-        super().__init__(dataset, *args, **kwargs)
-
-    def fetch(self, possibly_batched_index: Any) -> Any:
-        item = super().fetch(possibly_batched_index)
-        if not (self._is_workers and _Fetcher.receipts):
-            return item
-        receipts, _Fetcher.receipts = _Fetcher.receipts, []
-        return _Delivery(item, receipts)
-
-
-def _next_item(iterator: Any, next_delivery: Any = _BaseDataLoaderIter.__next__) -> Any:
-    """torch's `__next__`, which also tells the cursors. Loops live as long as their iterator."""
-    try:
-        delivery = next_delivery(iterator)
-    except StopIteration:
-        if workers := [worker.pid for worker in getattr(iterator, "_workers", ())]:
-            loops = vars(iterator).pop("_wds_loops", {})
-            for key, cursor in list(_cursors.items()):
-                cursor.finish(loops.get(key), workers)
-        raise
-    if not isinstance(delivery, _Delivery):
-        return delivery
-    loops = vars(iterator).setdefault("_wds_loops", {})
-    is_kept = iterator._persistent_workers or hasattr(iterator, "state_dict")
-    for receipt in delivery.receipts:
-        key = receipt.cursor
-        if key not in loops or loops[key].pass_number != receipt.pass_number:
-            loops[key] = _Loop(receipt.pass_number, receipt.moves)
-        _cursors[key].receive(loops[key], receipt, is_kept)
-    return delivery.item
-
-
-def _begin_pass(
-    iterator: Any, loader: Any, first_iter: bool = False, reset: Any = _BaseDataLoaderIter._reset
-) -> None:
-    """torch's `_reset`, which is called again for each later pass of persistent workers."""
-    for cursor in () if first_iter else list(_cursors.values()):
-        cursor.share()
-    reset(iterator, loader, first_iter)
-
-
-def _leave_parents() -> None:
-    for cursor in list(_cursors.values()):
-        cursor.leave_parent()
-
-
-fetch._IterableDatasetFetcher = _Fetcher  # type: ignore[misc]
-_BaseDataLoaderIter.__next__ = _next_item  # type: ignore[method-assign, assignment]
-_BaseDataLoaderIter._reset = _begin_pass  # type: ignore[method-assign, assignment]
-os.register_at_fork(before=_leave_parents)

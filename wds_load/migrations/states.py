@@ -21,6 +21,7 @@ from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.index.selection import Selection
 from wds_load.sampling.batching import BatchList
+from wds_load.sampling.ranks import read_segments
 from wds_load.sampling.shuffle import OrderSettings, Planner, ShuffleRule
 from wds_load.sampling.source import Source, may_be_estimated
 
@@ -141,7 +142,7 @@ def upgrade_mixture_state(saved: Mapping[str, Any], datasets: "MixtureDatasets")
     interleaver = Interleaver(state["weights"], random_offsets(sources, state.get("seed")))
     world_size = accumulate = 1
     slots = micro_steps = 0
-    for new_world_size, new_accumulate, steps in _segments(state.get("taken")):
+    for new_world_size, new_accumulate, steps in read_segments(state.get("taken")):
         before = interleaver.counts(slots)
         slots += steps
         for key, count in interleaver.counts(slots).items():
@@ -185,23 +186,10 @@ def worker_mark(saved: Mapping[str, Any], worker: int) -> Any:
     if not isinstance(mark, str):
         return mark
     state = flattened(saved)
-    steps = state.get("earlier", 0) + sum(steps for _, _, steps in _segments(state.get("taken")))
+    steps = state.get("earlier", 0) + sum(
+        steps for _, _, steps in read_segments(state.get("taken"))
+    )
     return [-1 - state.get("epoch", 0), -steps, worker]
-
-
-def _segments(taken: object) -> list[tuple[int, int, int]]:
-    """The world size, accumulation and steps of words such as `8x2:120`."""
-    try:
-        segments = []
-        for word in str.split(taken):  # type: ignore[arg-type]
-            shape, steps = word.split(":")
-            world_size, _, accumulate = shape.partition("x")
-            segments.append((int(world_size), int(accumulate or 1), int(steps)))
-        if all(ranks > 0 and each > 0 and steps >= 0 for ranks, each, steps in segments):
-            return segments
-    except (TypeError, ValueError):
-        pass
-    raise StateError(f"the saved state is damaged: taken is {taken!r:.200}")
 
 
 def _first_sources(state: Mapping[str, Any], datasets: "MixtureDatasets") -> dict[str, Source]:

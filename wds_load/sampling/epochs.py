@@ -26,7 +26,9 @@ from wds_load.sampling.ranks import (
     ResumeSegment,
     UpdateShape,
     assign,
+    read_segments,
     steps_for,
+    write_segments,
 )
 from wds_load.sampling.shuffle import ShuffleRule
 from wds_load.sampling.source import (
@@ -41,7 +43,7 @@ from wds_load.sampling.source import (
     may_be_estimated,
     with_read_ahead,
 )
-from wds_load.sampling.state import EpochProgress, State, damaged, read_segments, write_segments
+from wds_load.sampling.state import EpochProgress, State, damaged
 from wds_load.storage import CancellableExecutor
 
 # Fewer samples are planned in less time than a training step takes.

@@ -7,14 +7,17 @@ run on into the stream's start, where they have no loss. Rows are then shuffled 
 """
 
 import math
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from wds_load.format.spans import Ints
 from wds_load.format.tables import concatenated_ranges
+from wds_load.index.catalog import Catalog
 from wds_load.sampling.batching import BatchList, Limits
 from wds_load.sampling.shuffle import Planner
-from wds_load.views.view import Pieces
+from wds_load.views.view import Examples, Pieces
 
 
 def row_lengths(limits: Limits, window: int) -> list[int]:
@@ -27,21 +30,24 @@ def row_lengths(limits: Limits, window: int) -> list[int]:
 
 
 class Filler:
-    """Plans the epochs of one partition, whose documents have `tokens` each."""
+    """Plans the epochs of one partition, whose examples are whole `documents`."""
 
-    def __init__(self, planner: Planner, tokens: Ints, window: int, has_bos: bool) -> None:
+    def __init__(self, planner: Planner, catalog: Catalog, documents: Examples) -> None:
+        assert documents.fill is not None
+        self._documents = documents
+        self._fill = documents.fill
         self._planner = planner
         self._limits = planner.settings.limits
         # A packed document cannot see the end token before it, so it is given one of its own.
-        self._lead = 1 if self._limits.pack and not has_bos else 0
-        self._tokens = tokens + self._lead
+        self._lead = 1 if self._limits.pack and not catalog.manifest.tokenizer.bos_ids else 0
+        self._tokens = catalog.counts.column("tokens", documents.rows) + self._lead
         self._total = int(self._tokens.sum())
-        self._strides = np.array(row_lengths(self._limits, window)) - 1
+        self._strides = np.array(row_lengths(self._limits, self._fill.window)) - 1
         #: The number of batches in every epoch.
         self.count = -(-self._total // int(self._strides.sum()))
 
-    def epoch(self, epoch: int) -> tuple[Ints, Pieces, BatchList]:
-        """Each piece's document, in rising order; the pieces; and the batches of those."""
+    def epoch(self, epoch: int) -> tuple[Examples, BatchList]:
+        """That epoch's examples, which are pieces of the documents, and the batches of those."""
         order, buffer_edges, rng = self._planner.buffers(epoch, 0, self._limits)
         buffers = np.repeat(np.arange(len(buffer_edges) - 1), np.diff(buffer_edges))
         order = order[np.lexsort((rng.random(len(order)), buffers))]
@@ -83,4 +89,10 @@ class Filler:
         sizes = counts.reshape(self.count, width).sum(1)
         last_batches = np.flatnonzero(np.diff(batch_buffers, append=-1))
         batches = BatchList.of_sizes(np.argsort(stored), sizes, np.cumsum(sizes)[last_batches])
-        return documents[stored], pieces, batches
+        examples = replace(
+            self._documents,
+            rows=self._documents.rows[documents[stored]],
+            lengths=pieces.ends - pieces.starts,
+            make=partial(self._fill.make, pieces),
+        )
+        return examples, batches

@@ -17,8 +17,7 @@ from wds_load.sampling.filling import row_lengths
 from wds_load.sampling.schedule import KeySnapshot
 from wds_load.sampling.shuffle import OrderSettings
 from wds_load.sampling.source import LengthLimit, Partition, Source, length_limits
-from wds_load.views.registry import VIEWS
-from wds_load.views.stored import StoredView
+from wds_load.views.registry import VIEWS, StoredView
 from wds_load.views.view import (
     Draw,
     ExampleRequest,
@@ -52,19 +51,16 @@ class KeyView:
         return self.view.examples(context, rows) if len(rows) else None
 
     def make(
-        self, partition: Partition, records: Sequence[tuple[Sample, int]], epoch: int, slot: int
-    ) -> list[Sample]:
-        # All ranks of a slot draw the same direction, so that they use the same heads.
-        direction = uniforms("turn", self.seed, self.key, slot)[0]
-        return self.make_toward(partition, records, epoch, direction)
-
-    def make_toward(
         self,
         partition: Partition,
         records: Sequence[tuple[Sample, int]],
         epoch: int,
-        direction: float,
+        slot: int,
+        direction: float | None = None,
     ) -> list[Sample]:
+        if direction is None:
+            # All ranks of a slot draw the same, so that they use the same heads.
+            direction = uniforms("turn", self.seed, self.key, slot)[0]
         assert partition.examples is not None
         in_partition = (partition.number,) if partition.number else ()
         wanted = []
@@ -236,8 +232,8 @@ def mean_batch_tokens(source: Source, read_records: RecordReader) -> float:
         tokens = partition.catalog.counts.column("tokens", rows).sum()
         rejected_tokens = partition.catalog.counts.column("rejected_tokens", rows).sum()
         return int(tokens + rejected_tokens) / batches
-    if partition.examples.fill:
-        return sum(row_lengths(source.settings.limits, partition.examples.fill.window))
+    if partition.fill:
+        return sum(row_lengths(source.settings.limits, partition.fill.window))
 
     # One record may hold thousands of examples, whose lengths are all but exact.
     numbers = np.arange(_PROBES) * len(rows) // _PROBES
@@ -252,6 +248,6 @@ def mean_batch_tokens(source: Source, read_records: RecordReader) -> float:
     for probe, (record, number) in enumerate(zip(records, numbers.tolist(), strict=True)):
         if not isinstance(record, str):
             direction = 0.5 if probe % 2 else 0.0
-            (example,) = source.view.make_toward(partition, [(record, number)], probe, direction)
+            (example,) = source.view.make(partition, [(record, number)], probe, 0, direction)
             unused += int(lengths[number]) - len(example)
     return (int(lengths.sum()) - unused * len(rows) / _PROBES) / batches

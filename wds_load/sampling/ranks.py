@@ -5,6 +5,7 @@ another world size or accumulation, what is left is divided anew.
 """
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,13 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_load.errors import UsageError, whole_number
+from wds_load.errors import StateError, UsageError, whole_number
 from wds_load.format.spans import Ints
 from wds_load.sampling.batching import GOLDEN, BatchList, Costs, generator, permutation
 
 TAILS = ("even", "drop", "repeat")
 # An assignment has a cell for every batch of an update, so a larger one could exhaust memory.
 LARGEST_UPDATE = 1 << 24
+_SEGMENT = re.compile(r"([1-9]\d{0,6})(?:x([1-9]\d{0,6}))?:(\d{1,12})")
 
 #: Gives what to sort batches by, or `None` to leave them in their order.
 Balancing = Callable[[BatchList], Costs | None]
@@ -66,6 +68,27 @@ class ResumeSegment(NamedTuple):
     world_size: int
     accumulate: int
     steps: int
+
+
+def write_segments(segments: list[ResumeSegment]) -> str:
+    """Words such as `8x2:120`, for 120 steps on 8 ranks that accumulate 2. They keep it short."""
+    words = []
+    for world_size, accumulate, steps in segments:
+        shape = f"{world_size}x{accumulate}" if accumulate > 1 else f"{world_size}"
+        if steps:
+            words.append(f"{shape}:{steps}")
+    return " ".join(words)
+
+
+def read_segments(text: object) -> list[ResumeSegment]:
+    segments = []
+    for word in str(text).split():
+        match = _SEGMENT.fullmatch(word)
+        segment = match and ResumeSegment(int(match[1]), int(match[2] or 1), int(match[3]))
+        if not segment or segment.world_size * segment.accumulate > LARGEST_UPDATE:
+            raise StateError(f"the saved state is damaged: taken is {text!r:.200}")
+        segments.append(segment)
+    return segments
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ import hashlib
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -134,6 +133,10 @@ class Partition:
         """Which examples have a record in common with others, as a document's windows do."""
         return _examples_a_record(self.rows) > 1
 
+    @property
+    def fill(self) -> "Fill | None":
+        return self.examples.fill if self.examples else None
+
     def sample_ids(self, examples: Ints) -> list[str]:
         return self.catalog.keys_of(self.rows[examples]).sample_ids()
 
@@ -189,15 +192,12 @@ class Source:
 
     def epoch(self, partition: Partition, epoch: int) -> "Fetch":
         """All of a partition's batches in that epoch. Under `fill`, its examples are new too."""
-        examples = partition.examples
-        if examples is None or examples.fill is None:
+        if not partition.fill:
             return Fetch(self, partition, self.planner(partition).epoch(epoch))
-        documents, pieces, batches = self._filler(partition, examples.fill).epoch(epoch)
-        rows = partition.rows[documents]
-        make = partial(examples.fill.make, pieces)
-        examples = replace(examples, rows=rows, lengths=pieces.ends - pieces.starts, make=make)
-        index = _index_of(partition.catalog, rows, examples, self.settings.cost)
-        return Fetch(self, replace(partition, rows=rows, index=index, examples=examples), batches)
+        examples, batches = self._filler(partition).epoch(epoch)
+        index = _index_of(partition.catalog, examples.rows, examples, self.settings.cost)
+        pieces = replace(partition, rows=examples.rows, index=index, examples=examples)
+        return Fetch(self, pieces, batches)
 
     @cached_property
     def batch_counts(self) -> tuple[int, ...]:
@@ -248,18 +248,17 @@ class Source:
     def _only_planner(self) -> Planner:
         return Planner(self.partition(0).index, self.settings)
 
-    def _filler(self, partition: Partition, fill: "Fill") -> Filler:
+    def _filler(self, partition: Partition) -> Filler:
+        assert partition.examples is not None
         planner = Planner(partition.index, self.settings, partition.number)
-        tokens = partition.catalog.counts.column("tokens", partition.rows)
-        has_bos = bool(partition.catalog.manifest.tokenizer.bos_ids)
-        return Filler(planner, tokens, fill.window, has_bos)
+        return Filler(planner, partition.catalog, partition.examples)
 
     def _count(self, number: int) -> int:
         partition = self.partition(number)
         if not len(partition.rows):
             return 0
-        if partition.examples is not None and partition.examples.fill:
-            return self._filler(partition, partition.examples.fill).count
+        if partition.fill:
+            return self._filler(partition).count
         if len(self.partitions) == 1:
             return self._only_planner.count
         return Planner(partition.index, self.settings, number).count
@@ -483,17 +482,13 @@ class Fetch:
     @property
     def limits(self) -> Limits:
         """What shapes the batches. Filled rows have a bucket of their own length."""
-        limits, examples = self.source.settings.limits, self.partition.examples
-        if limits.buckets and examples is not None and examples.fill:
-            return replace(limits, buckets=(examples.fill.window,))
-        return limits
+        limits, fill = self.source.settings.limits, self.partition.fill
+        return replace(limits, buckets=(fill.window,)) if limits.buckets and fill else limits
 
     def costs(self) -> tuple[Costs, Costs]:
         """Each batch's cost without its padding, and with it."""
-        examples = self.partition.examples
-        is_full = examples is not None and examples.fill is not None
         useful, padded = self.batches.costs(self.partition.index, self.limits)
-        return useful, useful if is_full else padded
+        return useful, useful if self.partition.fill else padded
 
 
 class IndexTotals(NamedTuple):

@@ -3,7 +3,6 @@
 The keys' spelling is stored in users' checkpoints, so it differs here and there from the code's.
 """
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -16,7 +15,6 @@ from wds_load.format import STATE_VERSION
 from wds_load.format.manifest import check_version
 from wds_load.index.selection import Selection
 from wds_load.migrations import states as migrations
-from wds_load.sampling.ranks import LARGEST_UPDATE, ResumeSegment
 from wds_load.sampling.shuffle import ShuffleRule
 
 if TYPE_CHECKING:
@@ -26,11 +24,10 @@ T = TypeVar("T", "EpochProgress", "MixtureProgress")
 
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 Positive = Annotated[int, Meta(ge=1, le=1 << 62)]
-_SEGMENT = re.compile(r"([1-9]\d{0,6})(?:x([1-9]\d{0,6}))?:(\d{1,12})")
 
 
 class EpochProgress(Struct, kw_only=True):
-    """How far a `Loader` is. See `EpochPosition`, and `write_segments` for `segments`."""
+    """How far a `Loader` is. See `EpochPosition`, and `ranks.write_segments` for `segments`."""
 
     epoch: Count
     segments: str = field(name="taken")
@@ -161,24 +158,3 @@ def for_fingerprint(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def damaged(cause: str) -> StateError:
     return StateError(f"the saved state is damaged: {cause}")
-
-
-def write_segments(segments: list[ResumeSegment]) -> str:
-    """Words such as `8x2:120`, for 120 steps on 8 ranks that accumulate 2. They keep it short."""
-    words = []
-    for world_size, accumulate, steps in segments:
-        shape = f"{world_size}x{accumulate}" if accumulate > 1 else f"{world_size}"
-        if steps:
-            words.append(f"{shape}:{steps}")
-    return " ".join(words)
-
-
-def read_segments(text: str) -> list[ResumeSegment]:
-    segments = []
-    for word in text.split():
-        match = _SEGMENT.fullmatch(word)
-        segment = match and ResumeSegment(int(match[1]), int(match[2] or 1), int(match[3]))
-        if not segment or segment.world_size * segment.accumulate > LARGEST_UPDATE:
-            raise damaged(f"taken is {text!r:.200}")
-        segments.append(segment)
-    return segments
