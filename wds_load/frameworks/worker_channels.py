@@ -150,7 +150,7 @@ class Fetcher(fetch._IterableDatasetFetcher):
         super().__init__(dataset, *args, **kwargs)
 
     def fetch(self, possibly_batched_index: Any) -> Any:
-        item = super().fetch(possibly_batched_index)
+        item = super().fetch(possibly_batched_index)  # type: ignore[no-untyped-call]
         if not (self._is_workers and Fetcher.receipts):
             return item
         receipts, Fetcher.receipts = Fetcher.receipts, []
