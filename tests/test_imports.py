@@ -40,15 +40,13 @@ MIGRATIONS = "wds_load.migrations"
 # A migration lies in the layer of what it upgrades, and only the reader of that may import it.
 MIGRATED_BY = {
     "wds_load.migrations.datasets": {"wds_load.index.dataset_files"},
-    "wds_load.migrations.codes": {"wds_build.run.reuse"},
-    "wds_load.migrations.builds": {"wds_build.rewrite.datasets"},
+    "wds_load.migrations.builds": {"wds_build.rewrite.datasets", "wds_build.run.reuse"},
     "wds_load.migrations.states": {"wds_load.sampling.state"},
 }
 MIGRATION_LAYERS = {
     "__init__": "format",
     "datasets": "index",
     "builds": "index",
-    "codes": "index",
     "states": "sampling",
 }
 

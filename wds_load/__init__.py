@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from wds_load.batch.batch import Batch, collate
     from wds_load.codecs.decoding import codes_to_image
-    from wds_load.dataset import Dataset
+    from wds_load.dataset import Dataset, decode
     from wds_load.errors import DatasetError
     from wds_load.format.sample import Sample
     from wds_load.format.spans import Span, Transition
-    from wds_load.frameworks.webdataset import decode
     from wds_load.loader import Loader
     from wds_load.mixture import Mixture
 
@@ -31,7 +30,7 @@ _MODULES = {
     "Transition": "format.spans",
     "codes_to_image": "codecs.decoding",
     "collate": "batch.batch",
-    "decode": "frameworks.webdataset",
+    "decode": "dataset",
 }
 
 
