@@ -15,8 +15,7 @@ from wds_load.batch.batch import Batch
 from wds_load.dataset import NOT_NAMED, Dataset, DatasetSource, Splits
 from wds_load.errors import DatasetError, UsageError, whole_number
 from wds_load.frameworks import distributed, totals
-from wds_load.frameworks.distributed import Rank
-from wds_load.frameworks.worker_channels import is_spawning
+from wds_load.frameworks.distributed import Rank, is_spawning
 from wds_load.frameworks.workers import WorkerCursor
 from wds_load.index.catalog import Catalog
 from wds_load.index.filters import Subset

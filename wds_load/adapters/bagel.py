@@ -25,8 +25,7 @@ from wds_load.adapters.bagel_samples import (
 from wds_load.dataset import NOT_NAMED, Dataset, DatasetSource, Splits
 from wds_load.errors import DatasetError, UsageError, whole_number
 from wds_load.format.spans import Ints
-from wds_load.frameworks.distributed import find_rank
-from wds_load.frameworks.worker_channels import worker_place
+from wds_load.frameworks.distributed import find_rank, worker_place
 from wds_load.index.catalog import Catalog
 from wds_load.index.selection import Names, Selection
 from wds_load.reading.prefetch import stream

@@ -1,4 +1,4 @@
-"""What a loader runs in: which rank this process is, and which framework is iterating it.
+"""What a loader runs in: which rank and worker this process is, and what is iterating it.
 
 A dataset is never told what wraps it, so the only evidence of a framework is who is calling.
 """
@@ -6,10 +6,12 @@ A dataset is never told what wraps it, so the only evidence of a framework is wh
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from multiprocessing.context import get_spawning_popen
 from traceback import walk_stack
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch.distributed
+from torch.utils.data import get_worker_info
 
 from wds_load.errors import UsageError, whole_number
 
@@ -143,6 +145,21 @@ def gather_from_ranks(value: T, world_size: int) -> list[T]:
     values = [value] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(values, value)
     return values
+
+
+def worker_place() -> tuple[int, int]:
+    """This process's number among a rank's DataLoader workers, and how many there are."""
+    worker = get_worker_info()
+    return (worker.id, worker.num_workers) if worker else (0, 1)
+
+
+def in_worker() -> bool:
+    return get_worker_info() is not None
+
+
+def is_spawning() -> bool:
+    """Whether what is being pickled is for a process that is being started, such as a worker."""
+    return get_spawning_popen() is not None
 
 
 def _process_group() -> tuple[int, int] | None:

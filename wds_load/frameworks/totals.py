@@ -13,8 +13,7 @@ from wds_load.batch.batch import Batch, Totals
 from wds_load.errors import UsageError
 from wds_load.format.lazy import cached_property
 from wds_load.format.sample import IGNORE_INDEX
-from wds_load.frameworks.distributed import can_sum_over_ranks, sum_over_ranks
-from wds_load.frameworks.worker_channels import in_worker
+from wds_load.frameworks.distributed import can_sum_over_ranks, in_worker, sum_over_ranks
 from wds_load.sampling.ranks import UpdateShape
 
 _TOTALS = ("update_text_targets", "update_visual_targets")

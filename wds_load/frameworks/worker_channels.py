@@ -18,7 +18,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -31,23 +30,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 # The room for each record in its process's file. Only what is written takes space.
 _RECORD_BYTES = 1 << 24
 _record_numbers = itertools.count()
-#: The `WorkerCursor` of each loader, by the owner and the offset of its record.
+#: The `WorkerCursor` of each loader, by the process that made it and its `id` there.
 cursors: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()
-
-
-def worker_place() -> tuple[int, int]:
-    """This process's number among a rank's DataLoader workers, and how many there are."""
-    worker = get_worker_info()
-    return (worker.id, worker.num_workers) if worker else (0, 1)
-
-
-def in_worker() -> bool:
-    return get_worker_info() is not None
-
-
-def is_spawning() -> bool:
-    """Whether what is being pickled is for a process that is being started, such as a worker."""
-    return get_spawning_popen() is not None
 
 
 @cache
@@ -90,22 +74,22 @@ class RecordFile:
 
     def __init__(self) -> None:
         self.owner = os.getpid()
-        self.offset = next(_record_numbers) * _RECORD_BYTES
+        self._offset = next(_record_numbers) * _RECORD_BYTES
         self._descriptor = _descriptor_of(self.owner)
 
     @contextmanager
     def locked(self) -> Iterator[Record]:
-        fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1, self.offset)
+        fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1, self._offset)
         try:
-            size = int.from_bytes(os.pread(self._descriptor, 4, self.offset))
-            before = os.pread(self._descriptor, size, self.offset + 4)
+            size = int.from_bytes(os.pread(self._descriptor, 4, self._offset))
+            before = os.pread(self._descriptor, size, self._offset + 4)
             record = msgspec.json.decode(before or b"{}", type=Record)
             yield record
             if size or record != Record():
                 data = msgspec.json.encode(record)
-                os.pwrite(self._descriptor, len(data).to_bytes(4) + data, self.offset)
+                os.pwrite(self._descriptor, len(data).to_bytes(4) + data, self._offset)
         finally:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, self.offset)
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, self._offset)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_descriptor": DupFd(self._descriptor)}
@@ -115,7 +99,7 @@ class RecordFile:
 
 
 @dataclass
-class Receipt:
+class BatchReceipt:
     """Batch number `taken` of a pass ends at `position`. The pass began at the cursor's `moves`."""
 
     cursor: tuple[int, int]
@@ -132,14 +116,14 @@ class _Delivery(NamedTuple):
     """It is a tuple so that `pin_memory=True` finds the item."""
 
     item: Any
-    receipts: list[Receipt]
+    receipts: list[BatchReceipt]
 
 
 class Fetcher(fetch._IterableDatasetFetcher):
     """A worker makes one for each pass, and calls `fetch` for each item."""
 
     count = 0
-    receipts: list[Receipt] = []  # noqa: RUF012 (one list for the whole worker)
+    receipts: list[BatchReceipt] = []  # noqa: RUF012 (one list for the whole worker)
 
     def __init__(self, dataset: Any, *args: Any, **kwargs: Any) -> None:
         worker = get_worker_info()
@@ -185,12 +169,12 @@ def _begin_pass(
     reset(iterator, loader, first_iter)
 
 
-def _leave_parents() -> None:
+def _before_fork() -> None:
     for cursor in list(cursors.values()):
-        cursor.leave_parent()
+        cursor.own_file()
 
 
 fetch._IterableDatasetFetcher = Fetcher  # type: ignore[misc]
 _BaseDataLoaderIter.__next__ = _next_item  # type: ignore[method-assign, assignment]
 _BaseDataLoaderIter._reset = _begin_pass  # type: ignore[method-assign, assignment]
-os.register_at_fork(before=_leave_parents)
+os.register_at_fork(before=_before_fork)

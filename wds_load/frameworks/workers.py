@@ -16,17 +16,15 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import get_worker_info
 
 from wds_load.errors import StateError
+from wds_load.frameworks.distributed import in_worker, is_spawning, worker_place
 from wds_load.frameworks.worker_channels import (
+    BatchReceipt,
     Fetcher,
-    Receipt,
     Record,
     RecordFile,
     Restore,
     SharedCursor,
     cursors,
-    in_worker,
-    is_spawning,
-    worker_place,
 )
 from wds_load.sampling.cursor import Cursor, P, Sampler
 from wds_load.sampling.state import worker_mark
@@ -46,7 +44,7 @@ class _Share:
     #: How many fetchers the worker had made. Each pass has one of its own.
     fetcher: int
     #: For the latest batch or, before the first, for the start.
-    latest: Receipt
+    latest: BatchReceipt
     next_worker: int
     start: Any
     offset: int
@@ -79,7 +77,10 @@ class WorkerCursor(Cursor[P]):
 
     def __init__(self, sampler: Sampler[P], is_held_out: bool) -> None:
         super().__init__(sampler, is_held_out)
-        self._make_file()
+        self._key = os.getpid(), id(self)
+        cursors[self._key] = self
+        # It is made only when a child process is started.
+        self._file: RecordFile | None = None
         self._revision = 0
         # Whether the batches that were taken are not all those up to some position.
         self._has_gaps = False
@@ -155,7 +156,9 @@ class WorkerCursor(Cursor[P]):
         self._refuse_gaps()
         yield from self.loop(lambda position: read(position, 1))
 
-    def receive(self, receipt: Receipt, loops: dict[object, _Loop], is_iterator_kept: bool) -> None:
+    def receive(
+        self, receipt: BatchReceipt, loops: dict[object, _Loop], is_iterator_kept: bool
+    ) -> None:
         """Count a batch that an iterator hands out. A DataLoader may keep one that a loop left."""
         loop = loops.get(self._key)
         if loop is None or loop.pass_number != receipt.pass_number:
@@ -228,7 +231,7 @@ class WorkerCursor(Cursor[P]):
         share.has_ended = False
         self._own_epoch = None
         # The training process has no cursor for a loader that was made in this worker.
-        is_own = self._file.owner == os.getpid()
+        is_own = self.own_file().owner == os.getpid()
         self._has_gaps = is_own
 
         offset = share.offset
@@ -254,7 +257,7 @@ class WorkerCursor(Cursor[P]):
             self._move(end.position)
             return
         at_end = SharedCursor(moves=end.moves, position=self._sampler.save(end.position))
-        with self._file.locked() as record:
+        with self.own_file().locked() as record:
             _keep(record.ends, os.getpid(), (end.pass_number, end.taken, at_end), workers)
 
     def _join(self) -> _Share:
@@ -263,7 +266,7 @@ class WorkerCursor(Cursor[P]):
             return self._share
         worker, workers = worker_place()
         name = self._siblings_name()
-        with self._file.locked() as record:
+        with self.own_file().locked() as record:
             if name not in record.passes:
                 if record.cursor.revision > self._revision:
                     self._adopt(record.cursor)
@@ -284,7 +287,7 @@ class WorkerCursor(Cursor[P]):
                 f"{self._position.epoch}: go on from that epoch"
             )
         self._loaded = None
-        latest = Receipt(self._key, number, self.moves, 0, start)
+        latest = BatchReceipt(self._key, number, self.moves, 0, start)
         offset = (worker - first_worker) % workers
         self._share = _Share(Fetcher.count, latest, first_worker, start, offset)
         return self._share
@@ -326,15 +329,11 @@ class WorkerCursor(Cursor[P]):
             self._revision += 1
             record.cursor = self._shared()
 
-    def leave_parent(self) -> None:
-        """A copy in any other child process than a worker is a loader of its own."""
-        if self._file.owner != os.getpid() and not in_worker():
-            self._make_file()
-
-    def _make_file(self) -> None:
-        self._file = RecordFile()
-        self._key = self._file.owner, self._file.offset
-        cursors[self._key] = self
+    def own_file(self) -> RecordFile:
+        """A worker shares its parent's. A copy in any other process is a loader of its own."""
+        if self._file is None or (self._file.owner != os.getpid() and not in_worker()):
+            self._file = RecordFile()
+        return self._file
 
     def _shared(self) -> SharedCursor:
         position = self._sampler.save(self._position) if self.moves else None
@@ -358,21 +357,21 @@ class WorkerCursor(Cursor[P]):
     @contextmanager
     def _adopted(self) -> Iterator[Record]:
         """The locked record, once this cursor has taken over what other processes wrote there."""
-        self.leave_parent()
         if in_worker():
             self._siblings_name()
-        with self._file.locked() as record:
+        with self.own_file().locked() as record:
             if record.cursor.revision > self._revision:
                 self._adopt(record.cursor)
             yield record
 
     def _sync(self) -> None:
-        with self._adopted():
-            pass
+        if self._file is not None:
+            with self._adopted():
+                pass
 
     def __getstate__(self) -> dict[str, Any]:
         if is_spawning():
-            self.leave_parent()
+            self.own_file()
             return vars(self) | {"_first_batches": []}
         # Any other copy is a loader of its own, which goes on where `state_dict` says.
         self._sync()
@@ -383,14 +382,16 @@ class WorkerCursor(Cursor[P]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if state["_file"] is None:
-            self._make_file()
+        if self._file is None:
+            self._key = os.getpid(), id(self)
         cursors[self._key] = self
 
 
-def _receipt_after(share: _Share, steps: int) -> Receipt:
+def _receipt_after(share: _Share, steps: int) -> BatchReceipt:
     latest, position = share.latest, share.start.after(steps)
-    return Receipt(latest.cursor, latest.pass_number, latest.moves, share.earlier + steps, position)
+    return BatchReceipt(
+        latest.cursor, latest.pass_number, latest.moves, share.earlier + steps, position
+    )
 
 
 def _keep(latest: dict[Any, T], key: object, value: T, each_pass: int = 1) -> None:
