@@ -26,7 +26,7 @@ TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTENCES = re.findall(r"[A-Z][^.]{20,200}\.", " ".join(" ".join(topics.values()).split()))
 WORDS = sorted({word for sentence in SENTENCES for word in re.findall(r"[a-z]{2,6}\b", sentence)})
 # Real text never runs out of new words, and a tokenizer is faster on those that it has seen.
-NEW_WORDS = 0.1
+NEW_WORDS = 0.05
 
 
 @dataclass

@@ -14,7 +14,6 @@ from wds_build.pipeline.identity import (
     DEFAULT_TASK,
     Receipt,
     folder_task,
-    held_out_split,
     identify,
     row_hash,
     serialise_row,
@@ -204,7 +203,7 @@ class RowSource:
             origin = replace(origin, row_hash=receipt.whole)
         columns, join_notices = self.joined.add_to(trajectory.columns, origin)
         return builder.render(
-            replace(trajectory, split=held_out_split(trajectory)),
+            trajectory,
             origin,
             notices=(*notices, *join_notices),
             columns=columns,

@@ -2,8 +2,8 @@
 
 Byte-level tokenizers such as GPT-2's, Llama 3's and Qwen's first split a text by a regular
 expression, and then tokenise each piece alone. If no piece can run from a visible character into a
-space, a text's tokens are those of its words, one after another. Looking those up takes a fifth of
-the tokenizer's time.
+space, a text's tokens are those of its words, one after another. Looking those up takes less than
+half of the tokenizer's time, on prose.
 """
 
 import re
@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 # The cache is emptied once its words have this many characters. It then takes about 20 MB.
 _MAX_CHARACTERS = 1 << 20
 # A word ends only before a space that follows a visible character.
-_WORD = re.compile(r"(?!\Z)\s*+\S*+(?:[^\S ]\s*+\S*+)*+")
+_WORD = re.compile(r"(?s).[^ ]*+(?:(?<=\s) [^ ]*+)*+")
 _SHORT_WORD = 20
 _ROW_BYTES = 12
 _WORDS_A_STRING = 256

@@ -60,13 +60,11 @@ class TemplateCapabilities:
 
     def message(self, role: str, *items: str | Message, **fields: Any) -> Message:
         """A message of those texts and typed parts, in the form that the template takes."""
-        # Neighbouring texts are joined, since templates put white space between typed parts.
-        items = tuple(joined_texts(filter(None, items)))
-        texts = [item for item in items if isinstance(item, str)]
         takes_parts = self._takes_parts.get(role, self._takes_parts["user"])
-        if len(texts) == len(items) and not takes_parts:
-            return {"role": role, "content": "".join(texts), **fields}
-        items = tuple(item for item in items if item is not BREAK)
+        if not takes_parts and all(isinstance(item, str) for item in items):
+            return {"role": role, "content": "".join(map(str, items)), **fields}
+        # Neighbouring texts are joined, since templates put white space between typed parts.
+        items = tuple(item for item in joined_texts(filter(None, items)) if item is not BREAK)
         parts = [{"type": "text", "text": it} if isinstance(it, str) else it for it in items]
         return {"role": role, "content": parts, **fields}
 
