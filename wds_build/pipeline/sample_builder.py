@@ -18,7 +18,13 @@ from wds_build.encoders import Pixels
 from wds_build.media.images import StoredCodes
 from wds_build.model import Model
 from wds_build.notices import Notice
-from wds_build.pipeline.answers import DROPPED, answers_with_loss, ending_on, refuse_dropped
+from wds_build.pipeline.answers import (
+    DROPPED,
+    TemplatedText,
+    answers_with_loss,
+    ending_on,
+    refuse_dropped,
+)
 from wds_build.pipeline.fitting import Fitter, RowImage, checked_ids, texts_of
 from wds_build.pipeline.identity import NO_RECEIPT, Receipt, answer_id
 from wds_build.pipeline.pictures import (
@@ -28,7 +34,6 @@ from wds_build.pipeline.pictures import (
     with_stored_hashes,
 )
 from wds_build.pipeline.splits import SPLIT_NAMES
-from wds_build.pipeline.templated import TemplatedText
 from wds_build.trajectory import BadRow, Codes, Ids, RejectKind, Trajectory
 from wds_load.format.record import Origin, TokenSequence, make_pair, make_sample, with_hashes
 from wds_load.format.sample import Part, Sample

@@ -10,6 +10,7 @@ from wds_build.config import BuildConfig
 from wds_build.media.cells import LATER_FRAMES, MediaLoader, NamedFiles, with_all_pages
 from wds_build.media.video import FrameChoice
 from wds_build.notices import Notice, is_ignored, unused_column
+from wds_build.pipeline.answers import TEXT_ENDS
 from wds_build.pipeline.identity import (
     DEFAULT_TASK,
     Receipt,
@@ -20,7 +21,6 @@ from wds_build.pipeline.identity import (
 )
 from wds_build.pipeline.sample_builder import RenderedSample, SampleBuilder
 from wds_build.pipeline.splits import SplitSettings
-from wds_build.pipeline.templated import TEXT_ENDS
 from wds_build.readers.cells import FileRow, Row, as_text, is_empty
 from wds_build.readers.copies import content_hash
 from wds_build.readers.file_reader import FileReader, Scan

@@ -158,4 +158,4 @@ def _rows_of(
 def _starts_of(texts: Sequence[str]) -> NDArray[np.int64]:
     """Where each text starts, if they are joined."""
     lengths = np.fromiter(map(len, texts), np.int64, len(texts))
-    return lengths.cumsum() - lengths
+    return np.asarray(lengths.cumsum() - lengths)
