@@ -96,7 +96,7 @@ def check_parity(model: Model) -> list[str]:
     if isinstance(jinja, JinjaTemplate) and (unnamed := jinja.ends_that_do_not_stop()):
         lines.append(
             f"answers end on {' or '.join(unnamed)}, which the model's generation_config.json does "
-            "not name: give it to generate() as eos_token_id"
+            "not name: our trainers and transformers_inputs(batch, model=model) add it"
         )
     if _differs_from_tokenizer_file(model.checkpoint, model.reference):
         lines.append(
