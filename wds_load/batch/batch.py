@@ -8,6 +8,7 @@ once; the rest is made when it is first read, on the batch's device.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from itertools import accumulate, chain, pairwise
 from typing import Any, Protocol, TypeVar
 
@@ -21,7 +22,7 @@ from wds_load.batch.grids import (
     needed_widths,
     packed_edges,
     three_axis_positions,
-    token_cells,
+    token_grids,
 )
 from wds_load.batch.transfer import BuiltFor, from_state, pinned, to_state, upload
 from wds_load.batch.visual import FIELDS, TARGET_GENERATED, Visuals, select_events, unpack_codes
@@ -35,7 +36,6 @@ from wds_load.sampling.batching import Limits
 
 T = TypeVar("T")
 
-_INT64 = np.dtype(np.int64)
 _VISUAL_FIELDS = frozenset(FIELDS)
 # What a loader says of a batch, which is as true of its rejected side and of its prompts.
 _MARKS = (
@@ -99,17 +99,15 @@ class Batch(Displayed):
     lookahead_work: Any = None
 
     def __init__(
-        self, arrays: BatchArrays, number: int, grids: NDArray[np.int64], visuals: Visuals
+        self, arrays: BatchArrays, number: int, grids: tuple[Ints, Ints, Ints], visuals: Visuals
     ) -> None:
-        """Batch `number` of those arrays. `grids` is its ids, labels and mask, stacked."""
+        """Batch `number` of those arrays. `grids` is its ids, labels and mask."""
         first, end = arrays.bounds[number : number + 2]
         codes = arrays.codes(number)
         self.sample_ids = arrays.ids[first:end]
         self.packed = visuals.placement.packed
         self.code_spec = arrays.code_spec
-        self.input_ids = torch.from_numpy(grids[0])
-        self.labels = torch.from_numpy(grids[1])
-        self.token_mask = torch.from_numpy(grids[2])
+        self.input_ids, self.labels, self.token_mask = map(torch.from_numpy, grids)
         self.visual_codes_packed = torch.from_numpy(codes)
         self._starts = visuals.placement.starts[first:end]
         self._source: Any = arrays.samples, visuals, number, codes
@@ -495,10 +493,10 @@ class Batch(Displayed):
         A copy to a GPU is from pinned memory and does not block, unless `non_blocking` is `False`.
         The loader then pins the batches that follow, ahead of the loop.
         """
-        target = torch.device(device)
-        if target.type != "cuda" or non_blocking is False:
-            arguments = target, None, bool(non_blocking)
-            return self._mapped(Tensor.to, arguments, leaves_cpu=target.type != "cpu")
+        target, kind = _device_and_type(device)
+        if kind != "cuda" or non_blocking is False:
+            arguments = (target, None, True) if non_blocking else (target,)
+            return self._mapped(Tensor.to, arguments, leaves_cpu=kind != "cpu")
         moved = self._mapped(upload, (target,), leaves_cpu=True)
         if self.lookahead is not None:
             self.lookahead.demand.device = moved.device
@@ -525,8 +523,9 @@ class Batch(Displayed):
             self._make_visual_fields()
         other = object.__new__(type(self))
         fields = other.__dict__ = self.__dict__.copy()
-        for name, value in fields.items():
-            if name not in _NO_TENSORS and isinstance(value, Tensor):
+        for name in fields.keys() - _NO_TENSORS:
+            value = fields[name]
+            if isinstance(value, Tensor):
                 fields[name] = change(value, *arguments)
         if leaves_cpu and self.labels.is_cpu:
             other._moved_labels = self.labels, other.labels
@@ -536,6 +535,13 @@ class Batch(Displayed):
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
         return upload(torch.from_numpy(array), self.device)
+
+
+@cache
+def _device_and_type(device: torch.device | str | int) -> tuple[torch.device, str]:
+    """Cached, since torch takes as long over these as over moving a small tensor."""
+    target = torch.device(device)
+    return target, target.type
 
 
 def _is_unedited(tensor: Tensor) -> bool:
@@ -601,11 +607,9 @@ def batches_of(
     decoded = (arrays.samples(number, arrays.codes(number)) for number in range(len(shapes)))
     with _naming_damage(arrays.ids, chain.from_iterable(decoded)):
         placement = Placement(arrays.bounds, arrays.lengths, shapes, limits.pack, pad_left)
-        cells = token_cells(arrays, placement)
-    visuals = Visuals(arrays.tables, placement)
-    for number, (start, end) in enumerate(pairwise(placement.edges)):
-        grids = cells[:, start:end].astype(_INT64).reshape(3, *shapes[number])
-        yield Batch(arrays, number, grids, visuals)
+        visuals = Visuals(arrays.tables, placement)
+        for number, grids in enumerate(token_grids(arrays, placement)):
+            yield Batch(arrays, number, grids, visuals)
 
 
 @contextmanager

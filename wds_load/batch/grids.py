@@ -1,11 +1,11 @@
 """Where each sample lies in its batch, and the ids, labels, mask and positions that follow.
 
-This runs for every step, so several batches are filled together. A *cell* is one place for a token,
+This runs for every step, so several batches are placed together. A *cell* is one place for a token,
 and the cells of those batches lie end to end, each batch row by row.
 """
 
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,10 @@ from wds_load.errors import DatasetError
 from wds_load.format.batch_arrays import BatchArrays
 from wds_load.format.manifest import Geometry
 from wds_load.format.sample import IGNORE_INDEX, Sample
-from wds_load.format.spans import Ints
+from wds_load.format.spans import INT32, Ints
 from wds_load.sampling.batching import Limits
+
+_INT64 = np.dtype(np.int64)
 
 
 class Placement:
@@ -61,27 +63,49 @@ def needed_widths(arrays: BatchArrays, limits: Limits) -> Ints:
     return np.asarray(combine.reduceat(arrays.lengths, arrays.bounds[:-1]))
 
 
-def token_cells(arrays: BatchArrays, placement: Placement) -> NDArray[np.int32]:
-    """The ids, the labels and the mask, as `[3, cells]`. A damaged record gives a `ValueError`."""
-    spans = arrays.loss_spans.astype(np.int64)
-    if np.count_nonzero(spans[:, 1] > arrays.lengths.repeat(arrays.span_counts)):
-        raise ValueError("a loss span leaves its sample")
+def token_grids(arrays: BatchArrays, placement: Placement) -> Iterator[tuple[Ints, Ints, Ints]]:
+    """Each batch's ids, labels and mask. A damaged record gives a `ValueError` before the first.
+
+    A batch is filled on its own, so that it stays in a core's cache. Samples and loss spans are
+    copied as bytes, which takes less time than a call to numpy.
+    """
+    loss_bytes = zip(*(_loss_cells(arrays, placement) * _INT64.itemsize).tolist(), strict=True)
+    span_counts = np.add.reduceat(arrays.span_counts, placement.bounds[:-1]).tolist()
+    sizes = arrays.lengths * INT32.itemsize
+    copies = np.array([arrays.token_starts, placement.starts * INT32.itemsize, sizes])
+    token_bytes = zip(*copies.tolist(), strict=True)
+    sample_counts = np.diff(placement.bounds).tolist()
+    data = memoryview(arrays.data)
+    pad = bytearray(np.array(arrays.pad_id, INT32).tobytes())
+    edges = placement.edges
+    has_token = mask_of_spans(placement.cells, placement.cells + arrays.lengths, edges[-1])
+
+    for number, shape in enumerate(placement.shapes):
+        mask = has_token[edges[number] : edges[number + 1]].reshape(shape).astype(_INT64)
+        padded = memoryview(pad * mask.size)
+        for source, target, size in islice(token_bytes, sample_counts[number]):
+            padded[target : target + size] = data[source : source + size]
+        ids = np.ndarray(shape, INT32, padded).astype(_INT64)
+        labels = np.empty(shape, _INT64)
+        labels.fill(IGNORE_INDEX)
+        if mask.size:
+            id_bytes, label_bytes = ids.data.cast("B"), labels.data.cast("B")
+            for start, end in islice(loss_bytes, span_counts[number]):
+                label_bytes[start:end] = id_bytes[start:end]
+        yield ids, labels, mask
+
+
+def _loss_cells(arrays: BatchArrays, placement: Placement) -> Ints:
+    """`[2, spans]`: where each loss span starts and ends, counted within its batch."""
+    spans = arrays.loss_spans.T.astype(np.int64)
+    in_all_batches = spans + placement.cells.repeat(arrays.span_counts)
+    leaves_sample = spans[1] > arrays.lengths.repeat(arrays.span_counts)
+    if leaves_sample.any() or (np.diff(in_all_batches.T.ravel()) < 0).any():
+        raise ValueError("a loss span leaves its sample, or is out of order")
     if placement.packed:
         # The token before a packed sample's first belongs to another sample, so it predicts none.
-        spans[:, 0] = np.maximum(spans[:, 0], np.minimum(spans[:, 1], 1))
-    spans += placement.cells.repeat(arrays.span_counts)[:, None]
-
-    count = placement.edges[-1]
-    has_token = mask_of_spans(placement.cells, placement.cells + arrays.lengths, count)
-    has_loss = mask_of_spans(spans[:, 0], spans[:, 1], count)
-    cells = np.empty((3, count), np.int32)
-    ids, labels, mask = cells
-    ids.fill(np.int32(arrays.pad_id))
-    ids[has_token] = arrays.tokens
-    labels.fill(IGNORE_INDEX)
-    np.copyto(labels, ids, where=has_loss)
-    mask[:] = has_token
-    return cells
+        spans[0] = np.maximum(spans[0], np.minimum(spans[1], 1))
+    return spans + placement.starts.repeat(arrays.span_counts)
 
 
 def mask_of_spans(starts: Ints, ends: Ints, count: int) -> NDArray[np.bool_]:

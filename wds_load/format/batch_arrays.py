@@ -98,8 +98,9 @@ class BatchArrays:
     ids: list[str]
     #: `[samples]`: each one's number of tokens.
     lengths: Ints
-    #: `[lengths.sum()]`: all samples' tokens, end to end.
-    tokens: NDArray[np.int32]
+    #: Holds the tokens as int32, and `[samples]`: the byte at which each one's begin.
+    data: bytes
+    token_starts: Ints
     #: `[samples]`: each one's number of loss spans.
     span_counts: Ints
     #: `[span_counts.sum(), 2]`: start and end, counted within the sample.
@@ -118,7 +119,7 @@ class BatchArrays:
 class RecordHeaders:
     """Records without their codes, in one buffer. Header `i` is `data[starts[i]:ends[i]]`."""
 
-    data: bytes | bytearray
+    data: bytes
     starts: Ints
     ends: Ints
     #: As in `BatchArrays`.
@@ -150,7 +151,6 @@ class RecordHeaders:
         if np.count_nonzero(stray_token_bytes | stray_loss_bytes | (loss_ends > self.ends)):
             return None
 
-        tokens = np.frombuffer(b"".join(self._slices(token_starts, token_ends)), INT32)
         # Where each span would start if all lay end to end, moved to where its record's do.
         span_starts = (loss_ends - loss_bytes.cumsum()).repeat(span_counts)
         span_starts += np.arange(0, _SPAN.size * len(span_starts), _SPAN.size)
@@ -159,7 +159,8 @@ class RecordHeaders:
             bounds=self.bounds,
             ids=ids,
             lengths=lengths,
-            tokens=tokens,
+            data=self.data,
+            token_starts=token_starts,
             span_counts=span_counts,
             loss_spans=loss_spans,
             codes=codes,
@@ -180,10 +181,6 @@ class RecordHeaders:
                 raise ValueError(name)
         return found
 
-    def _slices(self, starts: Ints, ends: Ints) -> list[memoryview]:
-        view = memoryview(self.data)
-        return [view[a:b] for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]
-
     def _decode_tables(self, loss_ends: Ints, key_counts: Ints) -> ImageTables:
         """Decode what lies between each record's loss spans and its codes, all in one call.
 
@@ -196,7 +193,7 @@ class RecordHeaders:
         pieces: list[Any] = [None] * (1 + 2 * count)
         pieces[0] = msgpack.Packer().pack_array_header(count)
         pieces[1::2] = headers.view("V3").tolist()
-        pieces[2::2] = self._slices(loss_ends, self.ends - _CODES_PREFIX.size)
+        pieces[2::2] = slices_of(self.data, loss_ends, self.ends - _CODES_PREFIX.size)
         try:
             records = _TABLE_DECODER.decode(b"".join(pieces))
         except (RecursionError, msgspec.DecodeError) as error:
@@ -227,15 +224,22 @@ class RecordHeaders:
         return samples
 
 
+def slices_of(data: bytes, starts: Ints, ends: Ints) -> list[bytes]:
+    """Copies, which for short slices cost less than views."""
+    return [data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+
+
 def arrays_of(samples: Sequence[Sample]) -> BatchArrays:
     """The arrays of one batch of samples that are already decoded."""
     spans = [sample.loss_spans for sample in samples]
     edges = [(span.start, span.end) for own in spans for span in own]
+    lengths = np.array([len(sample) for sample in samples], np.int64)
     return BatchArrays(
         bounds=[0, len(samples)],
         ids=[sample.record["id"] for sample in samples],
-        lengths=np.array([len(sample) for sample in samples], np.int64),
-        tokens=np.concatenate([sample.stored_ids for sample in samples]),
+        lengths=lengths,
+        data=b"".join(sample.stored_ids.data for sample in samples),
+        token_starts=(lengths.cumsum() - lengths) * INT32.itemsize,
         span_counts=np.array([len(own) for own in spans], np.int64),
         loss_spans=np.array(edges, _SPAN_EDGE).reshape(-1, 2),
         codes=lambda _: np.concatenate([sample.visual_codes_packed for sample in samples]),

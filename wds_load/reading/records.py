@@ -1,22 +1,22 @@
 """Stored records: read in large forward ranges on threads, checked, and decoded or batched.
 
 Records are taken out of their ranges a *group* of batches at a time. A group shares the cost of
-each call to numpy, and is small enough to stay in a core's cache. What is kept of it holds on to no
-buffer that is used again.
+each call to numpy. What is kept of it holds on to no buffer that is used again.
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from itertools import accumulate, islice, pairwise
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import count, islice, pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wds_load.errors import DatasetError, StoreError
 from wds_load.format import tar
-from wds_load.format.batch_arrays import BatchArrays, RecordHeaders
+from wds_load.format.batch_arrays import BatchArrays, RecordHeaders, slices_of
 from wds_load.format.record import decode_record
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
@@ -32,12 +32,12 @@ GAP_BYTES = 256 << 10
 # Requests under way hide a store's latency. Long bodies are mostly TLS, which takes the GIL for
 # every record, so more of those at once would only queue for it.
 MAX_REQUESTS, MAX_LONG_BODIES = 6, 3
-# A group's headers. Codes count for much less, since they are only copied, and a batch at a time.
-GROUP_BYTES, _CODES_DISCOUNT = 1280 << 10, 32
+# Of a group's members, without the codes of large ones.
+GROUP_BYTES = 3 << 20
 # Padded to a fixed shape, a batch may be far larger than its samples.
-MAX_GROUP_BATCHES = 64
+MAX_GROUP_BATCHES = 128
 # From here on, copying a sample's codes twice costs more than reading it in two pieces.
-LARGE_SAMPLE_BYTES = 32 << 10
+LARGE_CODE_BYTES = 24 << 10
 
 #: In place of a spare buffer, where there is none.
 NO_BUFFER = memoryview(b"")
@@ -131,14 +131,6 @@ def _read_range(
     return None
 
 
-class _Taken(NamedTuple):
-    """A group's members or their headers end to end, the bytes of each, and a stretch's codes."""
-
-    data: bytes | bytearray
-    sizes: Ints
-    codes: Callable[[int, int], bytearray | memoryview]
-
-
 class Records:
     """The records at `rows`, of which batch `i` has `rows[bounds[i]:bounds[i + 1]]`.
 
@@ -166,16 +158,19 @@ class Records:
         # An index that claims more codes than a sample has bytes must not size an allocation.
         if self._spec.position_bytes:
             positions = np.minimum(positions, sizes // self._spec.position_bytes)
-        code_bytes = positions * self._spec.position_bytes
+        self._code_bytes = positions * self._spec.position_bytes
         self._checksums = catalog.counts.column("checksum", rows)
         self._positions = positions
         self._position_edges = np.append(0, positions.cumsum())
         # These three count from the start of each tar member.
         self._member_ends = tar.member_bytes(sizes)
         self._record_ends = tar.BLOCK + sizes
-        self._code_starts = self._record_ends - code_bytes
+        self._code_starts = self._record_ends - self._code_bytes
 
-        costs = np.append(0, np.cumsum(self._code_starts + code_bytes // _CODES_DISCOUNT))[bounds]
+        self._is_large = self._code_bytes.sum() >= LARGE_CODE_BYTES * len(rows)
+        # The bytes of each member that are taken with its group.
+        self._taken = self._code_starts if self._is_large else self._member_ends
+        costs = np.append(0, self._taken.cumsum())[bounds]
         #: Each is the edges of some batches in `rows`.
         self.groups = [bounds[first : last + 1] for first, last in pairwise(_group_edges(costs))]
 
@@ -196,24 +191,32 @@ class Records:
         codes go straight into the batch. Either way is markedly slower for the other size.
         """
         own = slice(int(group[0]), int(group[-1]))
-        spec = self._spec
         edges = (group - group[0]).tolist()
-        is_small = self._member_ends[own].sum() < LARGE_SAMPLE_BYTES * edges[-1]
-        taken = self._take_whole(own) if is_small else self._take_apart(own)
-        position_edges = self._position_edges[group].tolist()
+        members = self._members(own, self._taken)
+        if not self._is_large:
+            self._check(own.start, list(map(tar.member_checksum, members)))
+        data = b"".join(members)
+        starts = self._taken[own].cumsum() - self._taken[own]
+        ends = starts + self._code_starts[own]
+        if self._is_large:
+            read_codes = partial(self._read_codes, own.start, members)
+        else:
+            read_codes = partial(_joined, slices_of(data, ends, ends + self._code_bytes[own]))
+        spec = self._spec
+        dtype, position_shape = spec.dtype, spec.packed_shape
+        positions = np.diff(self._position_edges[group]).tolist()
 
         def codes(batch: int) -> NDArray[Any]:
-            shape = position_edges[batch + 1] - position_edges[batch], *spec.packed_shape
-            return np.ndarray(shape, spec.dtype, taken.codes(edges[batch], edges[batch + 1]))
+            joined = read_codes(edges[batch], edges[batch + 1])
+            return np.ndarray((positions[batch], *position_shape), dtype, joined)
 
-        starts = taken.sizes.cumsum() - taken.sizes
-        ends = starts + self._code_starts[own]
-        headers = RecordHeaders(taken.data, starts, ends, edges, self._positions[own])
+        headers = RecordHeaders(data, starts, ends, edges, self._positions[own])
         return headers.arrays(codes, spec, self._catalog.manifest.tokenizer.pad_id)
 
     def _decode(self, own: slice) -> Iterator[Sample | str]:
         skip = self._damage.skip
-        columns = self._members(own), self._record_ends[own].tolist(), self._checksums[own].tolist()
+        members = self._members(own, self._member_ends)
+        columns = members, self._record_ends[own].tolist(), self._checksums[own].tolist()
         for number, (member, end, checksum) in enumerate(zip(*columns, strict=True), own.start):
             row = self.rows.item(number)
             if tar.member_checksum(member) != checksum:
@@ -238,14 +241,13 @@ class Records:
         was_cached = store.forget(path, start, end)
         return memoryview(store.read_range(path, start, end)) if was_cached else None
 
-    def _descriptors(self, own: slice) -> list[int]:
-        """Where each of those members is: a cached file, or the buffer. It waits for them."""
-        return list(map(self._ranges.__getitem__, self._ranges.numbers[own].tolist()))
+    def _members(self, own: slice, lengths: Ints) -> list[bytes | memoryview]:
+        """The first `lengths[own]` bytes of those members, unchecked. It waits for their ranges.
 
-    def _members(self, own: slice) -> list[bytes | memoryview]:
-        """Whole members, not yet checked. Those in the buffer are views of it."""
-        descriptors = self._descriptors(own)
-        sizes = self._member_ends[own].tolist()
+        Those in the buffer are views of it.
+        """
+        descriptors = list(map(self._ranges.__getitem__, self._ranges.numbers[own].tolist()))
+        sizes = lengths[own].tolist()
         in_file = self._ranges.in_file[own].tolist()
         members: list[bytes | memoryview] = []
         try:
@@ -263,59 +265,36 @@ class Records:
             raise self._failure(own.start + len(members), error) from None
         return members
 
-    def _take_whole(self, own: slice) -> _Taken:
-        members = self._members(own)
-        self._check(own.start, list(map(tar.member_checksum, members)))
-        data = b"".join(members)
-        sizes = self._member_ends[own]
-        firsts = sizes.cumsum() - sizes
-        starts = (firsts + self._code_starts[own]).tolist()
-        ends = (firsts + self._record_ends[own]).tolist()
+    def _read_codes(
+        self, origin: int, headers: list[bytes | memoryview], first: int, end: int
+    ) -> memoryview:
+        """The codes of some of the members from `origin` on, which are checked with those headers.
 
-        def codes(first: int, last: int) -> bytearray:
-            return bytearray().join([data[starts[i] : ends[i]] for i in range(first, last)])
-
-        return _Taken(data, sizes, codes)
-
-    def _take_apart(self, own: slice) -> _Taken:
-        """Read the headers now, and a batch's codes when it is made. Both are checked then."""
-        descriptors = self._descriptors(own)
-        starts = self._code_starts[own].tolist()
-        ends = self._record_ends[own].tolist()
-        data = bytearray(sum(starts))
-        view = memoryview(data)
-        headers = [view[start:end] for start, end in pairwise(accumulate(starts, initial=0))]
-        for i, header in enumerate(headers):
-            self._read(own.start + i, descriptors[i], 0, header)
-        scratch = memoryview(bytearray(tar.BLOCK))
-
-        def codes(first: int, last: int) -> memoryview:
-            joined = np.empty(sum(ends[first:last]) - sum(starts[first:last]), np.uint8).data
-            checksums = []
-            filled = 0
-            for i in range(first, last):
-                own_codes = joined[filled : filled + ends[i] - starts[i]]
-                padding = scratch[: -ends[i] % tar.BLOCK]
-                self._read(own.start + i, descriptors[i], starts[i], own_codes, padding)
-                checksums.append(tar.pieces_checksum(headers[i], own_codes, padding))
-                filled += len(own_codes)
-            self._check(own.start + first, checksums)
-            return joined
-
-        return _Taken(data, self._code_starts[own], codes)
-
-    def _read(self, number: int, descriptor: int, start: int, *pieces: memoryview) -> None:
-        """Fill `pieces` from that byte of a member on. A short read fails the checksum later."""
-        if descriptor == _IN_BUFFER:
-            start += self._ranges.in_buffer.item(number)
-            for piece in pieces:
-                piece[:] = self.buffer[start : start + len(piece)]
-                start += len(piece)
-            return
-        try:
-            os.preadv(descriptor, pieces, self._ranges.in_file.item(number) + start)
-        except OSError as error:
-            raise self._failure(number, error) from None
+        A short read fails the checksum.
+        """
+        own = slice(origin + first, origin + end)
+        ranges, sizes = self._ranges, self._code_bytes[own].tolist()
+        joined = np.empty(sum(sizes), np.uint8).data
+        checksums = []
+        filled = 0
+        for number, header, size in zip(count(own.start), headers[first:end], sizes):
+            codes = joined[filled : filled + size]
+            filled += size
+            padding = bytearray(-(len(header) + size) % tar.BLOCK)
+            descriptor = ranges[ranges.numbers.item(number)]
+            if descriptor == _IN_BUFFER:
+                start = ranges.in_buffer.item(number) + len(header)
+                codes[:] = self.buffer[start : start + size]
+                padding[:] = self.buffer[start + size : start + size + len(padding)]
+            else:
+                start = ranges.in_file.item(number) + len(header)
+                try:
+                    os.preadv(descriptor, (codes, padding), start)
+                except OSError as error:
+                    raise self._failure(number, error) from None
+            checksums.append(tar.pieces_checksum(header, codes, padding))
+        self._check(own.start, checksums)
+        return joined
 
     def _check(self, first: int, checksums: list[int]) -> None:
         if checksums != self._checksums[first : first + len(checksums)].tolist():
@@ -333,6 +312,10 @@ class Records:
     def _failure(self, number: int, error: OSError) -> StoreError:
         shard, _, _ = self._locate(number)
         return StoreError(f"{self._catalog.describe(shard)}: {error.strerror}")
+
+
+def _joined(pieces: list[bytes], first: int, end: int) -> bytearray:
+    return bytearray().join(pieces[first:end])
 
 
 def _group_edges(costs: Ints) -> list[int]:
