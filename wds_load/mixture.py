@@ -15,8 +15,8 @@ from wds_load.frameworks.totals import transformed
 from wds_load.index.selection import Names, Selection
 from wds_load.loader import BaseLoader
 from wds_load.reading.augmentation import ImageTransform
+from wds_load.reading.ranges import reader_threads
 from wds_load.reading.reader import read_batches
-from wds_load.reading.records import reader_threads
 from wds_load.reading.samples import read_records
 from wds_load.sampling.batching import Limits
 from wds_load.sampling.keys import MixtureDatasets

@@ -14,7 +14,7 @@ import pytest
 
 from tests.synthetic import random_sample, repeat_shards, write_dataset
 from wds_load import Dataset, DatasetError, Loader
-from wds_load.reading import prefetch, records
+from wds_load.reading import prefetch, ranges
 from wds_load.reading.records import Records
 from wds_load.storage.local import LocalStore
 
@@ -37,7 +37,7 @@ def stored(tmp_path_factory):
 @pytest.mark.slow
 def test_any_share_of_the_samples_comes_back_as_written(stored, monkeypatch, any_cache, share):
     """Dense ranges are read in place and sparse ones compacted, into buffers that are reused."""
-    monkeypatch.setattr(records, "RANGE_BYTES", 100_000)
+    monkeypatch.setattr(ranges, "RANGE_BYTES", 100_000)
     folder, made = stored
     rng = np.random.default_rng(1)
     wanted = {sample.sample_id: sample for sample in made if rng.random() < share}
@@ -56,7 +56,7 @@ def test_a_rank_reads_little_more_than_its_share(stored, monkeypatch, uncached):
 
     monkeypatch.setattr(LocalStore, "read_into", counting)
     # As by default, a gap that is read through is no longer than one of a pool's runs.
-    monkeypatch.setattr(records, "GAP_BYTES", POOL // 16)
+    monkeypatch.setattr(ranges, "GAP_BYTES", POOL // 16)
     total = sum(file.stat().st_size for file in stored[0].rglob("*.tar"))
     assert total > 20 * POOL
     for rank in range(4):
@@ -110,7 +110,7 @@ def test_an_iterator_goes_on_in_a_forked_child(stored, monkeypatch, any_cache):
     def finish():
         assert sorted([first, *rest], key=lambda sample: sample.sample_id) == stored[1]
 
-    monkeypatch.setattr(records, "RANGE_BYTES", 100_000)
+    monkeypatch.setattr(ranges, "RANGE_BYTES", 100_000)
     monkeypatch.setattr(LocalStore, "read_into", stalling)
     rest = iter(Dataset(stored[0]))
     first = next(rest)

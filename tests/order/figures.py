@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 
 from tests.synthetic import long_tail_items, stored_items, thinkmorph_items
-from wds_load.reading.records import GAP_BYTES
+from wds_load.reading.ranges import GAP_BYTES
 from wds_load.sampling.batching import Limits
 from wds_load.sampling.ranks import UpdateShape, assign
 from wds_load.sampling.shuffle import DEFAULT_BUFFER_BYTES, OrderSettings, Planner

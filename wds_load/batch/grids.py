@@ -75,7 +75,7 @@ def token_grids(arrays: BatchArrays, placement: Placement) -> Iterator[tuple[Int
     copies = np.array([arrays.token_starts, placement.starts * INT32.itemsize, sizes])
     token_bytes = zip(*copies.tolist(), strict=True)
     sample_counts = np.diff(placement.bounds).tolist()
-    data = memoryview(arrays.data)
+    data = arrays.data
     pad = bytearray(np.array(arrays.pad_id, INT32).tobytes())
     edges = placement.edges
     has_token = mask_of_spans(placement.cells, placement.cells + arrays.lengths, edges[-1])

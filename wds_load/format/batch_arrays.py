@@ -99,7 +99,7 @@ class BatchArrays:
     #: `[samples]`: each one's number of tokens.
     lengths: Ints
     #: Holds the tokens as int32, and `[samples]`: the byte at which each one's begin.
-    data: bytes
+    data: memoryview
     token_starts: Ints
     #: `[samples]`: each one's number of loss spans.
     span_counts: Ints
@@ -119,7 +119,7 @@ class BatchArrays:
 class RecordHeaders:
     """Records without their codes, in one buffer. Header `i` is `data[starts[i]:ends[i]]`."""
 
-    data: bytes
+    data: memoryview
     starts: Ints
     ends: Ints
     #: As in `BatchArrays`.
@@ -208,7 +208,7 @@ class RecordHeaders:
     def _decode_samples(self, batch: int, batch_codes: NDArray[Any]) -> list[Sample]:
         """Decode a batch's samples. Their codes, most of their bytes, are views of the batch's."""
         own = slice(self.bounds[batch], self.bounds[batch + 1])
-        data = memoryview(self.data)
+        data = self.data
         codes = batch_codes.reshape(-1).view(np.uint8).data.toreadonly()
         samples = []
         for start, end in zip(self.starts[own].tolist(), self.ends[own].tolist(), strict=True):
@@ -224,8 +224,7 @@ class RecordHeaders:
         return samples
 
 
-def slices_of(data: bytes, starts: Ints, ends: Ints) -> list[bytes]:
-    """Copies, which for short slices cost less than views."""
+def slices_of(data: memoryview, starts: Ints, ends: Ints) -> list[memoryview]:
     return [data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 
@@ -238,7 +237,7 @@ def arrays_of(samples: Sequence[Sample]) -> BatchArrays:
         bounds=[0, len(samples)],
         ids=[sample.record["id"] for sample in samples],
         lengths=lengths,
-        data=b"".join(sample.stored_ids.data for sample in samples),
+        data=memoryview(b"".join(sample.stored_ids.data for sample in samples)),
         token_starts=(lengths.cumsum() - lengths) * INT32.itemsize,
         span_counts=np.array([len(own) for own in spans], np.int64),
         loss_spans=np.array(edges, _SPAN_EDGE).reshape(-1, 2),

@@ -25,7 +25,7 @@ Size = TypeVar("Size", int, NDArray[np.int64])
 member_checksum = xxh3_64_intdigest
 
 
-def pieces_checksum(*pieces: bytes | bytearray | memoryview) -> int:
+def pieces_checksum(*pieces: memoryview) -> int:
     """`member_checksum` of a member that is not in one piece."""
     state = xxh3_64()
     for piece in pieces:

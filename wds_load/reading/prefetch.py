@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from wds_load.errors import DatasetError, UsageError
 from wds_load.index.catalog import Catalog
-from wds_load.reading.records import reader_threads
+from wds_load.reading.ranges import reader_threads
 from wds_load.storage import CancellableExecutor
 from wds_load.storage.concurrency import PerProcess
 from wds_load.storage.store import COUNTERS, Traffic

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from wds_load.batch.batch import Batch, batches_of, shape_batch
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
-from wds_load.reading.records import NO_BUFFER, ChecksumError, Records
+from wds_load.reading.ranges import NO_BUFFER
+from wds_load.reading.records import ChecksumError, Records
 from wds_load.reading.samples import first_valid
 from wds_load.sampling.source import Fetch, Partition, Step
 from wds_load.storage import CancellableExecutor
@@ -153,7 +154,7 @@ def _stored_batches(fetch: Fetch, records: Records) -> Iterator[Batch]:
     needs_no_records = partition.index.sides == 1 and partition.catalog.has_one_style
 
     def decoded(bounds: Ints) -> Iterator[Batch]:
-        for samples in records.samples([bounds]):
+        for samples in records.samples(bounds):
             kept = [sample for sample in samples if isinstance(sample, Sample)]
             lost = [sample for sample in samples if isinstance(sample, str)]
             if kept:
@@ -162,10 +163,10 @@ def _stored_batches(fetch: Fetch, records: Records) -> Iterator[Batch]:
                 stand_in, _ = first_valid(partition.catalog, partition.rows, source.damage)
                 yield _batch_of([stand_in], lost, fetch, is_stand_in=True)
 
-    for group in records.groups:
+    for number, group in enumerate(records.groups):
         done = 0
         with suppress(ChecksumError):
-            arrays = records.arrays(group) if needs_no_records else None
+            arrays = records.arrays(number) if needs_no_records else None
             for batch in batches_of(arrays, source.settings.limits) if arrays else ():
                 bounds = group[done : done + 2]
                 if skip and not skip.isdisjoint(records.rows[slice(*bounds)].tolist()):

@@ -1,20 +1,17 @@
-"""Stored records: read in large forward ranges on threads, checked, and decoded or batched.
+"""Stored records: taken out of their ranges, checked, and decoded or batched.
 
-Records are taken out of their ranges a *group* of batches at a time. A group shares the cost of
-each call to numpy. What is kept of it holds on to no buffer that is used again.
+They are taken a *group* of batches at a time, which shares the cost of each call to numpy. What is
+kept of a group holds on to no buffer that is used again.
 """
 
-import os
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
-from functools import partial
+from collections.abc import Callable, Iterator
 from itertools import count, islice, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from wds_load.errors import DatasetError, StoreError
+from wds_load.errors import DatasetError
 from wds_load.format import tar
 from wds_load.format.batch_arrays import BatchArrays, RecordHeaders, slices_of
 from wds_load.format.record import decode_record
@@ -22,113 +19,24 @@ from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.index.selection import Damage, name_fault
+from wds_load.reading.ranges import NO_BUFFER, Ranges
 from wds_load.storage.concurrency import CancellableExecutor
-from wds_load.storage.store import Resident, lazy_buffer
 
-# Every request costs the store and its client some CPU.
-RANGE_BYTES = 16 << 20
-# Reading through a smaller gap costs less than another request.
-GAP_BYTES = 256 << 10
-# Requests under way hide a store's latency. Long bodies are mostly TLS, which takes the GIL for
-# every record, so more of those at once would only queue for it.
-MAX_REQUESTS, MAX_LONG_BODIES = 6, 3
 # Of a group's members, without the codes of large ones.
-GROUP_BYTES = 3 << 20
+GROUP_BYTES = 4 << 20
 # Padded to a fixed shape, a batch may be far larger than its samples.
 MAX_GROUP_BATCHES = 128
-# From here on, copying a sample's codes twice costs more than reading it in two pieces.
+# From here on, copying a sample's codes twice costs more than reading it in pieces.
 LARGE_CODE_BYTES = 24 << 10
+# Members that are decoded together stay in a core's cache.
+DECODED_BYTES = 1 << 20
+_GROWTH = 8
 
-#: In place of a spare buffer, where there is none.
-NO_BUFFER = memoryview(b"")
-# In place of a cached file's descriptor, for a range that was read into the buffer.
-_IN_BUFFER = -1
+_join = bytearray().join
 
 
 class ChecksumError(DatasetError):
     """Some record of a group is damaged. `Records.samples` finds out which, and what to do."""
-
-
-def reader_threads(catalogs: Iterable[Catalog]) -> CancellableExecutor:
-    """One set for all of a stream's datasets. Each thread starts when it is first needed."""
-    most = max(store.concurrency for catalog in catalogs for store, _ in catalog.datasets)
-    return CancellableExecutor(min(MAX_REQUESTS, most), long_bodies=MAX_LONG_BODIES)
-
-
-class _Ranges(dict[int, int]):
-    """The byte ranges that hold `rows`, requested in the order in which those are needed.
-
-    Row `i` is in range `numbers[i]`, at `in_file[i]` of its shard and `in_buffer[i]` of `buffer`.
-    Looking a range up waits for it. A range of a local file that the system has cached is not read:
-    it gives that file's descriptor, and its part of the buffer is never touched.
-    """
-
-    def __init__(
-        self, catalog: Catalog, rows: Ints, threads: CancellableExecutor, spare: memoryview
-    ) -> None:
-        stored, inverse = np.unique(rows, return_inverse=True)
-        shards, starts, ends = catalog.members(stored)
-        firsts = _range_starts(shards, starts, ends)
-        lasts = np.append(firsts[1:], len(stored))
-        numbers = np.repeat(np.arange(len(firsts)), lasts - firsts)
-
-        # A range is read in place. Of one with many gaps, only the members are kept.
-        lengths = ends - starts
-        is_sparse = np.add.reduceat(lengths, firsts) < 0.9 * (ends[lasts - 1] - starts[firsts])
-        strides = np.where(is_sparse[numbers], lengths, np.diff(starts, append=0))
-        strides[lasts - 1] = lengths[lasts - 1]
-        edges = np.append(0, np.cumsum(strides))
-        needed = int(edges[-1])
-        # Fetches differ a little in size. Memory that is never written costs nothing.
-        self.buffer = spare if needed <= len(spare) <= 2 * needed else lazy_buffer(needed * 9 // 8)
-        self.numbers = numbers[inverse]
-        self.in_file = starts[inverse]
-        self.in_buffer = edges[inverse]
-
-        first_uses = np.full(len(firsts), len(rows))
-        np.minimum.at(first_uses, self.numbers, np.arange(len(rows)))
-        # Their results keep cached files open for as long as this object lives.
-        self._requests: dict[int, Future[Resident | None]] = {}
-        for number in np.argsort(first_uses).tolist():
-            own = slice(firsts[number], lasts[number])
-            into = self.buffer[edges[own.start] : edges[own.stop]]
-            shard = int(shards[own.start])
-            self._requests[number] = threads.submit(
-                _read_range, catalog, shard, starts[own], ends[own], into
-            )
-
-    def __missing__(self, number: int) -> int:
-        file = self._requests[number].result()
-        self[number] = file.descriptor if file else _IN_BUFFER
-        return self[number]
-
-
-def _range_starts(shards: Ints, starts: Ints, ends: Ints) -> Ints:
-    """For members in stored order, the indices at which a new request begins."""
-    apart = np.append(True, (np.diff(shards) != 0) | (starts[1:] - ends[:-1] > GAP_BYTES))
-    within_run = starts - starts[np.flatnonzero(apart)][np.cumsum(apart) - 1]
-    return np.flatnonzero(apart | (np.diff(within_run // RANGE_BYTES, prepend=0) != 0))
-
-
-def _read_range(
-    catalog: Catalog, shard: int, starts: Ints, ends: Ints, into: memoryview
-) -> Resident | None:
-    """Read one range, unless it is cached. A shorter `into` takes the members without the gaps."""
-    store, path = catalog.shard_stores[shard], catalog.path(shard)
-    expected_size = catalog.shards[shard].tar.size
-    first, span = int(starts[0]), int(ends[-1] - starts[0])
-    resident = store.resident(path, first, first + span)
-    if resident and resident.size == expected_size:
-        return resident
-    data = into if len(into) == span else lazy_buffer(span)
-    size = store.read_into(path, first, data)
-    if size != expected_size:
-        name = catalog.describe(shard)
-        raise DatasetError(f"{name} is cut or replaced: it has {size} bytes, not {expected_size}")
-    if data is not into:
-        spans = zip((starts - first).tolist(), (ends - first).tolist(), strict=True)
-        into[:] = b"".join([data[start:end] for start, end in spans])
-    return None
 
 
 class Records:
@@ -150,7 +58,7 @@ class Records:
         self.rows = rows
         self._damage = damage
         self._spec = catalog.manifest.vision.codes
-        self._ranges = _Ranges(catalog, rows, threads, spare)
+        self._ranges = Ranges(catalog, rows, threads, spare)
         self.buffer = self._ranges.buffer
 
         sizes = catalog.counts.column("size", rows)
@@ -168,54 +76,84 @@ class Records:
         self._code_starts = self._record_ends - self._code_bytes
 
         self._is_large = self._code_bytes.sum() >= LARGE_CODE_BYTES * len(rows)
+        self._bounds = bounds
         # The bytes of each member that are taken with its group.
         self._taken = self._code_starts if self._is_large else self._member_ends
-        costs = np.append(0, self._taken.cumsum())[bounds]
         #: Each is the edges of some batches in `rows`.
-        self.groups = [bounds[first : last + 1] for first, last in pairwise(_group_edges(costs))]
+        self.groups = _in_groups(bounds, self._taken, GROUP_BYTES)
+        self._joining: dict[int, Callable[[], memoryview | None]] = {}
 
-    def samples(self, groups: Iterable[Ints] | None = None) -> Iterator[list[Sample | str]]:
-        """The decoded samples of each batch in those groups, or in all.
+    def samples(self, bounds: Ints | None = None) -> Iterator[list[Sample | str]]:
+        """The decoded samples of each batch with those edges in `rows`, or of all.
 
         In place of a sample that is left out stands its id. An error comes in its batch's turn.
         """
-        for group in self.groups if groups is None else groups:
+        bounds = self._bounds if bounds is None else bounds
+        for group in _in_groups(bounds, self._member_ends, DECODED_BYTES):
             samples = self._decode(slice(int(group[0]), int(group[-1])))
             for start, end in pairwise(group.tolist()):
                 yield list(islice(samples, end - start))
 
-    def arrays(self, group: Ints) -> BatchArrays | None:
-        """A group's arrays with no record decoded, or `None` if its records do not allow that.
+    def arrays(self, number: int) -> BatchArrays | None:
+        """That group's arrays with no record decoded, or `None` if its records do not allow that.
 
-        A small member is copied whole, in one call. A large one is read in two parts, so that its
-        codes go straight into the batch. Either way is markedly slower for the other size.
+        A small member is copied whole. A large one's codes are left out, and go straight into its
+        batch. Either way is markedly slower for the other size.
         """
+        group = self.groups[number]
         own = slice(int(group[0]), int(group[-1]))
         edges = (group - group[0]).tolist()
-        members = self._members(own, self._taken)
-        if not self._is_large:
-            self._check(own.start, list(map(tar.member_checksum, members)))
-        data = b"".join(members)
-        starts = self._taken[own].cumsum() - self._taken[own]
-        ends = starts + self._code_starts[own]
+        data = self._take(number)
+        ends = self._taken[own].cumsum()
+        starts = ends - self._taken[own]
+        header_ends = starts + self._code_starts[own]
         if self._is_large:
-            read_codes = partial(self._read_codes, own.start, members)
+            pieces = slices_of(data, starts, ends)
         else:
-            read_codes = partial(_joined, slices_of(data, ends, ends + self._code_bytes[own]))
+            self._check(own.start, list(map(tar.member_checksum, slices_of(data, starts, ends))))
+            pieces = slices_of(data, header_ends, header_ends + self._code_bytes[own])
         spec = self._spec
         dtype, position_shape = spec.dtype, spec.packed_shape
         positions = np.diff(self._position_edges[group]).tolist()
 
         def codes(batch: int) -> NDArray[Any]:
-            joined = read_codes(edges[batch], edges[batch + 1])
+            first = edges[batch]
+            held = pieces[first : edges[batch + 1]]
+            joined = self._read_codes(own.start + first, held) if self._is_large else _join(held)
             return np.ndarray((positions[batch], *position_shape), dtype, joined)
 
-        headers = RecordHeaders(data, starts, ends, edges, self._positions[own])
+        headers = RecordHeaders(data, starts, header_ends, edges, self._positions[own])
         return headers.arrays(codes, spec, self._catalog.manifest.tokenizer.pad_id)
+
+    def _take(self, number: int) -> memoryview:
+        """What is taken of that group's members, end to end. The next group's is begun."""
+        own, *following = (slice(each[0], each[-1]) for each in self.groups[number : number + 2])
+        data = self._joining.pop(number)() if number in self._joining else None
+        if data is None:
+            data = memoryview(b"".join(self._ranges.heads(own, self._taken[own])))
+        for members in following:
+            self._joining[number + 1] = self._ranges.join_ahead(members, self._taken[members])
+        return data
+
+    def _read_codes(self, first: int, headers: list[memoryview]) -> memoryview:
+        """The codes of the members from `first` on, which are checked with those headers."""
+        sizes = self._code_bytes[first : first + len(headers)].tolist()
+        joined = np.empty(sum(sizes), np.uint8).data
+        scratch = memoryview(bytearray(tar.BLOCK))
+        checksums = []
+        filled = 0
+        for member, header, size in zip(count(first), headers, sizes):
+            codes = joined[filled : filled + size]
+            filled += size
+            padding = scratch[: -(len(header) + size) % tar.BLOCK]
+            self._ranges.read_into(member, len(header), codes, padding)
+            checksums.append(tar.pieces_checksum(header, codes, padding))
+        self._check(first, checksums)
+        return joined
 
     def _decode(self, own: slice) -> Iterator[Sample | str]:
         skip = self._damage.skip
-        members = self._members(own, self._member_ends)
+        members = self._ranges.heads(own, self._member_ends[own])
         columns = members, self._record_ends[own].tolist(), self._checksums[own].tolist()
         for number, (member, end, checksum) in enumerate(zip(*columns, strict=True), own.start):
             row = self.rows.item(number)
@@ -241,61 +179,6 @@ class Records:
         was_cached = store.forget(path, start, end)
         return memoryview(store.read_range(path, start, end)) if was_cached else None
 
-    def _members(self, own: slice, lengths: Ints) -> list[bytes | memoryview]:
-        """The first `lengths[own]` bytes of those members, unchecked. It waits for their ranges.
-
-        Those in the buffer are views of it.
-        """
-        descriptors = list(map(self._ranges.__getitem__, self._ranges.numbers[own].tolist()))
-        sizes = lengths[own].tolist()
-        in_file = self._ranges.in_file[own].tolist()
-        members: list[bytes | memoryview] = []
-        try:
-            if _IN_BUFFER not in descriptors:
-                members.extend(map(os.pread, descriptors, sizes, in_file))
-                return members
-            buffer, in_buffer = self.buffer, self._ranges.in_buffer[own].tolist()
-            members.extend(
-                buffer[held : held + size] if file == _IN_BUFFER else os.pread(file, size, stored)
-                for file, size, held, stored in zip(
-                    descriptors, sizes, in_buffer, in_file, strict=True
-                )
-            )
-        except OSError as error:
-            raise self._failure(own.start + len(members), error) from None
-        return members
-
-    def _read_codes(
-        self, origin: int, headers: list[bytes | memoryview], first: int, end: int
-    ) -> memoryview:
-        """The codes of some of the members from `origin` on, which are checked with those headers.
-
-        A short read fails the checksum.
-        """
-        own = slice(origin + first, origin + end)
-        ranges, sizes = self._ranges, self._code_bytes[own].tolist()
-        joined = np.empty(sum(sizes), np.uint8).data
-        checksums = []
-        filled = 0
-        for number, header, size in zip(count(own.start), headers[first:end], sizes):
-            codes = joined[filled : filled + size]
-            filled += size
-            padding = bytearray(-(len(header) + size) % tar.BLOCK)
-            descriptor = ranges[ranges.numbers.item(number)]
-            if descriptor == _IN_BUFFER:
-                start = ranges.in_buffer.item(number) + len(header)
-                codes[:] = self.buffer[start : start + size]
-                padding[:] = self.buffer[start + size : start + size + len(padding)]
-            else:
-                start = ranges.in_file.item(number) + len(header)
-                try:
-                    os.preadv(descriptor, (codes, padding), start)
-                except OSError as error:
-                    raise self._failure(number, error) from None
-            checksums.append(tar.pieces_checksum(header, codes, padding))
-        self._check(own.start, checksums)
-        return joined
-
     def _check(self, first: int, checksums: list[int]) -> None:
         if checksums != self._checksums[first : first + len(checksums)].tolist():
             raise ChecksumError("a sample does not match its checksum")
@@ -309,20 +192,13 @@ class Records:
         shard, start, _ = self._locate(number)
         return name_fault(self._catalog, shard, start, cause)
 
-    def _failure(self, number: int, error: OSError) -> StoreError:
-        shard, _, _ = self._locate(number)
-        return StoreError(f"{self._catalog.describe(shard)}: {error.strerror}")
 
-
-def _joined(pieces: list[bytes], first: int, end: int) -> bytearray:
-    return bytearray().join(pieces[first:end])
-
-
-def _group_edges(costs: Ints) -> list[int]:
-    """The batches at which groups begin. The first are small, so they wait for few ranges."""
+def _in_groups(bounds: Ints, sizes: Ints, most_bytes: int) -> list[Ints]:
+    """Those batches' edges, in groups. The first groups are small, so they wait for few ranges."""
+    costs = np.append(0, sizes[bounds[0] : bounds[-1]].cumsum())[bounds - bounds[0]]
     edges = [0]
     while edges[-1] < len(costs) - 1:
         first = edges[-1]
-        fitting = int(costs.searchsorted(costs[first] + GROUP_BYTES, "right")) - 1
-        edges.append(max(first + 1, min(fitting, 2 * first, first + MAX_GROUP_BATCHES)))
-    return edges
+        fitting = int(costs.searchsorted(costs[first] + most_bytes, "right")) - 1
+        edges.append(max(first + 1, min(fitting, _GROWTH * first, first + MAX_GROUP_BATCHES)))
+    return [bounds[first : last + 1] for first, last in pairwise(edges)]

@@ -12,7 +12,8 @@ from wds_load.index.catalog import Catalog
 from wds_load.index.ids import Keys, keys_in
 from wds_load.index.selection import STRICT, Damage
 from wds_load.reading.prefetch import stream
-from wds_load.reading.records import NO_BUFFER, Records
+from wds_load.reading.ranges import NO_BUFFER
+from wds_load.reading.records import Records
 from wds_load.storage import CancellableExecutor
 
 _READ_BYTES = 32 << 20

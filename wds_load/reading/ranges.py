@@ -1,0 +1,189 @@
+"""The bytes of some tar members: read in large forward ranges on threads, and copied out of those.
+
+A range of a local file that the system has cached is not read. The page cache is then the shuffle
+buffer, and members are copied straight from there.
+"""
+
+import os
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+
+import numpy as np
+
+from wds_load.errors import DatasetError, StoreError
+from wds_load.format.lazy import cached_property
+from wds_load.format.spans import Ints
+from wds_load.index.catalog import Catalog
+from wds_load.storage.bulk_reads import BulkRead
+from wds_load.storage.concurrency import CancellableExecutor
+from wds_load.storage.store import Resident, lazy_buffer
+
+# Every request costs the store and its client some CPU.
+RANGE_BYTES = 16 << 20
+# Reading through a smaller gap costs less than another request.
+GAP_BYTES = 256 << 10
+# Requests under way hide a store's latency. Long bodies are mostly TLS, which takes the GIL for
+# every record, so more of those at once would only queue for it.
+MAX_REQUESTS, MAX_LONG_BODIES = 6, 3
+
+#: In place of a spare buffer, where there is none.
+NO_BUFFER = memoryview(b"")
+# In place of a cached file's descriptor: a range that is in the buffer, or not yet waited for.
+_IN_BUFFER, _UNSEEN = -1, -2
+
+
+def reader_threads(catalogs: Iterable[Catalog]) -> CancellableExecutor:
+    """One set for all of a stream's datasets. Each thread starts when it is first needed."""
+    most = max(store.concurrency for catalog in catalogs for store, _ in catalog.datasets)
+    return CancellableExecutor(min(MAX_REQUESTS, most), long_bodies=MAX_LONG_BODIES)
+
+
+class Ranges:
+    """The ranges that hold the members at `rows`, requested in the order in which those are needed.
+
+    Reading begins at once, into `spare` if that fits. Member `i` is in range `_numbers[i]`, at
+    `_in_file[i]` of its shard and `_in_buffer[i]` of `buffer`.
+    """
+
+    def __init__(
+        self, catalog: Catalog, rows: Ints, threads: CancellableExecutor, spare: memoryview
+    ) -> None:
+        self._catalog = catalog
+        self._rows = rows
+        stored, inverse = np.unique(rows, return_inverse=True)
+        shards, starts, ends = catalog.members(stored)
+        firsts = _range_starts(shards, starts, ends)
+        lasts = np.append(firsts[1:], len(stored))
+        numbers = np.repeat(np.arange(len(firsts)), lasts - firsts)
+
+        # A range is read in place. Of one with many gaps, only the members are kept.
+        lengths = ends - starts
+        is_sparse = np.add.reduceat(lengths, firsts) < 0.9 * (ends[lasts - 1] - starts[firsts])
+        strides = np.where(is_sparse[numbers], lengths, np.diff(starts, append=0))
+        strides[lasts - 1] = lengths[lasts - 1]
+        edges = np.append(0, np.cumsum(strides))
+        needed = int(edges[-1])
+        # Fetches differ a little in size. Memory that is never written costs nothing.
+        self.buffer = spare if needed <= len(spare) <= 2 * needed else lazy_buffer(needed * 9 // 8)
+        self._numbers = numbers[inverse]
+        self._in_file = starts[inverse]
+        self._in_buffer = edges[inverse]
+
+        self._descriptors = np.full(len(firsts), _UNSEEN)
+
+        first_uses = np.full(len(firsts), len(rows))
+        np.minimum.at(first_uses, self._numbers, np.arange(len(rows)))
+        # Their results keep cached files open for as long as this object lives.
+        self._requests: dict[int, Future[Resident | None]] = {}
+        for number in np.argsort(first_uses).tolist():
+            own = slice(firsts[number], lasts[number])
+            into = self.buffer[edges[own.start] : edges[own.stop]]
+            shard = int(shards[own.start])
+            self._requests[number] = threads.submit(
+                _read_range, catalog, shard, starts[own], ends[own], into
+            )
+
+    def heads(self, own: slice, sizes: Ints) -> list[bytes | memoryview]:
+        """The first `sizes` bytes of each of those members. One in the buffer is a view of it."""
+        columns = self._wait_for(own), self._in_buffer[own], self._in_file[own], sizes
+        places = zip(*(column.tolist() for column in columns), strict=True)
+        buffer = self.buffer
+        members: list[bytes | memoryview] = []
+        try:
+            members.extend(
+                buffer[held : held + size] if file == _IN_BUFFER else os.pread(file, size, stored)
+                for file, held, stored, size in places
+            )
+        except OSError as error:
+            raise self._failure(own.start + len(members), error) from None
+        return members
+
+    def join_ahead(self, own: slice, sizes: Ints) -> Callable[[], memoryview | None]:
+        """Have a thread join those `heads`, if they are cached. Returns a function that waits."""
+        # A range that is late, or has failed, must not hold up the batches before it.
+        if not all(_has_result(self._requests[number]) for number in self._unseen(own)):
+            return lambda: None
+        descriptors = self._wait_for(own)
+        if descriptors.min() == _IN_BUFFER:
+            return lambda: None
+        reads = BulkRead(descriptors, self._in_file[own], sizes)
+        # The thread holds the requests, so that their files stay open.
+        running = self._joiner.submit(lambda _: reads.run(), self._requests)
+
+        def joined() -> memoryview | None:
+            running.result()
+            return reads.result()
+
+        return joined
+
+    def read_into(self, member: int, start: int, *pieces: memoryview) -> None:
+        """Fill `pieces` from that byte on, of a member whose head was taken.
+
+        A short read fails the checksum later.
+        """
+        descriptor = self._descriptors.item(self._numbers.item(member))
+        if descriptor == _IN_BUFFER:
+            start += self._in_buffer.item(member)
+            for piece in pieces:
+                piece[:] = self.buffer[start : start + len(piece)]
+                start += len(piece)
+            return
+        try:
+            os.preadv(descriptor, pieces, self._in_file.item(member) + start)
+        except OSError as error:
+            raise self._failure(member, error) from None
+
+    @cached_property
+    def _joiner(self) -> CancellableExecutor:
+        """Its own thread, since the readers' may be busy with the next shuffle buffer."""
+        thread = CancellableExecutor(1)
+        weakref.finalize(self, thread.shutdown, wait=False)
+        return thread
+
+    def _wait_for(self, members: slice) -> Ints:
+        """Each member's cached file, or `_IN_BUFFER`."""
+        for number in self._unseen(members):
+            file = self._requests[number].result()
+            self._descriptors[number] = file.descriptor if file else _IN_BUFFER
+        return self._descriptors[self._numbers[members]]
+
+    def _unseen(self, members: slice) -> Iterable[int]:
+        numbers = self._numbers[members]
+        return dict.fromkeys(numbers[self._descriptors[numbers] == _UNSEEN].tolist())
+
+    def _failure(self, member: int, error: OSError) -> StoreError:
+        shard, _, _ = self._catalog.members(self._rows[member : member + 1])
+        return StoreError(f"{self._catalog.describe(shard.item())}: {error.strerror}")
+
+
+def _has_result(future: Future[Resident | None]) -> bool:
+    return future.done() and not future.cancelled() and future.exception() is None
+
+
+def _range_starts(shards: Ints, starts: Ints, ends: Ints) -> Ints:
+    """For members in stored order, the indices at which a new request begins."""
+    apart = np.append(True, (np.diff(shards) != 0) | (starts[1:] - ends[:-1] > GAP_BYTES))
+    within_run = starts - starts[np.flatnonzero(apart)][np.cumsum(apart) - 1]
+    return np.flatnonzero(apart | (np.diff(within_run // RANGE_BYTES, prepend=0) != 0))
+
+
+def _read_range(
+    catalog: Catalog, shard: int, starts: Ints, ends: Ints, into: memoryview
+) -> Resident | None:
+    """Read one range, unless it is cached. A shorter `into` takes the members without the gaps."""
+    store, path = catalog.shard_stores[shard], catalog.path(shard)
+    expected_size = catalog.shards[shard].tar.size
+    first, span = int(starts[0]), int(ends[-1] - starts[0])
+    resident = store.resident(path, first, first + span)
+    if resident and resident.size == expected_size:
+        return resident
+    data = into if len(into) == span else lazy_buffer(span)
+    size = store.read_into(path, first, data)
+    if size != expected_size:
+        name = catalog.describe(shard)
+        raise DatasetError(f"{name} is cut or replaced: it has {size} bytes, not {expected_size}")
+    if data is not into:
+        spans = zip((starts - first).tolist(), (ends - first).tolist(), strict=True)
+        into[:] = b"".join([data[start:end] for start, end in spans])
+    return None
