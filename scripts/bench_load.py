@@ -1,254 +1,26 @@
-"""The loader beside webdataset, litdata, Zephon and a torch.load cache, from disk and from MinIO.
+"""The benchmarks of loading. `JOB --help` gives a job's method and flags.
 
-    pip install --no-deps litdata==0.2.76 lightning-utilities tifffile requests filelock obstore \\
-        zephon==0.2.0 backports.zstd zstd cloudpickle optree tenacity wrapt
-    python scripts/bench_load.py
+    python scripts/bench_load.py [JOB] [FLAGS]
 
-Every epoch runs in a new process and is timed from making the loader to its last whole batch. One
-that outlasts `--limit` is stopped and rated by what it has delivered. One that does not stop is
-ended, and reported as hung. Each table takes as many rounds as its share of `--minutes` allows.
+epochs    whole batches against other loaders: from the page cache, a disk and S3 (the default)
+pixels    photographs to a model's inputs, against its processor
+mixture   a mixture's start at a late step, and its rate
+billion   one rank of 1,024 on the index of a billion samples
+
+The exit status is 1 if a target is missed.
 """
 
-import argparse
-import multiprocessing
-import os
-import statistics
 import sys
-import tempfile
-import time
-from itertools import islice
+from importlib import import_module
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-os.environ.update(LITDATA_DISABLE_VERSION_CHECK="1", OMP_NUM_THREADS="1")
 
-import numpy as np
-import torch
-
-from scripts.bench.limit import NoResult, limited
-from scripts.bench.loaders import LOADERS, OTHERS, OTHERS_MODULE, PEERS, checks, ours, write_all
-from scripts.bench.measure import peak_mib, ratios, spread
-from scripts.bench.relay import Relay
-from scripts.bench.workloads import BATCH, WORKLOADS
-from tests.servers.s3 import s3_server
-from wds_load import Loader
-
-DEVICE = "cuda" if torch.cuda.device_count() else "meta"
-# For what is no contender's epoch, and so is not expected to hang.
-LONG_LIMIT = 300
-# Kept back for the measures that follow a workload's tables, and for writing the next workload.
-EXTRAS_SECONDS, WRITING_SECONDS = 40, 70
-TRAINING_STEPS = 100
-
-
-def epoch(name, root, settings, totals, limit, audit=False):
-    """Seconds to the first and the last batch. An audit also adds up every tensor, untimed."""
-    function, folder, *_ = LOADERS[name]
-    if function is ours:
-        settings = settings | {"device": "cpu" if audit else DEVICE}
-        torch.zeros(1).to(settings["device"])
-    expected, seen, sums, first, cut = np.load(totals), [], [], None, False
-    before, started = peak_mib(), time.perf_counter()
-    batches = function(f"{root}/{folder}", **settings)
-    for numbers, *tensors in batches:
-        seconds = time.perf_counter() - started
-        first = first or seconds
-        seen += numbers
-        if audit:
-            sums.append(checks(*tensors))
-        if cut := seconds > limit:
-            break
-    seconds = time.perf_counter() - started
-    if name == "raw read":
-        seen = range(len(expected))
-    elif len(seen) != len(set(seen)) or (not cut and len(seen) != len(expected)):
-        raise ValueError(f"{len(seen)} samples, {len(set(seen))} distinct, of {len(expected)}")
-    elif audit:
-        numbers = [int(number, 16) for number in seen] if function is ours else seen
-        if (np.sum(sums, 0) != expected[numbers].sum(0)).any():
-            raise ValueError(f"the sums {np.sum(sums, 0)}, not {expected[numbers].sum(0)}")
-    rate, mib = len(seen) / seconds, peak_mib() - before
-    return {"rate": rate, "first": first or seconds, "mib": mib, "cut": cut}
-
-
-class Cell:
-    """One workload in one place. `runs` are each contender's, at its `best` settings."""
-
-    def __init__(self, root, totals, limit, relay):
-        self.root, self.totals, self.limit, self.relay = root, totals, limit, relay
-        self.remote, self.best, self.runs, self.requests = "://" in root, {}, {}, {}
-
-    def run(self, name, settings, audit=False, **environment):
-        """An epoch's figures, or `None` once it has said why there are none."""
-        arguments = name, self.root, settings, self.totals, self.limit, audit
-        try:
-            return limited(2 * self.limit + 3, epoch, *arguments, **environment)
-        except NoResult as reason:
-            print(f"{name} {settings or ''} {reason}")
-            if name.startswith("ours"):
-                raise SystemExit(1) from None
-            return None
-
-    def enter(self, name):
-        """Find a contender's best settings, and check what it delivers with those.
-
-        A run may be slow by chance, so settings that come close to the best get a second.
-        """
-        choices = LOADERS[name][3 if self.remote else 2]
-        tried = [(found, choice) for choice in choices if (found := self.run(name, choice))]
-        top = max((found["rate"] for found, _ in tried), default=0)
-        close = [c for found, c in tried if found["rate"] > top / 1.3 and not found["cut"]]
-        if len(close) > 1:
-            tried += [(found, choice) for choice in close if (found := self.run(name, choice))]
-        if tried:
-            found, choice = max(tried, key=lambda pair: pair[0]["rate"])
-            self.relay.requests.clear()
-            if audited := self.run(name, choice, True, AWS_ENDPOINT_URL=self.relay.endpoint):
-                self.best[name], self.runs[name] = choice, [found]
-                whole = self.remote and not audited["cut"]
-                self.requests[name] = len(self.relay.requests) if whole else ""
-
-    def race(self, rounds, deadline):
-        """Three rounds at least. A peer with under half the best one's rate keeps its one run."""
-        rates = {name: runs[0]["rate"] for name, runs in self.runs.items()}
-        top = max((rates[name] for name in PEERS if name in rates), default=0)
-        racing = {name: [] for name in rates if name not in PEERS or rates[name] > top / 2}
-        for done in range(rounds):
-            if done >= 3 and time.monotonic() > deadline:
-                break
-            for name, runs in list(racing.items()):
-                if found := self.run(name, self.best[name]):
-                    runs.append(found)
-                    self.runs[name] = runs
-                else:
-                    del racing[name]
-
-    def report(self):
-        rates = {name: [run["rate"] for run in runs] for name, runs in self.runs.items()}
-
-        def against(name, other):
-            rounds = min(len(rates[name]), len(rates[other]))
-            return spread(ratios(rates[name][:rounds], rates[other][:rounds]))
-
-        print("| loader | samples/s | ours / it | runs | first batch, s | peak MiB | requests |")
-        for name, runs in self.runs.items():
-            first, mib = (statistics.median(run[key] for run in runs) for key in ("first", "mib"))
-            cut = ", stopped early" if any(run["cut"] for run in runs) else ""
-            print(
-                f"| {name} {self.best[name] or ''} | {statistics.median(rates[name]):,.0f} "
-                f"| {against('ours', name)} | {len(runs)}{cut} | {first:.2f} | {mib:.0f} "
-                f"| {self.requests[name]} |"
-            )
-        if peers := [name for name in PEERS if name in rates]:
-            best = max(peers, key=lambda name: statistics.median(rates[name]))
-            for name in (name for name in rates if name.startswith("ours")):
-                print(f"{name}, against the best peer, {best}:", against(name, best))
-
-    def latency(self, rounds):
-        rates = {0.05: [], 0: []}
-        for _ in range(rounds):
-            for self.relay.delay, found in rates.items():
-                found.append(self.run("ours", {}, AWS_ENDPOINT_URL=self.relay.endpoint)["rate"])
-        return spread(ratios(*rates.values()))
-
-
-def own_milliseconds(url):
-    """In 100 ms steps, the training thread's time for each batch after the first two, moved."""
-    batches, times = iter(Loader(url, batch_size=BATCH)), []
-    for _ in range(TRAINING_STEPS):
-        started = time.perf_counter()
-        if (batch := next(batches, None)) is None:
-            break
-        batch = batch.to(DEVICE)
-        times.append(1000 * (time.perf_counter() - started))
-        time.sleep(0.1)
-    # The second is made on this thread too: only then has the loader seen that steps are slow.
-    return times[2:]
-
-
-def state_at_90_percent(url):
-    loader = Loader(url, batch_size=BATCH)
-    for _ in islice(loader, len(loader) * 9 // 10):
-        pass
-    return loader.state_dict()
-
-
-def first_batch(url, state):
-    started = time.perf_counter()
-    loader = Loader(url, batch_size=BATCH)
-    if state:
-        loader.load_state_dict(state)
-    next(iter(loader))
-    return time.perf_counter() - started
-
-
-def python_slowdown(url):
-    """How much longer steps of pure Python take beside the loader than with none."""
-
-    def work():
-        started = time.perf_counter()
-        sum(i * i for i in range(300_000))
-        return time.perf_counter() - started
-
-    beside = [work() for _ in islice(Loader(url, batch_size=BATCH), TRAINING_STEPS)]
-    return sum(beside) / sum(work() for _ in beside)
-
-
-def extras(cell, rounds, training):
-    url = f"{cell.root}/ours"
-    print("with 50 ms a request, against none:", cell.latency(rounds))
-    states = limited(LONG_LIMIT, state_at_90_percent, url), None
-    times = [[limited(LONG_LIMIT, first_batch, url, s) for s in states] for _ in range(rounds)]
-    print("first batch at 90%, against a new epoch's:", spread(a / b for a, b in times))
-    if training:
-        own = limited(LONG_LIMIT, own_milliseconds, url)
-        print(f"the training thread's ms a batch: {spread(own)}, mean {statistics.mean(own):.2f}")
-        slowed = limited(LONG_LIMIT, python_slowdown, url)
-        print(f"a Python-bound step's time, against no loader: {slowed:.2f}")
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=15, help="at most")
-    parser.add_argument("--minutes", type=float, default=9, help="for the whole run")
-    parser.add_argument("--limit", type=float, default=4, help="seconds for one epoch")
-    parser.add_argument("--scale", type=float, default=1, help="of the numbers of samples")
-    usual = [name for name in LOADERS if name not in OTHERS]
-    parser.add_argument("--loaders", nargs="+", default=usual, choices=list(LOADERS))
-    parser.add_argument("--workloads", nargs="+", default=[*WORKLOADS], choices=[*WORKLOADS])
-    parser.add_argument("--no-training", action="store_true", help="skip the slow training loops")
-    flags, began = parser.parse_args(), time.monotonic()
-    sys.stdout.reconfigure(line_buffering=True)
-    others = [OTHERS_MODULE] if {*OTHERS} & {*flags.loaders} else []
-    multiprocessing.set_forkserver_preload(["scripts.bench_load", *others])
-    with tempfile.TemporaryDirectory() as scratch, s3_server(tls=True) as server:
-        # obstore, under litdata and Zephon, finds its certificates by the second name.
-        os.environ.update(server.environment, SSL_CERT_FILE=server.ca_bundle)
-        bucket, relay = server.create_bucket(), Relay(int(server.endpoint.rsplit(":")[-1]))
-        for place, workload in enumerate(flags.workloads):
-            folder, root = Path(scratch, workload), f"{bucket}/{workload}"
-            limited(LONG_LIMIT, write_all, folder, workload, flags.scale, bool(others))
-            for own in sorted(folder.iterdir()):
-                size = sum(file.stat().st_size for file in own.rglob("*") if file.is_file())
-                print(f"{workload}, {own.name}: {size / 1e6:,.0f} MB on disk")
-                if own.name not in ("torch.load", *OTHERS):
-                    server.put_folder(own, f"{root}/{own.name}")
-            os.sync()
-            later = len(flags.workloads) - place - 1
-            end = (
-                began + 60 * flags.minutes - (later + 1) * EXTRAS_SECONDS - later * WRITING_SECONDS
-            )
-            for title, where, cells in (("disk", str(folder), 2), ("S3", root, 1)):
-                print(f"\n{workload}, {title}")
-                now, cell = time.monotonic(), Cell(where, f"{folder}.npy", flags.limit, relay)
-                for name in dict.fromkeys(["ours", *flags.loaders]):
-                    cell.enter(name)
-                # A later workload counts as six cells: the light one's slow peers take long.
-                cell.race(flags.rounds, now + (end - now) / (cells + 6 * later))
-                cell.report()
-            extras(cell, min(flags.rounds, 3), not flags.no_training)
-    print(f"\n{(time.monotonic() - began) / 60:.1f} minutes")
-
+JOBS = ("epochs", "pixels", "mixture", "billion")
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:2] in (["-h"], ["--help"]):
+        print(__doc__)
+        sys.exit()
+    job = sys.argv.pop(1) if sys.argv[1:] and sys.argv[1] in JOBS else JOBS[0]
+    sys.exit(import_module(f"scripts.bench.load_{job}").main())

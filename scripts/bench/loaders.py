@@ -215,11 +215,11 @@ def _through_workers(dataset, workers):
     )
 
 
-def stock_litdata(url, form, decode, workers=0, ahead=8):
+def stock_litdata(url, decode, workers=0, ahead=8):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         where = {"cache_dir": folder, "max_cache_size": "25GB"} if "://" in url else {}
         dataset = StreamingDataset(
-            f"{url}-{form}", shuffle=True, max_pre_download=ahead, batch_decode=decode, **where
+            url, shuffle=True, max_pre_download=ahead, batch_decode=decode, **where
         )
         if workers:
             options = {"num_workers": workers, "multiprocessing_context": "fork"}
@@ -228,12 +228,12 @@ def stock_litdata(url, form, decode, workers=0, ahead=8):
             yield from in_batches(dataset)
 
 
-def stock_zephon(url, form, runner):
+def stock_zephon(url, runner):
     """It reads others' formats. Each shard is shuffled within itself, as litdata's are."""
     cache = {"enabled": "://" in url, "root": tempfile.mkdtemp()}
     if "://" in url:
         os.environ["S3_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL"]
-    dataset = ZephonDataset.from_path("train", f"{url.rpartition('/')[0]}/{form}")
+    dataset = ZephonDataset.from_path("train", url)
     # It leaves out a last chunk that is not full.
     chunk = math.gcd(len(dataset), 2000)
     work = StaticMixtureWorkSource([dataset], {"train": 1.0}, chunk, shuffle_within_shard=True)
@@ -273,13 +273,13 @@ def raw_read(url, threads):
 
 
 _LITDATA = [
-    {"form": "dict", "decode": "all"},
-    *({"form": "tuple", "decode": decode} for decode in (0, "all")),
+    {"folder": "litdata-dict", "decode": "all"},
+    *({"decode": decode} for decode in (0, "all")),
 ]
 _ZEPHON = [
-    {"form": "parquet", "runner": "inline"},
-    {"form": "parquet", "runner": "threads"},
-    {"form": "litdata-tuple", "runner": "inline"},
+    {"runner": "inline"},
+    {"runner": "threads"},
+    {"folder": "litdata-tuple", "runner": "inline"},
 ]
 # By default it readies 64 samples ahead, and sleeps for 7 ms whenever those run out.
 _MOSAIC = [{"ahead": 4096}, {"ahead": 100_000}, {"ahead": 4096, "workers": 2}]
@@ -299,14 +299,18 @@ LOADERS = {
     ),
     "litdata": (
         stock_litdata,
-        "litdata",
-        [*_LITDATA, {"form": "tuple", "decode": 0, "workers": 2}],
+        "litdata-tuple",
+        [*_LITDATA, {"decode": 0, "workers": 2}],
         # With workers, its light epoch from S3 never ends.
-        [*_LITDATA, {"form": "tuple", "decode": 0, "ahead": 2}],
+        [*_LITDATA, {"decode": 0, "ahead": 2}],
     ),
     "zephon": (stock_zephon, "parquet", _ZEPHON, _ZEPHON),
     "torch.load": (torch_cache, "torch.load", [{}], []),
     "mosaic": (partial(other, "mosaic"), "mosaic", _MOSAIC, []),
     "energon": (partial(other, "energon"), "energon", [{}, {"workers": 2}], []),
-    "raw read": (raw_read, "ours", [{"threads": 2}], [{"threads": 2}, {"threads": 8}]),
+    "raw read": (raw_read, "ours", *[[{"threads": 2}, {"threads": 8}]] * 2),
 }
+
+
+def folder_of(name, settings):
+    return settings.get("folder", LOADERS[name][1])

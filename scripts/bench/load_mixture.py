@@ -1,7 +1,7 @@
 """How long a `Mixture` takes to enter at a late step, and how fast it then runs.
 
-    python scripts/bench_mixture.py
-    python scripts/bench_mixture.py --records 100000 --step 5000
+    python scripts/bench_load.py mixture
+    python scripts/bench_load.py mixture --records 100000 --step 5000
 
 The clock runs from before the datasets are opened until every key has given a batch. A few real
 shards are listed many times, so the index has its full size and the reads come from the page cache.
@@ -19,8 +19,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from tests.synthetic import random_sample, repeat_shards, write_dataset
 from wds_load import Mixture, Sample
@@ -115,7 +113,3 @@ def main() -> None:
             runs = [measure(sources, flags.step, shape) for _ in range(flags.runs)]
             seconds, rate = map(statistics.median, zip(*runs, strict=True))
             print(f"{name:8} entered in {seconds:5.2f} s, then {rate:12,.0f} tokens a second")
-
-
-if __name__ == "__main__":
-    main()

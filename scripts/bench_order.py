@@ -1,6 +1,6 @@
 """The quality of the order, on indexes alone: the useful share, mixing, and a classifier's loss.
 
-python scripts/bench_plan.py
+python scripts/bench_order.py
 """
 
 import sys

@@ -1,6 +1,6 @@
 """What pixels cost a training loop, here and through transformers' image processor.
 
-    python scripts/bench_pixels.py [--photos FOLDER] [--images 64] [--step 0.3]
+    python scripts/bench_load.py pixels [--photos FOLDER] [--images 64] [--step 0.3]
 
 It needs no network. Without --photos it makes JPEGs of a photograph's sizes and grain. With a GPU
 it also runs the README's loop on a model of SmolVLM-256M's size, with random weights.
@@ -262,7 +262,3 @@ def main():
         compare("Qwen3-VL", folder / "patches", "Qwen2VL", QWEN3_VL, flags.step)
         if torch.cuda.is_available():
             readme_loop(folder / "tiles", checkpoint)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """One rank of 1,024 on a synthetic index of a billion samples: its start, a resume, and stalls.
 
-    python scripts/bench_billion.py
+    python scripts/bench_load.py billion
 
 Two real shards of 256 MB, with samples of about 156 KB, are listed some 600,000 times. Each start
 is a new process, timed from after its imports; its memory is its whole peak, with torch's.
@@ -14,8 +14,6 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from scripts.bench.measure import alone, peak_mib
 from tests.synthetic import random_sample, repeat_pieces, write_dataset
@@ -75,8 +73,4 @@ def main():
             print(name)
             print("  a new run:", alone(run, folder, name, 0))
             print("  resumed at 90%:", alone(run, folder, name, 0.9))
-        print("  over an era's end and the epoch's:", alone(run, folder, name, 1, 300, 320))
-
-
-if __name__ == "__main__":
-    main()
+        print("  over a partition's end and the epoch's:", alone(run, folder, name, 1, 300, 320))
