@@ -22,7 +22,16 @@ import numpy as np
 import torch
 
 from scripts.bench.limit import NoResult, limited
-from scripts.bench.loaders import LOADERS, OTHERS, OTHERS_MODULE, PEERS, checks, folder_of, ours, write_all
+from scripts.bench.loaders import (
+    LOADERS,
+    OTHERS,
+    OTHERS_MODULE,
+    PEERS,
+    checks,
+    folder_of,
+    ours,
+    write_all,
+)
 from scripts.bench.measure import Line, peak_mib, print_table, ratios, spread
 from scripts.bench.relay import Relay
 from scripts.bench.workloads import BATCH, WORKLOADS

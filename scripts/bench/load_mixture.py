@@ -9,7 +9,6 @@ shards are listed many times, so the index has its full size and the reads come 
 
 import argparse
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Iterator

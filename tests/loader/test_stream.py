@@ -16,6 +16,7 @@ from tests.synthetic import random_sample, repeat_shards, write_dataset
 from wds_load import Dataset, DatasetError, Loader
 from wds_load.reading import prefetch, ranges
 from wds_load.reading.records import Records
+from wds_load.storage import local
 from wds_load.storage.local import LocalStore
 
 POOL = 1 << 20
@@ -132,12 +133,21 @@ def cached(tmp_path, request):
     return tmp_path, shard, made
 
 
-def test_samples_come_from_the_page_cache_only_while_they_are_there(cached, monkeypatch):
+def test_the_page_cache_is_the_shuffle_buffer_of_a_local_shard(cached, monkeypatch):
     (folder, shard, made), fetched, read_into = cached, [], LocalStore.read_into
     monkeypatch.setattr(LocalStore, "read_into", lambda *a: fetched.append(1) or read_into(*a))
+
+    def evict():
+        with shard.open("rb") as file:
+            os.fdatasync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
     assert list(Dataset(folder)) == made and not fetched
-    with shard.open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    evict()
+    assert list(Dataset(folder)) == made and not fetched
+    # A file system that keeps nothing in it is read into a buffer.
+    monkeypatch.setattr(local, "_load_into_cache", lambda *_: None)
+    evict()
     assert list(Dataset(folder)) == made and fetched
 
 

@@ -453,10 +453,10 @@ class Batch(Displayed):
         if self._repeated:
             tokens, codes, grids, spans = arrays
             arrays = np.zeros_like(tokens), np.zeros_like(codes), grids, spans[:0]
-        make = torch.from_numpy if self.input_ids.is_cpu else self._tensor
-        for name, array in zip(FIELDS, arrays, strict=True):
-            if name not in fields:
-                fields[name] = make(array)
+        tensors = map(torch.from_numpy if self.input_ids.is_cpu else self._tensor, arrays)
+        # One that the user has set stays.
+        for name in FIELDS:
+            fields.setdefault(name, next(tensors))
 
     def _from_visuals(self, take: Callable[[Visuals, int], T]) -> T:
         """From the arrays shared with other batches or, if those are gone or damaged, its own."""

@@ -1,7 +1,7 @@
 """The bytes of some tar members: read in large forward ranges on threads, and copied out of those.
 
-A range of a local file that the system has cached is not read. The page cache is then the shuffle
-buffer, and members are copied straight from there.
+A range of a local file is only brought into the page cache, which is then the shuffle buffer.
+Members are copied straight from there.
 """
 
 import os
@@ -14,6 +14,8 @@ import numpy as np
 from wds_load.errors import DatasetError, StoreError
 from wds_load.format.lazy import cached_property
 from wds_load.format.spans import Ints
+from wds_load.format.tables import concatenated_ranges
+from wds_load.format.tar import BLOCK
 from wds_load.index.catalog import Catalog
 from wds_load.storage.bulk_reads import BulkRead
 from wds_load.storage.concurrency import CancellableExecutor
@@ -99,8 +101,16 @@ class Ranges:
             raise self._failure(own.start + len(members), error) from None
         return members
 
+    def joined(self, own: slice, sizes: Ints) -> memoryview:
+        """Those `heads` end to end. Their sizes must be whole blocks."""
+        if (self._wait_for(own) != _IN_BUFFER).any():
+            return memoryview(b"".join(self.heads(own, sizes)))
+        blocks = np.ndarray((len(self.buffer) // BLOCK, BLOCK), np.uint8, self.buffer)
+        firsts = self._in_buffer[own] // BLOCK
+        return blocks.take(concatenated_ranges(firsts, firsts + sizes // BLOCK), 0).ravel().data
+
     def join_ahead(self, own: slice, sizes: Ints) -> Callable[[], memoryview | None]:
-        """Have a thread join those `heads`, if they are cached. Returns a function that waits."""
+        """Have a thread make `joined`, if all is cached. Returns a function that waits."""
         # A range that is late, or has failed, must not hold up the batches before it.
         if not all(_has_result(self._requests[number]) for number in self._unseen(own)):
             return lambda: None
@@ -171,7 +181,7 @@ def _range_starts(shards: Ints, starts: Ints, ends: Ints) -> Ints:
 def _read_range(
     catalog: Catalog, shard: int, starts: Ints, ends: Ints, into: memoryview
 ) -> Resident | None:
-    """Read one range, unless it is cached. A shorter `into` takes the members without the gaps."""
+    """Read one range, or have it cached. A shorter `into` takes the members without the gaps."""
     store, path = catalog.shard_stores[shard], catalog.path(shard)
     expected_size = catalog.shards[shard].tar.size
     first, span = int(starts[0]), int(ends[-1] - starts[0])

@@ -77,8 +77,9 @@ class Records:
 
         self._is_large = self._code_bytes.sum() >= LARGE_CODE_BYTES * len(rows)
         self._bounds = bounds
-        # The bytes of each member that are taken with its group.
-        self._taken = self._code_starts if self._is_large else self._member_ends
+        # The blocks of each member that are taken with its group, in bytes.
+        up_to_codes = tar.member_bytes(sizes - self._code_bytes)
+        self._taken = up_to_codes if self._is_large else self._member_ends
         #: Each is the edges of some batches in `rows`.
         self.groups = _in_groups(bounds, self._taken, GROUP_BYTES)
         self._joining: dict[int, Callable[[], memoryview | None]] = {}
@@ -108,7 +109,7 @@ class Records:
         starts = ends - self._taken[own]
         header_ends = starts + self._code_starts[own]
         if self._is_large:
-            pieces = slices_of(data, starts, ends)
+            pieces = slices_of(data, starts, header_ends)
         else:
             self._check(own.start, list(map(tar.member_checksum, slices_of(data, starts, ends))))
             pieces = slices_of(data, header_ends, header_ends + self._code_bytes[own])
@@ -130,7 +131,7 @@ class Records:
         own, *following = (slice(each[0], each[-1]) for each in self.groups[number : number + 2])
         data = self._joining.pop(number)() if number in self._joining else None
         if data is None:
-            data = memoryview(b"".join(self._ranges.heads(own, self._taken[own])))
+            data = self._ranges.joined(own, self._taken[own])
         for members in following:
             self._joining[number + 1] = self._ranges.join_ahead(members, self._taken[members])
         return data

@@ -291,9 +291,12 @@ class _Pool:
                 return
 
     def close_idle(self) -> None:
-        idle, self.idle = self.idle, deque()
-        for connection in idle.copy():
-            connection.close()
+        # It uses no global name, since those are gone when Python ends.
+        while self.idle:
+            try:
+                self.idle.pop().close()
+            except IndexError:
+                return
 
     __del__ = close_idle
 

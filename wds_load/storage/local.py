@@ -20,7 +20,7 @@ from wds_load.storage.store import FileInfo, Resident, Store, populate
 # A killed writer leaves a file with this ending, which no reader ever names.
 PARTIAL_SUFFIX = ".partial"
 # A range is probed in several places, since its ends may have been cached with its neighbours.
-_PROBES = 8
+_PROBES = 3
 _MIN_PROBE_GAP = 128 << 10
 # Cached shards are held open, up to this many and this share of the process's limit.
 _MAX_OPEN_FILES = 128
@@ -68,15 +68,16 @@ class LocalStore(Store):
     def resident(self, path: str, start: int, end: int) -> Resident | None:
         if not hasattr(os, "RWF_NOWAIT"):
             return None
-        # A read that may not wait fails if its page is not cached, or its file system cannot tell.
         with suppress(OSError):
             file = _hold_open(self.root / path)
-            gap = max(_MIN_PROBE_GAP, (end - start) // _PROBES)
-            probes = (end - 1, *range(start, end, gap))
-            byte = [bytearray(1)]
-            if file and all(os.preadv(file.descriptor, byte, at, os.RWF_NOWAIT) for at in probes):
-                self.traffic.add(requests=1, bytes=end - start)
-                return file
+            if file is None:
+                return None
+            if not _is_cached(file, start, end):
+                _load_into_cache(self.root / path, start, end)
+                if not _is_cached(file, start, end):
+                    return None
+            self.traffic.add(requests=1, bytes=end - start)
+            return file
         return None
 
     def list(self, folder: str = "") -> list[FileInfo]:
@@ -184,6 +185,26 @@ def _hold_open(path: Path) -> Resident | None:
         if len(_open_files) < min(_MAX_OPEN_FILES, limit * _SHARE_OF_FILE_LIMIT):
             file = _open_files[key] = Resident(os.open(path, os.O_RDONLY))
     return file
+
+
+def _is_cached(file: Resident, start: int, end: int) -> bool:
+    """Whether that range is in the page cache. An `OSError` if the file system cannot tell."""
+    gap = max(_MIN_PROBE_GAP, (end - start) // _PROBES + 1)
+    probes = (end - 1, *range(start, end, gap))
+    byte = [bytearray(1)]
+    try:
+        return all(os.preadv(file.descriptor, byte, at, os.RWF_NOWAIT) for at in probes)
+    except BlockingIOError:
+        return False
+
+
+def _load_into_cache(path: Path, start: int, end: int) -> None:
+    """Read a range with no copy. The file is opened anew, for a read-ahead window of its own."""
+    with FileIO(path) as file, FileIO(os.devnull, "w") as sink:
+        while start < end and (
+            sent := os.sendfile(sink.fileno(), file.fileno(), start, end - start)
+        ):
+            start += sent
 
 
 def _create_by_link(staged: Path, target: Path) -> bool:

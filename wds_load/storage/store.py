@@ -111,7 +111,7 @@ class Store(ABC):
         return data
 
     def resident(self, path: str, start: int, end: int) -> Resident | None:
-        """The open file, if that range is in the page cache and so need not be read ahead."""
+        """The open file, once that range is in the page cache. `None` if it cannot be put there."""
         return None
 
     def forget(self, path: str, start: int, end: int) -> bool:
