@@ -25,7 +25,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(ROOT := Path(__file__).resolve().parent.parent))
 
-from scripts.bench.build_jobs import CORES, Trial
+from scripts.bench.build_jobs import Trial
+from scripts.bench.measure import print_table
 
 HEADLINE = ("chats", "documents", "photographs", "tasks")
 #: The module in `scripts/bench/` that has each job's function. Some import torch or Dask.
@@ -68,10 +69,7 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             deadline = time.monotonic() + share
             lines += job(Trial(Path(folder), flags.scale, flags.rounds, deadline, flags.photos))
-    print(f"| On {CORES} cores | Ours | The other | Result | Target |")
-    print("| --- " * 5 + "|")
-    print(*lines, sep="\n")
-    return int(any(line.is_missed for line in lines))
+    return print_table(lines)
 
 
 if __name__ == "__main__":

@@ -10,11 +10,15 @@ billion   one rank of 1,024 on the index of a billion samples
 The exit status is 1 if a target is missed.
 """
 
+import os
 import sys
 from importlib import import_module
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+# Before torch and litdata are imported.
+os.environ.update(LITDATA_DISABLE_VERSION_CHECK="1", OMP_NUM_THREADS="1")
 
 JOBS = ("epochs", "pixels", "mixture", "billion")
 

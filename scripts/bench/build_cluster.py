@@ -19,8 +19,7 @@ import numpy as np
 import psutil
 
 import wds_build
-from scripts.bench.build_jobs import Line
-from scripts.bench.measure import alone, peak_mib
+from scripts.bench.measure import Line, alone, peak_mib
 from tests.making import thinkmorph_row, write_parquet
 from tests.servers.dask_cluster import DaskCluster
 from wds_build.run import build as running

@@ -21,8 +21,6 @@ from typing import NamedTuple
 import numpy as np
 
 from scripts.bench.build_jobs import (
-    CORES,
-    Line,
     distinct,
     drawn_picture,
     exchanges,
@@ -32,6 +30,7 @@ from scripts.bench.build_jobs import (
     text_chats,
     text_model,
 )
+from scripts.bench.measure import CORES, Line
 from tests.making import write_parquet
 from wds_build import Codes, Thought, Trajectory, Turn, build
 from wds_load import Dataset

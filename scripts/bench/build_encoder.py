@@ -26,8 +26,8 @@ from PIL import Image, ImageOps
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
-from scripts.bench.build_jobs import Line, drawn_picture, file_bytes, tell
-from scripts.bench.measure import alone, ratios
+from scripts.bench.build_jobs import drawn_picture, file_bytes, tell
+from scripts.bench.measure import Line, alone, ratios
 from tests.encoders.reference import ReferenceEncoder, save_checkpoint
 from tests.making import build, cell, thinkmorph_row, write_parquet
 from wds_build.config import CPU_PATCH_BUDGET, GPU_PATCH_BUDGET

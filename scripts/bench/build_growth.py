@@ -16,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from scripts.bench.build_jobs import Line, distinct, file_bytes, tell, text_chats, text_model
-from scripts.bench.measure import alone, peak_mib
+from scripts.bench.build_jobs import distinct, file_bytes, tell, text_chats, text_model
+from scripts.bench.measure import Line, alone, peak_mib
 from tests.making import picture, thinkmorph_row, write_parquet
 from wds_build import build
 

@@ -4,10 +4,7 @@ A job is a function from a `Trial` to `Line`s. It tells of its progress on stder
 """
 
 import io
-import math
-import os
 import re
-import statistics
 import sys
 import time
 from dataclasses import dataclass
@@ -18,9 +15,6 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
-from scripts.bench.measure import spread
-
-CORES = len(os.sched_getaffinity(0))
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Python's own manual is English that every machine has.
 SENTENCES = re.findall(r"[A-Z][^.]{20,200}\.", " ".join(" ".join(topics.values()).split()))
@@ -49,33 +43,6 @@ class Trial:
             yield number
             if 2 * time.monotonic() - started > self.deadline:
                 return
-
-
-@dataclass
-class Line:
-    """A line of the table. `results` has a value for each round, and their median is judged."""
-
-    measure: str
-    results: list
-    ours: str = ""
-    other: str = ""
-    at_least: float = -math.inf
-    at_most: float = math.inf
-    form: str = ".2f"
-
-    @property
-    def is_missed(self):
-        return not self.at_least <= statistics.median(self.results) <= self.at_most
-
-    def __str__(self):
-        result = spread(self.results, self.form)
-        if len(self.results) == 1:
-            result = format(self.results[0], self.form)
-        limits = {"at least": self.at_least, "at most": self.at_most}
-        target = [f"{name} {n:{self.form}}" for name, n in limits.items() if math.isfinite(n)]
-        if self.is_missed:
-            target.append("MISSED")
-        return f"| {self.measure} | {self.ours} | {self.other} | {result} | {': '.join(target)} |"
 
 
 def tell(text):

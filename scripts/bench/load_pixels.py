@@ -23,6 +23,7 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from scripts.bench.measure import Line, print_table, ratios
 from wds_build import build
 from wds_load import Loader
 from wds_load.adapters import transformers_inputs
@@ -30,6 +31,7 @@ from wds_load.adapters import transformers_inputs
 BATCH = 4
 # A loader learns from the first batch that pixels are wanted, and is ahead from the third.
 WARM_UP = 2
+ROUNDS = 3
 SIZES = [(640, 427), (1024, 683), (800, 600), (1280, 960), (768, 1024)]
 HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 SMOLVLM = {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}} | HALVES
@@ -169,15 +171,16 @@ def levels_apart(dataset, processor, device):
     return largest
 
 
-def compare(title, dataset, name, settings, step):
+def compare(title, dataset, name, settings, step, target):
     has_gpu = torch.cuda.is_available()
     # With no GPU, the device's own work is left out on both sides.
     device = "cuda" if has_gpu else "meta"
     on_pillow = find_spec("torchvision") is None
     theirs = their_inputs(image_processor(name, settings, on_pillow))
-    rates, waits, sent = [], [], []
-    for inputs in (our_inputs, theirs):
-        rates.append(images_a_second(dataset, inputs, device))
+    sides = our_inputs, theirs
+    rounds = [[images_a_second(dataset, side, device) for side in sides] for _ in range(ROUNDS)]
+    rates, waits, sent = np.median(rounds, 0), [], []
+    for inputs in sides:
         waits.append(wait_share(dataset, inputs, device, step))
         sent.append(bytes_an_image(dataset, inputs, device) / 1e6)
     reference = image_processor(name, settings, on_pillow=True)
@@ -188,6 +191,9 @@ def compare(title, dataset, name, settings, step):
     print(f"| The loop's wait, of a {step} s step | {waits[0]:.2%} | {waits[1]:.1%} | |")
     print(f"| MB sent for an image | {sent[0]:.1f} | {sent[1]:.1f} | 1/{sent[1] / sent[0]:.1f} |")
     print(f"| Most levels of 255 from Pillow's pixels | {levels:.0f} | | |", flush=True)
+    figures = f"{rates[0]:.1f}/s", f"its processor on {backend}, {rates[1]:.1f}/s"
+    results = ratios(*zip(*rounds, strict=True))
+    return Line(f"Photographs to {title}'s inputs", results, *figures, at_least=target)
 
 
 def readme_loop(dataset, checkpoint):
@@ -237,6 +243,7 @@ def main():
     parser.add_argument("--photos", type=Path, help="a folder with JPEG files, at any depth")
     parser.add_argument("--images", type=int, default=64, help="how many chats to build")
     parser.add_argument("--step", type=float, default=0.3, help="the seconds of a sleeping step")
+    parser.add_argument("--target", type=float, default=-np.inf, help="ours over theirs, at least")
     flags = parser.parse_args()
     if flags.images <= WARM_UP * BATCH:
         parser.error(f"--images must be over {WARM_UP * BATCH}")
@@ -258,7 +265,10 @@ def main():
         with contextlib.redirect_stdout(io.StringIO()):
             build(rows, folder / "tiles", model=str(checkpoint))
             build(rows, folder / "patches", model="builtin", vision="pixels")
-        compare("SmolVLM", folder / "tiles", "Idefics3", SMOLVLM, flags.step)
-        compare("Qwen3-VL", folder / "patches", "Qwen2VL", QWEN3_VL, flags.step)
+        lines = [
+            compare("SmolVLM", folder / "tiles", "Idefics3", SMOLVLM, flags.step, flags.target),
+            compare("Qwen3-VL", folder / "patches", "Qwen2VL", QWEN3_VL, flags.step, flags.target),
+        ]
         if torch.cuda.is_available():
             readme_loop(folder / "tiles", checkpoint)
+    return print_table(lines)

@@ -12,6 +12,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from wds_load.errors import StateError, UsageError
@@ -206,8 +207,8 @@ class MixtureSampler:
             if self.knows_totals and (totals is None or not micro_step):
                 totals = _UpdateTotals(self, schedule, update)
             repeated = step.repeated or slots_done(self.shape, done) >= schedule.exhausted
-            yield Step(
-                *step[:3], update, micro_step, repeated, step.cost, totals, step.slot, step[-1]
+            yield msgspec.structs.replace(
+                step, step=update, micro_step=micro_step, repeated=repeated, totals=totals
             )
 
     def _key_windows(
@@ -487,7 +488,7 @@ def _regrouped(steps: Iterator[Step], buffer_bytes: int) -> Iterator[Window]:
         for step in islice(steps, most_steps):
             partition = step.fetch.partition
             own = examples.setdefault(partition, [])
-            window.append(step._replace(number=len(own)))
+            window.append(msgspec.structs.replace(step, number=len(own)))
             own.append(step.fetch.batches.examples_of(step.number))
             held += int(partition.index.sizes[own[-1]].sum())
             if held >= buffer_bytes:
@@ -501,7 +502,7 @@ def _regrouped(steps: Iterator[Step], buffer_bytes: int) -> Iterator[Window]:
                 own = examples[partition]
                 batches = BatchList.of_sizes(np.concatenate(own), np.array([*map(len, own)]))
                 fetches[partition] = replace(step.fetch, batches=batches)
-            window[number] = step._replace(fetch=fetches[partition], read_ahead=())
+            window[number] = msgspec.structs.replace(step, fetch=fetches[partition], read_ahead=())
         yield Window(tuple(fetches.values()), iter(window))
         most_steps = min(2 * most_steps, _MOST_WINDOW_STEPS)
 

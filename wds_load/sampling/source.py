@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -491,14 +492,15 @@ class Fetch:
         return useful, useful if self.partition.fill else padded
 
 
-class IndexTotals(NamedTuple):
+# These two are made for every step, which takes a fifth of the time that a named tuple would.
+class IndexTotals(msgspec.Struct, frozen=True, gc=False):
     """An update's targets on all ranks, as the index has them."""
 
     text: int
     visual: int
 
 
-class Step(NamedTuple):
+class Step(msgspec.Struct, frozen=True):
     """One rank's step: it takes batch `number` of `fetch`."""
 
     fetch: Fetch
@@ -538,7 +540,7 @@ def with_read_ahead(windows: Iterator[Window]) -> Iterator[Step]:
                 following = next(windows, None)
                 unrequested += following.fetches if following else ()
             if unrequested:
-                step = step._replace(read_ahead=unrequested)
+                step = msgspec.structs.replace(step, read_ahead=unrequested)
                 unrequested = ()
             yield step
         window = following
