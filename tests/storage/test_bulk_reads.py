@@ -23,9 +23,7 @@ def descriptor(tmp_path):
 
 
 def read(descriptors, offsets, sizes):
-    reads = BulkRead(*np.broadcast_arrays(descriptors, offsets, sizes))
-    reads.run()
-    return reads.result()
+    return BulkRead(*np.broadcast_arrays(descriptors, offsets, sizes)).run()
 
 
 @pytest.mark.parametrize("count", [1, 512, 513, 3000])
@@ -53,10 +51,8 @@ def test_a_forked_child_reads_too(descriptor):
 def test_batches_are_the_same_with_or_without_them(
     tmp_path, monkeypatch, descriptor, positions, has_calls
 ):
-    results, result = [], BulkRead.result
-    monkeypatch.setattr(
-        BulkRead, "result", lambda self: results.append(result(self)) or results[-1]
-    )
+    results, run = [], BulkRead.run
+    monkeypatch.setattr(BulkRead, "run", lambda self: results.append(run(self)) or results[-1])
     if not has_calls:
         monkeypatch.setattr(bulk_reads, "_CALLS", None)
     assert_as_stored(write_dataset(tmp_path / "data", made(positions, 30)), 1 << 30, batch_size=2)

@@ -105,7 +105,8 @@ def _loss_cells(arrays: BatchArrays, placement: Placement) -> Ints:
     if placement.packed:
         # The token before a packed sample's first belongs to another sample, so it predicts none.
         spans[0] = np.maximum(spans[0], np.minimum(spans[1], 1))
-    return spans + placement.starts.repeat(arrays.span_counts)
+    spans += placement.starts.repeat(arrays.span_counts)
+    return spans
 
 
 def mask_of_spans(starts: Ints, ends: Ints, count: int) -> NDArray[np.bool_]:

@@ -25,11 +25,10 @@ Size = TypeVar("Size", int, NDArray[np.int64])
 member_checksum = xxh3_64_intdigest
 
 
-def pieces_checksum(*pieces: memoryview) -> int:
-    """`member_checksum` of a member that is not in one piece."""
-    state = xxh3_64()
-    for piece in pieces:
-        state.update(piece)
+def split_checksum(start: memoryview, rest: memoryview) -> int:
+    """`member_checksum` of a member that is in two pieces."""
+    state = xxh3_64(start)
+    state.update(rest)
     return state.intdigest()
 
 

@@ -102,47 +102,48 @@ class Ranges:
         return members
 
     def joined(self, own: slice, sizes: Ints) -> memoryview:
-        """Those `heads` end to end. Their sizes must be whole blocks."""
-        if (self._wait_for(own) != _IN_BUFFER).any():
-            return memoryview(b"".join(self.heads(own, sizes)))
-        blocks = np.ndarray((len(self.buffer) // BLOCK, BLOCK), np.uint8, self.buffer)
-        firsts = self._in_buffer[own] // BLOCK
-        return blocks.take(concatenated_ranges(firsts, firsts + sizes // BLOCK), 0).ravel().data
+        """Those `heads` end to end."""
+        return memoryview(b"".join(self.heads(own, sizes)))
 
     def join_ahead(self, own: slice, sizes: Ints) -> Callable[[], memoryview | None]:
-        """Have a thread make `joined`, if all is cached. Returns a function that waits."""
+        """Have a thread make `joined`, for sizes of whole blocks. Returns a function that waits.
+
+        That gives `None` where it could not be done in one call, which is all that spares the GIL.
+        """
         # A range that is late, or has failed, must not hold up the batches before it.
         if not all(_has_result(self._requests[number]) for number in self._unseen(own)):
             return lambda: None
         descriptors = self._wait_for(own)
+        if descriptors.max() == _IN_BUFFER:
+            blocks = np.ndarray((len(self.buffer) // BLOCK, BLOCK), np.uint8, self.buffer)
+            firsts = self._in_buffer[own] // BLOCK
+            wanted = concatenated_ranges(firsts, firsts + sizes // BLOCK)
+            return self._joiner.submit(lambda: blocks.take(wanted, 0).ravel().data).result
         if descriptors.min() == _IN_BUFFER:
             return lambda: None
         reads = BulkRead(descriptors, self._in_file[own], sizes)
         # The thread holds the requests, so that their files stay open.
-        running = self._joiner.submit(lambda _: reads.run(), self._requests)
+        return self._joiner.submit(lambda _: reads.run(), self._requests).result
 
-        def joined() -> memoryview | None:
-            running.result()
-            return reads.result()
-
-        return joined
-
-    def read_into(self, member: int, start: int, *pieces: memoryview) -> None:
-        """Fill `pieces` from that byte on, of a member whose head was taken.
+    def reader(self, own: slice, starts: Ints) -> Callable[[int, memoryview], None]:
+        """A function that fills a buffer from the `i`-th of those members, from `starts[i]` on.
 
         A short read fails the checksum later.
         """
-        descriptor = self._descriptors.item(self._numbers.item(member))
-        if descriptor == _IN_BUFFER:
-            start += self._in_buffer.item(member)
-            for piece in pieces:
-                piece[:] = self.buffer[start : start + len(piece)]
-                start += len(piece)
-            return
-        try:
-            os.preadv(descriptor, pieces, self._in_file.item(member) + start)
-        except OSError as error:
-            raise self._failure(member, error) from None
+        found = self._wait_for(own)
+        places = np.where(found == _IN_BUFFER, self._in_buffer[own], self._in_file[own])
+        descriptors, offsets = found.tolist(), (places + starts).tolist()
+
+        def read_into(i: int, into: memoryview) -> None:
+            if descriptors[i] == _IN_BUFFER:
+                into[:] = self.buffer[offsets[i] : offsets[i] + len(into)]
+                return
+            try:
+                os.preadv(descriptors[i], (into,), offsets[i])
+            except OSError as error:
+                raise self._failure(own.start + i, error) from None
+
+        return read_into
 
     @cached_property
     def _joiner(self) -> CancellableExecutor:

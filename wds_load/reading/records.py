@@ -5,7 +5,8 @@ kept of a group holds on to no buffer that is used again.
 """
 
 from collections.abc import Callable, Iterator
-from itertools import count, islice, pairwise
+from functools import partial
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,8 @@ MAX_GROUP_BATCHES = 128
 LARGE_CODE_BYTES = 24 << 10
 # Members that are decoded together stay in a core's cache.
 DECODED_BYTES = 1 << 20
+# Of a group, over all the batches before it.
 _GROWTH = 8
-
-_join = bytearray().join
 
 
 class ChecksumError(DatasetError):
@@ -69,7 +69,6 @@ class Records:
         self._code_bytes = positions * self._spec.position_bytes
         self._checksums = catalog.counts.column("checksum", rows)
         self._positions = positions
-        self._position_edges = np.append(0, positions.cumsum())
         # These three count from the start of each tar member.
         self._member_ends = tar.member_bytes(sizes)
         self._record_ends = tar.BLOCK + sizes
@@ -109,22 +108,20 @@ class Records:
         starts = ends - self._taken[own]
         header_ends = starts + self._code_starts[own]
         if self._is_large:
-            pieces = slices_of(data, starts, header_ends)
+            read_codes = self._code_reader(own, slices_of(data, starts, header_ends))
         else:
             self._check(own.start, list(map(tar.member_checksum, slices_of(data, starts, ends))))
             pieces = slices_of(data, header_ends, header_ends + self._code_bytes[own])
-        spec = self._spec
-        dtype, position_shape = spec.dtype, spec.packed_shape
-        positions = np.diff(self._position_edges[group]).tolist()
+            read_codes = partial(_joined, pieces)
+        positions = np.add.reduceat(self._positions[own], edges[:-1]).tolist()
+        dtype, position_shape = self._spec.dtype, self._spec.packed_shape
 
         def codes(batch: int) -> NDArray[Any]:
-            first = edges[batch]
-            held = pieces[first : edges[batch + 1]]
-            joined = self._read_codes(own.start + first, held) if self._is_large else _join(held)
+            joined = read_codes(edges[batch], edges[batch + 1])
             return np.ndarray((positions[batch], *position_shape), dtype, joined)
 
         headers = RecordHeaders(data, starts, header_ends, edges, self._positions[own])
-        return headers.arrays(codes, spec, self._catalog.manifest.tokenizer.pad_id)
+        return headers.arrays(codes, self._spec, self._catalog.manifest.tokenizer.pad_id)
 
     def _take(self, number: int) -> memoryview:
         """What is taken of that group's members, end to end. The next group's is begun."""
@@ -136,21 +133,26 @@ class Records:
             self._joining[number + 1] = self._ranges.join_ahead(members, self._taken[members])
         return data
 
-    def _read_codes(self, first: int, headers: list[memoryview]) -> memoryview:
-        """The codes of the members from `first` on, which are checked with those headers."""
-        sizes = self._code_bytes[first : first + len(headers)].tolist()
-        joined = np.empty(sum(sizes), np.uint8).data
-        scratch = memoryview(bytearray(tar.BLOCK))
-        checksums = []
-        filled = 0
-        for member, header, size in zip(count(first), headers, sizes):
-            codes = joined[filled : filled + size]
-            filled += size
-            padding = scratch[: -(len(header) + size) % tar.BLOCK]
-            self._ranges.read_into(member, len(header), codes, padding)
-            checksums.append(tar.pieces_checksum(header, codes, padding))
-        self._check(first, checksums)
-        return joined
+    def _code_reader(self, own: slice, headers: list[memoryview]) -> Callable[[int, int], Any]:
+        """A function that reads the codes of a stretch of those members, and checks the members."""
+        read_into = self._ranges.reader(own, self._code_starts[own])
+        sizes = self._code_bytes[own].tolist()
+        with_padding = (self._member_ends[own] - self._code_starts[own]).tolist()
+
+        def read_codes(first: int, end: int) -> memoryview:
+            joined = np.empty(sum(sizes[first:end]) + tar.BLOCK, np.uint8).data
+            checksums = []
+            filled = 0
+            for i in range(first, end):
+                # The next member's codes are written over this one's padding.
+                rest = joined[filled : filled + with_padding[i]]
+                read_into(i, rest)
+                checksums.append(tar.split_checksum(headers[i], rest))
+                filled += sizes[i]
+            self._check(own.start + first, checksums)
+            return joined
+
+        return read_codes
 
     def _decode(self, own: slice) -> Iterator[Sample | str]:
         skip = self._damage.skip
@@ -192,6 +194,10 @@ class Records:
     def _fault(self, number: int, cause: str) -> tuple[str, str]:
         shard, start, _ = self._locate(number)
         return name_fault(self._catalog, shard, start, cause)
+
+
+def _joined(pieces: list[memoryview], first: int, end: int) -> bytearray:
+    return bytearray().join(pieces[first:end])
 
 
 def _in_groups(bounds: Ints, sizes: Ints, most_bytes: int) -> list[Ints]:

@@ -60,12 +60,13 @@ class BulkRead:
         self._pointers = requests.ctypes.data + _REQUEST.itemsize * np.arange(len(sizes))
         self._events = np.zeros(len(sizes), _EVENT)
 
-    def result(self) -> memoryview | None:
-        """After `run`, all the bytes end to end. If any are missing, plain reads will say why."""
-        is_whole = self._events["result"].sum() == len(self._data)
+    def run(self) -> memoryview | None:
+        """All the bytes end to end, or `None` if any are missing. Plain reads will then say why."""
+        self._submit_all()
+        is_whole = sum(self._events["result"].tolist()) == len(self._data)
         return self._data.data if is_whole else None
 
-    def run(self) -> None:
+    def _submit_all(self) -> None:
         context, lock = _context.get()
         if _CALLS is None or not context:
             return
