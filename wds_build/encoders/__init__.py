@@ -1,10 +1,9 @@
 """Image encoders, each described by a `Vision`.
 
 this file     choosing one; the built-in code, libraries' autoencoders, and pixels with no encoder
-protocol      `Vision` and `Encoder`: what a build asks of any encoder
+protocol      `Vision` and `Encoder`: what a build asks of any encoder, and a user's own
 processors    a checkpoint's own processor, for pixels
 uniar         UniAR's encoder
-custom        a user's `package.module:factory`
 
 The autoencoders themselves are in `wds_load/codecs/`, beside their decoders.
 """
@@ -18,9 +17,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from wds_build.encoders.custom import custom_vision
 from wds_build.encoders.processors import janus_geometry, processor_geometry
-from wds_build.encoders.protocol import Encoder, Pixels, Vision, pack_pass_codes
+from wds_build.encoders.protocol import Encoder, Pixels, Vision, custom_vision, pack_pass_codes
 from wds_build.encoders.uniar import FOLDER as UNIAR_FOLDER
 from wds_build.encoders.uniar import uniar_vision
 from wds_load.codecs.autoencoders import QUANTISERS, Autoencoder, autoencoder_of

@@ -3,6 +3,7 @@
 store          the interface, and what all stores share
 concurrency    an executor that can be cancelled in mid-request, and safety across forks
 local          a folder
+bulk_reads     many reads of cached files in one system call
 ranged         reading by HTTP ranges, and plain web servers
 s3, s3_client  S3, and botocore's part in it
 hub            the Hub's datasets and buckets
