@@ -56,6 +56,9 @@ PROSE = "Ann won the race."
         ({"messages": [m | {"photo": "a.png"} for m in said("Q", "A")]}, "messages.photo"),
         ({"image": "a.png", "caption": "A race.", "longer": PROSE}, "longer"),
         ({"TEXT": "A race.", "URL": "https://example.org/a.jpg"}, "URL"),
+        (ASKED | {"source": PROSE}, "source"),
+        (ASKED | {"location": PROSE}, "location"),
+        (ASKED | {"hint": "Runs, pp. 1-2"}, "hint"),
     ],
 )
 def test_unread_prose_or_media_stops_the_build(tmp_path, row, name):
@@ -106,6 +109,9 @@ def test_skipping_bad_rows_does_not_skip_an_unread_column(tmp_path, capsys):
         {"uid": "a1", "score": 0.5, "level": "Level 5", "embedding": [0.5] * 9},
         {"title": "Who Won the Race of the Year?", "category": "Sports and games of the world"},
         {"created_at": "Mon, 12 Jan 2020 10:00:00 GMT", "source": "a book of races"},
+        {"published": "Mon, 2 Jan 2024 10:00:00 GMT", "pubDate": "Tue, 3 Jan 2024 10:00:00 +0100"},
+        {"source": "Journal of Things, vol. 1, pp. 1-1", "location": "Troy, New York"},
+        {"photographer": "Jane Doe", "owner": "Wei Zhang", "attribution": "By Jo Doe on a site"},
         {"metadata": {"note": PROSE}, "first_question": "Who won?"},
         {"image": "a.png", "original_file": "race.jpg", "image_id": 17},
     ],

@@ -332,6 +332,43 @@ def test_what_may_be_rows_and_cannot_be_built_is_refused(tmp_path, files):
     }
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["logs/train.txt"],
+        ["docs/usage.md"],
+        ["misc/meeting.md"],
+        ["checkpoints/run1/eval_scores.txt"],
+        [f"work/outputs/{n}/out.txt" for n in range(12)],
+    ],
+)
+def test_stray_texts_are_refused_and_both_remedies_work(tmp_path, names):
+    corpus = {f"law/{n}/act.txt": f"Act {n}." for n in range(10)}
+    write(tmp_path, {"a.jsonl": asked("a")} | corpus | {name: f"In {name}." for name in names})
+    with pytest.raises(DatasetError, match=f"{names[0]} may be a note.* documents/") as error:
+        read(tmp_path)
+    assert splits(tmp_path, *offered(error, "--skip-file")).keys() == {"a", *corpus.values()}
+    (tmp_path / "documents").mkdir()
+    for number, name in enumerate(names):
+        (tmp_path / name).rename(tmp_path / f"documents/{number}.txt")
+    assert len(read(tmp_path)) == 1 + len(corpus) + len(names)
+
+
+def test_beside_a_table_of_documents_a_few_more_are_built_and_a_log_is_not(tmp_path):
+    write(tmp_path, {"a.jsonl": [{"text": "One."}], "b.txt": "Two.", "law/c.txt": "Three."})
+    assert splits(tmp_path).keys() == {"One.", "Two.", "Three."}
+    with pytest.raises(DatasetError, match="may be a note or a log"):
+        read(write(tmp_path, {"logs/monday.txt": "It began."}))
+
+
+def test_what_a_training_run_leaves_is_passed_over(tmp_path):
+    texts = ["outputs/stdout.txt", "run/eval_results.txt", "images/credits.txt"]
+    files = dict.fromkeys([*texts, "system_prompt.txt"], "Some words.")
+    files |= dict.fromkeys(["checkpoints/model_best.pth.tar", "fid_stats.npz"], b"PK\x03\x04")
+    files["saves/trainer_log.jsonl"] = [{"current_steps": 1, "elapsed": "0:03", "left": "0:09"}]
+    assert splits(write(tmp_path, files | {"a.jsonl": asked("a")})) == {"a": "train"}
+
+
 def test_files_that_only_accompany_rows_stop_nothing(tmp_path):
     beside = {"0.xml": "<annotation/>", "load.py": "pass", "run.yaml": "rate: 1\n"}
     write(tmp_path, {"0.png": A, "0.caption": "A cat."} | beside)

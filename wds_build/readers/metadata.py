@@ -52,7 +52,10 @@ _TOOL_FILES = {
     "dataset_info.json": None,
     "dataset_infos.json": None,
     "rejects.jsonl": "cause",
+    "trainer_log.jsonl": "current_steps",
 }
+# PyTorch's examples give weights this ending, though they are no tar.
+_WEIGHTS = re.compile(r".*\.(pth|ckpt)\.tar")
 _DATASETS_MAP_CACHE = re.compile(r"(.*/)?cache-[0-9a-f]+[^/]*\.arrow")
 # The name of a table about the data, and of a column that only tells rows apart or sorts them.
 _ABOUT_THE_DATA = re.compile(r"(?i)(.*[-_./])?(meta|info|config|stats|statistics|croissant)\.\w+")
@@ -207,6 +210,7 @@ def tool_files(
     """Those that a known tool wrote, each with its notice if it needs one. `paths` are SOURCE's."""
     found: dict[str, Notice | None] = dict.fromkeys(_img2dataset_paths(files, paths, fits))
     found |= dict.fromkeys(filter(_DATASETS_MAP_CACHE.fullmatch, paths))
+    found |= dict.fromkeys(filter(_WEIGHTS.fullmatch, paths), NO_ROWS)
     objects: dict[str, Row] = {}
     for file in files:
         name = posixpath.basename(file.path)

@@ -13,6 +13,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import product
+from pathlib import PurePosixPath
 
 from wds_build.config import BuildConfig
 from wds_build.notices import Notice, NoticeCounter
@@ -57,8 +58,16 @@ _BOILERPLATE = re.compile(
 # Texts that are about the rows beside them. Among documents alone, they are documents.
 _NOTES = re.compile(
     r"(?i)(.*/)?(readme.*|licen[cs]e.*|notes?|todo|change(s|log)|requirements.*|contributing|authors"
-    r"|sources?|terms.*|data_?(sheet|card)|.*sums?|classes|labels|vocab|merges|urls|logs?)\.\w+"
+    r"|sources?|terms.*|data_?(sheet|card)|.*sums?|classes|labels|vocab|merges|urls|logs?|credits"
+    r"|std(out|err)|eval_results|system_?prompt|sample_prompts)\.\w+"
 )
+# Names of folders that hold documents, and of those that hold a project's own texts.
+_CORPUS = re.compile(r"(?i)(.*[-_ ])?(documents|books|articles|stories|texts|corpus)")
+_OF_A_PROJECT = re.compile(
+    r"(?i)(.*[-_ ])?(log|output|result|run|checkpoint|save|note|prompt|script|licen[cs]e|doc)s?"
+)
+# Beside rows of another kind, fewer texts than this do not show that their folder is a corpus.
+_MIN_CORPUS = 10
 _DOCUMENT_COLUMNS = {"text", "id", "url", "source", "meta", "metadata", "split"}
 _JSON_ENDINGS = (".json", *(f".json{ending}" for ending in COMPRESSED_ENDINGS))
 
@@ -330,6 +339,28 @@ def _refuse_doubtful_texts(
         cause = "has the name of an image or a video, and would be built without it"
         remedy = "put each caption beside its image, or list both in a metadata.csv"
         listing.refuse(namesakes[0].path, cause, remedy)
+    if data or captioned:
+        files = [*(reader.file for reader in data), *(row.text for row in captioned)]
+        _refuse_stray_texts(listing, texts, files, _MIN_CORPUS if folders_of_rows else 0)
+
+
+def _refuse_stray_texts(
+    listing: Listing, texts: list[FileInfo], files_of_rows: list[FileInfo], fewest: int
+) -> None:
+    """Judge each tree of folders that has texts and no other rows, by its names and its size."""
+    with_rows = {folder for file in files_of_rows for folder in PurePosixPath(file.path).parents}
+    trees: dict[PurePosixPath, list[tuple[str, list[str]]]] = {}
+    for file in texts:
+        if own := [each for each in PurePosixPath(file.path).parents if each not in with_rows]:
+            named = [str(each) for each in own if _OF_A_PROJECT.fullmatch(each.name)]
+            trees.setdefault(own[-1], []).append((file.path, named))
+    cause = "may be a note or a log, and would be trained on with the other rows"
+    remedy = "if it is a document, move it to a folder documents/ at the top of SOURCE"
+    for top, members in trees.items():
+        for path, named in () if _CORPUS.fullmatch(top.name) else members:
+            if named or len(members) < fewest:
+                skip = f"{named[-1]}/*{posixpath.splitext(path)[1]}" if named else path
+                listing.refuse(path, cause, remedy, skip)
 
 
 def _folder(file: FileInfo) -> str:

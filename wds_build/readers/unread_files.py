@@ -70,7 +70,7 @@ _COMPANION = re.compile(
 )
 _VECTORS_OR_WEIGHTS = re.compile(
     r"(?i)(?<![a-z])(emb|embed(ding)?|feat(ure)?|vector|latent|codes|logit|score|mask|depth|index"
-    r"|weight|model|checkpoint|optimizer|tokenizer|training_arg|tfevent|wandb)s?(?![a-z])"
+    r"|weight|model|checkpoint|optimizer|tokenizer|training_arg|tfevent|wandb|fid_stat)s?(?![a-z])"
 )
 _CANNOT_BE_READ = (
     "may hold rows, in a form that cannot be read",

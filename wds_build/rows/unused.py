@@ -62,7 +62,8 @@ _PROMPT = re.compile("question|query|problem|instruction|text|system_?(msg|text)
 # Names under which a text is a label, unless it is long.
 _LABEL = re.compile(
     r"(.*[_-])?(id|key|name|title|type|(sub)?(categor(y|ie)|class|topic|field|task)|label|tag|skill"
-    r"|subject|domain|licen[sc]e|author|date|time(stamp)?|at|url|path|model|status|agent)(e?s)?"
+    r"|subject|domain|licen[sc]e|author|date|time(stamp)?|at|url|path|model|status|agent"
+    r"|photographer|owner|attribution)(e?s)?"
 )
 # Names under which a single word or number is a part of the question.
 _CLUE = re.compile(
@@ -73,13 +74,17 @@ _CLUE = re.compile(
 # Further names under which a few words only describe the row, or are a second answer.
 _SHORT_LABEL = re.compile(
     r".*(name|type|level|difficulty|grade|genre|source|origin|dataset|lang(uage)?|country|version"
-    r"|annotator|user|created|updated|published|concept|keyword|phrase|token"
+    r"|annotator|user|created|updated|published|concept|keyword|phrase|token|(?<![a-z])location"
     r"|answer|response|output|completion|solution|truth|gold)s?"
 )
 _IDENTIFIER = re.compile(
     r"[\d\s.,:/%-]*|[-+\d.]+e[-+]\d+"  # numbers
     r"|\S*[_/:]\S*|[\w.#-]*\d[\w.#-]*|\w+(-\w+){2,}"  # one word with a separator or a digit
     r"|.*\.[a-z]{2,4}|.*\d:\d\d:\d\d.*|(\d+ )?\w+ (\d+, )?[12]\d{3}"  # a file's name, a date
+)
+# A date as mail and feeds write it, and a citation: many words, and no prose.
+_DATE_OR_CITATION = re.compile(
+    r"\w{3}, \d\d? \w{3} \d{4} [\d:]+ [-+\w]+|.{1,150}, (vol|pp)\. ?\d([-\d ,.()]|pp|no)*"
 )
 # Names of objects that describe the row.
 _METADATA = re.compile(r"(.*_)?(meta(data)?|info|exif|header|signals)")
@@ -219,7 +224,7 @@ def _is_prose(keys: KeyPath, text: str) -> bool:
         return False
     if _is_in_metadata(keys):
         return is_input and words >= _WORDS_IN_SENTENCE
-    if _LABEL.fullmatch(name):
+    if _LABEL.fullmatch(name) or (not is_input and _DATE_OR_CITATION.fullmatch(text)):
         return words >= _WORDS_IN_LONG_LABEL
     is_sentence = words >= _WORDS_IN_SENTENCE and text[-1] in ".?!\u3002\uff1f\uff01"
     return is_input or is_sentence or words >= _WORDS_IN_PROSE or "\n" in text
