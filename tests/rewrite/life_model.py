@@ -1,6 +1,7 @@
 """What a dataset should hold after each change, in plain Python. It uses none of the product."""
 
 import hashlib
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from tests.making import picture
@@ -149,8 +150,16 @@ def _with_items(held, items, more):
 
 def mended(held, files, rule):
     """The source as it is now, under the dataset's rules."""
-    empty = replace(held, items=(), files=frozenset(), splits=frozenset([rule]))
-    return _checked(appended(empty, files))
+    fresh = built(files, rule)
+    spared = Counter((item.file, item.row) for item in held.items if item.row in held.excluded)
+    obeying = _obeying(held, fresh)
+    items = []
+    for item in fresh.items:
+        if item in obeying or spared[item.file, item.row] > 0:
+            spared[item.file, item.row] -= 1
+            items.append(item)
+    items = _without_twins(items) if held.dedupe else items
+    return _checked(replace(held, items=tuple(items), files=fresh.files, splits=fresh.splits))
 
 
 def excluded(held, gone):

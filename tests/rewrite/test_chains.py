@@ -431,6 +431,48 @@ def test_a_merge_keeps_the_twin_that_a_list_has_spared():
     assert answers("twice") == [1, 1, 2, 2]
 
 
+def test_reuse_keeps_the_copy_that_a_list_has_spared():
+    written("all-rows/test.jsonl", [3])
+    samples = Dataset(made("all", [0, 1, 1, 3]))
+    build("all", "once", exclude=[samples[2].bound_id, samples[3].bound_id])
+    build("all-rows", "same", reuse="once")
+    assert records("same") == records("once")
+    build(written("all-rows/train.jsonl", [3, 1, 1, 1]).parent, "moved", reuse="same")
+    build(written("more.jsonl", [1, 5]), "moved", append=True)
+    assert answers("moved") == [1, 3, 5] and by_number("moved")[3].split == "test"
+
+
+@pytest.fixture
+def chats():
+    build(pictured("whole", [([], f"Q{n}", "More") for n in range(2)]), "each", loss_on="each")
+
+
+@pytest.mark.parametrize(("dataset", "number"), [("whole", 0), ("each", 0), ("each", 1)])
+def test_a_take_down_takes_every_answer_of_its_chat(chats, dataset, number):
+    report = build("each", "clean", exclude=[Dataset(dataset)[number].bound_id])
+    assert answers("clean") == [1, 1] and report.left_out == {"--exclude": 2}
+    build("whole.parquet", "again", reuse="clean")
+    assert Dataset("again").bound_ids == Dataset("clean").bound_ids
+
+
+def test_a_merge_with_dedupe_is_told_why_that_is_not_enough(chats):
+    with pytest.raises(DatasetError, match=r"Add --new-ids.* only those with equal turns and loss"):
+        build(["whole", "each"], "both", loss_on="each", dedupe=True)
+
+
+@pytest.mark.parametrize("was_prompts", [False, True])
+def test_a_take_down_holds_between_chats_and_their_prompts(was_prompts):
+    def source(seeds, **more):
+        row = {"question": "Q", "answer": "<think>Hm.</think>A1"} | more
+        return write_parquet(Path("rows.parquet"), [row | {"image": saved(n, 1)} for n in seeds])
+
+    build(source(range(3)), "all", "builtin", prompts_only=was_prompts)
+    build("all", "clean", exclude=[Dataset("all")[1].bound_id])
+    build(source([1, 2], score=1), "new", "builtin", reuse="clean", prompts_only=not was_prompts)
+    (left,) = Dataset("new")
+    assert left.source["row"] == 1 and (left.kind == "prompt") != was_prompts
+
+
 @pytest.mark.parametrize("name", ["clean", "rewritten"])
 def test_what_version_2_has_excluded_does_not_come_back(name, monkeypatch):
     gone = [by_number(made("all", range(3)))[1].bound_id]

@@ -6,7 +6,7 @@ takes a pass over the samples, whose result the plan keeps. An append obeys OUT'
 
 import base64
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -25,20 +25,21 @@ from wds_build.rewrite.content import (
     held_out_keys,
     images_of,
     merge_remedy,
+    prompt_keys,
     sift,
     twin_keys,
 )
 from wds_build.rewrite.datasets import BuiltDataset, Lineage, is_outdated, unless_damaged
-from wds_build.rewrite.naming import joined_rows, listed_rows, new_ids, row_contents
+from wds_build.rewrite.naming import joined_rows, listed_rows, new_ids, with_other_answers
 from wds_build.rows.kept_columns import Joined
 from wds_load.errors import DatasetError, UsageError
-from wds_load.format.sample import Sample
+from wds_load.format.sample import ROW_CONTENT_BYTES, Sample
 from wds_load.format.spans import Ints
 from wds_load.index.catalog import Catalog
 from wds_load.index.filters import meets, no_such_column, parse_where, subset_rows, where_columns
 from wds_load.index.ids import IdLookup, keys_in
 from wds_load.index.selection import Damage
-from wds_load.reading.samples import read_records, read_samples
+from wds_load.reading.samples import bound_keys, read_records, read_samples
 from wds_load.storage import open_store
 from wds_load.terminal import tracked
 
@@ -109,8 +110,7 @@ class Choice:
         """That of the dataset that is being made."""
         excluded = self._excluded_keys() if self._is_excluded.any() else frozenset()
         listed = frozenset(() if self._config.subset is None else ["--subset"])
-        own = Lineage(excluded=excluded, unrepeatable=listed)
-        own = self._rules.extended(own)
+        own = self._rules.extended(Lineage(excluded=excluded, unrepeatable=listed))
         if self._base:
             return own.extended(replace(self._inherited, where=(), dedupe=False))
         return self._inherited.extended(own)
@@ -166,10 +166,10 @@ class Choice:
             yield LeftOut.SEEN, self._seen()
         if config.subset is not None:
             listed = listed_rows(catalog, config.subset, "--subset")
-            yield LeftOut.SUBSET, ~_mask_of(catalog, listed)
+            yield LeftOut.SUBSET, ~np.isin(np.arange(len(catalog)), listed)
         if config.exclude is not None:
             listed = listed_rows(catalog, config.exclude, "--exclude", self._before.excluded)
-            self._is_excluded[listed] = True
+            self._is_excluded[with_other_answers(catalog, listed)] = True
             yield LeftOut.EXCLUDE, self._is_excluded
         for where in self._before.extended(rules_of(config, ())).where:
             if (self._reasons == _KEPT).any():
@@ -212,7 +212,7 @@ class Choice:
         clashes = int(is_stored[self._is_excluded].sum())
         has_all_listed = self._base.manifest.statistics.get("left_out", {}).keys() <= {"--subset"}
         if config.subset is not None and has_all_listed and not self._base.manifest.rejects:
-            listed = _mask_of(self.catalog, subset_rows(self.catalog, config.subset))
+            listed = np.isin(np.arange(len(is_stored)), subset_rows(self.catalog, config.subset))
             was_seen = self._reasons == _NUMBERS[LeftOut.SEEN]
             clashes += int((was_seen & (listed != is_stored)).sum())
         if clashes:
@@ -296,10 +296,13 @@ class Choice:
                 records = read_records(catalog, own, Damage("skip", max_damaged=len(own)))
                 for row, record in zip(own, records, strict=True):
                     if isinstance(record, Sample):
-                        keys = twin_keys(record, dataset, images_of(record, dataset))
+                        images = images_of(record, dataset)
+                        keys = twin_keys(record, dataset, images)
+                        keys += prompt_keys(record, images, as_prompt=record.kind != "prompt")
                         (gone if self._is_excluded[row] else staying).update(keys)
-        contents = row_contents(catalog, np.flatnonzero(self._is_excluded))
-        return frozenset(filter(any, contents)) | (gone - staying)
+        contents = bound_keys(catalog, np.flatnonzero(self._is_excluded))["content"]
+        starts = contents.astype(f"V{ROW_CONTENT_BYTES}").tolist()
+        return frozenset(filter(any, starts)) | (gone - staying)
 
 
 def standing_rules(config: BuildConfig, base: BuiltDataset | None) -> Lineage:
@@ -315,6 +318,17 @@ def lent_lineage(config: BuildConfig) -> Lineage:
     """That of the dataset which `--reuse` names, if any."""
     lender = BuiltDataset.find(open_store(config.reuse)) if config.reuse else None
     return lender.lineage if lender else Lineage()
+
+
+def spared_rows(config: BuildConfig) -> Counter[tuple[str, bytes]]:
+    """By file and content, how many copies of an excluded row the dataset of `--reuse` has kept."""
+    lender = BuiltDataset.find(open_store(config.reuse)) if config.reuse else None
+    if not (lender and lender.lineage.excluded):
+        return Counter()
+    keys, gone = lender.catalog.keys, lender.lineage.excluded
+    contents = keys_in(keys)["content"].astype("V8").tolist()
+    rows = zip(keys.column("file").tolist(), contents, strict=True)
+    return Counter((keys.files[n], each) for n, each in rows if each[:ROW_CONTENT_BYTES] in gone)
 
 
 def rules_of(config: BuildConfig, held_out: Sequence[BuiltDataset]) -> Lineage:
@@ -343,12 +357,6 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, list | tuple | range):
         return [_as_json(each) for each in value]
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _mask_of(catalog: Catalog, rows: NDArray[Any]) -> Mask:
-    mask = np.zeros(len(catalog), np.bool_)
-    mask[rows] = True
-    return mask
 
 
 def _check_comparable(dataset: BuiltDataset, other: BuiltDataset) -> None:

@@ -20,6 +20,7 @@ from xxhash import xxh3_128_digest
 from wds_build.media.images import StoredCodes
 from wds_build.rewrite.datasets import BuiltDataset, Lineage
 from wds_build.trajectory import (
+    CHAT_KINDS,
     BadRow,
     Ids,
     Image,
@@ -32,7 +33,7 @@ from wds_build.trajectory import (
 )
 from wds_load.errors import DatasetError
 from wds_load.format.record import hashes_of
-from wds_load.format.sample import ROW_CONTENT_BYTES, Sample
+from wds_load.format.sample import IMAGE_KINDS, ROW_CONTENT_BYTES, Sample
 from wds_load.layout.disassemble import disassemble
 from wds_load.layout.turns import Clip, Masked, Slot, Thought, Tokens, Turn
 from wds_load.reading.samples import read_samples
@@ -73,6 +74,8 @@ class Candidate(NamedTuple):
     part: int
     #: The hash of its row without the files that it names, which an earlier release went by.
     cells: bytes = b""
+    #: Whether it is a copy of an excluded row that the list has left in.
+    is_spared: bool = False
 
 
 #: The `part` of the samples of the dataset that is appended to.
@@ -139,15 +142,17 @@ def merge_remedy(base: BuiltDataset, sources: Sequence[BuiltDataset]) -> str:
 
 
 def _mark(candidate: Candidate, rules: Lineage, check_splits: bool) -> _Marks:
-    sample, dataset, split, part, cells = candidate
+    sample, dataset, split, part, cells, is_spared = candidate
     marks = _Marks(split, part)
     images = images_of(sample, dataset)
     keys = twin_keys(sample, dataset, images) if rules.dedupe or rules.excluded else ()
     if rules.dedupe:
         marks.twin_keys = keys
+    if rules.excluded:
+        keys += prompt_keys(sample, images, as_prompt=sample.kind == "prompt")
     rows = (sample.content_hash[:ROW_CONTENT_BYTES], cells[:ROW_CONTENT_BYTES])
     # What a dataset holds in spite of its own exclusions is a twin that its list spared.
-    if rules.excluded.intersection(keys + rows) - dataset.lineage.excluded:
+    if rules.excluded.intersection(keys + rows) - dataset.lineage.excluded and not is_spared:
         marks.reason = LeftOut.EXCLUDE
     if check_splits:
         marks.image_keys = tuple({key for image in images for key in image.keys if key})
@@ -263,7 +268,21 @@ def twin_keys(sample: Sample, dataset: BuiltDataset, images: Sequence[_Image]) -
         for side in (trajectory.turns, trajectory.rejected)
     ]
     rest = trajectory.kind, trajectory.captions, trajectory.tools, trajectory.template_options
-    text = repr((sides, rest)).encode()
+    return _keys_of(repr((sides, rest)).encode(), images)
+
+
+def prompt_keys(sample: Sample, images: Sequence[_Image], as_prompt: bool) -> tuple[bytes, ...]:
+    """Hashes of what a chat shares with its `--prompts-only` form, for one or the other of them."""
+    if sample.kind not in CHAT_KINDS:
+        return ()
+    said = (part for part in sample.parts if part.role != "system" and part.kind != "thought")
+    text = "".join(word for part in said for word in part.text.split())
+    roles = (part.role for part in sample.parts if part.kind in IMAGE_KINDS)
+    given = [image for image, role in zip(images, roles, strict=False) if role != "assistant"]
+    return _keys_of(repr((as_prompt, text)).encode(), given)
+
+
+def _keys_of(text: bytes, images: Sequence[_Image]) -> tuple[bytes, ...]:
     by_kind = zip(*(image.keys for image in images), strict=True) if images else [()]
     return tuple(xxh3_128_digest(b"".join([text, *keys])) for keys in by_kind if all(keys))
 

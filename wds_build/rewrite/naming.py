@@ -30,15 +30,10 @@ from wds_load.reading.samples import bound_keys, read_records
 _HASHED_FILE = re.compile(r"[a-z]+-[0-9a-f]{16}")
 
 
-def row_contents(catalog: Catalog, rows: Ints) -> list[bytes]:
-    """The starts of the hashes of those samples' source rows."""
-    return list(bound_keys(catalog, rows)["content"].astype(f"V{ROW_CONTENT_BYTES}").tolist())
-
-
 def listed_rows(catalog: Catalog, subset: Any, flag: str, gone: Set[bytes] = frozenset()) -> Ints:
     """The rows that the file or the ids of `--subset` or `--exclude` name.
 
-    A list may go on naming the samples whose `row_contents` are in `gone`.
+    A list may go on naming the samples whose rows' hashes start with one of `gone`.
     """
     try:
         listed = as_listed(subset, catalog.options)
@@ -57,6 +52,18 @@ def listed_rows(catalog: Catalog, subset: Any, flag: str, gone: Set[bytes] = fro
     except DatasetError as error:
         raise type(error)(f"{flag}: {error}") from None
     return rows
+
+
+def with_other_answers(catalog: Catalog, rows: Ints) -> Ints:
+    """Those samples, and the others that `--loss-on each` has made of their source rows."""
+    contents = keys_in(catalog.keys)["content"]
+    sources = contents.astype(f"S{ROW_CONTENT_BYTES}")
+    alike = np.flatnonzero(np.isin(sources, sources[rows]) & (sources != b""))
+    places = np.rec.fromarrays([catalog.keys.column("file"), catalog.keys.column("row"), sources])
+    # An equal copy that a merge has put in the same place is a twin, which a list may spare.
+    named = {places[row].item(): contents[row] for row in rows}
+    others = [row for row in alike if named.get(places[row].item()) not in (None, contents[row])]
+    return np.union1d(rows, others).astype(np.int64)
 
 
 def _has_id_of_place(catalog: Catalog, rows: Ints) -> NDArray[np.bool_]:
@@ -166,7 +173,7 @@ def new_ids(
             f"{len(set(ids[shared].tolist())):,} sample ids collide, such as {first} of "
             f"{urls[0]} and {urls[1]}. An id comes from a task, a file's name and a row, so "
             "datasets that were built from files of one name share ids. Add --new-ids to give "
-            "those samples others, or --dedupe if they are the same samples"
+            "those samples others. --dedupe drops only those with equal turns and loss"
         )
     if not shared.any():
         return {}

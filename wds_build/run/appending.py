@@ -18,7 +18,7 @@ import numpy as np
 from wds_build.pipeline.identity import Receipt
 from wds_build.pipeline.pipeline import BuiltSample
 from wds_build.readers.layouts import split_ending
-from wds_build.rewrite.choice import lent_lineage, rules_of, standing_rules
+from wds_build.rewrite.choice import lent_lineage, rules_of, spared_rows, standing_rules
 from wds_build.rewrite.content import Candidate, LeftOut, sift, trajectory_of
 from wds_build.rewrite.datasets import EARLIER_REWRITE, BuiltDataset, Lineage, is_outdated
 from wds_build.rewrite.source import DatasetSource
@@ -165,6 +165,7 @@ def _find_left_out(
     _check_columns(job, names)
     like = BuiltDataset(job.out, Manifest(**plan.recipe(), shards=(), index=()))
     places: list[tuple[str, Receipt]] = []
+    spared = spared_rows(job.config)
 
     def candidates() -> Iterator[Candidate]:
         # Bad rows stay in the plan, and the build deals with them.
@@ -180,7 +181,10 @@ def _find_left_out(
                 columns = {name: [sample.columns.get(name)] for name in names}
                 if all(meets(columns, where)[0] for where in rules.where):
                     places.append((file, receipt))
-                    yield Candidate(sample, like, sample.split, part=0, cells=receipt.cells)
+                    is_spared = not base and spared[file, sample.content_hash] > 0
+                    if is_spared:
+                        spared[file, sample.content_hash] -= 1
+                    yield Candidate(sample, like, sample.split, 0, receipt.cells, is_spared)
                 else:
                     found[file][receipt.number] = (receipt, LeftOut.WHERE)
 
