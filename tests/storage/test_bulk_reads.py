@@ -1,12 +1,15 @@
 """Many reads in one system call give what plain reads give, or say that they did not."""
 
 import os
+import threading
+from itertools import islice
 
 import numpy as np
 import pytest
 
 from tests.loader.test_bundles import assert_as_stored, made
 from tests.synthetic import write_dataset
+from wds_load import Mixture
 from wds_load.storage import bulk_reads
 from wds_load.storage.bulk_reads import BulkRead
 
@@ -59,3 +62,11 @@ def test_batches_are_the_same_with_or_without_them(
     if not results:
         pytest.skip("this file system does not say what it has cached")
     assert {each is not None for each in results} == {has_calls}
+
+
+def test_a_mixture_has_no_thread_for_each_key(tmp_path):
+    folder = write_dataset(tmp_path, made(3, 30))
+    names = [f"copy{number}" for number in range(20)]
+    mixture = Mixture(dict.fromkeys(names, folder), dict.fromkeys(names, 1), batch_size=1)
+    before = threading.active_count()
+    assert max(threading.active_count() for _ in islice(mixture, 100)) < before + 10

@@ -12,7 +12,6 @@ from concurrent.futures import Future
 import numpy as np
 
 from wds_load.errors import DatasetError, StoreError
-from wds_load.format.lazy import cached_property
 from wds_load.format.spans import Ints
 from wds_load.format.tables import concatenated_ranges
 from wds_load.format.tar import BLOCK
@@ -33,6 +32,8 @@ MAX_REQUESTS, MAX_LONG_BODIES = 6, 3
 NO_BUFFER = memoryview(b"")
 # In place of a cached file's descriptor: a range that is in the buffer, or not yet waited for.
 _IN_BUFFER, _UNSEEN = -1, -2
+# By a stream's reader threads, so that a mixture does not have one for each key.
+_joiners = weakref.WeakKeyDictionary[CancellableExecutor, CancellableExecutor]()
 
 
 def reader_threads(catalogs: Iterable[Catalog]) -> CancellableExecutor:
@@ -53,6 +54,7 @@ class Ranges:
     ) -> None:
         self._catalog = catalog
         self._rows = rows
+        self._threads = threads
         stored, inverse = np.unique(rows, return_inverse=True)
         shards, starts, ends = catalog.members(stored)
         firsts = _range_starts(shards, starts, ends)
@@ -145,12 +147,13 @@ class Ranges:
 
         return read_into
 
-    @cached_property
+    @property
     def _joiner(self) -> CancellableExecutor:
-        """Its own thread, since the readers' may be busy with the next shuffle buffer."""
-        thread = CancellableExecutor(1)
-        weakref.finalize(self, thread.shutdown, wait=False)
-        return thread
+        """One more thread beside the readers, which may be busy with the next shuffle buffer."""
+        if self._threads not in _joiners:
+            thread = _joiners[self._threads] = CancellableExecutor(1)
+            weakref.finalize(self._threads, thread.shutdown, wait=False)
+        return _joiners[self._threads]
 
     def _wait_for(self, members: slice) -> Ints:
         """Each member's cached file, or `_IN_BUFFER`."""
