@@ -141,7 +141,8 @@ def note(frame, event, _):
 sys.setprofile(note)
 threading.setprofile(note)
 next(iter(Loader(sys.argv[1])))
-print(len(files))
+# Methods that `dataclass` generates are in no file.
+print(len(files - {"<string>"}))
 """
 
 

@@ -32,7 +32,8 @@ from tests.encoders.reference import ReferenceEncoder, save_checkpoint
 from tests.making import build, cell, thinkmorph_row, write_parquet
 from wds_build.config import CPU_PATCH_BUDGET, GPU_PATCH_BUDGET
 from wds_build.encoders.protocol import as_array
-from wds_build.encoders.uniar import UniARConfig, uniar_vision
+from wds_build.encoders.uniar import uniar_vision
+from wds_build.encoders.uniar.config import UniARConfig
 from wds_load import Dataset
 from wds_load.codecs.checkpoint import Checkpoint
 from wds_load.format.manifest import Geometry

@@ -1,5 +1,7 @@
 """A record may have keys that we do not know, lack optional ones, and hold codes of any type."""
 
+import copy
+
 import msgpack
 import msgspec
 import numpy as np
@@ -8,6 +10,7 @@ import torch
 
 from tests.format.test_stored import STORED
 from wds_load import Dataset, DatasetError, Loader, collate, decode
+from wds_load.format.lazy import cached_property
 from wds_load.format.manifest import CodeSpec
 from wds_load.format.record import Origin, TokenSequence, encode_sample, make_sample
 from wds_load.format.sample import Grid, Part, PlacedImage
@@ -66,3 +69,18 @@ def test_every_version_loads_without_decoding_a_record(version, monkeypatch):
     batches = list(Loader(dataset, tasks="Mazes", batch_size=1))
     assert not decoded
     assert batches and all(b.labels[0].tolist() == wanted[b.sample_ids[0]] for b in batches)
+
+
+def test_a_lazy_field_may_be_added_while_its_object_is_copied():
+    class Intruder:
+        def __deepcopy__(self, memo):
+            assert lazy.late == 1
+
+    class Lazy:
+        @cached_property
+        def late(self):
+            return 1
+
+    lazy = Lazy()
+    lazy.first, lazy.second = Intruder(), 2
+    assert copy.deepcopy(lazy).second == 2

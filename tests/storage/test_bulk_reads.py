@@ -58,15 +58,15 @@ def test_batches_are_the_same_with_or_without_them(
     monkeypatch.setattr(BulkRead, "run", lambda self: results.append(run(self)) or results[-1])
     if not has_calls:
         monkeypatch.setattr(bulk_reads, "_CALLS", None)
-    assert_as_stored(write_dataset(tmp_path / "data", made(positions, 30)), 1 << 30, batch_size=2)
+    assert_as_stored(write_dataset(tmp_path / "data", made(positions, 60)), 1 << 30, batch_size=2)
     if not results:
         pytest.skip("this file system does not say what it has cached")
     assert {each is not None for each in results} == {has_calls}
 
 
 def test_a_mixture_has_no_thread_for_each_key(tmp_path):
-    folder = write_dataset(tmp_path, made(3, 30))
+    folder = write_dataset(tmp_path, made(3, 70))
     names = [f"copy{number}" for number in range(20)]
     mixture = Mixture(dict.fromkeys(names, folder), dict.fromkeys(names, 1), batch_size=1)
     before = threading.active_count()
-    assert max(threading.active_count() for _ in islice(mixture, 100)) < before + 10
+    assert max(threading.active_count() for _ in islice(mixture, 400)) < before + 10

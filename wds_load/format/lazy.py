@@ -16,6 +16,12 @@ else:
         the child waiting for ever.
         """
 
+        def __set_name__(self, owner: type, name: str) -> None:
+            super().__set_name__(owner, name)
+            # A loader's thread may add a value while the loop copies or pickles the instance.
+            if owner.__getstate__ is object.__getstate__:
+                owner.__getstate__ = lambda instance: vars(instance).copy()
+
         def __get__(self, instance: object, owner: type | None = None) -> object:
             if instance is None:
                 return self

@@ -29,6 +29,8 @@ GROUP_BYTES = 4 << 20
 MAX_GROUP_BATCHES = 128
 # From here on, copying a sample's codes twice costs more than reading it in pieces.
 LARGE_CODE_BYTES = 24 << 10
+# Fewer members are read in less time than it takes to hand them to a thread.
+FEWEST_JOINED_AHEAD = 32
 # Members that are decoded together stay in a core's cache.
 DECODED_BYTES = 1 << 20
 # Of a group, over all the batches before it.
@@ -130,7 +132,9 @@ class Records:
         if data is None:
             data = self._ranges.joined(own, self._taken[own])
         for members in following:
-            self._joining[number + 1] = self._ranges.join_ahead(members, self._taken[members])
+            sizes = self._taken[members]
+            if len(sizes) >= FEWEST_JOINED_AHEAD:
+                self._joining[number + 1] = self._ranges.join_ahead(members, sizes)
         return data
 
     def _code_reader(self, own: slice, headers: list[memoryview]) -> Callable[[int, int], Any]:

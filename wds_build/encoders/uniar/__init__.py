@@ -4,40 +4,17 @@ This file describes a checkpoint, without importing torch. `network` runs it, an
 its rotary positions and attention.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from wds_build.encoders.protocol import Encoder, Vision
+from wds_build.encoders.uniar.config import UniARConfig
 from wds_load.codecs.checkpoint import Checkpoint, hash_files, read_geometry
 from wds_load.errors import DatasetError
-from wds_load.format.manifest import CodeSpec, dump_json, from_json
+from wds_load.format.manifest import dump_json, from_json
 
 FOLDER = "bsq_encoder/"
 # The mergers and the output projections play no part in the codes.
 _USED_WEIGHTS = ("patch_embed.", "pos_embed.", "blocks.", "bsq_input_proj")
-
-
-@dataclass(frozen=True)
-class UniARConfig:
-    """The sizes in the encoder's `config.json`. The defaults are the published model's."""
-
-    depth: int = 27
-    hidden_size: int = 1152
-    intermediate_size: int = 4304
-    num_heads: int = 16
-    patch_size: int = 16
-    spatial_merge_size: int = 2
-    temporal_patch_size: int = 2
-    num_position_embeddings: int = 2304
-    deepstack_visual_indexes: tuple[int, ...] = (8, 16, 24)
-    bsq_dim: int = 64
-    bsq_hidden_dim: int = 8192
-    hidden_act: str = "gelu_pytorch_tanh"
-
-    @property
-    def codes(self) -> CodeSpec:
-        """A position's code is bits, `[levels, patches in the position, bsq_dim]`."""
-        levels = 1 + len(self.deepstack_visual_indexes)
-        return CodeSpec("bits", (levels, self.spatial_merge_size**2, self.bsq_dim))
 
 
 def uniar_vision(model: Checkpoint) -> Vision:

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from wds_build.encoders.protocol import Encoder, Pixels
-from wds_build.encoders.uniar import UniARConfig
 from wds_build.encoders.uniar.attention import choose_attention, rotate
+from wds_build.encoders.uniar.config import UniARConfig
 from wds_load.errors import DatasetError
 from wds_load.format.manifest import Geometry
 
