@@ -82,7 +82,7 @@ def test_memory_is_flat_over_an_epoch_ten_times_as_long(tmp_path, monkeypatch, u
             tracemalloc.stop()
 
     short, long = peak(1), peak(10)
-    assert 4 * POOL < short < 16 * POOL
+    assert 4 * POOL < short < 12 * POOL
     assert long < 1.25 * short
 
 

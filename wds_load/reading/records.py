@@ -23,8 +23,9 @@ from wds_load.index.selection import Damage, name_fault
 from wds_load.reading.ranges import NO_BUFFER, Ranges
 from wds_load.storage.concurrency import CancellableExecutor
 
-# Of a group's members, without the codes of large ones.
-GROUP_BYTES = 4 << 20
+# Of a group's members, without the codes of large ones. Up to three groups are held at once, so
+# between these two a group is a quarter of the shuffle buffer.
+MIN_GROUP_BYTES, MAX_GROUP_BYTES = 1 << 20, 4 << 20
 # Padded to a fixed shape, a batch may be far larger than its samples.
 MAX_GROUP_BATCHES = 128
 # From here on, copying a sample's codes twice costs more than reading it in pieces.
@@ -81,8 +82,9 @@ class Records:
         # The blocks of each member that are taken with its group, in bytes.
         up_to_codes = tar.member_bytes(sizes - self._code_bytes)
         self._taken = up_to_codes if self._is_large else self._member_ends
+        group_bytes = int(np.clip(self._member_ends.sum() // 4, MIN_GROUP_BYTES, MAX_GROUP_BYTES))
         #: Each is the edges of some batches in `rows`.
-        self.groups = _in_groups(bounds, self._taken, GROUP_BYTES)
+        self.groups = _in_groups(bounds, self._taken, group_bytes)
         self._joining: dict[int, Callable[[], memoryview | None]] = {}
 
     def samples(self, bounds: Ints | None = None) -> Iterator[list[Sample | str]]:
