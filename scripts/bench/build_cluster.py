@@ -15,11 +15,11 @@ import time
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import psutil
 
 import wds_build
 from scripts.bench.measure import Line, alone, peak_mib
+from tests.builder.encoders import Fake
 from tests.making import thinkmorph_row, write_parquet
 from tests.servers.dask_cluster import DaskCluster
 from wds_build.run import build as running
@@ -32,21 +32,14 @@ UNITS_PER_WORKER = 20
 UNITS_PER_FILE = 50
 
 
-class Sleeper:
+class Sleeper(Fake):
     """An encoder that notes when each pass began. A unit's images fit in one pass."""
-
-    position_pixels = 32
-    codebook_size = 4096
-    version = "1"
-
-    def load(self, device, dtype):
-        return self.encode
 
     def encode(self, images):
         with open("passes", "a") as file:
             print(time.time(), file=file)
         time.sleep(PASS_SECONDS)
-        return [image[::32, ::32, 0].astype(np.int64) for image in images]
+        return super().encode(images)
 
 
 def drive(folder, address, scheduler_pid, **options):

@@ -316,19 +316,23 @@ def standing_rules(config: BuildConfig, base: BuiltDataset | None) -> Lineage:
 
 def lent_lineage(config: BuildConfig) -> Lineage:
     """That of the dataset which `--reuse` names, if any."""
-    lender = BuiltDataset.find(open_store(config.reuse)) if config.reuse else None
+    lender = _lender(config)
     return lender.lineage if lender else Lineage()
 
 
 def spared_rows(config: BuildConfig) -> Counter[tuple[str, bytes]]:
     """By file and content, how many copies of an excluded row the dataset of `--reuse` has kept."""
-    lender = BuiltDataset.find(open_store(config.reuse)) if config.reuse else None
+    lender = _lender(config)
     if not (lender and lender.lineage.excluded):
         return Counter()
     keys, gone = lender.catalog.keys, lender.lineage.excluded
     contents = keys_in(keys)["content"].astype("V8").tolist()
     rows = zip(keys.column("file").tolist(), contents, strict=True)
     return Counter((keys.files[n], each) for n, each in rows if each[:ROW_CONTENT_BYTES] in gone)
+
+
+def _lender(config: BuildConfig) -> BuiltDataset | None:
+    return BuiltDataset.find(open_store(config.reuse)) if config.reuse else None
 
 
 def rules_of(config: BuildConfig, held_out: Sequence[BuiltDataset]) -> Lineage:
