@@ -134,7 +134,7 @@ class BuildConfig(SplitOptions):
         takes_objects=True, store=lambda config: config.format_name)
     join: tuple[str, ...] = option(
         (), Group.ROWS, Affects.SHARDS,
-        "add the columns of this parquet file, by bound_id or sample_id; may be repeated",
+        "add the columns of this parquet file, by bound_id; may be repeated",
         metavar="FILE", repeated=True, by_content=True)
     join_on: str | None = option(
         None, Group.ROWS, Affects.SHARDS,

@@ -121,7 +121,7 @@ def test_an_id_from_an_array_is_its_value(tmp_path):
 def test_a_joined_nan_meets_no_condition(tmp_path):
     old = questions(tmp_path, range(3))
     table = {
-        "id": [*Dataset(old, split=None).sample_ids],
+        "id": [*Dataset(old, split=None).bound_ids],
         "score": np.array([1, np.nan, 2], np.float16),
     }
     pq.write_table(pa.table(table), file := tmp_path / "scores.parquet")

@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import PIL.Image
@@ -15,6 +16,7 @@ from tests.making import cell, picture, write_parquet
 from tests.rewrite.conftest import answers, jsonl, records
 from wds_build import Trajectory, Turn, build
 from wds_build.cli import main
+from wds_build.rows.kept_columns import JoinedFile
 from wds_load import Dataset, Loader
 from wds_load.errors import DatasetError
 from wds_load.inspect.cli import main as inspect
@@ -90,8 +92,10 @@ def test_a_merge_joins_scores_to_the_samples_that_they_are_of(merged):
     build(["X", "Y"], "during", new_ids=True, join=scores("Y", "bound_id"))
     build("XY", "after", join=scores("Y", "bound_id"))
     assert column("during", "score") == column("after", "score") == expected
-    build("XY", "own", join=scores("XY", "sample_id"))
-    assert column("own", "score") == {n: n for n in expected}
+    # The ids that the merge has made are hashes of their samples' content.
+    renamed = [10, 11, 12, 20, 21, 22]
+    build("XY", "own", join=scores("XY", "sample_id", renamed))
+    assert column("own", "score") == {n: n for n in renamed} | {23: None}
 
 
 def test_an_exclusion_from_a_merge_hits_the_sample_that_was_meant(merged):
@@ -110,9 +114,9 @@ def test_an_id_that_a_stored_sample_has_kept_is_not_taken_for_the_appended_ones(
     build("Y", "X", append=True, new_ids=True)
     meant = by_number("Y")[21]
     for flags in ({"exclude": [meant.sample_id]}, {"join": scores("Y", "sample_id")}):
-        with pytest.raises(DatasetError, match=r"(had the id|by their places).*bound_id"):
+        with pytest.raises(DatasetError, match=r"by their places.*bound_id"):
             build("X", "wrong", **flags)
-    build("X", "right", exclude=[meant.bound_id], join=scores("X", "sample_id"))
+    build("X", "right", exclude=[meant.bound_id], join=scores("X", "bound_id"))
     assert column("right", "score") == {n: n for n in (10, 11, 12, 20, 22, 23)}
 
 
@@ -254,7 +258,7 @@ def test_the_report_counts_the_samples_that_change_splits():
 
 def test_a_column_can_be_joined_in_halves():
     made("old", range(5))
-    first, second = scores("old", "sample_id", [0, 1]), scores("old", "sample_id", [2, 3, 4])
+    first, second = scores("old", "bound_id", [0, 1]), scores("old", "bound_id", [2, 3, 4])
     build("old", "half", join=first)
     build("half", "whole", join=second)
     build("old", "at-once", join=[first, second])
@@ -540,15 +544,49 @@ def test_an_append_with_no_model_takes_the_flags_but_not_the_earlier_files_split
     assert (added.split, added.columns, added.parts[0].text) == ("train", {"level": 2}, "Hi.")
 
 
-def test_plain_ids_of_a_source_that_was_longer_are_not_joined():
-    file = scores(made("old", range(4)), "sample_id")
-    made("new", range(1, 4))
-    for source, flags in (("new", {}), ("new-rows", ROWS)):
-        with pytest.raises(DatasetError, match=r"row 3 of train.jsonl.*bound_id"):
+def unnamed_row(row):
+    return Trajectory([Turn("user", [row["question"]]), Turn("assistant", [row["answer"]])])
+
+
+@pytest.mark.parametrize("numbers", [[9, 0, 1, 2], [2, 1, 0], [1, 2]], ids=str)
+def test_scores_by_plain_ids_never_land_on_the_rows_that_took_their_places(numbers):
+    file = scores(made("old", range(3)), "sample_id")
+    made("new", numbers)
+    sources = [("new", {}), ("new-rows", ROWS), ("new-rows", ROWS | {"task_column": "level"})]
+    for source, flags in [*sources, ("new-rows", ROWS | {"format": unnamed_row})]:
+        with pytest.raises(DatasetError, match=r"by their places.*column bound_id"):
             build(source, "wrong", join=file, **flags)
-    build("old", "fewer", exclude=Dataset("old").bound_ids[3:])
-    build("fewer", "right", join=file)
-    assert column("right", "score") == {0: 0, 1: 1, 2: 2}
+    old, rows = Dataset("old", split=None), pq.read_table(file).to_pylist()
+    table(file, [row | {"bound_id": old[row["sample_id"]].bound_id} for row in rows])
+    for number, (source, flags) in enumerate(sources[:2]):
+        build(source, f"right{number}", join=file, **flags)
+        assert column(f"right{number}", "score") == {n: n if n < 3 else None for n in numbers}
+
+
+def test_plain_ids_that_cannot_go_stale_are_joined():
+    def named_row(row):
+        return replace(unnamed_row(row), sample_id=row["question"])
+
+    file = table("named.parquet", [{"sample_id": f"Q{n}", "score": n} for n in range(3)])
+    build(made("named", [2, 0, 1], format=named_row), "rewritten", join=file)
+    made("direct", [1, 2, 0], format=named_row, join=file)
+    rows = [{"question": f"Q{n}", "answer": f"A{n}"} for n in range(3)]
+    build(rows, "memory", "builtin")
+    build(rows, "again", "builtin", join=scores("memory", "sample_id"))
+    build("memory", "copy", join=scores("memory", "sample_id"))
+    for name in ("rewritten", "direct", "again", "copy"):
+        assert column(name, "score") == {0: 0, 1: 1, 2: 2}
+
+
+def test_a_build_that_began_with_plain_ids_is_still_rerun_and_repaired(monkeypatch):
+    file = scores(made("old", range(3)), "sample_id")
+    with monkeypatch.context() as as_in_0_2:
+        as_in_0_2.setattr(JoinedFile, "refuse_plain_ids", lambda _: None)
+        made("scored", range(3), join=file)
+    made("scored", range(3), join=file)
+    cut_short("scored")
+    made("scored", range(3), join=file, repair=True)
+    assert column("scored", "score") == {0: 0, 1: 1, 2: 2}
 
 
 @pytest.mark.parametrize("as_dataset", [False, True])

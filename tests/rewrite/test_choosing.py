@@ -183,7 +183,8 @@ def test_kept_columns(tmp_path):
 
 def test_joined_columns(tmp_path):
     old = questions(tmp_path, range(5), level=lambda n: n, score=lambda n: 9)
-    ids, file = ids_by_number(old), tmp_path / "scores.parquet"
+    ids = {int(sample.answer[1:]): sample.bound_id for sample in Dataset(old, split=None)}
+    file = tmp_path / "scores.parquet"
     rows = [{"sample_id": ids[n], "score": n / 4, "logprobs": [-n, -0.5]} for n in (3, 0, 2, 1)]
     pq.write_table(pa.Table.from_pylist([*rows, rows[0] | {"sample_id": "other"}]), file)
     report = build(old, tmp_path / "new", join=file)
@@ -205,7 +206,7 @@ def test_joined_columns(tmp_path):
     for wrong, message in (
         ([rows[0], rows[0]], "more than once"),
         ([rows[0] | {"sample_id": "other"}], "the id of no sample"),
-        ([{"name": "a", "score": 1}], "needs rows with a sample_id"),
+        ([{"name": "a", "score": 1}], "needs rows with a bound_id"),
     ):
         pq.write_table(pa.Table.from_pylist(wrong), file)
         with pytest.raises(DatasetError, match=message):

@@ -98,10 +98,8 @@ def joined_rows(catalog: Catalog, file: JoinedFile, on: str | None) -> Ints:
     if on is None:
         is_bound = (file.keys["content"] != b"").any()
         used = file.rows_of(bound_keys(catalog, rows) if is_bound else keys_in(catalog.keys))
-        by_plain_id = np.flatnonzero((used >= 0) & (file.keys["content"][used] == b""))
         try:
-            _check_no_shared_id(catalog, by_plain_id)
-            _check_no_namesake(catalog, by_plain_id)
+            _check_no_shared_id(catalog, _by_plain_id(file, used))
         except DatasetError as error:
             raise type(error)(f"--join {file.name}: {error}. Or join before you merge") from None
         return used
@@ -126,28 +124,17 @@ def _check_no_shared_id(catalog: Catalog, rows: Ints) -> None:
         raise DatasetError(catalog.describe_collision(name, catalog.rows_with(name)))
 
 
-def _check_no_namesake(catalog: Catalog, rows: Ints) -> None:
-    """Refuse plain ids of those rows if they may have been written before a merge, for others.
+def refuse_join_by_places(catalog: Catalog, file: JoinedFile) -> None:
+    """A plain id will do only where a format or a merge gave it, or the sample has no bound one."""
+    rows = _by_plain_id(file, joined_rows(catalog, file, None))
+    by_place = rows[_has_id_of_place(catalog, rows)]
+    if (bound_keys(catalog, by_place)["content"] != b"").any():
+        file.refuse_plain_ids()
 
-    A *namesake* comes from the same task, file name and row, so it had the same id at first. A list
-    that has any id which the merge made was written after it.
-    """
-    if not len(rows):
-        return
-    keys = catalog.keys
-    tasks = catalog.shard_tasks[catalog.shard_of(np.arange(len(catalog)))]
-    columns = (keys.column("row"), keys.column("file"), tasks)
-    order = np.lexsort(columns)
-    contents = keys_in(keys)["content"].astype(f"S{ROW_CONTENT_BYTES}")[order]
-    is_pair = np.all([np.diff(column[order]) == 0 for column in columns], axis=0)
-    is_pair &= (contents[1:] != contents[:-1]) | (contents[1:] == b"")
-    named = np.intersect1d(rows, np.append(order[1:][is_pair], order[:-1][is_pair]))
-    if len(named) and _has_id_of_place(catalog, named).all():
-        raise DatasetError(
-            f"several samples had the id {keys.sample_ids(named[:1])[0]} before they were merged: "
-            f"give the bound_id of the one that is meant. That of the one that has it now is "
-            + bound_ids(bound_keys(catalog, named[:1]))[0]
-        )
+
+def _by_plain_id(file: JoinedFile, used: Ints) -> Ints:
+    """Given each sample's row in the file, the samples that it names by plain ids."""
+    return np.flatnonzero((used >= 0) & (file.keys["content"][used] == b""))
 
 
 def new_ids(

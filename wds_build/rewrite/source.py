@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import product
 from typing import Any
 
 import msgpack
@@ -35,7 +34,7 @@ from wds_build.rewrite.choice import Choice, where_filter
 from wds_build.rewrite.content import ImageForm, trajectory_of
 from wds_build.rewrite.datasets import BuiltDataset, first_with_images
 from wds_build.rewrite.model import ImagePlan, inherit, open_rewrite_model
-from wds_build.rewrite.naming import joined_rows
+from wds_build.rewrite.naming import joined_rows, refuse_join_by_places
 from wds_build.rows.kept_columns import Joined
 from wds_build.rows.normalise import as_prompt
 from wds_build.run.job import Job
@@ -154,6 +153,8 @@ class DatasetSource:
             self.choice.saved = [left_out[file.path] for file in self.files]
 
     def check_columns(self) -> None:
+        for file in self._joined.new_with_plain_ids(self._config):
+            refuse_join_by_places(self._catalog, file)
         self.notices  # noqa: B018 (to refuse a wrong --join before anything is built)
 
     def rows(self, file: FileInfo, blocks: Sequence[Block]) -> Iterator[Row | BadRow]:
@@ -230,12 +231,6 @@ class DatasetSource:
     @cached_property
     def notices(self) -> list[NoticeCount]:
         """Refuse a `--join` file that names no sample, and give notice of rows that name none."""
-        if self._joined.files:
-            origins = [f for each in self._inputs for f in each.lineage.files if f.fingerprint]
-            # Of files with one path, the longest counts.
-            lengths = {file.path: file.rows for file in sorted(origins, key=lambda f: f.rows)}
-            for task, (path, rows) in product(self._catalog.tasks, lengths.items()):
-                self._joined.check_rows_in_place(task, path, rows)
         notices = []
         for file in self._joined.files:
             used = joined_rows(self._catalog, file, self._joined.on)

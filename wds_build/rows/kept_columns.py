@@ -6,28 +6,32 @@ They come from the row (`--keep-column`), from a user's format, or from parquet 
 import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from wds_build.config import BuildConfig
 from wds_build.media.images import as_array
 from wds_build.notices import Notice
-from wds_build.pipeline.identity import sample_id
 from wds_build.readers.cells import excerpt
+from wds_build.rewrite.datasets import BuiltDataset
 from wds_build.trajectory import BadRow
 from wds_load.errors import DatasetError, UsageError
+from wds_load.format.progress import generation_after
 from wds_load.format.record import Origin
 from wds_load.format.sample import content_hash
 from wds_load.format.spans import Ints
+from wds_load.index.build_files import read_plan
 from wds_load.index.ids import KEY, Keys, parse_ids
-from wds_load.storage import open_parent
+from wds_load.storage import open_parent, open_store
 
 _CANNOT_BE_KEPT = "column cannot be kept"
 _MAX_DEPTH = 8
 _ID_COLUMNS = ("bound_id", "sample_id", "id")
+_PLAIN_ID = re.compile("[0-9a-fA-F]{24}")
 # Not `007` or twenty digits, which are more likely names.
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,17})")
 _NUMBER = re.compile(rf"({_INTEGER.pattern}(\.[0-9]+)?|-?\.[0-9]+)([eE][-+]?[0-9]{{1,2}})?")
@@ -114,7 +118,7 @@ class JoinedFile:
         added = [name for name in added if name not in (key, "bound_id", "sample_id")]
         if key is None or not added or not len(table):
             raise DatasetError(
-                f"{shown} needs rows with a {on or 'sample_id'} and at least one other column, and "
+                f"{shown} needs rows with a {on or 'bound_id'} and at least one other column, and "
                 f"has {len(table):,} with {', '.join(names)}. --join-on names the column to match"
             )
         self.table = table.select(added)
@@ -123,6 +127,8 @@ class JoinedFile:
         self.keys = self._keys_of(written) if on else parse_ids([*map(_as_text, written)])
         self._by_key = _SortedColumn(self.keys.view("S20"))
         self._by_content = _SortedColumn(self.keys["content"])
+        #: Whether any of its ids may be that of a place: it is neither bound nor a name.
+        self.has_plain_ids = not on and any(_PLAIN_ID.fullmatch(str(each)) for each in written)
         repeats = self._by_key.repeats()
         if repeat := next(filter(None, (_as_text(written[row]) for row in repeats)), None):
             remedy = "" if on else ": for datasets that share ids, write each sample's bound_id"
@@ -150,6 +156,15 @@ class JoinedFile:
             return int(self.rows_with([own.get(self._on)])[0])
         key = (bytes.fromhex(origin.sample_id), content_hash(origin.row_hash, answer))
         return int(self.rows_of(np.array([key], KEY))[0])
+
+    def refuse_plain_ids(self) -> NoReturn:
+        """Call this where they are ids of places: nothing shows which build they are of."""
+        raise DatasetError(
+            f"--join {self.name} has plain ids, which name samples only by their places, where an "
+            "edited source or a merge has others. Give it a column bound_id: for each id, "
+            "`Dataset(OLD, split=None)[id].bound_id`, where OLD is the dataset that it was made "
+            "for. To match a column, or the rows' own id, name it with --join-on"
+        )
 
     @staticmethod
     def _keys_of(values: Sequence[Any]) -> Keys:
@@ -187,16 +202,17 @@ class Joined:
         self.files = [JoinedFile(location, on) for location in locations]
         self.digests = [file.digest for file in self.files]
 
-    def check_rows_in_place(self, task: str, path: str, rows: int) -> None:
-        """Refuse plain ids that were written when this file of `rows` rows had more of them."""
-        past_end = parse_ids([sample_id(task, path, rows)])
-        for file in self.files:
-            if file.rows_of(past_end)[0] >= 0:
-                raise DatasetError(
-                    f"--join {file.name} has the id of row {rows} of {path}, which no longer has "
-                    "that many, so its values would go to other rows. Write it again with the "
-                    "bound_id of each sample of the dataset that it was made for"
-                )
+    def new_with_plain_ids(self, config: BuildConfig) -> list[JoinedFile]:
+        """The files with plain ids, less those that OUT was begun with: its rows are the same."""
+        files = [file for file in self.files if file.has_plain_ids]
+        if not (files and config.out):
+            return files
+        out = open_store(config.out)
+        base = BuiltDataset.find(out)
+        manifest = base.manifest if base else None
+        begun = read_plan(out, generation_after(manifest)) or (None if config.append else manifest)
+        digests = (begun.settings.get("join") if begun else None) or ()
+        return [file for file in files if file.digest not in digests]
 
     def add_to(
         self, own: Mapping[str, Any], origin: Origin, answer: int = 0

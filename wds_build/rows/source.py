@@ -147,15 +147,25 @@ class RowSource:
         return {"join": self.joined.digests or None}
 
     def check_columns(self) -> None:
-        """Refuse a `--keep-column` that no file has. Some of the files may lack one."""
-        for file in self.files if self.joined.files else ():
-            task = self.task(file) or DEFAULT_TASK
-            self.joined.check_rows_in_place(task, file.path, self.scan(file).rows)
+        """Refuse a `--join` by places, and a `--keep-column` that none of the files has."""
+        for joined in self.joined.new_with_plain_ids(self.settings):
+            if any(map(self._has_ids_of_places, self.files)):
+                joined.refuse_plain_ids()
         for path in self.settings.keep_columns:
             of_each_file = (self.scan(file).columns for file in self.files)
             if not any(top_column(path, columns) in columns for columns in of_each_file):
                 found = ", ".join(self.scan(self.files[0]).columns[:60])
                 raise DatasetError(f"--keep-column {path}: SOURCE has no such column, only {found}")
+
+    def _has_ids_of_places(self, file: FileInfo) -> bool:
+        """Rows from memory are named for their hash, and a user's format may give its own ids."""
+        if self._listed is None or self._plugin is None:
+            return self._listed is not None
+        for row in self._reader(file.path).all_rows():
+            with suppress(BadRow):
+                if not isinstance(row, BadRow):
+                    return not self.trajectory(file, row).sample_id
+        return False
 
     def left_out(
         self, files: Sequence[SourceFile], built: int, before: Mapping[str, Any]
