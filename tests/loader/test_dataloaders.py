@@ -260,10 +260,64 @@ def test_a_state_taken_before_a_persistent_worker_has_begun_anew(cot, epochs, wr
     next(iter(stopped))
     if chosen:
         loader.set_epoch(chosen)
-    head = next(iter(stopped))
+    running = iter(stopped)
+    head = next(running)
     resumed = StatefulDataLoader(wrap(Loader(cot, **SETTINGS)), **workers(persistent=True))
     resumed.load_state_dict(stopped.state_dict())
     assert summary([head, *resumed]) == epochs[chosen or 0]
+
+
+class Keeping(Wrapped):
+    def __iter__(self):
+        self.batches = iter(self.loader)
+        for batch in self.batches:  # noqa: UP028 (`yield from` would close it)
+            yield batch
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, Keeping], ids=["bare", "wrapped"])
+@pytest.mark.parametrize(("count", "persistent"), [(0, False), (2, False), (2, True)])
+def test_a_stateful_dataloader_saved_after_a_look(cot, epochs, count, persistent, wrap):
+    def fresh(state):
+        batches = StatefulDataLoader(wrap(Loader(cot, **SETTINGS)), **workers(count, persistent))
+        batches.load_state_dict(state)
+        return batches
+
+    looked = fresh({})
+    next(iter(looked))
+    resumed = fresh(looked.state_dict())
+    assert summary(looked) == epochs[0]
+    assert summary(islice(resumed, 3)) == epochs[0][:3]
+
+    looked = fresh(resumed.state_dict())
+    next(iter(looked))
+    trained = fresh(looked.state_dict())
+    for batch in trained:
+        torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
+        assert summary([batch]) == epochs[0][3:4]
+        break
+    assert summary(fresh(trained.state_dict())) == epochs[0][4:]
+
+
+class Stateless(IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        yield from self.items
+
+
+@pytest.mark.parametrize("count", [0, 1])
+@pytest.mark.parametrize("steps", [2, None])
+def test_a_wrapper_with_no_state_is_not_saved(cot, count, steps):
+    batches = StatefulDataLoader(Stateless(Loader(cot, **SETTINGS)), **workers(count))
+    list(islice(batches, steps))
+    with refused(DatasetError, "a Stateless has no state.*load_state_dict"):
+        batches.state_dict()
+    # Other datasets keep torchdata's own rules.
+    other, resumed = (StatefulDataLoader(Stateless(range(3)), **workers(count)) for _ in range(2))
+    next(iter(other))
+    resumed.load_state_dict(other.state_dict())
+    assert list(resumed) == [1, 2]
 
 
 class Gate:
@@ -338,7 +392,7 @@ def test_a_worker_that_is_a_whole_iteration_behind(cot, epochs):
 def test_workers_restored_in_place_follow_a_chosen_epoch(cot, epochs):
     loader = Loader(cot, **SETTINGS)
     batches = StatefulDataLoader(loader, **workers(persistent=True))
-    before = [*batches, next(iter(batches))]
+    before = [*batches, *islice(batches, 2)]
     batches.load_state_dict(batches.state_dict())
     assert summary([*before, *batches]) == epochs[0] + epochs[1]
     loader.set_epoch(5)
@@ -371,7 +425,8 @@ def test_a_state_while_an_abandoned_iteration_is_kept_alive(cot, epochs, wrap, c
     next(iter(stopped))
     if chosen is not None:
         loader.set_epoch(chosen)
-    before = list(islice(stopped, taken))
+    running = iter(stopped)
+    before = list(islice(running, taken))
     resumed = StatefulDataLoader(wrap(Loader(cot, **SETTINGS)), **options)
     resumed.load_state_dict(stopped.state_dict())
     assert summary([*before, *resumed]) == epochs[chosen or 0]

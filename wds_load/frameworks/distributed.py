@@ -185,6 +185,13 @@ def _callers() -> Iterator[tuple[str, Any]]:
             yield module, frame.f_locals.get("self")
 
 
+def calling_iterators() -> Iterator[Any]:
+    """The iterators of the DataLoaders that are asking for an item in this process."""
+    for module, caller in _callers():
+        if module == "torch.utils.data.dataloader" and isinstance(caller, Iterator):
+            yield caller
+
+
 def refuse_wrappers(loader: object) -> None:
     """Refuse the wrappers that would lose batches or regroup them without a word.
 

@@ -3,7 +3,8 @@
 Workers read ahead, so only the training process knows which batches its loop has taken. Each item
 that a worker makes therefore travels with *receipts* for the batches that went into it, which are
 given to their cursors when the DataLoader hands that item out. torch has no hooks for this, so this
-module wraps its fetcher and its iterators. Other datasets' items pass through as they are.
+module wraps its fetcher and its iterators, and torchdata's `state_dict`. Other datasets' items and
+states pass through as they are.
 
 Persistent workers never get another copy of the loader, so before each pass its cursor is written
 to a shared *record*. There too the workers agree on where their pass begins, and on which of a
@@ -13,11 +14,12 @@ StatefulDataLoader's states is the most recent.
 import fcntl
 import itertools
 import os
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partialmethod
 from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -26,6 +28,8 @@ import msgspec
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import fetch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from wds_load.errors import StateError
 
 # The room for each record in its process's file. Only what is written takes space.
 _RECORD_BYTES = 1 << 24
@@ -143,6 +147,7 @@ class Fetcher(fetch._IterableDatasetFetcher):
 
 def _next_item(iterator: Any, next_delivery: Any = _BaseDataLoaderIter.__next__) -> Any:
     """torch's `__next__`, which also tells the cursors. Loops live as long as their iterator."""
+    # By each cursor that has fed it, the loop that is under way, or `None`.
     loops = vars(iterator).setdefault("_wds_loops", {})
     try:
         delivery = next_delivery(iterator)
@@ -150,7 +155,7 @@ def _next_item(iterator: Any, next_delivery: Any = _BaseDataLoaderIter.__next__)
         if workers := [worker.pid for worker in getattr(iterator, "_workers", ())]:
             for cursor in list(cursors.values()):
                 cursor.finish(workers, loops)
-            loops.clear()
+            loops.update(dict.fromkeys(loops))
         raise
     if not isinstance(delivery, _Delivery):
         return delivery
@@ -164,9 +169,47 @@ def _begin_pass(
     iterator: Any, loader: Any, first_iter: bool = False, reset: Any = _BaseDataLoaderIter._reset
 ) -> None:
     """torch's `_reset`, which is called again for each later pass of persistent workers."""
+    if hasattr(iterator, "state_dict"):
+        _wrap_stateful_dataloader()
     for cursor in () if first_iter else list(cursors.values()):
         cursor.share()
     reset(iterator, loader, first_iter)
+
+
+def note_source(iterators: Iterable[Any], cursor: tuple[int, int]) -> None:
+    """Without workers there are no receipts, so a cursor tells the iterators that it feeds."""
+    for iterator in iterators:
+        vars(iterator).setdefault("_wds_loops", {}).setdefault(cursor)
+        if hasattr(iterator, "state_dict"):
+            _wrap_stateful_dataloader()
+
+
+@cache
+def _wrap_stateful_dataloader() -> None:
+    from torchdata.stateful_dataloader import StatefulDataLoader  # type: ignore[import-untyped]
+
+    StatefulDataLoader.state_dict = partialmethod(_checked_state, StatefulDataLoader.state_dict)
+
+
+def _checked_state(batches: Any, state_dict: Any) -> Any:
+    """torchdata's `state_dict`, which then says where the next loop would go on."""
+    sources = [*getattr(batches._iterator, "_wds_loops", ())]
+    looking = [cursors[key] for key in sources if key in cursors and cursors[key].has_open_look]
+    # It keeps its latest iterator, so only this count, of that attribute and the call's argument,
+    # shows that the loop has dropped it.
+    if looking and sys.getrefcount(batches._iterator) == 2:
+        for cursor in looking:
+            cursor.end_look()
+        iter(batches)
+    state = state_dict(batches)
+    own = state["_snapshot"]["_worker_snapshots"]["worker_0"] if batches.num_workers else state
+    if sources and own["dataset_state"] is own["fetcher_state"]["dataset_iter_state"] is None:
+        raise StateError(
+            f"a {type(batches.dataset).__name__} has no state, so this StatefulDataLoader would "
+            "resume in another epoch than its loader is in. Give that class a state_dict and a "
+            "load_state_dict that call the loader's"
+        )
+    return state
 
 
 def _before_fork() -> None:

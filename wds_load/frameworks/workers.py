@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import get_worker_info
 
 from wds_load.errors import StateError
-from wds_load.frameworks.distributed import in_worker, is_spawning, worker_place
+from wds_load.frameworks.distributed import calling_iterators, in_worker, is_spawning, worker_place
 from wds_load.frameworks.worker_channels import (
     BatchReceipt,
     Fetcher,
@@ -25,6 +25,7 @@ from wds_load.frameworks.worker_channels import (
     Restore,
     SharedCursor,
     cursors,
+    note_source,
 )
 from wds_load.sampling.cursor import Cursor, P, Sampler
 from wds_load.sampling.state import worker_mark
@@ -154,7 +155,18 @@ class WorkerCursor(Cursor[P]):
     def _loop_in_main(self, read: Read[P, T]) -> Generator[T, None, None]:
         self._sync()
         self._refuse_gaps()
+        note_source(calling_iterators(), self._key)
         yield from self.loop(lambda position: read(position, 1))
+
+    @property
+    def has_open_look(self) -> bool:
+        """Whether a loop's first batch is out, which counts only if that loop goes on."""
+        return self._may_be_look or bool(self._first_batches)
+
+    def end_look(self) -> None:
+        """That loop has been left, though a DataLoader or a wrapper still holds its iterator."""
+        self._may_be_look = False
+        self._first_batches = []
 
     def receive(
         self, receipt: BatchReceipt, loops: dict[object, _Loop], is_iterator_kept: bool
