@@ -288,6 +288,17 @@ def test_an_empty_system_message_turns_the_default_prompt_off(tmp_path, smollm2,
     assert with_it.input_ids.tolist() == without.input_ids.tolist()
 
 
+def test_blank_system_messages_and_results_stay_as_they_are(tmp_path, smollm2, smol_tokenizer):
+    chats = [
+        [*before, {"role": role, "content": blank}, *CHAT]
+        for blank in ("", " ", "\n\n")
+        for before, role in (([], "system"), (CHAT, "system"), (CHAT, "tool"))
+    ]
+    for sample, chat in zip(built(tmp_path, chats, smollm2), chats, strict=True):
+        assert sample.input_ids.tolist() == reference(smol_tokenizer, chat)
+        assert sample.messages() == chat
+
+
 def test_a_second_template_for_tools(tmp_path, tagged):
     from transformers import AutoTokenizer
 

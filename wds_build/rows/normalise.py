@@ -54,7 +54,7 @@ def normalise(trajectory: Trajectory, trim: bool = False) -> Trajectory:
     captions = [text for text in _as_sequence(trajectory.captions) if _valid_text(text).strip()]
 
     asks_nothing = kind == "prompt" and all(turn.role != "user" for turn in turns)
-    if asks_nothing or not any(turn.parts for turn in turns):
+    if asks_nothing or all(is_blank(part) for turn in turns for part in turn.parts):
         raise BadRow("the row is empty", RejectKind.EMPTY_TEXT)
     needs_loss = bool(rejected) or kind in ("trajectory", "pair")
     if needs_loss and not any(turn.trained for turn in turns):
@@ -133,14 +133,17 @@ def _normalise_turns(turns: Sequence[MediaTurn], trim: bool) -> tuple[MediaTurn,
         if turn.role not in ("system", "user", "assistant", "tool"):
             raise BadRow(f"the role {turn.role!r} is not system, user, assistant or tool")
         parts = _normalise_parts(turn, trim)
-        # A tool may well return nothing, and an empty system turn overrides a template's own.
-        overrides_system = turn.role == "system" and not kept and not trim
-        if parts or turn.role == "tool" or overrides_system:
+        if parts or _may_be_blank(turn, trim):
             fields = _json_object(turn.fields, "a turn's fields")
             kept.append(Turn(turn.role, parts, turn.loss, fields))
         elif turn.role != "system":
             raise BadRow(f"a turn of the {turn.role} is empty", RejectKind.EMPTY_TEXT)
     return tuple(kept)
+
+
+def _may_be_blank(turn: MediaTurn, trim: bool) -> bool:
+    """A tool may well return nothing, and a blank system turn overrides a template's own."""
+    return turn.role == "tool" or (turn.role == "system" and not trim)
 
 
 def _normalise_parts(turn: MediaTurn, trim: bool) -> tuple[Part, ...]:
@@ -168,7 +171,7 @@ def _normalise_parts(turn: MediaTurn, trim: bool) -> tuple[Part, ...]:
             raise BadRow(f"a turn of the {turn.role} cannot hold this {type(part).__name__}")
     # Some templates write a message's text parts otherwise than one text, so they stay apart.
     parts = joined_texts(parts) if trim else [part for part in parts if part != ""]
-    if all(map(is_blank, parts)):
+    if all(map(is_blank, parts)) and not _may_be_blank(turn, trim):
         return ()
     for index, part in enumerate(parts):
         if isinstance(part, str) and (trim or (is_response and part.isspace())):
