@@ -78,3 +78,27 @@ def test_a_model_that_only_reads_is_not_asked_to_draw(tmp_path):
     for view in ("d/t2i", "d/chat_t2i"):
         with pytest.raises(DatasetError, match="would learn no picture"):
             inputs(view)
+
+
+@pytest.mark.parametrize(
+    ("answers", "passes"),
+    [
+        ([{"content": "<image>"}], False),
+        ([{"content": "Which?", "weight": 0}, {"content": "<image>"}], False),
+        ([{"content": "Which?"}, {"content": "<image>"}], True),
+        ([{"content": "<image>There."}], True),
+    ],
+)
+def test_nor_is_it_given_a_chat_that_teaches_only_a_picture(tmp_path, answers, passes):
+    asked = {"role": "user", "content": "Draw."}
+    messages = [turn for answer in answers for turn in (asked, {"role": "assistant"} | answer)]
+    messages = [{"weight": 1} | message for message in messages]
+    rows = [{"messages": messages, "images": [cell(picture())]}]
+    source = write_parquet(tmp_path / "rows.parquet", rows)
+    (batch,) = Loader(build(source, tmp_path / "out", "--vision", "pixels"))
+    assert "labels" not in transformers_inputs(batch.prompts())
+    if passes:
+        assert torch.equal(transformers_inputs(batch)["labels"], batch.labels)
+    else:
+        with pytest.raises(DatasetError, match="would learn no picture"):
+            transformers_inputs(batch)

@@ -22,7 +22,7 @@ from wds_load.batch.batch import Batch
 from wds_load.batch.transfer import BuiltFor
 from wds_load.errors import DatasetError, UsageError
 from wds_load.format.manifest import Manifest
-from wds_load.format.sample import IGNORE_INDEX
+from wds_load.format.sample import IGNORE_INDEX, Sample
 from wds_load.index.catalog import Catalog
 from wds_load.index.dataset_files import read_vocabulary
 from wds_load.layout.assemble import Layout
@@ -324,22 +324,32 @@ def uses_flash_attention(config: Any) -> bool:
 
 
 def check_targets_are_tokens(batch: Batch, trainer: str) -> None:
-    """Refuse edits and views whose task is to draw, for a trainer that has loss only on tokens.
+    """Refuse samples whose task is to draw, for a trainer that has loss only on tokens.
 
     A chat that reasons with pictures still teaches its words, and passes.
     """
     _, _, view = (batch.key or "").partition("/")
     is_viewed = isinstance(VIEWS.get(view.rpartition("/")[2]), MediaView)
     for sample in batch.held_samples:
-        drawn = (image for image in sample.images if image.generated)
+        drawn = [image for image in sample.images if image.generated]
         # Codes that are written into `input_ids` have labels.
-        lacks_loss = (sample.labels[image.span.start] == IGNORE_INDEX for image in drawn)
-        if (is_viewed or sample.kind == "edit") and any(lacks_loss):
+        if not drawn or sample.labels[drawn[0].span.start] != IGNORE_INDEX:
+            continue
+        if is_viewed or sample.kind == "edit" or _is_answered_by_images(sample):
             raise DatasetError(
                 f"sample {sample.sample_id} is answered by an image, and {trainer} has loss on "
                 f"tokens alone, so it would learn no picture: leave out {batch.key or sample.task},"
                 " or train a model that draws, as docs/drawing.md does"
             )
+
+
+def _is_answered_by_images(sample: Sample) -> bool:
+    """Whether it is a whole chat in which no text, thought or call has loss, but only markup."""
+    if sample.kind not in ("trajectory", "pair") or sample.truncated_tokens:
+        return False
+    has_loss = sample.labels != IGNORE_INDEX
+    spans = (part.span for part in sample.parts if part.kind not in ("image", "frame"))
+    return not any(has_loss[span.start : span.end].any() for span in spans)
 
 
 def weigh_router_loss(batch: Batch, model: Any) -> None:
