@@ -73,6 +73,9 @@ def test_unread_prose_or_media_stops_the_build(tmp_path, row, name):
         (["x=1", "x=2", "x=3", "x=4"], True),
         (["", "", "", "3 kg"], True),
         (["New York", "Rome", "New York", "Rome"], False),
+        (["Chapter 3: Linear Equations in Two Variables"] * 4, False),
+        ([f"The {name} Family of New South Wales" for name in ("Ott", "Li", "Roy", "Diaz")], True),
+        (["Answer as Ann from New York would do"] * 4, True),
         (["1 + 2", "2 + 2", "3 * 4", "(5)"], True),
         (["r-1", "who-won-it", "a/b", "0.5"], False),
         (["Jan 5, 2020", "5 May 1999", "2020-01-01 10:00:00 UTC", "My notes.pdf"], False),
@@ -90,6 +93,12 @@ def test_under_an_unknown_name_labels_repeat_and_content_does_not(
         assert spelt(last.turns)[0] == ("user", f"Who won?\n{values[-1]}")
     else:
         assert [spelt(row.turns)[0] for row in read(tmp_path)] == [("user", "Who won?")] * 4
+
+
+def test_a_heading_beside_a_text_is_no_prose(tmp_path):
+    row = {"text": "It rained.", "chapter": "In Which Piglet Is Entirely Surrounded by Water"}
+    assert noticed(tmp_path, row) == ["unused column chapter"]
+    assert_stops(tmp_path, row | {"chapter": "Piglet sat in the rain all day"}, "chapter")
 
 
 def test_a_page_s_address_may_end_like_a_picture_s(tmp_path):

@@ -337,6 +337,8 @@ def test_what_may_be_rows_and_cannot_be_built_is_refused(tmp_path, files):
     [
         ["logs/train.txt"],
         ["docs/usage.md"],
+        ["docs/usage.txt"],
+        [f"docs/{n}.md" for n in range(12)],
         ["misc/meeting.md"],
         ["checkpoints/run1/eval_scores.txt"],
         [f"work/outputs/{n}/out.txt" for n in range(12)],
@@ -352,6 +354,15 @@ def test_stray_texts_are_refused_and_both_remedies_work(tmp_path, names):
     for number, name in enumerate(names):
         (tmp_path / name).rename(tmp_path / f"documents/{number}.txt")
     assert len(read(tmp_path)) == 1 + len(corpus) + len(names)
+
+
+@pytest.mark.parametrize("folder", ["docs", "raw/legal_docs"])
+def test_many_plain_texts_in_docs_are_a_corpus_unless_a_manual_s_tool_is_there(tmp_path, folder):
+    corpus = {f"{folder}/{n}.txt": f"Act {n}." for n in range(10)}
+    write(tmp_path, {"a.jsonl": asked("a"), f"{folder}/README.md": "Acts."} | corpus)
+    assert splits(tmp_path).keys() == {"a", *corpus.values()}
+    with pytest.raises(DatasetError, match="may be a note"):
+        read(write(tmp_path, {f"{folder}/conf.py": "pass"}))
 
 
 def test_beside_a_table_of_documents_a_few_more_are_built_and_a_log_is_not(tmp_path):

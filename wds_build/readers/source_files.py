@@ -64,8 +64,10 @@ _NOTES = re.compile(
 # Names of folders that hold documents, and of those that hold a project's own texts.
 _CORPUS = re.compile(r"(?i)(.*[-_ ])?(documents|books|articles|stories|texts|corpus)")
 _OF_A_PROJECT = re.compile(
-    r"(?i)(.*[-_ ])?(log|output|result|run|checkpoint|save|note|prompt|script|licen[cs]e|doc)s?"
+    r"(?i)(.*[-_ ])?(log|output|result|run|checkpoint|save|note|prompt|script|licen[cs]e)s?"
 )
+# That may be either.
+_DOCS = re.compile(r"(?i)(.*[-_ ])?docs?")
 # Beside rows of another kind, fewer texts than this do not show that their folder is a corpus.
 _MIN_CORPUS = 10
 _DOCUMENT_COLUMNS = {"text", "id", "url", "source", "meta", "metadata", "split"}
@@ -349,10 +351,13 @@ def _refuse_stray_texts(
 ) -> None:
     """Judge each tree of folders that has texts and no other rows, by its names and its size."""
     with_rows = {folder for file in files_of_rows for folder in PurePosixPath(file.path).parents}
+    manuals = _manuals(listing.files)
     trees: dict[PurePosixPath, list[tuple[str, list[str]]]] = {}
     for file in texts:
         if own := [each for each in PurePosixPath(file.path).parents if each not in with_rows]:
-            named = [str(each) for each in own if _OF_A_PROJECT.fullmatch(each.name)]
+            named = [
+                str(each) for each in own if each in manuals or _OF_A_PROJECT.fullmatch(each.name)
+            ]
             trees.setdefault(own[-1], []).append((file.path, named))
     cause = "may be a note or a log, and would be trained on with the other rows"
     remedy = "if it is a document, move it to a folder documents/ at the top of SOURCE"
@@ -361,6 +366,15 @@ def _refuse_stray_texts(
             if named or len(members) < fewest:
                 skip = f"{named[-1]}/*{posixpath.splitext(path)[1]}" if named else path
                 listing.refuse(path, cause, remedy, skip)
+
+
+def _manuals(files: Sequence[FileInfo]) -> set[PurePosixPath]:
+    """The folders `docs/`, but for those of many plain texts and nothing else: they are corpora."""
+    endings: dict[PurePosixPath, list[str]] = {}
+    for path in (PurePosixPath(f.path) for f in files if not _BOILERPLATE.fullmatch(f.path)):
+        for folder in (each for each in path.parents if _DOCS.fullmatch(each.name)):
+            endings.setdefault(folder, []).append(path.suffix.lower())
+    return {each for each, own in endings.items() if len(own) < _MIN_CORPUS or {*own} != {".txt"}}
 
 
 def _folder(file: FileInfo) -> str:

@@ -227,7 +227,15 @@ def _is_prose(keys: KeyPath, text: str) -> bool:
     if _LABEL.fullmatch(name) or (not is_input and _DATE_OR_CITATION.fullmatch(text)):
         return words >= _WORDS_IN_LONG_LABEL
     is_sentence = words >= _WORDS_IN_SENTENCE and text[-1] in ".?!\u3002\uff1f\uff01"
-    return is_input or is_sentence or words >= _WORDS_IN_PROSE or "\n" in text
+    if is_input or is_sentence or "\n" in text or words >= _WORDS_IN_LONG_LABEL:
+        return True
+    return words >= _WORDS_IN_PROSE and not _is_heading(text)
+
+
+def _is_heading(text: str) -> bool:
+    """Whether most of its words are capitalised, as a book's, a chapter's or a firm's name is."""
+    words = text.split()
+    return 2 * sum(word.istitle() for word in words) > len(words)
 
 
 def _is_short_content(keys: KeyPath, text: str, columns: Columns) -> bool:
