@@ -16,7 +16,7 @@ import itertools
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partialmethod
@@ -176,12 +176,11 @@ def _begin_pass(
     reset(iterator, loader, first_iter)
 
 
-def note_source(iterators: Iterable[Any], cursor: tuple[int, int]) -> None:
-    """Without workers there are no receipts, so a cursor tells the iterators that it feeds."""
-    for iterator in iterators:
-        vars(iterator).setdefault("_wds_loops", {}).setdefault(cursor)
-        if hasattr(iterator, "state_dict"):
-            _wrap_stateful_dataloader()
+def note_source(iterator: Any, cursor: tuple[int, int]) -> None:
+    """Without workers there are no receipts, so a cursor tells an iterator that it feeds it."""
+    vars(iterator).setdefault("_wds_loops", {}).setdefault(cursor)
+    if hasattr(iterator, "state_dict"):
+        _wrap_stateful_dataloader()
 
 
 @cache

@@ -155,8 +155,13 @@ class WorkerCursor(Cursor[P]):
     def _loop_in_main(self, read: Read[P, T]) -> Generator[T, None, None]:
         self._sync()
         self._refuse_gaps()
-        note_source(calling_iterators(), self._key)
+        self._tell_iterators()
         yield from self.loop(lambda position: read(position, 1))
+
+    def _tell_iterators(self) -> None:
+        """This is a call of its own, so that no variable of a loop keeps an iterator alive."""
+        for iterator in calling_iterators():
+            note_source(iterator, self._key)
 
     @property
     def has_open_look(self) -> bool:
