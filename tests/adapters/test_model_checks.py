@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models
 
 from tests.adapters.models import TEXT, llama, qwen3_vl
 from tests.batch.drafting import drafted, talk
-from tests.batch.test_pairs import ROWS
+from tests.batch.test_pairs import ROWS, WORDED
 from tests.making import build, cell, picture, write_parquet
 from wds_load import Dataset, DatasetError, Loader, collate
 from wds_load.adapters import transformers_inputs
@@ -53,12 +53,19 @@ class Totals:
 
 
 def test_the_losses_of_a_pairs_sides_add_up_to_the_mean_over_both():
-    model, pairs = llama(), collate(drafted(*(talk(*row) for row in ROWS)))
+    model, pairs = llama(), collate(drafted(*(talk(*row) for row in WORDED)))
     pairs.totals = Totals(pairs.count_targets()[0])
     sides = pairs, pairs.rejected
     total = sum(model(**transformers_inputs(side, text_only=True)).loss for side in sides)
     ids, labels = (torch.cat([getattr(s, name) for s in sides]) for name in ("input_ids", "labels"))
     torch.testing.assert_close(total, model(input_ids=ids, labels=labels).loss)
+
+
+def test_words_may_be_preferred_to_a_picture():
+    _, picture_alone, _ = ROWS[2]
+    pairs = collate(drafted(talk(["Where?"], ["Left."], picture_alone)))
+    for side in (pairs, pairs.rejected):
+        assert torch.equal(transformers_inputs(side, text_only=True)["labels"], side.labels)
 
 
 def test_only_a_training_loss_reads_the_totals():

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from tests.batch.drafting import IM_END, IM_START, VISION_END, VISION_START, drafted, talk, varied
-from tests.batch.test_pairs import ROWS
+from tests.batch.test_pairs import ROWS, WORDED
 from tests.making import build, cell, picture, thinkmorph_row, thinkmorph_source, write_parquet
 from tests.models.conftest import tiny  # noqa: F401
 from tests.synthetic import write_dataset
@@ -121,13 +121,15 @@ def test_a_datum_follows_the_served_models_template(smollm2, tmp_path):
 
 
 def test_pairs_give_chosen_and_rejected_by_turns_and_a_repeat_has_no_weight():
-    batch = collate(drafted(*(talk(*row) for row in ROWS), vision="pixels"))
-    alone = drafted(*(talk(row[0], side) for row in ROWS for side in row[1:]), vision="pixels")
+    batch = collate(drafted(*(talk(*row) for row in WORDED), vision="pixels"))
+    alone = drafted(*(talk(row[0], side) for row in WORDED for side in row[1:]), vision="pixels")
     for datum, expected in zip(tinker_datums(batch), map(tinker_datum, alone), strict=True):
         assert datum.model_input == expected.model_input and arrays(datum) == arrays(expected)
         assert any(arrays(datum)[1])
     batch.repeated = True
     assert [any(arrays(datum)[1]) for datum in tinker_datums(batch)] == [False] * 8
+    with pytest.raises(DatasetError, match="would learn no picture"):
+        tinker_datums(collate(drafted(talk(*ROWS[2]), vision="pixels")))
 
 
 @pytest.mark.parametrize(
@@ -249,7 +251,7 @@ def test_what_the_service_cannot_take_gets_a_remedy():
 def test_totals_are_those_of_the_datums_and_need_no_shard(tmp_path, kind):
     out = tmp_path / "out"
     if kind == "pairs":
-        write_dataset(out, drafted(*(talk(*row) for row in ROWS), keep_images=True))
+        write_dataset(out, drafted(*(talk(*row) for row in WORDED), keep_images=True))
         dataset = Dataset(out)
     else:
         build(thinkmorph_source(tmp_path / "rows", Mazes=5, Charts=3), out, "--vision", "pixels")

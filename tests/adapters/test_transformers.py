@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from tests.adapters.models import llama, qwen3_vl
 from tests.batch.drafting import PAD, drafted, image, talk, varied
-from tests.batch.test_pairs import ROWS
+from tests.batch.test_pairs import WORDED
 from tests.making import build, cell, picture, write_parquet
 from wds_build import trajectory
 from wds_load import Dataset, DatasetError, Loader, Mixture, Sample, collate
@@ -218,9 +218,11 @@ def test_filler_rows_attend_to_something_and_the_batch_is_left_as_it_was():
 @pytest.mark.parametrize("limits", SHAPES.values(), ids=SHAPES)
 def test_the_rejected_side_of_a_pair_has_its_own_images(limits):
     model = qwen3_vl()
-    rejected = shape_batch(drafted(*(talk(*row) for row in ROWS), vision="pixels"), limits).rejected
+    rejected = shape_batch(
+        drafted(*(talk(*row) for row in WORDED), vision="pixels"), limits
+    ).rejected
     logits = model(**transformers_inputs(rejected, model=model)).logits
-    samples = drafted(*(talk(prompt, worse) for prompt, _, worse in ROWS), vision="pixels")
+    samples = drafted(*(talk(prompt, worse) for prompt, _, worse in WORDED), vision="pixels")
     for sample, (row, column) in zip(samples, rejected.places, strict=True):
         expected = model(**alone(model, sample)).logits[0]
         torch.testing.assert_close(logits[row, column:][: len(sample)], expected, atol=2e-4, rtol=0)

@@ -18,6 +18,8 @@ ROWS = [
     (["Again"], [image(2, 1, 6)], [image(1, 2, 7)]),
     (["Say it"], ["yes"], ["yes and no, at much greater length"]),
 ]
+#: For a model that only reads, to which no answer may be a picture alone.
+WORDED = [*ROWS[:2], (["Again"], [image(2, 1, 6), "so"], [image(1, 2, 7), "no"]), ROWS[3]]
 
 
 def sides(**settings):

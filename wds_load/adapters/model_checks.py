@@ -345,7 +345,9 @@ def check_targets_are_tokens(batch: Batch, trainer: str) -> None:
 
 def _is_answered_by_images(sample: Sample) -> bool:
     """Whether it is a whole chat in which no text, thought or call has loss, but only markup."""
-    if sample.kind not in ("trajectory", "pair") or sample.truncated_tokens:
+    # A pair's rejected side may be a picture: the preference for words is still learnt.
+    is_taught = sample.kind == "trajectory" or sample.rejected is not None
+    if not is_taught or sample.truncated_tokens:
         return False
     has_loss = sample.labels != IGNORE_INDEX
     spans = (part.span for part in sample.parts if part.kind not in ("image", "frame"))
