@@ -179,6 +179,13 @@ def test_trl_learns_the_same_tokens_where_answers_are_masked(vlm, inspect, tmp_p
     assert batches[2]["input_ids"][0].tolist() == masked.input_ids.tolist()
 
 
+def test_an_answer_that_the_tokenizer_drops_keeps_its_loss(inspect, smollm2, tmp_path):
+    chat = [user("One?"), assistant("\x04", weight=0), user("Two?"), assistant("\x04")]
+    built(tmp_path, [chat], smollm2)
+    inspect("export", tmp_path / "out", "-o", tmp_path / "chats", "--format", "weighted")
+    assert rows_of(tmp_path / "chats/train.jsonl")[0]["messages"] == chat
+
+
 def test_a_masked_history_builds_the_same_from_its_completion(tmp_path):
     built(tmp_path, [TALK[:2], RETRY], "builtin")
     build_again(tmp_path / "out", "builtin")

@@ -288,6 +288,13 @@ def test_an_empty_system_message_turns_the_default_prompt_off(tmp_path, smollm2,
     assert with_it.input_ids.tolist() == without.input_ids.tolist()
 
 
+@pytest.mark.parametrize("flags", [(), ("--system-prompt", "Be brief.")])
+def test_under_our_templates_a_blank_system_message_is_none(tmp_path, flags):
+    chat = [{"role": "system", "content": " "}, *CHAT]
+    with_it, without = built(tmp_path, [chat, CHAT], "builtin", *flags)
+    assert with_it.input_ids.tolist() == without.input_ids.tolist()
+
+
 def test_blank_system_messages_and_results_stay_as_they_are(tmp_path, smollm2, smol_tokenizer):
     chats = [
         [*before, {"role": role, "content": blank}, *CHAT]

@@ -39,6 +39,7 @@ from wds_load.layout.turns import (
     Thought,
     Tokens,
     Turn,
+    is_blank,
     unmasked,
 )
 from wds_load.layout.vocabulary import WINDOW, EncodeRequest, Vocabulary
@@ -295,8 +296,9 @@ def _with_system_prompt(chat: Chat, layout: Layout) -> tuple[Chat, bool]:
     """
     prompt = layout.settings.system_prompt
     first = chat.turns[0]
-    # An empty system turn stays only to turn off the default prompt of a model's own template.
-    if first.role == "system" and not first.parts and (prompt or not layout.chat_template):
+    # A blank system turn stays only to turn off the default prompt of a model's own template.
+    is_blank_system = first.role == "system" and all(map(is_blank, first.parts))
+    if is_blank_system and (prompt or not layout.chat_template):
         chat = replace(chat, turns=chat.turns[1:])
         first = chat.turns[0]
     if first.role == "system":

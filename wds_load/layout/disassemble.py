@@ -70,7 +70,9 @@ def disassemble(sample: Sample, system_prompt: str = "", with_ids: bool = False)
             Masked(part) if place in masked and isinstance(part, str | Thought | ToolCall) else part
             for place, part in enumerate(_restored_parts(stored, turn_details, images, ids))
         ]
-        targets = (is_target[part.span.start : part.span.end].any() for part in stored)
+        # A tokenizer may drop a whole text. The token after it, its turn's end, then tells.
+        spans = (part.span for part in stored)
+        targets = (is_target[span.start : max(span.end, span.start + 1)].any() for span in spans)
         loss = role != "assistant" or bool(masked) or any(targets)
         turns.append(Turn(role, parts, loss, turn_details.get("fields", {})))
     if turns[:1] == [Turn("system", [system_prompt])] and not details.get("own_system"):
