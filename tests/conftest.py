@@ -3,6 +3,7 @@ import os
 import re
 import signal
 import uuid
+from collections import defaultdict
 from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
@@ -122,8 +123,11 @@ def uncached(monkeypatch):
 def any_cache(request, monkeypatch):
     """Every range of a local file is in the page cache, or every other one, or none."""
     resident = LocalStore.resident
-    answers = cycle([request.param != "uncached", request.param == "cached"])
-    monkeypatch.setattr(LocalStore, "resident", lambda *a: resident(*a) if next(answers) else None)
+    turns = cycle([request.param != "uncached", request.param == "cached"])
+    answers = defaultdict(lambda: next(turns))
+    monkeypatch.setattr(
+        LocalStore, "resident", lambda *a: resident(*a) if answers[a[1:3]] else None
+    )
 
 
 @pytest.fixture(scope="session")

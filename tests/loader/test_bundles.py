@@ -10,15 +10,24 @@ import pytest
 from tests.synthetic import random_sample, write_dataset
 from wds_build.run import shards
 from wds_load import DatasetError, Loader, collate
+from wds_load.batch import grids
 from wds_load.format import batch_arrays
 from wds_load.format.sample import Sample
 from wds_load.reading import prefetch, records
 
 
-@pytest.fixture(params=[3, 400], ids=["small", "large"])
-def positions(request, any_cache):
+@pytest.fixture(params=["small", "filled ahead", "large"])
+def positions(request, any_cache, monkeypatch):
     """Small samples are copied whole, and large ones in pieces, from a pool or the page cache."""
-    return request.param
+    if request.param == "filled ahead":
+        fill_ahead(monkeypatch)
+    return 400 if request.param == "large" else 3
+
+
+def fill_ahead(monkeypatch):
+    """As in a large dataset, a thread fills each group's grids while the one before is used."""
+    monkeypatch.setattr(records, "FILLED_AHEAD_BYTES", 0)
+    monkeypatch.setattr(records, "MAX_GROUP_BATCHES", 3)
 
 
 def made(positions, count=12):
@@ -84,6 +93,31 @@ def test_batches_hold_what_tarfile_and_msgpack_read(tmp_path, positions, options
     write_dataset(tmp_path, [with_random_loss(s, rng) for s in made(positions, 90)])
     for pool_bytes in (30_000, 1 << 30):
         assert_as_stored(tmp_path, pool_bytes, **options)
+
+
+@pytest.mark.parametrize(("most_cells", "groups_ahead"), [(1 << 20, 4), (0, 0)])
+def test_a_group_is_filled_ahead_unless_it_is_padded_far(
+    tmp_path, monkeypatch, most_cells, groups_ahead
+):
+    fill_ahead(monkeypatch)
+    monkeypatch.setattr(grids, "MOST_CELLS_AHEAD", most_cells)
+    begun, begin = [], grids._fill_ahead
+    monkeypatch.setattr(grids, "_fill_ahead", lambda *a: begun.append(1) or begin(*a))
+    assert_as_stored(write_dataset(tmp_path, made(3)), 1 << 30, batch_size=1)
+    assert len(begun) >= groups_ahead and bool(begun) == bool(groups_ahead)
+
+
+def test_damage_in_a_group_that_is_begun_early_comes_in_its_turn(tmp_path, monkeypatch):
+    fill_ahead(monkeypatch)
+    samples = made(3)
+    (shard,) = write_dataset(tmp_path, samples, 64 << 20).rglob("*.tar")
+    data = bytearray(shard.read_bytes())
+    data[data.rindex(samples[7].sample_id.encode()) + 50] ^= 1
+    shard.write_bytes(data)
+    batches = iter(Loader(tmp_path, batch_size=1, shuffle=False))
+    assert [next(batches).samples for _ in range(7)] == [[sample] for sample in samples[:7]]
+    with pytest.raises(DatasetError, match=f"checksum.* {samples[7].sample_id}"):
+        next(batches)
 
 
 def test_no_record_is_decoded_until_the_samples_are_asked_for(tmp_path, monkeypatch, positions):

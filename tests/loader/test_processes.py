@@ -13,7 +13,7 @@ from wds_load import Loader
 SMALL_POOLS = {"batch_size": 2, "pool_bytes": 20_000}
 
 
-def test_leaving_a_loop_early_stops_the_threads(cot):
+def test_leaving_a_loop_early_stops_the_threads(cot, uncached):
     before, loader = set(threading.enumerate()), Loader(cot, **SMALL_POOLS)
     for _ in loader:
         threads = set(threading.enumerate()) - before

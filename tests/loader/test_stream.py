@@ -128,7 +128,7 @@ def cached(tmp_path, request):
     rng = np.random.default_rng(0)
     made = [random_sample(number, rng, 20, [request.param]) for number in range(40)]
     (shard,) = write_dataset(tmp_path, made, 64 << 20).rglob("*.tar")
-    if LocalStore(str(shard.parent)).resident(shard.name, 0, 1) is None:
+    if LocalStore(str(shard.parent)).resident(shard.name, 0, 1, True) is None:
         pytest.skip("this file system cannot say what it has cached")
     return tmp_path, shard, made
 
@@ -149,6 +149,19 @@ def test_the_page_cache_is_the_shuffle_buffer_of_a_local_shard(cached, monkeypat
     monkeypatch.setattr(local, "_load_into_cache", lambda *_: None)
     evict()
     assert list(Dataset(folder)) == made and fetched
+
+
+def test_a_mount_that_cannot_say_what_is_cached_is_asked_once(cached, monkeypatch):
+    """The question is put on the loop's thread, and opening a file there may take long."""
+    asked = []
+
+    def unsupported(*_):
+        asked.append(1)
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    monkeypatch.setattr(ranges, "RANGE_BYTES", 100_000)
+    monkeypatch.setattr(local, "_is_cached", unsupported)
+    assert list(Dataset(cached[0])) == cached[2] and len(asked) == 1
 
 
 @pytest.mark.parametrize("damage", ["flip", "cut"])
@@ -179,6 +192,7 @@ def test_a_failed_read_of_a_cached_shard_names_it(cached, monkeypatch):
 @pytest.mark.slow
 def test_batches_are_made_ahead_in_order_and_through_a_fork(cached, monkeypatch):
     folder, _, made = cached
+    monkeypatch.setattr("wds_load.reading.records.MAX_GROUP_BATCHES", 2)
     makers, arrays = set(), Records.arrays
     monkeypatch.setattr(
         Records, "arrays", lambda *a: makers.add(threading.get_ident()) or arrays(*a)

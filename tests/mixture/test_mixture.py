@@ -321,7 +321,7 @@ def test_a_running_mixture_goes_on_in_a_fork(mix):
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_leaving_the_loop_ends_the_threads(mix):
+def test_leaving_the_loop_ends_the_threads(mix, uncached):
     before, mixture = set(threading.enumerate()), mix()
     for batch in mixture:
         if batch.step == 30:

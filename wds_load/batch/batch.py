@@ -6,10 +6,11 @@ once; the rest is made when it is first read, on the batch's device.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
-from itertools import accumulate, chain, pairwise
+from functools import cache, partial
+from itertools import accumulate, chain, filterfalse, pairwise
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from wds_load.batch.grids import (
+    Grids,
     Placement,
     needed_widths,
     packed_edges,
@@ -98,10 +100,8 @@ class Batch(Displayed):
     lookahead: Any = None
     lookahead_work: Any = None
 
-    def __init__(
-        self, arrays: BatchArrays, number: int, grids: tuple[Ints, Ints, Ints], visuals: Visuals
-    ) -> None:
-        """Batch `number` of those arrays. `grids` is its ids, labels and mask."""
+    def __init__(self, arrays: BatchArrays, number: int, grids: Grids, visuals: Visuals) -> None:
+        """Batch `number` of those arrays."""
         first, end = arrays.bounds[number : number + 2]
         codes = arrays.codes(number)
         self.sample_ids = arrays.ids[first:end]
@@ -523,7 +523,7 @@ class Batch(Displayed):
             self._make_visual_fields()
         other = object.__new__(type(self))
         fields = other.__dict__ = self.__dict__.copy()
-        for name in fields.keys() - _NO_TENSORS:
+        for name in filterfalse(_NO_TENSORS.__contains__, fields):
             value = fields[name]
             if isinstance(value, Tensor):
                 fields[name] = change(value, *arguments)
@@ -592,9 +592,14 @@ def shape_batch(samples: Sequence[Sample], limits: Limits) -> Batch:
 
 
 def batches_of(
-    arrays: BatchArrays, limits: Limits, *, pair_widths: Ints | None = None, pad_left: bool = False
+    arrays: BatchArrays,
+    limits: Limits,
+    *,
+    pair_widths: Ints | None = None,
+    pad_left: bool = False,
+    thread: Executor | None = None,
 ) -> Iterator[Batch]:
-    """The batches of those arrays, shaped as `limits` ask.
+    """The batches of those arrays, shaped as `limits` ask. A `thread` begins to fill them now.
 
     For one side of pairs, `pair_widths` has each batch's width, which serves both sides.
     """
@@ -605,11 +610,18 @@ def batches_of(
         for (first, end), width in zip(pairwise(arrays.bounds), widths.tolist(), strict=True)
     ]
     decoded = (arrays.samples(number, arrays.codes(number)) for number in range(len(shapes)))
-    with _naming_damage(arrays.ids, chain.from_iterable(decoded)):
+    naming_damage = partial(_naming_damage, arrays.ids, chain.from_iterable(decoded))
+    with naming_damage():
         placement = Placement(arrays.bounds, arrays.lengths, shapes, limits.pack, pad_left)
+        all_grids = token_grids(arrays, placement, thread)
+
+    def batches() -> Iterator[Batch]:
         visuals = Visuals(arrays.tables, placement)
-        for number, grids in enumerate(token_grids(arrays, placement)):
-            yield Batch(arrays, number, grids, visuals)
+        with naming_damage():
+            for number, grids in enumerate(all_grids):
+                yield Batch(arrays, number, grids, visuals)
+
+    return batches()
 
 
 @contextmanager

@@ -5,7 +5,8 @@ and the cells of those batches lie end to end, each batch row by row.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, islice
+from concurrent.futures import Executor, Future
+from itertools import accumulate, islice, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,11 @@ from wds_load.format.spans import INT32, Ints
 from wds_load.sampling.batching import Limits
 
 _INT64 = np.dtype(np.int64)
+# Batches that are filled ahead take 24 bytes a cell until the last of them is dropped.
+MOST_CELLS_AHEAD = 3 << 19
+
+#: Ids, labels and mask, of one shape.
+Grids = tuple[Ints, Ints, Ints]
 
 
 class Placement:
@@ -63,13 +69,59 @@ def needed_widths(arrays: BatchArrays, limits: Limits) -> Ints:
     return np.asarray(combine.reduceat(arrays.lengths, arrays.bounds[:-1]))
 
 
-def token_grids(arrays: BatchArrays, placement: Placement) -> Iterator[tuple[Ints, Ints, Ints]]:
-    """Each batch's ids, labels and mask. A damaged record gives a `ValueError` before the first.
+def token_grids(
+    arrays: BatchArrays, placement: Placement, thread: Executor | None = None
+) -> Iterator[Grids]:
+    """Each batch's grids, which a `thread` begins now. A damaged record gives a `ValueError`."""
+    loss_spans = _loss_spans(arrays, placement)
+    if thread is None or placement.edges[-1] > MOST_CELLS_AHEAD:
+        return _fill_one_by_one(arrays, placement, loss_spans)
+    return _by_batch(_fill_ahead(arrays, placement, loss_spans, thread), placement)
 
-    A batch is filled on its own, so that it stays in a core's cache. Samples and loss spans are
-    copied as bytes, which takes less time than a call to numpy.
+
+def _fill_ahead(
+    arrays: BatchArrays, placement: Placement, loss_spans: Ints, thread: Executor
+) -> Future[Grids]:
+    """All the batches' grids, flat and end to end.
+
+    The thread takes the GIL from the loop after each call to numpy, so it makes few and long ones.
     """
-    loss_bytes = zip(*(_loss_cells(arrays, placement) * _INT64.itemsize).tolist(), strict=True)
+    first_byte = arrays.token_starts[0]
+    stored_starts = (arrays.token_starts - first_byte) // INT32.itemsize
+    stored_ends = stored_starts + arrays.lengths
+    stored = np.ndarray(stored_ends[-1], INT32, arrays.data[first_byte:])
+    is_token = mask_of_spans(stored_starts, stored_ends, len(stored))
+    count = placement.edges[-1]
+    has_token = mask_of_spans(placement.cells, placement.cells + arrays.lengths, count)
+    loss_starts, loss_ends = loss_spans + placement.cells.repeat(arrays.span_counts)
+    has_loss = mask_of_spans(loss_starts, loss_ends, count)
+
+    def fill() -> Grids:
+        ids = np.full(count, arrays.pad_id, _INT64)
+        ids[has_token] = stored[is_token]
+        labels = np.full(count, IGNORE_INDEX, _INT64)
+        np.copyto(labels, ids, where=has_loss)
+        return ids, labels, has_token.astype(_INT64)
+
+    return thread.submit(fill)
+
+
+def _by_batch(filled: Future[Grids], placement: Placement) -> Iterator[Grids]:
+    ids, labels, mask = filled.result()
+    for shape, (start, end) in zip(placement.shapes, pairwise(placement.edges), strict=True):
+        own = slice(start, end)
+        yield ids[own].reshape(shape), labels[own].reshape(shape), mask[own].reshape(shape)
+
+
+def _fill_one_by_one(
+    arrays: BatchArrays, placement: Placement, loss_spans: Ints
+) -> Iterator[Grids]:
+    """A batch is filled on its own, so that it stays in a core's cache.
+
+    Samples and loss spans are copied as bytes, which takes less time than a call to numpy.
+    """
+    in_batch = loss_spans + placement.starts.repeat(arrays.span_counts)
+    loss_bytes = zip(*(in_batch * _INT64.itemsize).tolist(), strict=True)
     span_counts = np.add.reduceat(arrays.span_counts, placement.bounds[:-1]).tolist()
     sizes = arrays.lengths * INT32.itemsize
     copies = np.array([arrays.token_starts, placement.starts * INT32.itemsize, sizes])
@@ -95,8 +147,8 @@ def token_grids(arrays: BatchArrays, placement: Placement) -> Iterator[tuple[Int
         yield ids, labels, mask
 
 
-def _loss_cells(arrays: BatchArrays, placement: Placement) -> Ints:
-    """`[2, spans]`: where each loss span starts and ends, counted within its batch."""
+def _loss_spans(arrays: BatchArrays, placement: Placement) -> Ints:
+    """`[2, spans]`: where each loss span starts and ends, counted within its sample."""
     spans = arrays.loss_spans.T.astype(np.int64)
     in_all_batches = spans + placement.cells.repeat(arrays.span_counts)
     leaves_sample = spans[1] > arrays.lengths.repeat(arrays.span_counts)
@@ -105,7 +157,6 @@ def _loss_cells(arrays: BatchArrays, placement: Placement) -> Ints:
     if placement.packed:
         # The token before a packed sample's first belongs to another sample, so it predicts none.
         spans[0] = np.maximum(spans[0], np.minimum(spans[1], 1))
-    spans += placement.starts.repeat(arrays.span_counts)
     return spans
 
 

@@ -98,7 +98,8 @@ class BatchArrays:
     ids: list[str]
     #: `[samples]`: each one's number of tokens.
     lengths: Ints
-    #: Holds the tokens as int32, and `[samples]`: the byte at which each one's begin.
+    #: Holds the tokens as int32, and `[samples]`: the byte at which each one's begin. Those are in
+    #: order, and a whole number of tokens apart.
     data: memoryview
     token_starts: Ints
     #: `[samples]`: each one's number of loss spans.

@@ -8,6 +8,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from itertools import pairwise
 
 import numpy as np
 
@@ -33,7 +34,7 @@ NO_BUFFER = memoryview(b"")
 # In place of a cached file's descriptor: a range that is in the buffer, or not yet waited for.
 _IN_BUFFER, _UNSEEN = -1, -2
 # By a stream's reader threads, so that a mixture does not have one for each key.
-_joiners = weakref.WeakKeyDictionary[CancellableExecutor, CancellableExecutor]()
+_helpers = weakref.WeakKeyDictionary[CancellableExecutor, CancellableExecutor]()
 
 
 def reader_threads(catalogs: Iterable[Catalog]) -> CancellableExecutor:
@@ -78,56 +79,59 @@ class Ranges:
 
         first_uses = np.full(len(firsts), len(rows))
         np.minimum.at(first_uses, self._numbers, np.arange(len(rows)))
-        # Their results keep cached files open for as long as this object lives.
+        # Cached files stay open for as long as this object lives, here or in a request's result.
+        self._files: list[Resident] = []
         self._requests: dict[int, Future[Resident | None]] = {}
+        range_shards, range_starts = shards[firsts].tolist(), starts[firsts].tolist()
+        range_ends = ends[lasts - 1].tolist()
         for number in np.argsort(first_uses).tolist():
+            shard, span = range_shards[number], (range_starts[number], range_ends[number])
+            # Asking takes less time than handing the question to a thread.
+            if file := _cached_file(catalog, shard, *span, may_load=False):
+                self._files.append(file)
+                self._descriptors[number] = file.descriptor
+                continue
             own = slice(firsts[number], lasts[number])
             into = self.buffer[edges[own.start] : edges[own.stop]]
-            shard = int(shards[own.start])
             self._requests[number] = threads.submit(
                 _read_range, catalog, shard, starts[own], ends[own], into
             )
 
-    def heads(self, own: slice, sizes: Ints) -> list[bytes | memoryview]:
-        """The first `sizes` bytes of each of those members. One in the buffer is a view of it."""
-        columns = self._wait_for(own), self._in_buffer[own], self._in_file[own], sizes
-        places = zip(*(column.tolist() for column in columns), strict=True)
-        buffer = self.buffer
-        members: list[bytes | memoryview] = []
-        try:
-            members.extend(
-                buffer[held : held + size] if file == _IN_BUFFER else os.pread(file, size, stored)
-                for file, held, stored, size in places
-            )
-        except OSError as error:
-            raise self._failure(own.start + len(members), error) from None
-        return members
+    @property
+    def were_cached(self) -> bool:
+        """Whether none of them had to be requested."""
+        return not self._requests
 
     def joined(self, own: slice, sizes: Ints) -> memoryview:
-        """Those `heads` end to end."""
-        return memoryview(b"".join(self.heads(own, sizes)))
+        """The first `sizes` bytes of each of those members, end to end in new memory."""
+        read_into = self.reader(own, 0)
+        edges = [0, *sizes.cumsum().tolist()]
+        data = np.empty(edges[-1], np.uint8).data
+        for i, (start, end) in enumerate(pairwise(edges)):
+            read_into(i, data[start:end])
+        return data
 
     def join_ahead(self, own: slice, sizes: Ints) -> Callable[[], memoryview | None]:
-        """Have a thread make `joined`, for sizes of whole blocks. Returns a function that waits.
+        """Have the helper make `joined`, for sizes of whole blocks. Returns a function to wait.
 
         That gives `None` where it could not be done in one call, which is all that spares the GIL.
         """
         # A range that is late, or has failed, must not hold up the batches before it.
-        if not all(_has_result(self._requests[number]) for number in self._unseen(own)):
+        if not self.have_arrived(own):
             return lambda: None
         descriptors = self._wait_for(own)
         if descriptors.max() == _IN_BUFFER:
             blocks = np.ndarray((len(self.buffer) // BLOCK, BLOCK), np.uint8, self.buffer)
             firsts = self._in_buffer[own] // BLOCK
             wanted = concatenated_ranges(firsts, firsts + sizes // BLOCK)
-            return self._joiner.submit(lambda: blocks.take(wanted, 0).ravel().data).result
+            return self.helper.submit(lambda: blocks.take(wanted, 0).ravel().data).result
         if descriptors.min() == _IN_BUFFER:
             return lambda: None
         reads = BulkRead(descriptors, self._in_file[own], sizes)
-        # The thread holds the requests, so that their files stay open.
-        return self._joiner.submit(lambda _: reads.run(), self._requests).result
+        # The thread holds the files, so that they stay open.
+        return self.helper.submit(lambda *_: reads.run(), self._files, self._requests).result
 
-    def reader(self, own: slice, starts: Ints) -> Callable[[int, memoryview], None]:
+    def reader(self, own: slice, starts: Ints | int) -> Callable[[int, memoryview], None]:
         """A function that fills a buffer from the `i`-th of those members, from `starts[i]` on.
 
         A short read fails the checksum later.
@@ -147,13 +151,16 @@ class Ranges:
 
         return read_into
 
+    def have_arrived(self, members: slice) -> bool:
+        return all(_has_result(self._requests[number]) for number in self._unseen(members))
+
     @property
-    def _joiner(self) -> CancellableExecutor:
+    def helper(self) -> CancellableExecutor:
         """One more thread beside the readers, which may be busy with the next shuffle buffer."""
-        if self._threads not in _joiners:
-            thread = _joiners[self._threads] = CancellableExecutor(1)
+        if self._threads not in _helpers:
+            thread = _helpers[self._threads] = CancellableExecutor(1)
             weakref.finalize(self._threads, thread.shutdown, wait=False)
-        return _joiners[self._threads]
+        return _helpers[self._threads]
 
     def _wait_for(self, members: slice) -> Ints:
         """Each member's cached file, or `_IN_BUFFER`."""
@@ -182,6 +189,14 @@ def _range_starts(shards: Ints, starts: Ints, ends: Ints) -> Ints:
     return np.flatnonzero(apart | (np.diff(within_run // RANGE_BYTES, prepend=0) != 0))
 
 
+def _cached_file(
+    catalog: Catalog, shard: int, start: int, end: int, may_load: bool
+) -> Resident | None:
+    """As `Store.resident`. A file of the wrong size is left to a plain read, which refuses it."""
+    file = catalog.shard_stores[shard].resident(catalog.path(shard), start, end, may_load)
+    return file if file and file.size == catalog.shards[shard].tar.size else None
+
+
 def _read_range(
     catalog: Catalog, shard: int, starts: Ints, ends: Ints, into: memoryview
 ) -> Resident | None:
@@ -189,9 +204,8 @@ def _read_range(
     store, path = catalog.shard_stores[shard], catalog.path(shard)
     expected_size = catalog.shards[shard].tar.size
     first, span = int(starts[0]), int(ends[-1] - starts[0])
-    resident = store.resident(path, first, first + span)
-    if resident and resident.size == expected_size:
-        return resident
+    if file := _cached_file(catalog, shard, first, first + span, may_load=True):
+        return file
     data = into if len(into) == span else lazy_buffer(span)
     size = store.read_into(path, first, data)
     if size != expected_size:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wds_load.batch.batch import Batch, batches_of, shape_batch
+from wds_load.errors import DatasetError
 from wds_load.format.sample import Sample
 from wds_load.format.spans import Ints
 from wds_load.reading.ranges import NO_BUFFER
@@ -163,16 +164,24 @@ def _stored_batches(fetch: Fetch, records: Records) -> Iterator[Batch]:
                 stand_in, _ = first_valid(partition.catalog, partition.rows, source.damage)
                 yield _batch_of([stand_in], lost, fetch, is_stand_in=True)
 
+    def begin(number: int) -> Iterator[Batch]:
+        arrays = records.arrays(number) if needs_no_records else None
+        limits = source.settings.limits
+        return batches_of(arrays, limits, thread=records.filler) if arrays else iter(())
+
+    begun: dict[int, Iterator[Batch]] = {}
     for number, group in enumerate(records.groups):
         done = 0
         with suppress(ChecksumError):
-            arrays = records.arrays(number) if needs_no_records else None
-            for batch in batches_of(arrays, source.settings.limits) if arrays else ():
-                bounds = group[done : done + 2]
-                if skip and not skip.isdisjoint(records.rows[slice(*bounds)].tolist()):
-                    (batch,) = decoded(bounds)
+            for batch in begun.pop(number, None) or begin(number):
+                if skip and not skip.isdisjoint(records.rows[group[done] : group[done + 1]]):
+                    (batch,) = decoded(group[done : done + 2])
                 yield batch
                 done += 1
+                if done == 1 and records.is_due(number + 1):
+                    # An error comes again, in its batch's turn.
+                    with suppress(DatasetError):
+                        begun[number + 1] = begin(number + 1)
         if done < len(group) - 1:
             yield from decoded(group[done:])
 

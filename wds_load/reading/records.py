@@ -5,6 +5,7 @@ kept of a group holds on to no buffer that is used again.
 """
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from functools import partial
 from itertools import islice, pairwise
 from typing import Any
@@ -23,8 +24,8 @@ from wds_load.index.selection import Damage, name_fault
 from wds_load.reading.ranges import NO_BUFFER, Ranges
 from wds_load.storage.concurrency import CancellableExecutor
 
-# Of a group's members, without the codes of large ones. Up to three groups are held at once, so
-# between these two a group is a quarter of the shuffle buffer.
+# Of a group's members, without the codes of large ones. A few groups are held at once, so between
+# these two a group is a quarter of the shuffle buffer.
 MIN_GROUP_BYTES, MAX_GROUP_BYTES = 1 << 20, 4 << 20
 # Padded to a fixed shape, a batch may be far larger than its samples.
 MAX_GROUP_BATCHES = 128
@@ -32,6 +33,8 @@ MAX_GROUP_BATCHES = 128
 LARGE_CODE_BYTES = 24 << 10
 # Fewer members are read in less time than it takes to hand them to a thread.
 FEWEST_JOINED_AHEAD = 32
+# Filling batches ahead takes about as much memory as a shuffle buffer of this size.
+FILLED_AHEAD_BYTES = 64 << 20
 # Members that are decoded together stay in a core's cache.
 DECODED_BYTES = 1 << 20
 # Of a group, over all the batches before it.
@@ -82,10 +85,23 @@ class Records:
         # The blocks of each member that are taken with its group, in bytes.
         up_to_codes = tar.member_bytes(sizes - self._code_bytes)
         self._taken = up_to_codes if self._is_large else self._member_ends
-        group_bytes = int(np.clip(self._member_ends.sum() // 4, MIN_GROUP_BYTES, MAX_GROUP_BYTES))
+        total = int(self._member_ends.sum())
+        group_bytes = min(max(total // 4, MIN_GROUP_BYTES), MAX_GROUP_BYTES)
+        starts_small = not self._ranges.were_cached
         #: Each is the edges of some batches in `rows`.
-        self.groups = _in_groups(bounds, self._taken, group_bytes)
+        self.groups = _in_groups(bounds, self._taken, group_bytes, starts_small)
+        # Large codes are read by the loop's own thread, which a second one then only slows.
+        fills_ahead = total > FILLED_AHEAD_BYTES and not self._is_large
+        #: The thread that should fill the batches' grids, if any.
+        self.filler: Executor | None = self._ranges.helper if fills_ahead else None
         self._joining: dict[int, Callable[[], memoryview | None]] = {}
+
+    def is_due(self, number: int) -> bool:
+        """Whether there is such a group for the `filler`, and taking it now would not wait."""
+        if self.filler is None or number == len(self.groups):
+            return False
+        group = self.groups[number]
+        return self._ranges.have_arrived(slice(group[0], group[-1]))
 
     def samples(self, bounds: Ints | None = None) -> Iterator[list[Sample | str]]:
         """The decoded samples of each batch with those edges in `rows`, or of all.
@@ -135,7 +151,7 @@ class Records:
             data = self._ranges.joined(own, self._taken[own])
         for members in following:
             sizes = self._taken[members]
-            if len(sizes) >= FEWEST_JOINED_AHEAD:
+            if len(sizes) >= FEWEST_JOINED_AHEAD and not self._is_large:
                 self._joining[number + 1] = self._ranges.join_ahead(members, sizes)
         return data
 
@@ -162,7 +178,9 @@ class Records:
 
     def _decode(self, own: slice) -> Iterator[Sample | str]:
         skip = self._damage.skip
-        members = self._ranges.heads(own, self._member_ends[own])
+        sizes = self._member_ends[own]
+        ends = sizes.cumsum()
+        members = slices_of(self._ranges.joined(own, sizes), ends - sizes, ends)
         columns = members, self._record_ends[own].tolist(), self._checksums[own].tolist()
         for number, (member, end, checksum) in enumerate(zip(*columns, strict=True), own.start):
             row = self.rows.item(number)
@@ -206,12 +224,14 @@ def _joined(pieces: list[memoryview], first: int, end: int) -> bytearray:
     return bytearray().join(pieces[first:end])
 
 
-def _in_groups(bounds: Ints, sizes: Ints, most_bytes: int) -> list[Ints]:
-    """Those batches' edges, in groups. The first groups are small, so they wait for few ranges."""
+def _in_groups(bounds: Ints, sizes: Ints, most_bytes: int, starts_small: bool = True) -> list[Ints]:
+    """Those batches' edges, in groups. If the first groups are small, they wait for few ranges."""
     costs = np.append(0, sizes[bounds[0] : bounds[-1]].cumsum())[bounds - bounds[0]]
     edges = [0]
     while edges[-1] < len(costs) - 1:
         first = edges[-1]
         fitting = int(costs.searchsorted(costs[first] + most_bytes, "right")) - 1
-        edges.append(max(first + 1, min(fitting, _GROWTH * first, first + MAX_GROUP_BATCHES)))
+        if starts_small:
+            fitting = min(fitting, _GROWTH * first)
+        edges.append(max(first + 1, min(fitting, first + MAX_GROUP_BATCHES)))
     return [bounds[first : last + 1] for first, last in pairwise(edges)]

@@ -7,7 +7,7 @@ import resource
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from io import BufferedReader, FileIO
 from pathlib import Path
 from typing import IO
@@ -38,6 +38,7 @@ class LocalStore(Store):
     def __init__(self, root: str) -> None:
         self.url = root
         self.root = Path(root).expanduser().absolute()
+        self._tells_what_is_cached = hasattr(os, "RWF_NOWAIT")
 
     def size(self, path: str) -> int:
         with self._translating_errors(path):
@@ -65,20 +66,26 @@ class LocalStore(Store):
             self.traffic.add(requests=1, bytes=len(buffer))
             return size
 
-    def resident(self, path: str, start: int, end: int) -> Resident | None:
-        if not hasattr(os, "RWF_NOWAIT"):
+    def resident(self, path: str, start: int, end: int, may_load: bool) -> Resident | None:
+        if not self._tells_what_is_cached:
             return None
-        with suppress(OSError):
-            file = _hold_open(self.root / path)
+        whole_path = os.path.join(self.root, path)
+        try:
+            file = _hold_open(whole_path)
             if file is None:
                 return None
             if not _is_cached(file, start, end):
-                _load_into_cache(self.root / path, start, end)
+                if not may_load:
+                    return None
+                _load_into_cache(whole_path, start, end)
                 if not _is_cached(file, start, end):
                     return None
-            self.traffic.add(requests=1, bytes=end - start)
-            return file
-        return None
+        except OSError as error:
+            # Mounts of networks and buckets do not, and even opening a file may be slow there.
+            self._tells_what_is_cached = error.errno != errno.EOPNOTSUPP
+            return None
+        self.traffic.add(requests=1, bytes=end - start)
+        return file
 
     def list(self, folder: str = "") -> list[FileInfo]:
         return sorted(self._walk(self.root / folder, ()), key=lambda file: file.path)
@@ -175,9 +182,9 @@ def copy_into(file: IO[bytes], data: bytes | IO[bytes], chunk_bytes: int = 1 << 
         shutil.copyfileobj(data, file, chunk_bytes)
 
 
-def _hold_open(path: Path) -> Resident | None:
+def _hold_open(path: str) -> Resident | None:
     """The file's shared descriptor. `None` if it has none yet, and too many are open."""
-    status = path.stat()
+    status = os.stat(path)
     key = (status.st_dev, status.st_ino, status.st_size)
     file = _open_files.get(key)
     if file is None:
@@ -198,7 +205,7 @@ def _is_cached(file: Resident, start: int, end: int) -> bool:
         return False
 
 
-def _load_into_cache(path: Path, start: int, end: int) -> None:
+def _load_into_cache(path: str, start: int, end: int) -> None:
     """Read a range with no copy. The file is opened anew, for a read-ahead window of its own."""
     with FileIO(path) as file, FileIO(os.devnull, "w") as sink:
         while start < end and (

@@ -110,8 +110,11 @@ class Store(ABC):
         self.read_into(path, start, memoryview(data))
         return data
 
-    def resident(self, path: str, start: int, end: int) -> Resident | None:
-        """The open file, once that range is in the page cache. `None` if it cannot be put there."""
+    def resident(self, path: str, start: int, end: int, may_load: bool) -> Resident | None:
+        """The open file, if that range is in the page cache, or `may_load` and it can be put there.
+
+        Without `may_load` it does not wait for a disk.
+        """
         return None
 
     def forget(self, path: str, start: int, end: int) -> bool:
