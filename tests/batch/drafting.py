@@ -49,7 +49,7 @@ def drafted(*trajectories, codes: CodeSpec | None = None, layout=None, **setting
     builder, samples = SampleBuilder(model), []
     for number, trajectory in enumerate(trajectories):
         origin = Origin(f"{number:024x}", f"task{number}")
-        pending = builder.prepare(builder.render(normalise(trajectory), origin))
+        pending = builder.prepare(builder.draft(normalise(trajectory), origin))
         stored = [code_of(pixels, model.vision.codes) for pixels in pending.to_encode]
         samples.append(decode_sample(encode_sample(builder.finish(pending, stored))))
     return samples

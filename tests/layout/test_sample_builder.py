@@ -27,16 +27,16 @@ def test_together_as_alone(builder):
     document = Trajectory([Turn("user", ["word " * 10_000])], kind="text")
     # More text than one call of the tokenizer is given.
     rows = [pair, document, chat("What?", Image(picture(64, 32))), chat("Q", answer="é" * 2000)] * 4
-    together = builder.prepare_all([builder.render(row, ORIGIN) for row in rows])
+    together = builder.prepare_all([builder.draft(row, ORIGIN) for row in rows])
     for row, pending in zip(rows, together, strict=True):
-        alone = builder.prepare(builder.render(row, ORIGIN))
+        alone = builder.prepare(builder.draft(row, ORIGIN))
         assert encode_sample(builder.finish(pending, [])) == encode_sample(
             builder.finish(alone, [])
         )
 
 
 def test_a_bad_row_gives_its_error_in_its_place(builder):
-    long, short = (builder.render(chat(text), ORIGIN) for text in ("Q" * 6000, "Q"))
+    long, short = (builder.draft(chat(text), ORIGIN) for text in ("Q" * 6000, "Q"))
     error, other, pending = builder.prepare_all([long, "passes through", short])
     assert isinstance(error, BadRow) and error.kind == "too long"
     assert other == "passes through"
@@ -46,7 +46,7 @@ def test_a_bad_row_gives_its_error_in_its_place(builder):
 def test_the_fallback_stands_in_for_a_row_that_is_too_long(builder):
     def prepared(question):
         options = {"columns": {"n": 1}, "fallback": lambda: chat("Q", answer="other")}
-        pending = builder.prepare(builder.render(chat(question), ORIGIN, **options))
+        pending = builder.prepare(builder.draft(chat(question), ORIGIN, **options))
         return builder.finish(pending, [])
 
     assert prepared("Q").answer == "A"

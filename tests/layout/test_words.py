@@ -65,5 +65,5 @@ def test_ids_and_offsets_are_the_tokenizers_own(kind, monkeypatch):
         requests = [EncodeRequest([text], at_start=True) for text in texts]
         for text, (ours,) in zip(texts, vocabulary.encode_batch(requests, False), strict=True):
             theirs = tokenizer.encode(text)
-            assert ours.ids == theirs.ids
+            assert ours.ids.tolist() == theirs.ids
             assert [*map(ours.characters, range(len(ours.ids)))] == theirs.offsets

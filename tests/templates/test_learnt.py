@@ -65,7 +65,7 @@ def lay(model, tmp_path):
         if not isinstance(row, Trajectory):
             row = {"messages": row} if isinstance(row, list) else row
             (row,) = read(write_jsonl(tmp_path / "row.jsonl", [row]))
-        last = builder.prepare(builder.render(row, Origin("0" * 24)))
+        last = builder.prepare(builder.draft(row, Origin("0" * 24)))
         return [builder.finish(each, []) for each in (*last.earlier, last)]
 
     return lay

@@ -151,7 +151,7 @@ def check_messages(tokenizer, builder, sample, name, folder):
     style = ChatStyle(builder.model.layout.chat_template, True, "", "{answer}", {})
     sample = Sample(sample.record, style)
     (row,) = read(write_jsonl(folder / "rows.jsonl", [*chat_rows(sample, "weighted", [])]))
-    again = builder.finish(builder.prepare(builder.render(row, Origin("0" * 24))), [])
+    again = builder.finish(builder.prepare(builder.draft(row, Origin("0" * 24))), [])
     assert (again.input_ids.tolist(), again.loss_spans) == (
         sample.input_ids.tolist(),
         sample.loss_spans,
@@ -179,7 +179,7 @@ def test_ids_and_loss(name, opened, trajectories, tmp_path):
             messages = [ASK, assistant("It is mine.", reasoning_content="A thought of mine.")]
         form = accepted(tokenizer, source, messages)
         try:
-            pending = builder.prepare(builder.render(trajectories[chat], Origin("0" * 24)))
+            pending = builder.prepare(builder.draft(trajectories[chat], Origin("0" * 24)))
         except BadRow as error:
             assert form is None, f"{chat}: {error}"
             assert "chat template" in str(error)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -238,8 +238,7 @@ def size_of(image: RowImage, model: Model) -> Size:
 
 def texts_of(turns: Sequence[MediaTurn]) -> list[str]:
     """The turns' texts and thoughts, in order."""
-    texts = (text_of(part) for turn in turns for part in turn.parts)
-    return [text for text in texts if text is not None]
+    return [text for turn in turns for part in turn.parts if (text := text_of(part)) is not None]
 
 
 def _grid_of_codes(codes: Codes, model: Model) -> Grid:
@@ -318,6 +317,9 @@ def _with_grids(
     """The turns with a `Slot` for each image, a `Clip` for each video, and `Tokens` for `Ids`."""
     sized: list[SizedTurn] = []
     for turn in turns:
+        if len(turn.parts) == 1 and isinstance(turn.parts[0], str):
+            sized.append(cast("SizedTurn", turn))  # only for speed
+            continue
         parts: list[SizedPart] = []
         for part in turn.parts:
             if isinstance(part, Video):

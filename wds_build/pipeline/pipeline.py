@@ -26,7 +26,7 @@ import numpy as np
 
 from wds_build.encoders.protocol import Encoder, Pixels, as_array, is_out_of_memory
 from wds_build.pipeline.identity import NO_RECEIPT, Receipt
-from wds_build.pipeline.sample_builder import PendingSample, RenderedSample, SampleBuilder
+from wds_build.pipeline.sample_builder import DraftSample, PendingSample, SampleBuilder
 from wds_load.errors import DatasetError
 from wds_load.format.progress import Reject
 from wds_load.format.sample import Sample
@@ -73,12 +73,12 @@ _Prepared = PendingSample | RejectedRow | UnitEnd
 class InputRow(Protocol):
     """A row for the pipeline. Both methods run on the pool, and an error ends the build."""
 
-    def render(self) -> RenderedSample | PendingSample | RejectedRow: ...
+    def draft(self) -> DraftSample | PendingSample | RejectedRow: ...
 
     def review(
         self, outcome: PendingSample | RejectedRow | Exception
     ) -> PendingSample | RejectedRow:
-        """Accept or reject what `SampleBuilder.prepare_all` has made of the rendered row."""
+        """Accept or reject what `SampleBuilder.prepare_all` has made of the row's draft."""
 
 
 class Stage(StrEnum):
@@ -201,18 +201,18 @@ class Pipeline:
         It stops after a row with images. Those are slow and large, so the rows that follow are
         better spread over the pool.
         """
-        rendered = []
+        drafts = []
         failure = None
         try:
             for row in rows:
-                item = row.render()
-                rendered.append(item)
-                if isinstance(item, RenderedSample) and item.has_new_images:
+                item = row.draft()
+                drafts.append(item)
+                if isinstance(item, DraftSample) and item.has_new_images:
                     break
         except BaseException as error:
             failure = error
 
-        outcomes = self._builder.prepare_all(rendered)
+        outcomes = self._builder.prepare_all(drafts)
         items: list[_Prepared] = []
         try:
             for row, outcome in zip(rows, outcomes, strict=False):
@@ -226,7 +226,7 @@ class Pipeline:
             failure = error
         # A bad row's traceback refers to this list, and the cycle would keep its images in memory.
         outcomes.clear()
-        return _Batch(items, failure, remaining=() if failure else rows[len(rendered) :])
+        return _Batch(items, failure, remaining=() if failure else rows[len(drafts) :])
 
     def _collect(self, futures: Iterable[Future[_Batch]]) -> Iterator[Sequence[_Prepared]]:
         for future in futures:

@@ -1,8 +1,9 @@
 """Where a row becomes tokens: a `Trajectory` to a `Sample`, in three steps.
 
-    render        one row through the chat template, to text               RenderedSample
-    prepare_all   many rows through one call of the tokenizer; then each
-                  is fitted to the length limit, and its images decoded    PendingSample
+    draft         one row, with all that is known of it                    DraftSample
+    prepare_all   many rows through the chat template and then one call
+                  of the tokenizer; each is fitted to the length limit,
+                  and its images are decoded                               PendingSample
     finish        one row, with the codes that the encoder has made        Sample
 
 `wds_load.layout` decides the tokens, `answers` which of a chat's are learnt, and `fitting` what
@@ -12,7 +13,7 @@ happens to a row that is too long.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from wds_build.encoders import Pixels
 from wds_build.media.images import StoredCodes
@@ -34,13 +35,13 @@ from wds_build.pipeline.pictures import (
     with_stored_hashes,
 )
 from wds_build.pipeline.splits import SPLIT_NAMES
-from wds_build.trajectory import BadRow, Codes, Ids, RejectKind, Trajectory
+from wds_build.trajectory import BadRow, Codes, Ids, RejectKind, Trajectory, images_of
 from wds_load.format.record import Origin, TokenSequence, make_pair, make_sample, with_hashes
 from wds_load.format.sample import Part, Sample
 from wds_load.format.spans import Span
 from wds_load.layout.assemble import Layout, Rendered, tokenise
 from wds_load.layout.codes import inline_codes
-from wds_load.layout.turns import TemplateWarning, ToolCall, unmasked
+from wds_load.layout.turns import TemplateWarning, ToolCall, changed, unmasked
 from wds_load.layout.writer import describe_part
 
 T = TypeVar("T")
@@ -90,23 +91,31 @@ class PendingSample:
         return [picture.pixels for picture in self.pictures.values() if picture.pixels is not None]
 
 
-@dataclass(frozen=True)
-class RenderedSample:
-    """A row as text for the tokenizer."""
+class DraftSample(NamedTuple):
+    """A row that waits for the template and the tokenizer."""
 
     #: What is known of its sample before any tokens.
     pending: PendingSample
-    fitter: Fitter
-    sequences: list[Rendered]
-    fallback: Callable[[], Trajectory] | None
-    #: The whole row, and the turns that get a sample each. With none, the row is one sample.
     row: Trajectory
-    answers: Sequence[int]
+    before: Sample | None
+    fallback: Callable[[], Trajectory] | None
 
     @property
     def has_new_images(self) -> bool:
         """Whether it has images that no dataset has stored yet. Those are slow and large."""
-        return not all(isinstance(image.file, StoredCodes) for image in self.fitter.images)
+        images = images_of([*self.row.turns, *self.row.rejected])
+        return not all(isinstance(image, StoredCodes) for image, _ in images)
+
+
+class _RenderedRow(NamedTuple):
+    """A row as text for the tokenizer."""
+
+    draft: DraftSample
+    fitter: Fitter
+    sequences: list[Rendered]
+    #: The whole row, and the turns that get a sample each. With none, the row is one sample.
+    row: Trajectory
+    answers: Sequence[int]
 
 
 class SampleBuilder:
@@ -117,7 +126,7 @@ class SampleBuilder:
         self.settings = model.settings
         self._templated = TemplatedText(model)
 
-    def render(
+    def draft(
         self,
         trajectory: Trajectory,
         origin: Origin,
@@ -127,53 +136,43 @@ class SampleBuilder:
         receipt: Receipt = NO_RECEIPT,
         before: Sample | None = None,
         fallback: Callable[[], Trajectory] | None = None,
-    ) -> RenderedSample:
-        """Put a normalised trajectory through the template. Raises `BadRow`.
+    ) -> DraftSample:
+        """A normalised trajectory, for `prepare_all`.
 
         `notices`, `columns` and `receipt` pass on to the `PendingSample`. A rewrite gives the
         stored sample as `before`, and may give a `fallback` that is tried if the row is too long.
         """
         pending = PendingSample(origin, trajectory.kind, notices, columns or {}, receipt)
-        row = self._templated.remove_from(trajectory)
-        loss_on = self.settings.loss_on
-        answers = answers_with_loss(row, loss_on == "last") if loss_on in ("last", "each") else []
-        if not answers:
-            fitter = Fitter(row, self.model, before)
-            rendered = fitter.render()
-            if loss_on is None and TemplateWarning.EARLIER_THOUGHT in rendered[0].warnings:
-                answers = answers_with_loss(row, only_last=False)
-        if answers:
-            # The earlier answers wait for the last, which shows whether the row is too long.
-            fitter = Fitter(ending_on(row, answers[-1]), self.model, before)
-            rendered = fitter.render()
-        return RenderedSample(pending, fitter, rendered, fallback, row, answers)
+        return DraftSample(pending, trajectory, before, fallback)
 
-    def prepare(self, rendered: RenderedSample) -> PendingSample:
+    def prepare(self, draft: DraftSample) -> PendingSample:
         """`prepare_all` for one row. Raises `BadRow`."""
-        return self._prepare(rendered, list(tokenise(rendered.sequences, self.model.vocabulary)))
+        row = self._render(draft)
+        return self._prepare(row, list(tokenise(row.sequences, self.model.vocabulary)))
 
-    def prepare_all(
-        self, items: Sequence[RenderedSample | T]
-    ) -> list[PendingSample | Exception | T]:
-        """Tokenise the rendered rows together, then fit each and decode its images.
+    def prepare_all(self, items: Sequence[DraftSample | T]) -> list[PendingSample | Exception | T]:
+        """Render and tokenise the rows, then fit each and decode its images.
 
-        A row that fails gives its exception, in its place, so that the caller can name the first
-        bad row. Items of other types pass through.
+        Each step takes all the rows, so that its code stays in the core's cache. A row that fails
+        gives its exception, in its place, so that the caller can name the first bad row. Items of
+        other types pass through.
         """
-        rows = [item for item in items if isinstance(item, RenderedSample)]
-        sequences = tokenise(
-            [each for row in rows for each in row.sequences], self.model.vocabulary
-        )
-        results: list[PendingSample | Exception | T] = []
-        for item in items:
-            if not isinstance(item, RenderedSample):
-                results.append(item)
-                continue
-            own = [next(sequences) for _ in item.sequences]
+        results: list[Any] = list(items)
+        rows: dict[int, _RenderedRow] = {}
+        for place, item in enumerate(items):
+            if isinstance(item, DraftSample):
+                try:
+                    rows[place] = self._render(item)
+                except Exception as error:
+                    results[place] = error
+        rendered = [each for row in rows.values() for each in row.sequences]
+        sequences = iter(list(tokenise(rendered, self.model.vocabulary)))
+        for place, row in rows.items():
+            own = [next(sequences) for _ in row.sequences]
             try:
-                results.append(self._prepare(item, own))
+                results[place] = self._prepare(row, own)
             except Exception as error:
-                results.append(error)
+                results[place] = error
         return results
 
     def finish(self, pending: PendingSample, codes: Sequence[bytes]) -> Sample:
@@ -213,7 +212,22 @@ class SampleBuilder:
             code_keys=[picture.code_key for picture in used],
         )
 
-    def _prepare(self, row: RenderedSample, sequences: list[TokenSequence]) -> PendingSample:
+    def _render(self, draft: DraftSample) -> _RenderedRow:
+        row = self._templated.remove_from(draft.row)
+        loss_on = self.settings.loss_on
+        answers = answers_with_loss(row, loss_on == "last") if loss_on in ("last", "each") else []
+        if not answers:
+            fitter = Fitter(row, self.model, draft.before)
+            rendered = fitter.render()
+            if loss_on is None and TemplateWarning.EARLIER_THOUGHT in rendered[0].warnings:
+                answers = answers_with_loss(row, only_last=False)
+        if answers:
+            # The earlier answers wait for the last, which shows whether the row is too long.
+            fitter = Fitter(ending_on(row, answers[-1]), self.model, draft.before)
+            rendered = fitter.render()
+        return _RenderedRow(draft, fitter, rendered, row, answers)
+
+    def _prepare(self, row: _RenderedRow, sequences: list[TokenSequence]) -> PendingSample:
         before = row.fitter.before
         prepare_image: _PrepareImage = partial(prepare_picture, model=self.model)
         if len(row.answers) > 1:
@@ -240,21 +254,22 @@ class SampleBuilder:
 
     def _fit(
         self,
-        row: RenderedSample,
+        row: _RenderedRow,
         fitter: Fitter,
         prepare_image: _PrepareImage,
         sequences: list[TokenSequence] | None = None,
     ) -> PendingSample:
+        pending, fallback = row.draft.pending, row.draft.fallback
         try:
-            return self._complete(row.pending, fitter, fitter.fit(sequences), prepare_image)
+            return self._complete(pending, fitter, fitter.fit(sequences), prepare_image)
         except BadRow as error:
-            if error.kind != RejectKind.TOO_LONG or row.fallback is None:
+            if error.kind != RejectKind.TOO_LONG or fallback is None:
                 raise
-        other = self._templated.remove_from(row.fallback())
+        other = self._templated.remove_from(fallback())
         if row.answers:
             other = ending_on(other, len(fitter.trajectory.turns) - 1)
         fitter = Fitter(other, self.model, fitter.before)
-        return self._complete(row.pending, fitter, fitter.fit(), prepare_image)
+        return self._complete(pending, fitter, fitter.fit(), prepare_image)
 
     def _complete(
         self,
@@ -302,7 +317,7 @@ class SampleBuilder:
         if split != "train" and SPLIT_NAMES.get(str(trajectory.split).lower()) == split:
             # Nothing else would tell a rewrite that other fractions must not move this sample.
             first = replace(first, details={**first.details, "held_out": True})
-        return replace(
+        return changed(
             pending,
             notices=(*pending.notices, *self._notices(trajectory, sequences, pictures)),
             sequences=(first, *others),

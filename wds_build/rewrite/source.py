@@ -26,7 +26,7 @@ from wds_build.pipeline.identity import (
     sample_id,
     split_score,
 )
-from wds_build.pipeline.sample_builder import PendingSample, RenderedSample, SampleBuilder
+from wds_build.pipeline.sample_builder import DraftSample, PendingSample, SampleBuilder
 from wds_build.pipeline.splits import SplitSettings
 from wds_build.readers.cells import Row
 from wds_build.readers.file_reader import BlockCutter, Scan
@@ -177,9 +177,9 @@ class DatasetSource:
 
     def draft(
         self, file: FileInfo, number: int, row: Row, splits: SplitSettings, builder: SampleBuilder
-    ) -> RenderedSample | PendingSample:
+    ) -> DraftSample | PendingSample:
         assert isinstance(row, StoredRow)
-        return row.rewriter.render(row, number, builder)
+        return row.rewriter.draft(row, number, builder)
 
     def recorded(self) -> dict[str, Any]:
         config = self._config
@@ -273,9 +273,9 @@ class _Rewriter:
         changes_samples = self.encode_again or config.prompts_only or "split" in self._given_splits
         self._keeps_tokens = not changes_samples and _gives_same_tokens(self.model, self.dataset)
 
-    def render(
+    def draft(
         self, row: StoredRow, number: int, builder: SampleBuilder
-    ) -> RenderedSample | PendingSample:
+    ) -> DraftSample | PendingSample:
         sample = row.sample
         columns, notices = self._columns_of(sample)
         if any(side.truncated_tokens for side in sample.sequences):
@@ -295,7 +295,7 @@ class _Rewriter:
                 moved, origin, notices=notices, columns=columns, receipt=receipt
             )
         can_shrink = self.can_encode and sample.image_bytes
-        return builder.render(
+        return builder.draft(
             self._trajectory(sample, self._image_form),
             origin,
             notices=notices,

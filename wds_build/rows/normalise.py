@@ -25,7 +25,16 @@ from wds_build.trajectory import (
 )
 from wds_load.format.sample import IGNORE_INDEX, SAMPLE_KINDS
 from wds_load.format.spans import Ints
-from wds_load.layout.turns import Masked, Thought, ToolCall, Turn, is_blank, joined_texts, unmasked
+from wds_load.layout.turns import (
+    Masked,
+    Thought,
+    ToolCall,
+    Turn,
+    changed,
+    is_blank,
+    joined_texts,
+    unmasked,
+)
 
 MAX_PARTS = 100_000
 MAX_NESTING = 64
@@ -75,7 +84,7 @@ def normalise(trajectory: Trajectory, trim: bool = False) -> Trajectory:
     elif kind in _RECORD_MEDIA:
         _check_record(kind, turns, rejected)
 
-    return replace(
+    return changed(
         trajectory,
         turns=turns,
         rejected=rejected,
@@ -147,9 +156,12 @@ def _may_be_blank(turn: MediaTurn, trim: bool) -> bool:
 
 
 def _normalise_parts(turn: MediaTurn, trim: bool) -> tuple[Part, ...]:
+    given = _as_sequence(turn.parts)
+    if len(given) == 1 and type(text := given[0]) is str and text.strip() and not trim:
+        return (_valid_text(text),)  # only for speed
     is_response = turn.role == "assistant"
     parts: list[Part] = []
-    for part in _as_sequence(turn.parts):
+    for part in given:
         if isinstance(part, str):
             parts.append(_valid_text(part))
         elif is_response and isinstance(part, Thought):

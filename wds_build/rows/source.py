@@ -1,4 +1,4 @@
-"""SOURCE, opened: its files, their rows, and each row as a trajectory and a rendered sample."""
+"""SOURCE, opened: its files, their rows, and each row as a trajectory and a sample's draft."""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ from wds_build.pipeline.identity import (
     row_hash,
     serialise_row,
 )
-from wds_build.pipeline.sample_builder import RenderedSample, SampleBuilder
+from wds_build.pipeline.sample_builder import DraftSample, SampleBuilder
 from wds_build.pipeline.splits import SplitSettings
 from wds_build.readers.cells import FileRow, Row, as_text, is_empty
 from wds_build.readers.copies import content_hash
@@ -48,7 +48,7 @@ from wds_load.errors import DatasetError, MissingFileError, StoreError
 from wds_load.format.manifest import SourceFile
 from wds_load.format.progress import Block, NoticeCount, SavedScan, Unit
 from wds_load.layout.assemble import Layout, render_chat
-from wds_load.layout.turns import Chat, LayoutError, ToolCall, Turn
+from wds_load.layout.turns import Chat, LayoutError, ToolCall, Turn, changed
 from wds_load.storage import FileInfo
 
 
@@ -201,8 +201,8 @@ class RowSource:
 
     def draft(
         self, file: FileInfo, number: int, row: Row, splits: SplitSettings, builder: SampleBuilder
-    ) -> RenderedSample:
-        """The file's row `number`, given its id and split, and rendered. Raises `BadRow`."""
+    ) -> DraftSample:
+        """The file's row `number`, given its id and split. Raises `BadRow`."""
         with NamedFiles() as named:
             trajectory, notices = self.read(file, row)
         if splits.split:  # a repair tries other values than the source was opened with
@@ -212,7 +212,7 @@ class RowSource:
         if receipt.files:
             origin = replace(origin, row_hash=receipt.whole)
         columns, join_notices = self.joined.add_to(trajectory.columns, origin)
-        return builder.render(
+        return builder.draft(
             trajectory,
             origin,
             notices=(*notices, *join_notices),
@@ -226,7 +226,7 @@ class RowSource:
         trajectory, notices = self._converter(reader).convert_and_review(row)
         if LATER_FRAMES not in self.settings.ignore:
             trajectory = with_all_pages(trajectory)
-        return replace(trajectory, split=self._splits.of_row(reader, row, trajectory)), notices
+        return changed(trajectory, split=self._splits.of_row(reader, row, trajectory)), notices
 
     def trajectory(self, file: FileInfo, row: Row) -> Trajectory:
         """The row's trajectory, even if `read` would refuse an unused field. Raises `BadRow`."""
@@ -399,7 +399,7 @@ class RowConverter:
         trajectory = self.format.convert(columns)
         task = self._task_of(row, trajectory)
         sample_id = sample_id_text(trajectory.sample_id)
-        trajectory = replace(
+        trajectory = changed(
             trajectory,
             task=task,
             pid=trajectory.pid or _id_cell(columns, "pid"),

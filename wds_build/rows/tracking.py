@@ -126,6 +126,12 @@ def first_value(fields: Mapping[str, Any], keys: Iterable[str]) -> Any:
     return None if key is None else fields[key]
 
 
+def mark_used(fields: Any) -> None:
+    """Use all the keys of an object whose values have no keys of their own."""
+    if isinstance(fields, Tracked):
+        fields.used.update(fields)
+
+
 def mark_unused(fields: Any, key: str) -> None:
     if isinstance(fields, Tracked):
         fields.used.discard(key)

@@ -216,8 +216,8 @@ def refuse_other_layout(job: Job, base: BuiltDataset) -> None:
     builder = job.builder
     for stored in read_samples(base.catalog, rows):
         with suppress(BadRow):
-            rendered = builder.render(trajectory_of(stored, base), origin_of(stored), before=stored)
-            today = builder.finish(builder.prepare(rendered), [])
+            draft = builder.draft(trajectory_of(stored, base), origin_of(stored), before=stored)
+            today = builder.finish(builder.prepare(draft), [])
             if _tokens_and_loss(today) == _tokens_and_loss(stored):
                 continue
         raise DatasetError(

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from wds_build.config import BuildConfig
 from wds_build.model import Model
 from wds_build.pipeline.identity import ContentHash, Receipt, row_hash
-from wds_build.pipeline.sample_builder import PendingSample, RenderedSample, SampleBuilder
+from wds_build.pipeline.sample_builder import DraftSample, PendingSample, SampleBuilder
 from wds_build.pipeline.splits import SplitSettings
 from wds_build.readers.cells import Row
 from wds_build.readers.file_reader import Scan
@@ -101,8 +101,8 @@ class BuildSource(Protocol):
 
     def draft(
         self, file: FileInfo, number: int, row: Row, splits: SplitSettings, builder: SampleBuilder
-    ) -> RenderedSample | PendingSample:
-        """The row as text for the tokenizer, or as a sample that needs none. Raises `BadRow`."""
+    ) -> DraftSample | PendingSample:
+        """The row ready for the template, or as a sample that needs none. Raises `BadRow`."""
 
     def recorded(self) -> dict[str, Any]:
         """The entries of the stored settings that the source adds to the config's, or replaces."""

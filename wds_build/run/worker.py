@@ -24,7 +24,7 @@ from wds_build.encoders import Pixels
 from wds_build.notices import NoticeCounter, is_ignored
 from wds_build.pipeline.identity import ContentHash
 from wds_build.pipeline.pipeline import Pipeline, RejectedRow, Result, Stage, UnitEnd, prefetch
-from wds_build.pipeline.sample_builder import PendingSample, RenderedSample
+from wds_build.pipeline.sample_builder import DraftSample, PendingSample
 from wds_build.readers.cells import Row
 from wds_build.rewrite.datasets import BuiltDataset
 from wds_build.rows.plugin import FormatFailure
@@ -242,7 +242,7 @@ class _SourceRow:
     number: int
     row: Row | BadRow
 
-    def render(self) -> RenderedSample | PendingSample | RejectedRow:
+    def draft(self) -> DraftSample | PendingSample | RejectedRow:
         job = self.job
         if isinstance(self.row, BadRow):
             return self._reject(self.row)

@@ -96,6 +96,7 @@ _MIDDLE_KEYS = (
     *(key for key in _SEQUENCE_KEYS if key not in (*_FIRST_KEYS, "codes")),
 )
 _KEYS = (*_FIRST_KEYS, *_MIDDLE_KEYS, "codes")
+_PACKED_KEYS = {key: msgpack.packb(key) for key in _KEYS}
 _DECODER = msgspec.msgpack.Decoder(StoredRecord)
 
 
@@ -108,7 +109,7 @@ def encode_sample(sample: Sample) -> bytes:
         if key in ARRAY_PREFIXES:
             pieces += (ARRAY_PREFIXES[key], len(record[key]).to_bytes(4, "big"), record[key])
         else:
-            pieces += (packer.pack(key), packer.pack(record[key]))
+            pieces += (_PACKED_KEYS[key], packer.pack(record[key]))
     return b"".join(pieces)
 
 

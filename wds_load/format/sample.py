@@ -45,6 +45,7 @@ MAX_POSITION_PIXELS = 1024
 OWN_TO_EACH_SIDE = ("cut", "details")
 _SIGNATURES = {"png": b"\x89PNG\r\n\x1a\n", "jpg": b"\xff\xd8\xff"}
 _COMPRESSED_METADATA = (b"zTXt", b"iTXt", b"iCCP")
+_COLUMNS_DECODER = msgspec.msgpack.Decoder(dict[str, Any])
 
 #: How much of a sample's `content_hash` is its row's.
 ROW_CONTENT_BYTES = 7
@@ -212,7 +213,7 @@ class Sample(Displayed):
     def columns(self) -> dict[str, Any]:
         """The user's own values that were kept with the sample."""
         try:
-            return msgspec.msgpack.decode(self.record["columns"] or b"\x80", type=dict[str, Any])
+            return _COLUMNS_DECODER.decode(self.record["columns"] or b"\x80")
         except (ValueError, RecursionError, msgspec.DecodeError):
             raise self._damaged("columns") from None
 

@@ -175,7 +175,7 @@ def render_document(text: str, layout: Layout) -> Rendered:
             if isinstance(piece, int):
                 ids.append(piece)
             elif len(piece) <= WINDOW:
-                ids.fromlist(next(short_pieces).ids)
+                ids += next(short_pieces).ids
             else:
                 for window, _ in vocabulary.encode_in_windows(piece, at_start=place == 0):
                     ids.fromlist(window)

@@ -7,7 +7,6 @@ write returns its pieces' numbers, which become token spans once the buffer is t
 
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from copy import copy
 from functools import lru_cache
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wds_load.format.spans import Span, merge_edges
+from wds_load.layout.turns import changed
 from wds_load.layout.vocabulary import EncodeRequest, Vocabulary
 from wds_load.layout.words import Encoded
 
@@ -52,9 +52,10 @@ class TokenBuffer:
 
     def with_texts(self, texts: Mapping[Ref, str]) -> "TokenBuffer":
         """A copy with other texts in those pieces. Nothing more may be written to either."""
-        other = copy(self)
-        other.pieces = [texts.get(ref, piece) for ref, piece in enumerate(self.pieces)]
-        return other
+        pieces = self.pieces.copy()
+        for ref, text in texts.items():
+            pieces[ref] = text
+        return changed(self, pieces=pieces)
 
     def bos(self, ids: Iterable[int]) -> None:
         """Write a BOS as a tokenizer adds it: before the string, and not as a part of it."""
@@ -98,9 +99,12 @@ class TokenBuffer:
 
     def request(self) -> EncodeRequest:
         """The texts to tokenise, once all is written."""
-        segments = [each for each in self._segments if isinstance(self.pieces[each.start], str)]
+        pieces = self.pieces
+        segments = [each for each in self._segments if isinstance(pieces[each.start], str)]
         at_start = bool(segments) and segments[0].start == self._bos_pieces
-        return EncodeRequest([self._text(segment)[0] for segment in segments], at_start)
+        if self._swallows:
+            return EncodeRequest([self._text(segment)[0] for segment in segments], at_start)
+        return EncodeRequest(["".join(pieces[segment]) for segment in segments], at_start)
 
     def finish(self, encoded: Sequence[Encoded]) -> NDArray[np.int32]:
         """The ids. `encoded` is the tokenizer's answer to `request`."""
@@ -115,7 +119,7 @@ class TokenBuffer:
                 edges.append((first, len(ids), first))
                 continue
             text = next(remaining)
-            ids.fromlist(text.ids)
+            ids += text.ids
             position = -self._text(segment)[1] if self._swallows else 0
             for piece in pieces:
                 start, end = text.tokens(position, position + len(piece))
@@ -159,8 +163,6 @@ class TokenBuffer:
         pieces, vocabulary = self.pieces, self._vocabulary
         text = "".join(pieces[segment])
         swallowed = 0
-        if not self._swallows:
-            return text, swallowed
         if segment.start > self._bos_pieces and pieces[segment.start - 1] in vocabulary.rstrip_ids:
             swallowed = len(text) - len(text.lstrip())
         if segment.stop < len(pieces) and pieces[segment.stop] in vocabulary.lstrip_ids:

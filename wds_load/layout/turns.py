@@ -140,6 +140,16 @@ class Chat:
     separate_texts: bool = False
 
 
+def changed(value: T, **attributes: object) -> T:
+    """A copy with those attributes. Each row needs several, and `replace` is five times as slow.
+
+    It does not call `__init__`, so it is not for a class that checks or derives its fields.
+    """
+    other = object.__new__(type(value))
+    vars(other).update(vars(value), **attributes)
+    return other
+
+
 def unmasked(part: T | Masked) -> T | str | Thought | ToolCall:
     return part.part if isinstance(part, Masked) else part
 
@@ -155,10 +165,11 @@ def joined_texts(parts: Iterable[T]) -> list[T]:
 
 def text_of(part: object) -> str | None:
     """The string of a text or a thought, masked or not. `None` for any other part."""
-    said = unmasked(part)
-    if isinstance(said, Thought):
-        return said.text
-    return said if isinstance(said, str) else None
+    if isinstance(part, str):
+        return part
+    if isinstance(part, Masked):
+        return text_of(part.part)
+    return part.text if isinstance(part, Thought) else None
 
 
 def is_blank(part: object) -> bool:

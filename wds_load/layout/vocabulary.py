@@ -7,11 +7,13 @@ text goes through a copy of the tokenizer with no added tokens, and control ids 
 import hashlib
 import json
 import re
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+import msgspec
 from tokenizers import AddedToken, Encoding, Tokenizer, decoders, models
 
 from wds_load.errors import DatasetError
@@ -50,7 +52,7 @@ class Vocabulary:
         self.pad_id = pad_id
         self.eos_id = eos_id
         with _reading():
-            config = json.loads(definition)
+            config = msgspec.json.decode(definition)
             added, words = config["added_tokens"], config["model"]["vocab"]
             highest = max(words.values(), default=-1) if isinstance(words, dict) else len(words) - 1
             self.size: int = max([highest, *(token["id"] for token in added)]) + 1
@@ -65,7 +67,7 @@ class Vocabulary:
             self.rstrip_ids: set[int] = {token["id"] for token in control if token["rstrip"]}
 
             config.update(added_tokens=[], post_processor=None, truncation=None, padding=None)
-            self._plain = Tokenizer.from_str(json.dumps(config))
+            self._plain = Tokenizer.from_buffer(msgspec.json.encode(config))
             self._plain.add_tokens(
                 [AddedToken(token["content"], normalized=token["normalized"]) for token in ordinary]
             )
@@ -144,7 +146,7 @@ class Vocabulary:
     def encode(self, text: str, at_start: bool = True) -> list[int]:
         """One text's ids, with no control token among them."""
         request = EncodeRequest([text], at_start, with_offsets=False)
-        return self.encode_batch([request])[0][0].ids
+        return self.encode_batch([request])[0][0].ids.tolist()
 
     def encode_in_windows(self, text: str, at_start: bool) -> Iterator[tuple[list[int], int]]:
         """The ids that a text gets as a whole, in bounded memory however long it is.
@@ -174,12 +176,12 @@ class Vocabulary:
                 window = encode(start, size)
                 continue
             end, taken_next = seam
-            yield window.ids[taken:end], start + window.characters(end)[0]
+            yield window.ids[taken:end].tolist(), start + window.characters(end)[0]
             start += step
             size = WINDOW
             taken = taken_next
             window = following
-        yield window.ids[taken:], len(text)
+        yield window.ids[taken:].tolist(), len(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._whole.decode(ids, skip_special_tokens=False))
@@ -221,7 +223,7 @@ class Vocabulary:
         if self._true_ids:
             ids = [self._true_ids.get(token, token) for token in ids]
         starts, ends = zip(*offsets, strict=True) if offsets else ((), ())
-        return Encoded(ids, starts, ends, len(lead))
+        return Encoded(array("i", ids), starts, ends, len(lead))
 
     def _spell_out(
         self, string: str, ids: list[int], offsets: list[tuple[int, int]]

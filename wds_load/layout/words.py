@@ -7,9 +7,11 @@ half of the tokenizer's time, on prose.
 """
 
 import re
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, compress, count, pairwise
+from operator import not_
 from typing import Any
 
 import numpy as np
@@ -18,10 +20,13 @@ from numpy.typing import NDArray
 
 # The cache is emptied once its words have this many characters. It then takes about 20 MB.
 _MAX_CHARACTERS = 1 << 20
-# A word ends only before a space that follows a visible character.
-_WORD = re.compile(r"(?s).[^ ]*+(?:(?<=\s) [^ ]*+)*+")
+# Only a space that follows a visible character parts two words. It belongs to the second.
+_BETWEEN_WORDS = re.compile(r" (?<=\S )")
+# A word's key is the word without that space. A text's first has none, and gets what no word holds.
+_FIRST = "^ "
 _SHORT_WORD = 20
 _ROW_BYTES = 12
+_WORD_END = -1
 _WORDS_A_STRING = 256
 
 # These three describe tokenizers' expressions. In one, each alternative matches either white space
@@ -38,9 +43,9 @@ _ENDS_AT_SPACES = re.compile(
 
 
 class Encoded(Struct, frozen=True, gc=False):
-    """One text's tokens. It may serve many rows, so its lists must not be changed."""
+    """One text's tokens. It may serve many rows, so its ids must not be changed."""
 
-    ids: list[int]
+    ids: "array[int]"
     #: Each token's first character, and the one after its last, in the string that was tokenised.
     starts: Sequence[int]
     ends: Sequence[int]
@@ -86,7 +91,8 @@ class WordCache:
     """The tokens of the words seen so far. Safe to share between threads."""
 
     def __init__(self) -> None:
-        # By word, an int32 row for each token: its id, and its start and end in the word.
+        # By key, an int32 row for each token: its id, and its start and end in the word. A last
+        # row has `_WORD_END` and, in its last column, the word's length.
         self._rows: dict[str, bytes] = {}
         self._characters = 0
 
@@ -94,48 +100,57 @@ class WordCache:
         self, texts: Sequence[str], tokenise: Callable[[list[str]], list[Encoded]]
     ) -> list[Encoded]:
         """The texts' tokens. `tokenise` is called once, for the words that are new."""
-        by_text = [_WORD.findall(text) for text in texts]
-        words = list(chain.from_iterable(by_text))
-        rows = self._look_up(words, tokenise)
+        by_text = [_BETWEEN_WORDS.split(text) for text in texts]
+        for keys in by_text:
+            keys[0] = _FIRST + keys[0]
+        rows = self._look_up(list(chain.from_iterable(by_text)), tokenise)
 
-        table = np.frombuffer(b"".join(rows), np.int32).reshape(-1, 3)
-        counts = np.fromiter(map(len, rows), np.int64, len(rows)) // _ROW_BYTES
+        ids, starts, ends = np.frombuffer(b"".join(rows), np.int32).reshape(-1, 3).T
+        is_word_end = ids == _WORD_END
+        tokens = np.flatnonzero(~is_word_end)
         # From here on, positions count through all the texts.
-        word_starts = np.repeat(_starts_of(words), counts)
-        starts = (table[:, 1] + word_starts).data
-        ends = (table[:, 2] + word_starts).data
+        word_starts = (ends * is_word_end).cumsum()[tokens]
+        all_ids = array("i", ids[tokens].tobytes())
+        all_starts = (starts[tokens] + word_starts).data
+        all_ends = (ends[tokens] + word_starts).data
 
-        first_words = list(accumulate(map(len, by_text), initial=0))
-        first_tokens = np.append(0, counts.cumsum())[first_words].tolist()
+        words_so_far = np.cumsum([len(keys) for keys in by_text], dtype=np.int64)
+        rows_so_far = np.flatnonzero(is_word_end)[words_so_far - 1] + 1
+        edges = [0, *(rows_so_far - words_so_far).tolist()]
         shifts = accumulate(map(len, texts), initial=0)
         return [
-            Encoded(table[first:end, 0].tolist(), starts[first:end], ends[first:end], shift)
-            for (first, end), shift in zip(pairwise(first_tokens), shifts, strict=False)
+            Encoded(all_ids[first:end], all_starts[first:end], all_ends[first:end], shift)
+            for (first, end), shift in zip(pairwise(edges), shifts, strict=False)
         ]
 
     def _look_up(
-        self, words: list[str], tokenise: Callable[[list[str]], list[Encoded]]
+        self, keys: list[str], tokenise: Callable[[list[str]], list[Encoded]]
     ) -> list[bytes]:
         if self._characters > _MAX_CHARACTERS:
             # A new dict, since another thread may be reading the old one.
             self._rows = {}
             self._characters = 0
         known = self._rows
-        if new := set(words).difference(known):
+        rows: list[Any] = list(map(known.get, keys))
+        if places := list(compress(count(), map(not_, rows))):
+            new = {keys[place] for place in places}
             known.update(_rows_of(new, tokenise))
             self._characters += sum(map(len, new))
-        return list(map(known.__getitem__, words))
+            for place in places:
+                rows[place] = known[keys[place]]
+        return rows
 
 
 def _rows_of(
-    words: set[str], tokenise: Callable[[list[str]], list[Encoded]]
+    keys: set[str], tokenise: Callable[[list[str]], list[Encoded]]
 ) -> Iterator[tuple[str, bytes]]:
-    """Each word with its rows. Most are tokenised many to a string, which is faster."""
-    inner = [word for word in words if word[0] == " " and not word[-1].isspace()]
-    outer = list(words.difference(inner))
-    firsts = range(0, len(inner), _WORDS_A_STRING)
-    strings = ["".join(inner[first : first + _WORDS_A_STRING]) for first in firsts] + outer
-    ids: list[int] = []
+    """Each key with its word's rows. Most are tokenised many to a string, which is faster."""
+    inner = [key for key in keys if key[-1:].strip() and not key.startswith(_FIRST)]
+    outer = list(keys.difference(inner))
+    words = [key[len(_FIRST) :] if key.startswith(_FIRST) else f" {key}" for key in inner + outer]
+    firsts = [*range(0, len(inner), _WORDS_A_STRING), *range(len(inner), len(words) + 1)]
+    strings = ["".join(words[first:end]) for first, end in pairwise(firsts)]
+    ids = array("i")
     starts: list[int] = []
     ends: list[int] = []
     counts = []
@@ -147,11 +162,14 @@ def _rows_of(
     table = np.array([ids, starts, ends], np.int32)
     # Positions in a string become positions in all the strings, and then in a word.
     table[1:] += np.repeat(_starts_of(strings), counts)
-    word_starts = _starts_of(inner + outer)
+    word_starts = _starts_of(words)
     edges = np.append(np.searchsorted(table[1], word_starts), len(ids))
     table[1:] -= np.repeat(word_starts, np.diff(edges))
-    data = table.T.tobytes()
-    rows = [data[start:end] for start, end in pairwise((edges * _ROW_BYTES).tolist())]
+    word_ends = np.full((3, len(words)), _WORD_END)
+    word_ends[2] = list(map(len, words))
+    data = np.insert(table, edges[1:], word_ends, axis=1).T.tobytes()
+    byte_edges = (edges + np.arange(len(edges))) * _ROW_BYTES
+    rows = [data[start:end] for start, end in pairwise(byte_edges.tolist())]
     return zip(inner + outer, rows, strict=True)
 
 

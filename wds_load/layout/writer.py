@@ -6,7 +6,6 @@ parts and transitions come from the writing, and never from a search of the ids.
 
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from copy import copy
 from dataclasses import asdict
 from itertools import groupby, pairwise
 from typing import Any
@@ -38,6 +37,7 @@ from wds_load.layout.turns import (
     Thought,
     Tokens,
     ToolCall,
+    changed,
     shared_length,
     unmasked,
 )
@@ -196,11 +196,8 @@ class SequenceWriter:
 
     def with_texts(self, turns: Sequence[SizedTurn], texts: Sequence[str]) -> "SequenceWriter":
         """A copy to finish for other turns of one text each, with those for its `written_texts`."""
-        other = copy(self)
-        other._turns = turns
         by_ref = {self._texts[number, 0][0]: text for number, text in enumerate(texts)}
-        other.buffer = self.buffer.with_texts(by_ref)
-        return other
+        return changed(self, _turns=turns, buffer=self.buffer.with_texts(by_ref))
 
     def finish(self, encoded: Sequence[Encoded], details: dict[str, Any]) -> TokenSequence:
         """The sequence, given the tokenizer's answer to `buffer.request()`."""
@@ -286,14 +283,14 @@ def with_prompt_end(
 def describe_part(part: SizedPart, role: str) -> tuple[str, str]:
     """The kind and the text under which a sample stores a part."""
     part = unmasked(part)
+    kind = "answer" if role == "assistant" else "text"
+    if isinstance(part, str):
+        return kind, part
     if isinstance(part, Slot | Clip):
         return "frame" if isinstance(part, Clip) or part.frame else "image", ""
     if isinstance(part, ToolCall):
         return "call", json.dumps(asdict(part), ensure_ascii=False)
-    if isinstance(part, Thought):
-        return "thought", part.text
-    kind = "answer" if role == "assistant" else "text"
-    return kind, part if isinstance(part, str) else part.text
+    return "thought" if isinstance(part, Thought) else kind, part.text
 
 
 def find_transitions(turns: Iterable[Sequence[TransitionPiece]]) -> tuple[Transition, ...]:

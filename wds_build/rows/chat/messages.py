@@ -6,6 +6,7 @@ A `Message` is a turn whose media are not loaded yet: it has a `MediaRef` for ea
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 from wds_build.readers.cells import as_text, excerpt, is_empty
@@ -17,6 +18,7 @@ from wds_build.rows.tracking import (
     from_json,
     items_of,
     mark_unused,
+    mark_used,
     peek,
 )
 from wds_build.trajectory import BadRow, RejectKind
@@ -48,6 +50,11 @@ _ROLES = {
 }
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
+_PLAIN_ROLES = _ROLES.keys() - _CALL_ROLES
+# From a message's only two keys, in either order, to that of its role and that of its content.
+_PLAIN_KEYS = {
+    keys: pair for pair in product(_ROLE_KEYS, _CONTENT_KEYS) for keys in (pair, pair[::-1])
+}
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 _FILE_KEYS = ("bytes", "binary", "url", "path", "value", "base64", "content")
 # The keys under which Anthropic's and Gemini's parts have an object with a file, and with a call.
@@ -115,6 +122,8 @@ def read_messages(cell: Any, column: str, role: str | None = None) -> list[Messa
             return transcript
         if isinstance(value, str) and value:
             raise BadRow(f"{column} is not a list of messages, nor valid JSON: {excerpt(value)}")
+    if plain := _plain_messages(value):
+        return plain
     items = [messages_from_json(item) for item in items_of(value)]
     if role and items and not any(map(_is_message, items)):
         if len(items) > 1 and not any(isinstance(item, dict) for item in items):
@@ -154,6 +163,23 @@ def read_transcript(text: str) -> list[Message]:
             # Glaive's turns end on spare lines, and on the end token of the model that wrote them.
             words = words.strip().removesuffix("<|endoftext|>").rstrip()
         messages.append(Turn(_ROLES.get(speaker.lower(), "tool"), [words]))
+    return messages
+
+
+def _plain_messages(items: Any) -> list[Message]:
+    """Only for speed: a list's messages if, as in most chats, each is just a role and a text."""
+    messages: list[Message] = []
+    for item in items if type(items) is list else ():
+        keys = tuple(item) if isinstance(item, dict) else ()
+        if keys not in _PLAIN_KEYS:
+            return []
+        role_key, content_key = _PLAIN_KEYS[keys]
+        role, content = peek(item, role_key), peek(item, content_key)
+        if not (type(role) is type(content) is str and content and role in _PLAIN_ROLES):
+            return []
+        messages.append(Turn(_ROLES[role], [content]))
+    for item in items if messages else ():
+        mark_used(item)
     return messages
 
 
