@@ -130,9 +130,11 @@ class Records:
         if self._is_large:
             read_codes = self._code_reader(own, slices_of(data, starts, header_ends))
         else:
-            self._check(own.start, list(map(tar.member_checksum, slices_of(data, starts, ends))))
-            pieces = slices_of(data, header_ends, header_ends + self._code_bytes[own])
-            read_codes = partial(_joined, pieces)
+            # Each view is dropped at once: a list of them would keep the garbage collector busy.
+            members = pairwise([0, *ends.tolist()])
+            self._check(own.start, [tar.member_checksum(data[start:end]) for start, end in members])
+            code_ends = header_ends + self._code_bytes[own]
+            read_codes = partial(_joined, data, header_ends.tolist(), code_ends.tolist())
         positions = np.add.reduceat(self._positions[own], edges[:-1]).tolist()
         dtype, position_shape = self._spec.dtype, self._spec.packed_shape
 
@@ -220,8 +222,10 @@ class Records:
         return name_fault(self._catalog, shard, start, cause)
 
 
-def _joined(pieces: list[memoryview], first: int, end: int) -> bytearray:
-    return bytearray().join(pieces[first:end])
+def _joined(
+    data: memoryview, starts: list[int], ends: list[int], first: int, end: int
+) -> bytearray:
+    return bytearray().join([data[starts[i] : ends[i]] for i in range(first, end)])
 
 
 def _in_groups(bounds: Ints, sizes: Ints, most_bytes: int, starts_small: bool = True) -> list[Ints]:
