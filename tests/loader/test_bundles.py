@@ -2,6 +2,7 @@
 
 import pickle
 import tarfile
+import tracemalloc
 
 import msgpack
 import numpy as np
@@ -105,6 +106,23 @@ def test_a_group_is_filled_ahead_unless_it_is_padded_far(
     monkeypatch.setattr(grids, "_fill_ahead", lambda *a: begun.append(1) or begin(*a))
     assert_as_stored(write_dataset(tmp_path, made(3)), 1 << 30, batch_size=1)
     assert len(begun) >= groups_ahead and bool(begun) == bool(groups_ahead)
+
+
+def test_a_kept_tensor_holds_no_other_batchs_tokens(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "FILLED_AHEAD_BYTES", 0)
+    rng = np.random.default_rng(0)
+    write_dataset(tmp_path, [random_sample(n, rng, 2000, []) for n in range(100)])
+    loader = Loader(tmp_path, batch_size=1)
+    tracemalloc.start()
+    try:
+        kept = [(b.input_ids, b.labels, b.token_mask) for b in loader][-1]
+        held, _ = tracemalloc.get_traced_memory()
+        size = sum(tensor.nbytes for tensor in kept)
+        del kept
+        freed = held - tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert size <= freed < 2 * size
 
 
 def test_damage_in_a_group_that_is_begun_early_comes_in_its_turn(tmp_path, monkeypatch):

@@ -19,11 +19,12 @@ from wds_load.format.spans import INT32, Ints
 from wds_load.sampling.batching import Limits
 
 _INT64 = np.dtype(np.int64)
-# Batches that are filled ahead take 24 bytes a cell until the last of them is dropped.
+# Batches that are filled ahead take 9 bytes a cell until the last of them is made.
 MOST_CELLS_AHEAD = 3 << 19
 
 #: Ids, labels and mask, of one shape.
 Grids = tuple[Ints, Ints, Ints]
+_NarrowGrids = tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.bool_]]
 
 
 class Placement:
@@ -81,7 +82,7 @@ def token_grids(
 
 def _fill_ahead(
     arrays: BatchArrays, placement: Placement, loss_spans: Ints, thread: Executor
-) -> Future[Grids]:
+) -> Future[_NarrowGrids]:
     """All the batches' grids, flat and end to end.
 
     The thread takes the GIL from the loop after each call to numpy, so it makes few and long ones.
@@ -96,21 +97,26 @@ def _fill_ahead(
     loss_starts, loss_ends = loss_spans + placement.cells.repeat(arrays.span_counts)
     has_loss = mask_of_spans(loss_starts, loss_ends, count)
 
-    def fill() -> Grids:
-        ids = np.full(count, arrays.pad_id, _INT64)
+    def fill() -> _NarrowGrids:
+        ids = np.full(count, arrays.pad_id, INT32)
         ids[has_token] = stored[is_token]
-        labels = np.full(count, IGNORE_INDEX, _INT64)
+        labels = np.full(count, IGNORE_INDEX, INT32)
         np.copyto(labels, ids, where=has_loss)
-        return ids, labels, has_token.astype(_INT64)
+        return ids, labels, has_token
 
     return thread.submit(fill)
 
 
-def _by_batch(filled: Future[Grids], placement: Placement) -> Iterator[Grids]:
+def _by_batch(filled: Future[_NarrowGrids], placement: Placement) -> Iterator[Grids]:
+    """Each gets memory of its own, so a tensor that is kept or saved holds no other batch."""
     ids, labels, mask = filled.result()
     for shape, (start, end) in zip(placement.shapes, pairwise(placement.edges), strict=True):
         own = slice(start, end)
-        yield ids[own].reshape(shape), labels[own].reshape(shape), mask[own].reshape(shape)
+        yield (
+            ids[own].reshape(shape).astype(_INT64),
+            labels[own].reshape(shape).astype(_INT64),
+            mask[own].reshape(shape).astype(_INT64),
+        )
 
 
 def _fill_one_by_one(
