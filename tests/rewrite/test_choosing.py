@@ -211,6 +211,9 @@ def test_joined_columns(tmp_path):
         pq.write_table(pa.Table.from_pylist(wrong), file)
         with pytest.raises(DatasetError, match=message):
             build(old, tmp_path / "wrong", join=file)
+    pq.write_table(pa.Table.from_pylist(rows[:1]), file)
+    with pytest.raises(DatasetError, match=r"of no sample of SOURCE.* leave it out, and give"):
+        build(old, tmp_path / "wrong", join=file, join_on=next(iter(rows[0])))
 
 
 def test_another_subset_on_the_same_out_is_named_as_the_cause(tmp_path):

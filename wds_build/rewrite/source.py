@@ -236,11 +236,7 @@ class DatasetSource:
             used = joined_rows(self._catalog, file, self._joined.on)
             unused = np.setdiff1d(np.arange(len(file.table)), used)
             if len(unused) == len(file.table):
-                raise DatasetError(
-                    f"--join {file.name} has the {self._joined.on or 'id'} of no sample of SOURCE. "
-                    "A merge gives new ids, so join before it, or write each sample's bound_id. "
-                    "To match a column, or the rows' own id, name it with --join-on"
-                )
+                file.refuse_as_unmatched()
             if len(unused):
                 first = _UNUSED_JOINED_ROWS.at(file.name, int(unused[0]))
                 notices.append(replace(first, count=len(unused)))

@@ -166,6 +166,20 @@ class JoinedFile:
             "for. To match a column, or the rows' own id, name it with --join-on"
         )
 
+    def refuse_as_unmatched(self) -> NoReturn:
+        remedy = (
+            "A merge gives new ids, so join before it, or write each sample's bound_id. "
+            "To match a column, or the rows' own id, name it with --join-on"
+        )
+        if self._on:
+            remedy = (
+                "--join-on takes id, pid or a column that the build kept. To name samples "
+                "themselves, leave it out, and give the file each sample's bound_id"
+            )
+        raise DatasetError(
+            f"--join {self.name} has the {self._on or 'id'} of no sample of SOURCE. {remedy}"
+        )
+
     @staticmethod
     def _keys_of(values: Sequence[Any]) -> Keys:
         return parse_ids([f"={_as_text(value)}" for value in values])
