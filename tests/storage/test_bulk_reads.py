@@ -50,14 +50,17 @@ def test_a_forked_child_reads_too(descriptor):
     assert os.waitpid(child, 0)[1] == 0
 
 
+@pytest.mark.parametrize("positions", [3, 400])
 @pytest.mark.parametrize("has_calls", [True, False])
-def test_batches_are_the_same_with_or_without_them(tmp_path, monkeypatch, descriptor, has_calls):
+def test_batches_are_the_same_with_or_without_them(
+    tmp_path, monkeypatch, descriptor, positions, has_calls
+):
     monkeypatch.setattr(records, "MAX_GROUP_BATCHES", 20)
     results, run = [], BulkRead.run
     monkeypatch.setattr(BulkRead, "run", lambda self: results.append(run(self)) or results[-1])
     if not has_calls:
         monkeypatch.setattr(bulk_reads, "_CALLS", None)
-    assert_as_stored(write_dataset(tmp_path / "data", made(3, 100)), 1 << 30, batch_size=2)
+    assert_as_stored(write_dataset(tmp_path / "data", made(positions, 100)), 1 << 30, batch_size=2)
     if not results:
         pytest.skip("this file system does not say what it has cached")
     assert {each is not None for each in results} == {has_calls}

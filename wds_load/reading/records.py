@@ -153,7 +153,7 @@ class Records:
             data = self._ranges.joined(own, self._taken[own])
         for members in following:
             sizes = self._taken[members]
-            if len(sizes) >= FEWEST_JOINED_AHEAD and not self._is_large:
+            if len(sizes) >= FEWEST_JOINED_AHEAD:
                 self._joining[number + 1] = self._ranges.join_ahead(members, sizes)
         return data
 
