@@ -81,9 +81,16 @@ class _Signed(Exception):
 
 
 def _make_loader() -> Any:
-    from botocore.loaders import create_loader
+    from botocore.loaders import Loader, create_loader
 
-    return create_loader(os.environ.get("AWS_DATA_PATH"))
+    class QuickLoader(Loader):
+        def list_available_services(self, type_name: str) -> list[str]:
+            # botocore's own looks inside each service's folder: a fifth of a first request's time.
+            folders = filter(os.path.isdir, self.search_paths)
+            return sorted({name for folder in folders for name in os.listdir(folder)})
+
+    paths = create_loader(os.environ.get("AWS_DATA_PATH")).search_paths
+    return QuickLoader(paths, include_default_search_paths=False)
 
 
 # Parsing the service's description takes most of the time that a client takes to make.
