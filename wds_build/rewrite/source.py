@@ -39,7 +39,6 @@ from wds_build.rows.kept_columns import Joined
 from wds_build.rows.normalise import as_prompt
 from wds_build.run.job import Job
 from wds_build.trajectory import BadRow, RejectKind, Trajectory
-from wds_load.errors import DatasetError
 from wds_load.format.manifest import SourceFile
 from wds_load.format.progress import Block, NoticeCount, SavedScan, Unit
 from wds_load.format.record import Origin, origin_of
