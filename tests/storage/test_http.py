@@ -251,29 +251,53 @@ def test_an_untrusted_certificate_fails_at_once(tmp_path, waits):
             assert open_store(url, {"verify": verify}).read("file") == DATA
 
 
-@pytest.mark.parametrize(("patience", "most"), [(60, 2), (0.01, 5)])
-@pytest.mark.slow
-def test_long_tls_bodies_take_turns_unless_those_are_slow(tmp_path, monkeypatch, patience, most):
-    data, reading, seen = bytes(range(256)) * 12_000, set(), []
-    (tmp_path / "file").write_bytes(data)
+LONG = bytes(range(256)) * 12_000
 
-    def slowly(buffer):
-        reading.add(threading.get_ident())
-        deadline = time.monotonic() + (0.2 if most == 2 else 30)
-        while max(seen, default=0) < 5 and time.monotonic() < deadline:
-            seen.append(len(reading))
-            time.sleep(0.01)
-        reading.remove(threading.get_ident())
 
-    monkeypatch.setattr(connections, "populate", slowly)
-    monkeypatch.setattr(concurrency, "LONG_BODY_WAIT_SECONDS", patience)
-    with (
-        FaultyHttp(write_certificate(tmp_path)) as server,
-        CancellableExecutor(5, long_bodies=2) as pool,
-    ):
+@pytest.fixture
+def long_file(tmp_path):
+    """A server over TLS, and a function that reads a long body from it."""
+    (tmp_path / "file").write_bytes(LONG)
+    with FaultyHttp(write_certificate(tmp_path)) as server:
         store = open_store(server.serve(tmp_path), {"verify": tmp_path / "public.crt"})
-        assert [*pool.map(lambda _: store.read_range("file", 0, len(data)), range(5))] == [data] * 5
+        yield server, lambda *_: store.read_range("file", 0, len(LONG))
+
+
+@pytest.mark.parametrize(("patience", "most"), [(60, 1), (0.01, 5)])
+@pytest.mark.slow
+def test_long_tls_bodies_take_turns_unless_those_are_slow(long_file, monkeypatch, patience, most):
+    _, read = long_file
+    decrypting, seen, block = set(), [], connections._until_it_would_wait
+
+    def slowly(sock):
+        decrypting.add(threading.get_ident())
+        deadline = time.monotonic() + (0.02 if most == 1 else 30)
+        while max(seen, default=0) < 5 and time.monotonic() < deadline:
+            seen.append(len(decrypting))
+            time.sleep(0.01)
+        decrypting.remove(threading.get_ident())
+        return block(sock)
+
+    monkeypatch.setattr(connections, "_until_it_would_wait", slowly)
+    monkeypatch.setattr(concurrency, "TURN_WAIT_SECONDS", patience)
+    with CancellableExecutor(5, take_turns=True) as pool:
+        assert [*pool.map(read, range(5))] == [LONG] * 5
     assert max(seen) == most
+
+
+@pytest.mark.slow
+def test_a_body_that_stalls_holds_up_no_other_and_times_out(long_file, monkeypatch, waits):
+    server, read = long_file
+    monkeypatch.setattr(concurrency, "TURN_WAIT_SECONDS", 60)
+    monkeypatch.setenv("WDS_TIMEOUT_SECONDS", "3")
+    server.inject("stall")
+    with CancellableExecutor(2, take_turns=True) as pool:
+        stalled = pool.submit(read)
+        time.sleep(0.5)
+        assert pool.submit(read).result() == LONG
+        assert len(server.requests) == 2 and not stalled.done()
+        assert stalled.result(timeout=30) == LONG
+    assert server.requests[2].headers["Range"] == f"bytes={len(LONG) // 2}-{len(LONG) - 1}"
 
 
 def test_proxies(either, monkeypatch):

@@ -25,9 +25,8 @@ from wds_load.storage.store import Resident, lazy_buffer
 RANGE_BYTES = 16 << 20
 # Reading through a smaller gap costs less than another request.
 GAP_BYTES = 256 << 10
-# Requests under way hide a store's latency. Long bodies are mostly TLS, which takes the GIL for
-# every record, so more of those at once would only queue for it.
-MAX_REQUESTS, MAX_LONG_BODIES = 6, 3
+# Requests under way hide a store's latency, and the limit on each connection's rate.
+MAX_REQUESTS = 6
 
 #: In place of a spare buffer, where there is none.
 NO_BUFFER = memoryview(b"")
@@ -40,7 +39,7 @@ _helpers = weakref.WeakKeyDictionary[CancellableExecutor, CancellableExecutor]()
 def reader_threads(catalogs: Iterable[Catalog]) -> CancellableExecutor:
     """One set for all of a stream's datasets. Each thread starts when it is first needed."""
     most = max(store.concurrency for catalog in catalogs for store, _ in catalog.datasets)
-    return CancellableExecutor(min(MAX_REQUESTS, most), long_bodies=MAX_LONG_BODIES)
+    return CancellableExecutor(min(MAX_REQUESTS, most), take_turns=True)
 
 
 class Ranges:

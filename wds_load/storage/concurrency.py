@@ -23,8 +23,8 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
-#: How long a thread waits for others to finish their long bodies, before it reads its own anyway.
-LONG_BODY_WAIT_SECONDS = 0.25
+#: How long a thread waits for its turn to decrypt, before it goes ahead anyway.
+TURN_WAIT_SECONDS = 0.25
 #: How long a fork waits for threads that may be inside OpenSSL.
 FORK_WAIT_SECONDS = 1
 
@@ -34,7 +34,7 @@ class _ThreadState(threading.local):
 
     cancelled: threading.Event | None = None
     sockets: set[socket.socket] | None = None
-    long_bodies: threading.Semaphore | None = None
+    turn: "threading.Lock | None" = None
     #: On any thread that may have used OpenSSL.
     exit_watch: "_ExitWatch | None" = None
 
@@ -57,8 +57,8 @@ class CancellableExecutor(Executor):
     these threads are daemons. There is no lock, since a finalizer may shut them down at any time.
     """
 
-    def __init__(self, threads: int, name: str = "wds-load", long_bodies: int = 0) -> None:
-        """With `long_bodies`, only that many threads are inside `long_body` at a time."""
+    def __init__(self, threads: int, name: str = "wds-load", take_turns: bool = False) -> None:
+        """With `take_turns`, only one of the threads is inside `decrypting_turn` at a time."""
         self._max_threads = threads
         self._name = name
         self._pid = os.getpid()
@@ -69,7 +69,7 @@ class CancellableExecutor(Executor):
         self._is_shut_down = False
         self._cancelled = threading.Event()
         self._sockets: set[socket.socket] = set()
-        self._long_bodies = threading.Semaphore(long_bodies or threads)
+        self._turn = threading.Lock() if take_turns else None
         _executors.add(self)
 
     def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
@@ -129,7 +129,7 @@ class CancellableExecutor(Executor):
     def _work(self) -> None:
         _thread.cancelled = self._cancelled
         _thread.sockets = self._sockets
-        _thread.long_bodies = self._long_bodies
+        _thread.turn = self._turn
         while call := self._calls.get():
             _run(*call)
             # An idle thread must not keep the last result alive.
@@ -184,19 +184,19 @@ def interruptible(connection: socket.socket) -> Iterator[None]:
 
 
 @contextmanager
-def long_body() -> Iterator[None]:
-    """Limit how many of an executor's threads read a long TLS body at once, to spare the GIL.
+def decrypting_turn() -> Iterator[None]:
+    """TLS takes the GIL for every record, so threads that decrypt at once keep waking each other.
 
-    If the others are slow to finish, the limit is the network and not the GIL, so it goes ahead.
+    A turn that lasts long is starved by a loop in pure Python. Then more threads get more done.
     """
-    slots = _thread.long_bodies
-    if slots is None or not slots.acquire(timeout=LONG_BODY_WAIT_SECONDS):
+    turn = _thread.turn
+    if turn is None or not turn.acquire(timeout=TURN_WAIT_SECONDS):
         yield
         return
     try:
         yield
     finally:
-        slots.release()
+        turn.release()
 
 
 class PerProcess(Generic[T]):

@@ -23,7 +23,7 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
 from weakref import WeakValueDictionary
 
-from wds_load.storage.concurrency import PerProcess, interruptible, long_body, openssl_setup
+from wds_load.storage.concurrency import PerProcess, decrypting_turn, interruptible, openssl_setup
 from wds_load.storage.retry import Transient, timeout_seconds
 from wds_load.storage.store import populate
 
@@ -159,18 +159,21 @@ class Reply:
         size = len(buffer)
         # What came with the headers is in the response's own buffer.
         done = self._response.readinto(buffer[: len(self._response.peek())])
+        populate(buffer)
         try:
             if isinstance(sock, ssl.SSLSocket):
                 # This runs once for each TLS record of 16 KB, and `recv_into` only wraps `read`.
                 read: Any = sock.read
-                with long_body() if size > _LONG_BODY_BYTES else nullcontext():
-                    populate(buffer)
-                    while done < size and (count := read(size - done, buffer[done:])):
-                        done += count
+                turn = decrypting_turn if size > _LONG_BODY_BYTES else nullcontext
+                # Only this read waits for the network. A turn is for what has already arrived.
+                while done < size and (count := read(size - done, buffer[done:])):
+                    done += count
+                    with turn(), _until_it_would_wait(sock):
+                        while done < size and (count := read(size - done, buffer[done:])):
+                            done += count
             else:
                 # In blocking mode one call takes the whole body, and so the GIL is needed once.
                 sock.settimeout(None)
-                populate(buffer)
                 while done < size and (
                     count := sock.recv_into(buffer[done:], 0, socket.MSG_WAITALL)
                 ):
@@ -179,6 +182,16 @@ class Reply:
             self.received += done
         if done < size:
             raise Transient("the body was cut short")
+
+
+@contextmanager
+def _until_it_would_wait(sock: ssl.SSLSocket) -> Iterator[None]:
+    """End the block at the first read of the socket that would have to wait."""
+    timeout = sock.gettimeout()
+    sock.setblocking(False)
+    with suppress(ssl.SSLWantReadError, ssl.SSLWantWriteError):
+        yield
+    sock.settimeout(timeout)
 
 
 class Connections:
