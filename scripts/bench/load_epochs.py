@@ -238,7 +238,7 @@ def under_training(cell, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=15, help="at most")
-    parser.add_argument("--minutes", type=float, default=8, help="for the whole run")
+    parser.add_argument("--minutes", type=float, default=10, help="for the whole run")
     parser.add_argument("--limit", type=float, default=4, help="seconds for one epoch")
     parser.add_argument("--scale", type=float, default=1, help="of the numbers of samples")
     usual = [name for name in LOADERS if name not in OTHERS and not name.startswith("ours,")]
