@@ -80,8 +80,9 @@ def test_a_build_that_keeps_nothing_fails(faulty, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("owner", "method", "error"),
     [
-        (SampleBuilder, "render", MemoryError()),
-        (SampleBuilder, "render", OSError(errno.EMFILE, "Too many open files")),
+        (SampleBuilder, "draft", MemoryError()),
+        (SampleBuilder, "_render", MemoryError()),
+        (SampleBuilder, "_render", OSError(errno.EMFILE, "Too many open files")),
         (SampleBuilder, "finish", MemoryError()),
         (LocalStore, "read_into", StoreError("the network is down")),
     ],
