@@ -213,7 +213,7 @@ def test_joined_columns(tmp_path):
             build(old, tmp_path / "wrong", join=file)
     pq.write_table(pa.Table.from_pylist(rows[:1]), file)
     with pytest.raises(DatasetError, match=r"of no sample of SOURCE.* leave it out, and give"):
-        build(old, tmp_path / "wrong", join=file, join_on=next(iter(rows[0])))
+        build(old, tmp_path / "wrong", join=file, join_on="sample_id")
 
 
 def test_another_subset_on_the_same_out_is_named_as_the_cause(tmp_path):
