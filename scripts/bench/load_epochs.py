@@ -3,9 +3,10 @@
     python scripts/bench_load.py epochs
 
 It needs the packages of `scripts/requirements-bench.txt`, which `scripts/benchmark` installs.
-Every epoch runs in a new process and is timed from making the loader to its last whole batch. One
-that outlasts `--limit` is stopped and rated by what it has delivered. One that does not stop is
-ended, and reported as hung. Each table takes as many rounds as its share of `--minutes` allows.
+Every epoch runs in a new process and is timed from making the loader to its last whole batch. While
+settings are tried, one that outlasts `--limit` is stopped and rated by what it has delivered. One
+that does not stop is ended, and reported as hung. The fast loaders then race over whole epochs, for
+as many rounds as their table's share of `--minutes` allows.
 """
 
 import argparse
@@ -41,6 +42,8 @@ from wds_load import Loader
 DEVICE = "cuda" if torch.cuda.device_count() else "meta"
 # For what is no contender's epoch, and so is not expected to hang.
 LONG_LIMIT = 300
+# Of `--limit`, in a race. Stopping an epoch would count its start for too much.
+RACE_LIMITS = 10
 # Kept back for writing the next workload.
 WRITING_SECONDS = 50
 #: Ours over the best peer, at least. Each workload's places, in the order in which they run.
@@ -104,13 +107,14 @@ class Cell:
         self.cached = cached
         self.remote, self.best, self.runs, self.requests = "://" in root, {}, {}, {}
 
-    def run(self, name, settings, audit=False, **environment):
+    def run(self, name, settings, audit=False, in_race=False, **environment):
         """An epoch's figures, or `None` once it has said why there are none."""
-        arguments = name, self.root, settings, self.totals, self.limit, audit
+        limit = self.limit * RACE_LIMITS if in_race else self.limit
+        arguments = name, self.root, settings, self.totals, limit, audit
         if not self.remote:
             set_page_cache(f"{self.root}/{folder_of(name, settings)}", self.cached)
         try:
-            return limited(2 * self.limit + 3, epoch, *arguments, **environment)
+            return limited(limit + self.limit + 3, epoch, *arguments, **environment)
         except NoResult as reason:
             print(f"{name} {settings or ''} {reason}")
             if name.startswith("ours"):
@@ -145,7 +149,7 @@ class Cell:
             if done >= 3 and time.monotonic() > deadline:
                 break
             for name, runs in list(racing.items()):
-                if found := self.run(name, self.best[name]):
+                if found := self.run(name, self.best[name], in_race=True):
                     runs.append(found)
                     self.runs[name] = runs
                 else:
@@ -239,7 +243,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=15, help="at most")
     parser.add_argument("--minutes", type=float, default=10, help="for the whole run")
-    parser.add_argument("--limit", type=float, default=4, help="seconds for one epoch")
+    parser.add_argument("--limit", type=float, default=4, help="seconds for trying one epoch")
     parser.add_argument("--scale", type=float, default=1, help="of the numbers of samples")
     usual = [name for name in LOADERS if name not in OTHERS and not name.startswith("ours,")]
     parser.add_argument("--loaders", nargs="+", default=usual, choices=list(LOADERS))
