@@ -97,7 +97,7 @@ def test_the_encoder_goes_on_while_a_unit_is_stored(source, tmp_path, monkeypatc
     ("owner", "method", "seconds", "limit"),
     [
         (encoders.Fake, "encode", 2, "the encoder"),
-        (SampleBuilder, "_render", 0.5, "the image workers"),
+        (SampleBuilder, "_render", 0.5, "preparing rows"),
     ],
 )
 @pytest.mark.slow

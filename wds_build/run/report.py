@@ -35,7 +35,7 @@ _ID_BYTES = 12
 _GROUP_BYTES = 15
 _STAGE_NAMES = {
     Stage.ENCODER: "the encoder",
-    Stage.IMAGES: "the image workers",
+    Stage.IMAGES: "preparing rows",
     Stage.READING: "reading the source",
     Stage.WRITING: "writing to OUT",
 }
