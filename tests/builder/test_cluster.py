@@ -285,6 +285,21 @@ def test_a_worker_that_cannot_reach_everything_is_refused_before_any_work(
 
 
 @pytest.mark.slow
+def test_a_slower_workers_check_leaves_nothing_in_out_after_a_refusal(steer, rows, tmp_path):
+    cluster = steer(a=None, b=None)
+    store = "from wds_load.storage.local import LocalStore as S; import time"
+    slowed = "lambda *given, swap=S.swap, sleep=time.sleep: sleep(1) or swap(*given)"
+    slow = f"{store}; S.swap = S.compare_and_swap; S.compare_and_swap = {slowed}"
+    broken = f"{store}; S.swap = S.compare_and_swap; S.compare_and_swap = None"
+    undo = f"{store}; S.compare_and_swap = S.swap"
+    with changed(cluster, "a", slow, undo), changed(cluster, "b", broken, undo):
+        with pytest.raises(DatasetError, match="cannot take part"):
+            build(rows, tmp_path, scheduler=cluster.client)
+        time.sleep(1.5)
+    assert open_store(tmp_path).list() == []
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("lacks", ["SOURCE", "OUT"])
 def test_a_folder_that_only_the_driver_has_is_refused_before_the_plan(
     lacks, steer, rows, tmp_path, monkeypatch

@@ -143,22 +143,23 @@ class Cluster:
     def _wait_for_answers(self, futures: dict[str, DaskFuture]) -> list[DaskFuture]:
         """The futures, by worker, that succeed in time. A failure refuses the build.
 
-        Workers that are far slower than the first to answer are passed over.
+        Workers that are far slower than the first to answer are passed over. A refusal waits for
+        the others too, since their checks would write to OUT after it was cleaned.
         """
         started = time.monotonic()
         deadline = float("inf")
         while True:
             present = set(self._workers())
-            for worker, future in futures.items():
-                if future.status == "error":
-                    raise DatasetError(_refusal(worker, future))
-            answered = [future for future in futures.values() if future.status == "finished"]
             now = time.monotonic()
-            if answered:
+            if any(future.status in ("finished", "error") for future in futures.values()):
                 deadline = min(deadline, now + (now - started) + _PATIENCE_SECONDS)
             if now > deadline or all(futures[w].done() for w in present.intersection(futures)):
-                return answered
+                break
             time.sleep(_POLL_SECONDS / 10)
+        for worker, future in futures.items():
+            if future.status == "error":
+                raise DatasetError(_refusal(worker, future))
+        return [future for future in futures.values() if future.status == "finished"]
 
     def _invite(self, workers: Sequence[str], task_json: str) -> None:
         """Have those of the workers that are new start their children."""
