@@ -321,6 +321,8 @@ def test_tasks_and_cards_have_links_and_back_stays_on_the_page(open_file, twins)
     expect(shown).to_have_count(14)
     sample_id = shown.last.locator(".title code").inner_text()
     shown.last.get_by_role("link").click()
+    # A reload before the page has followed the link would restore the scrolling from before it.
+    expect(shown).to_have_count(1)
     page.reload()
     expect(shown.locator(".title code")).to_have_text([sample_id])
     expect(shown).to_be_in_viewport()
